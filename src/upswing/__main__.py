@@ -1,0 +1,6 @@
+"""`python -m upswing`."""
+
+from upswing.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,106 @@
+"""Progress on standard error: a live display on a terminal, plain lines anywhere else."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from rich.live import Live
+
+LIVE_PERIOD = 0.2
+PLAIN_PERIOD = 5.0
+
+
+def notice(message: str) -> None:
+    """Print one line to standard error, above the live display if there is one."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def format_number(value: float) -> str:
+    if abs(value) >= 1000 or isinstance(value, int):
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(math.ceil(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+class Progress:
+    """Shows how far a job is, its headline figures, its speed and where its time goes.
+
+    `start` is the count already done, so that a resumed job's speed counts only its own work.
+    """
+
+    def __init__(self, title: str, total: int, *, unit: str, start: int = 0, enabled: bool = True) -> None:
+        self._title, self._total, self._unit, self._enabled = title, total, unit, enabled
+        self._start = self._done = start
+        self._figures: Mapping[str, float] = {}
+        self._seconds: Mapping[str, float] = {}
+        self._live: Live | None = None
+        self._began = time.perf_counter()
+        self._shown_at = -math.inf
+        self._shown_done = start
+
+    def __enter__(self) -> Self:
+        if self._enabled and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.live import Live
+
+            self._live = Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._enabled and self._shown_done != self._done:
+            self._show()
+        if self._live:
+            self._live.stop()
+
+    def update(
+        self, done: int, figures: Mapping[str, float], seconds: Mapping[str, float] | None = None
+    ) -> None:
+        """Record the count so far, the figures to show, and the seconds spent in each part of the job."""
+        self._done, self._figures, self._seconds = done, figures, seconds or {}
+        period = LIVE_PERIOD if self._live else PLAIN_PERIOD
+        if self._enabled and time.perf_counter() - self._shown_at >= period:
+            self._show()
+
+    def _show(self) -> None:
+        self._shown_at, self._shown_done = time.perf_counter(), self._done
+        count = f"{self._done:,}/{self._total:,} {self._unit}"
+        figures = "  ".join(f"{name} {format_number(value)}" for name, value in self._figures.items())
+        details = [part for part in (figures, self._pace(), self._shares()) if part]
+        if self._live is None:
+            notice(" | ".join([f"{self._title} {count}", *details]))
+            return
+
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        head = Table.grid(padding=(0, 2))
+        head.add_row(Text(self._title, "bold"), ProgressBar(self._total, self._done, width=24), count)
+        self._live.update(Group(head, *(Text(f"  {part}") for part in details)), refresh=True)
+
+    def _pace(self) -> str:
+        elapsed = self._shown_at - self._began
+        rate = (self._done - self._start) / elapsed
+        if rate <= 0:
+            return ""
+        left = (self._total - self._done) / rate
+        clock = f"{format_duration(left)} left" if left > 0 else f"took {format_duration(elapsed)}"
+        return f"{format_number(rate)} {self._unit}/s, {clock}"
+
+    def _shares(self) -> str:
+        total = sum(self._seconds.values())
+        if total <= 0:
+            return ""
+        return "time: " + ", ".join(f"{name} {spent / total:.0%}" for name, spent in self._seconds.items())

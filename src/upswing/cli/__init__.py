@@ -1,0 +1,58 @@
+"""The `upswing` command. Each subcommand is a module with `main(arguments) -> int`, imported only when run."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from upswing import __version__
+from upswing.base.errors import GuardError, UpswingError, UpswingWarning
+from upswing.base.progress import notice
+
+COMMANDS = {
+    "train": "Train an agent.",
+    "eval": "Play episodes with a trained agent and report its returns.",
+    "doctor": "Name the cause of a fault in your own training script or env.",
+    "text": "Train, sample and evaluate a text generator.",
+    "prompts": "Learn which examples to put in a prompt.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Bad input gives exit code 2, and a run that a guard stopped gives 1."""
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        print(_usage())
+        return 0
+    if command == "--version":
+        print(f"upswing {__version__}")
+        return 0
+    if command not in COMMANDS:
+        notice(f"error: {command!r} is not a command. Choose from: {', '.join(COMMANDS)}.")
+        return 2
+
+    show_others = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, UpswingWarning):
+            notice(f"warning: {message}")
+        else:
+            show_others(message, category, *place, **more)
+
+    warnings.showwarning = show
+    try:
+        return int(import_module(f"upswing.cli.{command}").main(rest))
+    except UpswingError as error:
+        notice(f"error: {error}")
+        return 1 if isinstance(error, GuardError) else 2
+    except KeyboardInterrupt:
+        notice("Interrupted.")
+        return 130
+    finally:
+        warnings.showwarning = show_others
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: upswing COMMAND [OPTIONS]\n\n{commands}\n\nSee a command's options with: upswing COMMAND --help"

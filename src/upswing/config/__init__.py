@@ -1,0 +1,1 @@
+"""The frozen configs and the tasks' presets. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Run folders: their config, metrics and checkpoints."""

@@ -1,0 +1,93 @@
+"""A checkpoint is a folder: a tree's arrays in `tensors.safetensors`, and the rest in `state.json`.
+
+Reading one executes no code.
+"""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from upswing.runs.storage import DamagedError, read_json, write_bytes, write_json, writing
+
+TENSORS, STATE = "tensors.safetensors", "state.json"
+
+
+def write_checkpoint(folder: Path, tree: Mapping[str, Any]) -> None:
+    """Save nested dicts and lists of tensors, NumPy arrays and JSON values into the new `folder`, atomically.
+
+    Keys are strings, and tuples come back as lists.
+    """
+    tensors: dict[str, torch.Tensor] = {}
+    state = _split(tree, "", tensors)
+    data = safetensors.torch.save(tensors)
+    partial = folder.with_name(f".{folder.name}.partial")
+    with writing(folder):
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            write_bytes(partial / TENSORS, data)
+            write_json(partial / STATE, {"sha256": _checksums(data, state), "state": state})
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def read_checkpoint(folder: Path) -> dict[str, Any]:
+    """The tree that `write_checkpoint` was given, with its tensors on the CPU."""
+    content = read_json(folder / STATE)
+    try:
+        data = (folder / TENSORS).read_bytes()
+    except OSError as error:
+        raise DamagedError(f"Cannot read {folder / TENSORS}: {error.strerror}.") from None
+    saved = content.get("sha256")
+    for name, checksum in _checksums(data, content.get("state")).items():
+        if not isinstance(saved, dict) or saved.get(name) != checksum:
+            raise DamagedError(f"{folder / name} is damaged: it does not match its checksum.")
+    return dict(_join(content["state"], safetensors.torch.load(data)))
+
+
+def _checksums(data: bytes, state: Any) -> dict[str, str]:
+    parts = {TENSORS: data, STATE: json.dumps(state).encode()}
+    return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
+
+
+def _split(tree: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+    """Move the arrays into `tensors`, leaving references in their place."""
+    if isinstance(tree, torch.Tensor):
+        tensors[path] = tree.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return {"$tensor": path}
+    if isinstance(tree, np.ndarray):
+        tensors[path] = torch.from_numpy(np.array(tree, order="C"))
+        return {"$array": path}
+    if isinstance(tree, Mapping):
+        # A key of the user's, such as a word of a vocabulary, must not pass for a reference.
+        return {
+            f"${key}" if key.startswith("$") else key: _split(value, _below(path, key), tensors)
+            for key, value in tree.items()
+        }
+    if isinstance(tree, list | tuple):
+        return [_split(value, _below(path, str(i)), tensors) for i, value in enumerate(tree)]
+    return tree.item() if isinstance(tree, np.generic) else tree
+
+
+def _below(path: str, key: str) -> str:
+    key = key.replace("/", "//")
+    return f"{path}/{key}" if path else key
+
+
+def _join(state: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    if isinstance(state, list):
+        return [_join(value, tensors) for value in state]
+    if not isinstance(state, dict):
+        return state
+    if "$tensor" in state:
+        return tensors[state["$tensor"]]
+    if "$array" in state:
+        return tensors[state["$array"]].numpy()
+    return {key.removeprefix("$"): _join(value, tensors) for key, value in state.items()}

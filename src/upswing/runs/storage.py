@@ -1,0 +1,63 @@
+"""Files that are whole or absent, and carry the format's version."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from upswing.base.errors import RunError
+
+FORMAT = 1
+
+
+class DamagedError(RunError):
+    """A saved file is missing, cut short or altered."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write, a full disk above all, into an error that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
+            "Free some space or choose another folder."
+        ) from error
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Replace `path` in one step, so that a kill leaves the old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_bytes(path, (json.dumps({"format": FORMAT, **content}, indent=2) + "\n").encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """What `write_json` was given. A newer format is refused."""
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["format"] > FORMAT
+    except OSError as error:
+        raise DamagedError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise DamagedError(f"{path} is damaged: it is not JSON with a format version.") from None
+    version = content.pop("format")
+    if newer:
+        raise RunError(
+            f"{path} has format {version}, and this Upswing reads up to {FORMAT}. Upgrade Upswing."
+        )
+    return dict(content)
