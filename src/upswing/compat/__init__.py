@@ -1,0 +1,1 @@
+"""Other libraries' names for what Upswing does."""

@@ -1,0 +1,1 @@
+"""What runs the policy forward and backward: `torch`, the reference, or `native`, compiled for a CPU."""

@@ -1,0 +1,101 @@
+"""Adam on any torch module, behind a guard that keeps an inf or NaN away from the weights."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from upswing.base.errors import GuardError
+from upswing.base.findings import Finding
+from upswing.base.guards import first_non_finite
+
+
+class Descent:
+    """Steps a module's trainable parameters. Change `lr` at any time."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        self.lr, self._betas, self._eps, self._max_norm = lr, betas, eps, max_grad_norm
+        self._parameters = {
+            name: weight for name, weight in module.named_parameters() if weight.requires_grad
+        }
+        self._state = {
+            name: {
+                "mean": torch.zeros_like(weight),
+                "square": torch.zeros_like(weight),
+                "steps": weight.new_zeros((), dtype=torch.float32),
+            }
+            for name, weight in self._parameters.items()
+        }
+
+    def step(self, loss: Tensor) -> float:
+        """Take one step down `loss`, and return the gradient's norm before clipping."""
+        self.clear()
+        loss.backward()
+        return self.apply()
+
+    def clear(self) -> None:
+        for weight in self._parameters.values():
+            weight.grad = None
+
+    @torch.no_grad()
+    def apply(self) -> float:
+        """Step along the gradients that the parameters hold, and return their norm before clipping."""
+        gradients = {
+            name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None
+        }
+        total = nn.utils.get_total_norm(gradients.values())
+        norm = float(total)
+        if not math.isfinite(norm):
+            blame_gradient((name, gradient.cpu()) for name, gradient in gradients.items())
+        excess = (total.float() + 1e-6) / self._max_norm if self._max_norm and norm > self._max_norm else None
+        # The function behind torch.optim.Adam: the class takes over a second to import torch's compiler.
+        adam(
+            [self._parameters[name] for name in gradients],
+            list(gradients.values()),
+            [self._state[name]["mean"] for name in gradients],
+            [self._state[name]["square"] for name in gradients],
+            [],
+            [self._state[name]["steps"] for name in gradients],
+            fused=True,
+            grad_scale=excess,
+            amsgrad=False,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            lr=self.lr,
+            weight_decay=0.0,
+            eps=self._eps,
+            maximize=False,
+        )
+        return norm
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """A copy of Adam's `mean`, `square` and `steps` for each parameter, by name."""
+        return {
+            name: {key: part.clone() for key, part in parts.items()} for name, parts in self._state.items()
+        }
+
+    def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        for name, parts in self._state.items():
+            for key, part in parts.items():
+                part.copy_(torch.as_tensor(state[name][key]))
+
+
+def blame_gradient(gradients: Iterable[tuple[str, Any]]) -> NoReturn:
+    """Name the first bad entry of gradients whose norm is not finite."""
+    advice = "No update was made. Lower the learning rate, or look for a very large loss."
+    for name, gradient in gradients:
+        if (index := first_non_finite(gradient)) is not None:
+            message = f"The gradient of {name}{list(index)} is {float(gradient[index])}. {advice}"
+            raise GuardError(Finding("non-finite", message))
+    raise GuardError(Finding("non-finite", f"The gradient is so large that its norm overflows. {advice}"))

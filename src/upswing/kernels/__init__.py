@@ -1,0 +1,1 @@
+"""Numba code on NumPy arrays. Nothing here imports torch."""

@@ -1,0 +1,47 @@
+"""Adam with clipping of the gradient's norm, on float32 rows `[1, size]`.
+
+The plain twin is `engines.descent.Descent`.
+"""
+
+import math
+
+from upswing.kernels.compile import Array, kernel
+from upswing.kernels.vector import LANES, load, splat, sqrt, store, total
+
+LR, BETA1, BETA2, EPS, MAX_NORM, STEPS, NORM, SCALE, STEP_SIZE, CORRECTION = range(10)
+CONTROL_SIZE = 10
+TINY = 1e-30  # Keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
+
+
+@kernel
+def begin(gradient: Array, control: Array) -> None:
+    """Measure the whole gradient, and work out this step's factors in the float64 array `control`."""
+    squares = splat(0.0)
+    for j in range(0, gradient.shape[1], LANES):
+        squares += load(gradient, 0, j) * load(gradient, 0, j)
+    control[NORM] = math.sqrt(total(squares))
+    if math.isfinite(control[NORM]):
+        control[STEPS] += 1
+        control[SCALE] = min(1.0, control[MAX_NORM] / (control[NORM] + 1e-6))
+        control[STEP_SIZE] = control[LR] / (1 - control[BETA1] ** control[STEPS])
+        control[CORRECTION] = 1 / (1 - control[BETA2] ** control[STEPS])
+
+
+@kernel
+def update(weight: Array, gradient: Array, mean: Array, square: Array, control: Array) -> None:
+    """Move one weight array, unless any part of the whole gradient is not finite."""
+    if not math.isfinite(control[NORM]):
+        return
+    scale, step_size, correction = (
+        splat(control[SCALE]),
+        splat(control[STEP_SIZE]),
+        splat(control[CORRECTION]),
+    )
+    rate1, rate2, eps = splat(1 - control[BETA1]), splat(1 - control[BETA2]), splat(control[EPS])
+    for j in range(0, weight.shape[1], LANES):
+        g, first, second = scale * load(gradient, 0, j), load(mean, 0, j), load(square, 0, j)
+        first += rate1 * (g + TINY - first)
+        second += rate2 * (g * g + TINY - second)
+        store(mean, 0, j, first)
+        store(square, 0, j, second)
+        store(weight, 0, j, load(weight, 0, j) - step_size * first / (sqrt(second * correction) + eps))

@@ -1,0 +1,108 @@
+"""Categorical distributions from float32 logits `[N, choices]`, without ever storing the probabilities.
+
+The plain twin is `log_softmax` with `gather`. A logit may be -inf.
+"""
+
+import math
+
+import numpy as np
+
+from upswing.kernels.compile import Array, inline, kernel
+from upswing.kernels.functions import exp
+from upswing.kernels.vector import LANES, if_less, largest, load_or, splat, store, total
+
+ILLEGAL = -1e30  # Its probability is exactly 0, and 0 times it is not NaN.
+PEAK, LOG_SUM, ENTROPY = range(3)
+SUMMARY_SIZE = 3
+
+
+@inline
+def _peak(logits: Array, i: int) -> float:
+    peak = splat(ILLEGAL)
+    for j in range(0, logits.shape[1], LANES):
+        logit = load_or(logits, i, j, ILLEGAL)
+        peak = if_less(peak, logit, logit, peak)
+    return largest(peak)
+
+
+@inline
+def _shifted(logits: Array, i: int, j: int, peak: float) -> float:
+    shifted = load_or(logits, i, j, -math.inf) - peak
+    return if_less(shifted, ILLEGAL, ILLEGAL, shifted)
+
+
+@kernel
+def summarise(logits: Array, summary: Array) -> None:
+    """Fill `summary [N, 3]`: each row's largest logit, `log(sum(exp(logits - largest)))` and entropy."""
+    for i in range(logits.shape[0]):
+        peak = _peak(logits, i)
+        mass, moment = splat(0.0), splat(0.0)
+        for j in range(0, logits.shape[1], LANES):
+            shifted = _shifted(logits, i, j, peak)
+            weight = exp(shifted)
+            mass += weight
+            moment += weight * shifted
+        log_sum = math.log(total(mass))
+        summary[i, PEAK], summary[i, LOG_SUM] = peak, log_sum
+        summary[i, ENTROPY] = log_sum - total(moment) / total(mass)
+
+
+@inline
+def _choice(logits: Array, action: Array, i: int) -> int:
+    """Clamped, since a slot that counts nowhere may hold anything."""
+    return min(max(np.intp(action[i]), 0), logits.shape[1] - 1)
+
+
+@kernel
+def pick(logits: Array, summary: Array, action: Array, log_prob: Array, entropy: Array) -> None:
+    """Add the log-probability of `action [N]`, and the entropy, to the sums `[N]` over sub-actions."""
+    for i in range(logits.shape[0]):
+        log_prob[i] += logits[i, _choice(logits, action, i)] - summary[i, PEAK] - summary[i, LOG_SUM]
+        entropy[i] += summary[i, ENTROPY]
+
+
+@kernel
+def pick_backward(
+    logits: Array, summary: Array, action: Array, d_log_prob: Array, d_entropy: Array, d_logits: Array
+) -> None:
+    """`d_logits = d_log_prob * (one_hot(action) - p) - d_entropy * p * (log p + entropy)`."""
+    for i in range(logits.shape[0]):
+        counts = d_log_prob[i] != 0 or d_entropy[i] != 0  # A row that does not may hold NaN.
+        for j in range(0, logits.shape[1], LANES):
+            log_p = _shifted(logits, i, j, summary[i, PEAK]) - summary[i, LOG_SUM]
+            slope = d_log_prob[i] + d_entropy[i] * (log_p + summary[i, ENTROPY])
+            store(d_logits, i, j, 0.0 - exp(log_p) * slope if counts else splat(0.0))
+        d_logits[i, _choice(logits, action, i)] += d_log_prob[i]
+
+
+@kernel
+def draw(logits: Array, summary: Array, uniform: Array, action: Array) -> None:
+    """The first choice whose cumulative probability passes `uniform [N]`. It is never an illegal one."""
+    for i in range(logits.shape[0]):
+        left, choice = uniform[i], 0
+        for j in range(logits.shape[1]):
+            probability = math.exp(logits[i, j] - summary[i, PEAK] - summary[i, LOG_SUM])
+            if probability > 0:
+                left, choice = left - probability, j
+                if left < 0:
+                    break
+        action[i] = choice
+
+
+@kernel
+def most_likely(logits: Array, action: Array) -> None:
+    for i in range(logits.shape[0]):
+        choice = 0
+        for j in range(1, logits.shape[1]):
+            if logits[i, j] > logits[i, choice]:
+                choice = j
+        action[i] = choice
+
+
+@kernel
+def forbid(legal: Array, index: Array, logits: Array) -> None:
+    """Rule out the choices that are false in `legal[index]`."""
+    for i in range(logits.shape[0]):
+        for j in range(logits.shape[1]):
+            if not legal[index[i], j]:
+                logits[i, j] = ILLEGAL

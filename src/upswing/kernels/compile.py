@@ -1,0 +1,119 @@
+"""Turns plain functions into machine code, on first use and through a cache on disk."""
+
+import functools
+import hashlib
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+from numba.core import event
+from numpy.typing import NDArray
+
+from upswing.base.progress import notice
+
+Array = NDArray[Any]
+
+# Without Numba's runtime a kernel cannot allocate, and pays no reference count on an array or its slices.
+OPTIONS = {"error_model": "numpy", "_nrt": False}
+NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+class Kernel:
+    """A compiled function. Call it from Python or from another kernel, or add it to a `Program`.
+
+    `function` is the plain Python that it was made from. `options` go to Numba.
+    """
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self.function = function
+        self.options = {**OPTIONS, **options}
+        captured = [cell.cell_contents for cell in function.__closure__ or ()]
+        # Users' functions can depend on anything, so only Upswing's own are kept on disk.
+        self.cacheable: bool = (function.__module__ or "").startswith("upswing.") and all(
+            value.cacheable for value in captured if isinstance(value, Kernel)
+        )
+        # Numba notices neither an edit to a callee in another file nor which kernel a closure captured.
+        # It names its cache files after the function, so the name is made to say both.
+        identity = _fingerprint(function.__module__) + repr(captured) if self.cacheable else str(id(self))
+        self.name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._for_python(*arguments)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Numba's cache key holds a pickle of each captured value, which must not vary between processes."""
+        return str, (self.name,)
+
+    def c_function(self, signature: Any) -> Any:
+        """This kernel behind a C function pointer, `.address`."""
+        return self._compile(functools.partial(numba.cfunc, signature))
+
+    @functools.cached_property
+    def _for_python(self) -> Any:
+        return self._compile(functools.partial(numba.njit, nogil=True))
+
+    @functools.cached_property
+    def _numba_type_(self) -> Any:
+        """How Numba sees this kernel when another one calls it."""
+        self._for_kernels = numba.njit(**self.options, **NO_WRAPPERS)(self._renamed("_callee"))
+        return numba.typeof(self._for_kernels)
+
+    def _compile(self, decorator: Callable[..., Any]) -> Any:
+        try:
+            return decorator(cache=self.cacheable, **self.options)(self._renamed())
+        except RuntimeError as error:
+            if "cannot cache" not in str(error):
+                raise
+            return decorator(**self.options)(self._renamed())  # No folder is writable.
+
+    def _renamed(self, suffix: str = "") -> FunctionType:
+        source = self.function
+        copy = FunctionType(
+            source.__code__, source.__globals__, source.__name__, source.__defaults__, source.__closure__
+        )
+        copy.__qualname__ = self.name + suffix
+        copy.__dict__["kernel"] = self
+        return copy
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Compile a function that allocates nothing: it writes into the arrays that it is given."""
+    return Kernel(function)
+
+
+def inline(function: Callable[..., Any]) -> Kernel:
+    """Compile a helper into each kernel that calls it."""
+    return Kernel(function, forceinline=True)
+
+
+@functools.cache
+def _fingerprint(module: str) -> str:
+    """A digest of a module's source and of every Upswing module that it imports."""
+    source = Path(str(sys.modules[module].__file__)).read_text(encoding="utf-8")
+    imported = re.findall(r"^from (upswing\.[\w.]+) import", source, flags=re.MULTILINE)
+    return hashlib.sha256("".join([source, *map(_fingerprint, imported)]).encode()).hexdigest()
+
+
+class _FirstCompile(event.Listener):
+    """Explains the wait, once, when a kernel is not in the cache."""
+
+    told = False
+
+    def on_start(self, started: Any) -> None:
+        compiled = getattr(started.data["dispatcher"].py_func, "kernel", None)
+        if not self.told and isinstance(compiled, Kernel) and compiled.cacheable:
+            self.told = True
+            notice("Compiling kernels for this machine. Later runs load them from a cache.")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _FirstCompile())

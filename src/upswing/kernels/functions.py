@@ -1,0 +1,43 @@
+"""Elementary functions on vectors, good to float32's rounding. A NaN stays a NaN in each of them."""
+
+import math
+
+from upswing.kernels.compile import inline
+from upswing.kernels.vector import Vector, if_less, shift_into_exponent
+
+# Adding this rounds a float32 to a whole number n, and leaves n + 127 in its low bits: the exponent of 2**n.
+ROUNDER = 1.5 * 2**23 + 127
+LOG2_HIGH = 0.693359375  # Exact in few bits, so that n times it is exact too.
+LOG2_LOW = math.log(2) - LOG2_HIGH
+
+
+@inline
+def clamp(x: Vector, low: float, high: float) -> Vector:
+    x = if_less(x, low, low, x)
+    return if_less(high, x, high, x)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """2**n times a Taylor series in what is left of x. Exactly 0 below -87."""
+    bounded = clamp(x, -87.0, 88.0)
+    rounded = bounded * (1 / math.log(2)) + ROUNDER
+    n = rounded - ROUNDER
+    r = bounded - n * LOG2_HIGH - n * LOG2_LOW
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    return if_less(x, -87.0, 0.0, series * shift_into_exponent(rounded))
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    """A minimax ratio of polynomials on [-8.3, 8.3], past which tanh rounds to 1."""
+    x = clamp(x, -8.3, 8.3)
+    z = x * x
+    above = 1.0 + z * (0.134283542 + z * (3.55208442e-3 + z * (2.15552973e-5 + z * 1.4711416e-8)))
+    below = 1.0 + z * (0.467616819 + z * (2.60911274e-2 + z * (3.37866463e-4 + z * 8.32128495e-7)))
+    return x * above / below
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    return 0.5 + 0.5 * tanh(0.5 * x)

@@ -1,0 +1,38 @@
+"""Weights on log-probabilities, made from advantages."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from upswing.base.errors import ConfigError
+
+
+def awr_weights(
+    advantage: Tensor, *, beta: float, max_weight: float = 20.0, standardize: bool = True
+) -> Tensor:
+    """`min(exp(advantage / beta), max_weight)`, in the shape of `advantage` and with no gradient.
+
+    Advantages are first standardised. Without that, if all are negative they are shifted until the best has
+    weight 1, so the weights never all vanish.
+    """
+    if not (beta > 0 and max_weight > 0):
+        raise ConfigError(f"beta and max_weight must be above 0, not {beta} and {max_weight}.")
+    advantage = advantage.detach()
+    if advantage.numel() == 0:
+        return advantage
+    advantage = standardized(advantage) if standardize else advantage - advantage.max().clamp(max=0)
+    return (advantage / beta).clamp(max=math.log(max_weight)).exp()
+
+
+def effective_sample_share(weight: Tensor) -> float:
+    """`sum(w)**2 / (n * sum(w**2))`: 1 for equal weights, and 1/n when one sample has all the weight."""
+    weight = weight.detach().cpu().double()
+    squares = float(weight.square().sum())
+    return float(weight.sum()) ** 2 / (weight.numel() * squares) if squares else 0.0
+
+
+def standardized(advantage: Tensor) -> Tensor:
+    """Mean 0 and deviation 1. Advantages that differ only by rounding give zeros, not amplified noise."""
+    deviation, mean = torch.std_mean(advantage, correction=0)
+    return ((advantage - mean) / deviation).where(~(deviation <= 1e-6 * mean.abs()), 0)
