@@ -1,0 +1,87 @@
+"""Lets the tracer see what a `TorchFunctionMode` cannot, for as long as it watches."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import distributions, nn
+from torch.autograd import Variable
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
+
+from upswing.doctor.operations import DISTRIBUTIONS, RECURRENT
+from upswing.doctor.tracer import Tracer
+
+# Under any mode these leave their fused path, whose results differ, above all at padded positions.
+FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+def install(tracer: Tracer, stack: ExitStack) -> None:
+    """Put every hook and patch in place. Closing `stack` takes them all away."""
+
+    def replace(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+        if name in vars(owner):
+            stack.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            stack.callback(delattr, owner, name)
+        setattr(owner, name, replacement)
+
+    def as_one(owner: type, name: str, op: str, when: Callable[[Any], bool] | None = None) -> None:
+        replace(owner, name, _one_operation(tracer, op, getattr(owner, name), when))
+
+    # A distribution's method is a dozen operations, which mean more, and cost less, as one.
+    for kind in DISTRIBUTIONS:
+        as_one(getattr(distributions, kind), "__init__", kind)
+        for method in ("sample", "rsample", "log_prob", "entropy"):
+            as_one(getattr(distributions, kind), method, method)
+    for kind in RECURRENT:
+        as_one(getattr(nn, kind), "forward", kind)
+    for layer in FUSED:
+        as_one(layer, "forward", "multi_head_attention_forward", lambda module: not module.training)
+    replace(type(Variable), "__call__", _variable(tracer))
+
+    add_param_group = Optimizer.add_param_group
+
+    @functools.wraps(add_param_group)
+    def add_and_enrol(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+        add_param_group(optimizer, param_group)
+        tracer.enrol(optimizer)
+
+    replace(Optimizer, "add_param_group", add_and_enrol)
+    stack.callback(register_optimizer_step_pre_hook(tracer.before_step).remove)
+    stack.callback(register_optimizer_step_post_hook(tracer.after_step).remove)
+    stack.enter_context(tracer)
+
+
+def _one_operation(
+    tracer: Tracer, op: str, original: Callable[..., Any], when: Callable[[Any], bool] | None = None
+) -> Callable[..., Any]:
+    plan = tracer.plan(op)
+
+    @functools.wraps(original)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        # The tracer is not the current mode in another thread, or inside an operation that it is tracing.
+        if (
+            is_dynamo_compiling()
+            or _get_current_function_mode() is not tracer
+            or (when and not when(args[0]))
+        ):
+            return original(*args, **kwargs)
+        _pop_mode()
+        try:
+            return tracer.trace(plan, original, args, kwargs)
+        finally:
+            _push_mode(tracer)
+
+    return traced
+
+
+def _variable(tracer: Tracer) -> Callable[..., torch.Tensor]:
+    def construct(kind: type, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return _one_operation(tracer, "Variable", functools.partial(type.__call__, kind))(*args, **kwargs)
+
+    return construct

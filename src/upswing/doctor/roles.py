@@ -1,0 +1,85 @@
+"""Tells probabilities and log-probabilities from other numbers, by how they were made."""
+
+from typing import Any
+
+from upswing.doctor.operations import (
+    COPIES,
+    CROSS_ENTROPIES,
+    DIFFERENCES,
+    JOINS,
+    PICKS,
+    PRODUCTS,
+    RISING,
+    SUMS,
+)
+from upswing.doctor.provenance import MONOTONE, Node, Role, lineage
+
+MAKERS = {"softmax": Role.PROBABILITIES, "log_softmax": Role.LOG_PROBABILITIES}
+LOGS = {Role.PROBABILITIES: Role.LOG_PROBABILITIES, Role.CHOSEN: Role.SCORE}
+PICKED = {Role.PROBABILITIES: Role.CHOSEN, Role.LOG_PROBABILITIES: Role.SCORE}
+KEEPERS = COPIES | JOINS | PICKS | (RISING - {"exp", "max", "min"}) | {"add", "div"}
+CARRIERS = MONOTONE | PICKS
+OPERATIONS = CARRIERS | CROSS_ENTROPIES | MAKERS.keys() | {"log", "log_prob"}
+
+
+def assign(node: Node, args: tuple[Any, ...]) -> None:
+    op = node.op
+    if op in MAKERS:
+        node.role = MAKERS[op]
+    elif op == "log_prob" or op in CROSS_ENTROPIES:
+        node.role, node.is_source = Role.SCORE, True
+    elif (parent := _leading_parent(node)) is not None:
+        node.role = _inherit(node, parent, args)
+        node.is_source = node.role is Role.SCORE and parent.role is not Role.SCORE
+    elif op in DIFFERENCES and len(node.parents) == 2 and lineage(node.parents[1])[-1].op == "logsumexp":
+        node.role = Role.LOG_PROBABILITIES
+
+
+def factors(node: Node) -> tuple[Node, Node | None] | None:
+    """The live score in a product and the tensor that multiplies it, which is None for a Python number."""
+    if node.op not in PRODUCTS or node.role is not Role.SCORE or node.is_source:
+        return None
+    scores = [parent for parent in node.parents if parent.role is Role.SCORE and parent.live]
+    if not scores:
+        return None
+    return scores[0], next((parent for parent in node.parents if parent is not scores[0]), None)
+
+
+def _leading_parent(node: Node) -> Node | None:
+    """The parent whose role passes on. What has a gradient takes no role from a constant beside it."""
+    leader = None
+    for parent in node.parents:
+        if parent.role is not None and (parent.live or not node.live):
+            if parent.role is Role.SCORE:
+                return parent
+            leader = leader or parent
+    return leader
+
+
+def _inherit(node: Node, parent: Node, args: tuple[Any, ...]) -> Role | None:
+    op, role = node.op, parent.role
+    assert role is not None
+    if role is Role.SCORE:
+        return role if op in CARRIERS else None
+    if op == "log":
+        return LOGS.get(role)
+    if op == "exp":
+        return Role.PROBABILITIES if role is Role.LOG_PROBABILITIES else None
+    if role in PICKED and _picks(node, parent, args):
+        return PICKED[role]
+    if op in KEEPERS or (role is Role.CHOSEN and op in SUMS):
+        return role
+    masked = op == "mul" and role is not Role.LOG_PROBABILITIES and sum(p.live for p in node.parents) <= 1
+    return role if masked else None
+
+
+def _picks(node: Node, parent: Node, args: tuple[Any, ...]) -> bool:
+    """Whether the operation selects entries of the last axis."""
+    if node.op == "getitem":
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        last = index[-1] if index else None
+        reaches_last = len(index) == len(parent.shape) or any(part is Ellipsis for part in index)
+        return reaches_last and not (last is None or last is Ellipsis or isinstance(last, slice))
+    if node.op == "mul":
+        return any(lineage(other)[-1].op in ("one_hot", "scatter") for other in node.parents)
+    return node.op in PICKS

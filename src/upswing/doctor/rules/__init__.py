@@ -1,0 +1,26 @@
+"""One module for each family of faults. A rule speaks only when the facts leave no healthy reading."""
+
+from upswing.doctor.rules.broadcasts import Broadcasts
+from upswing.doctor.rules.cuts import Cuts
+from upswing.doctor.rules.distributions import Distributions
+from upswing.doctor.rules.modes import Modes
+from upswing.doctor.rules.non_finite import NonFinite
+from upswing.doctor.rules.optimizers import Optimizers
+from upswing.doctor.rules.policy_loss import PolicyLoss
+from upswing.doctor.rules.rule import Rule
+from upswing.doctor.rules.stale_graphs import StaleGraphs
+from upswing.doctor.rules.states import States
+from upswing.doctor.rules.writes import Writes
+
+RULES: tuple[type[Rule], ...] = (
+    Writes,
+    States,
+    Distributions,
+    Broadcasts,
+    Cuts,
+    PolicyLoss,
+    StaleGraphs,
+    Optimizers,
+    Modes,
+    NonFinite,
+)

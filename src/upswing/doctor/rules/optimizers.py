@@ -1,0 +1,122 @@
+"""`not-optimized`, `stale-gradient` and one kind of `no-gradient`: what happens between backward and step."""
+
+from collections import defaultdict
+
+from upswing.doctor.ledger import Ledger
+from upswing.doctor.provenance import Owner, Weight, describe, lineage
+from upswing.doctor.rules.rule import Call, Rule, Step
+from upswing.doctor.sites import Site
+
+# In a run that was cut short, a step may merely not have been due yet.
+PASSES_WITHOUT_STEP = 64
+
+
+def orphans(ledger: Ledger) -> list[Weight]:
+    """The weights that get gradient and belong to no optimizer."""
+    return [
+        w for w in ledger.weights() if w.backwards and not (w.owners or w.managed) and _is_meant_to_learn(w)
+    ]
+
+
+def _is_meant_to_learn(weight: Weight) -> bool:
+    """Inputs collect gradient too. A short vector that does so again and again is a loose parameter."""
+    return weight.is_parameter or (weight.backwards > 2 and weight.shape < (17,) and len(weight.shape) < 2)
+
+
+class Optimizers(Rule):
+    before_ops = frozenset({"set_grad", "zero", "fill"})
+
+    def start(self) -> None:
+        self._gradients_set_by_hand = False
+        self._discarded: dict[Weight, tuple[Site, Site]] = {}
+        self._steps: dict[Owner, Site] = {}
+
+    def before(self, call: Call) -> None:
+        weight = call.inputs[0]
+        if call.op != "set_grad":
+            gradient = lineage(weight)[-1]
+            if gradient.op != "grad" or not gradient.parents or call.argument(1, "value"):
+                return
+            weight = gradient.parents[0]
+        if isinstance(weight, Weight):
+            if call.op == "set_grad" and call.args[1] is not None:
+                self._gradients_set_by_hand, weight.cleared = True, None
+            elif weight.fresh:
+                weight.cleared = weight.cleared or call.site
+            weight.spent = False
+
+    def step(self, step: Step) -> None:
+        self._steps[self.ledger.owners[step.optimizer]] = step.site
+        if len(self._steps) > 64:
+            del self._steps[next(iter(self._steps))]
+        for weight, _ in step.weights:
+            if weight.cleared and not weight.steps:
+                self._discarded[weight] = weight.cleared, step.site
+
+    def finish(self, *, complete: bool) -> None:
+        self._report_discarded()
+        self._report_stale()
+        if not self._gradients_set_by_hand:
+            self._report_orphans()
+            self._report_unstepped(2 if complete else PASSES_WITHOUT_STEP)
+
+    def _report_discarded(self) -> None:
+        groups = defaultdict(list)
+        for weight, sites in self._discarded.items():
+            if not (weight.steps or weight.managed):
+                groups[sites].append(weight)
+        for (cleared, stepped), weights in groups.items():
+            self.report(
+                "no-gradient",
+                cleared,
+                f"The gradients of {describe(weights)} are cleared here, after backward() and before the step on "
+                f"{stepped.seen_from(cleared)}, so they are never applied and these weights never learn. Use the "
+                "order zero_grad(), backward(), step().",
+            )
+
+    def _report_stale(self) -> None:
+        stale = [weight for weight in self.ledger.weights() if weight.stale_steps > 1]
+        if stale and stale[0].backward_site:
+            self.report(
+                "stale-gradient",
+                stale[0].backward_site,
+                f"backward() adds to gradients that an earlier step has already applied ({describe(stale)}; "
+                f"{stale[0].stale_steps} of {stale[0].steps} steps). Each update repeats the old ones, so steps "
+                "grow and lag behind the data. Call zero_grad() once between each step and the next backward().",
+            )
+
+    def _report_orphans(self) -> None:
+        weights, everyone = orphans(self.ledger), self.ledger.weights()
+        if not weights or not self._steps or weights[0].backward_site is None:
+            return
+        idle = [owner for owner in self._steps if not any(w.steps for w in everyone if owner in w.owners)]
+        owner = (idle or list(self._steps))[-1]
+        site = owner.site or self._steps[owner]
+        remedy = (
+            f"This {owner.name} holds other parameters, which get no gradient: the model was replaced or copied "
+            "after it was built. Build the optimizer from the model that you train."
+            if idle
+            else f"Give them to this {owner.name} or another, or freeze them with requires_grad_(False)."
+        )
+        self.report(
+            "not-optimized",
+            site,
+            f"No optimizer holds {describe(weights)}, so the gradient from "
+            f"{weights[0].backward_site.seen_from(site)} is never applied and they never learn. {remedy}",
+        )
+
+    def _report_unstepped(self, passes: int) -> None:
+        groups = defaultdict(list)
+        for weight in self.ledger.weights():
+            unstepped = weight.owners and not any(owner.steps for owner in weight.owners)
+            if unstepped and weight.backwards >= passes and not weight.managed:
+                groups[weight.owners[-1]].append(weight)
+        for owner, weights in groups.items():
+            if site := weights[0].backward_site:
+                built = f" built on {owner.site.seen_from(site)}" if owner.site else ""
+                self.report(
+                    "not-optimized",
+                    site,
+                    f"backward() ran {weights[0].backwards} times, but step() was never called on the {owner.name}"
+                    f"{built}, so {describe(weights)} never learn. Call its step() after backward().",
+                )

@@ -1,0 +1,176 @@
+"""`wrong-sign`, `leaky-target` and one kind of `no-gradient`: the product of a log-probability and its weight."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from upswing.doctor.operations import CROSS_ENTROPIES, DIFFERENCES, LAYERS, PICKS, PRODUCTS
+from upswing.doctor.provenance import Node, Role, Weight, ancestors, graph, lineage, terms
+from upswing.doctor.roles import factors
+from upswing.doctor.rules.rule import Backward, Call, Rule, Step
+from upswing.doctor.sites import Site
+
+
+@dataclass
+class Factors:
+    """What has multiplied log-probabilities on one line, over the whole run."""
+
+    negative: bool = False
+    first_number: float | None = None
+    varies: bool = False  # as rewards do, and a coefficient does not
+
+
+class PolicyLoss(Rule):
+    after_ops = PRODUCTS
+
+    def start(self) -> None:
+        self._factors: dict[Site, Factors] = {}
+        self._descents: dict[Site, set[Site]] = {}  # for a suspect product, the lines of all its factors
+        self._pending: tuple[Site, set[Site], list[Weight]] | None = None
+        self._acquitted = False
+
+    def after(self, call: Call, node: Node, result: Any) -> None:
+        if (pair := factors(node)) is None:
+            return
+        seen = self._factors.setdefault(call.site, Factors())
+        values = [value for value in call.args if isinstance(value, Tensor)]
+        if len(values) == 2 and pair[1] is not None:
+            factor = values[node.parents[0] is pair[0]].detach()
+            low, high = (
+                (factor.item(),) * 2 if factor.numel() == 1 else (factor.min().item(), factor.max().item())
+            )
+            seen.varies |= factor.numel() > 1 and high > 0
+            # `log_prob * -reward` has its minus sign, and `value - target` may be one too.
+            seen.negative |= _is_negated(pair[1])
+        else:
+            low = node.number or 0.0
+        seen.negative |= low < 0
+        seen.first_number = low if seen.first_number is None else seen.first_number
+        seen.varies |= low != seen.first_number
+
+    def backward(self, backward: Backward) -> None:
+        self._pending = None
+        if not backward.examined:
+            return
+        products = [(node, pair) for node in backward.graph if (pair := factors(node))]
+        for product, (score, factor) in {
+            product.site: (product, pair) for product, pair in products
+        }.values():
+            if self._factors[product.site].varies and self._scores_own_draw(score, backward):
+                return
+        for product, (score, factor) in products:
+            if factor is not None and factor.live and (_leaks(score, factor) or _leaks(factor, score)):
+                self._report_leak(product)
+                break
+        if products and backward.is_plain:
+            self._weigh_sign(backward)
+
+    def step(self, step: Step) -> None:
+        if self._pending is None:
+            return
+        site, sites, weights = self._pending
+        if any(weight in weights for weight, _ in step.weights):
+            groups = step.optimizer.param_groups
+            self._acquitted |= any(group.get("maximize") or group.get("lr", 1) < 0 for group in groups)
+            self._descents.setdefault(site, set()).update(sites)
+
+    def before(self, call: Call) -> None:
+        """Turning the gradient round by hand is one more way to ascend."""
+        if self._pending is not None and call.inputs and lineage(call.inputs[0])[-1].op == "grad":
+            factor = call.argument(1, "other")
+            self._acquitted |= call.op == "neg" or (isinstance(factor, int | float) and factor < 0)
+
+    before_ops = frozenset({"neg", "mul"})
+
+    def finish(self, *, complete: bool) -> None:
+        for site, sites in self._descents.items():
+            if not self._acquitted and not any(self._factors[other].negative for other in sites):
+                self.report(
+                    "wrong-sign",
+                    site,
+                    "The optimizer minimises log-probability times a reward that was never negative, so the more "
+                    "an action earns, the less likely it becomes: the policy learns to do badly. Put a minus sign "
+                    "before the product. (If the factor is a cost, the sign is right; subtract a baseline.)",
+                )
+                return
+
+    def _weigh_sign(self, backward: Backward) -> None:
+        parts = list(terms(backward.loss, monotone=True))
+        signs = [
+            -sign if node.op in CROSS_ENTROPIES else sign
+            for node, sign in parts
+            if node.is_source and node.live
+        ]
+        products = [node for node, _ in parts if factors(node)]
+        rewarded = [node for node in products if self._factors[node.site].varies]
+        if not (signs and rewarded) or any(node.op == "rsample" for node in backward.graph):
+            return
+        if min(signs) < 0:
+            self._acquitted |= rewarded[0].site in self._descents
+            return
+        weights = [node for node in backward.graph if isinstance(node, Weight)]
+        self._pending = rewarded[0].site, {node.site for node in products}, weights
+
+    def _scores_own_draw(self, score: Node, backward: Backward) -> bool:
+        """Report a weighted log-probability of a reparameterised draw that reaches the loss in no other way."""
+        for source in graph(score, lambda node: not node.is_source):
+            if source.op != "log_prob" or len(source.parents) != 2:
+                continue
+            draw = _own_draw(*source.parents)
+            if draw is None or draw in graph(backward.loss, lambda node: not factors(node)):
+                return False
+            self.report(
+                "no-gradient",
+                source.site,
+                f"log_prob is given a draw that is still attached to its own distribution (made on "
+                f"{draw.site.seen_from(source.site)}). The draw moves with the mean, so the two gradients cancel "
+                "and the policy cannot learn where to act. Use sample() in place of rsample(), or detach the action.",
+            )
+            return True
+        return False
+
+    def _report_leak(self, product: Node) -> None:
+        self.report(
+            "leaky-target",
+            product.site,
+            "The advantage that multiplies the log-probability here still carries gradient, so the policy loss "
+            "also trains the critic, towards whatever makes that loss small and away from the true returns. "
+            "Multiply by `advantage.detach()`.",
+        )
+
+
+def _is_negated(factor: Node) -> bool:
+    made = lineage(factor)[-1]
+    subtracts = made.op in DIFFERENCES and made.derived
+    return made.op == "neg" or subtracts or (made.op == "mul" and (made.number or 0) < 0)
+
+
+def _own_draw(distribution: Node, value: Node) -> Node | None:
+    """The step at which `value` was made, with gradient, out of the distribution or its mean."""
+    own = {distribution, *distribution.parents[:1]}
+    for node in graph(value, lambda node: node not in own and node.op not in LAYERS):
+        if node.op in ("rsample", "add") and own.intersection(node.parents):
+            return node
+    return None
+
+
+def _leaks(score: Node, factor: Node) -> bool:
+    """Whether the factor is a critic's work. A temperature, a gate or the policy's own probability is not."""
+
+    def is_open(node: Node) -> bool:
+        is_policy = node.is_source or node.role not in (None, Role.SCORE) or node.op in ("entropy", "rsample")
+        return node.live and not (is_policy or node.op in LAYERS or node.op in ("sigmoid", "gumbel_softmax"))
+
+    if score.role is not Role.SCORE or not score.live:
+        return False
+    reached = [node for node in ancestors([factor], is_open) if node.live]
+    subtracts = any(node.op in DIFFERENCES and node.role is not Role.LOG_PROBABILITIES for node in reached)
+    sources = [node for node in graph(score, lambda node: not node.is_source) if node.is_source]
+    policy = {node for source in sources[:1] for node in graph(source, lambda node: node.op not in LAYERS)}
+    # One layer may give both the logits and the value, each a slice of its output.
+    sliced = subtracts and any(node.op in PICKS and node not in policy for node in reached)
+    critic = [node for node in reached if sliced or node not in policy]
+    if any(node.op in LAYERS for node in critic):
+        return subtracts or not any(source.op in CROSS_ENTROPIES for source in sources)
+    return subtracts and any(isinstance(node, Weight) for node in critic)

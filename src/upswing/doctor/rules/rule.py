@@ -1,0 +1,93 @@
+"""What a rule is told, and how it answers."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from upswing.doctor.ledger import Ledger
+from upswing.doctor.provenance import Node, Weight, graph
+from upswing.doctor.report import Casebook
+from upswing.doctor.sites import Site
+
+
+@dataclass(slots=True)
+class Call:
+    """One operation. `inputs` has a node for each tensor among its arguments, in order."""
+
+    op: str
+    in_place: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    site: Site
+    inputs: tuple[Node, ...] = ()
+
+    def argument(self, place: int, name: str, default: Any = None) -> Any:
+        return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
+
+
+@dataclass
+class Backward:
+    """One backward pass. Only a sample of them is `examined`, as a walk of the graph costs as much as the pass."""
+
+    loss: Node
+    site: Site
+    time: int
+    examined: bool
+    retains_graph: bool
+    is_plain: bool  # no gradient of the user's own was given, and no graph of the gradient was asked for
+
+    @cached_property
+    def graph(self) -> list[Node]:
+        return graph(self.loss)
+
+
+@dataclass
+class Step:
+    """One step of an optimizer, just before it changes any weight."""
+
+    optimizer: Optimizer
+    site: Site
+    weights: list[tuple[Weight, Tensor]]
+
+
+class Rule:
+    """A family of faults. It overrides the events that it needs, and never changes what it is shown."""
+
+    before_ops: ClassVar[Container[str]] = ()
+    after_ops: ClassVar[Container[str]] = ()
+
+    def __init__(self, ledger: Ledger, casebook: Casebook) -> None:
+        self.ledger, self.casebook = ledger, casebook
+        self.report = casebook.add
+        self.start()
+
+    def start(self) -> None:
+        """Set up what the rule remembers."""
+
+    def before(self, call: Call) -> None:
+        """An operation in `before_ops` is about to run."""
+
+    def after(self, call: Call, node: Node, result: Any) -> None:
+        """An operation in `after_ops` has made `result`, or has taken it out of PyTorch."""
+
+    def failed(self, call: Call, error: Exception) -> None:
+        """An operation has raised."""
+
+    def write(self, call: Call, weight: Weight, tensor: Tensor) -> Callable[[], None] | None:
+        """An operation is about to change a weight in place. What is returned is called afterwards."""
+
+    def backward(self, backward: Backward) -> None:
+        """A backward pass is about to run."""
+
+    def backward_failed(self, backward: Backward, error: Exception) -> None:
+        """It has raised."""
+
+    def step(self, step: Step) -> None:
+        """An optimizer steps."""
+
+    def finish(self, *, complete: bool) -> None:
+        """The run is over. It is `complete` unless it crashed or was stopped."""
