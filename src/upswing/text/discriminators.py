@@ -1,0 +1,97 @@
+"""Classifiers of real against generated text: tokens `[T, N]` to logits `[N]`, whatever the padding."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from upswing.config.text import SeqGAN
+from upswing.nn.recurrent import GRU
+from upswing.text.sequences import after_start, lengths_of, resized
+
+# Tokens scored at once: few enough for the features to stay in the processor's cache.
+CHUNK_TOKENS = 4096
+
+
+class Convolutional(nn.Module):
+    """Filters of several widths, each one's maximum over time, and a highway layer (Yu et al. 2017).
+
+    Filters see the end token on both sides of a sequence, so they can judge how it starts and stops.
+    """
+
+    def __init__(self, inputs: int, config: SeqGAN) -> None:
+        super().__init__()
+        embedding_size, size = config.discriminator_embedding_size, config.discriminator_size
+        features = size * len(config.widths)
+        self.widest = max(config.widths)
+        self.embedding = _embedding(inputs, embedding_size)
+        self.filters = nn.ModuleList(nn.Linear(width * embedding_size, size) for width in config.widths)
+        self.highway = nn.Linear(features, 2 * features)
+        self.dropout = nn.Dropout(config.dropout)
+        self.output = nn.Linear(features, 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        lengths = lengths_of(tokens)
+        steps = int(lengths.max()) + 1
+        x = self.embedding(resized(after_start(tokens), steps + self.widest - 1))
+        windows = torch.cat([x[shift : shift + steps] for shift in range(self.widest)], dim=-1)
+        responses = torch.cat([layer(windows[..., : layer.weight.shape[1]]) for layer in self.filters], -1)  # type: ignore[index]
+        inside = torch.arange(steps)[:, None] <= lengths
+        features = (responses * inside[..., None]).amax(0).relu()
+        transformed, gate = self.highway(features).chunk(2, dim=-1)
+        features = torch.lerp(features, transformed.relu(), gate.sigmoid())
+        return self.output(self.dropout(features)).squeeze(-1)
+
+
+class Bidirectional(nn.Module):
+    """One GRU reads each sequence from its first token, and another from its last."""
+
+    def __init__(self, inputs: int, config: SeqGAN) -> None:
+        super().__init__()
+        embedding_size, size = config.discriminator_embedding_size, config.discriminator_size
+        self.embedding = _embedding(inputs, embedding_size)
+        self.rightward, self.leftward = GRU(embedding_size, size), GRU(embedding_size, size)
+        self.hidden = nn.Linear(2 * size, size)
+        self.dropout = nn.Dropout(config.dropout)
+        self.output = nn.Linear(size, 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        last = (lengths_of(tokens) - 1).clamp(min=0)
+        tokens = tokens[: int(last.max()) + 1]
+        mirrored = tokens.gather(0, (last - torch.arange(len(tokens))[:, None]).clamp(min=0))
+        summaries = []
+        for cell, reading in ((self.rightward, tokens), (self.leftward, mirrored)):
+            state = tuple(part.expand(len(last), -1) for part in cell.initial_state())
+            summaries.append(cell.scan(self.embedding(reading), state)[0][last, torch.arange(len(last))])
+        return self.output(self.dropout(self.hidden(torch.cat(summaries, dim=-1)).tanh())).squeeze(-1)
+
+
+def build_discriminator(inputs: int, config: SeqGAN) -> nn.Module:
+    return (Convolutional if config.discriminator == "cnn" else Bidirectional)(inputs, config)
+
+
+@torch.no_grad()
+def probability_real(discriminator: nn.Module, tokens: Tensor) -> Tensor:
+    """`[T, N] -> [N]`, without dropout. Sequences of like length go together, so little padding is read."""
+    discriminator.eval()
+    lengths, order = lengths_of(tokens).sort(descending=True, stable=True)
+    logits, done = torch.empty(len(order)), 0
+    while done < len(order):
+        rows = order[done : done + max(1, CHUNK_TOKENS // (int(lengths[done]) + 1))]
+        logits[rows] = discriminator(tokens[:, rows])
+        done += len(rows)
+    return logits.sigmoid()
+
+
+def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> tuple[Tensor, float]:
+    """The cross-entropy and the accuracy on two batches `[T, N]`, with dropout."""
+    discriminator.train()
+    steps = max(len(real), len(fake))
+    logits = discriminator(torch.cat([resized(real, steps), resized(fake, steps)], dim=1))
+    is_real = torch.arange(len(logits)) < real.shape[1]
+    accuracy = float(((logits > 0) == is_real).float().mean())
+    return functional.binary_cross_entropy_with_logits(logits, is_real.float()), accuracy
+
+
+def _embedding(inputs: int, size: int) -> nn.Embedding:
+    # From torch's unit scale, a rare token's vector would still be mostly noise when training ends.
+    return nn.Embedding.from_pretrained(0.1 * torch.randn(inputs, size), freeze=False)

@@ -1,0 +1,116 @@
+"""A trained text generator, as its user sees it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from upswing.base.errors import ConfigError, DataError
+from upswing.base.findings import Finding
+from upswing.config.fields import checked
+from upswing.text.corpus import Corpus, Source, read_lines
+from upswing.text.model import LanguageModel
+from upswing.text.sampling import sample_chunks
+from upswing.text.sequences import Sequences
+from upswing.text.vocabulary import split
+
+
+class Generator:
+    """Writes and scores text. `fit`, `resume` and `load` return one.
+
+    `model` is its `nn.Module`. `pretrained` is the generator as pretraining left it; that one is its own
+    `pretrained`. `findings` are the warnings of its training, and `run_dir` is where it is saved, if it is.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        corpus: Corpus,
+        *,
+        pretrained: "Generator | None" = None,
+        findings: Sequence[Finding] = (),
+        run_dir: Path | None = None,
+    ) -> None:
+        self.model, self._corpus = model, corpus
+        self.pretrained = pretrained or self
+        self.findings, self.run_dir = list(findings), run_dir
+
+    @property
+    def vocabulary(self) -> list[str]:
+        """The tokens that it can write, commonest first."""
+        return list(self._corpus.vocabulary.tokens)
+
+    def tokenize(self, text: str) -> list[str]:
+        """The words or characters of `text`, split as the training lines were."""
+        return split(text, self._corpus.vocabulary.unit)
+
+    def sample(
+        self,
+        n: int = 1,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        prefix: str = "",
+        seed: int | None = None,
+    ) -> list[str]:
+        """`n` texts that begin with `prefix`.
+
+        Logits are divided by `temperature`, and 0 is greedy. `top_k` keeps the likeliest tokens at each step.
+        """
+        chunks = sample_chunks(
+            self.model,
+            checked("n", n, int, at_least=0),
+            np.random.default_rng(checked("seed", seed, int | None, at_least=0)),
+            prefix=self._encode_prefix(checked("prefix", prefix, str)),
+            temperature=checked("temperature", temperature, float, at_least=0),
+            top_k=checked("top_k", top_k, int | None, at_least=1),
+        )
+        return [text for tokens in chunks for text in self._corpus.vocabulary.decode(tokens)]
+
+    def nll(self, lines: Source, *, temperature: float = 1.0) -> float:
+        """The mean negative log-likelihood of a token of `lines`, a path or strings, in nats.
+
+        The end of a line counts as a token. What the generator cannot write is left out: see `coverage`.
+        """
+        temperature = checked("temperature", temperature, float, at_least=0.01)
+        sequences, _ = self._writable(lines)
+        return self.model.nll(sequences, temperature=temperature)
+
+    def coverage(self, lines: Source) -> float:
+        """The share of the tokens of `lines` that `nll` scores: known ones, in lines of a possible length."""
+        sequences, tokens = self._writable(lines)
+        return int((sequences.ids < self._corpus.vocabulary.outputs).sum()) / tokens
+
+    def copied(self, texts: Sequence[str]) -> float:
+        """The share of `texts` that are, token for token, lines of the training set."""
+        if isinstance(texts, str) or not len(texts):
+            raise DataError("copied takes a list of one or more texts, such as generator.sample(1000).")
+        keys = [np.array(self._encode(text), np.int32).tobytes() for text in texts]
+        found = set(keys).intersection(row.tobytes() for row in self._corpus.train)
+        return sum(key in found for key in keys) / len(keys)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._corpus.vocabulary.encode(self.tokenize(text))
+
+    def _writable(self, lines: Source) -> tuple[Sequences, int]:
+        """The lines of a length that the model can write, and the number of tokens in all lines."""
+        rows = [self._encode(line) for line in read_lines(lines).values()]
+        possible = [row for row in rows if self.model.shortest <= len(row) <= self.model.longest]
+        return Sequences.of(possible), sum(map(len, rows))
+
+    def _encode_prefix(self, prefix: str) -> list[int]:
+        vocabulary, tokens = self._corpus.vocabulary, self.tokenize(prefix)
+        if vocabulary.unit == "char" and tokens and prefix[-1].isspace():
+            tokens.append(" ")
+        ids = vocabulary.encode(tokens)
+        if vocabulary.unknown in ids:
+            raise ConfigError(
+                f"The prefix has {tokens[ids.index(vocabulary.unknown)]!r}, which is not in the generator's "
+                "vocabulary. Spell it as the training text does, with its case and punctuation."
+            )
+        if len(ids) > self.model.longest:
+            raise ConfigError(
+                f"The prefix has {len(ids):,} tokens, and this generator writes at most "
+                f"{self.model.longest:,}, as many as its longest training line. Shorten the prefix."
+            )
+        return ids
