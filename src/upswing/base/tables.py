@@ -1,0 +1,245 @@
+"""Records from JSON Lines, JSON, CSV and TSV files, as people and spreadsheets save them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from upswing.base.errors import DataError
+from upswing.base.reading import read_text
+
+MAX_BYTES = 256 * 2**20
+DELIMITERS = ",\t;|"
+HEADER_WITHIN = 50
+JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+JSON_GAP = re.compile(r"[\s,\ufeff]*")
+STRING_OR_BRACE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}]')
+
+
+def column_key(name: str) -> str:
+    """A column's name without its case, and with spaces, hyphens and underscores alike."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", " ", name).strip().casefold()
+
+
+@dataclass(frozen=True)
+class Record:
+    """One row or JSON object. Numbers are text, spelt as in the file. `where` is the file and the line."""
+
+    where: str
+    values: dict[str, Any]
+
+    def get(self, name: str) -> Any:
+        return self.values.get(column_key(name))
+
+    def text(self, *names: str) -> str:
+        """The value under the first of `names` that the record has. It must not be blank."""
+        name = next((name for name in names if column_key(name) in self.values), None)
+        if name is None:
+            raise DataError(f"{self.where}, has no {_either(names)}. It has: {', '.join(self.values)}.")
+        value = self.get(name)
+        if isinstance(value, list | dict):
+            raise DataError(f"{self.where}: {name!r} holds a list or an object. It must be text or a number.")
+        text = json.dumps(value) if isinstance(value, bool) else (value or "").strip()
+        if not text:
+            raise DataError(f"{self.where}: {name!r} is empty. Fill it in or remove the row.")
+        if re.search("[\ud800-\udfff]", text):
+            raise DataError(f"{self.where}: {name!r} holds half of an escaped character. Mend or remove it.")
+        return text
+
+    def optional_text(self, name: str) -> str:
+        """The text under `name`, or an empty one where the record has none."""
+        value = self.get(name)
+        return self.text(name) if isinstance(value, str) and value.strip() else ""
+
+
+def read_table(
+    path: str | PathLike[str], columns: Sequence[Sequence[str]], *, encoding: str | None = None
+) -> list[Record]:
+    """The records of a file, whose content tells its format.
+
+    `columns` has the names that each needed column may go by. They find the header and the delimiter of a CSV
+    file. JSON may be objects one after another, a list of them, or an object that holds them by id or in a
+    list.
+    """
+    text = read_text(path, max_bytes=MAX_BYTES, encoding=encoding)
+    if JSON_START.match(text) or Path(path).suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        records = _json_records(text, str(path), columns)
+    else:
+        with _long_cells_allowed():
+            records = _delimited_records(text, str(path), columns)
+    if not records:
+        raise DataError(f"{path} has no rows of data.")
+    return records
+
+
+def _either(names: Sequence[str]) -> str:
+    return " or ".join(map(repr, names))
+
+
+def _record(where: str, pairs: Sequence[tuple[str, Any]], columns: Sequence[Sequence[str]]) -> Record:
+    values = {column_key(name): value for name, value in pairs}
+    if len(values) < len(pairs):
+        keys = [column_key(name) for name, _ in pairs]
+        for name in (name for names in columns for name in names if keys.count(column_key(name)) > 1):
+            raise DataError(f"{where}, has two columns named {name!r}. Rename or remove one.")
+    return Record(where, values)
+
+
+class _Object(dict[str, Any]):
+    """A JSON object that knows its repeated keys and the line on which it opens."""
+
+    pairs: list[tuple[str, Any]]
+    line: int
+
+
+def _json_records(text: str, path: str, columns: Sequence[Sequence[str]]) -> list[Record]:
+    lines = _object_lines(text)
+
+    def build(pairs: list[tuple[str, Any]]) -> _Object:
+        built = _Object(pairs)
+        built.pairs, built.line = pairs, next(lines)
+        return built
+
+    decoder = json.JSONDecoder(
+        object_pairs_hook=build, parse_float=str, parse_int=str, parse_constant=lambda _: None, strict=False
+    )
+    found: list[_Object] = []
+    place = 0
+    while (gap := JSON_GAP.match(text, place)) and (start := gap.end()) < len(text):
+        try:
+            value, place = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise DataError(_json_fault(path, text.count("\n", 0, start) + 1, error)) from None
+        except RecursionError:
+            raise DataError(f"{path} is nested too deeply to be a table.") from None
+        for item in _unwrapped(value, columns):
+            if not isinstance(item, _Object):
+                line = text.count("\n", 0, start) + 1
+                raise DataError(
+                    f"{path}, line {line}, starts a value with {str(item)[:40]!r} where an object belongs. "
+                    'Write each row as {"name": "value", ...}.'
+                )
+            found.append(item)
+    return [_record(f"{path}, line {item.line}", item.pairs, columns) for item in found if item]
+
+
+def _json_fault(path: str, first_line: int, error: json.JSONDecodeError) -> str:
+    within = "" if error.lineno == first_line else f", in the value that starts on line {first_line}"
+    cause = error.msg.removesuffix(" at")
+    return f"{path}, line {error.lineno}, is not valid JSON at column {error.colno}{within}: {cause}."
+
+
+def _object_lines(text: str) -> Iterator[int]:
+    """The line on which each object opens, in the order in which they close, as the decoder builds them."""
+    opened, line, counted = [], 1, 0
+    for match in STRING_OR_BRACE.finditer(text):
+        if match[0] == "{":
+            line, counted = line + text.count("\n", counted, match.start()), match.start()
+            opened.append(line)
+        elif match[0] == "}":
+            yield opened.pop()
+
+
+def _unwrapped(value: Any, columns: Sequence[Sequence[str]]) -> list[Any]:
+    needed = {column_key(name) for names in columns for name in names}
+    if isinstance(value, _Object) and not needed & set(map(column_key, value)):
+        inner = [item for _, item in value.pairs]
+        lists = [item for item in inner if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if len(lists) == 1:
+            return lists[0]
+        if all(isinstance(item, dict) for item in inner):
+            return inner
+    return value if isinstance(value, list) else [value]
+
+
+@contextmanager
+def _long_cells_allowed() -> Iterator[None]:
+    limit = csv.field_size_limit(MAX_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _delimited_records(text: str, path: str, columns: Sequence[Sequence[str]]) -> list[Record]:
+    lines = list(io.StringIO(text))
+    start, delimiter, header = _find_header(lines, path, columns)
+    keys = list(map(column_key, header))
+    while not keys[-1]:
+        keys.pop()
+    _record(f"{path}, line {start}", [(key, None) for key in keys], columns)
+    try:
+        rows = list(_rows(lines, start, path, delimiter, quoted=True))
+    except DataError:
+        # Many programs write tab-separated text with no quoting at all, so a quote there is just a character.
+        if delimiter != "\t":
+            raise
+        rows = list(_rows(lines, start, path, delimiter, quoted=False))
+    records = []
+    for line, cells in rows:
+        filled = max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)
+        if filled > len(keys):
+            raise DataError(
+                f"{path}, line {line}, has {filled} cells, and the header has {len(keys)}. "
+                f"Put double quotes around text that holds {delimiter!r}."
+            )
+        # Files that were joined repeat their header.
+        if filled and list(map(column_key, cells[:filled])) != keys:
+            padded = cells[:filled] + [""] * (len(keys) - filled)
+            records.append(Record(f"{path}, line {line}", dict(zip(keys, padded, strict=True))))
+    return records
+
+
+def _find_header(lines: list[str], path: str, columns: Sequence[Sequence[str]]) -> tuple[int, str, list[str]]:
+    """The first line that names every column: its number, its delimiter and its cells."""
+    wanted = [set(map(column_key, names)) for names in columns]
+    closest: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 1, [])
+    for number, line in enumerate(islice(lines, HEADER_WITHIN), start=1):
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
+            matched = sum(not names.isdisjoint(map(column_key, cells)) for names in wanted)
+            if matched == len(wanted):
+                return number, delimiter, cells
+            likeness = matched, min(sum(bool(cell.strip()) for cell in cells), 2)
+            if likeness > closest[0]:
+                closest = likeness, number, cells
+    _, number, cells = closest
+    present = set(map(column_key, cells))
+    missing = next(names for names, keys in zip(columns, wanted, strict=True) if keys.isdisjoint(present))
+    shown = ", ".join(repr(cell.strip()[:40]) for cell in cells[:12])
+    raise DataError(
+        f"{path}, line {number}, has no column named {_either(missing)}. It has: {shown}. "
+        "Add a header, or name the columns to use."
+    )
+
+
+def _rows(
+    lines: list[str], start: int, path: str, delimiter: str, *, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row after line `start`, with the line on which it begins."""
+    # A strict reader takes spaces after a line's last quote for a broken cell.
+    trimmed = (re.sub(r'" +$', '"', line) for line in lines[start:])
+    reader = csv.reader(
+        trimmed,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = start + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = start + reader.line_num + 1
+    except csv.Error:
+        raise DataError(
+            f"{path}, line {line}, opens a double quote that does not close at the end of a cell. "
+            'Inside quoted text, write a double quote twice ("").'
+        ) from None

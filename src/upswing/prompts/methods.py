@@ -1,0 +1,61 @@
+"""The five ways to choose examples that a run compares."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from upswing.prompts.policy import SelectionPolicy
+
+Method = Literal["zero-shot", "random", "fixed", "nearest", "learnt"]
+TITLES: dict[Method, str] = {
+    "zero-shot": "zero-shot",
+    "random": "random",
+    "fixed": "best fixed set",
+    "nearest": "nearest neighbour",
+    "learnt": "learnt",
+}
+
+
+class Methods:
+    """Each gives a question the same examples every time. `policy` must have finished learning."""
+
+    def __init__(self, policy: SelectionPolicy, fixed: Sequence[int], seed: int) -> None:
+        self.policy, self.fixed, self._seed = policy, tuple(fixed), seed
+        self._keys = policy.keys().detach()
+
+    def picks(
+        self, method: Method, texts: Sequence[str], vectors: Tensor, offered: Tensor
+    ) -> list[tuple[int, ...]]:
+        """Positions in the pool for questions with embeddings [B, D], out of those `offered` [B, N]."""
+        shots, size = self.policy.shots, offered.shape[1]
+        if method == "zero-shot":
+            return [()] * len(texts)
+        if method == "learnt":
+            return list(map(tuple, self.policy.draw(vectors, offered, keys=self._keys).tolist()))
+        if method == "fixed":
+            return fixed_picks(self.fixed, offered, shots)
+        if method == "nearest":
+            return _top(vectors @ self.policy.candidates.T, offered, shots)
+        seeds = ([self._seed, zlib.crc32(text.encode(errors="replace"))] for text in texts)
+        scores = np.stack([np.random.default_rng(seed).random(size) for seed in seeds])
+        return _top(torch.from_numpy(scores), offered, shots)
+
+
+def fixed_picks(fixed: Sequence[int], offered: Tensor, shots: int) -> list[tuple[int, ...]]:
+    """The set `fixed` for each row of `offered` [B, N]. Early examples replace any not offered."""
+    scores = torch.zeros(offered.shape[1])
+    scores[list(fixed)] = torch.arange(len(fixed), 0, -1.0)
+    return _top(scores.expand(offered.shape), offered, shots)
+
+
+def _top(scores: Tensor, offered: Tensor, shots: int) -> list[tuple[int, ...]]:
+    # Unlike topk, argmax gives a tie to the earlier example, as the policy does.
+    scores, picks = scores.masked_fill(~offered, -torch.inf), []
+    for _ in range(shots):
+        picks.append(scores.argmax(1, keepdim=True))
+        scores.scatter_(1, picks[-1], -torch.inf)
+    return list(map(tuple, torch.cat(picks, dim=1).tolist()))

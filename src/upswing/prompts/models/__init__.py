@@ -1,0 +1,1 @@
+"""Frozen language models: local ones, endpoints and Python callables."""

@@ -1,0 +1,63 @@
+"""The solved examples, and which of them a question may be shown."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upswing.base.errors import ConfigError
+from upswing.prompts.examples import Example, excerpt, folded
+
+
+class Pool:
+    """A question is never offered an example with its own input, nor a second copy of an example."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.examples = list(examples)
+        firsts: dict[tuple[str, ...], int] = {}
+        self._by_input: dict[str, list[int]] = {}
+        for place, example in enumerate(examples):
+            self._by_input.setdefault(folded(example.input), []).append(place)
+        self._first_copy = np.array(
+            [firsts.setdefault((e.input, e.output, e.solution), place) for place, e in enumerate(examples)]
+        )
+        self._distinct = self._first_copy == np.arange(len(examples))
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def texts(self) -> list[str]:
+        """What the encoder sees of each example. Its output often tells its kind better than its input."""
+        return [f"{example.input}\n{example.output}" for example in self.examples]
+
+    def take(self, picks: Iterable[int]) -> list[Example]:
+        return [self.examples[pick] for pick in picks]
+
+    def offered(self, text: str, candidates: Sequence[int] | None = None) -> NDArray[np.bool_]:
+        """A mask [N] of the examples that the question `text` may be shown."""
+        if candidates is None:
+            mask = self._distinct.copy()
+        elif max(candidates, default=0) >= len(self):
+            raise ConfigError(
+                f"The question {excerpt(text)} lists candidate {max(candidates)}, "
+                f"and the pool's positions run from 0 to {len(self) - 1}."
+            )
+        else:
+            mask = np.zeros(len(self), dtype=bool)
+            mask[self._first_copy[list(candidates)]] = True
+        if itself := self._by_input.get(folded(text)):
+            mask[itself] = False
+        return mask
+
+    def require_enough(self, text: str, candidates: Sequence[int] | None, shots: int) -> NDArray[np.bool_]:
+        """The mask that `offered` gives, if it has `shots` examples at least."""
+        mask = self.offered(text, candidates)
+        if (count := int(np.count_nonzero(mask))) < shots:
+            cause = f"the pool has only {count}"
+            if count < len(self):
+                cause = (
+                    f"the question {excerpt(text)} is offered only {count} of the pool's {len(self)} "
+                    "(not itself, not copies, and none outside its candidates)"
+                )
+            raise ConfigError(f"shots is {shots}, but {cause}. Use fewer shots or more examples.")
+        return mask

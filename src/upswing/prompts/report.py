@@ -1,0 +1,133 @@
+"""Whether learning was worth it: every method on the same held-out questions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from upswing.prompts.methods import TITLES, Method
+
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Score:
+    """A method's mean reward on a split, and its difference from the learnt selector's on the same questions.
+
+    The intervals are 95% percentile bootstraps over questions.
+    """
+
+    mean: float
+    interval: tuple[float, float]
+    difference: float
+    difference_interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Report:
+    """`scores[split][method]` for the splits `dev` and `test`, which had `questions[split]` questions.
+
+    `train_calls` went on finding each method, and `evaluation_calls` on scoring it; a call that two methods
+    share counts once, for the first. `chosen` is the method that the selector uses.
+    """
+
+    scores: dict[str, dict[Method, Score]]
+    questions: dict[str, int]
+    train_calls: dict[Method, int]
+    evaluation_calls: dict[Method, int]
+    chosen: Method
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        scores = {
+            split: {
+                method: Score(
+                    **score | {name: tuple(score[name]) for name in ("interval", "difference_interval")}
+                )
+                for method, score in methods.items()
+            }
+            for split, methods in saved["scores"].items()
+        }
+        return cls(**{**saved, "scores": scores})
+
+    @property
+    def calls(self) -> int:
+        """The run's distinct calls, whether or not a cache held their answers."""
+        return sum(self.train_calls.values()) + sum(self.evaluation_calls.values())
+
+    def __str__(self) -> str:
+        split = "test" if "test" in self.scores else "dev"
+        dev = self.scores.get("dev", {}) if split == "test" else {}
+        rows = [
+            [
+                "method",
+                "dev" if dev else "",
+                f"{split} [95%]",
+                "minus learnt [95%]",
+                "train calls",
+                "eval calls",
+            ]
+        ]
+        for method, score in self.scores[split].items():
+            paired = "{:+.3f} [{:+.3f}, {:+.3f}]".format(score.difference, *score.difference_interval)
+            rows.append(
+                [
+                    TITLES[method],
+                    f"{dev[method].mean:.3f}" if dev else "",
+                    "{:.3f} [{:.3f}, {:.3f}]".format(score.mean, *score.interval),
+                    "" if method == "learnt" else paired,
+                    f"{self.train_calls[method]:,}",
+                    f"{self.evaluation_calls[method]:,}",
+                ]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                [name.ljust(widths[0]), *(c.rjust(w) for c, w in zip(cells, widths[1:], strict=True) if w)]
+            )
+            for name, *cells in rows
+        ]
+        counts = " and ".join(f"{count:,} {name}" for name, count in self.questions.items())
+        heading = f"Mean reward on {counts} questions, after {self.calls:,} distinct calls in all:"
+        return "\n".join([heading, "", *lines, "", self._verdict(split), self._choice()])
+
+    def _verdict(self, split: str) -> str:
+        scores = self.scores[split]
+        rival = max(
+            (method for method in scores if method != "learnt"), key=lambda method: scores[method].mean
+        )
+        low, high = scores[rival].difference_interval
+        relation = "beats" if high < 0 else "loses to" if low > 0 else "cannot be told apart from"
+        return f"On {split}, learnt selection {relation} the best other method, {TITLES[rival]}."
+
+    def _choice(self) -> str:
+        if "dev" not in self.scores:
+            return "The selector is the learnt one. With a dev split, it would be whichever does best there."
+        if self.chosen == "learnt":
+            return "The selector is the learnt one: no method did better on dev."
+        return f"The selector is {TITLES[self.chosen]}, not the learnt one: it did best on dev."
+
+
+def paired_scores(rewards: Mapping[Method, np.ndarray]) -> dict[Method, Score]:
+    """Scores from each method's rewards [Q] on the same questions."""
+    table = np.stack(list(rewards.values()))
+    generator, count = np.random.default_rng(0), table.shape[1]
+    means = np.stack(
+        [table[:, generator.integers(count, size=count)].mean(1) for _ in range(RESAMPLES)], axis=1
+    )
+    learnt = list(rewards).index("learnt")
+
+    def interval(samples: np.ndarray) -> tuple[float, float]:
+        low, high = np.quantile(samples, [0.025, 0.975]).tolist()
+        return low, high
+
+    return {
+        method: Score(
+            float(table[row].mean()),
+            interval(means[row]),
+            float((table[row] - table[learnt]).mean()),
+            interval(means[row] - means[learnt]),
+        )
+        for row, method in enumerate(rewards)
+    }

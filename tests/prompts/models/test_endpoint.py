@@ -1,0 +1,134 @@
+import threading
+
+import pytest
+
+from tests.prompts.server import completion, failure, prompt_of
+from upswing.base.errors import ConfigError
+from upswing.prompts import Endpoint, ModelError
+from upswing.prompts.models.protocol import Decoding, Prompt
+
+
+def ask(server, *texts, **options):
+    model = Endpoint("m", base_url=server.url, **options)
+    answers = dict(model.answers([Prompt(text) for text in texts], Decoding(7)))
+    return [answers[place] for place in range(len(texts))]
+
+
+def test_a_request_carries_the_prompt_the_limit_and_the_key(server):
+    assert ask(server, "a {b}") == ["A {B}"]
+    message = {"role": "user", "content": "a {b}"}
+    assert server.requests == [{"model": "m", "messages": [message], "temperature": 0, "max_tokens": 7}]
+    assert server.keys == ["Bearer sk-made-up-for-tests"]
+
+
+@pytest.mark.parametrize(
+    "fault", [*map(failure, (408, 409, 429, 500, 503)), completion(None), (200, {}, {}), (200, b"<html>", {})]
+)
+def test_a_passing_fault_is_tried_again(server, fault):
+    server.script = [fault, fault]
+    assert ask(server, "a") == ["A"]
+    assert len(server.requests) == 3
+
+
+def test_retry_after_is_honoured(server):
+    server.script = [failure(429, Retry_After=0.3)]
+    assert ask(server, "a") == ["A"]
+    assert server.times[1] - server.times[0] >= 0.3
+
+
+def test_a_very_long_pause_stops_the_run(server):
+    server.script = [failure(429, Retry_After="Fri, 01 Jan 2100 00:00:00 GMT")]
+    with pytest.raises(ModelError, match="asks for a pause"):
+        ask(server, "a")
+
+
+def test_a_time_out_is_tried_again(server):
+    server.script = [server.hang]
+    assert ask(server, "a", timeout=0.5, retries=20) == ["A"]
+
+
+def test_a_lasting_fault_raises_after_the_last_try(server):
+    server.reply = failure(500, "on fire")
+    with pytest.raises(ModelError, match=r"after 3 tries: status 500, 'on fire'"):
+        ask(server, "a", retries=2)
+    assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (failure(429, code="insufficient_quota"), "no quota left"),
+        (failure(404), "Check the base URL"),
+        (completion(None, "length"), "Raise max_tokens"),
+    ],
+)
+def test_a_permanent_fault_is_not_tried_again_and_stops_the_other_prompts(server, fault, message):
+    server.reply = fault
+    with pytest.raises(ModelError, match=message):
+        ask(server, "a", "b", "c", concurrency=1)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("reply", "tries"), [(completion(None), 2), (completion(None, "content_filter"), 1)])
+def test_lasting_null_content_is_no_answer(server, reply, tries):
+    server.reply = reply
+    assert ask(server, "a", retries=1) == [None]
+    assert len(server.requests) == tries
+
+
+def test_options_that_the_server_refuses_are_replaced(server):
+    server.script = [
+        failure(400, "'max_tokens' is unsupported; use 'max_completion_tokens'"),
+        failure(400, "'temperature' does not support 0"),
+    ]
+    assert ask(server, "a", "b", concurrency=1) == ["A", "B"]
+    assert len(server.requests) == 4
+    assert server.requests[-1].keys() == {"model", "messages", "max_completion_tokens"}
+
+
+def test_requests_run_at_once_and_keep_their_places(server):
+    together = threading.Barrier(3, timeout=20)
+
+    def reply(request):
+        together.wait()
+        return completion(prompt_of(request) * 2)
+
+    server.reply = reply
+    assert ask(server, *"abcdef", concurrency=3, retries=0) == ["aa", "bb", "cc", "dd", "ee", "ff"]
+
+
+def test_answers_under_way_arrive_before_a_failure_does(server):
+    slow_began = threading.Event()
+
+    def reply(request):
+        if prompt_of(request) == "bad":
+            slow_began.wait(20)
+            return failure(429, code="insufficient_quota")
+        slow_began.set()
+        server.closing.wait(0.3)
+        return completion("paid for")
+
+    server.reply = reply
+    answers = Endpoint("m", base_url=server.url).answers([Prompt("slow"), Prompt("bad")], Decoding(7))
+    assert next(answers) == (0, "paid for")
+    with pytest.raises(ModelError, match="quota"):
+        next(answers)
+
+
+def test_the_key_is_in_no_message(server):
+    server.reply = failure(401, "Incorrect key: sk-made-up-for-tests")
+    with pytest.raises(ModelError, match=r"Incorrect key: \[key\].*Check OPENAI_API_KEY") as raised:
+        ask(server, "a")
+    assert raised.value.__suppress_context__
+
+
+def test_a_server_that_needs_no_key(server, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    assert ask(server, "a") == ["A"]
+
+
+@pytest.mark.parametrize("form", ["{}", "http://me:secret@{}", "http://{}?key=secret"])
+def test_a_bad_url_is_refused_without_being_quoted(server, form):
+    with pytest.raises(ConfigError, match="base URL") as raised:
+        Endpoint("m", base_url=form.format(server.url.removeprefix("http://")))
+    assert "secret" not in str(raised.value)

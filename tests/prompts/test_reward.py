@@ -1,0 +1,94 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.prompts.server import completion, prompt_of
+from tests.prompts.toys import DEV, POOL, TRAIN, copying_model, quick_fit
+from upswing.base.errors import ConfigError, DataError, RunError, UpswingWarning
+from upswing.prompts import Endpoint, Example, FunctionModel, ModelError, ModelReward, Template, numeric
+from upswing.prompts.cache import AnswerCache, request_key
+from upswing.prompts.models.protocol import Decoding
+
+
+def test_only_the_same_full_request_is_answered_from_the_cache(tmp_path):
+    def calls(name="copy", **options):
+        with closing(
+            ModelReward(FunctionModel(copying_model, name), cache=tmp_path / "a.sqlite", **options)
+        ) as reward:
+            assert [reward(TRAIN[0], [shot]) for shot in (POOL[0], POOL[1], POOL[0])] == [1, 0, 1]
+            return reward.calls
+
+    assert [calls(), calls()] == [2, 0]
+    assert [calls("other"), calls(max_tokens=9), calls(template=Template(instruction="Hi"))] == [2, 2, 2]
+
+
+def test_the_key_of_a_request_never_changes():
+    """Every saved cache depends on it."""
+    assert request_key({"function": "f"}, Decoding(5, "\n", ("a",)), "hi")[:16] == "f1bf36b9fbc897b6"
+
+
+def test_a_cache_keeps_any_text_and_refuses_other_files(tmp_path):
+    with closing(AnswerCache(tmp_path / "ours")) as cache:
+        cache.put("k", "'; \ud83d\x00")
+        assert (cache.get("k"), cache.get("other")) == ("'; \ud83d\x00", None)
+    for name, statement in [("ours", "PRAGMA user_version = 2"), ("theirs", "CREATE TABLE notes (text)")]:
+        with closing(sqlite3.connect(tmp_path / name)) as database:
+            database.execute(statement)
+    (tmp_path / "text").write_text("some notes " * 20)
+    for name, message in [("ours", "has format 2"), ("theirs", "not a cache"), ("text", "not a database")]:
+        with pytest.raises(RunError, match=message):
+            AnswerCache(tmp_path / name)
+    assert (tmp_path / "text").read_text() == "some notes " * 20
+
+
+def test_a_scorer_that_always_gives_zero_is_shown_with_the_model_s_answer():
+    with pytest.warns(UpswingWarning, match=r"always 0 .* expects '\w+'; the model said 'hmm'"):
+        quick_fit(ModelReward(lambda prompt: "hmm"))
+
+
+def test_a_scorer_that_raises_surfaces_and_loses_no_answer():
+    reward = ModelReward(copying_model, scorer=lambda answer, question: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        list(reward.scores([(question, [POOL[1]]) for question in TRAIN]))
+    assert {reward.reply(question, [POOL[1]]) for question in TRAIN} == {"bee"}
+
+
+def test_answers_before_a_failed_call_are_scored_and_the_failed_one_is_not():
+    replies = iter(["ant", None])
+    scores = ModelReward(lambda prompt: next(replies)).scores([(TRAIN[0], []), (TRAIN[1], [])])
+    assert next(scores) == (0, 1)
+    with pytest.raises(ModelError, match="returned None"):
+        next(scores)
+
+
+def test_a_declined_prompt_is_left_out_and_not_scored_as_wrong(server):
+    def reply(request):
+        prompt = prompt_of(request)
+        return completion(None if "dev 4" in prompt or "train 7" in prompt else copying_model(prompt))
+
+    server.reply = reply
+    with pytest.warns(UpswingWarning, match="no content"):
+        report = quick_fit(ModelReward(Endpoint("m", base_url=server.url, retries=0)), dev=DEV).report
+    assert (report.questions["dev"], report.scores["dev"]["learnt"].mean) == (8, 1)
+
+
+def test_a_model_that_declines_everything_stops_the_run(server):
+    server.reply = completion(None)
+    with pytest.raises(ModelError, match=r"no content for (\d+) of \1 prompts"):
+        quick_fit(ModelReward(Endpoint("m", base_url=server.url, retries=0)))
+
+
+def test_the_longest_prompt_is_checked_before_any_call():
+    pool = [*POOL, Example("cat " + "long " * 40, "cat")]
+    reward = ModelReward(FunctionModel(copying_model, "copy", context=50), max_tokens=10)
+    with pytest.raises(ConfigError, match=r"'cat long long .* room for 40"):
+        quick_fit(reward, pool=pool)
+    assert reward.calls == 0
+
+
+def test_outputs_that_cannot_be_scored_are_named_before_any_call():
+    reward = ModelReward(copying_model, scorer=numeric)
+    with pytest.raises(DataError, match="'ant' of 'ant train 0' is not a number"):
+        quick_fit(reward)
+    assert reward.calls == 0
