@@ -1,11 +1,59 @@
 """Upswing: policy-gradient learning on PyTorch.
 
-Names are imported on first use, so `import upswing` and `upswing --help` never wait for torch.
+Importing it registers the built-in tasks with Gymnasium. All else is imported on first use, so neither
+`import upswing` nor `upswing --help` waits for torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from upswing.base.errors import UpswingError, UpswingWarning
+from upswing.config.network import CommNet, GTrXL, Network
+from upswing.config.objectives import AWR, IMPALA, PPO, Reinforce
+from upswing.envs import tasks as _tasks
+
+if TYPE_CHECKING:
+    from upswing.agent import Agent, load
+    from upswing.evaluation import Evaluation, evaluate
+    from upswing.training.trainer import Trainer
 
 __version__ = "0.1.0"
+__all__ = [
+    "AWR",
+    "IMPALA",
+    "PPO",
+    "Agent",
+    "CommNet",
+    "Evaluation",
+    "GTrXL",
+    "Network",
+    "Reinforce",
+    "Trainer",
+    "UpswingError",
+    "UpswingWarning",
+    "evaluate",
+    "load",
+]
+
+_HOMES = {
+    "Agent": "agent",
+    "load": "agent",
+    "Evaluation": "evaluation",
+    "evaluate": "evaluation",
+    "Trainer": "training.trainer",
+}
+_MODULES = {"compat", "doctor", "losses", "nn", "prompts", "returns", "text"}
+
+_tasks.register()
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"upswing.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return import_module(f"upswing.{name}")
+    raise AttributeError(f"module 'upswing' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_MODULES, "envs"})

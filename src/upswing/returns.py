@@ -19,13 +19,12 @@ from torch import Tensor
 
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.kernels.compile import Kernel
-from upswing.kernels.scan import SCANS, one_step_return, temporal_difference, upgoing
+from upswing.kernels.scan import MAX_LOG_RATIO, SCANS, one_step_return, temporal_difference, upgoing
 from upswing.tensors import is_plain_memory, require_shape
 
 __all__ = ["gae", "lambda_returns", "upgo", "vtrace"]
 
 X = TypeVar("X", Tensor, np.ndarray)
-MAX_LOG_RATIO = 20.0  # Ratios of probabilities are capped here, so that float32 never overflows.
 
 
 def gae(reward: X, value: X, next_value: X, terminated: X, truncated: X, *, gamma: float, lam: float) -> X:
@@ -33,9 +32,7 @@ def gae(reward: X, value: X, next_value: X, terminated: X, truncated: X, *, gamm
     return _estimate(temporal_difference, (reward, value, next_value, terminated, truncated), gamma, lam)
 
 
-def lambda_returns(
-    reward: X, value: X, next_value: X, terminated: X, truncated: X, *, gamma: float, lam: float
-) -> X:
+def lambda_returns(reward: X, value: X, next_value: X, terminated: X, truncated: X, *, gamma: float, lam: float) -> X:
     """`value + gae(...)`: the one-step return at `lam=0`, and the Monte Carlo return at `lam=1`."""
     return gae(reward, value, next_value, terminated, truncated, gamma=gamma, lam=lam) + value
 
@@ -91,9 +88,7 @@ def upgo_without_ends(reward: Tensor, values: Tensor) -> Tensor:
 
 
 def _check(steps: tuple[Any, ...], **more: Any) -> None:
-    named = dict(
-        zip(("reward", "value", "next_value", "terminated", "truncated"), steps, strict=True), **more
-    )
+    named = dict(zip(("reward", "value", "next_value", "terminated", "truncated"), steps, strict=True), **more)
     kind = Tensor if isinstance(steps[0], Tensor) else np.ndarray
     for name, array in named.items():
         if not isinstance(array, kind):
@@ -126,9 +121,7 @@ def _estimate(
 
 def _suits_kernel(tensor: Tensor) -> bool:
     needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return (
-        not needs_gradient and is_plain_memory(tensor) and tensor.dtype not in (torch.float16, torch.bfloat16)
-    )
+    return not needs_gradient and is_plain_memory(tensor) and tensor.dtype not in (torch.float16, torch.bfloat16)
 
 
 def compiled_scan(rule: Kernel, steps: Any, ratio: Any, settings: tuple[float, ...]) -> np.ndarray:
@@ -147,9 +140,7 @@ def compiled_scan(rule: Kernel, steps: Any, ratio: Any, settings: tuple[float, .
 def plain_scan(rule: Kernel, steps: Any, ratio: Tensor | None, settings: tuple[float, ...]) -> Tensor:
     """The same in differentiable torch operations."""
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in steps[:3]))
-    reward, value, next_value = (
-        tensor.to(dtype if dtype.is_floating_point else torch.float32) for tensor in steps[:3]
-    )
+    reward, value, next_value = (tensor.to(dtype if dtype.is_floating_point else torch.float32) for tensor in steps[:3])
     terminated, truncated = (flag != 0 for flag in steps[3:])
     one_step = one_step_return.function(reward, next_value, terminated, settings[0])
     error = one_step - value

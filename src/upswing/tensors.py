@@ -22,11 +22,7 @@ def require_shape(shape: tuple[int, ...], meaning: str, /, **arrays: Any) -> Non
     """Refuse any array that is given and has another shape. Broadcasting it would go wrong in silence."""
     for name, array in arrays.items():
         if array is not None and getattr(array, "shape", None) != shape:
-            given = (
-                f"has shape {list(array.shape)}"
-                if hasattr(array, "shape")
-                else f"is a {type(array).__name__}"
-            )
+            given = f"has shape {list(array.shape)}" if hasattr(array, "shape") else f"is a {type(array).__name__}"
             raise ShapeError(
                 f"{name} {given}, but must be an array of shape {list(shape)}, {meaning}. "
                 "Nothing is broadcast: squeeze a trailing axis of size 1, and put time first."

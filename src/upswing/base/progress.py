@@ -63,9 +63,7 @@ class Progress:
         if self._live:
             self._live.stop()
 
-    def update(
-        self, done: int, figures: Mapping[str, float], seconds: Mapping[str, float] | None = None
-    ) -> None:
+    def update(self, done: int, figures: Mapping[str, float], seconds: Mapping[str, float] | None = None) -> None:
         """Record the count so far, the figures to show, and the seconds spent in each part of the job."""
         self._done, self._figures, self._seconds = done, figures, seconds or {}
         period = LIVE_PERIOD if self._live else PLAIN_PERIOD

@@ -5,11 +5,19 @@ import json
 import math
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import tyro
 
 from upswing.base.errors import ConfigError
+
+
+class Group(NamedTuple):
+    """A config whose flags all begin with `prefix`, and whose fields in `without` are no flags."""
+
+    config: Any
+    prefix: str = ""
+    without: tuple[str, ...] = ()
 
 
 def parse(
@@ -22,15 +30,16 @@ def parse(
     """One copy of each dataclass in `defaults`, with the fields that `arguments` set.
 
     Every field made by `option` is a flag of its own name. A dataclass with required fields is given as its
-    class. `kinds` replaces a field's annotation where Python accepts more than a flag can; None drops the flag.
+    class. `kinds` replaces a flag's annotation where Python accepts more than a flag can; None drops the flag.
     """
-    flags = [flag for config in defaults for flag in _flags(config, kinds or {})]
-    holder = dataclasses.make_dataclass("Flags", flags, kw_only=True)
+    groups = [each if isinstance(each, Group) else Group(each) for each in defaults]
+    flags = [_flags(prefix, config, {**(kinds or {}), **dict.fromkeys(without)}) for config, prefix, without in groups]
+    holder = dataclasses.make_dataclass("Flags", [flag for own in flags for flag in own], kw_only=True)
     values = vars(tyro.cli(holder, prog=program, description=description, args=list(arguments)))
     configs = []
-    for config in defaults:
-        own = {field.name: values[field.name] for field in dataclasses.fields(config) if field.name in values}
-        configs.append(config(**own) if isinstance(config, type) else dataclasses.replace(config, **own))
+    for (config, prefix, _), own in zip(groups, flags, strict=True):
+        given = {name.removeprefix(prefix): values[name] for name, _, _ in own}
+        configs.append(config(**given) if isinstance(config, type) else dataclasses.replace(config, **given))
     return configs
 
 
@@ -60,7 +69,7 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _flags(config: Any, kinds: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+def _flags(prefix: str, config: Any, kinds: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
     hints = typing.get_type_hints(config if isinstance(config, type) else type(config), include_extras=True)
     flags = []
     for field in dataclasses.fields(config):
@@ -68,7 +77,7 @@ def _flags(config: Any, kinds: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
         if kind is not None:
             default = getattr(config, field.name, dataclasses.MISSING)
             annotated = Annotated[kind, tyro.conf.arg(help=field.metadata["help"])]  # type: ignore[valid-type]
-            flags.append((field.name, annotated, dataclasses.field(default=default)))
+            flags.append((prefix + field.name, annotated, dataclasses.field(default=default)))
     return flags
 
 

@@ -32,9 +32,7 @@ def tb_cross_entropy(logit: Tensor, label: Tensor, mask: Tensor | None = None) -
     picked = log_prob(logit, label)
     if mask is not None:
         if mask.shape not in (label.shape, label.shape[:2]):
-            raise RankError(
-                f"mask {list(mask.shape)} must be [T, B] or shaped as label, {list(label.shape)}."
-            )
+            raise RankError(f"mask {list(mask.shape)} must be [T, B] or shaped as label, {list(label.shape)}.")
         picked = picked * (mask if mask.ndim == label.ndim else mask[..., None])
     return picked if label.ndim == 2 else picked.sum(-1)
 

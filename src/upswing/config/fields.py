@@ -30,9 +30,7 @@ def validate(config: Any) -> None:
     hints = typing.get_type_hints(type(config))
     for field in dataclasses.fields(config):
         name = f"{type(config).__name__}.{field.name}"
-        value = checked(
-            name, getattr(config, field.name), hints[field.name], **field.metadata.get("bounds", {})
-        )
+        value = checked(name, getattr(config, field.name), hints[field.name], **field.metadata.get("bounds", {}))
         object.__setattr__(config, field.name, value)
 
 
@@ -55,9 +53,7 @@ def from_json(kind: type[T], saved: Mapping[str, Any]) -> T:
     """Rebuild a config from `dataclasses.asdict`. Fields added since it was saved take their defaults."""
     unknown = saved.keys() - {field.name for field in dataclasses.fields(typing.cast(Any, kind))}
     if unknown:
-        raise ConfigError(
-            f"{kind.__name__} has no option {min(unknown)!r}. A newer Upswing may have saved it."
-        )
+        raise ConfigError(f"{kind.__name__} has no option {min(unknown)!r}. A newer Upswing may have saved it.")
     return kind(**saved)
 
 

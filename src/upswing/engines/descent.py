@@ -26,9 +26,7 @@ class Descent:
         max_grad_norm: float | None = None,
     ) -> None:
         self.lr, self._betas, self._eps, self._max_norm = lr, betas, eps, max_grad_norm
-        self._parameters = {
-            name: weight for name, weight in module.named_parameters() if weight.requires_grad
-        }
+        self._parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self._state = {
             name: {
                 "mean": torch.zeros_like(weight),
@@ -51,9 +49,7 @@ class Descent:
     @torch.no_grad()
     def apply(self) -> float:
         """Step along the gradients that the parameters hold, and return their norm before clipping."""
-        gradients = {
-            name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None
-        }
+        gradients = {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
         total = nn.utils.get_total_norm(gradients.values())
         norm = float(total)
         if not math.isfinite(norm):
@@ -81,9 +77,7 @@ class Descent:
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """A copy of Adam's `mean`, `square` and `steps` for each parameter, by name."""
-        return {
-            name: {key: part.clone() for key, part in parts.items()} for name, parts in self._state.items()
-        }
+        return {name: {key: part.clone() for key, part in parts.items()} for name, parts in self._state.items()}
 
     def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         for name, parts in self._state.items():

@@ -5,8 +5,6 @@ The plain twin is `log_softmax` with `gather`. A logit may be -inf.
 
 import math
 
-import numpy as np
-
 from upswing.kernels.compile import Array, inline, kernel
 from upswing.kernels.functions import exp
 from upswing.kernels.vector import LANES, if_less, largest, load_or, splat, store, total
@@ -50,7 +48,7 @@ def summarise(logits: Array, summary: Array) -> None:
 @inline
 def _choice(logits: Array, action: Array, i: int) -> int:
     """Clamped, since a slot that counts nowhere may hold anything."""
-    return min(max(np.intp(action[i]), 0), logits.shape[1] - 1)
+    return min(max(int(action[i]), 0), logits.shape[1] - 1)
 
 
 @kernel

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -95,10 +94,9 @@ def inline(function: Callable[..., Any]) -> Kernel:
 
 @functools.cache
 def _fingerprint(module: str) -> str:
-    """A digest of a module's source and of every Upswing module that it imports."""
-    source = Path(str(sys.modules[module].__file__)).read_text(encoding="utf-8")
-    imported = re.findall(r"^from (upswing\.[\w.]+) import", source, flags=re.MULTILINE)
-    return hashlib.sha256("".join([source, *map(_fingerprint, imported)]).encode()).hexdigest()
+    """A digest of a module's source and of this package's. A kernel may use nothing from anywhere else."""
+    paths = [Path(str(sys.modules[module].__file__)), *sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 class _FirstCompile(event.Listener):

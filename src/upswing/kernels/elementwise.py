@@ -74,3 +74,17 @@ def copy(x: Array, out: Array) -> None:
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
             out[i, j] = x[i, j]
+
+
+@kernel
+def clear(out: Array) -> None:
+    for i in range(out.shape[0]):
+        for j in range(0, out.shape[1], LANES):
+            store(out, i, j, splat(0.0))
+
+
+@kernel
+def copy_rows(x: Array, out: Array) -> None:
+    for i in range(out.shape[0]):
+        for j in range(0, out.shape[1], LANES):
+            store(out, i, j, load(x, i, j))

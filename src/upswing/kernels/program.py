@@ -45,6 +45,9 @@ class Program:
         self._words += [_entry(call, " ".join(codes)).address, len(row) + 2, *row]
         self._arguments.append(arguments)
 
+    def add_per_step(self, call: Kernel, *arrays: Array) -> None:
+        self.add(call, *map(PerStep, arrays))
+
     def extend(self, other: "Program") -> None:
         self._words += other._words
         self._arguments.append(other)
@@ -125,9 +128,7 @@ def _decode_one(context: Any, builder: Any, kind: Any, word: Iterator[Any], step
             meminfo=None,
         )
     else:
-        bits = cgutils.create_struct_proxy(types.NumPyRandomBitGeneratorType("bit_generator"))(
-            context, builder
-        )
+        bits = cgutils.create_struct_proxy(types.NumPyRandomBitGeneratorType("bit_generator"))(context, builder)
         for name in GENERATOR_FIELDS:
             setattr(bits, name if name == "state" else f"fnptr_{name}", next(word))
         struct.bit_generator = bits._getvalue()

@@ -30,9 +30,7 @@ def lstm(gates: Array, bias: Array, start: Array, cell: Array, next_cell: Array,
 
 
 @kernel
-def lstm_backward(
-    gates: Array, start: Array, cell: Array, next_cell: Array, d_output: Array, d_cell: Array
-) -> None:
+def lstm_backward(gates: Array, start: Array, cell: Array, next_cell: Array, d_output: Array, d_cell: Array) -> None:
     """`d_cell` comes in as the gradient of `next_cell` and leaves as that of `cell`."""
     for n in range(len(gates)):
         row = gates[n]

@@ -10,6 +10,8 @@ from numba.extending import overload
 
 from upswing.kernels.compile import Array, Kernel, inline
 
+MAX_LOG_RATIO = 20.0  # Ratios of probabilities are capped here, so that float32 never overflows.
+
 
 def select(condition: Any, then: Any, otherwise: Any) -> Any:
     """A choice rather than a product with 0 or 1, so that an inf or NaN on the other side does no harm."""
@@ -27,9 +29,7 @@ def one_step_return(reward: Any, next_value: Any, terminated: Any, gamma: Any) -
 
 
 @inline
-def temporal_difference(
-    reward: Any, error: Any, one_step: Any, ratio: Any, linked: Any, settings: Any
-) -> Any:
+def temporal_difference(reward: Any, error: Any, one_step: Any, ratio: Any, linked: Any, settings: Any) -> Any:
     """V-trace's correction to the value. With ratios of 1 it is GAE's advantage."""
     gamma, lam, rho_max, c_max = settings[0], settings[1], settings[2], settings[3]
     rho, c = select(ratio > rho_max, rho_max, ratio), select(ratio > c_max, c_max, ratio)
@@ -64,9 +64,7 @@ def _scan(rule: Kernel) -> Kernel:
                 then = one_step_return(reward[u, n], next_value[u, n], terminated[u, n], numbers[0])
                 error = now - value[t, n], then - value[u, n]
                 linked = (t < last) & ~(terminated[t, n] | truncated[t, n])
-                b, a, reaches = rule(
-                    reward[t, n], error, now, one if ratio is None else ratio[t, n], linked, numbers
-                )
+                b, a, reaches = rule(reward[t, n], error, now, one if ratio is None else ratio[t, n], linked, numbers)
                 out[t, n] = select(reaches, b + a * out[u, n], b)
 
     return Kernel(scan)

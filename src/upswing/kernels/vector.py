@@ -45,9 +45,7 @@ class VectorModel(models.PrimitiveModel):
 
 def _spread(builder: Any, scalar: Any) -> Any:
     empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
-    return builder.shuffle_vector(
-        builder.insert_element(empty, scalar, cgutils.int32_t(0)), empty, INTEGERS(None)
-    )
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, cgutils.int32_t(0)), empty, INTEGERS(None))
 
 
 def _vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
@@ -59,9 +57,7 @@ def _vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
 
 def _llvm(builder: Any, name: str, returns: Any, *arguments: Any, **flags: Any) -> Any:
     kind = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments, **flags
-    )
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments, **flags)
 
 
 def _operation(returns: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -70,9 +66,7 @@ def _operation(returns: Any) -> Callable[[Callable[..., Any]], Any]:
     def define(emit: Callable[..., Any]) -> Any:
         def resolve(_: Any, *kinds: Any) -> Any:
             def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-                return emit(
-                    builder, *_vectors(context, builder, kinds, cgutils.unpack_tuple(builder, given[0]))
-                )
+                return emit(builder, *_vectors(context, builder, kinds, cgutils.unpack_tuple(builder, given[0])))
 
             return returns(types.StarArgTuple.from_types(kinds)), build
 
@@ -85,9 +79,7 @@ def _operation(returns: Any) -> Callable[[Callable[..., Any]], Any]:
 def _define_arithmetic(instruction: str, *operators: Any) -> None:
     def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         # `contract` allows a fused multiply-add and nothing else, so inf and NaN keep their meaning.
-        return getattr(builder, instruction)(
-            *_vectors(context, builder, signature.args, given), flags=["contract"]
-        )
+        return getattr(builder, instruction)(*_vectors(context, builder, signature.args, given), flags=["contract"])
 
     for each in operators:
         type_callable(each)(lambda _: lambda left, right: VECTOR if VECTOR in (left, right) else None)

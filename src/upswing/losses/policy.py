@@ -15,6 +15,7 @@ from torch import Tensor
 from upswing import returns
 from upswing.base.errors import ConfigError, GuardError
 from upswing.base.findings import Finding
+from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.losses import scoring
 from upswing.losses.weights import awr_weights
 from upswing.tensors import require_shape
@@ -62,9 +63,7 @@ def awr_loss(
     log_prob, valid = _score(logits, action, valid, action_mask, advantage=advantage)
     if valid is not None:
         log_prob, advantage = log_prob[valid], advantage[valid]
-    return policy_loss(
-        log_prob, awr_weights(advantage, beta=beta, max_weight=max_weight, standardize=standardize)
-    )
+    return policy_loss(log_prob, awr_weights(advantage, beta=beta, max_weight=max_weight, standardize=standardize))
 
 
 def ppo_loss(
@@ -80,10 +79,8 @@ def ppo_loss(
     """`-mean(min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage))`."""
     if not clip > 0:
         raise ConfigError(f"clip must be above 0, not {clip}.")
-    log_prob, valid = _score(
-        logits, action, valid, action_mask, advantage=advantage, old_log_prob=old_log_prob
-    )
-    ratio = _only(valid, log_prob - old_log_prob.detach()).clamp(max=returns.MAX_LOG_RATIO).exp()
+    log_prob, valid = _score(logits, action, valid, action_mask, advantage=advantage, old_log_prob=old_log_prob)
+    ratio = _only(valid, log_prob - old_log_prob.detach()).clamp(max=MAX_LOG_RATIO).exp()
     advantage = _only(valid, advantage.detach())
     return -_mean(torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage), valid)
 

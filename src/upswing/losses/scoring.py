@@ -27,12 +27,8 @@ def log_prob_and_entropy(
 ) -> tuple[Tensor, Tensor]:
     """`log_prob`, and the entropy of each distribution, both `[...]`."""
     if logits.ndim == 0 or logits.shape[-1] == 0 or not logits.is_floating_point():
-        raise ShapeError(
-            f"logits must be floats of shape [..., actions], not {logits.dtype} {list(logits.shape)}."
-        )
-    require_shape(
-        logits.shape[:-1], "which is that of the logits without their last axis", action=action, valid=valid
-    )
+        raise ShapeError(f"logits must be floats of shape [..., actions], not {logits.dtype} {list(logits.shape)}.")
+    require_shape(logits.shape[:-1], "which is that of the logits without their last axis", action=action, valid=valid)
     require_shape(logits.shape, "the same as the logits", action_mask=action_mask)
     if action.is_floating_point():
         raise ShapeError(f"action must hold whole numbers, not {action.dtype}. Use action.long().")

@@ -8,9 +8,7 @@ from torch import Tensor
 from upswing.base.errors import ConfigError
 
 
-def awr_weights(
-    advantage: Tensor, *, beta: float, max_weight: float = 20.0, standardize: bool = True
-) -> Tensor:
+def awr_weights(advantage: Tensor, *, beta: float, max_weight: float = 20.0, standardize: bool = True) -> Tensor:
     """`min(exp(advantage / beta), max_weight)`, in the shape of `advantage` and with no gradient.
 
     Advantages are first standardised. Without that, if all are negative they are shifted until the best has

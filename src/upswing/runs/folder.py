@@ -70,9 +70,7 @@ class RunFolder:
         if found not in OPENERS:
             raise DamagedError(f"{path / CONFIG} is damaged: it names no known kind of run.")
         if kind not in (None, found):
-            raise RunError(
-                f"{path} holds a run of kind {found!r}, not {kind!r}. Open it with {OPENERS[found]}."
-            )
+            raise RunError(f"{path} holds a run of kind {found!r}, not {kind!r}. Open it with {OPENERS[found]}.")
         return cls(path, found, config)
 
     def update_config(self, changes: Mapping[str, Any]) -> None:

@@ -57,7 +57,5 @@ def read_json(path: Path) -> dict[str, Any]:
         raise DamagedError(f"{path} is damaged: it is not JSON with a format version.") from None
     version = content.pop("format")
     if newer:
-        raise RunError(
-            f"{path} has format {version}, and this Upswing reads up to {FORMAT}. Upgrade Upswing."
-        )
+        raise RunError(f"{path} has format {version}, and this Upswing reads up to {FORMAT}. Upgrade Upswing.")
     return dict(content)

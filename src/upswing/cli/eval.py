@@ -1,0 +1,59 @@
+"""`upswing eval`."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import tyro
+
+from upswing.base.progress import format_number, notice
+from upswing.cli.flags import json_object, parse, print_json, required
+from upswing.config.fields import option, validate
+
+
+@dataclass(frozen=True)
+class Options:
+    run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
+    env: str | None = option(None, "The env to play; by default the one that the run was trained on.")
+    env_kwargs: str | None = option(None, "Arguments for the env, as a JSON object, on top of the run's own.")
+    episodes: int = option(100, "Episodes to play.", at_least=1)
+    seed: int = option(0, "Seeds the envs and any sampled actions.", at_least=0)
+    greedy: bool = option(True, "Take the most likely action, rather than sampling.")
+    checkpoint: str = option("last", "Which checkpoint to load.")
+    mute: bool = option(False, "Cut a team's messages.")
+    gif: str | None = option(None, "Also save one episode as this GIF file.")
+    json: bool = option(False, "Print the result as one line of JSON.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+def main(arguments: Sequence[str]) -> int:
+    (options,) = parse("upswing eval", "Play episodes with a trained agent.", arguments, Options)
+    changes = json_object("--env-kwargs", options.env_kwargs) or {}
+
+    from upswing import evaluate, load
+    from upswing.evaluation import muted
+    from upswing.film import save_gif
+    from upswing.runs.folder import RunFolder
+    from upswing.runs.recipe import Recipe
+
+    agent = load(options.run, checkpoint=options.checkpoint)
+    agent = muted(agent) if options.mute else agent
+    env, env_kwargs = Recipe.of(RunFolder.open(options.run)).env_to_use(options.env)
+    how = {"seed": options.seed, "greedy": options.greedy, "env_kwargs": {**env_kwargs, **changes}}
+    if options.gif:
+        notice(f"Saved {save_gif(agent, env, options.gif, **how)} frames to {options.gif}.")
+    result = evaluate(agent, env, episodes=options.episodes, **how)
+
+    rates = {"failure_rate": result.info["failure"]} if "failure" in result.info else {}
+    if options.json:
+        print_json({**dataclasses.asdict(result), **rates, "episodes": options.episodes, "env": env})
+        return 0
+    manner = ("greedy" if result.greedy else "sampled") + (", muted" if options.mute else "")
+    print(f"{env}: mean return {format_number(result.mean)}, std {format_number(result.std)}", end=" ")
+    print(f"({options.episodes:,} episodes, {manner})")
+    for name, mean in result.info.items():
+        print(f"failure rate {mean:.2%}" if name == "failure" else f"mean {name} {format_number(mean)}")
+    return 0

@@ -1,0 +1,1 @@
+"""Playing a batch of envs with a policy, for training and for evaluation."""

@@ -1,0 +1,163 @@
+"""Fills a rollout, again and again, from where the last one stopped."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from upswing.base.errors import UpswingError
+from upswing.collection.acting import draw_noise, make_noise, record_look_back
+from upswing.collection.checks import check_rollout
+from upswing.engines.interface import Engine
+from upswing.envs.batch import Batch, mean_numbers
+from upswing.envs.compiled import CompiledBatch
+from upswing.kernels import episodes
+from upswing.kernels.program import Program
+from upswing.rollout import Rollout
+
+
+class Episode(NamedTuple):
+    """A team's `total` is the mean over the agents that took part. `info` has the numbers of the last info."""
+
+    env: int
+    total: float
+    length: int
+    info: dict[str, float]
+
+
+def mean_info(ended: Iterable[Episode]) -> dict[str, float]:
+    return mean_numbers([episode.info for episode in ended if episode.info])
+
+
+class Collector:
+    """`episodes` are those that ended in the latest rollout, and `seconds` says where the time has gone."""
+
+    def __init__(self, batch: Batch, engine: Engine, steps: int, seed: int, *, greedy: bool = False) -> None:
+        self.batch, self._policy = batch, engine.policy
+        self.rollout = rollout = Rollout(engine.policy, steps, batch.size)
+        self.episodes: list[Episode] = []
+        self.seconds: dict[str, float] = {}
+        self._rng = np.random.default_rng([seed, 1])
+        self._noise = None if greedy else make_noise(rollout)
+        self._running = np.zeros((batch.size, 3))
+        self._memory: list[np.ndarray] | None = None  # After the last step, until the next rollout begins.
+        self._unfinished = False
+        self.restart(seed)
+        self._actor = engine.actor(rollout, self._noise)
+        self._look_back = record_look_back(rollout)
+
+    def restart(self, seed: int) -> None:
+        """Start a new episode in every env."""
+        rollout = self.rollout
+        self._turn_page()
+        rollout.observations.blank(rollout.obs[0])
+        rollout.start[0] = rollout.valid[0] = rollout.legal[0] = True
+        rollout.clear()
+        rollout.age_before[:] = self._running[:] = 0
+        self.batch.reset(rollout, seed)
+        self._whole: Program | None = None
+
+    def collect(self) -> Rollout:
+        """The next rollout, checked. It is the same object each time."""
+        rollout = self.rollout
+        self._turn_page()
+        self._unfinished = True
+        if self._noise is not None:
+            draw_noise(self._noise, rollout, self._rng)
+        self._actor.begin()
+        if isinstance(self.batch, CompiledBatch) and self._actor.program:
+            self._play_compiled(self._actor.program, self.batch)
+        else:
+            self._play()
+        memory = self._actor.end()
+        if isinstance(self.batch, CompiledBatch):
+            self.batch.finish(rollout)
+        check_rollout(rollout, self._policy)
+        self._tally()
+        self._memory, self._unfinished = memory, False
+        return rollout
+
+    def state(self) -> dict[str, Any]:
+        """Everything that the next rollout starts from. A Python env's own state is not among it."""
+        self._turn_page()
+        rollout = self.rollout
+        return {
+            "rng": self._rng.bit_generator.state,
+            "shown": {name: array[0] for name, array in rollout.shown.items()},
+            "memory": rollout.state,
+            "running": self._running,
+            "steps": rollout.steps_before,
+            "env": self.batch.state() if isinstance(self.batch, CompiledBatch) else None,
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> bool:
+        """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
+        rollout = self.rollout
+        self._rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
+        if state["env"] is None or not isinstance(self.batch, CompiledBatch):
+            self.restart(int(self._rng.integers(2**31)))
+            return False
+        self.batch.load_state(state["env"])
+        for name, array in rollout.shown.items():
+            array[0] = state["shown"][name]
+        for part, saved in zip(rollout.state, state["memory"], strict=True):
+            part[:] = saved
+        self._running[:] = state["running"]
+        rollout.age_before[:] = self._running[:, episodes.LENGTH]
+        return True
+
+    def _turn_page(self) -> None:
+        if self._unfinished:
+            # An error or an interrupt left the envs somewhere that the rollout does not know.
+            self._unfinished = False
+            self.restart(int(self._rng.integers(2**31)))
+        if self._memory is None:
+            return
+        rollout = self.rollout
+        rollout.steps_before += rollout.stepped.sum(0)
+        rollout.age_before[:] = self._running[:, episodes.LENGTH]
+        for part, latest in zip(rollout.state, self._memory, strict=True):
+            part[:] = latest
+        rollout.begin_next()
+        self._memory = None
+
+    def _play_compiled(self, act: Program, batch: CompiledBatch) -> None:
+        if self._whole is None:
+            self._whole = Program()
+            for part in (act, batch.program, self._look_back or Program()):
+                self._whole.extend(part)
+        began = time.perf_counter()
+        self._whole.run(0, self.rollout.steps)
+        self._spend("play", time.perf_counter() - began)
+
+    def _play(self) -> None:
+        rollout, act, step, clock = self.rollout, self._actor.act, self.batch.step, time.perf_counter
+        began, in_env, t = clock(), 0.0, 0
+        try:
+            for t in range(rollout.steps):
+                act(t)
+                acted = clock()
+                step(rollout, t)
+                in_env += clock() - acted
+                if self._look_back:
+                    self._look_back.run(t, t + 1)
+        except Exception as error:
+            if not isinstance(error, UpswingError):
+                self._actor.end()
+                check_rollout(rollout, self._policy, t + 1)  # An env may well choke on a NaN action.
+            raise
+        self._spend("env", in_env)
+        self._spend("act", clock() - began - in_env)
+
+    def _tally(self) -> None:
+        rollout, finished = self.rollout, np.empty((*self.rollout.ended.shape, 3))
+        episodes.tally(rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, finished)
+        places = np.argwhere(rollout.ended).tolist()
+        self.episodes = [
+            Episode(b, total / arrivals, int(length), rollout.infos.get((t, b), {}))
+            for (t, b), (total, arrivals, length) in zip(places, finished[rollout.ended].tolist(), strict=True)
+        ]
+
+    def _spend(self, part: str, seconds: float) -> None:
+        self.seconds[part] = self.seconds.get(part, 0.0) + seconds

@@ -1,0 +1,46 @@
+"""Which engine runs a policy, and why."""
+
+import torch
+
+from upswing.base.errors import ConfigError
+from upswing.config.network import EngineName
+from upswing.engines.interface import Engine
+from upswing.engines.native.engine import NativeEngine
+from upswing.engines.reference import TorchEngine
+from upswing.nn.policy import Policy
+
+
+def make_engine(policy: Policy, name: EngineName = "auto", max_grad_norm: float | None = None) -> tuple[Engine, str]:
+    """The engine, and the reason for it in a few words."""
+    obstacle = _obstacle(policy)
+    if name == "native" and obstacle:
+        raise ConfigError(f"The native engine cannot run {obstacle}. Use engine='auto' or 'torch'.")
+    if name == "torch":
+        return TorchEngine(policy, max_grad_norm), "as asked"
+    if obstacle:
+        return TorchEngine(policy, max_grad_norm), f"native cannot run {obstacle}"
+    return NativeEngine(policy, max_grad_norm), "as asked" if name == "native" else "stock layers on a CPU"
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ConfigError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]:.200} Try 'cpu'.") from None
+    return device
+
+
+def _obstacle(policy: Policy) -> str | None:
+    network, comm = policy.network, policy.network.comm
+    obstacles = {
+        f"on the device {policy.return_scale.device}": not policy.return_scale.is_cpu,
+        "your own encoder": network.encoder,
+        "your own memory": callable(network.memory),
+        "GTrXL": network.gtrxl,
+        "a CNN": policy.inputs.layout.images,
+        "CommNet with weights per agent": comm and (comm.fully_connected or not comm.share_agents),
+        "CommNet with encoded messages": comm and (comm.symbols or {comm.encoder, comm.decoder} != {"identity"}),
+        "CommNet with a range or neighbours": comm and (comm.neighbours or comm.range is not None),
+    }
+    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)

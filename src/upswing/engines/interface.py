@@ -1,0 +1,50 @@
+"""What collection and the objectives ask of an engine. All arrays are NumPy's."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from upswing.engines.loss import Loss
+from upswing.kernels.program import Program
+from upswing.nn.policy import Policy
+from upswing.rollout import Rollout
+
+ADAM_BETAS, ADAM_EPS = (0.9, 0.999), 1e-5
+
+
+class Actor(Protocol):
+    """Plays the steps of one rollout. `program`, if there is one, does what `act` does."""
+
+    program: Program | None
+
+    def begin(self) -> None:
+        """Take up the policy's weights and the rollout's `state` as they are now."""
+
+    def act(self, t: int) -> None:
+        """Write `action[t]` for row t."""
+
+    def end(self) -> list[np.ndarray]:
+        """Finish writing `log_prob`, and return the memory after the last step."""
+
+
+class Engine(Protocol):
+    name: str
+    policy: Policy
+
+    def actor(self, rollout: Rollout, noise: np.ndarray | None) -> Actor:
+        """`noise [T, B, A, action width + symbols]` draws the actions. Without it they are greedy."""
+
+    def values(self, rollout: Rollout, index: np.ndarray) -> np.ndarray:
+        """The critic's output along `index [steps, B, A]`, from the rollout's first state."""
+
+    def log_probs(self, rollout: Rollout) -> np.ndarray:
+        """`[T, B, A]`: the log-probabilities of the rollout's actions under the weights as they are now."""
+
+    def descend(self, rollout: Rollout, index: np.ndarray, loss: Loss, lr: float) -> float:
+        """Take one optimizer step on the slots `index [steps, n, A]`, and return the gradient's norm."""
+
+    def state(self) -> Mapping[str, Mapping[str, Any]]:
+        """A copy of the optimizer's state, in a form that either engine loads."""
+
+    def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None: ...

@@ -1,0 +1,194 @@
+"""A whole policy over one block of slots, as a program. The plain twin is `Policy.forward` under autograd."""
+
+import numpy as np
+from torch import nn
+
+from upswing.engines.loss import ENTROPY, LOG_PROB, VALUE, Loss
+from upswing.engines.native.cores import Conversation, Recurrence
+from upswing.engines.native.layers import Dense, Stack
+from upswing.engines.native.memory import Weights, buffer, merged
+from upswing.kernels import categorical, elementwise, gaussian, inputs
+from upswing.kernels.compile import Array
+from upswing.kernels.program import PerStep, Program
+from upswing.nn.policy import Policy, Trunk
+from upswing.nn.recurrent import GatedCell
+from upswing.rollout import Rollout, flat
+
+
+class Pass:
+    """Builds `program`, whose step k works on the slots `blocks[k]`, which are `[T, N]`.
+
+    Ask for what is needed, in order: `outputs` and then `choose` or `score`, `value`, and `backward`.
+    """
+
+    def __init__(self, policy: Policy, weights: Weights, rollout: Rollout, blocks: Array) -> None:
+        self.program = Program()
+        self._policy, self._weights, self._rollout, self._blocks = policy, weights, rollout, blocks
+        self._index = PerStep(blocks.reshape(len(blocks), -1, copy=False))
+        self._shape = blocks.shape[1:]
+        self._trunks: dict[Trunk, tuple[Stack, Recurrence | Conversation | None]] = {}
+        self._heads: list[tuple[Dense, Trunk]] = []
+        self.scores = buffer(3, blocks[0].size)
+        self._features = self._gather_features()
+        self._start = self._gather_flags(rollout.start) if rollout.state else np.zeros(self._shape, np.bool_)
+        self._present = self._gather_flags(rollout.valid) if rollout.comm else self._start
+
+    def trunk(self, trunk: Trunk) -> Stack | Recurrence | Conversation:
+        """Run a trunk, once however often it is asked for, and return its last stage."""
+        if trunk not in self._trunks:
+            program, weights, cell = self.program, self._weights, trunk.memory
+            assert cell is None or isinstance(cell, GatedCell)
+            dense = Stack(weights, trunk.dense, self._features, None)
+            dense.forward(program)
+            given = dense.output, dense.d_output, self._start
+            core: Recurrence | Conversation | None = None
+            if trunk.comm:
+                core = Conversation(program, weights, trunk.comm, cell, *given, self._present, self._rollout.agents)
+            elif cell:
+                core = Recurrence(program, weights, cell, *given)
+            self._trunks[trunk] = dense, core
+        dense, core = self._trunks[trunk]
+        return core or dense
+
+    def state(self) -> dict[int, tuple[Array, Array]]:
+        """Where memory enters and leaves the trunks that are run, by its place in the policy's state."""
+        parts: dict[int, tuple[Array, Array]] = {}
+        for trunk, (_, core) in self._trunks.items():
+            if core:
+                offset = 0 if trunk is self._policy.actor else len(core.first)
+                parts |= dict(enumerate(zip(core.first, core.last, strict=True), offset))
+        return parts
+
+    def carry_state(self) -> None:
+        """Let each block go on from the one before it."""
+        for first, last in self.state().values():
+            self.program.add(elementwise.copy_rows, last, first)
+
+    def value(self) -> Array:
+        """`[T * N]`, which is also in the scores."""
+        self._critic = self._head(self._policy.value_head, self._policy.critic or self._policy.actor)
+        self.program.add(elementwise.copy, merged(self._critic.output).T, self.scores[VALUE, None])
+        return self.scores[VALUE]
+
+    def outputs(self) -> None:
+        """Run the action head, and rule out illegal choices."""
+        layout = self._rollout.actions
+        self._actor = self._head(self._policy.action_head.linear, self._policy.actor)
+        outputs = merged(self._actor.output)
+        self._mean = outputs[:, layout.logit_count :]
+        self._logits = [
+            (outputs[:, part], buffer(len(outputs), categorical.SUMMARY_SIZE)) for part in layout.logit_slices
+        ]
+        if self._logits:
+            self.program.add(
+                categorical.forbid, flat(self._rollout.legal), self._index, outputs[:, : layout.logit_count]
+            )
+        for logits, summary in self._logits:
+            self.program.add(categorical.summarise, logits, summary)
+
+    def choose(self, action: Array, noise: Array | None) -> None:
+        """Write `action [blocks, N, width]`, drawn with `noise` of that shape or greedily, and score it."""
+        program, real = self.program, self._rollout.actions.real
+        for column, (logits, summary) in enumerate(self._logits):
+            if noise is None:
+                program.add(categorical.most_likely, logits, PerStep(action[..., column]))
+            else:
+                program.add(
+                    categorical.draw,
+                    logits,
+                    summary,
+                    PerStep(noise[..., column]),
+                    PerStep(action[..., column]),
+                )
+        if self._mean.size and noise is None:
+            program.add(elementwise.copy, self._mean, PerStep(action[..., real]))
+        elif self._mean.size and noise is not None:
+            program.add(
+                gaussian.draw,
+                self._mean,
+                self._log_std(),
+                PerStep(noise[..., real]),
+                PerStep(action[..., real]),
+            )
+        self.score()
+
+    def score(self) -> None:
+        """Put the log-probability of the rollout's action, and the entropy, in the scores."""
+        program, sums = self.program, (self.scores[LOG_PROB], self.scores[ENTROPY])
+        self._action = buffer(self.scores.shape[1], self._rollout.actions.width)
+        program.add(inputs.gather, flat(self._rollout.action), self._index, self._action)
+        program.add(elementwise.clear, self.scores[:VALUE])
+        for column, (logits, summary) in enumerate(self._logits):
+            program.add(categorical.pick, logits, summary, self._action[:, column], *sums)
+        if self._mean.size:
+            program.add(
+                gaussian.score,
+                self._mean,
+                self._log_std(),
+                self._action[:, self._rollout.actions.real],
+                *sums,
+            )
+
+    def backward(self, loss: Loss) -> None:
+        """Add this block's share of the loss's gradient to the weights' gradient."""
+        program, layout, weights = self.program, self._rollout.actions, self._weights
+        derivatives = buffer(*self.scores.shape)
+        loss.record(program, self._index, self.scores, derivatives)
+        slopes, d_outputs = (derivatives[LOG_PROB], derivatives[ENTROPY]), merged(self._actor.d_output)
+        for column, (part, (logits, summary)) in enumerate(zip(layout.logit_slices, self._logits, strict=True)):
+            program.add(
+                categorical.pick_backward,
+                logits,
+                summary,
+                self._action[:, column],
+                *slopes,
+                d_outputs[:, part],
+            )
+        if (log_std := self._policy.action_head.log_std) is not None:
+            results = d_outputs[:, layout.logit_count :], weights.part(weights.gradient, log_std)
+            given = self._mean, self._log_std(), self._action[:, layout.real]
+            program.add(gaussian.score_backward, *given, *slopes, *results)
+        program.add(elementwise.copy, derivatives[VALUE, None], merged(self._critic.d_output).T)
+
+        for trunk, (dense, core) in reversed(self._trunks.items()):
+            for number, head in enumerate(head for head, source in self._heads if source is trunk):
+                head.backward(program, merged, (core or dense).d_output, add=number > 0)
+                head.learn(program)
+            if core:
+                core.backward(program)
+            dense.backward(program)
+
+    def after_loading_state(self) -> Program:
+        """`program`, with each block starting from the rollout's first state."""
+        whole = Program()
+        for part, (first, _) in self.state().items():
+            whole.add(inputs.gather, self._rollout.state[part], PerStep(self._blocks[:, 0]), first)
+        whole.extend(self.program)
+        return whole
+
+    def _head(self, linear: nn.Linear, trunk: Trunk) -> Dense:
+        head = Dense(self._weights, linear, None, self.trunk(trunk).output)
+        head.forward(self.program, merged)
+        self._heads.append((head, trunk))
+        return head
+
+    def _log_std(self) -> Array:
+        assert self._policy.action_head.log_std is not None
+        return self._weights.value(self._policy.action_head.log_std)
+
+    def _gather_features(self) -> Array:
+        module, layout, obs = self._policy.inputs, self._rollout.observations, flat(self._rollout.obs)
+        features = buffer(*self._shape, module.output_size)
+        marks, numbers = np.split(merged(features), [module.one_hot_size], -1)
+        if marks.size:
+            self.program.add(elementwise.clear, marks)
+            self.program.add(inputs.one_hot, obs[:, layout.discrete], self._index, layout.choices, marks)
+        if numbers.size:
+            statistics = self._weights.value(module.mean), self._weights.value(module.scale), module.clip
+            self.program.add(inputs.normalise, obs[:, layout.real], self._index, *statistics, numbers)
+        return features
+
+    def _gather_flags(self, source: Array) -> Array:
+        flags = np.zeros(self._shape, np.bool_)
+        self.program.add(inputs.gather, source.reshape(-1, 1), self._index, flags.reshape(-1, 1))
+        return flags

@@ -1,0 +1,109 @@
+"""What every adapter offers, and the steps that they share."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from upswing.base.errors import EnvError
+from upswing.rollout import Rollout
+from upswing.spaces.interface import Interface
+from upswing.spaces.observations import MASK
+
+OLD_API = "Port it to Gymnasium, or wrap it with shimmy's GymV21CompatibilityV0."
+
+
+class Batch(Protocol):
+    """`size` envs that write straight into a rollout. Nothing past this sees an autoreset mode or an agent dict."""
+
+    interface: Interface
+    size: int
+
+    def reset(self, rollout: Rollout, seed: int) -> None:
+        """Start every episode anew, in the rollout's first row."""
+
+    def step(self, rollout: Rollout, t: int) -> None:
+        """Take `action[t]`, and write step t's reward and ends and row t + 1."""
+
+    def close(self) -> None:
+        """Close the envs that Upswing made."""
+
+
+def observe(rollout: Rollout, t: int, b: int, a: int, obs: Any, info: Any, mask: Any = None) -> None:
+    """Write what a live agent is shown in row t: its observation, and its mask from wherever there is one."""
+    try:
+        rollout.observations.write(obs, rollout.obs[t, b, a], a)
+    except EnvError as error:
+        raise located(error, rollout.at_row(t, b, a)) from None
+    for source in (obs, info):
+        if mask is None and isinstance(source, Mapping):
+            mask = source.get(MASK)
+    if mask is not None or len(rollout.actions.spaces) > 1:
+        write_mask(rollout, t, b, a, mask)
+
+
+def write_mask(rollout: Rollout, t: int, b: int, a: int, mask: Any) -> None:
+    rollout.masked = True
+    try:
+        rollout.actions.write_mask(mask, rollout.legal[t, b, a], a)
+        if not rollout.actions.is_playable(rollout.legal[t, b, a]):
+            raise EnvError("The mask leaves no legal action. End the episode there, or allow an action that waits.")
+    except EnvError as error:
+        raise located(error, rollout.at_row(t, b, a)) from None
+
+
+def observe_last(rollout: Rollout, t: int, row: int, b: int, a: int, obs: Any) -> None:
+    """Write into `row` the observation on which step t ended. Only after a truncation must it be sound."""
+    try:
+        rollout.observations.write(obs, rollout.obs[row, b, a], a)
+    except EnvError as error:
+        if rollout.truncated[t, b, a]:
+            raise located(error, rollout.at_step(t, b, a)) from None
+
+
+def located(error: EnvError, where: str) -> EnvError:
+    return EnvError(f"{where[0].upper()}{where[1:]}: {error}")
+
+
+def as_reward(reward: Any, rollout: Rollout, t: int, b: int, a: int) -> float:
+    try:
+        return float(reward) if isinstance(reward, numbers.Real) else float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise EnvError(f"The reward is {reward!r:.80} {rollout.at_step(t, b, a)}. It must be one number.") from None
+
+
+def numbers_in(info: Any) -> dict[str, float]:
+    """The plain numbers in an info, with those of nested dicts under `outer/inner`."""
+    found: dict[str, float] = {}
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, numbers.Real | np.bool_):
+            found[str(key)] = float(value)
+        else:
+            found |= {f"{key}/{inner}": number for inner, number in numbers_in(value).items()}
+    return found
+
+
+def mean_numbers(found: list[dict[str, float]]) -> dict[str, float]:
+    """The mean of each key, over the dicts that have it."""
+    columns = {key: [each[key] for each in found if key in each] for key in sorted(set().union(*found))}
+    return {key: sum(column) / len(column) for key, column in columns.items()}
+
+
+def reset_result(env: Any, **arguments: Any) -> tuple[Any, Any]:
+    """`env.reset(**arguments)`, naming an env that has the old Gym's `reset`."""
+    try:
+        result = env.reset(**arguments)
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise EnvError(f"{error}. That is the old Gym API: reset must take seed and options. {OLD_API}") from None
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise EnvError(f"The env's reset does not return (obs, info), so it has the old Gym API. {OLD_API}")
+    return result
+
+
+def wrong_step_result(result: Any) -> EnvError:
+    if isinstance(result, tuple) and len(result) == 4:
+        return EnvError(f"The env's step returns 4 values, with one done flag, so it has the old Gym API. {OLD_API}")
+    return EnvError(f"The env's step must return (obs, reward, terminated, truncated, info), not {result!r:.120}.")

@@ -1,0 +1,175 @@
+"""PettingZoo parallel envs: agents that join and leave, in any order and with any spaces."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from upswing.base.errors import EnvError
+from upswing.envs.batch import (
+    as_reward,
+    mean_numbers,
+    numbers_in,
+    observe,
+    observe_last,
+    reset_result,
+    wrong_step_result,
+)
+from upswing.rollout import POSITION_SIZE, Rollout
+from upswing.spaces.interface import Interface
+
+
+class Seats:
+    """Which slot each of one env's live agents has. Named slots are fixed; otherwise a free one is taken."""
+
+    def __init__(self, interface: Interface, b: int) -> None:
+        self._interface, self._b = interface, b
+        self.taken: dict[Any, int] = {}
+
+    def show(
+        self,
+        rollout: Rollout,
+        t: int,
+        live: Sequence[Any],
+        obs: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+        masks: Mapping[Any, Any] | None = None,
+        reserved: Iterable[int] = (),
+    ) -> None:
+        """Write row t for the `live` agents. Newcomers get a slot that is not `reserved`, and a fresh memory."""
+        b, staying = self._b, {agent: slot for agent, slot in self.taken.items() if agent in live}
+        self.taken = dict(staying)
+        # Sorted, so that the order of an env's dicts changes nothing.
+        for agent in sorted((agent for agent in live if agent not in staying), key=str):
+            self.taken[agent] = self._slot_for(agent, {*self.taken.values(), *reserved}, rollout.at_row(t, b))
+            rollout.start[t, b, self.taken[agent]] = True
+        rollout.valid[t, b] = False
+        rollout.valid[t, b, list(self.taken.values())] = True
+        for agent, slot in self.taken.items():
+            if agent not in obs:
+                raise EnvError(f"Agent {agent!r} is live {rollout.at_row(t, b)}, but has no observation. Give it one.")
+            observe(rollout, t, b, slot, obs[agent], infos.get(agent), masks.get(agent) if masks else None)
+            self.place(rollout, t, agent, infos.get(agent))
+
+    def place(self, rollout: Rollout, t: int, agent: Any, info: Any) -> None:
+        """Write where an agent is, or whom it hears, if the team's CommNet asks."""
+        b, slot = self._b, self.taken[agent]
+        for key, array in (("position", rollout.position), ("neighbours", rollout.neighbours)):
+            if array.shape[-1] and not (isinstance(info, Mapping) and key in info):
+                raise EnvError(f"CommNet needs info[{key!r}], but agent {agent!r} has none {rollout.at_row(t, b)}.")
+        if rollout.position.shape[-1]:
+            position = np.ravel(info["position"])
+            if len(position) > POSITION_SIZE:
+                raise EnvError(f"info['position'] has {len(position)} numbers, and the limit is {POSITION_SIZE}.")
+            rollout.position[t, b, slot, : len(position)] = position
+        if rollout.neighbours.shape[-1]:
+            rollout.neighbours[t, b, slot] = False
+            rollout.neighbours[
+                t, b, slot, [self.taken[other] for other in info["neighbours"] if other in self.taken]
+            ] = True
+
+    def actions(self, rollout: Rollout, t: int) -> dict[Any, Any]:
+        row = rollout.action[t, self._b]
+        if len(rollout.actions.spaces) == 1:
+            every = rollout.actions.for_each(row)
+            return {agent: every[slot] for agent, slot in self.taken.items()}
+        return {agent: rollout.actions.for_each(row[slot : slot + 1], slot)[0] for agent, slot in self.taken.items()}
+
+    def _slot_for(self, agent: Any, busy: set[int], where: str) -> int:
+        names, slots = self._interface.agents, self._interface.slots
+        if names is not None:
+            if agent not in names:
+                raise EnvError(f"Agent {agent!r} appeared {where}, but possible_agents is {list(names)}.")
+            return names.index(agent)
+        if len(busy) >= slots:
+            raise EnvError(f"Agent {agent!r} joined {where}, when all {slots} slots were taken. Raise max_agents.")
+        return min(set(range(slots)) - busy)
+
+
+class TeamBatch:
+    """An episode ends when no agent is left. One that leaves without a flag counts as truncated."""
+
+    def __init__(self, envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> None:
+        self.envs, self.size, self._owned = envs, len(envs), owned
+        self.interface = _interface(envs[0], max_agents)
+        self._seats = [Seats(self.interface, b) for b in range(self.size)]
+
+    def reset(self, rollout: Rollout, seed: int) -> None:
+        for b in range(self.size):
+            self._restart(rollout, 0, b, seed + b)
+
+    def step(self, rollout: Rollout, t: int) -> None:
+        for b in range(self.size):
+            self._step(rollout, t, b)
+
+    def close(self) -> None:
+        for env in self.envs if self._owned else ():
+            env.close()
+
+    def _restart(self, rollout: Rollout, t: int, b: int, seed: int | None = None) -> None:
+        obs, infos = reset_result(self.envs[b], seed=seed)
+        if not self.envs[b].agents:
+            raise EnvError("The env has no agents after reset. Start each episode with at least one.")
+        self._seats[b].taken = {}
+        self._seats[b].show(rollout, t, self.envs[b].agents, obs, infos)
+        rollout.start[t, b] = True
+
+    def _step(self, rollout: Rollout, t: int, b: int) -> None:
+        env, seats = self.envs[b], self._seats[b]
+        result = env.step(seats.actions(rollout, t))
+        if not isinstance(result, tuple) or len(result) != 5:
+            raise wrong_step_result(result)
+        obs, rewards, terminated, truncated, infos = result
+        live = [agent for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))]
+
+        cut = []
+        for agent, slot in seats.taken.items():
+            if agent not in rewards:
+                raise EnvError(
+                    f"Agent {agent!r} acted but got no reward {rollout.at_step(t, b)}. Give one to every agent "
+                    "that acts, also on the step at which it leaves."
+                )
+            rollout.reward[t, b, slot] = as_reward(rewards[agent], rollout, t, b, slot)
+            if terminated.get(agent):
+                rollout.terminated[t, b, slot] = True
+            elif agent not in live:
+                rollout.truncated[t, b, slot] = True
+                cut.append(slot)
+                if agent not in obs:
+                    raise EnvError(
+                        f"Agent {agent!r} left without terminating {rollout.at_step(t, b)}, and has no last "
+                        "observation to be valued. Give it one, or set its termination flag."
+                    )
+            # While its team plays on, a leaver's last observation sits in the next row, as an absent agent's.
+            if agent not in live and agent in obs:
+                row = t + 1 if live else rollout.final(t)
+                observe_last(rollout, t, row, b, slot, obs[agent])
+                rollout.position[row, b, slot] = rollout.position[t, b, slot]
+                rollout.neighbours[row, b, slot] = rollout.neighbours[t, b, slot]
+
+        if live:
+            seats.show(rollout, t + 1, live, obs, infos, reserved=cut)
+            return
+        rollout.ended[t, b] = True
+        rollout.valid[rollout.final(t), b] = rollout.truncated[t, b]
+        rollout.infos[t, b] = mean_numbers([numbers_in(infos.get(agent)) for agent in seats.taken])
+        self._restart(rollout, t + 1, b)
+
+
+def _interface(env: Any, max_agents: int | None) -> Interface:
+    names = tuple(getattr(env, "possible_agents", None) or ())
+    max_agents = max_agents or getattr(env, "metadata", {}).get("max_agents")
+    if names and len(names) <= (max_agents or len(names)):
+        return Interface(tuple(map(env.observation_space, names)), tuple(map(env.action_space, names)), True, names)
+    if max_agents is None:
+        raise EnvError(
+            "The env has no possible_agents, so the size of its team is unknown. It will work once you give the "
+            "most agents that are ever live at once: Trainer(..., max_agents=N), or --max-agents N."
+        )
+    if not names:
+        reset_result(env, seed=0)
+        names = tuple(env.agents)
+    spaces = [(env.observation_space(name), env.action_space(name)) for name in names]
+    if not spaces or any(pair != spaces[0] for pair in spaces):
+        raise EnvError("With max_agents, agents take any free slot, so they must all have the same spaces.")
+    return Interface((spaces[0][0],) * max_agents, (spaces[0][1],) * max_agents, True)

@@ -1,0 +1,110 @@
+"""A ready Gymnasium vector env, in any of its three autoreset modes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from upswing.base.errors import EnvError
+from upswing.envs.batch import located, numbers_in, observe_last, reset_result, write_mask
+from upswing.rollout import Rollout
+from upswing.spaces.interface import Interface
+from upswing.spaces.observations import MASK
+
+
+class VectorBatch:
+    """Under NEXT_STEP the step after an end only resets. Its row shows the final observation and is not valid."""
+
+    def __init__(self, env: VectorEnv, *, owned: bool = False) -> None:
+        self.env, self.size, self._owned = env, env.num_envs, owned
+        self.interface = Interface((env.single_observation_space,), (env.single_action_space,))
+        # Vector envs of one class can share their metadata dict, so the attribute is trusted first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        base: Any = env.unwrapped
+        self._masks = getattr(env, "action_masks", None) or getattr(base, "action_masks", None)
+        if self._masks is None and hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks")):
+            self._masks = lambda: base.call("action_masks")
+
+    def reset(self, rollout: Rollout, seed: int) -> None:
+        self._observe(rollout, 0, *reset_result(self.env, seed=seed))
+
+    def step(self, rollout: Rollout, t: int) -> None:
+        obs, reward, terminated, truncated, info = self.env.step(rollout.actions.for_batch(rollout.action[t, :, 0]))
+        real = rollout.valid[t, :, 0]
+        rollout.reward[t, :, 0] = np.where(real, np.reshape(reward, self.size), 0)
+        rollout.terminated[t, :, 0] = terminated = real & np.asarray(terminated, np.bool_)
+        rollout.truncated[t, :, 0] = truncated = real & np.asarray(truncated, np.bool_) & ~terminated
+        rollout.ended[t] = ended = terminated | truncated
+        for b in np.flatnonzero(ended).tolist():
+            last = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
+            rollout.infos[t, b] = numbers_in(_of_env(last, b))
+
+        if self._mode is AutoresetMode.NEXT_STEP:
+            rollout.valid[t + 1, :, 0], rollout.start[t + 1, :, 0] = ~ended, ~real
+            self._observe(rollout, t + 1, obs, info)
+        elif self._mode is AutoresetMode.SAME_STEP:
+            rollout.start[t + 1, :, 0] = ended
+            for b in np.flatnonzero(ended).tolist():
+                if "final_obs" not in info:
+                    raise EnvError(
+                        "The vector env says that it resets in the same step, but gives no info['final_obs']."
+                    )
+                observe_last(rollout, t, rollout.final(t), b, 0, info["final_obs"][b])
+            self._observe(rollout, t + 1, obs, info)
+        else:
+            rollout.start[t + 1, :, 0] = ended
+            self._observe(rollout, t + 1, obs, info, live=~ended)
+            if ended.any():
+                rollout.obs[rollout.final(t), ended] = rollout.obs[t + 1, ended]
+                self._observe(
+                    rollout,
+                    t + 1,
+                    *self.env.reset(options={"reset_mask": ended.copy()}),
+                    live=ended,
+                    only=True,
+                )
+
+    def close(self) -> None:
+        if self._owned:
+            self.env.close()
+
+    def _observe(
+        self,
+        rollout: Rollout,
+        t: int,
+        obs: Any,
+        info: Any,
+        live: np.ndarray | None = None,
+        only: bool = False,
+    ) -> None:
+        """Write row t, with masks for the `live` envs. With `only`, the other envs' rows stay as they are."""
+        live = rollout.valid[t, :, 0] if live is None else live
+        rows = rollout.obs[t, :, 0].copy() if only else rollout.obs[t, :, 0]
+        try:
+            rollout.observations.write(obs, rows)
+        except EnvError as error:
+            raise located(error, rollout.at_row(t, 0)) from None
+        if only:
+            rollout.obs[t, live, 0] = rows[live]
+
+        masks = self._masks() if self._masks else None
+        source = obs if isinstance(obs, Mapping) and MASK in obs else info
+        if masks is not None or MASK in source:
+            for b in np.flatnonzero(live).tolist():
+                own = {key: source[key] for key in (MASK, f"_{MASK}") if key in source}
+                write_mask(rollout, t, b, 0, _of_env(own, b).get(MASK) if masks is None else masks[b])
+
+
+def _of_env(batched: Any, b: int) -> Any:
+    """Env b's part of a vector env's info or observation. A key `_name` says which envs gave `name`."""
+    if isinstance(batched, tuple):
+        return tuple(_of_env(part, b) for part in batched)
+    if not isinstance(batched, Mapping):
+        return batched[b] if np.ndim(batched) else batched
+    return {
+        key: _of_env(part, b)
+        for key, part in batched.items()
+        if not str(key).startswith("_") and (f"_{key}" not in batched or batched[f"_{key}"][b])
+    }

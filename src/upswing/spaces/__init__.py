@@ -1,0 +1,1 @@
+"""How Gymnasium spaces, however nested, map onto flat rows of float32. Nothing here imports torch."""

@@ -1,0 +1,124 @@
+"""Observations as flat rows: discrete choices, then real numbers, then images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict
+
+from upswing.base.errors import EnvError
+from upswing.spaces.actions import ActionLayout
+from upswing.spaces.leaves import Leaf, assign_columns, choices_of, distinct, leaves_of, name_of
+
+MASK = "action_mask"
+MAX_CHANNELS, MIN_SIDE = 16, 5
+
+
+def image_axes(space: Space[Any]) -> str | None:
+    """`HWC`, `CHW` or `HW` for a Box that is an image, else None."""
+    if not isinstance(space, Box):
+        return None
+    shape = space.shape
+    if len(shape) == 2:
+        return "HW" if space.dtype == np.uint8 and min(shape) > MAX_CHANNELS else None
+    if len(shape) != 3:
+        return None
+    axes, channels, sides = ("CHW", shape[0], shape[1:]) if shape[0] < shape[2] else ("HWC", shape[2], shape[:2])
+    return axes if channels <= MAX_CHANNELS and min(sides) >= MIN_SIDE else None
+
+
+def without_mask(space: Space[Any]) -> Space[Any]:
+    """A mask in the observation steers the choice of action, and is no input unless it is the only one."""
+    if isinstance(space, Dict) and MASK in space.spaces and len(space.spaces) > 1:
+        return Dict({key: part for key, part in space.items() if key != MASK})
+    return space
+
+
+class ObservationLayout:
+    """The inputs of every agent slot. Agents with different spaces get columns of their own.
+
+    The previous action and reward, where they are inputs, end the discrete and the real columns. A choice of
+    -1 means none: no previous action yet, or a column of another role.
+    """
+
+    def __init__(
+        self, spaces: Sequence[Space[Any]], previous_action: ActionLayout | None, previous_reward: bool
+    ) -> None:
+        self.spaces, self._role = distinct([without_mask(space) for space in spaces])
+        self._leaves = [list(leaves_of(space, "obs")) for space in self.spaces]
+        every = [leaf for leaves in self._leaves for leaf in leaves]
+        if not any(leaf.size for leaf in every):
+            raise EnvError(f"The observation space {spaces[0]} is empty. Use Discrete(1) if there is nothing to see.")
+        self.images = [leaf for leaf in every if image_axes(leaf.space)]
+        boxes = [leaf for leaf in every if leaf.choices is None and not image_axes(leaf.space)]
+        others = [leaf for leaf in every if leaf.choices is not None]
+
+        past_choices = previous_action.choices if previous_action else np.zeros(0, np.int64)
+        past_numbers = previous_action.width - len(past_choices) if previous_action else 0
+        self.choices = np.concatenate([choices_of(others), past_choices])
+        self.previous_choices = _after(assign_columns(others, 0), len(past_choices))
+        self.previous_numbers = _after(assign_columns(boxes, self.previous_choices.stop), past_numbers)
+        self.previous_reward = _after(self.previous_numbers, int(previous_reward))
+        self.discrete = slice(0, self.previous_choices.stop)
+        self.real = slice(self.discrete.stop, self.previous_reward.stop)
+        self.width = assign_columns(self.images, self.real.stop).stop
+        self.looks_back = previous_action is not None or previous_reward
+
+    def leaves(self, slot: int = 0) -> list[Leaf]:
+        return self._leaves[self._role[slot]]
+
+    def write(self, obs: Any, rows: np.ndarray, slot: int = 0) -> None:
+        """Copy `obs` into `rows [..., width]`. Any axes before the last are a batch, which `obs` has too."""
+        batch = rows.shape[:-1]
+        if len(self.spaces) > 1:
+            self.blank(rows)
+        for leaf in self.leaves(slot):
+            try:
+                value = np.asarray(leaf.pick(obs))
+                numeric = value.dtype.kind in "biuf"
+            except (KeyError, IndexError, TypeError, ValueError):
+                numeric = False
+            if not numeric:
+                raise EnvError(
+                    f"{name_of('obs', leaf.path)} is missing or is not numbers: the space wants {leaf.space}, "
+                    f"and the observation is {obs!r:.200}."
+                )
+            if value.shape != (shape := batch + leaf.space.shape) and _squeezed(value.shape) != _squeezed(shape):
+                raise EnvError(
+                    f"{name_of('obs', leaf.path)} has shape {list(value.shape[len(batch) :])}, but its space says "
+                    f"{list(leaf.space.shape)}. Make the two agree."
+                )
+            value = value.reshape(*batch, leaf.size)
+            rows[..., leaf.columns] = value if leaf.choices is None else value.astype(np.float64) - leaf.start
+
+    def blank(self, rows: np.ndarray) -> None:
+        rows[..., self.discrete] = -1
+        rows[..., self.discrete.stop :] = 0
+
+    def faults(self, rows: np.ndarray) -> np.ndarray:
+        """True where `rows [..., width]` holds an inf, a NaN or a choice that its space does not have."""
+        bad = ~np.isfinite(rows)
+        if own := self.previous_choices.start:
+            choice, lowest = rows[..., :own], -1 if len(self.spaces) > 1 else 0
+            bad[..., :own] |= (choice < lowest) | (choice >= self.choices[:own])
+        return bad
+
+    def describe(self, row: np.ndarray, column: int) -> str:
+        """A column and its value in the env's own terms, such as `obs['arm'][2] is nan`."""
+        for leaf in (leaf for leaves in self._leaves for leaf in leaves):
+            if leaf.columns.start <= column < leaf.columns.stop:
+                offset = column - leaf.columns.start
+                index = [int(i) for i in np.unravel_index(offset, leaf.space.shape)]
+                value = (row[leaf.columns] + leaf.start)[offset]
+                outside = f" (outside {leaf.space})" if np.isfinite(value) else ""
+                return f"{name_of('obs', leaf.path)}{index or ''} is {value:g}{outside}"
+        return f"the previous {'action' if column < self.previous_reward.start else 'reward'} is {row[column]:g}"
+
+
+def _after(columns: slice, count: int) -> slice:
+    return slice(columns.stop, columns.stop + count)
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

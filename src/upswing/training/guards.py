@@ -1,0 +1,138 @@
+"""The trainer's guards: what stops an update, and what only deserves a warning."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from upswing.base.errors import GuardError
+from upswing.base.findings import Finding
+from upswing.base.guards import Alerts, first_non_finite
+from upswing.engines.interface import Engine
+from upswing.kernels.scan import MAX_LOG_RATIO
+from upswing.nn.inputs import UserEncoder
+from upswing.nn.protocols import UserMemory
+from upswing.rollout import Rollout
+
+RUNAWAY_KL, COLLAPSED_ENTROPY, IDLE_CRITIC, FEW_SAMPLES = 1.0, 0.01, 0.02, 0.05
+PATIENCE = 20_000  # Steps before a verdict on the reward or on the entropy; five times that for the critic.
+
+
+@contextmanager
+def all_or_nothing(engine: Engine) -> Iterator[None]:
+    """If the block fails, or leaves a weight that is not finite, put the weights and the optimizer back."""
+    parameters = list(engine.policy.parameters())
+    with torch.no_grad():
+        before = nn.utils.parameters_to_vector(parameters)
+    optimizer = engine.state()
+    try:
+        yield
+        with torch.no_grad():
+            sound = nn.utils.parameters_to_vector(parameters).isfinite().all()
+        for name, weight in () if sound else engine.policy.named_parameters():
+            if (index := first_non_finite(weight.detach().cpu())) is not None:
+                message = f"The weight {name}{list(index)} became {weight[index].item()}. Lower the learning rate."
+                raise GuardError(Finding("non-finite", message))
+    except BaseException:
+        with torch.no_grad():
+            for parameter, saved in zip(parameters, before.split([each.numel() for each in parameters]), strict=True):
+                parameter.copy_(saved.view(parameter.shape))
+        engine.load_state(optimizer)
+        raise
+
+
+def check_rescoring(engine: Engine, rollout: Rollout) -> None:
+    """Before any update, learning must find the log-probabilities that acting did, or every ratio is noise."""
+    acted, rescored = rollout.log_prob, engine.log_probs(rollout)
+    differs = ~np.isclose(rescored, acted, rtol=1e-3, atol=2e-4) & rollout.counted
+    if not differs.any():
+        return
+    at = tuple(np.argwhere(differs)[0].tolist())
+    own = [
+        f"{name} ({type(module.module if isinstance(module, UserEncoder) else module.cell).__name__})"
+        for name, module in engine.policy.named_modules()
+        if isinstance(module, UserEncoder | UserMemory)
+    ]
+    advice = "Was the policy changed while it acted?"
+    if own:
+        advice = (
+            f"Look in {' and '.join(own)} for dropout that ignores eval mode, statistics over the batch, noise, "
+            "or state kept outside the state tuple."
+        )
+    message = (
+        f"Acting and learning disagree: an action {rollout.at_step(*at)} had log-probability {acted[at]:.5g}, and "
+        f"the same weights now give {rescored[at]:.5g}. {advice}"
+    )
+    raise GuardError(Finding("train-mode", message))
+
+
+def policy_shift(engine: Engine, rollout: Rollout) -> float:
+    """The KL divergence from the policy that acted to the policy as it is now."""
+    log_ratio = np.minimum((engine.log_probs(rollout) - rollout.log_prob)[rollout.counted], MAX_LOG_RATIO)
+    return float(np.mean(np.expm1(log_ratio) - log_ratio))
+
+
+class Health:
+    """Watches the metrics for runs that go on but cannot be learning. A rising return clears all but the KL."""
+
+    def __init__(self) -> None:
+        self.alerts = Alerts()
+        self._first: dict[str, float] = {}
+        self._rewards = math.inf, -math.inf
+        self._terminated = self._improved = self._critic_worked = False
+
+    def see_shift(self, kl: float, lr: float) -> None:
+        if not kl <= RUNAWAY_KL:
+            self.alerts.warn(
+                "runaway-kl",
+                f"One update moved the policy by a KL divergence of {kl:.3g}, where about 0.01 is usual, so it "
+                f"forgets what it learnt and may soon reach NaN. Lower the learning rate, which is {lr:g}.",
+            )
+
+    def see(self, rollout: Rollout, metrics: Mapping[str, float], std: float | None) -> None:
+        """`std` is the largest deviation among the real actions, if there are any."""
+        if metrics.get("effective_samples", 1) < FEW_SAMPLES:
+            self.alerts.warn(
+                "few-samples",
+                f"The weights leave an effective sample size of {metrics['effective_samples']:.1%} of the replay, so "
+                "the policy imitates a few lucky steps. Raise beta, or lower max_weight.",
+            )
+        for name in ("return", "entropy"):
+            if name in metrics:
+                self._first.setdefault(name, metrics[name])
+        if "return" in metrics:
+            self._improved |= metrics["return"] > self._first["return"] + 0.1 * abs(self._first["return"])
+        if not self._improved:
+            self._see_stall(rollout, metrics, std)
+
+    def _see_stall(self, rollout: Rollout, metrics: Mapping[str, float], std: float | None) -> None:
+        reward, steps = rollout.reward[rollout.counted], metrics["steps"]
+        self._rewards = low, high = min(self._rewards[0], reward.min()), max(self._rewards[1], reward.max())
+        self._terminated |= bool(rollout.terminated.any())
+        self._critic_worked |= metrics["explained_variance"] > IDLE_CRITIC
+        if steps < PATIENCE:
+            return
+        # A constant reward other than 0 still teaches an agent whose actions can end the episode.
+        if low == high and (low == 0 or not self._terminated):
+            self.alerts.warn(
+                "constant-reward",
+                f"The reward has been {low:g} on all {steps:,} steps, so it carries no information and nothing can "
+                "be learnt. Check the env's reward, or shape it if the goal is never reached.",
+            )
+        elif (
+            metrics["entropy"] < COLLAPSED_ENTROPY * self._first["entropy"] if std is None else std < COLLAPSED_ENTROPY
+        ):
+            self.alerts.warn(
+                "entropy-collapse",
+                f"The entropy fell from {self._first['entropy']:.3g} to {metrics['entropy']:.3g} while the return did "
+                "not rise, so the policy no longer explores. Raise entropy_weight, or lower the learning rate.",
+            )
+        elif steps >= 5 * PATIENCE and not self._critic_worked:
+            self.alerts.warn(
+                "idle-critic",
+                f"After {steps:,} steps the critic explains none of the returns' variance, and the return has not "
+                "risen. The observation may lack what decides the reward: try memory, or more inputs.",
+            )
