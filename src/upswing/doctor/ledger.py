@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -12,8 +13,8 @@ from torch.optim import Optimizer
 
 from upswing.doctor import roles
 from upswing.doctor.operations import COPIES, VIEWS
-from upswing.doctor.provenance import Node, Owner, Weight
-from upswing.doctor.sites import Site, frames
+from upswing.doctor.provenance import Node, Owner, Role, Weight
+from upswing.doctor.sites import Site, frames, is_library
 
 REMEMBERED_OPERATIONS = 100_000
 REMEMBERED_EXPORTS = 8192
@@ -24,7 +25,7 @@ class Ledger:
     def __init__(self, on_adopt: Callable[[Node, Tensor], None]) -> None:
         self.time = 0  # goes up after each backward pass and each step
         self.no_grad_site: Site | None = None
-        self.last_exports: dict[Site, Node] = {}
+        self.last_exports: dict[tuple[Site, Role | None], Node] = {}
         self.owners: WeakKeyDictionary[Optimizer, Owner] = WeakKeyDictionary()
         self._on_adopt = on_adopt
         # Keyed by id, since a tensor's own attributes would be pickled and copied along with it.
@@ -69,15 +70,11 @@ class Ledger:
         pairs = [(weight, weight.tensor()) for weight in self._weights]
         living = [(weight, tensor) for weight, tensor in pairs if tensor is not None]
         if len(living) < len(pairs):
-            self._retired += (
-                w for w, tensor in pairs if tensor is None and (w.is_parameter or w.backwards > 1)
-            )
+            self._retired += (w for w, tensor in pairs if tensor is None and (w.is_parameter or w.backwards > 1))
             self._weights = [weight for weight, _ in living]
         return living
 
-    def record(
-        self, op: str, site: Site, parents: tuple[Node, ...], result: Any, args: tuple[Any, ...]
-    ) -> Node:
+    def record(self, op: str, site: Site, parents: tuple[Node, ...], result: Any, args: tuple[Any, ...]) -> Node:
         """Note that `op` made `result`, a tensor or a distribution, out of `parents`."""
         node = Node(op, site, parents, self.time)
         fed = False
@@ -126,7 +123,7 @@ class Ledger:
         exported = Node(op, site, (node,), self.time)
         exported.derived, exported.role, exported.shape = True, node.role, node.shape
         exported.cut = site if node.live else None
-        self.last_exports[site] = exported
+        self.last_exports[site, node.role] = exported
         for value in _ends(tensor):
             if math.isfinite(value) and value * 64 != round(value * 64):
                 self._exports[value] = exported
@@ -148,10 +145,11 @@ class Ledger:
         calls = [frame for frame in frames() if frame.f_code is nn.Module._call_impl.__code__]
         if calls and weight.is_parameter:
             module = calls[-1].f_locals["self"]
+            prefix = _global_name(module, calls[-1]) or type(module).__name__
             for name, parameter in module.named_parameters():
                 if not nn.parameter.is_lazy(parameter):
                     sibling = self.weight(parameter, weight.site)
-                    sibling.name, sibling.used = f"{type(module).__name__}.{name}", True
+                    sibling.name, sibling.used = f"{prefix}.{name}", True
 
     def _adopt(self, tensor: Tensor, site: Site, former: Node | None) -> Node:
         if isinstance(tensor, nn.Parameter):
@@ -166,6 +164,12 @@ class Ledger:
             node = self.record("adopted", site, parents, tensor, ())
         self._on_adopt(node, tensor)
         return node
+
+
+def _global_name(module: nn.Module, call: FrameType) -> str | None:
+    """The user's own name for the module, by which a message can tell two `Sequential`s apart."""
+    scopes = (frame.f_globals for frame in frames(call) if not is_library(frame.f_code.co_filename))
+    return next((name for name, value in next(scopes, {}).items() if value is module), None)
 
 
 def _ends(tensor: Tensor) -> tuple[float, ...]:

@@ -42,6 +42,7 @@ def install(tracer: Tracer, stack: ExitStack) -> None:
         as_one(getattr(nn, kind), "forward", kind)
     for layer in FUSED:
         as_one(layer, "forward", "multi_head_attention_forward", lambda module: not module.training)
+    as_one(Optimizer, "zero_grad", "zero_grad")
     replace(type(Variable), "__call__", _variable(tracer))
 
     add_param_group = Optimizer.add_param_group
@@ -55,6 +56,7 @@ def install(tracer: Tracer, stack: ExitStack) -> None:
     stack.callback(register_optimizer_step_pre_hook(tracer.before_step).remove)
     stack.callback(register_optimizer_step_post_hook(tracer.after_step).remove)
     stack.enter_context(tracer)
+    stack.callback(tracer.resume)  # in case a step raises
 
 
 def _one_operation(
@@ -65,11 +67,7 @@ def _one_operation(
     @functools.wraps(original)
     def traced(*args: Any, **kwargs: Any) -> Any:
         # The tracer is not the current mode in another thread, or inside an operation that it is tracing.
-        if (
-            is_dynamo_compiling()
-            or _get_current_function_mode() is not tracer
-            or (when and not when(args[0]))
-        ):
+        if is_dynamo_compiling() or _get_current_function_mode() is not tracer or (when and not when(args[0])):
             return original(*args, **kwargs)
         _pop_mode()
         try:

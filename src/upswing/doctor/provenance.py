@@ -59,7 +59,7 @@ class Weight(Node):
     def __init__(self, tensor: Tensor, site: Site) -> None:
         super().__init__("weight", site, (), 0)
         self.tensor = ref(tensor)
-        self.shape = tuple(tensor.shape)
+        self.shape = () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
         self.is_parameter = isinstance(tensor, nn.Parameter)
         self.tracked = self.live = self.derived = tensor.requires_grad
         self.name = f"a parameter of shape {list(self.shape)}"
@@ -68,13 +68,16 @@ class Weight(Node):
         self.managed = False  # the script itself copies values into it or updates it
         self.backwards = 0  # passes that reached it
         self.backward_site: Site | None = None
+        self.first_backward = -1
         self.fresh = False  # a pass has reached it since its last step
         self.cleared: Site | None = None  # where that gradient was then thrown away
         self.spent = False  # `.grad` still holds what a step has already applied
         self.steps = self.stale_steps = self.idle_steps = 0
         self.stepped_at = -1
 
-    def receive_gradient(self, site: Site) -> None:
+    def receive_gradient(self, site: Site, time: int) -> None:
+        if not self.backwards:
+            self.first_backward = time
         self.backwards += 1
         self.backward_site, self.fresh, self.cleared = site, True, None
 

@@ -12,21 +12,26 @@ from upswing.doctor.operations import (
     RISING,
     SUMS,
 )
-from upswing.doctor.provenance import MONOTONE, Node, Role, lineage
+from upswing.doctor.provenance import MONOTONE, Node, Role, ancestors, lineage
 
 MAKERS = {"softmax": Role.PROBABILITIES, "log_softmax": Role.LOG_PROBABILITIES}
 LOGS = {Role.PROBABILITIES: Role.LOG_PROBABILITIES, Role.CHOSEN: Role.SCORE}
 PICKED = {Role.PROBABILITIES: Role.CHOSEN, Role.LOG_PROBABILITIES: Role.SCORE}
 KEEPERS = COPIES | JOINS | PICKS | (RISING - {"exp", "max", "min"}) | {"add", "div"}
 CARRIERS = MONOTONE | PICKS
-OPERATIONS = CARRIERS | CROSS_ENTROPIES | MAKERS.keys() | {"log", "log_prob"}
+SQUARES = frozenset({"pow", "square"})
+OPERATIONS = CARRIERS | CROSS_ENTROPIES | MAKERS.keys() | SQUARES | {"log", "log_prob", "log_sigmoid"}
+# The scores that are minus a log-probability, up to a constant.
+SURPRISES = CROSS_ENTROPIES | SQUARES
 
 
 def assign(node: Node, args: tuple[Any, ...]) -> None:
     op = node.op
+    if (op == "div" or op in SQUARES) and _mark_gaussian(node):
+        return
     if op in MAKERS:
         node.role = MAKERS[op]
-    elif op == "log_prob" or op in CROSS_ENTROPIES:
+    elif op in ("log_prob", "log_sigmoid") or op in CROSS_ENTROPIES or (op == "log" and _is_logistic(node)):
         node.role, node.is_source = Role.SCORE, True
     elif (parent := _leading_parent(node)) is not None:
         node.role = _inherit(node, parent, args)
@@ -43,6 +48,31 @@ def factors(node: Node) -> tuple[Node, Node | None] | None:
     if not scores:
         return None
     return scores[0], next((parent for parent in node.parents if parent is not scores[0]), None)
+
+
+def residual(source: Node) -> Node | None:
+    """The `action - mean` that a Gaussian log-density written out by hand is the square of."""
+    return lineage(source.parents[0], frozenset({"div"}))[-1] if source.op in SQUARES and source.parents else None
+
+
+def _mark_gaussian(node: Node) -> bool:
+    """Recognise `((a - m) / s) ** 2` and `-(a - m) ** 2 / v`, where the spread is learnt."""
+    line = lineage(node, SQUARES | {"div", "neg", "mul"})
+    squares = [place for place, step in enumerate(line) if step.op in SQUARES]
+    divisors = [step.parents[1] for step in line if step.op == "div" and len(step.parents) == 2]
+    if line[-1].op != "sub" or len(squares) != 1 or len(divisors) != 1 or line[squares[0]].is_source:
+        return False
+    spread = ancestors(divisors, lambda step: step.op in COPIES | SQUARES | {"add", "mul", "clamp"})
+    if not any(step.derived and step.op in ("exp", "softplus") for step in spread):
+        return False
+    for step in line[: squares[0] + 1]:
+        step.role = Role.SCORE
+    line[squares[0]].is_source = True
+    return True
+
+
+def _is_logistic(log: Node) -> bool:
+    return lineage(log, COPIES | {"log", "rsub", "add", "clamp"})[-1].op == "sigmoid"
 
 
 def _leading_parent(node: Node) -> Node | None:
@@ -81,5 +111,5 @@ def _picks(node: Node, parent: Node, args: tuple[Any, ...]) -> bool:
         reaches_last = len(index) == len(parent.shape) or any(part is Ellipsis for part in index)
         return reaches_last and not (last is None or last is Ellipsis or isinstance(last, slice))
     if node.op == "mul":
-        return any(lineage(other)[-1].op in ("one_hot", "scatter") for other in node.parents)
+        return any(lineage(other)[-1].op in ("one_hot", "scatter", "eye") for other in node.parents)
     return node.op in PICKS

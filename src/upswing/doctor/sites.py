@@ -44,9 +44,15 @@ def current_site(depth: int = 1) -> Site:
     return tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno or 0))
 
 
-def frames() -> Iterator[FrameType]:
+def frames(start: FrameType | None = None) -> Iterator[FrameType]:
     """The frames on the stack, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def definition_of(function: object) -> tuple[str, int] | tuple[None, None]:
+    """The file and line that define a function, as a finding takes them."""
+    code = getattr(function, "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code is not None else (None, None)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributions import Distribution
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
 
 from upswing.doctor import operations as ops
 from upswing.doctor.ledger import Ledger
@@ -53,6 +53,7 @@ class Tracer(TorchFunctionMode):
         self._on_update = on_update
         self._plans: dict[Any, Plan] = {}
         self._stepping: Optimizer | None = None
+        self._stood_aside = False
         self._thread = threading.get_ident()
 
     def __torch_function__(
@@ -217,9 +218,7 @@ class Tracer(TorchFunctionMode):
         node = self._record_one(plan, call, target)
         node.weight, base = before.weight, target._base
         if base is not None and node.weight is None and (whole := self.ledger.find(base)):
-            self.ledger.record("copy", call.site, (whole, node), base, ()).poison = (
-                node.poison or whole.poison
-            )
+            self.ledger.record("copy", call.site, (whole, node), base, ()).poison = node.poison or whole.poison
 
     def _switch_grad(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if args[0]:
@@ -273,7 +272,7 @@ class Tracer(TorchFunctionMode):
         self.ledger.time += 1
         for weight, tensor, stamp in gradients:
             if _stamp(tensor.grad) != stamp:
-                weight.receive_gradient(backward.site)
+                weight.receive_gradient(backward.site, backward.time)
 
     # Optimizers
 
@@ -289,34 +288,42 @@ class Tracer(TorchFunctionMode):
         site, closure = current_site(), args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._guarded(self._step, optimizer, site)
-            self._stepping = optimizer
+            self._pause(optimizer)
             return None
-        self._stepping, unjudged = optimizer, [optimizer]
+        unjudged = [optimizer]
 
         def watched_closure() -> Any:
             """The gradient is made inside the step, so the step is judged once the closure has run."""
-            self._stepping = None
+            self.resume()
             loss = closure()
             if unjudged:
                 self._guarded(self._step, unjudged.pop(), site)
-            self._stepping = optimizer
+            self._pause(optimizer)
             return loss
 
+        self._pause(optimizer)
         if len(args) > 1:
             return (args[0], watched_closure, *args[2:]), kwargs
         return args, {**kwargs, "closure": watched_closure}
 
     def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if threading.get_ident() == self._thread and self._stepping in (optimizer, None):
-            self._stepping = None
+            self.resume()
             self._on_update(self)
 
-    def _weights_of(
-        self, optimizer: Optimizer, site: Site, *, built: bool = False
-    ) -> list[tuple[Weight, Tensor]]:
-        owner = self.ledger.owners.setdefault(
-            optimizer, Owner(type(optimizer).__name__, site if built else None)
-        )
+    def _pause(self, optimizer: Optimizer) -> None:
+        """An optimizer's own arithmetic is of no interest, and runs fastest with no mode at all."""
+        self._stepping, self._stood_aside = optimizer, _get_current_function_mode() is self
+        if self._stood_aside:
+            _pop_mode()
+
+    def resume(self) -> None:
+        if self._stood_aside:
+            _push_mode(self)
+        self._stepping, self._stood_aside = None, False
+
+    def _weights_of(self, optimizer: Optimizer, site: Site, *, built: bool = False) -> list[tuple[Weight, Tensor]]:
+        owner = self.ledger.owners.setdefault(optimizer, Owner(type(optimizer).__name__, site if built else None))
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         pairs = [(self.ledger.weight(t, site), t) for t in tensors if not torch.nn.parameter.is_lazy(t)]
         for weight, _ in pairs:

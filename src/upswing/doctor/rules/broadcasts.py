@@ -1,101 +1,94 @@
 """`broadcast`: a vector meets a column, and the loss averages over every pair."""
 
-from collections.abc import Iterator
+import math
 from typing import Any
 
-from upswing.doctor.operations import COPIES, DIFFERENCES, DISTANCES, RISING, SUMS, names
-from upswing.doctor.provenance import Node, Role, ancestors, lineage
+import numpy as np
+
+from upswing.doctor.operations import COPIES, DIFFERENCES, DISTANCES, SUMS, names
+from upswing.doctor.provenance import Node, Role, Weight, ancestors, lineage
 from upswing.doctor.rules.rule import Backward, Call, Rule
 
-BINARY = DIFFERENCES | DISTANCES | names("add mul div min max minimum maximum log_prob")
-# Scores built in pairs on purpose go through something else: a sum along one axis, a softmax, a hinge, a mask.
-PASSES = BINARY | SUMS | RISING | COPIES | names("neg pow square abs stack")
+BINARY = DIFFERENCES | DISTANCES | names("add mul div log_prob")
+# Pairs built on purpose go through something else: a softmax, a kernel, a hinge, a mask or a choice among them.
+AVERAGING = BINARY | SUMS | (COPIES - {"diagonal"}) | names("neg pow square abs stack")
+CLIPPING = names("exp clamp clip")  # of a probability ratio
+EXTREMES = names("min max minimum maximum")  # of two tensors
 
 
 class Broadcasts(Rule):
     after_ops = DISTANCES
 
     def after(self, call: Call, node: Node, result: Any) -> None:
-        if node.live:
-            self._examine(node)
+        if node.live and (pair := _pair(node)):
+            self._blame(node, *pair)
 
     def backward(self, backward: Backward) -> None:
-        if backward.examined:
-            found = [node for node in ancestors([backward.loss], _keeps_pairs) if _keeps_pairs(node)]
-            # A square that has been made meets more vectors and columns, so the deepest is the cause.
-            for node in reversed(found):
-                if node.op in BINARY and self._examine(node):
+        if not backward.examined:
+            return
+        reached = list(ancestors([backward.loss], _averages))
+        # Once made, the pairs meet more vectors and columns, so the deepest meeting is the cause.
+        for node in reversed(reached):
+            if (pair := _pair(node)) and not _is_deliberate(node, *pair):
+                wide = _joint_shape(*pair)
+                if not any(_joins_natural_pairs(other, wide) for other in reached):
+                    self._blame(node, *pair)
                     return
 
-    def _examine(self, node: Node) -> bool:
-        for vector, column in _pairs(node):
-            if not _is_deliberate(node, vector, column):
-                self._blame(node, vector, column)
-                return True
-        return False
-
     def _blame(self, node: Node, vector: Node, column: Node) -> None:
-        size = vector.shape[-1]
         if node.role is Role.SCORE:
-            effect = "each log-probability meets every sample's weight, so no action gets credit for its own result"
+            effect = "each action is paired with every sample's result, so none gets credit for its own"
         else:
-            effect = (
-                "each prediction is compared with every target, so the model learns only the batch's mean"
-            )
+            effect = "each prediction is compared with every target, so the model learns only the batch's mean"
         self.report(
             "broadcast",
             node.site,
-            f"Shapes {list(vector.shape)} and {list(column.shape)} broadcast to {[*vector.shape, size]} here, and "
-            f"the loss takes in all of it: {effect}. Give both one shape, for example with `.squeeze(-1)` on the "
-            f"column, which comes from {column.site.seen_from(node.site)}.",
+            f"Shapes {list(vector.shape)} and {list(column.shape)} broadcast to "
+            f"{list(_joint_shape(vector, column))} here, and the loss takes in all of it: {effect}. Give "
+            f"both one shape, as with `.squeeze(-1)` on the column from {column.site.seen_from(node.site)}.",
         )
 
 
-def _keeps_pairs(node: Node) -> bool:
-    if node.op not in PASSES or node.op in ("diagonal", "masked_select", "masked_fill", "where"):
-        return False
-    if node.op in DISTANCES or not node.parents:
-        return True
-    if node.op in ("clamp", "clip", "clamp_min") and node.parents[0].op != "exp" and node.role is None:
-        return False
-    if node.op == "mul" and any(
-        len(p.shape) > 1 and p.shape == node.shape and _is_mask(p) for p in node.parents
-    ):
-        return False
-    given = node.parents[0].shape
-    along_one_axis = len(given) > len(node.shape) > 0 and len(given) > 1 and given[-1] == given[-2] > 1
-    return not along_one_axis
+def _averages(node: Node) -> bool:
+    if node.op in EXTREMES:
+        return len(node.parents) == 2
+    return node.op in AVERAGING or (node.op in CLIPPING and node.role is Role.SCORE)
 
 
-def _is_mask(node: Node) -> bool:
-    return not node.derived and not any(
-        _pairs(made) for made in ancestors([node], _keeps_pairs) if made.op in BINARY
-    )
+def _pair(node: Node) -> tuple[Node, Node] | None:
+    """The operands, if one has the other's shape and a last axis of 1, and they make more values than either."""
+    if node.op not in BINARY or len(node.parents) != 2:
+        return None
+    first, second = node.parents
+    if node.op == "log_prob":
+        if first.op != "Normal" or not first.parents:
+            return None
+        first = first.parents[0]
+    for vector, column in ((first, second), (second, first)):
+        if column.shape == (*vector.shape, 1) and math.prod(_joint_shape(vector, column)) > math.prod(vector.shape):
+            return vector, column
+    return None
 
 
-def _pairs(node: Node) -> list[tuple[Node, Node]]:
-    return [
-        (v, c)
-        for v, c in _operands(node)
-        if len(v.shape) == 1 and v.shape[0] > 1 and c.shape == (*v.shape, 1)
-    ]
+def _joint_shape(vector: Node, column: Node) -> tuple[int, ...]:
+    return np.broadcast_shapes(vector.shape, column.shape)
 
 
-def _operands(node: Node) -> Iterator[tuple[Node, Node]]:
-    if len(node.parents) == 2:
-        first, second = node.parents
-        if node.op == "log_prob":
-            if first.op != "Normal" or not first.parents:
-                return
-            first = first.parents[0]
-        yield first, second
-        yield second, first
+def _joins_natural_pairs(node: Node, wide: tuple[int, ...]) -> bool:
+    """Whether the pairs here meet a tensor that has their shape by nature, which shows that it was meant."""
+    operands = [parent for parent in node.parents if parent.shape == wide]
+    return _averages(node) and len(operands) > 1 and not all(map(_comes_from_pairs, operands))
+
+
+def _comes_from_pairs(node: Node) -> bool:
+    return any(map(_pair, ancestors([node], lambda other: other.shape == node.shape and _averages(other))))
 
 
 def _is_deliberate(node: Node, vector: Node, column: Node) -> bool:
-    if lineage(vector)[-1] is lineage(column)[-1] and lineage(vector)[-1].op not in ("adopted", "tensor"):
+    source = lineage(vector)[-1]
+    if isinstance(source, Weight) or source is lineage(column)[-1]:
         return True
     if node.op in DISTANCES or node.role is Role.SCORE:
         return False
-    stood_up = column.op in COPIES and column.parents and column.parents[0].shape == vector.shape
-    return bool(stood_up) and (column.site == node.site or (column.live and vector.live))
+    stood_up = column.op in COPIES and any(parent.shape == vector.shape for parent in column.parents)
+    return stood_up and (column.site == node.site or (column.live and vector.live))

@@ -29,24 +29,29 @@ ADVICE = {
 class Suspect:
     cut: Node
     weights: list[Weight]
-    needs_starving: bool
 
 
 class Cuts(Rule):
     def start(self) -> None:
         self._unstepped: list[Backward] = []
-        self._suspects: dict[tuple[Site | None, bool], Suspect] = {}
+        self._starvers: dict[Site | None, Suspect] = {}
+        self._constant_term: Suspect | None = None
         self._seen_live_score = False
 
     def backward(self, backward: Backward) -> None:
-        if backward.examined:
-            self._unstepped = [*self._unstepped[-3:], backward]
-            self._seen_live_score |= any(node.is_source for node in backward.graph)
+        if not backward.examined:
+            return
+        self._unstepped = [*self._unstepped[-3:], backward]
+        self._seen_live_score |= any(node.is_source for node in backward.graph)
+        if not self._seen_live_score and self._constant_term is None:
+            cut = next(self._cuts(*(term for term in _constants(backward) if term.role is Role.SCORE)), None)
+            if cut is not None and cut.op not in CHOICES:
+                self._constant_term = Suspect(cut, weights_behind(cut))
 
     def backward_failed(self, backward: Backward, error: Exception) -> None:
         if backward.loss.tracked or "does not require grad" not in str(error):
             return
-        effect = f"The loss has no graph, so backward() on {{}} fails and nothing can learn."
+        effect = "The loss has no graph, so backward() on {} fails and nothing can learn."
         cut = next(self._cuts(backward.loss), None) or next(self._exports(), None)
         if cut is not None and cut.cut is not None:
             self._blame(cut, effect.format(backward.site.seen_from(cut.cut)))
@@ -54,50 +59,38 @@ class Cuts(Rule):
             self.report(
                 "detached-graph",
                 backward.site,
-                "The loss depends on no parameter that requires grad, so backward() fails and nothing can learn. "
-                "Compute it from the model's output, and check that the model is not wholly frozen.",
+                "The loss depends on no parameter that requires grad, so backward() fails and nothing can "
+                "learn. Compute it from the model's output, and check that the model is not wholly frozen.",
             )
         self.casebook.explain(error)
 
     def step(self, step: Step) -> None:
         passes, starved = self._unstepped, {weight for weight, _ in step.weights if weight.starved}
-        for backward in passes:
-            constants = [node for node, _ in terms(backward.loss) if not node.live]
-            if not self._seen_live_score:
-                for cut in self._cuts(*(node for node in constants if node.role is Role.SCORE)):
-                    if cut.op not in CHOICES:
-                        self._suspect(cut, weights_behind(cut), needs_starving=False)
-                        break
-            if starved:
-                wholly = len(starved) == len(step.weights) and not orphans(self.ledger)
-                self._explain_starving(starved, backward, constants, wholly=wholly)
+        wholly = bool(starved) and len(starved) == len(step.weights) and not orphans(self.ledger)
+        for backward in reversed(passes) if starved else ():
+            if suspect := self._explain_starving(starved, backward, wholly=wholly):
+                self._starvers.setdefault(suspect.cut.cut, suspect)
+                break
         # Several optimizers may step on one pass, so it is kept until a later pass has come.
         self._unstepped = [b for b in passes if b.time >= self.ledger.time - len(self.ledger.owners) - 1]
 
     def finish(self, *, complete: bool) -> None:
-        for suspect in sorted(self._suspects.values(), key=lambda suspect: not suspect.needs_starving):
-            starved = [weight for weight in suspect.weights if weight.starved]
-            if self.casebook.has("detached-graph"):
+        if self.casebook.has("detached-graph"):
+            return
+        for suspect in self._starvers.values():
+            if starved := [weight for weight in suspect.weights if weight.starved]:
+                self._blame(suspect.cut, f"No gradient reaches {describe(starved)}, so they never learn.")
                 return
-            if suspect.needs_starving and starved:
-                self._blame(
-                    suspect.cut, f"No gradient ever reaches {describe(starved)}, so they never learn."
-                )
-            elif (
-                not suspect.needs_starving
-                and not self._seen_live_score
-                and any(w.owners for w in suspect.weights)
-            ):
-                effect = (
-                    "The policy's term of the loss is a constant: backward() runs, but reward has no effect."
-                )
-                self._blame(suspect.cut, effect)
+        term = self._constant_term
+        if term is None or self._seen_live_score:
+            return
+        # A model that is in no optimizer, while others are, is a fixed one.
+        if any(w.owners for w in term.weights) or not any(w.owners for w in self.ledger.weights()):
+            self._blame(term.cut, "The policy's term is a constant: backward() runs, but reward has no effect.")
 
-    def _explain_starving(
-        self, starved: set[Weight], backward: Backward, constants: list[Node], *, wholly: bool
-    ) -> None:
+    def _explain_starving(self, starved: set[Weight], backward: Backward, *, wholly: bool) -> Suspect | None:
         """Look where a cut has no healthy reading. A target network is cut off too, but behind a squared error."""
-        roots = [*constants]
+        roots = _constants(backward)
         for node in backward.graph:
             if node.op in LAYERS or node.op == "cat":
                 roots += (parent for parent in node.parents if _is_cut_feature(parent))
@@ -111,11 +104,8 @@ class Cuts(Rule):
         for cut in cuts:
             acts = cut.op in DRAWS and (self._seen_live_score or not wholly)
             if not acts and (weights := [weight for weight in weights_behind(cut) if weight in starved]):
-                self._suspect(cut, weights, needs_starving=True)
-                return
-
-    def _suspect(self, cut: Node, weights: list[Weight], *, needs_starving: bool) -> None:
-        self._suspects.setdefault((cut.cut, needs_starving), Suspect(cut, weights, needs_starving))
+                return Suspect(cut, weights)
+        return None
 
     def _cuts(self, *roots: Node, past_live: bool = False) -> Iterator[Node]:
         """One cut for each line that feeds the roots, the likeliest cause first."""
@@ -138,9 +128,7 @@ class Cuts(Rule):
 
     def _blame(self, cut: Node, effect: str) -> None:
         assert cut.cut is not None
-        what, remedy = ADVICE.get(
-            cut.op, (f"`{cut.op}`", "Keep to differentiable operations on tensors here.")
-        )
+        what, remedy = ADVICE.get(cut.op, (f"`{cut.op}`", "Keep to differentiable operations on tensors here."))
         if cut.cut != cut.site:
             what = f"Running {cut.site.seen_from(cut.cut)} with gradients switched off"
             remedy = "Act without gradients if you like, but compute what goes into the loss with them on."
@@ -156,6 +144,11 @@ class Cuts(Rule):
             cut.cut,
             f"{what} cuts the graph between the model and the loss. {effect} {remedy}",
         )
+
+
+def _constants(backward: Backward) -> list[Node]:
+    """The terms of the loss that have no gradient."""
+    return [term for term, _ in terms(backward.loss) if not term.live]
 
 
 def _follow_score(node: Node) -> Node:

@@ -23,6 +23,7 @@ class Distributions(Rule):
         | PICKS
         | names("Categorical Bernoulli binary_cross_entropy_with_logits sum")
     )
+    after_ops = SOFTMAXES
 
     def before(self, call: Call) -> None:
         if not call.inputs or not call.inputs[0].derived:
@@ -32,9 +33,13 @@ class Distributions(Rule):
             if _origin(given)[-1].op == "sigmoid" and _takes(call) != "probabilities":
                 self._blame_scale(call, _origin(given)[-1], "probabilities")
         elif call.op == "sum":
-            for factor in given.parents if given.op == "mul" and call.argument(1, "dim") in (1, -1) else ():
+            for factor in given.parents if given.op == "mul" and call.argument(1, "dim") in (1, -1, None) else ():
                 if factor.role is not None and len(factor.shape) == 2:
                     self._check_axis(call, _origin(factor))
+        elif call.op == "log" and given.role is Role.SCORE:
+            made = _origin(given)[-1]
+            if made.is_source and made.op in ("gather", "getitem", "log_prob") and (call.args[0] < 0).any():
+                self._blame_scale(call, made, "log-probabilities")
         elif given.role in (Role.PROBABILITIES, Role.LOG_PROBABILITIES):
             line = _origin(given)
             self._check_scale(call, line)
@@ -47,14 +52,8 @@ class Distributions(Rule):
         if axis < rank - 1 and result.shape[-1] > 1:
             node.number = float(axis)
 
-    after_ops = SOFTMAXES
-
     def failed(self, call: Call, error: Exception) -> None:
-        if (
-            call.op not in ("Categorical", "multinomial")
-            or _takes(call) != "probabilities"
-            or not call.inputs
-        ):
+        if call.op not in ("Categorical", "multinomial") or _takes(call) != "probabilities" or not call.inputs:
             return
         given, values = (
             call.inputs[0],
@@ -75,18 +74,21 @@ class Distributions(Rule):
     def _blame_scale(self, call: Call, made: Node, given: str) -> None:
         if given == "probabilities":
             effect = (
-                "Values between 0 and 1 make a nearly flat distribution, so the model can never become sure of "
-                "anything. Pass what they were made from, or their log; a distribution also takes `probs=`."
+                "Values between 0 and 1 make a nearly flat distribution, so the model can never become "
+                "sure of anything. Pass what they were made from, or their log; a distribution also takes "
+                "`probs=`."
             )
         else:
             effect = (
-                "Negative numbers are refused, turn to NaN, or are rescaled so that the least likely choice gets "
-                "the most weight. Pass them as `logits=`, or turn them into probabilities with softmax."
+                "Negative numbers are refused, turn to NaN, or are rescaled so that the least likely "
+                "choice gets the most weight. Pass them as `logits=`, or turn them into probabilities with "
+                "softmax."
             )
         self.report(
             "wrong-scale",
             call.site,
-            f"`{call.op}` takes {_takes(call)}, but is given the {given} from {made.site.seen_from(call.site)}. {effect}",
+            f"`{call.op}` takes {_takes(call)}, but is given the {given} from "
+            f"{made.site.seen_from(call.site)}. {effect}",
         )
 
     def _check_axis(self, call: Call, line: list[Node]) -> None:
@@ -99,16 +101,14 @@ class Distributions(Rule):
             return
         if any(node.shape[-1:] != made.shape[-1:] or node.op in TURNS for node in line):
             return
-        if call.op in ("Categorical", "multinomial") or (
-            _is_head(made.parents[0]) and _picks_last(call, line[0])
-        ):
+        if call.op in ("Categorical", "multinomial") or (_is_head(made.parents[0]) and _picks_last(call, line[0])):
             self.report(
                 "softmax-axis",
                 made.site,
-                f"`{made.op}` normalises axis {made.number:.0f} of a tensor of shape {list(made.shape)}, but "
-                f"{call.site.seen_from(made.site)} takes the last axis for the choices. The samples compete with "
-                "each other and the choices do not, so rows do not sum to 1 and each depends on the rest of the "
-                "batch. Use dim=-1.",
+                f"`{made.op}` normalises axis {made.number:.0f} of a tensor of shape {list(made.shape)}, "
+                f"but {call.site.seen_from(made.site)} takes the last axis for the choices. The samples "
+                "compete with each other and the choices do not, so rows do not sum to 1 and each depends "
+                "on the rest of the batch. Use dim=-1.",
             )
 
 

@@ -63,6 +63,7 @@ class NonFinite(Rule):
     def start(self) -> None:
         self._growth: dict[tuple[Site, str], deque[float]] = {}
         self._steep: dict[Site, Poison] = {}
+        self._shown: tuple[Poison, Site] | None = None
         self._runaway: Poison | None = None
         self._last_loss: Node | None = None
 
@@ -73,9 +74,11 @@ class NonFinite(Rule):
                 poison = parent.poison
         if call.op in ops.EXPORTS or not isinstance(result, Tensor):
             node.poison = poison
-            if poison and not poison.is_mask and (node.live or poison.is_overflow) and call.op in ops.EXPORTS:
-                if node.role is not None or poison.is_overflow:
+            if poison and not poison.is_mask and call.op in ops.EXPORTS:
+                if poison.is_overflow or (node.live and node.role is not None):
                     self._blame(poison, call.site, "a result")
+                elif node.live:
+                    self._shown = self._shown or (poison, call.site)
             return
         if (poison is None and call.op in SAFE) or not result.is_floating_point():
             return
@@ -129,29 +132,26 @@ class NonFinite(Rule):
         )
         self._blame(poisons[0] if poisons else unknown, step.site, "the gradient, though the loss is finite,")
 
+    def finish(self, *, complete: bool) -> None:
+        """Beside a healthy loss, a NaN that is printed is only a statistic. Without a loss it is the result."""
+        if self._shown is not None and self._last_loss is None:
+            self._blame(*self._shown, "a result")
+
     def _note_steepness(self, call: Call, result: Tensor) -> None:
         given, power = call.args[0], call.argument(1, "exponent", 0.5)
         if isinstance(given, Tensor) and isinstance(power, float) and 0 < power < 1:
             edge = 0 if call.op in ("sqrt", "pow") else 1
             if (given.detach().abs() == edge).any():
                 why = f"`{call.op}` is taken at {edge}, where its slope is infinite."
-                self._steep[call.site] = Poison(
-                    call.site, why, f"Keep its input 1e-8 or more away from {edge}."
-                )
+                self._steep[call.site] = Poison(call.site, why, f"Keep its input 1e-8 or more away from {edge}.")
 
     def _origin(self, call: Call, result: Tensor) -> Poison:
         op, site = call.op, call.site
-        values = [
-            value.detach() for value in (*call.args, *call.kwargs.values()) if isinstance(value, Tensor)
-        ]
+        values = [value.detach() for value in (*call.args, *call.kwargs.values()) if isinstance(value, Tensor)]
         first = values[0] if values else result
-        if op in MASKS or (
-            op == "log" and not call.inputs[0].derived and ((first == 0) | (first == 1)).all()
-        ):
+        if op in MASKS or (op == "log" and not call.inputs[0].derived and ((first == 0) | (first == 1)).all()):
             if not result.isnan().any():
-                return Poison(
-                    site, "An infinite mask is made here.", "Mask with a large finite number.", True
-                )
+                return Poison(site, "An infinite mask is made here.", "Mask with a large finite number.", True)
         numbers = [value for value in call.args if isinstance(value, float) and not math.isfinite(value)]
         if op in ops.CONVERSIONS | MASKS or numbers:
             return _arrival(site, result)
@@ -183,14 +183,14 @@ class NonFinite(Rule):
         weight, peak = max(((w, _peak(t)) for w, t in tensors), key=lambda pair: pair[1], default=(None, 0.0))
         if weight is not None and peak > 1e3:
             return (
-                f"Training has diverged: {weight.name} has reached {peak:.2g}. Lower the learning rate, clip the "
-                "gradient, or scale the inputs and rewards down."
+                f"Training has diverged: {weight.name} has reached {peak:.2g}. Lower the learning rate, "
+                "clip the gradient, or scale the inputs and rewards down."
             )
         if call.op == "exp":
             return "Clamp the exponent, subtract its maximum first, or use softmax or logsumexp."
         return (
-            "The weights are finite. If a state is fed back into itself, bound it with tanh or layer norm, and "
-            "average what is summed; otherwise scale the inputs down."
+            "The weights are finite. If a state is fed back into itself, bound it with tanh or layer norm, "
+            "and average what is summed; otherwise scale the inputs down."
         )
 
     def _blame(self, poison: Poison, site: Site, victim: str) -> None:
@@ -215,10 +215,8 @@ def _domain_error(op: str, values: list[Tensor], call: Call) -> tuple[str, str] 
         )
     if op == "mean" and not first.numel():
         return "The mean of an empty tensor is NaN.", "Check that the mask or the batch selects something."
-    if (
-        op in ("div", "reciprocal", "rsqrt")
-        and not (values[-1] != 0).all()
-        or (op == "div" and call.args[1:] == (0,))
+    if (op in ("div", "reciprocal", "rsqrt") and not (values[-1] != 0).all()) or (
+        op == "div" and call.args[1:] == (0,)
     ):
         return "This divides by zero.", "Add a small number, such as 1e-8, to the divisor."
     if op in ("sqrt", "rsqrt", "pow") and (first < 0).any() and _peak(first) < 1e9:
@@ -239,13 +237,9 @@ def _domain_error(op: str, values: list[Tensor], call: Call) -> tuple[str, str] 
 def _from_mask(call: Call, mask: Poison) -> Poison:
     where = mask.site.seen_from(call.site)
     if call.op in ops.SOFTMAXES | {"Categorical"}:
-        return Poison(
-            call.site, f"The mask from {where} leaves a row with no choice.", "Keep one choice legal."
-        )
+        return Poison(call.site, f"The mask from {where} leaves a row with no choice.", "Keep one choice legal.")
     why = f"`{call.op}` turns the -inf of the mask from {where} into NaN, as in 0 * inf."
-    return Poison(
-        call.site, why, "Mask with a large finite number, such as -1e9, or leave those entries out."
-    )
+    return Poison(call.site, why, "Mask with a large finite number, such as -1e9, or leave those entries out.")
 
 
 def _arrival(site: Site, tensor: Tensor) -> Poison:

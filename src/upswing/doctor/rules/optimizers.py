@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from upswing.doctor.ledger import Ledger
-from upswing.doctor.provenance import Owner, Weight, describe, lineage
+from upswing.doctor.provenance import Node, Owner, Weight, describe, lineage
 from upswing.doctor.rules.rule import Call, Rule, Step
 from upswing.doctor.sites import Site
 
@@ -13,9 +13,7 @@ PASSES_WITHOUT_STEP = 64
 
 def orphans(ledger: Ledger) -> list[Weight]:
     """The weights that get gradient and belong to no optimizer."""
-    return [
-        w for w in ledger.weights() if w.backwards and not (w.owners or w.managed) and _is_meant_to_learn(w)
-    ]
+    return [w for w in ledger.weights() if w.backwards and not (w.owners or w.managed) and _is_meant_to_learn(w)]
 
 
 def _is_meant_to_learn(weight: Weight) -> bool:
@@ -24,7 +22,7 @@ def _is_meant_to_learn(weight: Weight) -> bool:
 
 
 class Optimizers(Rule):
-    before_ops = frozenset({"set_grad", "zero", "fill"})
+    before_ops = frozenset({"zero_grad", "set_grad", "zero", "fill"})
 
     def start(self) -> None:
         self._gradients_set_by_hand = False
@@ -32,18 +30,20 @@ class Optimizers(Rule):
         self._steps: dict[Owner, Site] = {}
 
     def before(self, call: Call) -> None:
-        weight = call.inputs[0]
-        if call.op != "set_grad":
-            gradient = lineage(weight)[-1]
-            if gradient.op != "grad" or not gradient.parents or call.argument(1, "value"):
-                return
-            weight = gradient.parents[0]
-        if isinstance(weight, Weight):
-            if call.op == "set_grad" and call.args[1] is not None:
-                self._gradients_set_by_hand, weight.cleared = True, None
-            elif weight.fresh:
-                weight.cleared = weight.cleared or call.site
-            weight.spent = False
+        targets: list[Node | None] = []
+        if call.op == "zero_grad":
+            targets = [self.ledger.find(p) for group in call.args[0].param_groups for p in group["params"]]
+        elif call.op == "set_grad":
+            targets = [call.inputs[0]]
+        elif (made := lineage(call.inputs[0])[-1]).op == "grad" and not call.argument(1, "value"):
+            targets = [*made.parents]
+        for weight in targets:
+            if isinstance(weight, Weight):
+                weight.spent = False
+                if call.op == "set_grad" and call.args[1] is not None:
+                    self._gradients_set_by_hand, weight.cleared = True, None
+                elif weight.fresh:
+                    weight.cleared = weight.cleared or call.site
 
     def step(self, step: Step) -> None:
         self._steps[self.ledger.owners[step.optimizer]] = step.site
@@ -69,9 +69,9 @@ class Optimizers(Rule):
             self.report(
                 "no-gradient",
                 cleared,
-                f"The gradients of {describe(weights)} are cleared here, after backward() and before the step on "
-                f"{stepped.seen_from(cleared)}, so they are never applied and these weights never learn. Use the "
-                "order zero_grad(), backward(), step().",
+                f"The gradients of {describe(weights)} are cleared here, after backward() and before the "
+                f"step on {stepped.seen_from(cleared)}, so they are never applied and these weights never "
+                "learn. Use the order zero_grad(), backward(), step().",
             )
 
     def _report_stale(self) -> None:
@@ -81,20 +81,27 @@ class Optimizers(Rule):
                 "stale-gradient",
                 stale[0].backward_site,
                 f"backward() adds to gradients that an earlier step has already applied ({describe(stale)}; "
-                f"{stale[0].stale_steps} of {stale[0].steps} steps). Each update repeats the old ones, so steps "
-                "grow and lag behind the data. Call zero_grad() once between each step and the next backward().",
+                f"{stale[0].stale_steps} of {stale[0].steps} steps). Each update repeats the old ones, so "
+                "steps grow and lag behind the data. Call zero_grad() once between each step and the next "
+                "backward().",
             )
 
     def _report_orphans(self) -> None:
         weights, everyone = orphans(self.ledger), self.ledger.weights()
+        idle = [owner for owner in self._steps if not any(w.backwards for w in everyone if owner in w.owners)]
+        if idle and not weights and not self.casebook.has("detached-graph"):
+            # Loaded weights are taken for a target network's, unless they are all that gets gradient.
+            learners = [w for w in everyone if w.backwards and w.is_parameter]
+            weights = [] if any(w.owners or w.steps for w in learners) else learners
         if not weights or not self._steps or weights[0].backward_site is None:
             return
-        idle = [owner for owner in self._steps if not any(w.steps for w in everyone if owner in w.owners)]
-        owner = (idle or list(self._steps))[-1]
+        # The optimizer that should hold them is the one that serves the same loss.
+        fellows = [owner for w in everyone if w.first_backward == weights[0].first_backward for owner in w.owners]
+        owner = (idle or [owner for owner in fellows if owner in self._steps] or list(self._steps))[-1]
         site = owner.site or self._steps[owner]
         remedy = (
-            f"This {owner.name} holds other parameters, which get no gradient: the model was replaced or copied "
-            "after it was built. Build the optimizer from the model that you train."
+            f"This {owner.name} holds other parameters, which get no gradient: the model was replaced or "
+            "copied after it was built. Build the optimizer from the model that you train."
             if idle
             else f"Give them to this {owner.name} or another, or freeze them with requires_grad_(False)."
         )
@@ -117,6 +124,7 @@ class Optimizers(Rule):
                 self.report(
                     "not-optimized",
                     site,
-                    f"backward() ran {weights[0].backwards} times, but step() was never called on the {owner.name}"
-                    f"{built}, so {describe(weights)} never learn. Call its step() after backward().",
+                    f"backward() ran {weights[0].backwards} times, but step() was never called on the "
+                    f"{owner.name}{built}, so {describe(weights)} never learn. Call its step() after "
+                    "backward().",
                 )

@@ -1,13 +1,14 @@
 """`wrong-sign`, `leaky-target` and one kind of `no-gradient`: the product of a log-probability and its weight."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from upswing.doctor.operations import CROSS_ENTROPIES, DIFFERENCES, LAYERS, PICKS, PRODUCTS
+from upswing.doctor.operations import DIFFERENCES, DISTRIBUTIONS, LAYERS, PICKS, PRODUCTS
 from upswing.doctor.provenance import Node, Role, Weight, ancestors, graph, lineage, terms
-from upswing.doctor.roles import factors
+from upswing.doctor.roles import SURPRISES, factors, residual
 from upswing.doctor.rules.rule import Backward, Call, Rule, Step
 from upswing.doctor.sites import Site
 
@@ -22,6 +23,7 @@ class Factors:
 
 
 class PolicyLoss(Rule):
+    before_ops = frozenset({"neg", "mul"})
     after_ops = PRODUCTS
 
     def start(self) -> None:
@@ -37,10 +39,8 @@ class PolicyLoss(Rule):
         values = [value for value in call.args if isinstance(value, Tensor)]
         if len(values) == 2 and pair[1] is not None:
             factor = values[node.parents[0] is pair[0]].detach()
-            low, high = (
-                (factor.item(),) * 2 if factor.numel() == 1 else (factor.min().item(), factor.max().item())
-            )
-            seen.varies |= factor.numel() > 1 and high > 0
+            low = factor.min().item() if factor.numel() else 0.0
+            seen.varies |= factor.numel() > 1 and bool(factor.any())
             # `log_prob * -reward` has its minus sign, and `value - target` may be one too.
             seen.negative |= _is_negated(pair[1])
         else:
@@ -50,16 +50,18 @@ class PolicyLoss(Rule):
         seen.varies |= low != seen.first_number
 
     def backward(self, backward: Backward) -> None:
-        self._pending = None
         if not backward.examined:
             return
-        products = [(node, pair) for node in backward.graph if (pair := factors(node))]
-        for product, (score, factor) in {
-            product.site: (product, pair) for product, pair in products
-        }.values():
+        self._pending = None
+        # A loss summed step by step has many products on one line, and one speaks for them all.
+        products = {
+            (node.site, pair[1] is None, pair[1] and pair[1].live): (node, *pair)
+            for node in backward.graph
+            if (pair := factors(node))
+        }
+        for product, score, factor in products.values():
             if self._factors[product.site].varies and self._scores_own_draw(score, backward):
                 return
-        for product, (score, factor) in products:
             if factor is not None and factor.live and (_leaks(score, factor) or _leaks(factor, score)):
                 self._report_leak(product)
                 break
@@ -75,13 +77,26 @@ class PolicyLoss(Rule):
             self._acquitted |= any(group.get("maximize") or group.get("lr", 1) < 0 for group in groups)
             self._descents.setdefault(site, set()).update(sites)
 
+    def write(self, call: Call, weight: Weight, tensor: Tensor) -> Callable[[], None] | None:
+        """Without an optimizer, the way that a weight moves tells descent from ascent."""
+        pending, gradient = self._pending, tensor.grad
+        if pending is None or weight.owners or gradient is None or weight not in pending[2]:
+            return None
+        before = tensor.detach().clone()
+
+        def compare() -> None:
+            slope = ((tensor.detach() - before) * gradient).sum()
+            self._acquitted |= bool(slope > 0)
+            if slope < 0:
+                self._descents.setdefault(pending[0], set()).update(pending[1])
+
+        return compare
+
     def before(self, call: Call) -> None:
         """Turning the gradient round by hand is one more way to ascend."""
         if self._pending is not None and call.inputs and lineage(call.inputs[0])[-1].op == "grad":
             factor = call.argument(1, "other")
             self._acquitted |= call.op == "neg" or (isinstance(factor, int | float) and factor < 0)
-
-    before_ops = frozenset({"neg", "mul"})
 
     def finish(self, *, complete: bool) -> None:
         for site, sites in self._descents.items():
@@ -89,19 +104,16 @@ class PolicyLoss(Rule):
                 self.report(
                     "wrong-sign",
                     site,
-                    "The optimizer minimises log-probability times a reward that was never negative, so the more "
-                    "an action earns, the less likely it becomes: the policy learns to do badly. Put a minus sign "
-                    "before the product. (If the factor is a cost, the sign is right; subtract a baseline.)",
+                    "The optimizer minimises log-probability times a reward that was never negative, so "
+                    "the more an action earns, the less likely it becomes: the policy learns to do badly. "
+                    "Put a minus sign before the product. (If the factor is a cost, the sign is right; "
+                    "subtract a baseline.)",
                 )
                 return
 
     def _weigh_sign(self, backward: Backward) -> None:
         parts = list(terms(backward.loss, monotone=True))
-        signs = [
-            -sign if node.op in CROSS_ENTROPIES else sign
-            for node, sign in parts
-            if node.is_source and node.live
-        ]
+        signs = [-sign if node.op in SURPRISES else sign for node, sign in parts if node.is_source and node.live]
         products = [node for node, _ in parts if factors(node)]
         rewarded = [node for node in products if self._factors[node.site].varies]
         if not (signs and rewarded) or any(node.op == "rsample" for node in backward.graph):
@@ -115,17 +127,18 @@ class PolicyLoss(Rule):
     def _scores_own_draw(self, score: Node, backward: Backward) -> bool:
         """Report a weighted log-probability of a reparameterised draw that reaches the loss in no other way."""
         for source in graph(score, lambda node: not node.is_source):
-            if source.op != "log_prob" or len(source.parents) != 2:
+            if not source.is_source:
                 continue
-            draw = _own_draw(*source.parents)
-            if draw is None or draw in graph(backward.loss, lambda node: not factors(node)):
+            draw = _scored_draw(source)
+            if draw is None or _has_own_path(draw, backward.loss):
                 return False
             self.report(
                 "no-gradient",
                 source.site,
-                f"log_prob is given a draw that is still attached to its own distribution (made on "
-                f"{draw.site.seen_from(source.site)}). The draw moves with the mean, so the two gradients cancel "
-                "and the policy cannot learn where to act. Use sample() in place of rsample(), or detach the action.",
+                "This scores a draw that is still attached to its own distribution (made on "
+                f"{draw.site.seen_from(source.site)}). The draw moves with the mean, so the two gradients "
+                "cancel and the policy cannot learn where to act. Use sample() in place of rsample(), or "
+                "detach the action.",
             )
             return True
         return False
@@ -134,9 +147,9 @@ class PolicyLoss(Rule):
         self.report(
             "leaky-target",
             product.site,
-            "The advantage that multiplies the log-probability here still carries gradient, so the policy loss "
-            "also trains the critic, towards whatever makes that loss small and away from the true returns. "
-            "Multiply by `advantage.detach()`.",
+            "The advantage that multiplies the log-probability here still carries gradient, so the policy "
+            "loss also trains the critic, towards whatever makes that loss small and away from the true "
+            "returns. Multiply by `advantage.detach()`.",
         )
 
 
@@ -146,13 +159,31 @@ def _is_negated(factor: Node) -> bool:
     return made.op == "neg" or subtracts or (made.op == "mul" and (made.number or 0) < 0)
 
 
-def _own_draw(distribution: Node, value: Node) -> Node | None:
-    """The step at which `value` was made, with gradient, out of the distribution or its mean."""
-    own = {distribution, *distribution.parents[:1]}
+def _scored_draw(source: Node) -> Node | None:
+    """The step at which the value being scored was made, with gradient, out of its distribution or mean."""
+    difference = residual(source)
+    operands = source.parents if source.op == "log_prob" else difference.parents[::-1] if difference else ()
+    if len(operands) != 2:
+        return None
+    distribution, value = operands
+    own = {distribution, *distribution.parents[:1]} if distribution.op in DISTRIBUTIONS else {distribution}
     for node in graph(value, lambda node: node not in own and node.op not in LAYERS):
         if node.op in ("rsample", "add") and own.intersection(node.parents):
             return node
     return None
+
+
+def _has_own_path(draw: Node, loss: Node) -> bool:
+    """Whether gradient reaches the draw other than through its score, a change of variables, or the reward."""
+    seen, stack = set(), [loss]
+    while stack and draw not in seen:
+        node = stack.pop()
+        if node in seen or not node.live:
+            continue
+        seen.add(node)
+        if node.op not in ("log", "softplus") and (not node.is_source or _scored_draw(node) is not draw):
+            stack += pair[:1] if (pair := factors(node)) else node.parents
+    return draw in seen
 
 
 def _leaks(score: Node, factor: Node) -> bool:
@@ -172,5 +203,5 @@ def _leaks(score: Node, factor: Node) -> bool:
     sliced = subtracts and any(node.op in PICKS and node not in policy for node in reached)
     critic = [node for node in reached if sliced or node not in policy]
     if any(node.op in LAYERS for node in critic):
-        return subtracts or not any(source.op in CROSS_ENTROPIES for source in sources)
+        return subtracts or not any(source.op in SURPRISES for source in sources)
     return subtracts and any(isinstance(node, Weight) for node in critic)

@@ -8,9 +8,10 @@ from upswing.doctor.provenance import Node, Weight, graph
 from upswing.doctor.rules.rule import Backward, Rule
 
 REMEDY = (
-    "Detach it before it is used again (`state = state.detach()`), or compute it under torch.no_grad() if it is "
-    "an advantage, a target or an old log-probability; if it should learn, compute it anew for each update. "
-    "retain_graph=True is not the remedy: it keeps the old graph, and its gradients are those of old weights."
+    "Detach it before it is used again (`state = state.detach()`), or compute it under torch.no_grad() if "
+    "it is an advantage, a target or an old log-probability; if it should learn, compute it anew for each "
+    "update. retain_graph=True is not the remedy: it keeps the old graph, and its gradients are those of "
+    "old weights."
 )
 
 
@@ -47,9 +48,10 @@ class StaleGraphs(Rule):
             self.report(
                 "stale-graph",
                 shared.site,
-                f"The losses on {other.site.seen_from(shared.site)} and {backward.site.seen_from(shared.site)} "
-                "share this tensor's graph. The first backward() frees it, so the second fails. If only one of "
-                "them should train it, detach it for the other; otherwise add them and call backward() once.",
+                f"The losses on {other.site.seen_from(shared.site)} and "
+                f"{backward.site.seen_from(shared.site)} share this tensor's graph. The first backward() "
+                "frees it, so the second fails. If only one of them should train it, detach it for the "
+                "other; otherwise add them and call backward() once.",
             )
         return True
 
@@ -59,16 +61,9 @@ class StaleGraphs(Rule):
             parent.stepped_at
             for node in backward.graph
             for parent in node.parents
-            if isinstance(parent, Weight)
-            and parent.live
-            and parent.stepped_at > node.time
-            and node.op not in VIEWS
+            if isinstance(parent, Weight) and parent.live and parent.stepped_at > node.time and node.op not in VIEWS
         ]
-        return (
-            _first(backward, lambda node: node.time < max(steps) and not isinstance(node, Weight))
-            if steps
-            else None
-        )
+        return _first(backward, lambda node: node.time < max(steps) and not isinstance(node, Weight)) if steps else None
 
     def _blame(self, carried: Node, backward: Backward, effect: str) -> None:
         where = backward.site.seen_from(carried.site)

@@ -18,9 +18,7 @@ class States(Rule):
         parts = list(state) if isinstance(state, tuple | list) else [state]
         given = [tuple(part.shape) if isinstance(part, Tensor) else () for part in parts]
         paired = isinstance(state, tuple | list)
-        if expected is None or (
-            given == [tuple(axes.values()) for axes in expected] and paired == (len(given) > 1)
-        ):
+        if expected is None or (given == [tuple(axes.values()) for axes in expected] and paired == (len(given) > 1)):
             return
         wanted = " and ".join(str(list(axes.values())) for axes in expected)
         made = self.ledger.find(parts[0]) if parts else None
@@ -28,8 +26,8 @@ class States(Rule):
         self.report(
             "state-shape",
             call.site,
-            f"This {call.op} needs a state of shape {wanted}, that is [{', '.join(expected[0])}], but is given "
-            f"{' and '.join(str(list(shape)) for shape in given)}{source}, so it cannot run. "
+            f"This {call.op} needs a state of shape {wanted}, that is [{', '.join(expected[0])}], but is "
+            f"given {' and '.join(str(list(shape)) for shape in given)}{source}, so it cannot run. "
             f"{_hint(layer, inputs, expected, given)} To start from zeros, pass None.",
             explains=error,
         )
@@ -46,34 +44,21 @@ def _expected(layer: Any, inputs: Any) -> list[dict[str, int]] | None:
     elif inputs.dim() != 2 - is_cell:
         return None
     hidden = {**axes, "width": getattr(layer, "proj_size", 0) or layer.hidden_size}
-    return (
-        [hidden, {**axes, "width": layer.hidden_size}]
-        if isinstance(layer, nn.LSTM | nn.LSTMCell)
-        else [hidden]
-    )
+    return [hidden, {**axes, "width": layer.hidden_size}] if isinstance(layer, nn.LSTM | nn.LSTMCell) else [hidden]
 
 
 def _hint(layer: Any, inputs: Any, expected: list[dict[str, int]], given: list[tuple[int, ...]]) -> str:
     if len(given) != len(expected):
         return "An LSTM's state is the pair (h, c); a GRU's is one tensor."
-    axes, shape = next(
-        ((a, s) for a, s in zip(expected, given, strict=True) if tuple(a.values()) != s), ({}, ())
-    )
+    axes, shape = next(((a, s) for a, s in zip(expected, given, strict=True) if tuple(a.values()) != s), ({}, ()))
     if not axes:
         return "Pass the tensor itself, not a tuple that holds it."
     if len(shape) != len(axes):
-        return (
-            "The state has a batch axis exactly when the input has one, and a cell's has no axis for layers."
-        )
+        return "The state has a batch axis exactly when the input has one, and a cell's has no axis for layers."
     wrong = [name for name, size in zip(axes, shape, strict=True) if axes[name] != size]
     if wrong == ["layers", "batch"] and shape[:2] == (axes["batch"], axes["layers"]):
         return "Its first two axes are swapped: batch_first applies to the input, never to the state."
-    if (
-        wrong == ["batch"]
-        and isinstance(inputs, Tensor)
-        and "layers" in axes
-        and shape[1] in inputs.shape[:2]
-    ):
+    if wrong == ["batch"] and isinstance(inputs, Tensor) and "layers" in axes and shape[1] in inputs.shape[:2]:
         return (
             f"With batch_first={layer.batch_first}, the input of shape {list(inputs.shape)} is a batch of "
             f"{axes['batch']}. If it is a batch of {shape[1]}, set batch_first={not layer.batch_first}."

@@ -1,53 +1,64 @@
 """`weights-overwritten`: a weight is changed in place by something that is not learning."""
 
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import islice
 
+import torch
 from torch import Tensor, nn
 
-from upswing.doctor.operations import CONSTANTS, COPIES, JOINS, LAYERS, RANDOM, names
-from upswing.doctor.provenance import Node, Weight, ancestors, lineage
+from upswing.doctor.operations import CONSTANTS, JOINS, LAYERS, RANDOM, VIEWS, names
+from upswing.doctor.provenance import Node, Owner, Weight, ancestors, lineage
 from upswing.doctor.rules.rule import Call, Rule
 from upswing.doctor.sites import Site, frames
 
 ERASERS = names("zero fill normal uniform random bernoulli")
 ARITHMETIC = names("add sub mul div addcmul addcdiv lerp neg relu masked_fill")
 LOADERS = names("copy setitem")
-# Weight decay, averaging and the like move a weight by a few hundredths of its size.
-LARGE_CHANGE = 0.2
+# Weight decay moves a weight by a hundredth of its size or less.
+LARGE_CHANGE = 0.05
+
+
+@dataclass
+class Damage:
+    """The writes to one weight that nothing has excused so far."""
+
+    site: Site
+    owners: list[Owner]
+    before: Tensor
+    count: int = 0
+    is_grave: bool = False  # the whole of a trained weight was hit, so once is enough
 
 
 class Writes(Rule):
-    before_ops = LAYERS
+    before_ops = LAYERS | {"add", "cat"}
 
     def start(self) -> None:
-        self._pending: dict[Weight, tuple[Site, str]] = {}
-        self._resets: Counter[tuple[Weight, Site]] = Counter()
-        self._reset_at: dict[Weight, int] = {}
+        self._damage: dict[Weight, Damage] = {}
+        self._resets: dict[tuple[Weight, Site], set[int]] = {}
 
     def before(self, call: Call) -> None:
         """Setting a weight looks like initialisation, until the tensor that was set is used as an input."""
-        for given in call.inputs:
-            if isinstance(given, Weight):
+        for given in () if call.in_place else call.inputs:
+            written = lineage(given)[-1]
+            weight = written.weight
+            if weight is None or written.op in VIEWS or weight.managed or not weight.is_parameter:
                 continue
-            for node in lineage(given, COPIES | ERASERS):
-                if node.op in ERASERS and node.weight is not None and node.weight.is_parameter:
-                    self.report(
-                        "weights-overwritten",
-                        node.site,
-                        f"`{node.op}_()` overwrites {node.weight.name}, which {call.site.seen_from(node.site)} then "
-                        "uses as an input. The tensor shares the weight's memory, so what the weight held is lost "
-                        "each time. Make a new tensor instead, such as `weight.new_zeros(shape)`.",
-                    )
+            if call.op in LAYERS or written.op in ERASERS:
+                self.report(
+                    "weights-overwritten",
+                    written.site,
+                    f"`{written.op}_()` overwrites {weight.name}, which {call.site.seen_from(written.site)} "
+                    "then uses as an input. The tensor shares the weight's memory, so what the weight held "
+                    "is lost each time. Make a new tensor instead, such as `weight.new_zeros(shape)`.",
+                )
 
     def write(self, call: Call, weight: Weight, tensor: Tensor) -> Callable[[], None] | None:
         op = call.op.removeprefix("foreach_")
-        if op not in ERASERS | ARITHMETIC | LOADERS or (
-            weight.managed and not (weight.steps or weight.backwards)
-        ):
+        is_follower = weight.managed and not (weight.owners or weight.backwards)
+        if op not in ERASERS | ARITHMETIC | LOADERS or is_follower:
             return None
-        operands = [node for node in call.inputs[1:] if node is not weight and node.weight is not weight]
+        operands = [node for node in call.inputs[1:] if weight not in (node, node.weight)]
         sources = list(islice(ancestors(operands, lambda node: node.op not in LAYERS), 256))
         if any(node.op in ("grad", "gradients") for node in sources):
             weight.managed = True
@@ -55,45 +66,50 @@ class Writes(Rule):
                 weight.step(self.ledger.time + 1)
         elif _is_loading(op, sources):
             weight.managed = True
-            self._pending.pop(weight, None)
+            self._damage.pop(weight, None)
         elif _is_initialising():
-            self._count_reset(call, weight)
+            steps = self._resets.setdefault((weight, call.site), set()) if weight.steps else set()
+            steps.add(weight.steps)
         elif weight.backwards or (weight.used and op in ("zero", "fill")):
-            return self._measure(call, weight, tensor)
+            is_noise = bool(weight.owners) and any(node.op in RANDOM for node in sources)
+            return self._measure(call, weight, tensor, 0.0 if is_noise else LARGE_CHANGE)
         return None
 
     def finish(self, *, complete: bool) -> None:
-        for (weight, site), count in self._resets.items():
-            if count > 2 and 2 * count >= weight.steps:
-                self._pending.setdefault(weight, (site, f"is set anew here {count} times"))
-        for weight, (site, what) in self._pending.items():
-            self.report(
-                "weights-overwritten",
-                site,
-                f"{weight.name} {what}, outside any optimizer, so what it has learnt is lost. If a copy was meant, "
-                "use `.clone()` or an operation that is not in place: `.data` and `.detach()` share the weight's "
-                "memory. Initialise weights once, before training.",
-            )
+        for weight, damage in self._damage.items():
+            # What is followed by a new optimizer, or by the first training, was initialisation after all.
+            repeated = damage.count > 1
+            if repeated or (damage.owners == weight.owners and (damage.is_grave or not weight.backwards)):
+                self._blame(weight, damage.site, "is changed in place here while the model is in use")
+        for (weight, site), steps in self._resets.items():
+            if len(steps) > 2 and 2 * len(steps) >= weight.steps:
+                self._blame(weight, site, f"is initialised again here after {len(steps)} of its steps")
 
-    def _measure(self, call: Call, weight: Weight, tensor: Tensor) -> Callable[[], None]:
-        before = tensor.detach().clone()
+    def _measure(self, call: Call, weight: Weight, tensor: Tensor, allowed: float) -> Callable[[], None]:
+        before, target = tensor.detach().clone(), call.args[0]
+        is_whole = call.op != "setitem" and isinstance(target, Tensor) and target.numel() == tensor.numel()
 
         def compare() -> None:
-            if (
-                tensor.shape != before.shape
-                or (tensor.detach() - before).norm() <= LARGE_CHANGE * before.norm()
-            ):
+            after, damage = tensor.detach(), self._damage.get(weight)
+            if after.shape != before.shape:
                 return
-            self._pending.setdefault(
-                weight, (call.site, "is changed in place here while the model is in use")
-            )
+            if damage is not None and torch.allclose(after, damage.before, atol=1e-6):
+                del self._damage[weight]  # A perturbation has been taken back.
+            elif (after - before).norm() > allowed * before.norm():
+                damage = self._damage.setdefault(weight, Damage(call.site, weight.owners, before))
+                damage.count += damage.site == call.site and damage.owners == weight.owners
+                damage.is_grave |= is_whole and weight.backwards > 0
 
         return compare
 
-    def _count_reset(self, call: Call, weight: Weight) -> None:
-        if self._reset_at.get(weight, 0) != weight.steps:
-            self._reset_at[weight] = weight.steps
-            self._resets[weight, call.site] += 1
+    def _blame(self, weight: Weight, site: Site, what: str) -> None:
+        self.report(
+            "weights-overwritten",
+            site,
+            f"{weight.name} {what}, outside any optimizer, so what it has learnt is lost. If a copy was "
+            "meant, use `.clone()` or an operation that is not in place: `.data` and `.detach()` share the "
+            "weight's memory. Initialise weights once, before training.",
+        )
 
 
 def _is_initialising() -> bool:
@@ -108,11 +124,8 @@ def _is_initialising() -> bool:
 
 def _is_loading(op: str, sources: list[Node]) -> bool:
     """Whether the values are another weight's, or come from outside, as a checkpoint's do."""
-    if any(node.op in LAYERS for node in sources):
+    made_by = {node.op for node in sources}
+    if made_by & LAYERS:
         return False
-    if any(isinstance(node, Weight) for node in sources):
-        return True
-    made_up = any(node.op in CONSTANTS | RANDOM for node in sources) and not any(
-        n.op in JOINS for n in sources
-    )
-    return op in LOADERS and bool(sources) and not made_up
+    made_up = made_by & (CONSTANTS | RANDOM) and not made_by & JOINS
+    return "weight" in made_by or (op in LOADERS and bool(sources) and not made_up)

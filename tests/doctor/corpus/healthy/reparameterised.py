@@ -12,7 +12,5 @@ for _ in range(3):
     choice = Normal(actor(state), 1.0)
     action = choice.rsample()
     optimizer.zero_grad()
-    (
-        log_temperature.exp() * choice.log_prob(action) - critic(torch.cat([state, action], 1))
-    ).mean().backward()
+    (log_temperature.exp() * choice.log_prob(action) - critic(torch.cat([state, action], 1))).mean().backward()
     optimizer.step()

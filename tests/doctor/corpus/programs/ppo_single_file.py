@@ -53,9 +53,7 @@ for iteration in range(3):
         returns = (advantages + values).reshape(-1)
     for _ in range(2):
         for rows in np.split(np.random.permutation(T * N), 2):
-            _, new_logp, entropy, new_value = agent.run(
-                obs.reshape(-1, 4)[rows], actions.long().view(-1)[rows]
-            )
+            _, new_logp, entropy, new_value = agent.run(obs.reshape(-1, 4)[rows], actions.long().view(-1)[rows])
             log_ratio = new_logp - logps.reshape(-1)[rows]
             ratio = log_ratio.exp()
             with torch.no_grad():

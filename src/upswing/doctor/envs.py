@@ -1,0 +1,211 @@
+"""`check_env`: plays an env at random, and names what would spoil learning in it."""
+
+import copy
+import re
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import VectorEnv
+
+from upswing.base.errors import EnvError, UpswingError
+from upswing.base.findings import Finding
+from upswing.base.guards import first_non_finite
+from upswing.config.fields import checked
+from upswing.doctor.players import OldApi, Player, Turn
+from upswing.doctor.report import Report
+from upswing.doctor.sites import definition_of, is_library
+from upswing.envs.batch import OLD_API
+from upswing.envs.sources import is_ready, make_env
+
+LARGE = 1e3
+SMALL_REWARD = 1e-5
+REPLAYED_STEPS = 50
+
+Fault = tuple[str, str]
+
+
+def check_env(env: Any, *, steps: int = 1000) -> Report:
+    """Check a Gymnasium env or a PettingZoo parallel env, given as `Trainer` takes it, over `steps` steps."""
+    steps = checked("steps", steps, int, at_least=1)
+    try:
+        made = make_env(env)
+    except EnvError as error:
+        if OLD_API not in str(error):
+            raise
+        return Report([Finding("old-gym-api", str(error), *definition_of(getattr(env, "step", None)))])
+    try:
+        if isinstance(made, VectorEnv):
+            raise EnvError("check_env takes one env, not a vector env. Give it the id or the callable behind it.")
+        return _Examination(Player(made)).run(steps)
+    finally:
+        if not is_ready(env):
+            made.close()
+
+
+class _Examination:
+    def __init__(self, player: Player) -> None:
+        self._player = player
+        self._findings: dict[str, Finding] = {}
+
+    def run(self, steps: int) -> Report:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                self._play(steps)
+                if not self._findings.keys() & {"non-finite", "no-legal-action"}:
+                    self._replay()
+                if not self._findings:
+                    self._player.run_own_checker()
+            except OldApi as error:
+                self._add("old-gym-api", f"{error} {OLD_API}", str(error).partition("(")[0])
+            except UpswingError:
+                raise
+            except Exception as error:
+                self._add_error(error)
+        remarks = dict.fromkeys(re.sub(r"\x1b\[\d+m|WARN: ", "", str(warning.message)) for warning in caught)
+        notes = [] if self._findings else [f"The env or its library warns: {remark}" for remark in remarks]
+        return Report(list(self._findings.values()), notes[:5])
+
+    def _play(self, steps: int) -> None:
+        player, largest_reward = self._player, 0.0
+        turn = player.reset(0)
+        for step in range(steps):
+            for agent in turn.observations:
+                for code, message in _faults(player, turn, agent):
+                    who = f" for {agent!r}" if player.is_team else ""
+                    self._add(code, f"From {turn.method}(){who}, at step {step}: {message}", turn.method)
+            if "no-legal-action" in self._findings:
+                return
+            largest_reward = max([largest_reward, *(np.abs(reward).max() for reward in turn.rewards.values())])
+            handed_out, kept = turn.observations, copy.deepcopy(turn.observations)
+            turn = player.step(turn) if turn.masks else player.reset(None)
+            if "non-finite" not in self._findings and not data_equivalence(handed_out, kept, exact=True):
+                message = (
+                    f"{turn.method}() overwrites the observation that the env returned before. Whoever keeps "
+                    "observations without copying ends up with many of the last one. Return a copy."
+                )
+                self._add("reused-buffer", message, turn.method)
+        if 0 < largest_reward < SMALL_REWARD:
+            message = (
+                f"No reward is larger than {largest_reward:.1g}, so an entropy bonus drowns it. Scale it to about 1."
+            )
+            self._add("badly-scaled", message, "step")
+
+    def _replay(self) -> None:
+        for seed in (1, 2):
+            first, second = self._episode(seed), self._episode(seed)
+            same = [data_equivalence(one, other) for one, other in zip(first, second, strict=False)]
+            if not all(same):
+                step = same.index(False)
+                message = (
+                    f"The same seed and actions give another episode, from step {step} on, so no run can be "
+                    "repeated. Seed in reset() with super().reset(seed=seed), draw only from "
+                    "self.np_random, and keep nothing from the episode before."
+                )
+                self._add("ignored-seed", message, "step" if step else "reset")
+
+    def _episode(self, seed: int) -> list[Any]:
+        turn, seen = self._player.reset(seed), []
+        for _ in range(REPLAYED_STEPS):
+            seen.append(copy.deepcopy((turn.observations, turn.rewards)))
+            legal = (part.any() for agent, mask in turn.masks.items() for part in self._player.choices(agent, mask))
+            if not turn.masks or not all(legal):
+                break
+            turn = self._player.step(turn)
+        return seen
+
+    def _add(self, code: str, message: str, method: str) -> None:
+        env = getattr(self._player.env, "unwrapped", self._player.env)
+        self._findings.setdefault(code, Finding(code, message, *definition_of(getattr(env, method))))
+
+    def _add_error(self, error: Exception) -> None:
+        message = f"The env breaks its interface, so training would stop. {type(error).__name__}: {error}"
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
+        if "expected 5, got 4" in str(error):  # A wrapper has met it first.
+            self._add("old-gym-api", f"step() returns four values. {OLD_API}", "step")
+        elif frames:
+            self._findings["env-api"] = Finding("env-api", message, frames[-1].filename, frames[-1].lineno)
+        else:
+            self._add("env-api", message, "step")
+
+
+def _faults(player: Player, turn: Turn, agent: Any) -> Iterator[Fault]:
+    yield from _observation_faults("obs", turn.observations[agent], player.observation_space(agent))
+    reward = np.asarray(turn.rewards.get(agent, 0.0), dtype=float)
+    if not np.isfinite(reward).all():
+        yield (
+            "non-finite",
+            f"the reward is {reward}, which makes every weight NaN. Look for a division by zero.",
+        )
+    elif np.abs(reward).max() > LARGE:
+        yield (
+            "badly-scaled",
+            f"the reward is {reward}, so the value loss swamps the policy's. Scale it to about 1.",
+        )
+    if not all(part.any() for part in player.choices(agent, turn.masks.get(agent))):
+        yield (
+            "no-legal-action",
+            (
+                "the mask leaves no legal action though the episode goes on, so the policy is NaN. End the "
+                "episode there, or allow an action that waits."
+            ),
+        )
+
+
+def _observation_faults(name: str, value: Any, space: Space[Any]) -> Iterator[Fault]:
+    if isinstance(space, spaces.Dict) and isinstance(value, Mapping) and value.keys() == space.keys():
+        for key, part in space.items():
+            yield from _observation_faults(f"{name}[{key!r}]", value[key], part)
+    elif isinstance(space, spaces.Tuple) and isinstance(value, tuple | list) and len(value) == len(space):
+        for place, part in enumerate(space):
+            yield from _observation_faults(f"{name}[{place}]", value[place], part)
+    elif isinstance(space, spaces.Box) and np.shape(value) == space.shape:
+        yield from _box_faults(name, np.asarray(value), space)
+    elif not space.contains(value):
+        shown = (
+            f"has shape {list(value.shape)}"
+            if np.ndim(value if isinstance(value, np.ndarray) else 0)
+            else f"is {value!r:.80}"
+        )
+        yield (
+            "outside-space",
+            f"{name} {shown}, which is not in {space}, the space that the network is built for.",
+        )
+
+
+def _box_faults(name: str, value: Any, space: spaces.Box) -> Iterator[Fault]:
+    def entry(index: Any) -> str:
+        return f"{name}{[int(place) for place in index] or ''} is {value[tuple(index)]:.6g}"
+
+    if (index := first_non_finite(value)) is not None:
+        yield "non-finite", f"{entry(index)}, which makes every weight NaN. Look for a division by zero."
+    elif len(
+        outside := np.argwhere((value.astype(space.dtype) < space.low) | (value.astype(space.dtype) > space.high))
+    ):
+        index = tuple(outside[0])
+        yield (
+            "outside-space",
+            (
+                f"{entry(index)}, outside its space's range of {space.low[index]:.6g} to "
+                f"{space.high[index]:.6g}. Whatever scales by those bounds will be wrong. Clip the value, "
+                "or widen the space."
+            ),
+        )
+    elif not np.can_cast(value.dtype, space.dtype):
+        yield (
+            "outside-space",
+            (
+                f"{name} is {value.dtype}, but its space is {space.dtype}, and a layer takes only its own "
+                f"type. Return it with .astype(np.{space.dtype})."
+            ),
+        )
+    elif value.dtype.kind == "f" and len(large := np.argwhere(np.abs(value) > LARGE)):
+        yield (
+            "badly-scaled",
+            f"{entry(large[0])}, which saturates a network's first layer. Scale it to about 1.",
+        )

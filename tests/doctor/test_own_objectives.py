@@ -1,0 +1,37 @@
+"""Upswing's own training, held to what the doctor asks of others."""
+
+import pytest
+
+import upswing as up
+from upswing.doctor import check_algorithm, watch
+
+OBJECTIVES = [up.PPO, up.IMPALA, up.AWR, up.Reinforce]
+QUIET = {"seed": 0, "progress": False}
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_it_passes_the_probes(objective):
+    def train(make_env, gamma):
+        network = up.Network(hidden=(16,), memory="gru", memory_size=16)
+        options = objective(gamma=gamma, lr=0.01)
+        trainer = up.Trainer(make_env, options, network, num_envs=8, rollout_steps=12, **QUIET)
+        trainer.train(6000)
+        agent = trainer.agent()
+
+        def predict(observations):
+            agent.reset()
+            return [(agent.value(seen), agent.act(seen))[::-1] for seen in observations][-1]
+
+        return predict
+
+    report = check_algorithm(train, probes=["value", "discount", "time-limit", "policy", "memory"])
+    assert (report.findings, report.notes) == ([], [])
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize(("env", "memory"), [("CartPole-v1", None), ("Pendulum-v1", "lstm"), ("CartPole-v1", "gtrxl")])
+def test_the_torch_engine_has_no_finding(objective, env, memory):
+    with watch() as report:
+        network = up.Network(hidden=(8,), memory=memory)
+        up.Trainer(env, objective(), network, num_envs=4, rollout_steps=8, engine="torch", **QUIET).train(96)
+    assert (report.findings, report.notes) == ([], [])
