@@ -1,5 +1,7 @@
 """Finds the first bad number in a rollout, before anything learns from it."""
 
+from typing import Any
+
 import numpy as np
 
 from upswing.base.errors import GuardError
@@ -31,7 +33,7 @@ def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) ->
         found.append((at[0], 3, _bad_observation(rollout, final, at, rollout.at_step(*at[:3]))))
     if at := _first(~np.isfinite(rollout.log_prob[:steps]), counted):
         where = f"The policy's output is not finite {rollout.at_step(*at)}"
-        found.append((at[0], 1, f"{where}. {explain_divergence(policy, rollout, at[-2])}"))
+        found.append((at[0], 1, f"{where}. {explain_divergence(policy, rollout, at[1])}"))
     if at := _first(~(np.abs(rollout.reward[:steps]) <= LARGEST), counted):
         advice = "Check the env's reward for a division by zero or an overflow."
         found.append((at[0], 2, f"reward is {rollout.reward[at]:g} {rollout.at_step(*at)}. {advice}"))
@@ -40,7 +42,8 @@ def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) ->
         raise GuardError(Finding("outside-space" if "(outside " in message else "non-finite", message))
 
 
-def _first(bad: np.ndarray, used: np.ndarray) -> tuple[int, ...] | None:
+def _first(bad: np.ndarray, used: np.ndarray) -> Any:
+    """The index of the first entry that is both, or None."""
     places = np.argwhere(bad & used) if bad.any() else ()
     return tuple(places[0].tolist()) if len(places) else None
 

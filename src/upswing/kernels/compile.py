@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core import event
 from numpy.typing import NDArray
 
@@ -37,7 +38,8 @@ class Kernel:
         )
         # Numba notices neither an edit to a callee in another file nor which kernel a closure captured.
         # It names its cache files after the function, so the name is made to say both.
-        identity = _fingerprint(function.__module__) + repr(captured) if self.cacheable else str(id(self))
+        constants = [value.tobytes() if isinstance(value, np.ndarray) else value for value in captured]
+        identity = _fingerprint(function.__module__) + repr(constants) if self.cacheable else str(id(self))
         self.name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
     def __call__(self, *arguments: Any) -> Any:

@@ -26,14 +26,22 @@ def normalise(obs: Array, index: Array, mean: Array, scale: Array, clip: float, 
 
 
 @kernel
-def one_hot(obs: Array, index: Array, choices: Array, out: Array) -> None:
-    """Mark in `out`, which must be zeros, the choice in each column of `obs[index]` that has one."""
-    for i in range(out.shape[0]):
+def find_hot(obs: Array, index: Array, choices: Array, hot: Array) -> None:
+    """The one-hot feature that each column of `obs[index]` turns on, or -1 if it holds no choice."""
+    for i in range(hot.shape[0]):
         first = 0
         for j in range(len(choices)):
-            if 0 <= obs[index[i], j] < choices[j]:
-                out[i, first + int(obs[index[i], j])] = 1
+            hot[i, j] = first + int(obs[index[i], j]) if 0 <= obs[index[i], j] < choices[j] else -1
             first += choices[j]
+
+
+@kernel
+def mark(hot: Array, out: Array) -> None:
+    """Turn those features on in `out`, which must be zeros."""
+    for i in range(hot.shape[0]):
+        for j in range(hot.shape[1]):
+            if hot[i, j] >= 0:
+                out[i, hot[i, j]] = 1
 
 
 @kernel

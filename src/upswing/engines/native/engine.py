@@ -62,6 +62,7 @@ class NativeEngine:
         self._weights.gradient.fill(0)
         self._weights.refresh.run()
         blocks.program.run(0, count)
+        self._weights.settle.run()
         return self._adam.step(lr)
 
     def state(self) -> Mapping[str, Mapping[str, Any]]:

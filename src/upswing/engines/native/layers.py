@@ -5,13 +5,13 @@ loop over time. A layer's gradient comes in through its `d_output`, which the la
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
 from upswing.engines.native.memory import LINE, Weights, buffer, merged
-from upswing.kernels import elementwise, recurrent
+from upswing.kernels import elementwise, embedding, recurrent
 from upswing.kernels.compile import Array
 from upswing.kernels.matmul import matmul, row_dots
 from upswing.kernels.program import PerStep, Program
@@ -25,19 +25,33 @@ ACTIVATIONS = {
 NARROW = LINE // 4  # A product with this few columns would leave most of each vector idle.
 
 
+class Features(NamedTuple):
+    """A first layer's input, with the one-hot part left as the features that are on. The numbers follow those."""
+
+    hot: Array
+    numbers: Array
+
+
 class Affine:
     """`out = x @ weight.T + bias`, and its gradients."""
 
-    def __init__(self, weights: Weights, weight: Tensor, bias: Tensor, x: Array) -> None:
-        self._weights, self._weight, self._bias, self._x = weights, weight, bias, x
+    def __init__(self, weights: Weights, weight: Tensor, bias: Tensor, x: Array | Features) -> None:
+        self._weights, self._weight, self._bias = weights, weight, bias
+        self._hot, self._x = x if isinstance(x, Features) else (None, x)
+        self._numbers = slice(weight.shape[1] - self._x.shape[-1], None)
+        self.shape = *self._x.shape[:2], len(weight)
 
     def forward(self, program: Program, view: View, out: Array, start: Array | None = None) -> None:
         """`start` is added in place of the bias."""
-        start = np.broadcast_to(self._weights.value(self._bias), out.shape) if start is None else start
-        if out.shape[-1] <= NARROW:
-            program.add(row_dots, view(self._x), self._weights.value(self._weight), view(start), view(out))
-        else:
-            program.add(matmul, view(self._x), self._weights.transpose(self._weight), view(start), view(out))
+        weights, x = self._weights, self._x
+        start = np.broadcast_to(weights.value(self._bias), out.shape) if start is None else start
+        if self._hot is not None:
+            program.add(embedding.embed, view(self._hot), weights.transpose(self._weight), view(start), view(out))
+            start = out
+        if self._hot is None and out.shape[-1] <= NARROW:
+            program.add(row_dots, view(x), weights.value(self._weight), view(start), view(out))
+        elif x.size:
+            program.add(matmul, view(x), weights.transpose(self._weight)[self._numbers], view(start), view(out))
 
     def backward(self, program: Program, view: View, d_out: Array, d_x: Array, *, add: bool = False) -> None:
         start = d_x if add else np.broadcast_to(buffer(1, d_x.shape[-1]), d_x.shape)
@@ -47,23 +61,24 @@ class Affine:
         """Add to the gradients of the weight and the bias."""
         weights, x, d_out = self._weights, merged(self._x), merged(d_out)
         program.add(elementwise.add_rows, d_out, weights.part(weights.gradient, self._bias)[None])
-        gradient = weights.part(weights.gradient, self._weight)
-        if x.shape[-1] >= min(LINE, d_out.shape[-1]):
+        if self._hot is None and x.shape[-1] >= min(LINE, d_out.shape[-1]):
+            gradient = weights.part(weights.gradient, self._weight)
             program.add(matmul, d_out.T, x, gradient, gradient)
             return
-        transposed = buffer(*gradient.T.shape)
-        program.add(elementwise.copy, gradient.T, transposed)
-        program.add(matmul, x.T, d_out, transposed, transposed)
-        program.add(elementwise.copy, transposed.T, gradient)
+        transpose = weights.gradient_transpose(self._weight)
+        if self._hot is not None:
+            program.add(embedding.embed_backward, merged(self._hot), d_out, transpose)
+        if x.size:
+            program.add(matmul, x.T, d_out, transpose[self._numbers], transpose[self._numbers])
 
 
 class Dense:
     """An `nn.Linear` and the activation that follows it, if any."""
 
-    def __init__(self, weights: Weights, linear: nn.Linear, activation: nn.Module | None, x: Array) -> None:
+    def __init__(self, weights: Weights, linear: nn.Linear, activation: nn.Module | None, x: Array | Features) -> None:
         self._affine = Affine(weights, linear.weight, linear.bias, x)
         self._activation = ACTIVATIONS.get(type(activation))
-        self.output, self.d_output = (buffer(*x.shape[:2], linear.out_features) for _ in range(2))
+        self.output, self.d_output = (buffer(*self._affine.shape) for _ in range(2))
 
     def forward(self, program: Program, view: View) -> None:
         self._affine.forward(program, view, self.output)
@@ -83,7 +98,7 @@ class Dense:
 class Stack:
     """An `nn.Sequential` of dense layers and activations. An empty one passes `x` and `d_x` through."""
 
-    def __init__(self, weights: Weights, layers: nn.Sequential, x: Array, d_x: Array | None) -> None:
+    def __init__(self, weights: Weights, layers: nn.Sequential, x: Any, d_x: Array | None) -> None:
         self._layers: list[tuple[Dense, Array | None]] = []
         self.output, self.d_output = x, d_x
         modules: list[Any] = list(layers)

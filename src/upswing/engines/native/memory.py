@@ -44,7 +44,9 @@ class Weights:
             size += math.ceil(parameter.numel() / LINE) * LINE
         self.gradient = buffer(1, size)
         self._transposes: dict[Tensor, Array] = {}
+        self._gradient_transposes: dict[Tensor, Array] = {}
         self.refresh = Program()  # Brings the transposes up to date.
+        self.settle = Program()  # Moves the gradients' transposes into `gradient`.
 
     def value(self, tensor: Tensor) -> Array:
         return self._homes[tensor].numpy()
@@ -53,6 +55,14 @@ class Weights:
         """A parameter's part of a row laid out as `gradient` is, in the parameter's shape."""
         first = self._offsets[parameter]
         return row[0, first : first + parameter.numel()].reshape(parameter.shape)
+
+    def gradient_transpose(self, weight: Tensor) -> Array:
+        """Where a weight's gradient is summed instead, if its transpose is the quicker to compute."""
+        if weight not in self._gradient_transposes:
+            self._gradient_transposes[weight] = sums = buffer(*weight.shape[::-1])
+            self.settle.add(elementwise.copy, sums.T, self.part(self.gradient, weight))
+            self.settle.add(elementwise.clear, sums)
+        return self._gradient_transposes[weight]
 
     def transpose(self, weight: Tensor) -> Array:
         if weight not in self._transposes:

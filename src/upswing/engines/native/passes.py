@@ -5,7 +5,7 @@ from torch import nn
 
 from upswing.engines.loss import ENTROPY, LOG_PROB, VALUE, Loss
 from upswing.engines.native.cores import Conversation, Recurrence
-from upswing.engines.native.layers import Dense, Stack
+from upswing.engines.native.layers import Dense, Features, Stack
 from upswing.engines.native.memory import Weights, buffer, merged
 from upswing.kernels import categorical, elementwise, gaussian, inputs
 from upswing.kernels.compile import Array
@@ -13,6 +13,8 @@ from upswing.kernels.program import PerStep, Program
 from upswing.nn.policy import Policy, Trunk
 from upswing.nn.recurrent import GatedCell
 from upswing.rollout import Rollout, flat
+
+SPARSE = 4  # With more choices than this to a column, summing embeddings beats multiplying by one-hot rows.
 
 
 class Pass:
@@ -176,17 +178,21 @@ class Pass:
         assert self._policy.action_head.log_std is not None
         return self._weights.value(self._policy.action_head.log_std)
 
-    def _gather_features(self) -> Array:
+    def _gather_features(self) -> Array | Features:
         module, layout, obs = self._policy.inputs, self._rollout.observations, flat(self._rollout.obs)
-        features = buffer(*self._shape, module.output_size)
-        marks, numbers = np.split(merged(features), [module.one_hot_size], -1)
+        hot = np.zeros((*self._shape, len(layout.choices)), np.int64)
+        sparse = bool(self._policy.network.hidden) and module.one_hot_size > SPARSE * len(layout.choices)
+        features = buffer(*self._shape, module.output_size - sparse * module.one_hot_size)
+        marks, numbers = np.split(merged(features), [0 if sparse else module.one_hot_size], -1)
+        if hot.size:
+            self.program.add(inputs.find_hot, obs[:, layout.discrete], self._index, layout.choices, merged(hot))
         if marks.size:
             self.program.add(elementwise.clear, marks)
-            self.program.add(inputs.one_hot, obs[:, layout.discrete], self._index, layout.choices, marks)
+            self.program.add(inputs.mark, merged(hot), marks)
         if numbers.size:
             statistics = self._weights.value(module.mean), self._weights.value(module.scale), module.clip
             self.program.add(inputs.normalise, obs[:, layout.real], self._index, *statistics, numbers)
-        return features
+        return Features(hot, features) if sparse else features
 
     def _gather_flags(self, source: Array) -> Array:
         flags = np.zeros(self._shape, np.bool_)
