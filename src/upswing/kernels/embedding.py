@@ -22,6 +22,7 @@ def embed(hot: Array, table: Array, start: Array, out: Array) -> None:
 def embed_backward(hot: Array, d_out: Array, d_table: Array) -> None:
     for i in range(d_out.shape[0]):
         for column in range(hot.shape[1]):
-            if (feature := hot[i, column]) >= 0:
+            feature = hot[i, column]
+            if feature >= 0:
                 for j in range(0, d_out.shape[1], LANES):
                     store(d_table, feature, j, load(d_table, feature, j) + load(d_out, i, j))

@@ -52,9 +52,13 @@ def _scan(rule: Kernel) -> Kernel:
         truncated: Array,
         ratio: Array | None,
         settings: Array,
+        later: Array,
         out: Array,
     ) -> None:
-        """Contiguous `[T, N]` arrays. `settings` is gamma, lambda, the two caps on ratios, and 1."""
+        """Contiguous `[T, N]` arrays. `settings` is gamma, lambda, the two caps on ratios, and 1.
+
+        `later [N]` is scratch for the row after. Reading that from `out` would stop the loop being vectorised.
+        """
         numbers = settings[0], settings[1], settings[2], settings[3]
         one, last = settings[4], len(out) - 1
         for t in range(last, -1, -1):
@@ -65,7 +69,7 @@ def _scan(rule: Kernel) -> Kernel:
                 error = now - value[t, n], then - value[u, n]
                 linked = (t < last) & ~(terminated[t, n] | truncated[t, n])
                 b, a, reaches = rule(reward[t, n], error, now, one if ratio is None else ratio[t, n], linked, numbers)
-                out[t, n] = select(reaches, b + a * out[u, n], b)
+                out[t, n] = later[n] = select(reaches, b + a * later[n], b)
 
     return Kernel(scan)
 

@@ -29,6 +29,6 @@ def update(config: PPO, learner: Learner, rollout: Rollout) -> None:
 @inline
 def clipped_surrogate(log_prob: float, ratio: float, advantage: float, clip: float) -> tuple[float, float, bool]:
     """`-min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage)`, which is flat where it is clipped."""
-    free, held = ratio * advantage, min(max(ratio, 1 - clip), 1 + clip) * advantage
-    flat = (held < free) | (ratio > CAPPED_RATIO)
-    return -min(free, held), -free * (1 - flat), abs(ratio - 1) > clip
+    held = min(ratio, 1 + clip) if advantage > 0 else max(ratio, 1 - clip)
+    moves = held == ratio and ratio < CAPPED_RATIO
+    return -held * advantage, -ratio * advantage * moves, abs(ratio - 1) > clip

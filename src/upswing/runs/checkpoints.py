@@ -5,6 +5,7 @@ Reading one executes no code.
 
 import hashlib
 import json
+import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from upswing.runs.storage import DamagedError, read_json, write_bytes, write_json, writing
+from upswing.runs.storage import DamagedError, read_json, sync_folder, write_bytes, write_json, writing
 
 TENSORS, STATE = "tensors.safetensors", "state.json"
 
@@ -33,7 +34,9 @@ def write_checkpoint(folder: Path, tree: Mapping[str, Any]) -> None:
             partial.mkdir(parents=True, exist_ok=True)
             write_bytes(partial / TENSORS, data)
             write_json(partial / STATE, {"sha256": _checksums(data, state), "state": state})
+            sync_folder(partial)
             partial.rename(folder)
+            sync_folder(folder.parent)  # Older checkpoints may be deleted only once this one outlasts a power cut.
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -73,7 +76,8 @@ def _split(tree: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
         }
     if isinstance(tree, list | tuple):
         return [_split(value, _below(path, str(i)), tensors) for i, value in enumerate(tree)]
-    return tree.item() if isinstance(tree, np.generic) else tree
+    value = tree.item() if isinstance(tree, np.generic) else tree
+    return {"$float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _below(path: str, key: str) -> str:
@@ -88,6 +92,8 @@ def _join(state: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         return state
     if "$tensor" in state:
         return tensors[state["$tensor"]]
+    if "$float" in state:
+        return float(state["$float"])
     if "$array" in state:
         return tensors[state["$array"]].numpy()
     return {key.removeprefix("$"): _join(value, tensors) for key, value in state.items()}

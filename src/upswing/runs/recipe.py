@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from upswing.base.errors import ConfigError, RunError
 from upswing.config.fields import from_json
@@ -13,6 +13,8 @@ from upswing.config.objectives import OBJECTIVES, Objective, objective_name
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.storage import DamagedError
 from upswing.spaces.interface import Interface
+
+VectorName = Literal["sync", "async"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Recipe:
     engine: str
     device: str
     target_steps: int | None = None
+    threads: int | None = None
+    workers: int = 0
+    vector: VectorName = "sync"
+    init_from: str | None = None
+    save_every: float | None = None
+    eval_every: int | None = None
+    eval_episodes: int = 20
+    tensorboard: bool = False
 
     def to_json(self) -> dict[str, Any]:
         content = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

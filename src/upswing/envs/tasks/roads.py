@@ -66,7 +66,7 @@ def _shortest_paths(entry: Cell, headings: dict[Cell, list[Cell]]) -> dict[Cell,
 
 
 def draw(roads: Roads, cars: Sequence[tuple[int, int]]) -> np.ndarray:
-    """An RGB picture of cars, each a route and a distance along it. They are painted by entry, or red in a shared cell."""
+    """An RGB picture of cars, each a route and a distance along it: painted by entry, or red in a shared cell."""
     picture = np.where(roads.place[..., None] >= 0, ROAD, GRASS).astype(np.uint8).repeat(PIXELS, 0).repeat(PIXELS, 1)
     cells = [tuple(roads.routes[car]) for car in cars]
     for (route, _), (row, column) in zip(cars, cells, strict=True):

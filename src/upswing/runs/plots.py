@@ -1,0 +1,182 @@
+"""Learning curves and health metrics as a picture. Runs that differ only in their seed share a line and a band."""
+
+import io
+import json
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from upswing.base.errors import ConfigError, RunError
+from upswing.runs.folder import CONFIG, METRICS, RunFolder
+from upswing.runs.storage import write_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+PICTURE = "curves.png"
+FORMATS = (".png", ".svg")
+MOST_POINTS, COLUMNS = 400, 3
+
+
+class Layout(NamedTuple):
+    """`x` names the metric along the bottom. Without one, that is the line's number."""
+
+    x: str | None
+    x_label: str
+    panels: tuple[str, ...]
+
+
+LAYOUTS = {
+    "agent": Layout(
+        "steps",
+        "env steps",
+        ("return", "eval_return", "info/failure", "episode_length", "entropy", "kl", "explained_variance",
+         "grad_norm", "policy_lag"),
+    ),
+    "text": Layout(
+        None,
+        "epochs, then rounds",
+        ("train_nll", "held_out_nll", "reward", "discriminator_score", "accuracy", "entropy", "kl", "distinct"),
+    ),
+    "prompts": Layout(
+        "round", "rounds", ("reward", "calls", "policy_loss", "value_loss", "grad_norm", "effective_sample_share")
+    ),
+}  # fmt: skip
+
+Curves = dict[str, np.ndarray]  # For each metric its points `[n, 2]`, each an x and a value.
+
+
+def plot(
+    paths: Iterable[str | PathLike[str]], out: str | PathLike[str], *, metrics: Sequence[str] | None = None
+) -> Path:
+    """Draw runs, or folders of runs, into a PNG or SVG file. `metrics` replaces the usual panels."""
+    out = Path(out)
+    if out.suffix.lower() not in FORMATS:
+        raise ConfigError(f"Cannot draw {out}: the name must end in {' or '.join(FORMATS)}.")
+    data = io.BytesIO()
+    figure(find_runs(paths), metrics).savefig(data, format=out.suffix[1:].lower())
+    write_bytes(out, data.getvalue())
+    return out
+
+
+def draw_run(run: RunFolder) -> None:
+    """Put a run's own picture in its folder, if it has logged anything to draw."""
+    if any(line.keys() & LAYOUTS[run.kind].panels for line in run.each_metrics()):
+        plot([run.path], run.path / PICTURE)
+
+
+def find_runs(paths: Iterable[str | PathLike[str]]) -> list[RunFolder]:
+    """Each path is a run, or a folder whose subfolders are."""
+    found: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        inside = [] if (path / CONFIG).exists() else sorted(config.parent for config in path.glob(f"*/{CONFIG}"))
+        found |= {each.resolve(): each for each in inside or [path]}
+    return [RunFolder.open(path) for path in found.values()]
+
+
+def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "Figure":
+    """One panel for each metric that any of the runs logged."""
+    from matplotlib.figure import Figure  # Not pyplot, which would pick a backend for the user's whole program.
+
+    if len(kinds := sorted({run.kind for run in runs})) != 1:
+        raise ConfigError(f"Give runs of one kind to draw, not {' and '.join(kinds) or 'none'}.")
+    layout = LAYOUTS[kinds[0]]
+    layout = layout._replace(panels=tuple(metrics)) if metrics else layout
+    curves = {run: read_curves(run, layout) for run in runs}
+    panels = [name for name in layout.panels if any(name in own for own in curves.values())]
+    if not panels or (metrics and len(panels) < len(metrics)):
+        logged = sorted({name for run in runs for line in run.each_metrics() for name in line})
+        missing = next(name for name in layout.panels if name not in panels)
+        hint = f"There is: {', '.join(logged)}." if logged else "Nothing has been logged yet."
+        raise RunError(f"{runs[0].path / METRICS} has no {missing!r} to draw. {hint}")
+
+    groups = _by_setting(runs)
+    columns = 2 if len(panels) == 4 else min(COLUMNS, len(panels))
+    rows, legend = math.ceil(len(panels) / columns), 0.15 + 0.25 * math.ceil(len(groups) / columns)
+    width, height = 4.2 * columns, 2.8 * rows + legend
+    result = Figure((width, height), dpi=100)
+    # Fixed margins: matplotlib's own layout would draw everything twice.
+    margins = {"left": 0.7 / width, "right": 1 - 0.25 / width, "bottom": 0.55 / height}
+    grid = result.add_gridspec(rows, columns, top=1 - (legend + 0.3) / height, wspace=0.22, hspace=0.45, **margins)
+    lines: dict[str, Any] = {}
+    for place, name in enumerate(panels):
+        axes = result.add_subplot(grid[place])
+        _dress(axes, name, layout.x_label)
+        for number, (label, group) in enumerate(groups.items()):
+            if seeds := [curves[run][name] for run in group if name in curves[run]]:
+                lines[label] = _draw_band(axes, seeds, number)
+    legend_of = result.legend(lines.values(), lines, loc="upper center", ncols=columns, frameon=False)
+    for text in legend_of.get_texts():
+        text.set_parse_math(False)
+    return result
+
+
+def read_curves(run: RunFolder, layout: Layout) -> Curves:
+    """The panels' finite values. A long run's are averaged down to `MOST_POINTS`."""
+    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    for number, line in enumerate(run.each_metrics(), 1):
+        x = line.get(layout.x or "", number)
+        for name in layout.panels:
+            if isinstance(value := line.get(name), int | float) and math.isfinite(value):
+                points[name].extend((x, value))
+    return {name: _thinned(np.frombuffer(flat).reshape(-1, 2)) for name, flat in points.items()}
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    edges = np.linspace(0, len(points), min(len(points), MOST_POINTS) + 1).round().astype(int)
+    return np.add.reduceat(points, edges[:-1]) / np.diff(edges)[:, None]
+
+
+def _by_setting(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
+    groups: dict[str, list[RunFolder]] = defaultdict(list)
+    for run in runs:
+        # Envs that were given as code have no name, so only a shared folder says that they are the same.
+        place = str(run.path.resolve().parent) if run.config.get("env", "") is None else None
+        groups[json.dumps([place, _without_seed(run.config)], sort_keys=True)].append(run)
+    named: dict[str, list[RunFolder]] = {}
+    for group in groups.values():
+        label = str(group[0].path)
+        if len(group) > 1:
+            shared = os.path.commonprefix([str(run.path) for run in group]).rstrip("0123456789")
+            label = f"{shared.removesuffix(f'{os.sep}seed-') or label} ({len(group)} seeds)"
+            label = f"{group[0].path} and {len(group) - 1} more" if label in named else label
+        named[label] = group
+    return named
+
+
+def _without_seed(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_seed(value) for key, value in config.items() if key not in ("seed", "job", "cache")}
+
+
+def _dress(axes: "Axes", name: str, x_label: str) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    axes.set_title(name.replace("_", " "), loc="left", fontsize=11, y=1, parse_math=False)
+    axes.set_xlabel(x_label, fontsize=9, color="0.35")
+    axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
+    axes.yaxis.set(major_locator=MaxNLocator(5, steps=[1, 2, 5, 10]), major_formatter="{x:.6g}")
+    axes.tick_params(labelsize=9, colors="0.35", length=0)
+    axes.spines[:].set_visible(False)
+    axes.grid(color="0.9")
+    axes.set_axisbelow(True)
+
+
+def _draw_band(axes: "Axes", seeds: Sequence[np.ndarray], number: int) -> Any:
+    """The mean over the seeds that reached each x, in a band from the lowest to the highest."""
+    x = np.unique(np.concatenate([points[:, 0] for points in seeds]))
+    values = np.stack([np.interp(x, *points.T, left=np.nan, right=np.nan) for points in seeds])
+    color, dashes = f"C{number}", ("-", "--", ":")[number // 10 % 3]
+    if len(seeds) > 1:
+        axes.fill_between(x, np.nanmin(values, 0), np.nanmax(values, 0), color=color, alpha=0.2, linewidth=0)
+    marker = "o" if len(x) < 20 else None
+    return axes.plot(x, np.nanmean(values, 0), color=color, linestyle=dashes, linewidth=1.4, marker=marker, ms=3)[0]

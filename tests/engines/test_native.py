@@ -1,0 +1,135 @@
+"""The native engine against autograd, over odd sizes, random resets, absences and masks."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from numpy.testing import assert_allclose
+
+import upswing as up
+from tests import toys
+from upswing.collection.acting import draw_noise, make_noise
+from upswing.engines.loss import SHARE, Loss, weighted_log_prob
+from upswing.engines.native.engine import NativeEngine
+from upswing.engines.reference import TorchEngine
+from upswing.objectives.ppo import clipped_surrogate
+
+MIXED_OBS = Dict(a=Box(-1, 1, (5,)), b=Discrete(23), c=MultiBinary(2))
+MIXED_ACTION = Tuple([Box(-1, 1, (2,)), MultiDiscrete([3, 19]), Discrete(2, start=4)])
+N, Comm = up.Network, up.CommNet
+CASES = {
+    "mlp": (N(hidden=(33, 17)),),
+    "wide": (N(hidden=(150, 64), activation="relu"), Box(-1, 1, (37,)), Box(-1, 1, (3,))),
+    "linear": (N(hidden=()), MIXED_OBS, Discrete(2)),
+    "mixed": (N(hidden=(3, 21), shared=True, previous_action=True, previous_reward=True), MIXED_OBS, MIXED_ACTION),
+    "embedding": (N(hidden=(19,)), Discrete(41), Discrete(1001)),
+    "lstm": (N(hidden=(9,), memory="lstm", memory_size=21),),
+    "lstm shared": (N(hidden=(), memory="lstm", memory_size=32, shared=True), MIXED_OBS, MIXED_ACTION),
+    "gru": (N(hidden=(18,), memory="gru", memory_size=19, activation="relu"),),
+    "gru narrow": (N(hidden=(), memory="gru", memory_size=1, shared=True),),
+    "rnn": (N(hidden=(5,), memory="rnn", memory_size=17),),
+    "team": (N(hidden=(7,), memory="gru", memory_size=6), None, None, 3),
+    "comm": (N(hidden=(7,), memory_size=18, comm=Comm(hops=3, layers=2, nonlinearity="relu")), None, None, 3),
+    "comm bare": (
+        N(hidden=(), memory_size=3, comm=Comm(skip=False, share_hops=False, nonlinearity="none")),
+        None,
+        None,
+        5,
+    ),
+    "comm lstm": (N(hidden=(17,), memory="lstm", memory_size=17, comm=Comm()), None, None, 3),
+    "comm gru": (N(hidden=(5,), memory="gru", memory_size=9, comm=Comm(hops=1), shared=True), None, None, 4),
+    "comm rnn": (N(hidden=(5,), memory="rnn", memory_size=9, comm=Comm(hops=3, share_hops=False)), None, None, 2),
+}
+STEPS, ENVS = 13, 11
+
+
+@pytest.fixture(params=CASES)
+def pair(request):
+    policy = toys.policy(*CASES[request.param])
+    engines = NativeEngine(policy, 0.3), TorchEngine(copy.deepcopy(policy), 0.3)
+    return *engines, toys.random_rollout(policy, STEPS, ENVS)
+
+
+def random_loss(rollout, engine, policy_term):
+    rng, loss = np.random.default_rng(1), Loss(policy_term, rollout.reward.size, 0.7, 0.2, 0.2)
+    old_log_prob = engine.log_probs(rollout) + 0.3 * rng.normal(size=rollout.reward.shape)
+    loss.targets[:-1] = np.stack(
+        [rollout.counted, old_log_prob, *rng.normal(size=(2, *old_log_prob.shape))], -1
+    ).reshape(-1, 4)
+    loss.settings[SHARE] = 0.01
+    return loss
+
+
+def test_values_and_log_probs_agree(pair):
+    native, reference, rollout = pair
+    rollout.truncated[:] = rollout.start[1 : STEPS + 1]
+    index, _ = rollout.with_final_observations()
+    assert_allclose(native.values(rollout, index), reference.values(rollout, index), atol=2e-5, rtol=1e-4)
+    assert_allclose(native.log_probs(rollout), reference.log_probs(rollout), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("policy_term", [clipped_surrogate, weighted_log_prob])
+def test_gradients_agree(pair, policy_term):
+    native, reference, rollout = pair
+    loss, index = random_loss(rollout, reference, policy_term), rollout.units()[:, ::-1]
+    norms = [engine.descend(rollout, index, loss, lr=0.0) for engine in (native, reference)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+    # After one step from zero, Adam's mean is a tenth of the clipped gradient.
+    for name, expected in reference.state().items():
+        assert expected["mean"].abs().max() > 0, name
+        assert_allclose(
+            native.state()[name]["mean"],
+            expected["mean"],
+            atol=1e-4 * expected["mean"].abs().max(),
+            rtol=1e-3,
+            err_msg=name,
+        )
+
+
+def test_several_steps_give_the_same_weights(pair):
+    native, reference, rollout = pair
+    loss, before = random_loss(rollout, reference, weighted_log_prob), toys.weights(native.policy)
+    for index in rollout.minibatches(3, 2, np.random.default_rng(0)):
+        for engine in (native, reference):
+            engine.descend(rollout, index, loss, lr=1e-3)
+    moves = [toys.weights(engine.policy) - before for engine in (native, reference)]
+    assert moves[0].abs().max() > 1e-3
+    torch.testing.assert_close(*moves, atol=3e-5, rtol=1e-2)
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+def test_acting_agrees(pair, greedy):
+    *engines, rollout = pair
+    noise = make_noise(rollout)
+    draw_noise(noise, rollout, np.random.default_rng(2))
+    results = []
+    for engine in engines:
+        actor = engine.actor(rollout, None if greedy else noise)
+        actor.begin()
+        for t in range(STEPS):
+            actor.act(t)
+        results.append([*actor.end(), rollout.action.copy(), rollout.log_prob.copy()])
+    for ours, theirs in zip(*results, strict=True):
+        assert_allclose(ours, theirs, atol=3e-5, rtol=1e-4)
+    assert_allclose(engines[0].log_probs(rollout), rollout.log_prob, atol=3e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_a_frozen_weight_stays(engine):
+    trainer = toys.trainer("upswing/CartPole-v1", engine=engine)
+    trainer.step()
+    frozen = trainer.policy.actor.dense[0].weight.requires_grad_(False)
+    before, others = frozen.clone(), toys.weights(trainer.policy)
+    trainer.step()
+    assert torch.equal(frozen, before)
+    assert not torch.equal(toys.weights(trainer.policy), others)
+
+
+def test_weights_given_new_memory_are_the_ones_that_train():
+    trainers = [toys.trainer("upswing/CartPole-v1", engine=engine) for engine in ("native", "torch")]
+    for trainer in trainers:
+        torch.nn.utils.vector_to_parameters(0.5 * toys.weights(trainer.policy), trainer.policy.parameters())
+        trainer.step()
+    torch.testing.assert_close(*(toys.weights(trainer.policy) for trainer in trainers), atol=1e-3, rtol=0)
