@@ -38,6 +38,7 @@ class Collector:
         self.rollout = rollout = Rollout(engine.policy, steps, batch.size)
         self.episodes: list[Episode] = []
         self.seconds: dict[str, float] = {}
+        self.is_exact = isinstance(batch, CompiledBatch)  # Whether `state` holds the envs' own too.
         self._rng = np.random.default_rng([seed, 1])
         self._noise = None if greedy else make_noise(rollout)
         self._running = np.zeros((batch.size, 3))
@@ -58,9 +59,16 @@ class Collector:
         self.batch.reset(rollout, seed)
         self._whole: Program | None = None
 
-    def collect(self) -> Rollout:
-        """The next rollout, checked. It is the same object each time."""
+    def reseed(self, seed: int) -> None:
+        """The same, and draw actions from a fresh random stream."""
+        self._rng = np.random.default_rng([seed, 1])
+        self.restart(seed)
+
+    def collect(self, progress: float | None = None) -> Rollout:
+        """The next rollout, checked. It is the same object each time. `progress` moves a task's curriculum."""
         rollout = self.rollout
+        if progress is not None and isinstance(self.batch, CompiledBatch):
+            self.batch.set_progress(progress)
         self._turn_page()
         self._unfinished = True
         if self._noise is not None:
@@ -106,6 +114,9 @@ class Collector:
         self._running[:] = state["running"]
         rollout.age_before[:] = self._running[:, episodes.LENGTH]
         return True
+
+    def close(self) -> None:
+        self.batch.close()
 
     def _turn_page(self) -> None:
         if self._unfinished:

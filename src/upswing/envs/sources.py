@@ -1,14 +1,17 @@
 """From whatever a user calls an env (an id, `module:name`, a callable, an env) to envs and to a batch."""
 
 import difflib
+import functools
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upswing.base.errors import ConfigError, EnvError
@@ -20,6 +23,8 @@ from upswing.envs.task import Task, TeamTask
 from upswing.envs.task_env import TaskEnv
 from upswing.envs.team import TeamBatch
 from upswing.envs.vector import VectorBatch
+
+VectorName = Literal["sync", "async"]
 
 
 def is_ready(source: Any) -> bool:
@@ -33,8 +38,15 @@ def make_env(source: Any, arguments: Mapping[str, Any] | None = None) -> Any:
     return env.env() if isinstance(env, Task | TeamTask) else env
 
 
-def make_batch(source: Any, arguments: Mapping[str, Any] | None, size: int, *, max_agents: int | None = None) -> Batch:
-    """A batch of `size` envs. A ready env or a vector env brings its own size."""
+def make_batch(
+    source: Any,
+    arguments: Mapping[str, Any] | None,
+    size: int,
+    *,
+    max_agents: int | None = None,
+    vector: VectorName = "sync",
+) -> Batch:
+    """A batch of `size` envs. A ready env or a vector env brings its own size, and a task is always compiled."""
     first, owned = _make(source, arguments or {}), not is_ready(source)
     if isinstance(first, Task | TeamTask):
         return CompiledBatch(first, size)
@@ -42,6 +54,13 @@ def make_batch(source: Any, arguments: Mapping[str, Any] | None, size: int, *, m
         return VectorBatch(first, owned=owned)
     if owned and (compiled := _as_compiled(first, size)):
         return compiled
+    if vector == "async":
+        if not owned or not isinstance(first, gymnasium.Env):
+            fix = "Give a team workers instead." if owned else "Give its id or a callable, not a ready env."
+            raise ConfigError(f"vector='async' makes a Gymnasium env in each of its subprocesses. {fix}")
+        first.close()
+        make = functools.partial(_make_in_subprocess, source, arguments or {}, os.getpid())
+        return VectorBatch(AsyncVectorEnv([make] * size, autoreset_mode=AutoresetMode.SAME_STEP), owned=True)
 
     envs = [first, *(_make(source, arguments or {}) for _ in range(size - 1 if owned else 0))]
     if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
@@ -49,6 +68,13 @@ def make_batch(source: Any, arguments: Mapping[str, Any] | None, size: int, *, m
     if isinstance(first, gymnasium.Env):
         return PlainBatch(envs, owned=owned)
     return TeamBatch(envs, max_agents, owned=owned)
+
+
+def _make_in_subprocess(source: Any, arguments: Mapping[str, Any], parent: int) -> Any:
+    if os.getpid() != parent:
+        # Ctrl-C reaches every process of a terminal, and the trainer needs its envs to finish the update.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return _make(source, arguments)
 
 
 def _as_compiled(env: Any, size: int) -> CompiledBatch | None:

@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import os
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -145,9 +144,9 @@ def _by_setting(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
     for group in groups.values():
         label = str(group[0].path)
         if len(group) > 1:
-            shared = os.path.commonprefix([str(run.path) for run in group]).rstrip("0123456789")
-            label = f"{shared.removesuffix(f'{os.sep}seed-') or label} ({len(group)} seeds)"
-            label = f"{group[0].path} and {len(group) - 1} more" if label in named else label
+            folder = group[0].path.parent
+            alone = [run for run in runs if run.path.parent == folder] == group
+            label = f"{folder if alone and folder.name else f'{label}, ...'} ({len(group)} seeds)"
         named[label] = group
     return named
 

@@ -4,17 +4,16 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from upswing.base.errors import ConfigError, RunError
 from upswing.config.fields import from_json
 from upswing.config.network import CommNet, GTrXL, Network
 from upswing.config.objectives import OBJECTIVES, Objective, objective_name
+from upswing.envs.sources import VectorName, is_ready
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.storage import DamagedError
 from upswing.spaces.interface import Interface
-
-VectorName = Literal["sync", "async"]
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,16 @@ class Recipe:
             cause = error if isinstance(error, ConfigError) else repr(error)
             raise DamagedError(f"{run.path / CONFIG} is damaged: {cause}") from None
 
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that make a `Trainer` of this recipe."""
+        names = (field.name for field in dataclasses.fields(self))
+        return {name: getattr(self, name) for name in names if name not in ("env", "interface", "target_steps")}
+
     def env_to_use(self, given: Any) -> tuple[Any, Mapping[str, Any]]:
         """The env and its arguments: `given`, or else the run's own if making it imports nothing."""
         if given is not None:
-            return given, self.env_kwargs if isinstance(given, str) and given == self.env else {}
+            same = given == self.env if isinstance(given, str) else self.env is None and not is_ready(given)
+            return given, self.env_kwargs if same else {}
         if self.env is None:
             raise RunError(
                 "This run's env was given as code, which a run does not keep. Give it again: --env, or env=."

@@ -5,8 +5,7 @@ import dataclasses
 import secrets
 import time
 import warnings
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -14,32 +13,38 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from upswing.agent import Agent, load_weights
-from upswing.base.errors import ConfigError, GuardError, UpswingWarning
+from upswing.agent import Agent
+from upswing.base.errors import ConfigError, GuardError, RunError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.progress import Progress, notice
-from upswing.collection.collector import Collector, Episode, mean_info
 from upswing.config.fields import checked
 from upswing.config.network import EngineName, Network
 from upswing.config.objectives import AWR, IMPALA, PPO, Objective, Reinforce
 from upswing.config.presets import preset_for
 from upswing.engines.choice import make_engine, usable_device
 from upswing.engines.threads import torch_threads
-from upswing.envs.compiled import CompiledBatch
-from upswing.envs.sources import make_batch
+from upswing.envs.sources import VectorName, is_ready
+from upswing.evaluation import evaluate
 from upswing.nn.policy import Policy
 from upswing.objectives import awr, impala, ppo, reinforce
 from upswing.objectives.learner import Learner
-from upswing.objectives.replay import Replay
 from upswing.rollout import Rollout
+from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, fresh_path, require_unused
+from upswing.runs.plots import draw_run
 from upswing.runs.recipe import Recipe
 from upswing.training.guards import Health, all_or_nothing, check_rescoring, policy_shift
 from upswing.training.normalisers import Normalisers
+from upswing.training.recorder import Recorder
+from upswing.training.setup import make_collector, open_envs
+from upswing.training.signals import HeldSignals
+from upswing.training.snapshot import Snapshot
+from upswing.training.tally import Tally
+from upswing.training.workers import Workers
 
 __all__ = ["Trainer"]
 
-RECENT_EPISODES = 100
+Callback = Callable[[dict[str, float]], object]
 
 
 class Trainer:
@@ -48,6 +53,10 @@ class Trainer:
     `env` is a Gymnasium id, `"module:callable"`, a callable that makes a Gymnasium or PettingZoo parallel env, a
     `Task`, or a ready vector env. What is left as None comes from the task's preset, or else the library's
     defaults. With `run_dir`, the config, the metrics and checkpoints are saved there.
+
+    `workers` share the `num_envs` out among Ray actors, and `vector="async"` gives each env a subprocess.
+    `init_from` is a run whose policy to start from. `save_every` is in seconds. Every `eval_every` steps,
+    `eval_episodes` greedy episodes are played, and the best policy so far is kept as the checkpoint `best`.
     """
 
     def __init__(
@@ -67,55 +76,65 @@ class Trainer:
         run_dir: str | PathLike[str] | None = None,
         progress: bool = True,
         max_agents: int | None = None,
+        ray_address: str | None = None,
+        vector: VectorName = "sync",
+        init_from: str | PathLike[str] | None = None,
+        save_every: float | None = None,
+        eval_every: int | None = None,
+        eval_episodes: int = Recipe.eval_episodes,
+        tensorboard: bool = False,
     ) -> None:
-        preset = preset_for(env)
+        preset, origin = preset_for(env), None if init_from is None else RunFolder.open(init_from, "agent")
         objective = checked("objective", objective, Objective | None) or preset.objective
-        network = checked("network", network, Network | None) or preset.network
-        num_envs = checked("num_envs", num_envs, int | None, at_least=1)
+        network = checked("network", network, Network | None)
+        network = network or (Recipe.of(origin).network if origin else preset.network)
         rollout_steps = checked("rollout_steps", rollout_steps, int | None, at_least=1)
-        max_agents = checked("max_agents", max_agents, int | None, at_least=1)
-        self._threads = checked("threads", threads, int | None, at_least=1)
-        rollout_steps = rollout_steps or preset.rollout_steps_for(objective)
-        seed = secrets.randbelow(2**31) if seed is None else checked("seed", seed, int, at_least=0, below=2**63)
-        engine, device = checked("engine", engine, EngineName), usable_device(device)
-        env_kwargs = dict(checked("env_kwargs", env_kwargs, Mapping | None) or {})
-        checked("workers", workers, int, at_least=0, at_most=0)
+        options: dict[str, Any] = {
+            "env_kwargs": dict(checked("env_kwargs", env_kwargs, Mapping | None) or {}),
+            "max_agents": checked("max_agents", max_agents, int | None, at_least=1),
+            "workers": checked("workers", workers, int, at_least=0),
+            "vector": checked("vector", vector, VectorName),
+            "rollout_steps": rollout_steps or preset.rollout_steps_for(objective),
+            "seed": secrets.randbelow(2**31) if seed is None else checked("seed", seed, int, at_least=0, below=2**63),
+            "engine": checked("engine", engine, EngineName),
+            "device": str(usable_device(device)),
+            "threads": checked("threads", threads, int | None, at_least=1),
+            "init_from": origin and str(origin.path),
+            "save_every": checked("save_every", save_every, float | None, at_least=0),
+            "eval_every": checked("eval_every", eval_every, int | None, at_least=1),
+            "eval_episodes": checked("eval_episodes", eval_episodes, int, at_least=1),
+            "tensorboard": checked("tensorboard", tensorboard, bool),
+        }
+        if checked("ray_address", ray_address, str | None) and not workers:
+            raise ConfigError("ray_address says where workers run, but there are none. Give workers=N, or --workers N.")
+        if eval_every and is_ready(env):
+            raise ConfigError("eval_every needs envs of its own. Give the env's id or a callable, not a ready env.")
+        if tensorboard:
+            require_tensorboard()
         if run_dir is not None:
             require_unused(run_dir)
 
-        batch = make_batch(env, env_kwargs, num_envs or preset.num_envs, max_agents=max_agents)
-        if num_envs not in (None, batch.size):
-            raise ConfigError(f"num_envs is {num_envs}, but the env given holds {batch.size}. Leave num_envs out.")
+        batch, num_envs = open_envs(env, num_envs, preset.num_envs, options)
         name = env if isinstance(env, str) else None
-        self.recipe = Recipe(
-            name,
-            env_kwargs,
-            max_agents,
-            batch.interface,
-            objective,
-            network,
-            batch.size,
-            rollout_steps,
-            seed,
-            engine,
-            str(device),
+        self.recipe = recipe = Recipe(
+            name, interface=batch.interface, objective=objective, network=network, num_envs=num_envs, **options
         )
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+            torch.default_generator.manual_seed(recipe.seed)
             self.policy = Policy(batch.interface, network).to(device)
         self._engine, self._reason = make_engine(self.policy, engine, objective.max_grad_norm)
-        rng = np.random.default_rng(seed)
-        self._collector = Collector(batch, self._engine, rollout_steps, int(rng.integers(2**31)))
+        rng = np.random.default_rng(recipe.seed)
         self._learner = Learner(self._engine, objective, rng)
-        self._normalisers = Normalisers(self.policy, objective.gamma, batch.size)
-        self._health = Health()
+        self._normalisers = Normalisers(self.policy, objective.gamma, num_envs)
+        self._health, self._tally = Health(), Tally()
+        self._snapshot = Snapshot(self._learner, self._normalisers, self._health, self._tally)
+        if origin:
+            self._snapshot.start_from(origin, recipe)
+        self._collector = make_collector(env, batch, recipe, self._engine, int(rng.integers(2**31)), ray_address)
 
-        self.steps = self._updates = self._episodes = 0
-        self._seconds = self._learning_seconds = 0.0
-        self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
-        self._metrics: dict[str, float] = {}
-        self._progress = progress
-        self._run = None if run_dir is None else RunFolder.create(run_dir, "agent", self.recipe.to_json())
+        self._env, self._progress, self._learning_seconds = env, progress, 0.0
+        self._midway = False  # Whether an update was begun and not finished.
+        self._recorder = None if run_dir is None else self._new_run(run_dir)
 
     @classmethod
     def resume(
@@ -125,18 +144,49 @@ class Trainer:
         network: Network | None = None,
         *,
         progress: bool = True,
+        workers: int | None = None,
+        ray_address: str | None = None,
+        device: str | torch.device | None = None,
     ) -> Self:
-        """The trainer as it was at a run's last checkpoint. `env` and `network` are needed where they held code."""
+        """The trainer as it was at a run's last checkpoint. Its `train()` goes on to the run's target.
+
+        `env` and `network` are needed where they held code. `workers` and `device` replace the run's own.
+        """
         run = RunFolder.open(run_dir, "agent")
-        recipe = Recipe.of(run, network)
-        env, env_kwargs = recipe.env_to_use(env)
-        names = "num_envs", "rollout_steps", "seed", "engine", "device", "max_agents"
-        options = {name: getattr(recipe, name) for name in names}
-        trainer = cls(env, recipe.objective, recipe.network, env_kwargs=env_kwargs, progress=progress, **options)
-        recipe.interface.require_fit(trainer.recipe.interface)
-        trainer.recipe, trainer._run = recipe, run
-        trainer._load_state(run)
+        run.claim()
+        try:
+            recipe = Recipe.of(run, network)
+            env, env_kwargs = recipe.env_to_use(env)
+            state = run.load() if run.checkpoints() else None
+            changes = {"env_kwargs": env_kwargs, "workers": workers, "device": device}
+            options = recipe.options() | {name: value for name, value in changes.items() if value is not None}
+            if options["workers"] and recipe.num_envs % checked("workers", options["workers"], int, at_least=0):
+                raise ConfigError(f"workers must divide the run's {recipe.num_envs} envs, and {workers} does not.")
+            options["init_from"] = None if state else recipe.init_from
+            trainer = cls(env, **options, ray_address=ray_address, progress=progress)
+            recipe.interface.require_fit(trainer.recipe.interface)
+            if state:
+                trainer._snapshot.restore(state, trainer._collector, run)
+            else:
+                notice(f"{run.path} stopped before its first checkpoint, so it starts again from step 0.")
+        except BaseException:
+            run.release()
+            raise
+        trainer.recipe = dataclasses.replace(
+            trainer.recipe, target_steps=recipe.target_steps, init_from=recipe.init_from
+        )
+        trainer._recorder = Recorder(run, trainer.recipe, trainer._tally)
         return trainer
+
+    @property
+    def steps(self) -> int:
+        """Env steps taken in all. A team's step counts once."""
+        return self._tally.steps
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of the latest update."""
+        return self._tally.metrics
 
     @property
     def engine_name(self) -> str:
@@ -147,49 +197,54 @@ class Trainer:
         """What the guards have warned about."""
         return self._health.alerts.findings
 
-    def train(self, total_steps: int) -> dict[str, float]:
-        """Train until `total_steps` env steps have been taken in all, and return the latest metrics."""
-        total_steps = checked("total_steps", total_steps, int, at_least=1)
-        if self.steps >= total_steps:
-            message = f"{self.steps:,} steps have been taken already, so train({total_steps:,}) does nothing."
-            warnings.warn(f"{message} The target counts all steps, not further ones.", UpswingWarning, stacklevel=2)
-            return self._metrics
-        objective = self.recipe.objective
-        objective = dataclasses.replace(objective, anneal_steps=objective.anneal_steps or total_steps)
-        self.recipe = dataclasses.replace(self.recipe, objective=objective, target_steps=total_steps)
-        if self._run:
-            self._run.update_config(self.recipe.to_json())
-        if self._progress:
-            notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
+    def train(self, total_steps: int | None = None, *, callback: Callback | None = None) -> dict[str, float]:
+        """Train until `total_steps` env steps have been taken in all, and return the latest metrics.
 
-        title = self.recipe.env or "training"
-        with Progress(title, total_steps, unit="steps", start=self.steps, enabled=self._progress) as progress:
-            while self.steps < total_steps:
-                metrics = self.step()
-                headline: dict[str, float] = {name: metrics[name] for name in ("return", "entropy") if name in metrics}
-                progress.update(self.steps, headline, self._collector.seconds | {"learn": self._learning_seconds})
-        if self._run:
-            self.save()
-        return self._metrics
+        Without `total_steps` the target is the last one given, which a resumed run remembers. `callback` gets each
+        update's metrics, and stops training by returning True. Ctrl-C and SIGTERM wait for the update and save it.
+        """
+        target = self.recipe.target_steps if total_steps is None else total_steps
+        if target is None:
+            raise ConfigError("This run has no step target yet. Give one: train(total_steps), or --steps.")
+        target, callback = (
+            checked("total_steps", target, int, at_least=1),
+            checked("callback", callback, Callback | None),
+        )
+        try:
+            if self.steps < target:
+                self._train(target, callback)
+            else:
+                message = f"{self.steps:,} steps have been taken already, so train({target:,}) does nothing."
+                warnings.warn(f"{message} The target counts all steps, not further ones.", UpswingWarning, stacklevel=2)
+        finally:
+            if self._recorder:
+                self._recorder.pause()
+        return self.metrics
 
     def step(self) -> dict[str, float]:
         """Collect one rollout, learn from it, and return the metrics."""
-        began, objective, batch = time.perf_counter(), self.recipe.objective, self._collector.batch
+        recorder, objective = self._recorder, self.recipe.objective
+        if recorder:
+            recorder.begin()
+        began, self._midway = time.perf_counter(), True
         done = min(1.0, self.steps / objective.anneal_steps) if objective.anneal_steps else 0.0
         self._learner.lr = objective.lr * (1 - done * (1 - objective.anneal_to))
-        if isinstance(batch, CompiledBatch):
-            batch.set_progress(done)
         try:
-            with torch_threads(self._threads, self.policy):
-                rollout = self._collector.collect()
+            with torch_threads(self.recipe.threads, self.policy):
+                rollout = self._collector.collect(done)
                 collected = time.perf_counter()
                 self._learn(rollout)
         except GuardError as error:
             raise GuardError(self._with_outcome(error.finding)) from None
 
         self._learning_seconds += time.perf_counter() - collected
-        self._report(rollout, time.perf_counter() - began)
-        return self._metrics
+        self._measure(rollout, time.perf_counter() - began)
+        self._midway = False
+        if recorder:
+            recorder.log()
+            if recorder.is_due:
+                recorder.save(self._state)
+        return self.metrics
 
     def agent(self) -> Agent:
         """An agent with a copy of the policy as it is now."""
@@ -197,20 +252,58 @@ class Trainer:
 
     def save(self) -> Path:
         """Write a checkpoint, and return the run folder. A trainer that has none makes one under `runs/`."""
-        if self._run is None:
-            self._run = RunFolder.create(fresh_path(self.recipe.env or "run"), "agent", self.recipe.to_json())
-        self._run.save(self._state())
-        return self._run.path
+        self._recorder = self._recorder or self._new_run(fresh_path(self.recipe.env or "run"))
+        self._recorder.save(self._state)
+        self._recorder.pause()
+        return self._recorder.run.path
 
     def close(self) -> None:
-        """Close the envs that this trainer made."""
-        self._collector.batch.close()
+        """Close the envs and the workers that this trainer made, and let go of its run folder."""
+        try:
+            self._collector.close()
+        finally:
+            if self._recorder:
+                self._recorder.close()
+
+    def _train(self, target: int, callback: Callback | None) -> None:
+        objective = self.recipe.objective
+        objective = dataclasses.replace(objective, anneal_steps=objective.anneal_steps or target)
+        self.recipe = dataclasses.replace(self.recipe, objective=objective, target_steps=target)
+        if self._recorder:
+            self._recorder.run.update_config(self.recipe.to_json())
+        if self._progress:
+            notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
+
+        progress = Progress(
+            self.recipe.env or "training", target, unit="steps", start=self.steps, enabled=self._progress
+        )
+        with HeldSignals() as signals:
+            try:
+                with progress:
+                    while self.steps < target and not signals.received:
+                        metrics = self.step()
+                        headline = {name: metrics[name] for name in ("return", "entropy") if name in metrics}
+                        progress.update(
+                            self.steps, headline, self._collector.seconds | {"learn": self._learning_seconds}
+                        )
+                        if callback and callback(dict(metrics)):
+                            break
+            except (GuardError, RunError):
+                raise  # The last checkpoint is a better place to go on from, or is the only one to be had.
+            except BaseException:
+                self._save_progress()
+                raise
+            self._save_progress()
+            if self._recorder and signals.received:
+                notice(f"Saved at step {self.steps:,}. To go on: upswing resume {self._recorder.run.path}")
+        if self._recorder:
+            draw_run(self._recorder.run)
 
     def _learn(self, rollout: Rollout) -> None:
-        objective, learner = self.recipe.objective, self._learner
+        objective, learner, updates = self.recipe.objective, self._learner, self._tally.updates
         if not rollout.counted.any():
             return
-        if self._updates == 0:
+        if updates == 0:
             check_rescoring(self._engine, rollout)
         if objective.normalize_returns:
             self._normalisers.see_rewards(rollout)
@@ -228,70 +321,45 @@ class Trainer:
                         reinforce.update(objective, learner, rollout)
             finally:
                 # It takes a pass over the rollout, so after the first few updates it is measured only now and then.
-                if learner.metrics.get("grad_norm") and (self._updates < 2 or self._updates % 32 == 0):
+                if learner.metrics.get("grad_norm") and (updates < 2 or updates % 32 == 0):
                     self._health.see_shift(policy_shift(self._engine, rollout), learner.lr)
         if self.policy.network.normalize_observations:
             self._normalisers.see_observations(rollout)
 
-    def _report(self, rollout: Rollout, seconds: float) -> None:
-        steps, ended = int(np.count_nonzero(rollout.stepped)), self._collector.episodes
-        self.steps, self._updates, self._episodes = (
-            self.steps + steps,
-            self._updates + 1,
-            self._episodes + len(ended),
-        )
-        self._seconds += seconds
-        self._recent.extend(ended)
-        metrics: dict[str, float] = {
-            "steps": self.steps,
-            "updates": self._updates,
-            "episodes": self._episodes,
-        }
-        metrics |= {"seconds": self._seconds, "steps_per_second": steps / seconds}
-        if recent := ended if len(ended) > RECENT_EPISODES else self._recent:
-            metrics["return"] = sum([episode.total for episode in recent]) / len(recent)
-            metrics["episode_length"] = sum([episode.length for episode in recent]) / len(recent)
-            metrics |= {f"info/{name}": mean for name, mean in mean_info(recent).items()}
-        self._metrics = metrics | {"lr": self._learner.lr} | self._learner.metrics
+    def _measure(self, rollout: Rollout, seconds: float) -> None:
+        steps, every = int(np.count_nonzero(rollout.stepped)), self.recipe.eval_every
+        metrics = self._tally.add(steps, self._collector.episodes, seconds)
+        metrics |= {"lr": self._learner.lr} | self._learner.metrics
+        if isinstance(self._collector, Workers):
+            metrics |= self._collector.metrics
         if steps:
             log_std = self.policy.action_head.log_std
-            self._health.see(rollout, self._metrics, None if log_std is None else log_std.detach().max().exp().item())
-        if self._run:
-            self._run.log(self._metrics)
+            self._health.see(rollout, metrics, None if log_std is None else log_std.detach().max().exp().item())
+        if every and self.steps // every > (self.steps - steps) // every:
+            metrics["eval_return"] = self._evaluate()
+
+    def _evaluate(self) -> float:
+        """Always on the same episodes, so that scores compare. Training's random streams are untouched."""
+        recipe = self.recipe
+        how: dict[str, Any] = {"episodes": recipe.eval_episodes, "seed": recipe.seed, "env_kwargs": recipe.env_kwargs}
+        score = evaluate(self.agent(), self._env, **how).mean
+        if self._recorder:
+            self._recorder.save_if_best(score, self._snapshot.of_policy(self._collector))
+        return score
 
     def _with_outcome(self, finding: Finding) -> Finding:
         outcome = "The weights are as they were before this update"
-        if self._run and (saved := self._run.checkpoints()):
+        if self._recorder and (saved := self._recorder.run.checkpoints()):
             outcome += f"; the last good checkpoint is {saved[0]}"
         return dataclasses.replace(finding, message=f"{finding.message} {outcome}.")
 
-    def _state(self) -> dict[str, Any]:
-        replay = self._learner.replay
-        return {
-            "policy": self.policy.state_dict(),
-            "optimizer": self._engine.state(),
-            "normalisers": self._normalisers.state(),
-            "collector": self._collector.state(),
-            "replay": replay and replay.state(),
-            "rng": self._learner.rng.bit_generator.state,
-            "counts": [self.steps, self._updates, self._episodes, self._seconds],
-            "recent": [list(episode) for episode in self._recent],
-            "metrics": self._metrics,
-        }
+    def _new_run(self, path: str | PathLike[str]) -> Recorder:
+        return Recorder(RunFolder.create(path, "agent", self.recipe.to_json()), self.recipe, self._tally)
 
-    def _load_state(self, run: RunFolder) -> None:
-        state, recipe = run.load(), self.recipe
-        load_weights(self.policy, state["policy"], run)
-        self._engine.load_state(state["optimizer"])
-        self._normalisers.load_state(state["normalisers"])
-        if not self._collector.load_state(state["collector"]):
-            notice("The env's own state cannot be saved, so every env starts a new episode.")
-        if state["replay"] and isinstance(recipe.objective, AWR):
-            self._learner.replay = Replay(
-                self.policy, recipe.rollout_steps, recipe.num_envs, recipe.objective.replay_steps
-            )
-            self._learner.replay.load_state(state["replay"])
-        self._learner.rng.bit_generator.state = state["rng"]
-        self.steps, self._updates, self._episodes, self._seconds = state["counts"]
-        self._recent.extend(Episode(*episode) for episode in state["recent"])
-        self._metrics = state["metrics"]
+    def _save_progress(self) -> None:
+        # Where resuming is exact, an older checkpoint is worth more than one from the middle of an update.
+        if self._recorder and self._recorder.is_behind and not (self._midway and self._collector.is_exact):
+            self._recorder.save(self._state)
+
+    def _state(self) -> dict[str, Any]:
+        return self._snapshot.take(self._collector, with_envs=not self._midway)

@@ -1,0 +1,100 @@
+"""What runs in a worker's process: some envs, a copy of the policy, and a collector."""
+
+import os
+import pickle
+import sys
+import time
+import traceback
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+
+from upswing.base.errors import UpswingError
+from upswing.collection.collector import Collector, Episode
+from upswing.config.network import EngineName, Network
+from upswing.engines.choice import make_engine
+from upswing.envs.sources import VectorName, make_batch
+from upswing.nn.policy import Policy
+
+
+class Job(NamedTuple):
+    """The same for every worker. `envs` is one worker's share, and `spec` is Gymnasium's entry for an id."""
+
+    env: Any
+    env_kwargs: Mapping[str, Any]
+    spec: Any
+    max_agents: int | None
+    vector: VectorName
+    network: Network
+    engine: EngineName
+    envs: int
+    steps: int
+
+
+class Piece(NamedTuple):
+    """One worker's rollout, played with the weights of `version`."""
+
+    version: int
+    record: dict[str, np.ndarray]
+    memory: list[np.ndarray]
+    masked: bool
+    steps_before: np.ndarray
+    age_before: np.ndarray
+    episodes: list[Episode]
+    seconds: float
+
+
+class Failure(NamedTuple):
+    """An exception as text, since a user's may not survive pickling. Upswing's own travel as `error` too."""
+
+    traceback: str
+    error: UpswingError | None
+
+
+class Worker:
+    """A Ray actor. It keeps nothing that a replacement could not do without: every request brings its weights."""
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, method)(*arguments)
+        except Exception as error:
+            is_ours = isinstance(error, UpswingError) and type(error).__module__.startswith("upswing.")
+            return Failure(traceback.format_exc(), error if is_ours else None)  # type: ignore[arg-type]
+
+    def start(self, pickled: bytes, seed: int, paths: list[str], home: str | None) -> None:
+        """Make the envs. The `Job` is unpickled only once the trainer's modules can be found."""
+        sys.path += [path for path in paths if path not in sys.path]
+        if home:
+            os.environ["HOME"] = home
+        job: Job = pickle.loads(pickled)
+        if job.spec:
+            gymnasium.registry[job.spec.id] = job.spec
+        torch.set_num_threads(1)
+        batch = make_batch(job.env, job.env_kwargs, job.envs, max_agents=job.max_agents, vector=job.vector)
+        policy = Policy(batch.interface, job.network)
+        self._weights = policy.state_dict()
+        self._collector = Collector(batch, make_engine(policy, job.engine)[0], job.steps, seed)
+
+    def collect(self, weights: Mapping[str, np.ndarray], version: int, progress: float) -> Piece:
+        began, collector = time.perf_counter(), self._collector
+        for name, tensor in self._weights.items():
+            tensor.numpy()[...] = weights[name]
+        rollout = collector.collect(progress)
+        places = rollout.steps_before, rollout.age_before
+        seconds = time.perf_counter() - began
+        return Piece(version, rollout.record, rollout.state, rollout.masked, *places, collector.episodes, seconds)
+
+    def state(self) -> dict[str, Any]:
+        return self._collector.state()
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._collector.load_state(state)
+
+    def reseed(self, seed: int) -> None:
+        self._collector.reseed(seed)
+
+    def close(self) -> None:
+        self._collector.close()
