@@ -16,9 +16,7 @@ def make_model():
 
     def make(words, longest, *, fixed=False, cell="lstm", seed=0):
         rows = [[1] * longest] if fixed else [[1] * longest, [1]]
-        corpus = Corpus(
-            Vocabulary([f"w{i}" for i in range(words)], "word"), Sequences.of(rows), Sequences.of([])
-        )
+        corpus = Corpus(Vocabulary([f"w{i}" for i in range(words)], "word"), Sequences.of(rows), Sequences.of([]))
         model = LanguageModel(corpus, SeqGAN(cell=cell, embedding_size=3, size=5))
         rng = torch.Generator().manual_seed(seed)
         for parameter in model.parameters():
@@ -56,9 +54,7 @@ def lines():
     """A small grammar of 96 sentences, of three and six words."""
     subjects = [f"{article} {noun}" for article in ("a", "the") for noun in ("cat", "dog", "owl", "fox")]
     places = ("", " on the mat", " in a box", " by the door")
-    return [
-        f"{who} {verb}{where}" for who in subjects for verb in ("sits", "sleeps", "waits") for where in places
-    ]
+    return [f"{who} {verb}{where}" for who in subjects for verb in ("sits", "sleeps", "waits") for where in places]
 
 
 @pytest.fixture(scope="session")
@@ -67,6 +63,7 @@ def small():
         embedding_size=8,
         size=16,
         batch_size=16,
+        round_size=16,
         mle_epochs=2,
         mle_lr=0.03,
         discriminator_embedding_size=6,

@@ -32,9 +32,7 @@ def test_train_sample_and_eval(command, tmp_path):
     assert command("sample", run, "--pretrained", "--prefix", "a", "--top-k", "3", "--seed", "1") == (
         generator.pretrained.sample(10, prefix="a", top_k=3, seed=1)
     )
-    result = json.loads(
-        command("eval", run, "lines.txt", "--samples", "50", "--temperatures", "0.7", "--json")[-1]
-    )
+    result = json.loads(command("eval", run, "lines.txt", "--samples", "50", "--temperatures", "0.7", "--json")[-1])
     assert result["nll"] == generator.nll("lines.txt")
     assert [scores["temperature"] for scores in result["curves"]["pretrained"]] == [0.7, 1]
     assert (tmp_path / result["plot"]).read_bytes().startswith(b"\x89PNG")

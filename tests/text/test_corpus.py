@@ -110,9 +110,7 @@ def test_a_file_past_the_limit_is_refused(tmp_path):
         read(tmp_path / "large.txt")
 
 
-@pytest.mark.parametrize(
-    ("source", "cause"), [(["a b", ["c"]], "Line 2"), (7, "not int"), ([], "white space")]
-)
+@pytest.mark.parametrize(("source", "cause"), [(["a b", ["c"]], "Line 2"), (7, "not int"), ([], "white space")])
 def test_lines_must_be_strings(source, cause):
     with pytest.raises(DataError, match=cause):
         read(source)

@@ -10,9 +10,7 @@ from upswing.text.sequences import resized
 @pytest.fixture(params=["cnn", "gru"])
 def discriminator(request):
     torch.manual_seed(0)
-    config = SeqGAN(
-        discriminator=request.param, discriminator_size=7, discriminator_embedding_size=5, widths=(2, 6)
-    )
+    config = SeqGAN(discriminator=request.param, discriminator_size=7, discriminator_embedding_size=5, widths=(2, 6))
     return build_discriminator(9, config)
 
 

@@ -1,8 +1,5 @@
 import json
 import math
-import shutil
-import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,7 +55,7 @@ def test_pretraining_stops_and_goes_back_to_its_best_epoch(small, tmp_path):
 @pytest.mark.parametrize("discriminator", ["cnn", "gru"])
 def test_the_discriminator_alone_teaches_grammar(fit, lines, discriminator):
     options = {"discriminator_lr": 0.02, "discriminator_epochs": 4, "discriminator_steps": 1, "lr": 0.01}
-    generator = fit(discriminator=discriminator, mle_epochs=4, rounds=50, batch_size=32, **options)
+    generator = fit(discriminator=discriminator, mle_epochs=4, rounds=50, batch_size=32, round_size=32, **options)
     assert share(lines.__contains__, generator) > share(lines.__contains__, generator.pretrained) + 0.2
 
 
@@ -73,9 +70,7 @@ def test_the_discriminator_alone_teaches_grammar(fit, lines, discriminator):
     ids=["no completions", "lagged", "with a discriminator", "batched"],
 )
 def test_any_reward_steers_the_generator(fit, options):
-    generator = fit(
-        **{"reward": owls, "discriminator": "none", "mle_epochs": 6, "rounds": 30, "lr": 0.02, **options}
-    )
+    generator = fit(**{"reward": owls, "discriminator": "none", "mle_epochs": 6, "rounds": 30, "lr": 0.02, **options})
     assert share(owls, generator) > 0.75 > 0.4 > share(owls, generator.pretrained)
 
 
@@ -83,17 +78,13 @@ def test_the_completion_policy_lags(fit, tmp_path):
     fit(completion_lag=0.8, rounds=1, lr=0.1, run_dir=tmp_path)
     networks = RunFolder.open(tmp_path).load()["networks"]
     for name, lagged in networks["lagged"].items():
-        torch.testing.assert_close(
-            lagged, 0.8 * networks["pretrained"][name] + 0.2 * networks["generator"][name]
-        )
+        torch.testing.assert_close(lagged, 0.8 * networks["pretrained"][name] + 0.2 * networks["generator"][name])
     assert not same(fit(completion_lag=0.8, lr=0.1), fit(lr=0.1))
 
 
 def test_collapse_is_reported_and_either_anchor_prevents_it(fit, lines):
     def like_one_line(sentence):
-        return np.mean(
-            [a == b for a, b in zip([*sentence.split(), "", ""], ["a", "cat", "sits"], strict=False)]
-        )
+        return np.mean([a == b for a, b in zip([*sentence.split(), "", ""], ["a", "cat", "sits"], strict=False)])
 
     options = {"reward": like_one_line, "discriminator": "none", "mle_epochs": 10, "rounds": 60, "lr": 0.02}
     free = fit(**options)
@@ -111,9 +102,7 @@ def test_a_constant_reward_is_reported(fit, discriminator):
 
 
 def test_a_saturated_discriminator_is_reported_and_a_sound_run_is_silent(fit):
-    assert codes(fit(mle_epochs=0, discriminator_epochs=25, discriminator_lr=0.03)) == {
-        "saturated-discriminator"
-    }
+    assert codes(fit(mle_epochs=0, discriminator_epochs=25, discriminator_lr=0.03)) == {"saturated-discriminator"}
     assert not codes(fit(mle_epochs=10, reward=len))
 
 

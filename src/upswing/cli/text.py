@@ -30,8 +30,8 @@ JSON = "End the output with one JSON object."
 class Train:
     """Train a generator on a file with one sequence per line."""
 
-    file: Positional[Path] = required("The text to learn from.")
-    run_dir: Path | None = option(None, "Where to save the run. By default, a new folder under runs/.")
+    file: Positional[str] = required("The text to learn from.")
+    run_dir: str | None = option(None, "Where to save the run. By default, a new folder under runs/.")
     seed: int | None = option(None, "By default one is drawn and recorded.")
     reward: str | None = option(None, f"{REWARD} It is added to the discriminator's score.")
     encoding: str | None = option(None, ENCODING)
@@ -42,7 +42,7 @@ class Train:
 class Resume:
     """Go on with a run that was stopped, or give it more rounds."""
 
-    run: Positional[Path] = required(RUN)
+    run: Positional[str] = required(RUN)
     rounds: int | None = option(None, "A new total of adversarial rounds.")
     reward: str | None = option(None, f"{REWARD} Needed if the run had one.")
     json: bool = option(False, JSON)
@@ -52,7 +52,7 @@ class Resume:
 class Sample:
     """Print samples, one on each line."""
 
-    run: Positional[Path] = required(RUN)
+    run: Positional[str] = required(RUN)
     n: Annotated[int, arg(aliases=["-n"])] = option(10, "How many.")
     temperature: float = option(1.0, "Lower is safer and less varied. 0 is greedy.")
     top_k: int | None = option(None, "Choose among only this many likeliest tokens.")
@@ -66,11 +66,11 @@ class Sample:
 class Eval:
     """Score both generators of a run against unseen text, and plot quality against diversity."""
 
-    run: Positional[Path] = required(RUN)
-    file: Positional[Path] = required("Reference lines that training never saw.")
+    run: Positional[str] = required(RUN)
+    file: Positional[str] = required("Reference lines that training never saw.")
     samples: int = option(2000, "Samples at each temperature. Self-BLEU grows with their number.")
     temperatures: tuple[float, ...] = option(TEMPERATURES, "Temperatures to sample at, besides 1.")
-    plot: Path | None = option(None, "Where to save the plot. By default, RUN/quality-diversity.png.")
+    plot: str | None = option(None, "Where to save the plot. By default, RUN/quality-diversity.png.")
     seed: int = option(0, "Seed of the samples.")
     encoding: str | None = option(None, ENCODING)
     json: bool = option(False, JSON)
@@ -97,7 +97,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def resume(run: "RunFolder") -> int:
     """What `upswing resume RUN` does with a text run."""
-    _resume(Resume(run.path))
+    _resume(Resume(str(run.path)))
     return 0
 
 
@@ -105,21 +105,16 @@ def _train(flags: Train, config: SeqGAN) -> None:
     from upswing import text
     from upswing.runs.folder import fresh_path
 
-    run_dir, reward = flags.run_dir or fresh_path(flags.file.stem), _import_reward(flags.reward)
-    generator = text.fit(
-        flags.file, config, reward=reward, seed=flags.seed, run_dir=run_dir, encoding=flags.encoding
-    )
-    _report(generator, run_dir, flags.json)
+    run_dir, reward = flags.run_dir or fresh_path(Path(flags.file).stem), _import_reward(flags.reward)
+    generator = text.fit(flags.file, config, reward=reward, seed=flags.seed, run_dir=run_dir, encoding=flags.encoding)
+    _report(generator, flags.json)
 
 
 def _resume(flags: Resume) -> None:
     from upswing import text
 
-    _report(
-        text.resume(flags.run, reward=_import_reward(flags.reward), rounds=flags.rounds),
-        flags.run,
-        flags.json,
-    )
+    generator = text.resume(flags.run, reward=_import_reward(flags.reward), rounds=flags.rounds)
+    _report(generator, flags.json)
 
 
 def _sample(flags: Sample) -> None:
@@ -150,7 +145,7 @@ def _eval(flags: Eval) -> None:
         f"{plain.samples:,} samples against {plain.references:,} references. "
         f"NLL covers the {plain.coverage:.1%} of their tokens that the generator can write."
     )
-    path = flags.plot or flags.run / "quality-diversity.png"
+    path = flags.plot or Path(flags.run, "quality-diversity.png")
     text.plot(curves, path)
     print(f"Plot: {path}")
     if flags.json:
@@ -162,16 +157,14 @@ def _table(curves: "dict[str, list[Scores]]") -> str:
     lines = [f"{'generator':<12} temp    NLL  {'BLEU-2/3/4/5':<25}{'self-BLEU-2/3/4/5':<25}copied"]
     for name, curve in curves.items():
         for scores in curve:
-            bleu, self_bleu = (
-                " ".join(f"{by[n]:.3f}" for n in range(2, 6)) for by in (scores.bleu, scores.self_bleu)
-            )
+            bleu, self_bleu = (" ".join(f"{by[n]:.3f}" for n in range(2, 6)) for by in (scores.bleu, scores.self_bleu))
             head = f"{name:<12}{scores.temperature:5.2f}{scores.nll:7.3f}"
             lines.append(f"{head}  {bleu}  {self_bleu}  {scores.copied:6.1%}")
     return "\n".join(lines)
 
 
-def _report(generator: "Generator", run_dir: Path, as_json: bool) -> None:
-    samples = generator.sample(5, seed=0)
+def _report(generator: "Generator", as_json: bool) -> None:
+    samples, run_dir = generator.sample(5, seed=0), generator.run_dir
     notice(f"Saved in {run_dir}. For more samples than these, run: upswing text sample {run_dir}")
     if as_json:
         findings = [dataclasses.asdict(finding) for finding in generator.findings]

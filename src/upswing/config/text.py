@@ -23,7 +23,7 @@ class SeqGAN:
     cell: Literal["lstm", "gru"] = option("lstm", "The generator's recurrent cell.")
     embedding_size: int = option(64, "Width of the generator's token embedding.", at_least=1, at_most=4096)
     size: int = option(64, "Width of the generator's cell.", at_least=1, at_most=4096)
-    batch_size: int = option(64, "Sequences in every update.", at_least=2, at_most=65_536)
+    batch_size: int = option(64, "Real lines in an update of either network.", at_least=1, at_most=65_536)
     max_grad_norm: float = option(5.0, "Longer gradients are scaled down to this norm.", above=0)
 
     mle_epochs: int = option(30, "Most epochs of maximum-likelihood pretraining.", at_least=0)
@@ -36,9 +36,7 @@ class SeqGAN:
         "cnn", "A CNN with a highway layer, a bidirectional GRU, or none: your reward alone."
     )
     discriminator_embedding_size: int = option(32, "Width of its token embedding.", at_least=1, at_most=4096)
-    discriminator_size: int = option(
-        32, "Filters of each width, or the size of each GRU.", at_least=1, at_most=4096
-    )
+    discriminator_size: int = option(32, "Filters of each width, or the size of each GRU.", at_least=1, at_most=4096)
     widths: tuple[int, ...] = option((1, 2, 3, 4), "Widths of the CNN's filters.", at_least=1, at_most=64)
     dropout: float = option(0.25, "Dropout before the discriminator's last layer.", at_least=0, below=1)
     discriminator_lr: float = option(3e-3, "Learning rate of the discriminator.", above=0)
@@ -46,6 +44,7 @@ class SeqGAN:
     discriminator_steps: int = option(2, "Updates of the discriminator in each round.", at_least=0)
 
     rounds: int = option(100, "Adversarial rounds, each with one update of the generator.", at_least=0)
+    round_size: int = option(64, "Sequences that the generator writes in a round.", at_least=2, at_most=65_536)
     lr: float = option(1e-3, "Learning rate of the generator in the rounds.", above=0)
     completions: int = option(
         4,

@@ -55,9 +55,7 @@ def draw(logits: Array, may_end: Array, scale: float, uniform: Array, token: Arr
 
 
 @kernel
-def pick(
-    logits: Array, may_end: Array, target: Array, upstream: Array, log_prob: Array, d_bias: Array
-) -> None:
+def pick(logits: Array, may_end: Array, target: Array, upstream: Array, log_prob: Array, d_bias: Array) -> None:
     """`log_prob = log_softmax(logits)[target]`, both `[N]`.
 
     Unless `upstream [N]` is empty, the logits become their gradient,

@@ -53,9 +53,7 @@ class Corpus:
         return longest if lengths.min() == longest else 1, longest
 
 
-def read_corpus(
-    source: Source, config: SeqGAN, *, seed: int, alerts: Alerts, encoding: str | None = None
-) -> Corpus:
+def read_corpus(source: Source, config: SeqGAN, *, seed: int, alerts: Alerts, encoding: str | None = None) -> Corpus:
     """Tokenise `source` and set its held-out lines aside. Whatever is left out is reported to `alerts`."""
     name, lines = _name(source), read_lines(source, encoding=encoding)
     counts: Counter[str] = Counter()

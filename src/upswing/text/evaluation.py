@@ -77,9 +77,7 @@ def plot(curves: Mapping[str, Sequence[Scores]], path: str | PathLike[str], *, o
 
     order, path = checked("order", order, int, at_least=1, at_most=5), Path(path)
     if not curves or not all(curves.values()):
-        raise ConfigError(
-            "There are no scores to plot. Give what compare returned, for one or more temperatures."
-        )
+        raise ConfigError("There are no scores to plot. Give what compare returned, for one or more temperatures.")
     figure = Figure(figsize=(6.4, 4.4), layout="constrained")
     axes = figure.add_subplot()
     for index, (name, curve) in enumerate(curves.items()):

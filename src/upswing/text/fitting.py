@@ -3,7 +3,6 @@
 import dataclasses
 import secrets
 import time
-from collections import Counter
 from os import PathLike
 from typing import Any
 
@@ -13,6 +12,7 @@ from upswing.base.progress import Progress, notice
 from upswing.config.fields import checked
 from upswing.config.text import SeqGAN
 from upswing.runs.folder import RunFolder, require_unused
+from upswing.runs.plots import draw_run
 from upswing.text.corpus import Source, read_corpus
 from upswing.text.generator import Generator
 from upswing.text.judge import Reward, call_reward
@@ -50,13 +50,15 @@ def fit(
         # A faulty reward should fail now, not after the pretraining.
         examples = corpus.vocabulary.decode(corpus.train.batch(corpus.train.lengths.argsort()[[0, -1]]))
         call_reward(reward, examples, batched=config.batched_reward)
+    training = Training(corpus, config, seed=seed, alerts=alerts, reward=reward)
+    run = None if run_dir is None else create_run(run_dir, training)
     if progress:
         notice(
             f"{len(corpus.train):,} lines to train on, {len(corpus.held_out):,} held out, "
             f"{len(corpus.vocabulary.tokens):,} different tokens, seed {seed}."
+            + (f" Saving to {run.path}." if run else "")
         )
-    training = Training(corpus, config, seed=seed, alerts=alerts, reward=reward)
-    return finish(training, None if run_dir is None else create_run(run_dir, training), progress=progress)
+    return finish(training, run, progress=progress)
 
 
 def resume(
@@ -71,6 +73,7 @@ def resume(
     `rounds` is a new total. A run saves no code, so one that had a `reward` needs it again.
     """
     run = RunFolder.open(run_dir, KIND)
+    run.claim()
     with restoring(run.path):
         (corpus, config), seed, had_reward = read_setup(run), run.config["seed"], run.config["has_reward"]
     if had_reward != (reward is not None):
@@ -87,38 +90,35 @@ def resume(
         training.load_state(run.load())
     played = training.done["adversarial"]
     if config.rounds < played:
-        raise ConfigError(
-            f"{run.path} has played {played:,} rounds already. rounds is the total: ask for more."
-        )
+        raise ConfigError(f"{run.path} has played {played:,} rounds already. rounds is the total: ask for more.")
     if progress and all(training.done[phase] >= training.total(phase) for phase in PHASES):
         notice(f"{run.path} has finished its {played:,} rounds. To go on, ask for more rounds.")
     if rounds is not None:
         run.update_config({"options": dataclasses.asdict(config)})
+    run.trim_metrics(lambda line: line["step"] > training.done[line["phase"]])
     return finish(training, run, progress=progress)
 
 
 def finish(training: Training, run: RunFolder | None, *, progress: bool) -> Generator:
     """Run whatever is left of each phase."""
-    # A run that was killed may have logged steps past its checkpoint. They come out the same again.
-    logged = Counter(line.get("phase") for line in run.metrics()) if run else Counter()
     for phase in PHASES:
         if training.done[phase] < training.total(phase):
-            _run_phase(training, phase, run, logged[phase], progress)
+            _run_phase(training, phase, run, progress)
+    if run:
+        draw_run(run)
     findings, run_dir = training.alerts.findings, run.path if run else None
     pretrained = Generator(training.pretrained, training.corpus, run_dir=run_dir)
-    return Generator(
-        training.generator, training.corpus, pretrained=pretrained, findings=findings, run_dir=run_dir
-    )
+    return Generator(training.generator, training.corpus, pretrained=pretrained, findings=findings, run_dir=run_dir)
 
 
-def _run_phase(training: Training, phase: str, run: RunFolder | None, logged: int, progress: bool) -> None:
+def _run_phase(training: Training, phase: str, run: RunFolder | None, progress: bool) -> None:
     done, saved_at = training.done, time.monotonic()
     shown: dict[str, float] = {}
     unit = "rounds" if phase == "adversarial" else "epochs"
     with Progress(phase, training.total(phase), unit=unit, start=done[phase], enabled=progress) as display:
         while done[phase] < training.total(phase):
             metrics = training.advance(phase)
-            if run and done[phase] > logged:
+            if run:
                 run.log(metrics)
             if run and (done[phase] == training.total(phase) or time.monotonic() - saved_at > SAVE_PERIOD):
                 run.save(training.state())
@@ -126,9 +126,7 @@ def _run_phase(training: Training, phase: str, run: RunFolder | None, logged: in
             shown |= {name: metrics[name] for name in HEADLINES if name in metrics}
             display.update(done[phase], shown, training.seconds)
     if progress and phase == "pretraining" and training.best_epoch < done[phase]:
-        notice(
-            f"Keeping epoch {training.best_epoch:,}, which had the best held-out NLL: {training.best_nll:.4g}."
-        )
+        notice(f"Keeping epoch {training.best_epoch:,}, with the best held-out NLL: {training.best_nll:.4g}.")
 
 
 def _with_options(config: SeqGAN, options: dict[str, Any]) -> SeqGAN:

@@ -16,7 +16,7 @@ def check_scores(alerts: Alerts, round: int, given: Mapping[str, Sequence[Tensor
     """`given` is a `Judge`'s: each source's scores of the round's samples, and then of their completions."""
     for source, batches in given.items():
         scores = torch.cat(list(batches))
-        if source == "discriminator_score" and (mean := float(batches[0].mean())) < SATURATED_BELOW:
+        if source == "discriminator_score" and (mean := float(scores.mean())) < SATURATED_BELOW:
             alerts.warn(
                 "saturated-discriminator",
                 f"In round {round:,} the discriminator gives generated text a mean score of {mean:.2g}. It "
@@ -28,7 +28,7 @@ def check_scores(alerts: Alerts, round: int, given: Mapping[str, Sequence[Tensor
                 "constant-reward",
                 f"In round {round:,} the {source.replace('_', ' ')} is {float(scores[0]):.4g} for all "
                 f"{len(scores):,} texts, such as {example!r}, so it carries no information. Unless the "
-                "generator has nothing left to learn, give partial credit or raise batch_size.",
+                "generator has nothing left to learn, give partial credit or raise round_size.",
             )
 
 

@@ -19,7 +19,7 @@ MIN_CHUNK_ROWS = 32
 
 
 def chunked_logits(hidden: Tensor, weight: Tensor, bias: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's rows of `hidden [M, H]`, and their logits `[rows, V]` in a buffer that all chunks share."""
+    """Each chunk's rows of `hidden [M, H]`, and their logits `[rows, V]` in one reused buffer."""
     size = max(MIN_CHUNK_ROWS, CHUNK_LOGITS // len(weight))
     buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
     for start in range(0, len(hidden), size):
@@ -45,12 +45,7 @@ def _sweep(
     gradients = () if upstream is None else (torch.empty_like(hidden), torch.zeros_like(weight), d_bias)
     for rows, logits in chunked_logits(hidden, weight, bias):
         scale = hidden.new_empty(0) if upstream is None else upstream[rows].contiguous()
-        pick(
-            *(
-                part.numpy()
-                for part in (logits, may_end[rows], target[rows], scale, log_prob[rows], d_bias[None])
-            )
-        )
+        pick(*(part.numpy() for part in (logits, may_end[rows], target[rows], scale, log_prob[rows], d_bias[None])))
         if gradients:
             torch.mm(logits, weight, out=gradients[0][rows])
             gradients[1].addmm_(logits.T, hidden[rows])
@@ -70,9 +65,7 @@ class _LogProb(torch.autograd.Function):
 
 class _Nll(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, may_end: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, may_end: Tensor) -> Tensor:
         log_prob, gradients = _sweep(hidden, weight, bias, target, may_end, -hidden.new_ones(len(hidden)))
         ctx.save_for_backward(*gradients)
         return -log_prob.sum()

@@ -34,9 +34,7 @@ def create_run(run_dir: str | PathLike[str], training: Training) -> RunFolder:
     corpus, vocabulary = training.corpus, training.corpus.vocabulary
     settings = {"seed": training.seed, "has_reward": training.reward is not None}
     run = RunFolder.create(run_dir, KIND, {**settings, "options": dataclasses.asdict(training.config)})
-    splits = {
-        name: {"ids": getattr(corpus, name).ids, "lengths": getattr(corpus, name).lengths} for name in SPLITS
-    }
+    splits = {name: {"ids": getattr(corpus, name).ids, "lengths": getattr(corpus, name).lengths} for name in SPLITS}
     words = {"unit": vocabulary.unit, "capped": vocabulary.capped, "tokens": vocabulary.tokens}
     run.save({"vocabulary": words, **splits}, "corpus")
     run.save(training.state())

@@ -103,7 +103,7 @@ class Training:
         config, generator = self.config, self.generator
         judge = Judge(self.discriminator, self.reward, self.corpus.vocabulary, config)
         with self._timed("rewards"):
-            tokens = sample(generator, config.batch_size, rng)
+            tokens = sample(generator, config.round_size, rng)
             policy = self.lagged or generator
             weights = token_rewards(policy, tokens, judge, completions=config.completions, rng=rng)
 
@@ -123,8 +123,8 @@ class Training:
 
         metrics = {source: float(batches[0].mean()) for source, batches in judge.given.items()} | {
             "entropy": -log_probs.sum().item() / int(chosen.sum()),
-            "kl": float(log_ratio.sum()) / config.batch_size,
-            "distinct": tokens.unique(dim=1).shape[1] / config.batch_size,
+            "kl": float(log_ratio.sum()) / config.round_size,
+            "distinct": tokens.unique(dim=1).shape[1] / config.round_size,
             "length": float(lengths_of(tokens).float().mean()),
             "grad_norm": grad_norm,
         }
@@ -145,9 +145,7 @@ class Training:
         assert self.discriminator is not None
         results = []
         for real in batches:
-            loss, accuracy = discriminator_loss(
-                self.discriminator, real, sample(self.generator, real.shape[1], rng)
-            )
+            loss, accuracy = discriminator_loss(self.discriminator, real, sample(self.generator, real.shape[1], rng))
             self.descents["discriminator"].step(loss)
             results.append((loss.item(), accuracy))
         return dict(zip(("discriminator_loss", "accuracy"), np.mean(results, axis=0).tolist(), strict=True))
