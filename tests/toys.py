@@ -5,7 +5,7 @@ from typing import ClassVar
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from pettingzoo import ParallelEnv
 
 import upswing as up
@@ -147,3 +147,52 @@ def random_rollout(made, steps, envs, seed=0):
 
 def weights(made):
     return torch.nn.utils.parameters_to_vector(made.parameters()).detach().clone()
+
+
+class Leaky(torch.nn.Module):
+    """A user's memory cell, whose initial state is not zero."""
+
+    output_size = 5
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.mix = torch.nn.Linear(input_size, 5)
+
+    def initial_state(self):
+        return (torch.ones(5),)
+
+    def forward(self, x, state):
+        y = torch.tanh(0.9 * state[0] + self.mix(x))
+        return y, (y,)
+
+
+class Masked(gymnasium.Env):
+    """Refuses an illegal action. Its final observation, and the one at `stuck_at`, have no legal action at all."""
+
+    def __init__(self, source, choices=3, legal=1, stuck_at=3):
+        self.source, self.legal, self.stuck_at = source, legal, stuck_at
+        self.action_space, self.observation_space = Discrete(choices, start=-1), Box(0, 9, (1,))
+        if source == "obs":
+            self.observation_space = Dict(observation=self.observation_space, action_mask=MultiBinary(choices))
+        if source == "method":
+            self.action_masks = lambda: self.mask
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self._show()
+
+    def step(self, action):
+        assert self.mask[action + 1]
+        self.age += 1
+        obs, info = self._show()
+        return obs, float(action), False, self.age == 3, info
+
+    def _show(self):
+        self.mask = np.int8(
+            (self.np_random.permutation(self.action_space.n) < self.legal) & (self.age != self.stuck_at)
+        )
+        obs = np.float32([self.age])
+        if self.source == "obs":
+            return {"observation": obs, "action_mask": self.mask}, {}
+        return obs, {"action_mask": self.mask} if self.source == "info" else {}

@@ -133,7 +133,7 @@ def compiled_scan(rule: Kernel, steps: Any, ratio: Any, settings: tuple[float, .
     flags = [np.ascontiguousarray(array, np.bool_).reshape(flat) for array in steps[3:]]
     ratio = None if ratio is None else np.ascontiguousarray(ratio, dtype).reshape(flat)
     out = np.empty(flat, dtype)
-    SCANS[rule](*numbers, *flags, ratio, np.array([*settings, 1], dtype), np.zeros(flat[1], dtype), out)
+    SCANS[rule](*numbers, *flags, ratio, np.array([*settings, 1], dtype), out)
     return out.reshape(shape)
 
 

@@ -12,7 +12,7 @@ from upswing.base.findings import Finding
 
 def first_non_finite(values: ArrayLike) -> tuple[int, ...] | None:
     """The index of the first inf or NaN in row-major order, or None if there is none."""
-    finite = np.isfinite(values)
+    finite = np.isfinite(np.asarray(values))
     if finite.all():
         return None
     return tuple(int(i) for i in np.unravel_index(finite.argmin(), finite.shape))

@@ -13,6 +13,9 @@ from upswing.base.progress import notice
 COMMANDS = {
     "train": "Train an agent.",
     "eval": "Play episodes with a trained agent and report its returns.",
+    "resume": "Go on with a run that stopped.",
+    "plot": "Draw the learning curves of one run or several.",
+    "export": "Write a trained agent as an ONNX file.",
     "doctor": "Name the cause of a fault in your own training script or env.",
     "text": "Train, sample and evaluate a text generator.",
     "prompts": "Learn which examples to put in a prompt.",

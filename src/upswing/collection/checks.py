@@ -28,7 +28,8 @@ def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) ->
 
     found: list[tuple[int, int, str]] = []  # When, in which order within that step, and what.
     if at := _first(faults(obs[: steps + 1]), used[..., None]):
-        found.append((at[0], 0, _bad_observation(rollout, obs, at, rollout.at_row(*at[:3]))))
+        where = rollout.at_row(*at[:3]) if rollout.valid[at[:3]] else rollout.at_step(at[0] - 1, *at[1:3])
+        found.append((at[0], 0, _bad_observation(rollout, obs, at, where)))
     if spliced.any() and (at := _first(faults(final), spliced[..., None])):
         found.append((at[0], 3, _bad_observation(rollout, final, at, rollout.at_step(*at[:3]))))
     if at := _first(~np.isfinite(rollout.log_prob[:steps]), counted):

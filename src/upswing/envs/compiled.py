@@ -1,15 +1,15 @@
 """A batch of one `Task` or `TeamTask`, stepped by a kernel. The plain twins are `TaskEnv` and `TeamTaskEnv`."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba.core.errors import NumbaError
 
 from upswing.base.errors import EnvError
+from upswing.envs import task_loops as loops
 from upswing.envs.task import Task, TeamTask
-from upswing.kernels.compile import Array, Kernel
+from upswing.kernels import elementwise, stepping
+from upswing.kernels.compile import Array
 from upswing.kernels.program import PerStep, Program
 from upswing.rollout import Rollout
 from upswing.spaces.interface import Interface
@@ -45,15 +45,24 @@ class CompiledBatch:
             task.reset(state, *shown, self._rng)
             if locate and rollout.position.shape[-1]:
                 locate(state, rollout.position[0, b])
-        self.program = self._record(rollout, obs)
+        try:
+            self.program = self._record(rollout, obs)
+        except NumbaError as error:
+            lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Failed in")]
+            cause = "\n".join(lines[: next((i for i, line in enumerate(lines) if line.startswith("During")), 12)])
+            raise EnvError(
+                f"Numba cannot compile the task:\n{cause}\nKeep to numbers, NumPy arrays and `math`, and mark "
+                "helper functions with @numba.extending.register_jitable."
+            ) from None
 
     def step(self, rollout: Rollout, t: int) -> None:
         self.program.run(t, t + 1)
 
     def finish(self, rollout: Rollout) -> None:
         """What Python must do once the rollout's steps have run."""
-        if self._failed.any():
-            t, b = np.argwhere(self._failed)[0].tolist()
+        if (failed := self._outcome[..., stepping.FAILED]).any():
+            t, b = np.argwhere(failed)[0].tolist()
+            failed[:] = False
             raise EnvError(
                 f"The task raised an exception {rollout.at_step(t, b)}, perhaps an index out of range. "
                 "Compiled code keeps no traceback: run `task.env()` to see one."
@@ -80,119 +89,39 @@ class CompiledBatch:
         pass
 
     def _record(self, rollout: Rollout, obs: Array) -> Program:
-        self._info = np.zeros((rollout.steps, self.size, len(self.task.info)))
-        self._failed = np.zeros((rollout.steps, self.size), np.bool_)
-        layout, final = rollout.actions, rollout.final(0)
-        mapping = np.stack([layout.shift, layout.scale, layout.low, layout.high])
-        own = (
-            self._states,
-            self._ages,
-            self._limit,
-            self._rng,
-            mapping,
-            np.zeros((rollout.agents, layout.width)),
+        task, layout, states, final = self.task, rollout.actions, self._states, rollout.final(0)
+        self._info = np.zeros((rollout.steps, self.size, len(task.info)))
+        self._outcome = np.zeros((rollout.steps, self.size, 3), np.bool_)
+        mapping, mapped = (
+            np.stack([layout.shift, layout.scale, layout.low, layout.high]),
+            np.zeros(rollout.action.shape[1:]),
         )
-        taken = (
-            rollout.action,
+        outcome, ended, acted, present = map(PerStep, (self._outcome, rollout.ended, rollout.valid, rollout.valid[1:]))
+        results = map(PerStep, (obs[1:], rollout.reward, rollout.valid[1:], rollout.terminated))
+        step_all, reset_ended = (loops.for_teams if self.interface.is_team else loops.for_agents)(task.step, task.reset)
+        locating = Program()
+        if rollout.position.shape[-1] and isinstance(task, TeamTask):
+            locating.add(loops.for_positions(task.locate), states, PerStep(rollout.position[1:]))
+
+        program = Program()
+        program.add(stepping.before_step, PerStep(rollout.action), mapping, mapped, acted, present)
+        program.add_per_step(elementwise.clear, obs[1:].reshape(len(obs) - 1, -1, obs.shape[-1], copy=False))
+        program.add(step_all, states, mapped, *results, self._rng, outcome)
+        program.extend(locating)
+        program.add(stepping.count_step, outcome, self._ages, self._limit, ended, states, PerStep(self._info))
+        flags = (array[row:] for row in (1, final) for array in (rollout.valid, rollout.start))
+        program.add_per_step(
+            stepping.set_flags,
+            self._outcome,
+            rollout.ended,
             rollout.valid,
-            rollout.reward,
             rollout.terminated,
             rollout.truncated,
-            rollout.ended,
+            *flags,
         )
-        shown = obs, rollout.valid, rollout.start, rollout.position
-        arrays = (
-            *taken,
-            *(array[1:] for array in shown),
-            *(array[final:] for array in shown),
-            self._info,
-            self._failed,
-        )
-        program = Program()
-        try:
-            program.add(_stepper(*_functions(self.task)), *own, *map(PerStep, arrays))
-        except NumbaError as error:
-            lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Failed in")]
-            cause = "\n".join(lines[: next((i for i, line in enumerate(lines) if line.startswith("During")), 12)])
-            raise EnvError(
-                f"Numba cannot compile the task:\n{cause}\nKeep to numbers, NumPy arrays and `math`, and mark "
-                "helper functions with @numba.extending.register_jitable."
-            ) from None
+        for shown in (obs, rollout.position):
+            if shown.size:
+                program.add_per_step(stepping.set_aside, rollout.ended, shown[1:], shown[final:])
+        program.add(reset_ended, ended, states, PerStep(obs[1:]), present, self._rng, outcome)
+        program.extend(locating)
         return program
-
-
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Kernel:
-    return Kernel(function, _nrt=True, boundscheck=not function.__module__.startswith("upswing."))
-
-
-def _nowhere(state: Array, position: Array) -> None:
-    pass
-
-
-def _functions(task: Task | TeamTask) -> tuple[Kernel, Kernel, Kernel]:
-    reset, step = _compiled(task.reset), _compiled(task.step)
-    if isinstance(task, TeamTask):
-        return reset, step, _compiled(task.locate or _nowhere)
-
-    def reset_alone(state: Array, obs: Array, present: Array, rng: Any) -> None:
-        present[0] = True
-        reset(state, obs[0], rng)
-
-    def step_alone(
-        state: Array, action: Array, obs: Array, reward: Array, present: Array, left: Array, rng: Any
-    ) -> Any:
-        reward[0], terminated = step(state, action[0], obs[0], rng)
-        return terminated, False
-
-    return _compiled(reset_alone), _compiled(step_alone), _compiled(_nowhere)
-
-
-def _stepper(reset: Kernel, step: Kernel, locate: Kernel) -> Kernel:
-    def step_envs(  # type: ignore[no-untyped-def]
-        states, ages, limit, rng, mapping, mapped,
-        action, acted, reward, terminated, truncated, ended,
-        obs, present, start, position,
-        final_obs, final_present, final_start, final_position,
-        info, failed,
-    ) -> None:  # fmt: skip
-        """One step of every env. The arrays are the rollout's rows t, t + 1 and final(t), each `[B, ...]`."""
-        agents, width = obs.shape[1:]
-        for b in range(len(states)):
-            for a in range(agents):
-                present[b, a] = acted[b, a]
-                for k in range(mapped.shape[1]):
-                    wanted = mapping[0, k] + mapping[1, k] * action[b, a, k]
-                    mapped[a, k] = np.float32(min(max(wanted, mapping[2, k]), mapping[3, k]))
-                for j in range(width):
-                    obs[b, a, j] = 0
-            try:
-                over, cut = step(states[b], mapped, obs[b], reward[b], present[b], terminated[b], rng)
-                ages[b] += 1
-                ended[b] = over or cut or ages[b] == limit
-                if position.shape[2]:
-                    locate(states[b], position[b])
-                for a in range(agents):
-                    start[b, a] = present[b, a] and (terminated[b, a] or not acted[b, a])
-                    terminated[b, a] = acted[b, a] and (terminated[b, a] or over)
-                    truncated[b, a] = acted[b, a] and ended[b] and not terminated[b, a]
-                if not ended[b]:
-                    continue
-
-                for a in range(agents):
-                    final_present[b, a], final_start[b, a] = present[b, a], start[b, a]
-                    present[b, a], start[b, a] = False, True
-                    for j in range(width):
-                        final_obs[b, a, j], obs[b, a, j] = obs[b, a, j], 0
-                    for j in range(position.shape[2]):
-                        final_position[b, a, j] = position[b, a, j]
-                for i in range(info.shape[1]):
-                    info[b, i] = states[b, i]
-                ages[b] = 0
-                reset(states[b], obs[b], present[b], rng)
-                if position.shape[2]:
-                    locate(states[b], position[b])
-            except Exception:
-                failed[b] = True
-
-    return _compiled(step_envs)

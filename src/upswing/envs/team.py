@@ -40,7 +40,9 @@ class Seats:
         b, staying = self._b, {agent: slot for agent, slot in self.taken.items() if agent in live}
         self.taken = dict(staying)
         # Sorted, so that the order of an env's dicts changes nothing.
-        for agent in sorted((agent for agent in live if agent not in staying), key=str):
+        for agent in sorted(
+            (agent for agent in live if agent not in staying), key=lambda name: (len(str(name)), str(name))
+        ):
             self.taken[agent] = self._slot_for(agent, {*self.taken.values(), *reserved}, rollout.at_row(t, b))
             rollout.start[t, b, self.taken[agent]] = True
         rollout.valid[t, b] = False

@@ -1,5 +1,6 @@
 """A `TeamTask` as an ordinary PettingZoo parallel env, running the same functions uncompiled."""
 
+import copy
 import math
 from typing import Any
 
@@ -26,6 +27,7 @@ class TeamTaskEnv(ParallelEnv):
             "max_agents": task.slots,
         }
         self.possible_agents = [f"agent_{i}" for i in range(task.most_arrivals or task.slots)]
+        self._spaces = copy.deepcopy((task.observation_space, task.action_space))  # Each has a random stream.
         self.agents: list[str] = []
         self._state, self._rng = np.array(task.state, np.float64), np.random.default_rng()
         self._present = np.zeros(task.slots, np.bool_)
@@ -33,10 +35,10 @@ class TeamTaskEnv(ParallelEnv):
         self._age = self._arrivals = 0
 
     def observation_space(self, agent: str) -> Space[Any]:
-        return self.task.observation_space
+        return self._spaces[0]
 
     def action_space(self, agent: str) -> Space[Any]:
-        return self.task.action_space
+        return self._spaces[1]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         self._rng = self._rng if seed is None else np.random.default_rng(seed)

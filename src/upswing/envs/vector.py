@@ -1,16 +1,26 @@
 """A ready Gymnasium vector env, in any of its three autoreset modes."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upswing.base.errors import EnvError
 from upswing.envs.batch import located, numbers_in, observe_last, reset_result, write_mask
 from upswing.rollout import Rollout
 from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
+
+
+class CopyFinal(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Copies the observation and the info that end an episode."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return (copy.deepcopy(result[0]), *result[1:4], dict(result[4])) if result[2] or result[3] else result
 
 
 class VectorBatch:
@@ -31,7 +41,7 @@ class VectorBatch:
         self._observe(rollout, 0, *reset_result(self.env, seed=seed))
 
     def step(self, rollout: Rollout, t: int) -> None:
-        obs, reward, terminated, truncated, info = self.env.step(rollout.actions.for_batch(rollout.action[t, :, 0]))
+        obs, reward, terminated, truncated, info = self._step(rollout.actions.for_batch(rollout.action[t, :, 0]))
         real = rollout.valid[t, :, 0]
         rollout.reward[t, :, 0] = np.where(real, np.reshape(reward, self.size), 0)
         rollout.terminated[t, :, 0] = terminated = real & np.asarray(terminated, np.bool_)
@@ -69,6 +79,17 @@ class VectorBatch:
     def close(self) -> None:
         if self._owned:
             self.env.close()
+
+    def _step(self, actions: Any) -> tuple[Any, ...]:
+        base = self.env.unwrapped
+        if self._mode is not AutoresetMode.SAME_STEP or not isinstance(base, SyncVectorEnv):
+            return self.env.step(actions)
+        # Gymnasium hands on the final observation uncopied, so the reset would overwrite a reused buffer.
+        originals, base.envs = base.envs, [CopyFinal(env) for env in base.envs]
+        try:
+            return self.env.step(actions)
+        finally:
+            base.envs = originals
 
     def _observe(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 
 from numba.extending import overload
 
-from upswing.kernels.compile import Array, Kernel, inline
+from upswing.kernels.compile import Array, Kernel, inline, kernel
 
 MAX_LOG_RATIO = 20.0  # Ratios of probabilities are capped here, so that float32 never overflows.
 
@@ -44,6 +44,20 @@ def upgoing(reward: Any, error: Any, one_step: Any, ratio: Any, linked: Any, set
 
 
 def _scan(rule: Kernel) -> Kernel:
+    # A function of its own, because LLVM will not run a vectorised loop inside one that counts down.
+    @kernel
+    def row(t: int, steps: tuple[Array, ...], ratio: Array | None, settings: Array, out: Array) -> None:
+        reward, value, next_value, terminated, truncated = steps
+        numbers, one = (settings[0], settings[1], settings[2], settings[3]), settings[4]
+        u = min(t + 1, len(out) - 1)
+        for n in range(out.shape[1]):
+            now = one_step_return(reward[t, n], next_value[t, n], terminated[t, n], numbers[0])
+            then = one_step_return(reward[u, n], next_value[u, n], terminated[u, n], numbers[0])
+            error = now - value[t, n], then - value[u, n]
+            linked = (t < u) & ~(terminated[t, n] | truncated[t, n])
+            b, a, reaches = rule(reward[t, n], error, now, one if ratio is None else ratio[t, n], linked, numbers)
+            out[t, n] = select(reaches, b + a * out[u, n], b)
+
     def scan(
         reward: Array,
         value: Array,
@@ -52,24 +66,11 @@ def _scan(rule: Kernel) -> Kernel:
         truncated: Array,
         ratio: Array | None,
         settings: Array,
-        later: Array,
         out: Array,
     ) -> None:
-        """Contiguous `[T, N]` arrays. `settings` is gamma, lambda, the two caps on ratios, and 1.
-
-        `later [N]` is scratch for the row after. Reading that from `out` would stop the loop being vectorised.
-        """
-        numbers = settings[0], settings[1], settings[2], settings[3]
-        one, last = settings[4], len(out) - 1
-        for t in range(last, -1, -1):
-            u = min(t + 1, last)
-            for n in range(out.shape[1]):
-                now = one_step_return(reward[t, n], next_value[t, n], terminated[t, n], numbers[0])
-                then = one_step_return(reward[u, n], next_value[u, n], terminated[u, n], numbers[0])
-                error = now - value[t, n], then - value[u, n]
-                linked = (t < last) & ~(terminated[t, n] | truncated[t, n])
-                b, a, reaches = rule(reward[t, n], error, now, one if ratio is None else ratio[t, n], linked, numbers)
-                out[t, n] = later[n] = select(reaches, b + a * later[n], b)
+        """Contiguous `[T, N]` arrays. `settings` is gamma, lambda, the two caps on ratios, and 1."""
+        for t in range(len(out) - 1, -1, -1):
+            row(t, (reward, value, next_value, terminated, truncated), ratio, settings, out)
 
     return Kernel(scan)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -73,6 +74,11 @@ class Recipe:
         """The keyword arguments that make a `Trainer` of this recipe."""
         names = (field.name for field in dataclasses.fields(self))
         return {name: getattr(self, name) for name in names if name not in ("env", "interface", "target_steps")}
+
+    def resume_command(self, run: RunFolder) -> str:
+        if self.env is None:
+            return f"Trainer.resume({str(run.path)!r}, env).train()"
+        return shlex.join(["upswing", "resume", str(run.path), *(["--env", self.env] if ":" in self.env else [])])
 
     def env_to_use(self, given: Any) -> tuple[Any, Mapping[str, Any]]:
         """The env and its arguments: `given`, or else the run's own if making it imports nothing."""

@@ -18,7 +18,8 @@ from upswing.nn.protocols import UserMemory
 from upswing.rollout import Rollout
 
 RUNAWAY_KL, COLLAPSED_ENTROPY, IDLE_CRITIC, FEW_SAMPLES = 1.0, 0.01, 0.02, 0.05
-PATIENCE = 20_000  # Steps before a verdict on the reward or on the entropy; five times that for the critic.
+PATIENCE = 20_000  # Steps before any verdict on a run that has stalled,
+CRITIC_PATIENCE = 300  # and updates before one on its critic.
 
 
 @contextmanager
@@ -130,7 +131,7 @@ class Health:
                 f"The entropy fell from {self._first['entropy']:.3g} to {metrics['entropy']:.3g} while the return did "
                 "not rise, so the policy no longer explores. Raise entropy_weight, or lower the learning rate.",
             )
-        elif steps >= 5 * PATIENCE and not self._critic_worked:
+        elif metrics["updates"] >= CRITIC_PATIENCE and not self._critic_worked:
             self.alerts.warn(
                 "idle-critic",
                 f"After {steps:,} steps the critic explains none of the returns' variance, and the return has not "

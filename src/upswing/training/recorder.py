@@ -65,7 +65,7 @@ class Recorder:
             self._best = -math.inf
             with suppress(DamagedError):
                 self._best = self.run.load("best")["score"] if self.run.checkpoints("best") else -math.inf
-        if score > self._best:
+        if score >= self._best:
             self.run.save({**state, "score": score, "steps": self._tally.steps}, "best", keep=2)
             self._best = score
 

@@ -172,9 +172,8 @@ class Trainer:
         except BaseException:
             run.release()
             raise
-        trainer.recipe = dataclasses.replace(
-            trainer.recipe, target_steps=recipe.target_steps, init_from=recipe.init_from
-        )
+        kept: dict[str, Any] = {"target_steps": recipe.target_steps, "init_from": recipe.init_from}
+        trainer.recipe = dataclasses.replace(trainer.recipe, **kept)
         trainer._recorder = Recorder(run, trainer.recipe, trainer._tally)
         return trainer
 
@@ -206,10 +205,8 @@ class Trainer:
         target = self.recipe.target_steps if total_steps is None else total_steps
         if target is None:
             raise ConfigError("This run has no step target yet. Give one: train(total_steps), or --steps.")
-        target, callback = (
-            checked("total_steps", target, int, at_least=1),
-            checked("callback", callback, Callback | None),
-        )
+        target = checked("total_steps", target, int, at_least=1)
+        checked("callback", callback, Callback | None)
         try:
             if self.steps < target:
                 self._train(target, callback)
@@ -274,30 +271,31 @@ class Trainer:
         if self._progress:
             notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
 
-        progress = Progress(
-            self.recipe.env or "training", target, unit="steps", start=self.steps, enabled=self._progress
-        )
         with HeldSignals() as signals:
             try:
-                with progress:
-                    while self.steps < target and not signals.received:
-                        metrics = self.step()
-                        headline = {name: metrics[name] for name in ("return", "entropy") if name in metrics}
-                        progress.update(
-                            self.steps, headline, self._collector.seconds | {"learn": self._learning_seconds}
-                        )
-                        if callback and callback(dict(metrics)):
-                            break
-            except (GuardError, RunError):
-                raise  # The last checkpoint is a better place to go on from, or is the only one to be had.
+                self._loop(target, callback, signals)
+            except RunError:
+                raise  # The folder cannot be written.
+            except GuardError:
+                self._draw()  # But save nothing: the last checkpoint is a better place to go on from.
+                raise
             except BaseException:
                 self._save_progress()
                 raise
             self._save_progress()
             if self._recorder and signals.received:
-                notice(f"Saved at step {self.steps:,}. To go on: upswing resume {self._recorder.run.path}")
-        if self._recorder:
-            draw_run(self._recorder.run)
+                notice(f"Saved at step {self.steps:,}. To go on: {self.recipe.resume_command(self._recorder.run)}")
+        self._draw()
+
+    def _loop(self, target: int, callback: Callback | None, signals: HeldSignals) -> None:
+        title = self.recipe.env or "training"
+        with Progress(title, target, unit="steps", start=self.steps, enabled=self._progress) as progress:
+            while self.steps < target and not signals.received:
+                metrics = self.step()
+                headline: dict[str, float] = {name: metrics[name] for name in ("return", "entropy") if name in metrics}
+                progress.update(self.steps, headline, self._collector.seconds | {"learn": self._learning_seconds})
+                if callback and callback(dict(metrics)):
+                    return
 
     def _learn(self, rollout: Rollout) -> None:
         objective, learner, updates = self.recipe.objective, self._learner, self._tally.updates
@@ -360,6 +358,10 @@ class Trainer:
         # Where resuming is exact, an older checkpoint is worth more than one from the middle of an update.
         if self._recorder and self._recorder.is_behind and not (self._midway and self._collector.is_exact):
             self._recorder.save(self._state)
+
+    def _draw(self) -> None:
+        if self._recorder:
+            draw_run(self._recorder.run)
 
     def _state(self) -> dict[str, Any]:
         return self._snapshot.take(self._collector, with_envs=not self._midway)

@@ -1,0 +1,39 @@
+"""`upswing export`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import tyro
+
+from upswing.cli.flags import parse, print_json, required
+from upswing.config.fields import option, validate
+
+DESCRIPTION = "Write a trained agent as one ONNX file: raw observations in, greedy actions out."
+
+
+@dataclass(frozen=True)
+class Options:
+    run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
+    out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT.onnx")] = required("The file to write.")
+    checkpoint: str = option("last", "Which checkpoint to export.")
+    mask: bool = option(False, "Take an action mask even though the env gave none in training.")
+    json: bool = option(False, "Print the model's inputs and outputs as one line of JSON.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+def main(arguments: Sequence[str]) -> int:
+    (options,) = parse("upswing export", DESCRIPTION, arguments, Options)
+
+    from upswing.export import export_onnx
+
+    ports = export_onnx(options.run, options.out, checkpoint=options.checkpoint, mask=options.mask or None)
+    if options.json:
+        print_json({"path": options.out, **ports})
+        return 0
+    print(f"Wrote {options.out}.")
+    for side, described in ports.items():
+        print(f"{side}:", *(f"  {name:<16} {form}" for name, form in described.items()), sep="\n")
+    return 0

@@ -1,0 +1,112 @@
+"""`upswing resume`, and the end that it shares with `upswing train`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import tyro
+
+from upswing.base.errors import ConfigError
+from upswing.base.progress import format_number, notice
+from upswing.cli.flags import parse, print_json, required
+from upswing.config.fields import option, validate
+from upswing.runs.folder import RunFolder
+from upswing.runs.plots import find_runs
+
+if TYPE_CHECKING:
+    from upswing import Trainer
+
+DESCRIPTION = "Go on with a run of any kind from its last checkpoint, or with every seed in a folder of runs."
+AGENTS_ONLY = "env", "steps", "workers", "ray_address", "device"
+
+
+@dataclass(frozen=True)
+class Options:
+    run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
+    env: str | None = option(None, "The env again, if it was code or its name imports a module.")
+    steps: int | None = option(None, "A new target, counting the steps already taken.", at_least=1)
+    workers: int | None = option(None, "Another number of Ray workers, or 0 for none.", at_least=0)
+    ray_address: str | None = option(None, "The Ray cluster for the workers; a run does not keep it.")
+    device: str | None = option(None, "Another torch device.")
+    progress: bool = option(True, "Show progress on standard error.")
+    json: bool = option(False, "End with one line of JSON: the last metrics and the run folder.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+def main(arguments: Sequence[str]) -> int:
+    (options,) = parse("upswing resume", DESCRIPTION, arguments, Options)
+    runs, folder = find_runs([options.run]), Path(options.run)
+    if runs[0].path != folder:
+        _require_seeds(runs, folder, options.env)
+        return finish_seeds(runs, folder, options)
+    if runs[0].kind != "agent":
+        return _resume_other(runs[0], options)
+
+    from upswing import Trainer
+
+    changes = {name: getattr(options, name) for name in ("workers", "ray_address", "device", "progress")}
+    return finish(Trainer.resume(folder, options.env, **changes), options)
+
+
+def finish(trainer: "Trainer", options: Options) -> int:
+    """Train up to the target, and say where the result is."""
+    target = options.steps or trainer.recipe.target_steps
+    try:
+        if options.steps is None and target and trainer.steps >= target:
+            notice(f"{options.run} has reached its {target:,} steps. To go on, give a larger --steps.")
+        else:
+            trainer.train(target)
+    finally:
+        trainer.close()
+    env, facts = trainer.recipe.env or "", {"seed": trainer.recipe.seed, "engine": trainer.engine_name}
+    if options.progress:
+        notice(f"Saved. Evaluate it with: upswing eval {options.run}{f' --env {env}' if ':' in env else ''}")
+    if options.json:
+        print_json({**trainer.metrics, "run_dir": options.run, **facts})
+    return 0
+
+
+def finish_seeds(runs: Sequence[RunFolder], folder: Path, options: Options) -> int:
+    from upswing.training.seeds import finish_runs, summarise
+
+    finish_runs(runs, [f"{flag}={value}" for flag, value in _given(options).items()], progress=options.progress)
+    summary = summarise(runs, folder)
+    if options.json:
+        print_json(summary)
+        return 0
+    for row in summary["runs"]:
+        print(f"{row['run_dir']}: return {_shown(row['return'])} after {_shown(row['steps'])} steps")
+    print(f"Mean return {_shown(summary['mean'])}, std {_shown(summary['std'])} over {len(runs)} seeds.")
+    print(f"Curves: {summary['picture']}")
+    return 0
+
+
+def _require_seeds(runs: Sequence[RunFolder], folder: Path, env: str | None) -> None:
+    from upswing.runs.recipe import Recipe
+
+    if any(run.kind != "agent" or run.path.name != f"seed-{run.config.get('seed')}" for run in runs):
+        raise ConfigError(f"{folder} holds runs, but is not one. Give one of them, such as {runs[0].path}.")
+    Recipe.of(runs[0]).env_to_use(env)  # Fails once here, not once for each seed.
+
+
+def _resume_other(run: RunFolder, options: Options) -> int:
+    if flags := [*_given(options), *["--json"] * options.json]:
+        raise ConfigError(f"{flags[0]} is for an agent's run. For this one, see: upswing {run.kind} resume --help")
+    run.claim()
+    try:
+        return int(import_module(f"upswing.cli.{run.kind}").resume(run))
+    finally:
+        run.release()
+
+
+def _given(options: Options) -> dict[str, Any]:
+    flags = {f"--{name.replace('_', '-')}": getattr(options, name) for name in AGENTS_ONLY}
+    return {flag: value for flag, value in flags.items() if value is not None}
+
+
+def _shown(number: float | None) -> str:
+    return "unknown" if number is None else format_number(number)

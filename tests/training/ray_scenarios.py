@@ -1,0 +1,148 @@
+"""Tests on real Ray. `test_workers.py` runs them in one isolated process."""
+
+import os
+import shutil
+import signal
+import socket
+import time
+
+import gymnasium
+import numpy as np
+import pytest
+import ray
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import upswing as up
+from tests import toys
+from tests.training import isolated
+from upswing.base.errors import ConfigError, EnvError, GuardError
+from upswing.runs.folder import RunFolder
+from upswing.training.cluster import Cluster
+
+pytestmark = pytest.mark.skipif(not isolated.is_inside(), reason="run it through isolated.py")
+
+
+class Cue(gymnasium.Env):
+    """Pays 1 for the action that it shows, far from 0, and forbids the next one. Its info names its process."""
+
+    observation_space, action_space = Box(100, 103, (1,)), Discrete(3)
+
+    def __init__(self, orders):
+        self.orders = orders
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self._show()
+
+    def step(self, action):
+        assert action != (self.cue + 1) % 3
+        reward, self.age = float(action == self.cue), self.age + 1
+        if (self.orders / f"slow-{os.getpid()}").exists():
+            time.sleep(0.05)
+        if (self.orders / "raise").exists():
+            raise ZeroDivisionError("the simulator broke")
+        obs, info = self._show()
+        return obs, np.inf if (self.orders / "inf").exists() else reward, False, self.age == 4, info
+
+    def _show(self):
+        self.cue = int(self.np_random.integers(3))
+        info = {"action_mask": np.arange(3) != (self.cue + 1) % 3, "pid": os.getpid()}
+        return np.array([100 + self.cue], np.float32), info
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The product's own private instance, held so that it is started only once."""
+
+    class User:
+        pass
+
+    user, home, handler = User(), os.environ["HOME"], signal.getsignal(signal.SIGTERM)
+    joined = Cluster.join(user, None, 2)
+    assert (os.environ["HOME"], signal.getsignal(signal.SIGTERM)) == (home, handler)
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    yield
+    joined.leave(user)
+    assert not ray.is_initialized()
+
+
+def test_an_address_with_no_cluster_is_refused_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{unused.getsockname()[1]}", "127.0.0.1"):
+            with pytest.raises(ConfigError, match="Cannot reach a Ray cluster"):
+                toys.trainer("CartPole-v1", workers=1, ray_address=address)
+
+
+def test_a_team_with_memory_trains_in_step_and_resumes_bit_for_bit(cluster, tmp_path):
+    network = up.Network((8,), memory="lstm", memory_size=8, comm=up.CommNet())
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    options = {"num_envs": 4, "rollout_steps": 7, "workers": 2, "run_dir": whole, "save_every": 0}
+    trainer = toys.trainer("upswing/TrafficJunctionEasy-v0", up.PPO(epochs=2), network, **options)
+
+    def watch(metrics):
+        assert metrics["policy_lag_max"] == 0
+        if metrics["updates"] == 2:
+            shutil.copytree(whole, cut)
+
+    trainer.train(28 * 6, callback=watch)
+    rollout = trainer._collector.rollout
+    assert not np.array_equal(rollout.obs[:, :2], rollout.obs[:, 2:])
+    # The workers act with the learner's weights and statistics, and hand over the memory that they began with.
+    played = trainer._collector.collect(1.0)
+    assert all(part.any() for part in played.state)
+    rescored = trainer._engine.log_probs(played)
+    np.testing.assert_allclose(rescored[played.counted], played.log_prob[played.counted], atol=1e-5)
+    trainer.close()
+
+    resumed = up.Trainer.resume(cut, progress=False)
+    assert resumed.steps == 56
+    resumed.train()
+    resumed.close()
+    assert torch.equal(toys.weights(resumed.policy), toys.weights(trainer.policy))
+
+    with pytest.raises(ConfigError, match="must divide the run's 4 envs"):
+        up.Trainer.resume(cut, workers=3)
+    alone = up.Trainer.resume(cut, workers=0, progress=False)
+    assert alone.step()["steps"] == 28 * 7
+
+
+def test_impala_outlives_a_killed_worker_and_reports_an_envs_errors(cluster, tmp_path):
+    gymnasium.register("OnlyHere-v0", lambda: Cue(tmp_path))
+    options = {"num_envs": 8, "workers": 2, "run_dir": tmp_path / "run"}
+    trainer = toys.trainer("OnlyHere-v0", up.IMPALA(gamma=0.0), up.Network((16,)), **options)
+
+    def pids():
+        return [int(episode.info["pid"]) for episode in trainer._collector.episodes]
+
+    seen = set()
+    while len(seen) < 2:
+        trainer.step()
+        seen |= set(pids())
+    slow, fast = seen
+    (tmp_path / f"slow-{slow}").touch()
+    played = [pid for _ in range(10) if trainer.step() for pid in pids()]
+    assert played.count(fast) > 2 * played.count(slow)
+
+    os.kill(slow, signal.SIGKILL)
+    with pytest.warns(up.UpswingWarning, match=r"Worker \d died"):
+        while not set(pids()) - seen:
+            trainer.step()
+            time.sleep(0.05)
+    metrics = trainer.train(trainer.steps + 12_000)
+    assert metrics["worker_restarts"] == 1 and metrics["return"] > 3.6
+    assert trainer.policy.inputs.mean.item() == pytest.approx(101, abs=0.1)
+    assert max(line["policy_lag"] for line in RunFolder.open(tmp_path / "run").metrics()) > 0
+
+    (tmp_path / "inf").touch()
+    with pytest.raises(GuardError, match=r"In worker \d: reward is inf in env"):
+        trainer.train(10**9)
+    (tmp_path / "inf").rename(tmp_path / "raise")
+    with pytest.raises(EnvError, match=r"(?s)In worker \d.*ray_scenarios.py.*in step.*the simulator broke"):
+        try:
+            trainer.train(10**9)
+        except GuardError:  # The other worker's rollout was already under way.
+            trainer.train(10**9)
+    trainer.close()
