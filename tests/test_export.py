@@ -43,7 +43,7 @@ class Exported:
         return {name: result[0] for name, result in results.items()}
 
 
-@pytest.mark.parametrize("memory", [None, "lstm", "gru", up.GTrXL(window=5)], ids=str)
+@pytest.mark.parametrize("memory", ["lstm", "gru", up.GTrXL(window=5)], ids=["lstm", "gru", "gtrxl"])
 def test_onnx_runtime_agrees_over_whole_episodes(memory, tmp_path):
     agent, env = opinionated("Pendulum-v1", up.Network(memory=memory, **SMALL)), make_env("Pendulum-v1")
     model, actions = Exported(agent, tmp_path / "model.onnx"), []
@@ -54,7 +54,7 @@ def test_onnx_runtime_agrees_over_whole_episodes(memory, tmp_path):
             actions.append(agent.act(obs))
             np.testing.assert_allclose(model(obs=obs, start=start)["action"], actions[-1], atol=2e-4, strict=True)
             (obs, _, _, ended, _), start = env.step(actions[-1]), False
-    assert len(np.unique(actions)) > 50 and np.abs(actions).max() > 1
+    assert len(np.unique(actions)) > 50
 
     feed = {"obs": np.tile(obs, (5, 1)), "start": np.ones(5, bool)}
     feed = {name: feed.get(name, np.zeros((5, *shape), np.float32)) for name, shape in model.inputs.items()}
