@@ -11,9 +11,7 @@ def read(folder, data, **options):
     return read_text(folder / "file", **{"max_bytes": 1000} | options)
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_endings_give_the_same_text(tmp_path, encoding, ending):
     assert read(tmp_path, TEXT.replace("\n", ending).encode(encoding)) == TEXT

@@ -40,9 +40,7 @@ def test_end_to_end_with_a_real_model_and_encoder(tmp_path, monkeypatch, capsys)
     monkeypatch.chdir(tmp_path)
     things = {"animal": ["dog", "horse", "sheep", "tiger"], "fruit": ["apple", "pear", "mango", "plum"]}
     for name, part in {"pool": slice(1), "train": slice(1, 3), "test": slice(3, 4)}.items():
-        write(
-            name, [Example(f"I like this {word}", label) for label in things for word in things[label][part]]
-        )
+        write(name, [Example(f"I like this {word}", label) for label in things for word in things[label][part]])
     assert main([*TRAIN, "--test=test.jsonl", "--model=hf:distilbert/distilgpt2", "--json"]) == 0
     result = last_json(capsys)
     assert result["scores"]["test"]["learnt"]["mean"] == 1
@@ -51,10 +49,7 @@ def test_end_to_end_with_a_real_model_and_encoder(tmp_path, monkeypatch, capsys)
 
 
 def test_a_run_with_nothing_held_out_still_ends_with_its_table(toy_files, capsys):
-    assert (
-        main([*TRAIN, "--model=tests.prompts.toys:copying_model", r"--template=Q {input}\nOutput: {output}"])
-        == 0
-    )
+    assert main([*TRAIN, "--model=tests.prompts.toys:copying_model", r"--template=Q {input}\nOutput: {output}"]) == 0
     output = capsys.readouterr()
     assert "5 of the 24 questions are held out" in output.err
     for method in ("zero-shot", "random", "best fixed set", "nearest neighbour", "learnt"):
@@ -130,9 +125,7 @@ def test_bad_input_exits_2_and_leaves_no_run(toy_files, tmp_path, capsys, flags,
     [("1 2.5 1", "numeric"), ("yes no no yes", "labels"), ("Rome Oslo Rome Bern", "exact")],
 )
 def test_the_scorer_is_chosen_from_the_outputs(outputs, scorer):
-    assert (
-        settled(Asking(model="hf:m"), [Example("q", output) for output in outputs.split()]).scorer == scorer
-    )
+    assert settled(Asking(model="hf:m"), [Example("q", output) for output in outputs.split()]).scorer == scorer
 
 
 def test_help_does_not_import_torch():

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -54,9 +55,7 @@ def test_graded_rewards_of_any_scale_lead_to_the_best_example(scale, shift):
     def graded(question, shots):
         return scale * (0.6, 0.0, 1.0)[(kind(shots[0]) - kind(question)) % 3] + shift
 
-    assert mean_reward(quick_fit(graded, learning=replace(QUICK, rounds=25)), graded) == pytest.approx(
-        scale + shift
-    )
+    assert mean_reward(quick_fit(graded, learning=replace(QUICK, rounds=25)), graded) == pytest.approx(scale + shift)
 
 
 def test_collapse_onto_one_set_is_reported():
@@ -125,7 +124,6 @@ def test_the_report_scores_every_method_on_the_same_questions():
     means = {method: score.mean for method, score in report.scores["test"].items()}
     assert means | {"random": 0} == {"zero-shot": 0, "random": 0, "fixed": 1 / 3, "nearest": 0, "learnt": 1}
     assert (report.chosen, report.questions) == ("learnt", {"dev": 9, "test": 12})
-    assert "On test, learnt selection beats" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -194,6 +192,14 @@ def whole_run(tmp_path_factory):
     return path, reward.calls, quick_fit(reward, dev=DEV, run_dir=path)
 
 
+def test_a_round_that_was_logged_but_not_saved_is_logged_once(tmp_path, whole_run):
+    path = shutil.copytree(whole_run[0], tmp_path / "run")
+    for newest in RunFolder.open(path).checkpoints("selector")[0], RunFolder.open(path).checkpoints()[0]:
+        shutil.rmtree(newest)
+    resume(path, Counted(next_kind, 0), encoder=encoder, progress=False)
+    assert RunFolder.open(path).metrics() == RunFolder.open(whole_run[0]).metrics()
+
+
 @pytest.mark.parametrize("stop", [3, 70, -5], ids=["first round", "later round", "comparison"])
 def test_an_interrupted_run_resumes_to_the_same_result_without_paying_twice(tmp_path, whole_run, stop):
     path, calls, whole = whole_run
@@ -207,9 +213,7 @@ def test_an_interrupted_run_resumes_to_the_same_result_without_paying_twice(tmp_
     runs = RunFolder.open(path), RunFolder.open(tmp_path)
     torch.testing.assert_close(*(run.load("selector")["policy"] for run in runs), rtol=0, atol=0)
     assert runs[0].metrics() == runs[1].metrics()
-    assert len([json.loads(line) for line in (tmp_path / "rewards.jsonl").read_text().splitlines()]) == len(
-        calls
-    )
+    assert len([json.loads(line) for line in (tmp_path / "rewards.jsonl").read_text().splitlines()]) == len(calls)
 
 
 def test_a_finished_run_loads_and_is_never_overwritten(whole_run):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from upswing.prompts.report import paired_scores
+from upswing.prompts.report import Report, paired_scores
 
 
 def test_intervals_are_paired():
@@ -9,6 +9,19 @@ def test_intervals_are_paired():
     scores = paired_scores({"nearest": learnt - 0.01, "learnt": learnt})
     assert scores["nearest"].difference_interval == pytest.approx((-0.01, -0.01))
     margin = 1.96 * learnt.std() / 20
-    assert scores["learnt"].interval == pytest.approx(
-        (learnt.mean() - margin, learnt.mean() + margin), abs=0.01
-    )
+    assert scores["learnt"].interval == pytest.approx((learnt.mean() - margin, learnt.mean() + margin), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("learnt", "nearest", "verdict"),
+    [
+        ([1] * 30, [1, 0] * 15, "learnt selection beats the best other method, nearest neighbour"),
+        ([1, 0] * 15, [1] * 30, "loses to"),
+        ([1, 0] * 15, [0, 1] * 14 + [0, 0], "cannot be told apart from"),
+        ([1] * 3, [0] * 3, "the intervals prove nothing"),
+    ],
+)
+def test_the_verdict_follows_the_paired_interval(learnt, nearest, verdict):
+    rewards = {"random": np.zeros(len(learnt)), "nearest": np.array(nearest), "learnt": np.array(learnt)}
+    calls = dict.fromkeys(rewards, 0)
+    assert verdict in str(Report({"test": paired_scores(rewards)}, {"test": len(learnt)}, calls, calls, "learnt"))

@@ -13,9 +13,7 @@ from upswing.prompts.models.protocol import Decoding
 
 def test_only_the_same_full_request_is_answered_from_the_cache(tmp_path):
     def calls(name="copy", **options):
-        with closing(
-            ModelReward(FunctionModel(copying_model, name), cache=tmp_path / "a.sqlite", **options)
-        ) as reward:
+        with closing(ModelReward(FunctionModel(copying_model, name), cache=tmp_path / "a.sqlite", **options)) as reward:
             assert [reward(TRAIN[0], [shot]) for shot in (POOL[0], POOL[1], POOL[0])] == [1, 0, 1]
             return reward.calls
 

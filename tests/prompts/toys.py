@@ -38,9 +38,7 @@ def copying_model(prompt):
 
 
 def quick_fit(reward, pool=POOL, train=TRAIN, **options):
-    return fit(
-        pool, train, reward, **{"encoder": encoder, "learning": QUICK, "seed": 0, "progress": False} | options
-    )
+    return fit(pool, train, reward, **{"encoder": encoder, "learning": QUICK, "seed": 0, "progress": False} | options)
 
 
 def mean_reward(selector, reward, questions=TEST):

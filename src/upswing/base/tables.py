@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from upswing.base.reading import read_text
 MAX_BYTES = 256 * 2**20
 DELIMITERS = ",\t;|"
 HEADER_WITHIN = 50
+FENCED = re.compile(r"(\s*```\w*\n)(.*\n)```\s*", re.DOTALL)
 JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
 JSON_GAP = re.compile(r"[\s,\ufeff]*")
 STRING_OR_BRACE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}]')
@@ -51,7 +53,8 @@ class Record:
             raise DataError(f"{self.where}: {name!r} is empty. Fill it in or remove the row.")
         if re.search("[\ud800-\udfff]", text):
             raise DataError(f"{self.where}: {name!r} holds half of an escaped character. Mend or remove it.")
-        return text
+        # Accents and spaces that look the same must give the same prompt and the same label.
+        return unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
     def optional_text(self, name: str) -> str:
         """The text under `name`, or an empty one where the record has none."""
@@ -69,6 +72,8 @@ def read_table(
     list.
     """
     text = read_text(path, max_bytes=MAX_BYTES, encoding=encoding)
+    if fenced := FENCED.fullmatch(text):
+        text = "\n" * fenced[1].count("\n") + fenced[2]
     if JSON_START.match(text) or Path(path).suffix.lower() in (".json", ".jsonl", ".ndjson"):
         records = _json_records(text, str(path), columns)
     else:
@@ -133,7 +138,11 @@ def _json_records(text: str, path: str, columns: Sequence[Sequence[str]]) -> lis
 def _json_fault(path: str, first_line: int, error: json.JSONDecodeError) -> str:
     within = "" if error.lineno == first_line else f", in the value that starts on line {first_line}"
     cause = error.msg.removesuffix(" at")
-    return f"{path}, line {error.lineno}, is not valid JSON at column {error.colno}{within}: {cause}."
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return (
+        f"{path}, line {error.lineno}, is not valid JSON at column {error.colno}{within}: {cause}, at {found!r}. "
+        "JSON has double quotes, no comments and no comma before a closing bracket."
+    )
 
 
 def _object_lines(text: str) -> Iterator[int]:
@@ -220,9 +229,7 @@ def _find_header(lines: list[str], path: str, columns: Sequence[Sequence[str]]) 
     )
 
 
-def _rows(
-    lines: list[str], start: int, path: str, delimiter: str, *, quoted: bool
-) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: list[str], start: int, path: str, delimiter: str, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row after line `start`, with the line on which it begins."""
     # A strict reader takes spaces after a line's last quote for a broken cell.
     trimmed = (re.sub(r'" +$', '"', line) for line in lines[start:])

@@ -33,9 +33,7 @@ class Output:
 class Question:
     run: Annotated[str, Positional] = required("The run folder.")
     text: Annotated[str, Positional] = required("The question.")
-    candidates: tuple[int, ...] | None = option(
-        None, "Choose only among these positions in the pool, from 0."
-    )
+    candidates: tuple[int, ...] | None = option(None, "Choose only among these positions in the pool, from 0.")
     prompt: bool = option(False, "Print the whole prompt, in the run's template.")
 
 
@@ -59,9 +57,7 @@ def main(arguments: Sequence[str]) -> int:
         print("\nSee an action's options with: upswing prompts ACTION --help")
         return 0
     if action not in ACTIONS:
-        raise ConfigError(
-            f"{action!r} is not an action of upswing prompts. Choose from: {', '.join(ACTIONS)}."
-        )
+        raise ConfigError(f"{action!r} is not an action of upswing prompts. Choose from: {', '.join(ACTIONS)}.")
     heading = f"upswing prompts {action}", ACTIONS[action], rest
     if action == "train":
         return _train(*parse(*heading, Job, Asking, Learning(), Output()))
@@ -97,9 +93,7 @@ def _report(selector: "Selector", path: Path, json: bool) -> int:
     print(f"It is saved in {path}.")
     if json:
         figures = dataclasses.asdict(report) | {"calls": report.calls} if report else {}
-        print_json(
-            {"run_dir": str(path), **figures, "findings": list(map(dataclasses.asdict, selector.findings))}
-        )
+        print_json({"run_dir": str(path), **figures, "findings": list(map(dataclasses.asdict, selector.findings))})
     return 0
 
 

@@ -15,9 +15,7 @@ class Learning:
 
     algo: Literal["awr", "reinforce"] = option("awr", "REINFORCE uses each episode once, with no replay.")
     train_calls: int = option(5000, "The most calls that learning makes.", at_least=1)
-    fixed_calls: int = option(
-        1000, "The most calls that the search for the best fixed set makes.", at_least=0
-    )
+    fixed_calls: int = option(1000, "The most calls that the search for the best fixed set makes.", at_least=0)
     rounds: int = option(80, "Rounds of drawing episodes, then updating.", at_least=0)
     episodes: int = option(256, "The most episodes in a round. A repeated one costs no call.", at_least=1)
     updates: int = option(15, "AWR's gradient steps in a round.", at_least=1)
@@ -48,9 +46,7 @@ class Learning:
 class Job:
     """The files and limits of one run of the command."""
 
-    pool: str = field(
-        metadata={"help": "Solved examples to choose from: JSON Lines, JSON, CSV, TSV or TabMWP."}
-    )
+    pool: str = field(metadata={"help": "Solved examples to choose from: JSON Lines, JSON, CSV, TSV or TabMWP."})
     train: str = field(metadata={"help": "Questions with answers to learn from."})
     dev: str | None = option(None, "Questions that decide which method is kept.")
     test: str | None = option(None, "Questions that only score the methods.")

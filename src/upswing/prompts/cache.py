@@ -55,8 +55,7 @@ class AnswerCache:
             yield self._connection
         except (sqlite3.Error, OSError) as error:
             raise RunError(
-                f"Cannot use {self._path} as the cache of answers: {error}. "
-                "Free some space or choose another file."
+                f"Cannot use {self._path} as the cache of answers: {error}. Free some space or choose another file."
             ) from None
 
     def _connect(self) -> sqlite3.Connection:

@@ -82,8 +82,7 @@ def go_on(run: RunFolder, changes: Mapping[str, Any]) -> Selector:
     for name in ("model", "scorer"):
         if changes.get(name, getattr(saved, name)) != getattr(saved, name):
             raise ConfigError(
-                f"{run.path} got its rewards with --{name} {getattr(saved, name)}. "
-                "For another, start a new run."
+                f"{run.path} got its rewards with --{name} {getattr(saved, name)}. For another, start a new run."
             )
     asking, task = dataclasses.replace(saved, **changes), saving.load_task(run)
     solved = task.pool.examples + task.questions[: task.sizes["train"]]
@@ -100,20 +99,14 @@ def _read_splits(job: Job) -> dict[str, list[Example]]:
         if file is not None
     }
     if job.candidates_column and all(question.candidates is None for question in splits["train"]):
-        raise DataError(
-            f"{job.train} has nothing in a column named {job.candidates_column!r}. Check the name."
-        )
+        raise DataError(f"{job.train} has nothing in a column named {job.candidates_column!r}. Check the name.")
     if job.dev is None and job.test is None:
         questions = random.Random(0).sample(splits["train"], len(splits["train"]))
         if len(questions) < 2:
-            raise DataError(
-                f"{job.train} has one question, and some must be held out. Add more, or give --test."
-            )
+            raise DataError(f"{job.train} has one question, and some must be held out. Add more, or give --test.")
         count = min(max(round(HELD_OUT_SHARE * len(questions)), 1), MOST_HELD_OUT)
         splits["test"], splits["train"] = questions[:count], questions[count:]
-        notice(
-            f"With no --dev or --test, {count:,} of the {len(questions):,} questions are held out to test."
-        )
+        notice(f"With no --dev or --test, {count:,} of the {len(questions):,} questions are held out to test.")
     return splits
 
 
@@ -121,11 +114,7 @@ def _stopped_early(path: Path, digest: str) -> bool:
     if not (path / CONFIG).is_file():
         return False
     run = RunFolder.open(path)
-    return (
-        run.kind == saving.KIND
-        and run.config.get("notes", {}).get("job") == digest
-        and not saving.is_finished(run)
-    )
+    return run.kind == saving.KIND and run.config.get("notes", {}).get("job") == digest and not saving.is_finished(run)
 
 
 @contextmanager

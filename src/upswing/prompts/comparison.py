@@ -49,13 +49,9 @@ def compare(
     dev = sorted(generator.permutation(task.split("dev"))[: budget.dev].tolist())
     numbers = dev + sorted(generator.permutation(task.split("test"))[: budget.test].tolist())
 
-    with Progress(
-        "compare", budget.fixed + len(names) * len(numbers), unit="prompts", enabled=progress
-    ) as bar:
+    with Progress("compare", budget.fixed + len(names) * len(numbers), unit="prompts", enabled=progress) as bar:
         favourites = picks_for(task, Methods(policy, (), seed), "learnt", task.split("train"))
-        methods = Methods(
-            policy, best_fixed_set(task, ledger, favourites, calls=budget.fixed, seed=seed), seed
-        )
+        methods = Methods(policy, best_fixed_set(task, ledger, favourites, calls=budget.fixed, seed=seed), seed)
         train_calls["fixed"] = len(ledger.known) - train_calls["learnt"]
         for done, name in enumerate(names):
             calls, before = (
@@ -64,23 +60,15 @@ def compare(
             )
             for end in range(BATCH, len(calls) + BATCH, BATCH):
                 ledger.rewards(calls[end - BATCH : end])
-                bar.update(
-                    budget.fixed + done * len(calls) + min(end, len(calls)), {"calls": len(ledger.known)}
-                )
+                bar.update(budget.fixed + done * len(calls) + min(end, len(calls)), {"calls": len(ledger.known)})
             rewards[name], evaluation_calls[name] = ledger.rewards(calls), len(ledger.known) - before
 
     answered = ~np.isnan(np.stack(list(rewards.values()))).any(0)
     in_dev = np.arange(len(numbers)) < len(dev)
-    kept = {
-        split: mask
-        for split, mask in {"dev": answered & in_dev, "test": answered & ~in_dev}.items()
-        if mask.any()
-    }
+    kept = {split: mask for split, mask in {"dev": answered & in_dev, "test": answered & ~in_dev}.items() if mask.any()}
     if not kept:
         raise ModelError("The model declined a prompt for every held-out question. Check its content filter.")
-    scores = {
-        split: paired_scores({name: rewards[name][mask] for name in names}) for split, mask in kept.items()
-    }
+    scores = {split: paired_scores({name: rewards[name][mask] for name in names}) for split, mask in kept.items()}
     # A tie goes to the later method, and so to the learnt one first.
     chosen = max(reversed(names), key=lambda name: scores["dev"][name].mean) if "dev" in scores else "learnt"
     questions = {split: int(mask.sum()) for split, mask in kept.items()}

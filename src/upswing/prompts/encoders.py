@@ -62,13 +62,9 @@ def embed(encoder: Encoder, texts: Sequence[str]) -> Tensor:
     with torch.no_grad():
         result = encoder(distinct)
     try:
-        vectors = (
-            result if isinstance(result, Tensor) else torch.from_numpy(np.array(result, dtype=np.float32))
-        )
+        vectors = result if isinstance(result, Tensor) else torch.from_numpy(np.array(result, dtype=np.float32))
     except (TypeError, ValueError):
-        raise ShapeError(
-            "The encoder must return numbers: one vector for each text, all of one length."
-        ) from None
+        raise ShapeError("The encoder must return numbers: one vector for each text, all of one length.") from None
     if vectors.ndim != 2 or len(vectors) != len(distinct) or not vectors.shape[1]:
         raise ShapeError(
             f"The encoder returned shape {list(vectors.shape)} for a list of {len(distinct):,} texts. "

@@ -39,9 +39,7 @@ def positions(name: str, candidates: Iterable[int] | None) -> tuple[int, ...] | 
 
 def example_list(name: str, examples: Iterable[Example]) -> list[Example]:
     """The argument `name` as a list with at least one example, and nothing else."""
-    listed = (
-        list(examples) if isinstance(examples, Iterable) and not isinstance(examples, str) else [examples]
-    )
+    listed = list(examples) if isinstance(examples, Iterable) and not isinstance(examples, str) else [examples]
     if not listed:
         raise ConfigError(f"{name} is empty. Give at least one Example.")
     for item in listed:

@@ -46,7 +46,5 @@ def _candidates(record: Record, column: str) -> tuple[int, ...] | None:
         return None
     entries = value if isinstance(value, list) else re.findall(r"[^\s,;\[\]]+", str(value))
     if not all(isinstance(entry, str) and entry.isdecimal() for entry in entries):
-        raise DataError(
-            f"{record.where}: {column!r} must list positions in the pool, such as 0 3 7, not {value}."
-        )
+        raise DataError(f"{record.where}: {column!r} must list positions in the pool, such as 0 3 7, not {value}.")
     return tuple(map(int, entries))

@@ -84,10 +84,12 @@ def fit(
 
     vectors = embed(encoder, examples.texts() + [question.input for question in questions])
     task = Task(examples, vectors[: len(examples)].clone(), questions, vectors[len(examples) :], sizes)
-    run = (
-        None if run_dir is None else saving.create_run(run_dir, settings, task, {"notes": dict(notes or {})})
-    )
-    return _finish(task, reward, settings, encoder, run, alerts, progress)
+    run = None if run_dir is None else saving.create_run(run_dir, settings, task, {"notes": dict(notes or {})})
+    try:
+        return _finish(task, reward, settings, encoder, run, alerts, progress)
+    finally:
+        if run:
+            run.release()
 
 
 def resume(
@@ -108,7 +110,11 @@ def resume(
     checked("reward", reward, Reward)
     settings = Settings.of(run)
     encoder = saving.run_encoder(run, settings, encoder, device)
-    return _finish(saving.load_task(run), reward, settings, encoder, run, Alerts(), progress)
+    run.claim()
+    try:
+        return _finish(saving.load_task(run), reward, settings, encoder, run, Alerts(), progress)
+    finally:
+        run.release()
 
 
 def _finish(
@@ -140,25 +146,21 @@ def _finish(
         )
     if run:
         saving.save_selector(run, methods, report, alerts.findings)
-    return Selector(
-        task.pool, methods, encoder, template=settings.template, report=report, findings=alerts.findings
-    )
+    return Selector(task.pool, methods, encoder, template=settings.template, report=report, findings=alerts.findings)
 
 
 def _learn(
     learner: Learner, ledger: Ledger, rounds: int, run: RunFolder | None, alerts: Alerts, progress: bool
 ) -> None:
-    logged = max((line["round"] for line in run.metrics()), default=0) if run else 0
+    if run:
+        run.trim_metrics(lambda line: line.get("round", 0) > learner.round)
     with Progress("learn", rounds, unit="rounds", start=learner.round, enabled=progress) as bar:
         while learner.round < rounds and not checks.check_rewards(alerts, ledger, finished=False):
             metrics = learner.step()
             checks.check_weights(alerts, metrics)
             if run:
-                if learner.round > logged:
-                    run.log(metrics)
-                run.save(
-                    learner.state() | {"findings": list(map(dataclasses.asdict, alerts.findings))}, keep=2
-                )
+                run.log(metrics)
+                run.save(learner.state() | {"findings": list(map(dataclasses.asdict, alerts.findings))}, keep=2)
             bar.update(learner.round, {name: metrics[name] for name in ("reward", "calls")}, learner.seconds)
     checks.check_rewards(alerts, ledger, finished=True)
 

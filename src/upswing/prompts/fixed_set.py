@@ -16,9 +16,7 @@ Picks = tuple[int, ...]
 FIRST_QUESTIONS = 4
 
 
-def best_fixed_set(
-    task: Task, ledger: Ledger, favourites: Sequence[Picks], *, calls: int, seed: int
-) -> Picks:
+def best_fixed_set(task: Task, ledger: Ledger, favourites: Sequence[Picks], *, calls: int, seed: int) -> Picks:
     """The winner of a race of `calls` calls at most, in which all sets answer the same questions.
 
     `favourites` are the learnt policy's picks for the training questions.
@@ -34,9 +32,7 @@ def best_fixed_set(
         each = calls // math.ceil(math.log2(len(racing))) // len(racing)
         numbers, order = order[:each], order[each:]
         offered = task.offered(numbers)
-        heat = [
-            call for picks in racing for call in zip(numbers, fixed_picks(picks, offered, shots), strict=True)
-        ]
+        heat = [call for picks in racing for call in zip(numbers, fixed_picks(picks, offered, shots), strict=True)]
         rewards = ledger.rewards(heat).reshape(len(racing), -1)
         for picks, total in zip(racing, rewards[:, ~np.isnan(rewards).any(0)].sum(1), strict=True):
             totals[picks] += total

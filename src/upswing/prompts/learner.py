@@ -4,6 +4,8 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import filterfalse
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -25,9 +27,7 @@ CURIOSITY = 0.05
 class Learner:
     """Learns from the training split in `learning.rounds` rounds and `calls` calls at most."""
 
-    def __init__(
-        self, task: Task, ledger: Ledger, learning: Learning, *, shots: int, calls: int, seed: int
-    ) -> None:
+    def __init__(self, task: Task, ledger: Ledger, learning: Learning, *, shots: int, calls: int, seed: int) -> None:
         self._task, self._ledger, self._learning, self._calls = task, ledger, learning, calls
         self._generator = torch.Generator().manual_seed(seed)
         self.policy = SelectionPolicy(
@@ -77,7 +77,9 @@ class Learner:
             "reward_abs_max": max(rewards[answered].abs().tolist(), default=math.nan),
             "lr": self._descent.lr,
         }
-        return metrics | {name: sum(u[name] for u in updates) / len(updates) for name in (updates or [{}])[0]}
+        if updates:
+            metrics |= {name: fmean(update[name] for update in updates) for name in updates[0]}
+        return metrics
 
     def state(self) -> dict[str, Any]:
         return {
@@ -105,9 +107,7 @@ class Learner:
         left = self._calls - len(known)
         # Early rounds get more calls than late ones, in which most draws are repeats.
         allowance = min(left, math.ceil(2 * left / (learning.rounds - self.round + 1)))
-        order = (
-            self._visits + torch.rand(len(self._visits), generator=self._generator, dtype=torch.float64)
-        ).argsort()
+        order = (self._visits + torch.rand(len(self._visits), generator=self._generator, dtype=torch.float64)).argsort()
         numbers = order[torch.arange(learning.episodes) % len(order)].tolist()
         calls = self._draw(numbers)
         untried = self._retries(calls) if learning.algo == "awr" else {}
@@ -120,9 +120,7 @@ class Learner:
                 new.add(retry or call)
             drawn.append(call)
             retries += [retry] if retry else []
-        self._visits += torch.bincount(
-            torch.tensor(numbers[: len(drawn)], dtype=torch.long), minlength=len(order)
-        )
+        self._visits += torch.bincount(torch.tensor(numbers[: len(drawn)], dtype=torch.long), minlength=len(order))
         return drawn, retries
 
     def _retries(self, calls: list[Call]) -> dict[Call, Call]:
@@ -133,18 +131,12 @@ class Learner:
         tries.
         """
         known = self._ledger.known
-        top = (
-            max((r for r in known.values() if not math.isnan(r)), default=0)
-            if self._ledger.varied()
-            else None
-        )
+        top = max(filterfalse(math.isnan, known.values())) if self._ledger.varied() else None
         served = {number for (number, _), reward in known.items() if reward == top}
         tries = Counter(number for number, _ in known)
         repeats = [call for call in dict.fromkeys(calls) if call in known]
         curious = (torch.rand(len(repeats), generator=self._generator) < CURIOSITY).tolist()
-        stuck = [
-            call for call, anyway in zip(repeats, curious, strict=True) if anyway or call[0] not in served
-        ]
+        stuck = [call for call, anyway in zip(repeats, curious, strict=True) if anyway or call[0] not in served]
         untried: dict[Call, Call] = {}
         for redraw in range(REDRAWS):
             if stuck := [call for call in stuck if call not in untried]:

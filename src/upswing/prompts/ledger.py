@@ -46,9 +46,7 @@ class Ledger:
         new = [call for call in dict.fromkeys(calls) if call not in self.known]
         unpaid = [call for call in new if call not in self._paid]
         if self._max_calls is not None and len(self._paid) + len(unpaid) > self._max_calls:
-            raise RunError(
-                f"Going on would pass the cap of {self._max_calls:,} calls. Start a run with a higher one."
-            )
+            raise RunError(f"Going on would pass the cap of {self._max_calls:,} calls. Start a run with a higher one.")
         for start in range(0, len(unpaid), BATCH):
             self._pay(unpaid[start : start + BATCH])
         self.known.update({call: self._paid.get(call, math.nan) for call in new})
@@ -118,11 +116,6 @@ def _read_journal(path: Path) -> dict[Call, float]:
         whole = data[: data.rfind(b"\n") + 1]
         file.truncate(len(whole))
     try:
-        return {
-            (number, tuple(picks)): float(reward)
-            for number, picks, reward in map(json.loads, whole.splitlines())
-        }
+        return {(number, tuple(picks)): float(reward) for number, picks, reward in map(json.loads, whole.splitlines())}
     except (ValueError, TypeError):
-        raise DamagedError(
-            f"{path} is damaged. Delete it to go on from the last checkpoint without it."
-        ) from None
+        raise DamagedError(f"{path} is damaged. Delete it to go on from the last checkpoint without it.") from None

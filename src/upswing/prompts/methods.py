@@ -27,9 +27,7 @@ class Methods:
         self.policy, self.fixed, self._seed = policy, tuple(fixed), seed
         self._keys = policy.keys().detach()
 
-    def picks(
-        self, method: Method, texts: Sequence[str], vectors: Tensor, offered: Tensor
-    ) -> list[tuple[int, ...]]:
+    def picks(self, method: Method, texts: Sequence[str], vectors: Tensor, offered: Tensor) -> list[tuple[int, ...]]:
         """Positions in the pool for questions with embeddings [B, D], out of those `offered` [B, N]."""
         shots, size = self.policy.shots, offered.shape[1]
         if method == "zero-shot":

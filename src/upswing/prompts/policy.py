@@ -76,9 +76,7 @@ class SelectionPolicy(nn.Module):
             positions = torch.cat([positions, pick], dim=1)
         return positions
 
-    def _logits(
-        self, questions: Tensor, similarity: Tensor, keys: Tensor, offered: Tensor, taken: Tensor
-    ) -> Tensor:
+    def _logits(self, questions: Tensor, similarity: Tensor, keys: Tensor, offered: Tensor, taken: Tensor) -> Tensor:
         """The next pick's logits [B, N] after the picks `taken` [B, k]."""
         k = taken.shape[1]
         wanted = questions @ self.query[k]

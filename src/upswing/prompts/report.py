@@ -9,6 +9,8 @@ import numpy as np
 from upswing.prompts.methods import TITLES, Method
 
 RESAMPLES = 2000
+# A bootstrap over fewer questions gives intervals that are far too narrow.
+FEWEST_QUESTIONS = 20
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,7 @@ class Report:
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         scores = {
             split: {
-                method: Score(
-                    **score | {name: tuple(score[name]) for name in ("interval", "difference_interval")}
-                )
+                method: Score(**score | {name: tuple(score[name]) for name in ("interval", "difference_interval")})
                 for method, score in methods.items()
             }
             for split, methods in saved["scores"].items()
@@ -83,9 +83,7 @@ class Report:
             )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
-            "  ".join(
-                [name.ljust(widths[0]), *(c.rjust(w) for c, w in zip(cells, widths[1:], strict=True) if w)]
-            )
+            "  ".join([name.ljust(widths[0]), *(c.rjust(w) for c, w in zip(cells, widths[1:], strict=True) if w)])
             for name, *cells in rows
         ]
         counts = " and ".join(f"{count:,} {name}" for name, count in self.questions.items())
@@ -93,10 +91,10 @@ class Report:
         return "\n".join([heading, "", *lines, "", self._verdict(split), self._choice()])
 
     def _verdict(self, split: str) -> str:
+        if self.questions[split] < FEWEST_QUESTIONS:
+            return f"With fewer than {FEWEST_QUESTIONS} {split} questions, the intervals prove nothing."
         scores = self.scores[split]
-        rival = max(
-            (method for method in scores if method != "learnt"), key=lambda method: scores[method].mean
-        )
+        rival = max((method for method in scores if method != "learnt"), key=lambda method: scores[method].mean)
         low, high = scores[rival].difference_interval
         relation = "beats" if high < 0 else "loses to" if low > 0 else "cannot be told apart from"
         return f"On {split}, learnt selection {relation} the best other method, {TITLES[rival]}."
@@ -113,9 +111,7 @@ def paired_scores(rewards: Mapping[Method, np.ndarray]) -> dict[Method, Score]:
     """Scores from each method's rewards [Q] on the same questions."""
     table = np.stack(list(rewards.values()))
     generator, count = np.random.default_rng(0), table.shape[1]
-    means = np.stack(
-        [table[:, generator.integers(count, size=count)].mean(1) for _ in range(RESAMPLES)], axis=1
-    )
+    means = np.stack([table[:, generator.integers(count, size=count)].mean(1) for _ in range(RESAMPLES)], axis=1)
     learnt = list(rewards).index("learnt")
 
     def interval(samples: np.ndarray) -> tuple[float, float]:

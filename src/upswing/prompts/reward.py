@@ -41,9 +41,7 @@ class ModelReward:
             if not callable(model):
                 raise ConfigError(f"model must be a LocalModel, an Endpoint or a callable, not {model!r}.")
             if cache is not None:
-                raise ConfigError(
-                    "A cache must tell one callable from another: use FunctionModel(function, name)."
-                )
+                raise ConfigError("A cache must tell one callable from another: use FunctionModel(function, name).")
             model = FunctionModel(model, getattr(model, "__name__", "The model"))
         self._model = model
         self.template: Template = checked("template", template, Template | None) or Template()
@@ -126,9 +124,7 @@ def judged(name: str, question: Example, judge: Callable[[], Any]) -> float:
     try:
         result = judge()
     except Exception as error:
-        error.add_note(
-            f"The {name} raised this on the question {excerpt(question.input)}. It was not scored."
-        )
+        error.add_note(f"The {name} raised this on the question {excerpt(question.input)}. It was not scored.")
         raise
     try:
         score = float(None if isinstance(result, str | bytes) else result)  # type: ignore[arg-type]

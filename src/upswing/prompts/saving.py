@@ -66,9 +66,7 @@ class Settings:
         with reading(run):
             saved = run.config["settings"]
             template = saved["template"] and from_json(Template, saved["template"])
-            return from_json(
-                cls, saved | {"learning": from_json(Learning, saved["learning"]), "template": template}
-            )
+            return from_json(cls, saved | {"learning": from_json(Learning, saved["learning"]), "template": template})
 
 
 @contextmanager
@@ -77,14 +75,10 @@ def reading(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
-        raise DamagedError(
-            f"{run.path / CONFIG} is damaged, or does not fit its checkpoints: {error!r}."
-        ) from None
+        raise DamagedError(f"{run.path / CONFIG} is damaged, or does not fit its checkpoints: {error!r}.") from None
 
 
-def create_run(
-    path: str | PathLike[str], settings: Settings, task: Task, more: Mapping[str, Any]
-) -> RunFolder:
+def create_run(path: str | PathLike[str], settings: Settings, task: Task, more: Mapping[str, Any]) -> RunFolder:
     run = RunFolder.create(path, KIND, {"settings": dataclasses.asdict(settings), **more})
     run.save(_examples_tree(task.pool.examples, task.pool_vectors), "pool")
     run.save(_examples_tree(task.questions, task.question_vectors) | {"sizes": task.sizes}, "questions")
@@ -93,14 +87,10 @@ def create_run(
 
 def load_task(run: RunFolder) -> Task:
     pool, questions = run.load("pool"), run.load("questions")
-    return Task(
-        Pool(_examples(pool)), pool["vectors"], _examples(questions), questions["vectors"], questions["sizes"]
-    )
+    return Task(Pool(_examples(pool)), pool["vectors"], _examples(questions), questions["vectors"], questions["sizes"])
 
 
-def save_selector(
-    run: RunFolder, methods: Methods, report: Report | None, findings: Sequence[Finding]
-) -> None:
+def save_selector(run: RunFolder, methods: Methods, report: Report | None, findings: Sequence[Finding]) -> None:
     tree = {
         "policy": methods.policy.state_dict(),
         "fixed": methods.fixed,
@@ -114,9 +104,7 @@ def is_finished(run: RunFolder) -> bool:
     return bool(run.checkpoints("selector"))
 
 
-def load(
-    run_dir: str | PathLike[str], *, encoder: str | Encoder | None = None, device: str = "cpu"
-) -> Selector:
+def load(run_dir: str | PathLike[str], *, encoder: str | Encoder | None = None, device: str = "cpu") -> Selector:
     """The selector that a run saved. `encoder` is needed only if the run's was a callable."""
     run = RunFolder.open(run_dir, KIND)
     settings, pool = Settings.of(run), run.load("pool")

@@ -61,12 +61,8 @@ class Selector:
                 f"The question's embedding has shape {list(vector.shape)}, and the run's have "
                 f"{list(policy.candidates.shape[1:])}. Use the encoder that it was trained with."
             )
-        require_finite(
-            vector.numpy(), lambda value, at: f"embedding{list(at)} is {value}. Check the encoder."
-        )
+        require_finite(vector.numpy(), lambda value, at: f"embedding{list(at)} is {value}. Check the encoder.")
         shots = 0 if self.method == "zero-shot" else policy.shots
-        offered = torch.from_numpy(
-            self._pool.require_enough(text, positions("candidates", candidates), shots)
-        )
+        offered = torch.from_numpy(self._pool.require_enough(text, positions("candidates", candidates), shots))
         (picks,) = self._methods.picks(self.method, [text], normalize(vector[None], dim=1), offered[None])
         return self._pool.take(picks)

@@ -46,17 +46,13 @@ def folders(tmp_path_factory):
     tokenizer = source.train_new_from_iterator([*LABELS, *(prompt.text for prompt in PROMPTS)], 300)
     made = {}
     for name, (architecture, sizes) in NETWORKS.items():
-        tokens = dict.fromkeys(
-            ["bos_token_id", "eos_token_id", "decoder_start_token_id"], tokenizer.eos_token_id
-        )
+        tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "decoder_start_token_id"], tokenizer.eos_token_id)
         config = transformers.AutoConfig.for_model(architecture, vocab_size=len(tokenizer), **sizes, **tokens)
         loader = transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
         torch.manual_seed(0)
         made[name] = str(tmp_path_factory.mktemp(name))
         loader.from_config(config).save_pretrained(made[name])
-        tokenizer.chat_template = (
-            "<|endoftext|>user: {{ messages[0].content }}\nyou:" if name == "chat" else None
-        )
+        tokenizer.chat_template = "<|endoftext|>user: {{ messages[0].content }}\nyou:" if name == "chat" else None
         tokenizer.save_pretrained(made[name])
     return made
 
@@ -67,9 +63,7 @@ def ask(model, decoding, prompts=PROMPTS):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-@pytest.mark.parametrize(
-    "decoding", [Decoding(5, "\n\n"), Decoding(5, "\n\n", LABELS)], ids=["free", "labels"]
-)
+@pytest.mark.parametrize("decoding", [Decoding(5, "\n\n"), Decoding(5, "\n\n", LABELS)], ids=["free", "labels"])
 def test_fast_answers_equal_plain_ones(folders, name, decoding):
     fast, plain = LocalModel(folders[name]), ask(LocalModel(folders[name], fast=False), decoding)
     assert len(set(plain)) > 1

@@ -193,9 +193,7 @@ def _alike(pieces: Sequence[Sequence[int]]) -> Iterator[list[int]]:
 def _past(cache: Any, mask: Tensor, row: int) -> Past:
     """A copy of one row of `cache`, without its padding."""
     real = mask[row].nonzero()[:, 0]
-    return [
-        whole[row].index_select(1, real) for layer in cache.layers for whole in (layer.keys, layer.values)
-    ]
+    return [whole[row].index_select(1, real) for layer in cache.layers for whole in (layer.keys, layer.values)]
 
 
 def _cache_name(network: Any) -> str:

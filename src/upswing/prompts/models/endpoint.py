@@ -64,9 +64,7 @@ class Endpoint(Untokenized):
         if base_url:
             _check_url(base_url)
         elif not self._key:
-            raise ConfigError(
-                f"{KEY} is not set. Set it, or give the base URL of a server that needs no key."
-            )
+            raise ConfigError(f"{KEY} is not set. Set it, or give the base URL of a server that needs no key.")
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(f"{KEY} holds a character that no key has. Copy the key again.")
         # The client's own retries would also repeat a request whose quota has run out.
@@ -123,9 +121,7 @@ class Endpoint(Untokenized):
                     tries = f" after {attempt + 1} tries" if attempt else ""
                     raise self._error(f"still fails{tries}: {failure}. Check the server.") from None
                 if failure.wait is None:
-                    halt.wait(
-                        min(FIRST_WAIT * 2.0 ** min(attempt, 16), LONGEST_WAIT) * JITTER.uniform(0.5, 1)
-                    )
+                    halt.wait(min(FIRST_WAIT * 2.0 ** min(attempt, 16), LONGEST_WAIT) * JITTER.uniform(0.5, 1))
                 else:
                     # A rate limit is on the key, so every worker waits.
                     self._paused_until = max(self._paused_until, time.monotonic() + failure.wait)
@@ -144,9 +140,7 @@ class Endpoint(Untokenized):
         except self._openai.APIConnectionError:
             raise _PassingError("no connection") from None
         except self._openai.APIStatusError as error:
-            refused = {
-                name for name in ("temperature", "max_tokens") if name in options and name in str(error)
-            }
+            refused = {name for name in ("temperature", "max_tokens") if name in options and name in str(error)}
             if error.status_code in (400, 422) and refused:
                 self._refused |= refused
                 return self._request(prompt, max_tokens)

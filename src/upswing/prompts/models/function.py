@@ -37,7 +37,6 @@ class FunctionModel(Untokenized):
             answer: object = self._function(prompt.text)
             if not isinstance(answer, str):
                 raise ModelError(
-                    f"{self._name} returned {answer!r} for the prompt {excerpt(prompt.text)}. "
-                    "It must return text."
+                    f"{self._name} returned {answer!r} for the prompt {excerpt(prompt.text)}. It must return text."
                 )
             yield place, answer

@@ -27,9 +27,7 @@ class LocalModel:
     on tokens. `fast=False` answers one prompt at a time with no key-value cache.
     """
 
-    def __init__(
-        self, name: str, *, device: str = "cpu", context: int | None = None, fast: bool = True
-    ) -> None:
+    def __init__(self, name: str, *, device: str = "cpu", context: int | None = None, fast: bool = True) -> None:
         context = checked("context", context, int | None, at_least=1)
         config = load_part("AutoConfig", name)
         self._name, self._fast, self._causal = name, fast, not config.is_encoder_decoder
@@ -82,9 +80,7 @@ class LocalModel:
                     self._decoder_for(unanswered, answer_tokens).run(unanswered)
             yield from ((place, rows[place].readout.answer or "") for place in batch)
 
-    def _decoder_for(
-        self, rows: list[Row], answer_tokens: int
-    ) -> CausalDecoder | EncoderDecoder | PlainDecoder:
+    def _decoder_for(self, rows: list[Row], answer_tokens: int) -> CausalDecoder | EncoderDecoder | PlainDecoder:
         padded = max(len(row.prefix) for row in rows) + max(len(row.rest) for row in rows) + 2 * answer_tokens
         if self._fast and (not self._causal or CausalDecoder.serves(self._network, padded)):
             return self._decoder

@@ -21,9 +21,7 @@ class Readout(Protocol):
 class FreeText:
     """Takes the likeliest token until an end token, the stop text or the limit."""
 
-    def __init__(
-        self, decode: Callable[[list[int]], str], ends: Collection[int], stop: str, max_tokens: int
-    ) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], ends: Collection[int], stop: str, max_tokens: int) -> None:
         self._decode, self._ends, self._stop, self._max_tokens = decode, ends, stop, max_tokens
         self._tokens: list[int] = []
         self.unread: list[int] = []

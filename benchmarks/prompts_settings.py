@@ -1,0 +1,53 @@
+"""What the main settings are worth on BANKING77's dev split, in seconds and with no language model.
+
+    python benchmarks/prompts_settings.py FOLDER
+
+The reward is 1 when the example has the question's label, because distilgpt2 nearly always copies that label.
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+
+import torch
+
+from upswing.config.prompts import DEFAULT_ENCODER
+from upswing.prompts import Example, Learning, fit, read_examples
+from upswing.prompts.encoders import PretrainedEncoder
+
+SEEDS = (0, 1, 2)
+CHANGES = [{}, {"beta": 1.0}, {"weight_decay": 0.0}, {"algo": "reinforce"}, {"rounds": 0}]
+
+
+def same_label(question: Example, shots: list[Example]) -> float:
+    return float(shots[0].output == question.output)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    torch.set_num_threads(1)
+    pool, train, dev = (read_examples(folder / f"{split}.jsonl") for split in ("pool", "train", "dev"))
+    pretrained, embedded = PretrainedEncoder(DEFAULT_ENCODER), {}
+
+    def encoder(texts: list[str]) -> torch.Tensor:
+        if tuple(texts) not in embedded:
+            embedded[tuple(texts)] = pretrained(texts)
+        return embedded[tuple(texts)]
+
+    for change in CHANGES:
+        learning, scores = Learning(**change, fixed_calls=0), []
+        for seed in SEEDS:
+            selector = fit(
+                pool, train, same_label, dev=dev, learning=learning, encoder=encoder, seed=seed, progress=False
+            )
+            scores.append(100 * selector.report.scores["dev"]["learnt"].mean)
+        print(
+            f"{change or 'defaults'}: {statistics.mean(scores):.1f}% ({min(scores):.1f} to {max(scores):.1f})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
