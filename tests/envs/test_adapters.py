@@ -21,7 +21,8 @@ every_mode = pytest.mark.parametrize("mode", MODES)
 def batch_of(factories, mode):
     """A vector env with reused buffers, or for None a callable that makes each env in turn."""
     if mode is None:
-        return lambda each=iter(factories): next(each)()
+        remaining = iter(factories)
+        return lambda: next(remaining)()
     return SyncVectorEnv(factories, copy=False, autoreset_mode=mode)
 
 

@@ -94,7 +94,7 @@ def test_an_overflowing_gradient_is_named(engine):
 @pytest.mark.parametrize("env", ["upswing/CartPole-v1", "upswing/Pendulum-v1"])
 def test_a_huge_learning_rate_warns_on_kl_before_any_nan(engine, objective, env):
     trainer = toys.trainer(env, objective(lr=1000.0), engine=engine, rollout_steps=32)
-    with pytest.warns(up.UpswingWarning, match="runaway-kl.*Lower the learning rate"):  # noqa: PT031
+    with pytest.warns(up.UpswingWarning, match="runaway-kl.*Lower the learning rate"):
         try:
             trainer.step()
         except up.UpswingError as error:

@@ -28,22 +28,21 @@ REMEMBERING = Network(hidden=(64,), memory="lstm", shared=True)
 
 
 def _junction(steps: int) -> Preset:
-    objective = PPO(lr=1e-3, lam=0.8, epochs=2, minibatches=8, entropy_weight=0.003, anneal_to=0.02)
+    objective = PPO(lr=3e-3, gamma=0.8, lam=0.8, epochs=1, minibatches=16, entropy_weight=0.1, anneal_to=0.02)
     network = Network(hidden=(64,), activation="relu", shared=True)
     return Preset(objective, network, 128, 32, steps, CommNet(nonlinearity="relu"))
 
 
 PRESETS = {
-    "upswing/StatelessCartPole-v0": Preset(PPO(lr=2e-3, epochs=6, minibatches=8), REMEMBERING, 32, 64, 600_000),
-    "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 64),
-    "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 100),
+    "upswing/StatelessCartPole-v0": Preset(PPO(lr=2e-3, epochs=6, minibatches=8), REMEMBERING, 32, 64, 200_000),
+    "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 64, 60_000),
+    "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 100, 100_000),
     "upswing/Levers-v0": Preset(
-        PPO(lr=2e-3, epochs=2, minibatches=8, entropy_weight=0.02, anneal_to=0.02),
-        Network(hidden=(64,), activation="relu", shared=True),
-        256,
-        8,
-        4_000_000,
-        CommNet(layers=2, nonlinearity="relu"),
+        PPO(lr=3e-3, epochs=1, entropy_weight=0.05, value_weight=0.05, anneal_to=0.02),
+        Network(hidden=(64,), shared=True),
+        num_envs=256,
+        rollout_steps=8,
+        steps=1_500_000,
     ),
     "upswing/TrafficJunctionEasy-v0": _junction(3_000_000),
     "upswing/TrafficJunctionMedium-v0": _junction(8_000_000),

@@ -1,6 +1,6 @@
 """What collection and the objectives ask of an engine. All arrays are NumPy's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,6 +43,9 @@ class Engine(Protocol):
 
     def descend(self, rollout: Rollout, index: np.ndarray, loss: Loss, lr: float) -> float:
         """Take one optimizer step on the slots `index [steps, n, A]`, and return the gradient's norm."""
+
+    def snapshot(self) -> Callable[[], None]:
+        """A function that puts the weights and the optimizer back as they are now."""
 
     def state(self) -> Mapping[str, Mapping[str, Any]]:
         """A copy of the optimizer's state, in a form that either engine loads."""

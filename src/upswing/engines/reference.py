@@ -1,6 +1,6 @@
 """The `torch` engine: any module, any device, and autograd."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,16 @@ class TorchEngine:
         self._descent.clear()
         scores.backward(self.tensor(derivatives))
         return self._descent.apply()
+
+    def snapshot(self) -> Callable[[], None]:
+        saved, state = {weight: weight.detach().clone() for weight in self.policy.parameters()}, self.state()
+
+        def restore() -> None:
+            for weight, value in saved.items():
+                weight.detach().copy_(value)
+            self.load_state(state)
+
+        return restore
 
     def state(self) -> Mapping[str, Mapping[str, Any]]:
         return self._descent.state()

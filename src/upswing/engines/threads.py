@@ -14,11 +14,11 @@ SMALL_POLICY = 300_000  # Below this many weights, waking a second thread costs 
 def torch_threads(threads: int | None, policy: Policy) -> Iterator[None]:
     """Use `threads` inside the block, and leave the user's setting as it was. None picks by the policy's size."""
     before = torch.get_num_threads()
-    if threads is None:
-        heavy = policy.inputs.layout.images or sum(weight.numel() for weight in policy.parameters()) > SMALL_POLICY
-        threads = before if heavy else 1
-    torch.set_num_threads(threads)
+    threads = threads or (before if policy.inputs.layout.images or policy.size > SMALL_POLICY else 1)
+    if threads != before:
+        torch.set_num_threads(threads)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        if threads != before:
+            torch.set_num_threads(before)

@@ -36,9 +36,10 @@ def observe(rollout: Rollout, t: int, b: int, a: int, obs: Any, info: Any, mask:
         rollout.observations.write(obs, rollout.obs[t, b, a], a)
     except EnvError as error:
         raise located(error, rollout.at_row(t, b, a)) from None
-    for source in (obs, info):
-        if mask is None and isinstance(source, Mapping):
-            mask = source.get(MASK)
+    if mask is None and isinstance(obs, dict):
+        mask = obs.get(MASK)
+    if mask is None and isinstance(info, dict):
+        mask = info.get(MASK)
     if mask is not None or len(rollout.actions.spaces) > 1:
         write_mask(rollout, t, b, a, mask)
 

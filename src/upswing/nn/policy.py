@@ -20,6 +20,7 @@ from upswing.spaces.interface import Interface
 from upswing.spaces.observations import ObservationLayout
 
 CELLS = {"lstm": LSTM, "gru": GRU, "rnn": RNN}
+EMBEDDING_STD = 0.2
 
 
 class Steps(NamedTuple):
@@ -63,6 +64,7 @@ class Policy(nn.Module):
         self.action_head = ActionHead(self.actor.output_size, actions)
         self.value_head = dense(self.actor.output_size, 1, gain=1.0)
         self.register_buffer("return_scale", torch.ones(()))
+        self.size = sum(weight.numel() for weight in self.parameters())
         # In training mode, dropout and batch norm would make acting and learning disagree.
         self.eval()
 
@@ -104,6 +106,9 @@ class Trunk(nn.Module):
         for width in network.hidden:
             self.dense.extend([dense(size, width, gain=math.sqrt(2)), NONLINEARITIES[network.activation]()])
             size = width
+        if self.dense and inputs.one_hot_size and not network.encoder:
+            # Few of these inputs are on at once, so weights scaled for all of them would leave the layer near silent.
+            nn.init.normal_(self.dense[0].get_parameter("weight")[:, : inputs.one_hot_size], std=EMBEDDING_STD)
         self.comm = Communication(size, network.memory_size, comm, agents=agents) if comm else None
         size = self.comm.output_size if self.comm else size
         self.memory = _memory(network, size)

@@ -35,6 +35,8 @@ class ActionLayout:
         self.logit_count = int(self._edges[-1])
         self.logit_slices = [slice(int(a), int(b)) for a, b in zip(self._edges, self._edges[1:], strict=False)]
 
+        self._is_flat = len(every) == len(others) == 1
+
         self.low, self.high = np.full(self.width, -np.inf), np.full(self.width, np.inf)
         self.shift, self.scale = np.zeros(self.width), np.ones(self.width)
         for leaf in others:
@@ -71,6 +73,9 @@ class ActionLayout:
         mask or as a part of it, allows everything. Another role's sub-actions get a single legal choice, which
         adds nothing to a log-probability.
         """
+        if self._is_flat and isinstance(mask, np.ndarray) and mask.shape == row.shape and mask.dtype.kind in "biu":
+            row[:] = mask
+            return
         row[:] = False
         row[self._edges[:-1]] = True
         leaves = [leaf for leaf in self.leaves(slot) if leaf.choices is not None]
@@ -87,6 +92,8 @@ class ActionLayout:
 
     def is_playable(self, row: np.ndarray) -> bool:
         """Whether the mask `row` leaves every sub-action a legal choice."""
+        if len(self.choices) == 1:
+            return np.count_nonzero(row) > 0
         return self.logit_count == 0 or bool(np.logical_or.reduceat(row, self._edges[:-1]).all())
 
     def _decode(self, leaf: Leaf, rows: np.ndarray) -> np.ndarray:

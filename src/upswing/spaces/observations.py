@@ -74,6 +74,9 @@ class ObservationLayout:
         if len(self.spaces) > 1:
             self.blank(rows)
         for leaf in self.leaves(slot):
+            if type(obs) is int and not leaf.path and leaf.space.shape == batch == ():
+                rows[leaf.columns.start] = obs - leaf.start
+                continue
             try:
                 value = np.asarray(leaf.pick(obs))
                 numeric = value.dtype.kind in "biuf"

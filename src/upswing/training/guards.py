@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
-import torch
-from torch import nn
 
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
-from upswing.base.guards import Alerts, first_non_finite
+from upswing.base.guards import Alerts
 from upswing.engines.interface import Engine
 from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.nn.inputs import UserEncoder
@@ -24,24 +22,12 @@ CRITIC_PATIENCE = 300  # and updates before one on its critic.
 
 @contextmanager
 def all_or_nothing(engine: Engine) -> Iterator[None]:
-    """If the block fails, or leaves a weight that is not finite, put the weights and the optimizer back."""
-    parameters = list(engine.policy.parameters())
-    with torch.no_grad():
-        before = nn.utils.parameters_to_vector(parameters)
-    optimizer = engine.state()
+    """If the block fails, put the weights and the optimizer back."""
+    restore = engine.snapshot()
     try:
         yield
-        with torch.no_grad():
-            sound = nn.utils.parameters_to_vector(parameters).isfinite().all()
-        for name, weight in () if sound else engine.policy.named_parameters():
-            if (index := first_non_finite(weight.detach().cpu())) is not None:
-                message = f"The weight {name}{list(index)} became {weight[index].item()}. Lower the learning rate."
-                raise GuardError(Finding("non-finite", message))
     except BaseException:
-        with torch.no_grad():
-            for parameter, saved in zip(parameters, before.split([each.numel() for each in parameters]), strict=True):
-                parameter.copy_(saved.view(parameter.shape))
-        engine.load_state(optimizer)
+        restore()
         raise
 
 

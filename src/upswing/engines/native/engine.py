@@ -1,7 +1,7 @@
 """Cuts the work into blocks that fit the cache, and keeps a recorded pass for each shape of block."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +64,15 @@ class NativeEngine:
         blocks.program.run(0, count)
         self._weights.settle.run()
         return self._adam.step(lr)
+
+    def snapshot(self) -> Callable[[], None]:
+        saved = [(array, array.copy()) for array in self._adam.changes]
+
+        def restore() -> None:
+            for array, value in saved:
+                array[...] = value
+
+        return restore
 
     def state(self) -> Mapping[str, Mapping[str, Any]]:
         return self._adam.state()

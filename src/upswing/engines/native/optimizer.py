@@ -23,6 +23,8 @@ class Adam:
             ADAM_EPS,
             max_grad_norm or math.inf,
         )
+        # Every array that a step writes to.
+        self.changes = [*map(weights.value, weights.parameters.values()), *self._moments.values(), self._control]
         self._programs: dict[tuple[bool, ...], Program] = {}
 
     def step(self, lr: float) -> float:

@@ -1,0 +1,191 @@
+"""PPO's steps per second against Stable-Baselines3 and Rejax, with equal settings, on one core.
+
+The contenders take turns, a few updates each, so that a change in the machine's speed falls on all of them.
+
+    python benchmarks/speed.py [--only mlp lstm pendulum] [--jax-python PATH] [--chart FILE]
+"""
+
+import argparse
+import statistics
+from dataclasses import dataclass
+
+import gymnasium
+import numpy as np
+import torch
+from measure import ask_jax, cpu_seconds, median_seconds, print_head, print_row, use_one_core
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+import upswing as up
+
+TURN, EPISODES = 5, 50
+
+
+def stateless_cartpole():
+    env = gymnasium.make("CartPole-v1")
+    high = env.observation_space.high[::2]
+    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], gymnasium.spaces.Box(-high, high))
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: str
+    python_env: object
+    network: up.Network
+    envs: int
+    rollout_steps: int
+    epochs: int
+    minibatches: int
+    updates: int
+    gamma: float = 0.99
+    lr: float = 1e-3
+
+
+WORKLOADS = {
+    "mlp": Workload("upswing/CartPole-v1", "CartPole-v1", up.Network(), 16, 128, 4, 4, 75),
+    "lstm": Workload(
+        "upswing/StatelessCartPole-v0",
+        stateless_cartpole,
+        up.Network((64,), memory="lstm", shared=True),
+        16,
+        128,
+        4,
+        4,
+        60,
+    ),
+    "pendulum": Workload(
+        "upswing/Pendulum-v1", "Pendulum-v1", up.Network(activation="relu"), 4, 1024, 2, 16, 75, gamma=0.9
+    ),
+}
+
+
+class Ours:
+    def __init__(self, work, env, engine):
+        objective = up.PPO(work.lr, work.gamma, epochs=work.epochs, minibatches=work.minibatches, anneal_to=1)
+        sizes = {"num_envs": work.envs, "rollout_steps": work.rollout_steps}
+        self.trainer = up.Trainer(env, objective, work.network, **sizes, seed=0, engine=engine, threads=1)
+        self.update, self.env = self.trainer.step, work.python_env
+
+    def score(self):
+        return up.evaluate(self.trainer.agent(), self.env, episodes=EPISODES).mean
+
+
+class DenseFirst(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 64)
+        self.layer = torch.nn.Linear(space.shape[0], 64)
+
+    def forward(self, obs):
+        return self.layer(obs).tanh()
+
+
+class StableBaselines:
+    def __init__(self, work):
+        self.work, self.steps = work, work.envs * work.rollout_steps
+        activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[work.network.activation]
+        kind, policy, shape = PPO, "MlpPolicy", {"activation_fn": activation}
+        if work.network.memory:
+            kind, policy = RecurrentPPO, "MlpLstmPolicy"
+            shape = {"features_extractor_class": DenseFirst, "lstm_hidden_size": 64, "net_arch": []}
+            shape |= {"shared_lstm": True, "enable_critic_lstm": False}
+        self.model = kind(
+            policy,
+            make_vec_env(work.python_env, work.envs, seed=0),
+            work.lr,
+            n_steps=work.rollout_steps,
+            batch_size=self.steps // work.minibatches,
+            n_epochs=work.epochs,
+            gamma=work.gamma,
+            policy_kwargs=shape,
+            seed=0,
+            device="cpu",
+        )
+
+    def update(self):
+        self.model.learn(self.steps, reset_num_timesteps=False)
+
+    def score(self):
+        return evaluate_policy(self.model, make_vec_env(self.work.python_env, 10, seed=0), EPISODES)[0]
+
+
+def race(work):
+    """Each contender's steps per second and final return, the peer first."""
+    contenders = {
+        "sb3-contrib" if work.network.memory else "Stable-Baselines3": StableBaselines(work),
+        "Upswing, built-in task": Ours(work, work.task, "native"),
+        "Upswing, Python env": Ours(work, work.python_env, "native"),
+        "Upswing, torch engine, built-in task": Ours(work, work.task, "torch"),
+    }
+    times = {name: [] for name in contenders}
+    for _ in range(work.updates // TURN):
+        for name, contender in contenders.items():
+            times[name] += [cpu_seconds(contender.update) for _ in range(TURN)]
+    steps = work.envs * work.rollout_steps
+    results = {name: (steps / statistics.median(times[name][TURN:]), each.score()) for name, each in contenders.items()}
+    return results, contenders["Upswing, Python env"].trainer
+
+
+def arithmetic_per_step(work, policy):
+    """Floating-point operations in the products of learning: forward and two backward, for each epoch."""
+    return 2 * 3 * work.epochs * sum(weight.numel() for weight in policy.parameters() if weight.ndim == 2)
+
+
+def product_peak():
+    """The best rate of a float32 matrix product on this core, from NumPy's BLAS."""
+    squares = [np.ones((size, size), np.float32) for size in (128, 256, 512)]
+    return max(2 * len(square) ** 3 / median_seconds(lambda square=square: square @ square) for square in squares)
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.75 * len(results)), layout="constrained")
+    for axes, (name, rows) in zip(figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True):
+        peer, rows = next(iter(rows.values()))[0], dict(sorted(rows.items(), key=lambda row: row[1][0]))
+        colours = ["#0072b2" if label.startswith("Upswing") else "#999999" for label in rows]
+        bars = axes.barh(list(rows), [speed for speed, _ in rows.values()], color=colours)
+        axes.bar_label(bars, [f" {speed:,.0f} ({speed / peer:.3g}x)" for speed, _ in rows.values()])
+        axes.set_title(f"{name}: env steps per second on one core", loc="left", fontsize=10, fontweight="bold")
+        axes.set(xticks=[], xmargin=0.25, frame_on=False)
+        axes.tick_params(length=0)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--jax-python", help="the Python of a virtual environment that has Rejax")
+    parser.add_argument("--chart", help="a picture to write")
+    options = parser.parse_args()
+    use_one_core()
+
+    results, notes = {}, []
+    print_head("Workload", "Trainer", "Steps/s", "Ratio", "Final return")
+    for name in options.only:
+        work = WORKLOADS[name]
+        results[name], on_python = race(work)
+        if name == "mlp" and options.jax_python:
+            sizes = work.envs, work.rollout_steps, work.epochs, work.minibatches, work.updates, work.lr
+            results[name]["Rejax, its own compiled env"] = tuple(ask_jax(options.jax_python, "rejax", *sizes))
+        peer = next(iter(results[name].values()))[0]
+        for trainer, (speed, score) in results[name].items():
+            print_row(f"`{name}`", trainer, f"{speed:,.0f}", f"{speed / peer:.1f}x", f"{score:.0f}")
+
+        rate, peak = (
+            results[name]["Upswing, built-in task"][0] * arithmetic_per_step(work, on_python.policy),
+            product_peak(),
+        )
+        in_env = on_python._collector.seconds["env"] / on_python.metrics["seconds"]
+        notes.append((f"`{name}`", f"{rate / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{rate / peak:.0%}", f"{in_env:.0%}"))
+    print_head("Workload", "GFLOP/s, built-in task", "BLAS peak", "Share of peak", "Time in the Python env")
+    for note in notes:
+        print_row(*note)
+    if options.chart:
+        draw(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()
