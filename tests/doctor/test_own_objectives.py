@@ -1,11 +1,18 @@
 """Upswing's own training, held to what the doctor asks of others."""
 
+from functools import partial
+
 import pytest
 
 import upswing as up
 from upswing.doctor import check_algorithm, watch
 
-OBJECTIVES = [up.PPO, up.IMPALA, up.AWR, up.Reinforce]
+OBJECTIVES = {
+    "ppo": partial(up.PPO, epochs=2, minibatches=2),
+    "impala": up.IMPALA,
+    "awr": partial(up.AWR, batches=4, batch_size=96),
+    "reinforce": up.Reinforce,
+}
 QUIET = {"seed": 0, "progress": False}
 
 
@@ -13,9 +20,9 @@ QUIET = {"seed": 0, "progress": False}
 def test_it_passes_the_probes(objective):
     def train(make_env, gamma):
         network = up.Network(hidden=(16,), memory="gru", memory_size=16)
-        options = objective(gamma=gamma, lr=0.01)
+        options = OBJECTIVES[objective](gamma=gamma, lr=0.01)
         trainer = up.Trainer(make_env, options, network, num_envs=8, rollout_steps=12, **QUIET)
-        trainer.train(6000)
+        trainer.train(4000)
         agent = trainer.agent()
 
         def predict(observations):
@@ -33,5 +40,7 @@ def test_it_passes_the_probes(objective):
 def test_the_torch_engine_has_no_finding(objective, env, memory):
     with watch() as report:
         network = up.Network(hidden=(8,), memory=memory)
-        up.Trainer(env, objective(), network, num_envs=4, rollout_steps=8, engine="torch", **QUIET).train(96)
+        up.Trainer(env, OBJECTIVES[objective](), network, num_envs=4, rollout_steps=8, engine="torch", **QUIET).train(
+            96
+        )
     assert (report.findings, report.notes) == ([], [])

@@ -62,6 +62,32 @@ def test_a_transformer_keeps_its_fused_path():
             assert torch.equal(encoder(x, src_key_padding_mask=padding), plain)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 4)
+
+    def forward(self, x):
+        return self.lstm(x)[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        lambda model, x: torch.jit.script(model),
+        lambda model, x: torch.compile(model, backend="eager"),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+    ],
+)
+def test_a_compiled_model_still_runs(compiler):
+    model, x = Recurrent(), torch.randn(5, 2, 3)
+    with watch() as report:
+        output = compiler(model, x)(x)
+    assert torch.allclose(output, model(x), atol=1e-6)
+    assert report.findings == []
+
+
 def test_a_watched_tensor_carries_no_mark():
     with watch():
         tensor = nn.Linear(2, 2)(torch.ones(2)).detach()

@@ -66,9 +66,7 @@ def _split(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
 def _require_writable(path: Path) -> None:
     """Refuse now what would lose the report after a long run, or overwrite a script."""
     if path.suffix == ".py":
-        raise ConfigError(
-            f"--report would overwrite {path}. Use: upswing doctor --report FILE.json SCRIPT.py"
-        )
+        raise ConfigError(f"--report would overwrite {path}. Use: upswing doctor --report FILE.json SCRIPT.py")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         existed = path.exists()
@@ -76,6 +74,4 @@ def _require_writable(path: Path) -> None:
         if not existed:
             path.unlink()
     except OSError as error:
-        raise ConfigError(
-            f"Cannot write the report to {path}: {error.strerror}. Choose another path."
-        ) from None
+        raise ConfigError(f"Cannot write the report to {path}: {error.strerror}. Choose another path.") from None

@@ -3,12 +3,12 @@
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.optim import Optimizer
 
 from upswing.doctor import roles
@@ -85,6 +85,7 @@ class Ledger:
             if parent.noise is not None and node.noise is None:
                 node.noise = parent.noise
         if isinstance(result, Tensor):
+            _require_values(result)
             node.shape = () if result.is_nested else result.shape
             node.tracked = result.requires_grad
             # A tensor can require grad and yet be a new leaf, from which gradient goes nowhere.
@@ -139,19 +140,19 @@ class Ledger:
         found = [self._exports.get(value) for value in _ends(tensor)]
         return () if None in found else tuple({node: None for node in found if node is not None})
 
-    def name_weights(self, weight: Weight) -> None:
+    def name_weights(self, weight: Weight, layer: nn.Module | None = None) -> None:
         """At a weight's first use, name it and its siblings after the outermost module that is running."""
         weight.used = True
         calls = [frame for frame in frames() if frame.f_code is nn.Module._call_impl.__code__]
-        if calls and weight.is_parameter:
-            module = calls[-1].f_locals["self"]
-            prefix = _global_name(module, calls[-1]) or type(module).__name__
+        module = calls[-1].f_locals["self"] if calls else layer
+        if module is not None and weight.is_parameter:
+            prefix = _global_name(module) or type(module).__name__
             for name, parameter in module.named_parameters():
-                if not nn.parameter.is_lazy(parameter):
-                    sibling = self.weight(parameter, weight.site)
-                    sibling.name, sibling.used = f"{prefix}.{name}", True
+                sibling = self.weight(parameter, weight.site)
+                sibling.name, sibling.used = f"{prefix}.{name}", True
 
     def _adopt(self, tensor: Tensor, site: Site, former: Node | None) -> Node:
+        _require_values(tensor)
         if isinstance(tensor, nn.Parameter):
             return self.weight(tensor, site)
         if tensor.grad_fn is not None:
@@ -166,9 +167,15 @@ class Ledger:
         return node
 
 
-def _global_name(module: nn.Module, call: FrameType) -> str | None:
+def _require_values(tensor: Tensor) -> None:
+    """Asking a fake tensor for a value does not fail, but changes the program that is being exported."""
+    if type(tensor) is FakeTensor:
+        raise TypeError("tensors that are being exported hold no values")
+
+
+def _global_name(module: nn.Module) -> str | None:
     """The user's own name for the module, by which a message can tell two `Sequential`s apart."""
-    scopes = (frame.f_globals for frame in frames(call) if not is_library(frame.f_code.co_filename))
+    scopes = (frame.f_globals for frame in frames() if not is_library(frame.f_code.co_filename))
     return next((name for name, value in next(scopes, {}).items() if value is module), None)
 
 

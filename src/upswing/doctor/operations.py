@@ -1,7 +1,9 @@
 """What the doctor knows about PyTorch's operations, by name. An in-place form goes by its plain name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from torch import Tensor
 
 
 def names(text: str) -> frozenset[str]:
@@ -42,7 +44,8 @@ RISING = names("exp clamp clip clamp_min clamp_max min max minimum maximum where
 RECURRENT = names("RNN LSTM GRU RNNCell LSTMCell GRUCell")
 LAYERS = RECURRENT | names("""
     linear bilinear addmm baddbmm matmul mm bmm mv einsum embedding conv1d conv2d conv3d conv_transpose1d
-    conv_transpose2d conv_transpose3d multi_head_attention_forward
+    conv_transpose2d conv_transpose3d multi_head_attention_forward attention
+    lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
 """)
 DISTANCES = names("mse_loss l1_loss smooth_l1_loss huber_loss")
 # Each is minus the log-probability of its target.
@@ -65,3 +68,11 @@ def identify(function: Callable[..., Any]) -> tuple[str, bool]:
         return ("copy", True) if attribute == "data" else (f"set_{attribute}", False)
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     return SPELLINGS.get(name, name.strip("_")), in_place
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)

@@ -1,6 +1,7 @@
 """Lets the tracer see what a `TorchFunctionMode` cannot, for as long as it watches."""
 
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributions, nn
 from torch.autograd import Variable
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
@@ -23,7 +24,7 @@ FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncode
 def install(tracer: Tracer, stack: ExitStack) -> None:
     """Put every hook and patch in place. Closing `stack` takes them all away."""
 
-    def replace(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+    def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         if name in vars(owner):
             stack.callback(setattr, owner, name, vars(owner)[name])
         else:
@@ -38,10 +39,12 @@ def install(tracer: Tracer, stack: ExitStack) -> None:
         as_one(getattr(distributions, kind), "__init__", kind)
         for method in ("sample", "rsample", "log_prob", "entropy"):
             as_one(getattr(distributions, kind), method, method)
+    # TorchScript reads the source of `forward`, so for a layer it is `__call__` that is replaced.
     for kind in RECURRENT:
-        as_one(getattr(nn, kind), "forward", kind)
+        layer = getattr(nn, kind)
+        as_one(layer, "__call__", kind, functools.partial(_is_stock, layer))
     for layer in FUSED:
-        as_one(layer, "forward", "multi_head_attention_forward", lambda module: not module.training)
+        as_one(layer, "__call__", "attention", lambda module: not module.training)
     as_one(Optimizer, "zero_grad", "zero_grad")
     replace(type(Variable), "__call__", _variable(tracer))
 
@@ -50,13 +53,29 @@ def install(tracer: Tracer, stack: ExitStack) -> None:
     @functools.wraps(add_param_group)
     def add_and_enrol(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
         add_param_group(optimizer, param_group)
-        tracer.enrol(optimizer)
+        tracer.updates.enrol(optimizer)
 
     replace(Optimizer, "add_param_group", add_and_enrol)
-    stack.callback(register_optimizer_step_pre_hook(tracer.before_step).remove)
-    stack.callback(register_optimizer_step_post_hook(tracer.after_step).remove)
+    stack.callback(register_optimizer_step_pre_hook(tracer.updates.before_step).remove)
+    stack.callback(register_optimizer_step_post_hook(tracer.updates.after_step).remove)
+    compile_function = torch.compile
+
+    @functools.wraps(compile_function)
+    def compile_for_later(*args: Any, **kwargs: Any) -> Any:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return compile_function(*args, **kwargs)
+
+    # Compiled code would hide its operations. The compiler takes seconds to import, so it is told only if used.
+    replace(torch, "compile", compile_for_later)
+    if "torch._dynamo" in sys.modules:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
     stack.enter_context(tracer)
-    stack.callback(tracer.resume)  # in case a step raises
+    stack.callback(tracer.updates.resume)  # in case a step raises
+
+
+def _is_stock(layer: Any, module: nn.Module) -> bool:
+    """A subclass with a `forward` of its own takes other arguments, and is traced like any user's code."""
+    return type(module).forward is layer.forward
 
 
 def _one_operation(
@@ -67,7 +86,7 @@ def _one_operation(
     @functools.wraps(original)
     def traced(*args: Any, **kwargs: Any) -> Any:
         # The tracer is not the current mode in another thread, or inside an operation that it is tracing.
-        if is_dynamo_compiling() or _get_current_function_mode() is not tracer or (when and not when(args[0])):
+        if is_compiling() or _get_current_function_mode() is not tracer or (when and not when(args[0])):
             return original(*args, **kwargs)
         _pop_mode()
         try:

@@ -33,6 +33,7 @@ class Node:
     cut: Site | None = None  # where gradient was lost, if this operation lost it
     weight: "Weight | None" = None  # the weight that this is a view of
     number: float | None = None  # a Python number among the operands
+    odd_axis: int | None = None  # the axis of a softmax, if it is not the last
     poison: Any = None  # set by the non-finite rule on values that hold an inf or a NaN
     noise: "Node | None" = None  # the latest dropout or batch norm that this depends on
 

@@ -44,9 +44,9 @@ def current_site(depth: int = 1) -> Site:
     return tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno or 0))
 
 
-def frames(start: FrameType | None = None) -> Iterator[FrameType]:
+def frames() -> Iterator[FrameType]:
     """The frames on the stack, innermost first."""
-    frame: FrameType | None = start or sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back

@@ -5,8 +5,10 @@ from contextlib import ExitStack, contextmanager
 
 from upswing.config.fields import checked
 from upswing.doctor import patches
+from upswing.doctor.panel import Panel
 from upswing.doctor.report import Casebook, Report, is_explained
 from upswing.doctor.tracer import Tracer
+from upswing.doctor.updates import Updates
 
 # A loop that never steps must stop too, yet one that accumulates gradients must get to its step.
 PASSES_PER_UPDATE = 64
@@ -25,22 +27,23 @@ def watch(*, updates: int | None = None) -> Iterator[Report]:
     """
     limit = checked("updates", updates, int | None, at_least=1)
 
-    def stop_at_limit(tracer: Tracer) -> None:
+    def stop_at_limit(done: Updates) -> None:
         if limit is None:
             return
-        steps = max([tracer.updates, *(weight.steps for weight in tracer.ledger.weights() if weight.managed)])
-        if steps >= limit or (not steps and tracer.backwards.total() >= limit * PASSES_PER_UPDATE):
+        steps = max([done.steps, *(weight.steps for weight in panel.ledger.weights() if weight.managed)])
+        if steps >= limit or (not steps and done.backwards.total() >= limit * PASSES_PER_UPDATE):
             raise _Enough
 
     report, casebook = Report(), Casebook()
-    tracer = Tracer(casebook, stop_at_limit)
+    panel = Panel(casebook)
+    tracer = Tracer(panel, stop_at_limit)
 
     def conclude(*, complete: bool) -> None:
-        tracer.tell("finish", complete=complete)
+        panel.tell("finish", complete=complete)
         report.findings = casebook.findings()
-        if tracer.lapse:
-            report.notes.append(f"Some operations could not be inspected ({tracer.lapse}).")
-        if not (tracer.backwards or report.findings):
+        if panel.lapse:
+            report.notes.append(f"Some operations could not be inspected ({panel.lapse}).")
+        if not (tracer.updates.backwards or report.findings):
             report.notes.append("No backward pass was seen, so only the forward pass was checked.")
 
     try:
@@ -52,6 +55,7 @@ def watch(*, updates: int | None = None) -> Iterator[Report]:
     except BaseException as error:
         conclude(complete=isinstance(error, SystemExit) and not error.code)
         if isinstance(error, Exception):
+            panel.tell("crashed", error)
             if not is_explained(error):
                 report.notes.append(f"The {type(error).__name__} is unexplained: no rule traced its cause.")
             if report.findings:

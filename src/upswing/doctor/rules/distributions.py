@@ -50,26 +50,23 @@ class Distributions(Rule):
         axis = call.argument(1, "dim")
         axis = (rank not in (0, 1, 3)) if axis is None else axis % max(rank, 1)
         if axis < rank - 1 and result.shape[-1] > 1:
-            node.number = float(axis)
+            node.odd_axis = int(axis)
 
     def failed(self, call: Call, error: Exception) -> None:
         if call.op not in ("Categorical", "multinomial") or _takes(call) != "probabilities" or not call.inputs:
             return
-        given, values = (
-            call.inputs[0],
-            next(v for v in (*call.args, *call.kwargs.values()) if isinstance(v, Tensor)),
-        )
-        if given.derived and given.poison is None and (values < 0).any():
+        given = call.inputs[0]
+        if given.derived and given.poison is None and (call.tensors()[0] < 0).any():
             self._blame_scale(call, _origin(given)[-1], given.role.value if given.role else "logits")
             self.casebook.explain(error)
 
     def _check_scale(self, call: Call, line: list[Node]) -> None:
         made, wanted = line[-1], _takes(call)
+        shifted = any(node.op == "mul" or (node.op == "add" and call.op == "log") for node in line)
         if made.op in ("softmax", "probs") and wanted in ("logits", "log-probabilities"):
             self._blame_scale(call, made, "probabilities")
-        elif made.role is Role.LOG_PROBABILITIES and wanted == "probabilities":
-            if not any(node.op == "mul" or (node.op == "add" and call.op == "log") for node in line):
-                self._blame_scale(call, made, "log-probabilities")
+        elif made.role is Role.LOG_PROBABILITIES and wanted == "probabilities" and not shifted:
+            self._blame_scale(call, made, "log-probabilities")
 
     def _blame_scale(self, call: Call, made: Node, given: str) -> None:
         if given == "probabilities":
@@ -97,7 +94,7 @@ class Distributions(Rule):
         if made.op == "log" and made.parents:
             line = line + _origin(made.parents[0])
             made = line[-1]
-        if made.op not in SOFTMAXES or made.number is None or not made.parents:
+        if made.op not in SOFTMAXES or made.odd_axis is None or not made.parents:
             return
         if any(node.shape[-1:] != made.shape[-1:] or node.op in TURNS for node in line):
             return
@@ -105,7 +102,7 @@ class Distributions(Rule):
             self.report(
                 "softmax-axis",
                 made.site,
-                f"`{made.op}` normalises axis {made.number:.0f} of a tensor of shape {list(made.shape)}, "
+                f"`{made.op}` normalises axis {made.odd_axis} of a tensor of shape {list(made.shape)}, "
                 f"but {call.site.seen_from(made.site)} takes the last axis for the choices. The samples "
                 "compete with each other and the choices do not, so rows do not sum to 1 and each depends "
                 "on the rest of the batch. Use dim=-1.",

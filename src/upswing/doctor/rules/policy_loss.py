@@ -36,9 +36,9 @@ class PolicyLoss(Rule):
         if (pair := factors(node)) is None:
             return
         seen = self._factors.setdefault(call.site, Factors())
-        values = [value for value in call.args if isinstance(value, Tensor)]
+        values = call.tensors()
         if len(values) == 2 and pair[1] is not None:
-            factor = values[node.parents[0] is pair[0]].detach()
+            factor = values[node.parents[0] is pair[0]]
             low = factor.min().item() if factor.numel() else 0.0
             seen.varies |= factor.numel() > 1 and bool(factor.any())
             # `log_prob * -reward` has its minus sign, and `value - target` may be one too.

@@ -28,6 +28,9 @@ class Call:
     def argument(self, place: int, name: str, default: Any = None) -> Any:
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
 
+    def tensors(self) -> list[Tensor]:
+        return [value.detach() for value in (*self.args, *self.kwargs.values()) if isinstance(value, Tensor)]
+
 
 @dataclass
 class Backward:
@@ -88,6 +91,9 @@ class Rule:
 
     def step(self, step: Step) -> None:
         """An optimizer steps."""
+
+    def crashed(self, error: Exception) -> None:
+        """An error has ended the run."""
 
     def finish(self, *, complete: bool) -> None:
         """The run is over. It is `complete` unless it crashed or was stopped."""

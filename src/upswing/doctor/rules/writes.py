@@ -35,7 +35,7 @@ class Writes(Rule):
 
     def start(self) -> None:
         self._damage: dict[Weight, Damage] = {}
-        self._resets: dict[tuple[Weight, Site], set[int]] = {}
+        self._resets: dict[tuple[Weight, Site], tuple[int, int]] = {}  # how many, and the step of the last
 
     def before(self, call: Call) -> None:
         """Setting a weight looks like initialisation, until the tensor that was set is used as an input."""
@@ -68,8 +68,9 @@ class Writes(Rule):
             weight.managed = True
             self._damage.pop(weight, None)
         elif _is_initialising():
-            steps = self._resets.setdefault((weight, call.site), set()) if weight.steps else set()
-            steps.add(weight.steps)
+            count, last = self._resets.get((weight, call.site), (0, 0))
+            if weight.steps > last:
+                self._resets[weight, call.site] = count + 1, weight.steps
         elif weight.backwards or (weight.used and op in ("zero", "fill")):
             is_noise = bool(weight.owners) and any(node.op in RANDOM for node in sources)
             return self._measure(call, weight, tensor, 0.0 if is_noise else LARGE_CHANGE)
@@ -81,9 +82,9 @@ class Writes(Rule):
             repeated = damage.count > 1
             if repeated or (damage.owners == weight.owners and (damage.is_grave or not weight.backwards)):
                 self._blame(weight, damage.site, "is changed in place here while the model is in use")
-        for (weight, site), steps in self._resets.items():
-            if len(steps) > 2 and 2 * len(steps) >= weight.steps:
-                self._blame(weight, site, f"is initialised again here after {len(steps)} of its steps")
+        for (weight, site), (count, _) in self._resets.items():
+            if count > 2 and 2 * count >= weight.steps:
+                self._blame(weight, site, f"is initialised again here after {count} of its steps")
 
     def _measure(self, call: Call, weight: Weight, tensor: Tensor, allowed: float) -> Callable[[], None]:
         before, target = tensor.detach().clone(), call.args[0]

@@ -1,0 +1,150 @@
+"""Follows backward passes and optimizer steps, and keeps each weight's history."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
+
+from upswing.doctor.operations import tensors_in
+from upswing.doctor.panel import Panel
+from upswing.doctor.provenance import Node, Owner, Weight
+from upswing.doctor.rules.rule import Backward, Step
+from upswing.doctor.sites import Site, current_site
+
+ALWAYS_EXAMINED = 8  # the first passes from each line; after those, one in EXAMINE_EVERY
+EXAMINE_EVERY = 31  # a prime, so as not to keep step with a loop's own rhythm
+
+
+class Updates:
+    """`on_update` is called before each backward pass and after each step, and may raise to end the run."""
+
+    def __init__(self, panel: Panel, mode: TorchFunctionMode, on_update: Callable[["Updates"], None]) -> None:
+        self.steps = 0  # of the busiest optimizer
+        self.backwards: Counter[Site] = Counter()
+        self.stepping: Optimizer | None = None
+        self._panel, self._ledger, self._mode, self._on_update = panel, panel.ledger, mode, on_update
+        self._stood_aside = False
+        self._thread = threading.get_ident()
+
+    def backward(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, site: Site) -> Any:
+        self._on_update(self)
+        begun = self._panel.guarded(self._begin_backward, args, kwargs, site)
+        if begun is None:
+            return func(*args, **kwargs)
+        backward, gradients = begun
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self._panel.tell("backward_failed", backward, error)
+            raise
+        self._panel.guarded(self._end_backward, backward, gradients)
+        return result
+
+    def _begin_backward(self, args: tuple[Any, ...], kwargs: Any, site: Site) -> tuple[Backward, list[Any]]:
+        loss, *others = (self._ledger.node(tensor, site) for tensor in tensors_in(args[:1]))
+        if others:
+            loss = Node("add", site, (loss, *others), self._ledger.time)
+            loss.live = loss.derived = any(parent.live for parent in loss.parents)
+        self.backwards[site] += 1
+        count = self.backwards[site]
+        seeded = any(kwargs.get(name) is not None for name in ("gradient", "grad_tensors", "inputs"))
+        backward = Backward(
+            loss,
+            site,
+            self._ledger.time,
+            examined=count <= ALWAYS_EXAMINED or count % EXAMINE_EVERY == 0,
+            retains_graph=bool(kwargs.get("retain_graph")),
+            is_plain=not (seeded or kwargs.get("create_graph")),
+        )
+        self._panel.tell("backward", backward)
+        gradients = []
+        for weight, tensor in self._ledger.living_weights():
+            gradient = tensor.grad
+            if weight.spent and (gradient is None or weight.cleared or not gradient.to_dense().any()):
+                weight.spent = False
+            gradients.append((weight, tensor, _stamp(gradient)))
+        return backward, gradients
+
+    def _end_backward(self, backward: Backward, gradients: list[Any]) -> None:
+        self._ledger.time += 1
+        for weight, tensor, stamp in gradients:
+            if _stamp(tensor.grad) != stamp:
+                weight.receive_gradient(backward.site, backward.time)
+
+    def enrol(self, optimizer: Optimizer) -> None:
+        """The optimizer has just been given parameters."""
+        if threading.get_ident() == self._thread:
+            site = current_site()
+            self._panel.guarded(self._weights_of, optimizer, site, built=True)
+
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread or self.stepping is not None:
+            return None
+        site, closure = current_site(), args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._panel.guarded(self._step, optimizer, site)
+            self._pause(optimizer)
+            return None
+        unjudged = [optimizer]
+
+        def watched_closure() -> Any:
+            """The gradient is made inside the step, so the step is judged once the closure has run."""
+            self.resume()
+            loss = closure()
+            if unjudged:
+                self._panel.guarded(self._step, unjudged.pop(), site)
+            self._pause(optimizer)
+            return loss
+
+        self._pause(optimizer)
+        if len(args) > 1:
+            return (args[0], watched_closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": watched_closure}
+
+    def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if threading.get_ident() == self._thread and self.stepping in (optimizer, None):
+            self.resume()
+            self._on_update(self)
+
+    def _pause(self, optimizer: Optimizer) -> None:
+        """An optimizer's own arithmetic is of no interest, and runs fastest with no mode at all."""
+        self.stepping, self._stood_aside = optimizer, _get_current_function_mode() is self._mode
+        if self._stood_aside:
+            _pop_mode()
+
+    def resume(self) -> None:
+        if self._stood_aside:
+            _push_mode(self._mode)
+        self.stepping, self._stood_aside = None, False
+
+    def _weights_of(self, optimizer: Optimizer, site: Site, *, built: bool = False) -> list[tuple[Weight, Tensor]]:
+        owner = self._ledger.owners.setdefault(optimizer, Owner(type(optimizer).__name__, site if built else None))
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        pairs = [(self._ledger.weight(t, site), t) for t in tensors if not torch.nn.parameter.is_lazy(t)]
+        for weight, _ in pairs:
+            if owner not in weight.owners:
+                weight.owners = [*weight.owners[-3:], owner]
+        return pairs
+
+    def _step(self, optimizer: Optimizer, site: Site) -> None:
+        ledger = self._ledger
+        pairs = [pair for pair in self._weights_of(optimizer, site) if pair[1].requires_grad]
+        owner = ledger.owners[optimizer]
+        owner.steps += 1
+        self.steps = max(self.steps, owner.steps)
+        ledger.time += 1
+        for weight, tensor in pairs:
+            if tensor.grad is None or weight.cleared:
+                weight.idle_steps += 1
+            else:
+                weight.step(ledger.time)
+        self._panel.tell("step", Step(optimizer, site, pairs))
+
+
+def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
+    return None if gradient is None else (id(gradient), gradient._version)
