@@ -20,7 +20,7 @@ from torch import Tensor
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.kernels.compile import Kernel
 from upswing.kernels.scan import MAX_LOG_RATIO, SCANS, one_step_return, temporal_difference, upgoing
-from upswing.tensors import is_plain_memory, require_shape
+from upswing.tensors import is_constant_array, require_shape
 
 __all__ = ["gae", "lambda_returns", "upgo", "vtrace"]
 
@@ -76,17 +76,6 @@ def vtrace(
     return target, xp.clip(ratio, None, rho_max) * (one_step - value)
 
 
-def upgo_without_ends(reward: Tensor, values: Tensor) -> Tensor:
-    """`upgo` for one unbroken, undiscounted stretch with `values [T + 1, ...]`. The caller checks the shapes."""
-    if not (_suits_kernel(reward) and _suits_kernel(values)):
-        never = torch.zeros_like(reward, dtype=torch.bool)
-        return upgo(reward, values[:-1], values[1:], never, never)
-    # Slicing in NumPy costs a tenth of what it does in torch, which matters at small sizes.
-    array, no_end = values.numpy(force=True), np.zeros(reward.shape, np.bool_)
-    steps = reward.numpy(force=True), array[:-1], array[1:], no_end, no_end
-    return torch.from_numpy(compiled_scan(upgoing, steps, None, (1.0, 1.0, 1.0, 1.0)))
-
-
 def _check(steps: tuple[Any, ...], **more: Any) -> None:
     named = dict(zip(("reward", "value", "next_value", "terminated", "truncated"), steps, strict=True), **more)
     kind = Tensor if isinstance(steps[0], Tensor) else np.ndarray
@@ -113,24 +102,19 @@ def _estimate(
     if not isinstance(steps[0], Tensor):
         return compiled_scan(rule, steps, ratio, settings)
     tensors = steps if ratio is None else (*steps, ratio)
-    if not all(map(_suits_kernel, tensors)):
+    if not all(map(is_constant_array, tensors)):
         return plain_scan(rule, steps, ratio, settings)
     arrays = [tensor.numpy(force=True) for tensor in tensors]
     return torch.from_numpy(compiled_scan(rule, arrays[:5], None if ratio is None else arrays[5], settings))
 
 
-def _suits_kernel(tensor: Tensor) -> bool:
-    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return not needs_gradient and is_plain_memory(tensor) and tensor.dtype not in (torch.float16, torch.bfloat16)
-
-
 def compiled_scan(rule: Kernel, steps: Any, ratio: Any, settings: tuple[float, ...]) -> np.ndarray:
-    """Run `rule` over NumPy arrays, in float64 if any of the three numbers is float64."""
+    """Run `rule` over NumPy arrays, in float64 if any of the three numbers is float64. Flags may be None."""
     shape = steps[0].shape
     flat = shape[0], math.prod(shape[1:])
     dtype = np.float64 if any(array.dtype == np.float64 for array in steps[:3]) else np.float32
     numbers = [np.ascontiguousarray(array, dtype).reshape(flat) for array in steps[:3]]
-    flags = [np.ascontiguousarray(array, np.bool_).reshape(flat) for array in steps[3:]]
+    flags = [None if array is None else np.ascontiguousarray(array, np.bool_).reshape(flat) for array in steps[3:]]
     ratio = None if ratio is None else np.ascontiguousarray(ratio, dtype).reshape(flat)
     out = np.empty(flat, dtype)
     SCANS[rule](*numbers, *flags, ratio, np.array([*settings, 1], dtype), out)

@@ -18,6 +18,12 @@ def is_plain_memory(tensor: Tensor) -> bool:
     )
 
 
+def is_constant_array(tensor: Tensor) -> bool:
+    """True for plain memory of a type that NumPy computes in, through which no gradient is wanted."""
+    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
+    return not needs_gradient and is_plain_memory(tensor) and tensor.dtype not in (torch.float16, torch.bfloat16)
+
+
 def require_shape(shape: tuple[int, ...], meaning: str, /, **arrays: Any) -> None:
     """Refuse any array that is given and has another shape. Broadcasting it would go wrong in silence."""
     for name, array in arrays.items():

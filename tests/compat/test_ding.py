@@ -33,6 +33,20 @@ def test_returns_are_differentiable_in_both_inputs():
     assert torch.autograd.gradcheck(ding.upgo_returns, inputs)
 
 
+def test_the_fused_loss_can_be_scaled_and_differentiated_again():
+    torch.manual_seed(0)
+    logit, rhos, rewards, values = torch.randn(4, 3, 2, 21), torch.rand(4, 3), torch.randn(4, 3), torch.randn(5, 3)
+    action, mask, results = torch.randint(21, (4, 3, 2)), torch.rand(4, 3) < 0.7, []
+    for dtype in (torch.float32, torch.float64):  # The second is not fused.
+        given = logit.to(dtype).clone().requires_grad_()
+        loss = 3 * ding.upgo_loss(given, rhos, action, rewards, values, mask)
+        loss.backward(retain_graph=True)
+        loss.backward(retain_graph=True)
+        torch.autograd.grad(loss, given, create_graph=True)[0].square().sum().backward()
+        results.append((loss, given.grad))
+    assert_close(*results, check_dtype=False, atol=1e-5, rtol=1e-4)
+
+
 def test_a_mask_over_time_and_batch_is_applied():
     logit, label, mask = torch.randn(2, 3, 4), torch.zeros(2, 3, dtype=torch.long), torch.eye(2, 3)
     assert_close(ding.tb_cross_entropy(logit, label, mask), mask * logit.log_softmax(-1)[..., 0])

@@ -4,12 +4,17 @@ Arguments, values and gradients are DI-engine's: gamma is 1, no episode ends, an
 difference is that a `[T, B]` mask is applied, where DI-engine documents it and then ignores it.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from upswing import returns
 from upswing.base.errors import ShapeError
-from upswing.losses import log_prob
+from upswing.kernels.scan import upgoing
+from upswing.losses.scoring import log_prob, weighted_log_prob
+from upswing.tensors import is_constant_array, is_plain_memory
 
 __all__ = ["tb_cross_entropy", "upgo_loss", "upgo_returns"]
 
@@ -24,27 +29,20 @@ def tb_cross_entropy(logit: Tensor, label: Tensor, mask: Tensor | None = None) -
     `logit [T, B, N]` goes with `label [T, B]`, and `logit [T, B, S, N]` with `label [T, B, S]`, summed over S.
     Each log-probability is multiplied by `mask`, which has the shape of `label`, or `[T, B]`.
     """
-    if label.ndim not in (2, 3) or logit.shape[:-1] != label.shape:
-        raise RankError(
-            f"logit {list(logit.shape)} and label {list(label.shape)} must be [T, B, N] and [T, B], "
-            "or [T, B, S, N] and [T, B, S]."
-        )
+    _check_labels(logit, label, mask)
     picked = log_prob(logit, label)
     if mask is not None:
-        if mask.shape not in (label.shape, label.shape[:2]):
-            raise RankError(f"mask {list(mask.shape)} must be [T, B] or shaped as label, {list(label.shape)}.")
-        picked = picked * (mask if mask.ndim == label.ndim else mask[..., None])
+        picked = picked * _per_label(mask, label)
     return picked if label.ndim == 2 else picked.sum(-1)
 
 
 def upgo_returns(rewards: Tensor, bootstrap_values: Tensor) -> Tensor:
     """UPGO's returns `[T, B]` from `rewards [T, B]` and `bootstrap_values [T + 1, B]`, differentiable in both."""
-    if rewards.ndim == 0 or bootstrap_values.shape != (rewards.shape[0] + 1, *rewards.shape[1:]):
-        raise RankError(
-            f"rewards {list(rewards.shape)} and bootstrap_values {list(bootstrap_values.shape)} "
-            "must be [T, B] and [T + 1, B]."
-        )
-    return returns.upgo_without_ends(rewards, bootstrap_values)
+    _check_values(rewards, bootstrap_values)
+    if is_constant_array(rewards) and is_constant_array(bootstrap_values):
+        return torch.from_numpy(_returns(rewards.numpy(force=True), bootstrap_values.numpy(force=True)))
+    never = torch.zeros_like(rewards, dtype=torch.bool)
+    return returns.upgo(rewards, bootstrap_values[:-1], bootstrap_values[1:], never, never)
 
 
 def upgo_loss(
@@ -56,11 +54,48 @@ def upgo_loss(
     mask: Tensor | None = None,
 ) -> Tensor:
     """`-mean(rhos * (upgo_returns - values) * log pi(action))` over T x B. Only the logits get a gradient."""
-    picked = tb_cross_entropy(target_output, action, mask)
-    if not picked.shape == rhos.shape == rewards.shape:
+    _check_labels(target_output, action, mask)
+    _check_values(rewards, bootstrap_values)
+    if not action.shape[:2] == rhos.shape == rewards.shape:
         raise RankError(
-            f"rhos {list(rhos.shape)} and rewards {list(rewards.shape)} must both be [T, B], {list(picked.shape)}."
+            f"rhos {list(rhos.shape)} and rewards {list(rewards.shape)} must both be [T, B], {list(action.shape[:2])}."
         )
-    with torch.no_grad():
-        weight = rhos * (bootstrap_values[:-1] - upgo_returns(rewards, bootstrap_values))
-    return (weight * picked).mean()
+    floats = target_output, rhos, rewards, bootstrap_values
+    fusable = action.dtype == torch.int64 and action.numel() and (mask is None or is_constant_array(mask))
+    if not (fusable and all(tensor.dtype == torch.float32 and is_plain_memory(tensor) for tensor in floats)):
+        with torch.no_grad():
+            advantage = rhos * (upgo_returns(rewards, bootstrap_values) - bootstrap_values[:-1])
+        return -(advantage * tb_cross_entropy(target_output, action, mask)).mean()
+
+    ratio, reward, values = (tensor.numpy(force=True) for tensor in floats[1:])
+    weight = _per_label(ratio * (values[:-1] - _returns(reward, values)) / reward.size, action)
+    if mask is not None:
+        weight = weight * _per_label(mask.numpy(force=True), action)
+    return weighted_log_prob(
+        target_output, action, weight if action.ndim == 2 else np.broadcast_to(weight, action.shape)
+    )
+
+
+def _returns(rewards: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return returns.compiled_scan(upgoing, (rewards, values[:-1], values[1:], None, None), None, (1.0, 1.0, 1.0, 1.0))
+
+
+def _per_label(array: Any, label: Tensor) -> Any:
+    return array if array.ndim == label.ndim else array[..., None]
+
+
+def _check_labels(logit: Tensor, label: Tensor, mask: Tensor | None) -> None:
+    if label.ndim not in (2, 3) or logit.shape[:-1] != label.shape:
+        raise RankError(
+            f"logit {list(logit.shape)} and label {list(label.shape)} must be [T, B, N] and [T, B], "
+            "or [T, B, S, N] and [T, B, S]."
+        )
+    if mask is not None and mask.shape not in (label.shape, label.shape[:2]):
+        raise RankError(f"mask {list(mask.shape)} must be [T, B] or shaped as label, {list(label.shape)}.")
+
+
+def _check_values(rewards: Tensor, values: Tensor) -> None:
+    if rewards.ndim == 0 or values.shape != (rewards.shape[0] + 1, *rewards.shape[1:]):
+        raise RankError(
+            f"rewards {list(rewards.shape)} and bootstrap_values {list(values.shape)} must be [T, B] and [T + 1, B]."
+        )

@@ -28,7 +28,8 @@ REMEMBERING = Network(hidden=(64,), memory="lstm", shared=True)
 
 
 def _junction(steps: int) -> Preset:
-    objective = PPO(lr=3e-3, gamma=0.8, lam=0.8, epochs=1, minibatches=16, entropy_weight=0.1, anneal_to=0.02)
+    # With a shorter horizon, cars learn to avoid collisions by never moving.
+    objective = PPO(lr=3e-3, gamma=0.97, lam=0.8, epochs=1, minibatches=16, entropy_weight=0.03, anneal_to=0.02)
     network = Network(hidden=(64,), activation="relu", shared=True)
     return Preset(objective, network, 128, 32, steps, CommNet(nonlinearity="relu"))
 
@@ -44,8 +45,8 @@ PRESETS = {
         rollout_steps=8,
         steps=1_500_000,
     ),
-    "upswing/TrafficJunctionEasy-v0": _junction(3_000_000),
-    "upswing/TrafficJunctionMedium-v0": _junction(8_000_000),
+    "upswing/TrafficJunctionEasy-v0": _junction(1_500_000),
+    "upswing/TrafficJunctionMedium-v0": _junction(2_500_000),
     "upswing/TrafficJunctionHard-v0": _junction(5_000_000),
 }
 

@@ -7,7 +7,7 @@ import math
 
 from upswing.kernels.compile import Array, inline, kernel
 from upswing.kernels.functions import exp
-from upswing.kernels.vector import LANES, if_less, largest, load_or, splat, store, total
+from upswing.kernels.vector import LANES, if_less, largest, load, load_or, splat, store, total
 
 ILLEGAL = -1e30  # Its probability is exactly 0, and 0 times it is not NaN.
 PEAK, LOG_SUM, ENTROPY = range(3)
@@ -32,17 +32,20 @@ def _shifted(logits: Array, i: int, j: int, peak: float) -> float:
 @kernel
 def summarise(logits: Array, summary: Array) -> None:
     """Fill `summary [N, 3]`: each row's largest logit, `log(sum(exp(logits - largest)))` and entropy."""
+    # Three short loops, in which the processor overlaps several rows. In one long loop it would wait.
     for i in range(logits.shape[0]):
-        peak = _peak(logits, i)
+        summary[i, PEAK] = _peak(logits, i)
+    for i in range(logits.shape[0]):
         mass, moment = splat(0.0), splat(0.0)
         for j in range(0, logits.shape[1], LANES):
-            shifted = _shifted(logits, i, j, peak)
+            shifted = _shifted(logits, i, j, summary[i, PEAK])
             weight = exp(shifted)
             mass += weight
             moment += weight * shifted
-        log_sum = math.log(total(mass))
-        summary[i, PEAK], summary[i, LOG_SUM] = peak, log_sum
-        summary[i, ENTROPY] = log_sum - total(moment) / total(mass)
+        summary[i, LOG_SUM], summary[i, ENTROPY] = total(mass), total(moment) / total(mass)
+    for i in range(logits.shape[0]):
+        summary[i, LOG_SUM] = math.log(summary[i, LOG_SUM])
+        summary[i, ENTROPY] = summary[i, LOG_SUM] - summary[i, ENTROPY]
 
 
 @inline
@@ -71,6 +74,28 @@ def pick_backward(
             slope = d_log_prob[i] + d_entropy[i] * (log_p + summary[i, ENTROPY])
             store(d_logits, i, j, 0.0 - exp(log_p) * slope if counts else splat(0.0))
         d_logits[i, _choice(logits, action, i)] += d_log_prob[i]
+
+
+@kernel
+def weighted_sum(logits: Array, action: Array, weight: Array, summary: Array, d_logits: Array) -> float:
+    """`sum(weight * log p[action])` and its gradient together, with one exponential for each logit."""
+    for i in range(logits.shape[0]):
+        summary[i, PEAK] = _peak(logits, i)
+    for i in range(logits.shape[0]):
+        mass = splat(0.0)
+        for j in range(0, logits.shape[1], LANES):
+            unnormalised = exp(_shifted(logits, i, j, summary[i, PEAK]))
+            store(d_logits, i, j, unnormalised)
+            mass += unnormalised
+        summary[i, LOG_SUM] = total(mass)
+    result = 0.0
+    for i in range(logits.shape[0]):
+        choice, mass_sum = _choice(logits, action, i), summary[i, LOG_SUM]
+        for j in range(0, logits.shape[1], LANES):
+            store(d_logits, i, j, load(d_logits, i, j) * (-weight[i] / mass_sum))
+        d_logits[i, choice] += weight[i]
+        result += weight[i] * (logits[i, choice] - summary[i, PEAK] - math.log(mass_sum))
+    return result
 
 
 @kernel

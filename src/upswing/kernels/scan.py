@@ -43,6 +43,11 @@ def upgoing(reward: Any, error: Any, one_step: Any, ratio: Any, linked: Any, set
     return select(follow, reward, one_step), settings[0], follow
 
 
+@inline
+def _is_set(flags: Array | None, t: int, n: int) -> bool:
+    return False if flags is None else flags[t, n]
+
+
 def _scan(rule: Kernel) -> Kernel:
     # A function of its own, because LLVM will not run a vectorised loop inside one that counts down.
     @kernel
@@ -51,10 +56,10 @@ def _scan(rule: Kernel) -> Kernel:
         numbers, one = (settings[0], settings[1], settings[2], settings[3]), settings[4]
         u = min(t + 1, len(out) - 1)
         for n in range(out.shape[1]):
-            now = one_step_return(reward[t, n], next_value[t, n], terminated[t, n], numbers[0])
-            then = one_step_return(reward[u, n], next_value[u, n], terminated[u, n], numbers[0])
+            now = one_step_return(reward[t, n], next_value[t, n], _is_set(terminated, t, n), numbers[0])
+            then = one_step_return(reward[u, n], next_value[u, n], _is_set(terminated, u, n), numbers[0])
             error = now - value[t, n], then - value[u, n]
-            linked = (t < u) & ~(terminated[t, n] | truncated[t, n])
+            linked = (t < u) & ~(_is_set(terminated, t, n) | _is_set(truncated, t, n))
             b, a, reaches = rule(reward[t, n], error, now, one if ratio is None else ratio[t, n], linked, numbers)
             out[t, n] = select(reaches, b + a * out[u, n], b)
 
@@ -68,7 +73,7 @@ def _scan(rule: Kernel) -> Kernel:
         settings: Array,
         out: Array,
     ) -> None:
-        """Contiguous `[T, N]` arrays. `settings` is gamma, lambda, the two caps on ratios, and 1."""
+        """Contiguous `[T, N]` arrays; flags may be None. `settings` is gamma, lambda, the two caps on ratios, and 1."""
         for t in range(len(out) - 1, -1, -1):
             row(t, (reward, value, next_value, terminated, truncated), ratio, settings, out)
 

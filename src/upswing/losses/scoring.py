@@ -48,6 +48,16 @@ def log_prob_and_entropy(
     return (picked, entropy) if valid is None else (picked.where(valid, 0), entropy.where(valid, 0))
 
 
+def weighted_log_prob(logits: Tensor, action: Tensor, weight: np.ndarray) -> Tensor:
+    """`sum(weight * log_prob(logits, action))` as a single node of the graph, which matters at small sizes.
+
+    The tensors must be plain memory, the logits float32, and `weight` shaped as `action`.
+    """
+    choices = _rows(action.long())
+    _require_in_range(choices.reshape(action.shape), logits.shape[-1])
+    return _FusedSum.apply(logits, choices, np.ascontiguousarray(weight, np.float32).reshape(-1))
+
+
 def plain_scores(logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
     """The plain twin of the fused pass."""
     log_p = logits.log_softmax(-1)
@@ -92,3 +102,26 @@ class _Fused(torch.autograd.Function):
         derivatives = _rows(d_log_prob), _rows(d_entropy), d_logits.reshape(-1, choices)
         categorical.pick_backward(_rows(logits, choices), context.summary, _rows(action), *derivatives)
         return torch.from_numpy(d_logits), None
+
+
+class _FusedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, logits: Tensor, action: np.ndarray, weight: np.ndarray) -> Tensor:
+        rows = _rows(logits, logits.shape[-1])
+        summary, gradient = np.empty((len(rows), categorical.SUMMARY_SIZE), np.float32), np.empty_like(rows)
+        result = categorical.weighted_sum(rows, action, weight, summary, gradient)
+        context.save_for_backward(logits)
+        context.action, context.weight, context.unused = action, weight, [gradient.reshape(logits.shape)]
+        return torch.from_numpy(np.array(result, np.float32))
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        (logits,), wants_graph = context.saved_tensors, torch.is_grad_enabled()
+        if context.unused and not wants_graph:
+            # Autograd may write into the gradient that it is given, so this one serves only once.
+            gradient = torch.from_numpy(context.unused.pop())
+            return gradient if slope.item() == 1 else gradient.mul_(slope), None, None
+        with torch.enable_grad():
+            picked = plain_scores(logits.flatten(0, -2), torch.from_numpy(context.action))[0]
+            result = picked @ torch.from_numpy(context.weight)
+        return torch.autograd.grad(result, logits, slope, create_graph=wants_graph)[0], None, None
