@@ -36,6 +36,7 @@ def run_inside(arguments):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         quiet = {"HOME": home, "RAY_TMPDIR": home, "PYTHONUSERBASE": site.getuserbase(), "UPSWING_ISOLATED": "1"}
         quiet |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        quiet["RAY_worker_niceness"] = "0"  # On a busy machine, workers of a lower priority would hardly start.
         return subprocess.run([sys.executable, *arguments], env=os.environ | quiet).returncode
 
 

@@ -130,7 +130,7 @@ def test_impala_outlives_a_killed_worker_and_reports_an_envs_errors(cluster, tmp
     with pytest.warns(up.UpswingWarning, match=r"Worker \d died"):
         while not set(pids()) - seen:
             trainer.step()
-            time.sleep(0.05)
+            time.sleep(0.5)
     metrics = trainer.train(trainer.steps + 12_000)
     assert metrics["worker_restarts"] == 1 and metrics["return"] > 3.6
     assert trainer.policy.inputs.mean.item() == pytest.approx(101, abs=0.1)

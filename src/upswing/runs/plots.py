@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import warnings
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from upswing.base.errors import ConfigError, RunError
+from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.runs.folder import CONFIG, METRICS, RunFolder
 from upswing.runs.storage import write_bytes
 
@@ -67,9 +68,13 @@ def plot(
 
 
 def draw_run(run: RunFolder) -> None:
-    """Put a run's own picture in its folder, if it has logged anything to draw."""
-    if any(line.keys() & LAYOUTS[run.kind].panels for line in run.each_metrics()):
-        plot([run.path], run.path / PICTURE)
+    """Put a run's own picture in its folder, if it has logged anything to draw. No run fails for want of one."""
+    panels = LAYOUTS[run.kind].panels
+    try:
+        if any(line.get(name) is not None for line in run.each_metrics() for name in panels):
+            plot([run.path], run.path / PICTURE)
+    except RunError as error:
+        warnings.warn(f"The run has no picture. {error}", UpswingWarning, stacklevel=2)
 
 
 def find_runs(paths: Iterable[str | PathLike[str]]) -> list[RunFolder]:

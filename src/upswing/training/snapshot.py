@@ -43,7 +43,7 @@ class Snapshot:
         return self.of_policy(collector) | {
             "optimizer": learner.engine.state(),
             "normalisers": self.normalisers.state(),
-            "workers" if isinstance(collector, Workers) else "collector": collector.state() if with_envs else None,
+            _key(collector): collector.state() if with_envs else None,
             "replay": learner.replay and learner.replay.state(),
             "rng": learner.rng.bit_generator.state,
             "tally": self.tally.state(),
@@ -61,6 +61,7 @@ class Snapshot:
                 learner.replay = Replay(policy, rollout.steps, rollout.envs, learner.config.replay_steps)
                 learner.replay.load_state(state["replay"])
             self.normalisers.load_state(state["normalisers"])
+            is_exact = self._restore_envs(state, collector)
         except (KeyError, ValueError) as error:
             raise DamagedError(
                 f"{run.path / CONFIG} does not fit the run's checkpoints ({error!r}). If it was edited, undo the edit."
@@ -69,13 +70,9 @@ class Snapshot:
         for name in HEALTH:
             setattr(self.health, f"_{name}", state["health"][name])
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
-
-        envs = state.get("workers" if isinstance(collector, Workers) else "collector")
-        if envs is None:
-            collector.reseed(int(learner.rng.integers(2**31)))
-        if envs is None or not collector.load_state(envs):
-            notice("The envs' own state could not be restored, so each was reset and starts a new episode.")
         rollout.masked |= state["masked"]
+        if not is_exact:
+            notice("The envs' own state could not be restored, so each was reset and starts a new episode.")
 
     def start_from(self, run: RunFolder, recipe: Recipe) -> None:
         """Take another run's weights, and the statistics that its inputs and values are scaled by."""
@@ -83,3 +80,13 @@ class Snapshot:
         state = run.load()
         load_weights(self.learner.engine.policy, state["policy"], run)
         self.normalisers.load_state(state["normalisers"] | {"running": 0})
+
+    def _restore_envs(self, state: Mapping[str, Any], collector: Collector | Workers) -> bool:
+        if (envs := state.get(_key(collector))) is not None:
+            return collector.load_state(envs)
+        collector.reseed(int(self.learner.rng.integers(2**31)))
+        return False
+
+
+def _key(collector: Collector | Workers) -> str:
+    return "workers" if isinstance(collector, Workers) else "collector"
