@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS := $(VENV)-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/upswing train
@@ -16,6 +17,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench $(PEERS)/.installed
+	$(BIN)/python benchmarks/speed.py --jax-python $(PEERS)/bin/python --chart docs/images/speed.png
+	$(BIN)/python benchmarks/estimators.py --jax-python $(PEERS)/bin/python --ding $(PEERS)/ding
+	$(BIN)/python benchmarks/demo.py
+
+# These peers pin other versions than ours.
+$(PEERS)/.installed:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet jax==0.10.2 rejax==0.1.3 gymnax==0.0.9 rlax==0.1.9
+	$(PEERS)/bin/pip install --quiet --no-deps --target $(PEERS)/ding DI-engine==0.5.3
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
