@@ -35,7 +35,7 @@ def _junction(steps: int) -> Preset:
 
 
 PRESETS = {
-    "upswing/StatelessCartPole-v0": Preset(PPO(lr=2e-3, epochs=6, minibatches=8), REMEMBERING, 32, 64, 200_000),
+    "upswing/StatelessCartPole-v0": Preset(PPO(lr=2e-3, epochs=6, minibatches=8), REMEMBERING, 32, 64, 300_000),
     "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 64, 60_000),
     "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 100, 100_000),
     "upswing/Levers-v0": Preset(
@@ -47,7 +47,7 @@ PRESETS = {
     ),
     "upswing/TrafficJunctionEasy-v0": _junction(1_500_000),
     "upswing/TrafficJunctionMedium-v0": _junction(2_500_000),
-    "upswing/TrafficJunctionHard-v0": _junction(5_000_000),
+    "upswing/TrafficJunctionHard-v0": _junction(6_000_000),
 }
 
 

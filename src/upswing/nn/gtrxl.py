@@ -7,6 +7,7 @@ from torch.nn import functional
 from upswing.config.network import GTrXL
 from upswing.nn.recurrent import Memory, State
 
+RECENCY = 2.0
 CHUNK = 128  # Longer sequences go through in pieces, so that attention's cost stays linear in T.
 
 
@@ -68,11 +69,13 @@ class Block(nn.Module):
             nn.Linear(size, 3 * size),
             nn.Linear(size, size),
         )
-        # Transformer-XL's key for each distance and its two biases on the query. The keys are learnt directly:
-        # they are as free as a projection of sinusoids, which would cost the window's work at every step.
+        # Transformer-XL's key and bias for each distance are learnt directly. They are then as free as its
+        # projected sinusoids, which would cost the window's work at every step. The first head starts by favouring
+        # recent steps and the last with no preference, so neither must first be found among the whole window.
         self.distance_keys = nn.Parameter(torch.randn(self.heads, head_size, config.window + 1))
+        slopes = torch.linspace(-RECENCY, 0, self.heads)[:, None, None]
+        self.distance_bias = nn.Parameter(slopes * torch.arange(config.window + 1).log1p())
         self.content_bias = nn.Parameter(torch.zeros(self.heads, 1, head_size))
-        self.distance_bias = nn.Parameter(torch.zeros(self.heads, 1, head_size))
         self.feedforward = nn.Sequential(
             nn.LayerNorm(size),
             nn.Linear(size, config.feedforward),
@@ -89,7 +92,7 @@ class Block(nn.Module):
         query, key, value = self.project(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         keys, values = torch.cat([keys, key], 2), torch.cat([values, value], 2)
         scale = query.shape[-1] ** -0.5
-        by_distance = ((query + self.distance_bias) * scale) @ self.distance_keys
+        by_distance = (query * scale) @ self.distance_keys + self.distance_bias
         by_content = ((query + self.content_bias) * scale) @ keys.transpose(2, 3)
         scores = by_content + by_distance.gather(3, distance.expand(by_content.shape)) + barred
         heard = self.merge((scores.softmax(-1) @ values).transpose(1, 2).flatten(2))
