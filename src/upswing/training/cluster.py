@@ -1,5 +1,6 @@
 """Finds a Ray cluster, or starts a private one on this machine."""
 
+import functools
 import logging
 import os
 import signal
@@ -28,7 +29,7 @@ class Cluster:
     def __init__(self, address: str | None, cpus: int) -> None:
         self.ray: Any = require("ray", extra="ray", purpose="Collecting with workers")
         self.address, self.is_ours = address, not self.ray.is_initialized()
-        self.home: tempfile.TemporaryDirectory[str] | None = None  # Only a private instance has one.
+        self.is_private = self.is_ours and address is None
         self._users: weakref.WeakSet[Any] = weakref.WeakSet()
         if self.is_ours:
             with _own_sigterm():
@@ -51,8 +52,6 @@ class Cluster:
         Cluster.current = None
         if self.is_ours:
             self.ray.shutdown()
-        if self.home:
-            self.home.cleanup()
 
     def _start(self, cpus: int) -> None:
         """On loopback only, and silent.
@@ -62,9 +61,8 @@ class Cluster:
         """
         from ray._private import ray_constants
 
-        self.home = tempfile.TemporaryDirectory(prefix="upswing-ray-")
-        Path(self.home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
-        quiet = {"HOME": self.home.name, "USERPROFILE": self.home.name, "PYTHONUSERBASE": site.getuserbase()}
+        home = _scratch_home().name
+        quiet = {"HOME": home, "USERPROFILE": home, "PYTHONUSERBASE": site.getuserbase()}
         quiet |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
@@ -89,6 +87,16 @@ class Cluster:
             raise ConfigError(
                 f"Cannot reach a Ray cluster at {address}: {error}. Give the address that `ray start --head` printed."
             ) from None
+        except (RuntimeError, self.ray.exceptions.RayError) as error:  # Such as another version, or a missing token.
+            raise ConfigError(f"The Ray cluster at {address} cannot be joined: {error}") from None
+
+
+@functools.cache
+def _scratch_home() -> tempfile.TemporaryDirectory[str]:
+    """One for the life of the process: Ray keeps its access token there, and the process remembers that token."""
+    home = tempfile.TemporaryDirectory(prefix="upswing-ray-")
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
 
 
 @contextmanager

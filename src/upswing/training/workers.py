@@ -135,7 +135,7 @@ class Workers:
     def _start(self, worker: int) -> None:
         self._actors[worker] = self._class.remote()
         paths = [str(Path(path).absolute()) for path in sys.path]
-        home = os.environ.get("HOME") if self._cluster.home else None
+        home = os.environ.get("HOME") if self._cluster.is_private else None
         self._ask(worker, "start", self._pickled, self._seed(), paths, home)
 
     def _seed(self) -> int:
