@@ -28,6 +28,7 @@ VOCABULARY, LENGTH, SIZE = 5000, 20, 32
 TRAIN, HELD_OUT, SAMPLES = 10_000, 2_000, 5_000
 TEMPERATURES = (1.0, 0.95, 0.9, 0.8)
 PAPER = 8.736
+DATA_SEED = 100  # `--seed` changes the training, and leaves the task as it is.
 
 # As in the paper, pretraining runs far past its best held-out epoch, and there is no baseline.
 CONFIG = SeqGAN(
@@ -38,16 +39,14 @@ CONFIG = SeqGAN(
     discriminator_epochs=3,
     discriminator_steps=1,
     rounds=400,
-    round_size=2,
+    round_size=4,
     lr=3e-3,
-    completions=8,
-    completion_lag=0.8,
+    completions=4,
     baseline=False,
 )
 ARMS = {
     "SeqGAN": {},
     "constant reward": {"discriminator": "none", "reward": lambda _: 1.0, "completions": 0},
-    "SeqGAN with a baseline": {"baseline": True},
     "10 more epochs of pretraining": {"mle_epochs": CONFIG.mle_epochs + 10, "rounds": 0},
 }
 
@@ -106,7 +105,7 @@ def draw_plot(curve: np.ndarray, arms: dict[str, tuple[float, float]], path: Pat
     axes.plot(curve[:, 1], curve[:, 0], "o-", color="gray", markersize=4, label="pretrained, by temperature")
     for temperature, point in zip(TEMPERATURES, curve, strict=True):
         axes.annotate(f"{temperature:g}", point[::-1], (5, 3), textcoords="offset points", size=8)
-    for (name, point), marker in zip(arms.items(), "sD^v", strict=True):
+    for (name, point), marker in zip(arms.items(), "sD^", strict=True):
         axes.plot(*point[::-1], marker, label=name)
     axes.axhline(PAPER, color="black", linestyle=":", label="the paper's SeqGAN")
     axes.legend(loc="lower left", fontsize=9)
@@ -121,7 +120,7 @@ def main() -> None:
     flags = parser.parse_args()
     torch.set_num_threads(1)
 
-    oracle, rng = Oracle(flags.oracle, flags.seed), np.random.default_rng([flags.seed, 1])
+    oracle, rng = Oracle(flags.oracle, DATA_SEED), np.random.default_rng([DATA_SEED, 1])
     train, held_out = oracle.sample(TRAIN, rng), oracle.sample(HELD_OUT, rng)
     vocabulary = Vocabulary([str(token) for token in range(VOCABULARY)], "word")
     trunk = Trunk(Corpus(vocabulary, train, Sequences.of([])), CONFIG, flags.seed)

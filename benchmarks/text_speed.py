@@ -56,19 +56,18 @@ def completions() -> float:
 
 @torch.no_grad()
 def plain_completions() -> float:
-    """It too starts from cached states and batches each prefix's completions. Only the draw differs."""
+    """A loop that also starts from cached states. Its 190 steps are all alike, so a tenth of them are timed."""
     model, tokens = paper_sized()
     tokens = tokens.repeat_interleave(COMPLETIONS, dim=1)
+    start = tuple(part[1] for part in prefix_states(model, tokens))
 
-    def loop() -> None:
-        states = prefix_states(model, tokens)
-        for kept in range(1, LENGTH):
-            token, state = tokens[kept - 1], tuple(part[kept] for part in states)
-            for _ in range(kept, LENGTH):
-                hidden, state = model.cell(model.embedding(token), state)
-                token = torch.multinomial(model.output(hidden).softmax(-1), 1)[:, 0]
+    def first_prefix() -> None:
+        token, state = tokens[0], start
+        for _ in range(1, LENGTH):
+            hidden, state = model.cell(model.embedding(token), state)
+            token = torch.multinomial(model.output(hidden).softmax(-1), 1)[:, 0]
 
-    return timed(loop)
+    return timed(first_prefix) * sum(range(LENGTH)) / (LENGTH - 1)
 
 
 def likelihood(fused: bool) -> float:

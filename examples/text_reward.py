@@ -2,7 +2,8 @@
 
     python examples/text_reward.py
 
-Without the KL anchor the generator finds a few names that please the reward and writes nothing else.
+Without the KL anchor the generator finds a few names that please the reward and writes little else. Both runs warn
+that they have lost diversity, which this reward demands, and that the reward is constant once every name earns it.
 """
 
 import itertools

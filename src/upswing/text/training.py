@@ -100,45 +100,47 @@ class Training:
         return self._train_discriminator(self._epoch(rng), rng)
 
     def _play_round(self, round: int, rng: np.random.Generator) -> Metrics:
-        config, generator = self.config, self.generator
-        judge = Judge(self.discriminator, self.reward, self.corpus.vocabulary, config)
+        config, vocabulary = self.config, self.corpus.vocabulary
+        judge = Judge(self.discriminator, self.reward, vocabulary, config)
         with self._timed("rewards"):
-            tokens = sample(generator, config.round_size, rng)
-            policy = self.lagged or generator
-            weights = token_rewards(policy, tokens, judge, completions=config.completions, rng=rng)
-
+            tokens = sample(self.generator, config.round_size, rng)
+            policy = self.lagged or self.generator
+            rewards = token_rewards(policy, tokens, judge, completions=config.completions, rng=rng)
+        metrics = {source: float(batches[0].mean()) for source, batches in judge.given.items()}
         with self._timed("generator"):
-            chosen, log_probs = generator.chosen(tokens), generator.log_probs(tokens)
-            with torch.no_grad():
-                log_ratio = log_probs - self.pretrained.log_probs(tokens)
-            if config.baseline:
-                weights = advantages(weights, chosen, completed=config.completions > 0)
-            loss = generator_loss(log_probs, weights - config.kl_weight * kl_costs(log_ratio, chosen), chosen)
-            if config.likelihood_weight:
-                loss = loss + config.likelihood_weight * generator.loss(self._real(rng)) / config.batch_size
-            grad_norm = self.descents["adversarial"].step(loss)
-            if self.lagged:
-                for old, new in zip(self.lagged.parameters(), generator.parameters(), strict=True):
-                    old.detach().lerp_(new.detach(), 1 - config.completion_lag)
+            metrics |= self._train_generator(tokens, rewards, rng)
+        if self.discriminator and config.discriminator_steps:
+            with self._timed("discriminator"):
+                metrics |= self._train_discriminator((self._real(rng) for _ in range(config.discriminator_steps)), rng)
+        if round % HELD_OUT_PERIOD == 0 or round == config.rounds:
+            metrics |= self._held_out()
 
-        metrics = {source: float(batches[0].mean()) for source, batches in judge.given.items()} | {
+        self.first_round = self.first_round or {name: metrics[name] for name in health.DIVERSITY}
+        health.check_scores(self.alerts, round, judge.given, vocabulary.decode(tokens[:, :1])[0])
+        health.check_diversity(self.alerts, round, metrics, self.first_round)
+        return metrics
+
+    def _train_generator(self, tokens: Tensor, rewards: Tensor, rng: np.random.Generator) -> Metrics:
+        """One REINFORCE step on the generator's own `tokens` and their `rewards`, both `[T, N]`."""
+        config, generator = self.config, self.generator
+        chosen, log_probs = generator.chosen(tokens), generator.log_probs(tokens)
+        with torch.no_grad():
+            log_ratio = log_probs - self.pretrained.log_probs(tokens)
+        weights = advantages(rewards, chosen, completed=config.completions > 0) if config.baseline else rewards
+        loss = generator_loss(log_probs, weights - config.kl_weight * kl_costs(log_ratio, chosen), chosen)
+        if config.likelihood_weight:
+            loss = loss + config.likelihood_weight * generator.loss(self._real(rng)) / config.batch_size
+        grad_norm = self.descents["adversarial"].step(loss)
+        if self.lagged:
+            for old, new in zip(self.lagged.parameters(), generator.parameters(), strict=True):
+                old.detach().lerp_(new.detach(), 1 - config.completion_lag)
+        return {
             "entropy": -log_probs.sum().item() / int(chosen.sum()),
             "kl": float(log_ratio.sum()) / config.round_size,
             "distinct": tokens.unique(dim=1).shape[1] / config.round_size,
             "length": float(lengths_of(tokens).float().mean()),
             "grad_norm": grad_norm,
         }
-        self.first_round = self.first_round or {name: metrics[name] for name in health.DIVERSITY}
-        health.check_scores(self.alerts, round, judge.given, self.corpus.vocabulary.decode(tokens[:, :1])[0])
-        health.check_diversity(self.alerts, round, metrics, self.first_round)
-
-        if self.discriminator and config.discriminator_steps:
-            with self._timed("discriminator"):
-                batches = (self._real(rng) for _ in range(config.discriminator_steps))
-                metrics |= self._train_discriminator(batches, rng)
-        if round % HELD_OUT_PERIOD == 0 or round == config.rounds:
-            metrics |= self._held_out()
-        return metrics
 
     def _train_discriminator(self, batches: Iterator[Tensor], rng: np.random.Generator) -> Metrics:
         """One update on each batch of real text, beside as many fresh samples."""
