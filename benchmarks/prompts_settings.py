@@ -16,7 +16,7 @@ from upswing.prompts import Example, Learning, fit, read_examples
 from upswing.prompts.encoders import PretrainedEncoder
 
 SEEDS = (0, 1, 2)
-CHANGES = [{}, {"beta": 1.0}, {"weight_decay": 0.0}, {"algo": "reinforce"}, {"rounds": 0}]
+CHANGES = [{}, {"beta": 1.0}, {"algo": "reinforce"}, {"rounds": 0}]
 
 
 def same_label(question: Example, shots: list[Example]) -> float:
