@@ -91,6 +91,7 @@ class Ledger:
             # A tensor can require grad and yet be a new leaf, from which gradient goes nowhere.
             node.live = fed and node.tracked and (op not in COPIES or not result.is_leaf)
         else:
+            node.shape = result.batch_shape
             node.tracked = node.live = fed and torch.is_grad_enabled()
         if fed and not node.live:
             node.cut = self.no_grad_site or site

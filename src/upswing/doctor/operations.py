@@ -70,6 +70,10 @@ def identify(function: Callable[..., Any]) -> tuple[str, bool]:
     return SPELLINGS.get(name, name.strip("_")), in_place
 
 
+def is_binary(tensor: Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
+
+
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):

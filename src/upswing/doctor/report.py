@@ -76,7 +76,7 @@ class Casebook:
         return (code, site) in self._findings
 
     def withdraw(self, code: str) -> None:
-        """Drop a code whose findings follow from another, and are mended with it."""
+        """Drop a code whose findings prove harmless, or follow from another and are mended with it."""
         self._withdrawn.add(code)
 
     def findings(self) -> list[Finding]:

@@ -3,6 +3,7 @@
 from upswing.doctor.rules.broadcasts import Broadcasts
 from upswing.doctor.rules.cuts import Cuts
 from upswing.doctor.rules.distributions import Distributions
+from upswing.doctor.rules.leaks import Leaks
 from upswing.doctor.rules.modes import Modes
 from upswing.doctor.rules.non_finite import NonFinite
 from upswing.doctor.rules.optimizers import Optimizers
@@ -19,6 +20,7 @@ RULES: tuple[type[Rule], ...] = (
     Broadcasts,
     Cuts,
     PolicyLoss,
+    Leaks,
     StaleGraphs,
     Optimizers,
     Modes,

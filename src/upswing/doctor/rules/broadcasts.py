@@ -27,9 +27,12 @@ class Broadcasts(Rule):
         if not backward.examined:
             return
         reached = list(ancestors([backward.loss], _averages))
+        meetings = [(node, pair) for node in reached if (pair := _pair(node))]
+        # A column that is paired with its own values was made for pairing.
+        meant = {column for _, (vector, column) in meetings if lineage(vector)[-1] is lineage(column)[-1]}
         # Once made, the pairs meet more vectors and columns, so the deepest meeting is the cause.
-        for node in reversed(reached):
-            if (pair := _pair(node)) and not _is_deliberate(node, *pair):
+        for node, pair in reversed(meetings):
+            if pair[1] not in meant and not _is_deliberate(node, *pair):
                 wide = _joint_shape(*pair)
                 if not any(_joins_natural_pairs(other, wide) for other in reached):
                     self._blame(node, *pair)
@@ -60,9 +63,7 @@ def _pair(node: Node) -> tuple[Node, Node] | None:
     if node.op not in BINARY or len(node.parents) != 2:
         return None
     first, second = node.parents
-    if node.op == "log_prob":
-        if first.op != "Normal" or not first.parents:
-            return None
+    if first.op == "Normal" and first.parents:
         first = first.parents[0]
     for vector, column in ((first, second), (second, first)):
         if column.shape == (*vector.shape, 1) and math.prod(_joint_shape(vector, column)) > math.prod(vector.shape):
@@ -85,8 +86,7 @@ def _comes_from_pairs(node: Node) -> bool:
 
 
 def _is_deliberate(node: Node, vector: Node, column: Node) -> bool:
-    source = lineage(vector)[-1]
-    if isinstance(source, Weight) or source is lineage(column)[-1]:
+    if isinstance(lineage(vector)[-1], Weight):
         return True
     if node.op in DISTANCES or node.role is Role.SCORE:
         return False

@@ -28,6 +28,7 @@ class Optimizers(Rule):
         self._gradients_set_by_hand = False
         self._discarded: dict[Weight, tuple[Site, Site]] = {}
         self._steps: dict[Owner, Site] = {}
+        self._last_step = -1
 
     def before(self, call: Call) -> None:
         targets: list[Node | None] = []
@@ -47,6 +48,7 @@ class Optimizers(Rule):
 
     def step(self, step: Step) -> None:
         self._steps[self.ledger.owners[step.optimizer]] = step.site
+        self._last_step = self.ledger.time
         if len(self._steps) > 64:
             del self._steps[next(iter(self._steps))]
         for weight, _ in step.weights:
@@ -87,7 +89,9 @@ class Optimizers(Rule):
             )
 
     def _report_orphans(self) -> None:
-        weights, everyone = orphans(self.ledger), self.ledger.weights()
+        # A gradient that first comes when training is over, as for a saliency map, is only there to be looked at.
+        weights = [weight for weight in orphans(self.ledger) if weight.first_backward < self._last_step]
+        everyone = self.ledger.weights()
         idle = [owner for owner in self._steps if not any(w.backwards for w in everyone if owner in w.owners)]
         if idle and not weights and not self.casebook.has("detached-graph"):
             # Loaded weights are taken for a target network's, unless they are all that gets gradient.
@@ -97,6 +101,8 @@ class Optimizers(Rule):
             return
         # The optimizer that should hold them is the one that serves the same loss.
         fellows = [owner for w in everyone if w.first_backward == weights[0].first_backward for owner in w.owners]
+        if not (idle or fellows or any(weight.backwards > 1 for weight in weights)):
+            return  # One pass through a model of its own is a trial, not training.
         owner = (idle or [owner for owner in fellows if owner in self._steps] or list(self._steps))[-1]
         site = owner.site or self._steps[owner]
         remedy = (

@@ -1,4 +1,4 @@
-"""`wrong-sign`, `leaky-target` and one kind of `no-gradient`: the product of a log-probability and its weight."""
+"""`wrong-sign` and one kind of `no-gradient`: the product of a log-probability and its weight."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from upswing.doctor.operations import DIFFERENCES, DISTRIBUTIONS, LAYERS, PICKS, PRODUCTS
-from upswing.doctor.provenance import Node, Role, Weight, ancestors, graph, lineage, terms
+from upswing.doctor.operations import DIFFERENCES, DISTRIBUTIONS, DRAWS, LAYERS, PRODUCTS, is_binary
+from upswing.doctor.provenance import Node, Role, Weight, graph, lineage, terms
 from upswing.doctor.roles import SURPRISES, factors, residual
 from upswing.doctor.rules.rule import Backward, Call, Rule, Step
 from upswing.doctor.sites import Site
+
+ACTING = DRAWS | {"rsample", "numpy", "tolist"}
 
 
 @dataclass
@@ -22,23 +24,42 @@ class Factors:
     varies: bool = False  # as rewards do, and a coefficient does not
 
 
+@dataclass
+class Suspect:
+    """The latest loss, if all its log-probabilities have one sign and a reward multiplies them."""
+
+    site: Site
+    sites: set[Site]  # the lines of all its factors
+    weights: set[Weight]
+    is_negated: bool
+
+
 class PolicyLoss(Rule):
     before_ops = frozenset({"neg", "mul"})
-    after_ops = PRODUCTS
+    after_ops = PRODUCTS | ACTING | {"div"}
 
     def start(self) -> None:
         self._factors: dict[Site, Factors] = {}
         self._descents: dict[Site, set[Site]] = {}  # for a suspect product, the lines of all its factors
-        self._pending: tuple[Site, set[Site], list[Weight]] | None = None
-        self._acquitted = False
+        self._pending: Suspect | None = None
+        self._acquitted = self._acts = False
 
     def after(self, call: Call, node: Node, result: Any) -> None:
-        if (pair := factors(node)) is None:
-            return
+        if call.op in ACTING:
+            self._acts |= node.derived
+        elif call.op == "div":
+            if node.role is Role.SCORE and isinstance(divisor := call.argument(1, "other"), Tensor):
+                self._acquitted |= bool((divisor < 0).any())
+        elif pair := factors(node):
+            self._see_factor(call, node, pair)
+
+    def _see_factor(self, call: Call, node: Node, pair: tuple[Node, Node | None]) -> None:
         seen = self._factors.setdefault(call.site, Factors())
         values = call.tensors()
         if len(values) == 2 and pair[1] is not None:
             factor = values[node.parents[0] is pair[0]]
+            if not self._acts and is_binary(factor):
+                return  # Where no action was ever drawn, zeros and ones are a mask and not a reward.
             low = factor.min().item() if factor.numel() else 0.0
             seen.varies |= factor.numel() > 1 and bool(factor.any())
             # `log_prob * -reward` has its minus sign, and `value - target` may be one too.
@@ -53,42 +74,27 @@ class PolicyLoss(Rule):
         if not backward.examined:
             return
         self._pending = None
-        # A loss summed step by step has many products on one line, and one speaks for them all.
-        products = {
-            (node.site, pair[1] is None, pair[1] and pair[1].live): (node, *pair)
-            for node in backward.graph
-            if (pair := factors(node))
-        }
-        for product, score, factor in products.values():
+        for product, score, _ in backward.products:
             if self._factors[product.site].varies and self._scores_own_draw(score, backward):
                 return
-            if factor is not None and factor.live and (_leaks(score, factor) or _leaks(factor, score)):
-                self._report_leak(product)
-                break
-        if products and backward.is_plain:
+        if backward.products and backward.is_plain:
             self._weigh_sign(backward)
 
     def step(self, step: Step) -> None:
-        if self._pending is None:
-            return
-        site, sites, weights = self._pending
-        if any(weight in weights for weight, _ in step.weights):
+        if self._pending is not None and any(weight in self._pending.weights for weight, _ in step.weights):
             groups = step.optimizer.param_groups
-            self._acquitted |= any(group.get("maximize") or group.get("lr", 1) < 0 for group in groups)
-            self._descents.setdefault(site, set()).update(sites)
+            self._judge(self._pending, ascends=any(g.get("maximize") or g.get("lr", 1) < 0 for g in groups))
 
     def write(self, call: Call, weight: Weight, tensor: Tensor) -> Callable[[], None] | None:
         """Without an optimizer, the way that a weight moves tells descent from ascent."""
         pending, gradient = self._pending, tensor.grad
-        if pending is None or weight.owners or gradient is None or weight not in pending[2]:
+        if pending is None or pending.is_negated or weight.owners or gradient is None or weight not in pending.weights:
             return None
         before = tensor.detach().clone()
 
         def compare() -> None:
-            slope = ((tensor.detach() - before) * gradient).sum()
-            self._acquitted |= bool(slope > 0)
-            if slope < 0:
-                self._descents.setdefault(pending[0], set()).update(pending[1])
+            if slope := ((tensor.detach() - before) * gradient).sum().item():
+                self._judge(pending, ascends=slope > 0)
 
         return compare
 
@@ -106,8 +112,8 @@ class PolicyLoss(Rule):
                     site,
                     "The optimizer minimises log-probability times a reward that was never negative, so "
                     "the more an action earns, the less likely it becomes: the policy learns to do badly. "
-                    "Put a minus sign before the product. (If the factor is a cost, the sign is right; "
-                    "subtract a baseline.)",
+                    "Use either a minus sign before the product or `maximize=True`, and not both. (If the "
+                    "factor is a cost, the sign is right; subtract a baseline.)",
                 )
                 return
 
@@ -118,11 +124,17 @@ class PolicyLoss(Rule):
         rewarded = [node for node in products if self._factors[node.site].varies]
         if not (signs and rewarded) or any(node.op == "rsample" for node in backward.graph):
             return
-        if min(signs) < 0:
+        if min(signs) != max(signs):
             self._acquitted |= rewarded[0].site in self._descents
             return
-        weights = [node for node in backward.graph if isinstance(node, Weight)]
-        self._pending = rewarded[0].site, {node.site for node in products}, weights
+        weights = {node for node in backward.graph if isinstance(node, Weight)}
+        self._pending = Suspect(rewarded[0].site, {node.site for node in products}, weights, signs[0] < 0)
+
+    def _judge(self, suspect: Suspect, *, ascends: bool) -> None:
+        if ascends == suspect.is_negated:
+            self._descents.setdefault(suspect.site, set()).update(suspect.sites)
+        else:
+            self._acquitted |= ascends or suspect.site in self._descents
 
     def _scores_own_draw(self, score: Node, backward: Backward) -> bool:
         """Report a weighted log-probability of a reparameterised draw that reaches the loss in no other way."""
@@ -142,15 +154,6 @@ class PolicyLoss(Rule):
             )
             return True
         return False
-
-    def _report_leak(self, product: Node) -> None:
-        self.report(
-            "leaky-target",
-            product.site,
-            "The advantage that multiplies the log-probability here still carries gradient, so the policy "
-            "loss also trains the critic, towards whatever makes that loss small and away from the true "
-            "returns. Multiply by `advantage.detach()`.",
-        )
 
 
 def _is_negated(factor: Node) -> bool:
@@ -184,24 +187,3 @@ def _has_own_path(draw: Node, loss: Node) -> bool:
         if node.op not in ("log", "softplus") and (not node.is_source or _scored_draw(node) is not draw):
             stack += pair[:1] if (pair := factors(node)) else node.parents
     return draw in seen
-
-
-def _leaks(score: Node, factor: Node) -> bool:
-    """Whether the factor is a critic's work. A temperature, a gate or the policy's own probability is not."""
-
-    def is_open(node: Node) -> bool:
-        is_policy = node.is_source or node.role not in (None, Role.SCORE) or node.op in ("entropy", "rsample")
-        return node.live and not (is_policy or node.op in LAYERS or node.op in ("sigmoid", "gumbel_softmax"))
-
-    if score.role is not Role.SCORE or not score.live:
-        return False
-    reached = [node for node in ancestors([factor], is_open) if node.live]
-    subtracts = any(node.op in DIFFERENCES and node.role is not Role.LOG_PROBABILITIES for node in reached)
-    sources = [node for node in graph(score, lambda node: not node.is_source) if node.is_source]
-    policy = {node for source in sources[:1] for node in graph(source, lambda node: node.op not in LAYERS)}
-    # One layer may give both the logits and the value, each a slice of its output.
-    sliced = subtracts and any(node.op in PICKS and node not in policy for node in reached)
-    critic = [node for node in reached if sliced or node not in policy]
-    if any(node.op in LAYERS for node in critic):
-        return subtracts or not any(source.op in SURPRISES for source in sources)
-    return subtracts and any(isinstance(node, Weight) for node in critic)

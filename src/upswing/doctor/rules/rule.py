@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from upswing.doctor.ledger import Ledger
 from upswing.doctor.provenance import Node, Weight, graph
 from upswing.doctor.report import Casebook
+from upswing.doctor.roles import factors
 from upswing.doctor.sites import Site
 
 
@@ -46,6 +47,12 @@ class Backward:
     @cached_property
     def graph(self) -> list[Node]:
         return graph(self.loss)
+
+    @cached_property
+    def products(self) -> list[tuple[Node, Node, Node | None]]:
+        """Products of a log-probability, with their factors. One speaks for all of its kind on its line."""
+        kinds = {(node.site, pair[1] and pair[1].live): (node, *pair) for node in self.graph if (pair := factors(node))}
+        return list(kinds.values())
 
 
 @dataclass

@@ -38,8 +38,9 @@ class StaleGraphs(Rule):
                     return
 
     def _explain_second_pass(self, backward: Backward, other: Backward) -> bool:
-        freed = {node for node in graph(other.loss) if not isinstance(node, Weight) and node.weight is None}
-        shared = _first(backward, freed.__contains__)
+        used = (node for node in graph(other.loss) if not isinstance(node, Weight) and node.weight is None)
+        freed = set(map(_operation, used))
+        shared = _first(backward, lambda node: _operation(node) in freed)
         if shared is None:
             return False
         if other.site == backward.site or shared.time < other.time or other.site.line > backward.site.line:
@@ -71,6 +72,11 @@ class StaleGraphs(Rule):
         self.report("stale-graph", carried.site, f"{message} {effect} {REMEDY}")
         if sum(other.site == backward.site for other in self._passes) > 1:
             self.casebook.withdraw("leaky-target")
+
+
+def _operation(node: Node) -> int:
+    """What the results of one call, such as an LSTM's output and its state, have in common: the tuple of inputs."""
+    return id(node.parents or node)
 
 
 def _first(backward: Backward, is_old: Callable[[Node], bool]) -> Node | None:

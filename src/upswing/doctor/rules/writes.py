@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from upswing.doctor.operations import CONSTANTS, JOINS, LAYERS, RANDOM, VIEWS, names
+from upswing.doctor.operations import CONSTANTS, JOINS, LAYERS, RANDOM, VIEWS, is_binary, names, tensors_in
 from upswing.doctor.provenance import Node, Owner, Weight, ancestors, lineage
 from upswing.doctor.rules.rule import Call, Rule
 from upswing.doctor.sites import Site, frames
@@ -71,7 +71,7 @@ class Writes(Rule):
             count, last = self._resets.get((weight, call.site), (0, 0))
             if weight.steps > last:
                 self._resets[weight, call.site] = count + 1, weight.steps
-        elif weight.backwards or (weight.used and op in ("zero", "fill")):
+        elif not _selects_entries(call) and (weight.backwards or (weight.used and op in ("zero", "fill"))):
             is_noise = bool(weight.owners) and any(node.op in RANDOM for node in sources)
             return self._measure(call, weight, tensor, 0.0 if is_noise else LARGE_CHANGE)
         return None
@@ -121,6 +121,14 @@ def _is_initialising() -> bool:
         or frame.f_code.co_name == "__init__"
         for frame in frames()
     )
+
+
+def _selects_entries(call: Call) -> bool:
+    """Whether a mask or a tensor of indices picks what is written, as in pruning or the reseeding of dead units."""
+    if call.op == "mul":
+        mask = call.argument(1, "other")
+        return isinstance(mask, Tensor) and bool(mask.any()) and is_binary(mask)
+    return call.op == "masked_fill" or (call.op == "setitem" and any(True for _ in tensors_in(call.args[1:2])))
 
 
 def _is_loading(op: str, sources: list[Node]) -> bool:
