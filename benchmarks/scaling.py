@@ -12,10 +12,11 @@ from collections import Counter
 
 import gymnasium
 import ray
-from ray.cluster_utils import Cluster
+from ray.cluster_utils import Cluster as LocalNodes
 
 import upswing as up
 from upswing.runs.folder import RunFolder
+from upswing.training.cluster import Cluster
 
 WAIT = 0.005
 
@@ -43,9 +44,9 @@ def rate(objective: up.PPO | up.IMPALA, steps: int, **options) -> float:
 
 def throughput() -> None:
     for objective in (up.PPO(), up.IMPALA()):
-        one, eight = rate(objective, 4096, workers=1), rate(objective, 32_768, workers=8)
+        one, eight = rate(objective, 2048, workers=1), rate(objective, 16_384, workers=8)
         print(f"{type(objective).__name__}: 1 worker {one:,.0f} steps/s, 8 workers {eight:,.0f}: {eight / one:.2f}x")
-    plain, parallel = rate(up.PPO(), 4096), rate(up.PPO(), 32_768, vector="async")
+    plain, parallel = rate(up.PPO(), 2048), rate(up.PPO(), 16_384, vector="async")
     print(f"PPO: one process {plain:,.0f} steps/s, 16 subprocesses {parallel:,.0f}: {parallel / plain:.2f}x")
 
 
@@ -70,7 +71,7 @@ def impala() -> None:
 
 
 def cluster() -> None:
-    nodes = Cluster()
+    nodes = LocalNodes()
     try:
         nodes.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1")
         nodes.add_node(num_cpus=1, node_ip_address="127.0.0.1")
@@ -115,4 +116,9 @@ if __name__ == "__main__":
     if "UPSWING_ISOLATED" not in os.environ:
         parser.error("run it through tests/training/isolated.py, which keeps Ray off the network")
     for what in chosen:
-        jobs[what]()
+        if what == "cluster":
+            cluster()
+        else:
+            private = Cluster.join(parser, None, 2)  # Held, so that Ray is not started anew for each trainer.
+            jobs[what]()
+            private.leave(parser)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gymnasium.spaces import Dict
 
 from upswing import __version__
 from upswing.agent import Agent, load
@@ -17,9 +16,7 @@ from upswing.base.errors import ConfigError
 from upswing.base.extras import require
 from upswing.config.network import Network
 from upswing.nn.standalone import Standalone
-from upswing.runs.folder import RunFolder
 from upswing.runs.storage import write_bytes
-from upswing.spaces.observations import MASK
 
 __all__ = ["export_onnx"]
 
@@ -36,23 +33,17 @@ def export_onnx(
 ) -> dict[str, dict[str, str]]:
     """Write the greedy policy of an agent or a run, and describe the model's `inputs` and `outputs` by name.
 
-    `mask` says whether the model takes an action mask. By default a run's does if its env gave any, and an agent's
-    if its observations hold one. `network` and `checkpoint` are as in `load`.
+    `mask` says whether the model takes an action mask. By default it does if the env gave any in training.
+    `network` and `checkpoint` are as in `load`.
     """
     for module in ("onnx", "onnxscript"):
         require(module, extra="onnx", purpose="Exporting")
     if (path := Path(path)).suffix.lower() != ".onnx":
         raise ConfigError(f"Cannot export to {path}: the name must end in .onnx.")
-    if isinstance(source, Agent):
-        policy = source.policy
-        masked = any(isinstance(space, Dict) and MASK in space.spaces for space in policy.interface.observation_spaces)
-    else:
-        policy = load(source, network=network, checkpoint=checkpoint).policy
-        masked = RunFolder.open(source).load(checkpoint)["masked"]
-
+    agent = source if isinstance(source, Agent) else load(source, network=network, checkpoint=checkpoint)
     # Agents with different spaces are masked out of each other's actions, even where all are continuous.
-    masked = masked and policy.action_head.layout.logit_count > 0
-    model = _convert(Standalone(policy, masked=masked if mask is None else mask))
+    usual = agent.masked and agent.policy.action_head.layout.logit_count > 0
+    model = _convert(Standalone(agent.policy, masked=usual if mask is None else mask))
     model.producer_name, model.producer_version = "upswing", __version__
     write_bytes(path, model.SerializeToString())
     return {"inputs": _describe(model.graph.input), "outputs": _describe(model.graph.output)}

@@ -36,9 +36,8 @@ def run_inside(arguments):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         quiet = {"HOME": home, "RAY_TMPDIR": home, "PYTHONUSERBASE": site.getuserbase(), "UPSWING_ISOLATED": "1"}
         quiet |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        # On a busy machine, Ray's processes are slow to start, the more so at the lower priority that it gives them.
-        quiet |= {"RAY_worker_niceness": "0", "RAY_raylet_start_wait_time_s": "300"}
-        quiet |= {"RAY_agent_register_timeout_ms": "300000", "RAY_worker_register_timeout_seconds": "300"}
+        # On a busy machine, workers are slow to start, the more so at the lower priority that Ray gives them.
+        quiet |= {"RAY_worker_niceness": "0", "RAY_worker_register_timeout_seconds": "300"}
         return subprocess.run([sys.executable, *arguments], env=os.environ | quiet).returncode
 
 

@@ -72,7 +72,7 @@ def main(arguments: Sequence[str]) -> int:
     from upswing.training.seeds import create_runs
 
     run_dir = options.run_dir or str(fresh_path(options.env))
-    settings = {name: getattr(options, name) for name in TRAINER_OPTIONS} | {"env_kwargs": env_kwargs}
+    settings: dict[str, Any] = {name: getattr(options, name) for name in TRAINER_OPTIONS} | {"env_kwargs": env_kwargs}
     rest = resume.Options(run_dir, progress=options.progress, json=options.json)
     if options.seeds == 1:
         trainer = Trainer(options.env, objective, network, run_dir=run_dir, **settings)

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -52,6 +52,7 @@ class Cluster:
         Cluster.current = None
         if self.is_ours:
             self.ray.shutdown()
+            _forget_token()
 
     def _start(self, cpus: int) -> None:
         """On loopback only, and silent.
@@ -61,6 +62,7 @@ class Cluster:
         """
         from ray._private import ray_constants
 
+        _forget_token()
         home = _scratch_home().name
         quiet = {"HOME": home, "USERPROFILE": home, "PYTHONUSERBASE": site.getuserbase()}
         quiet |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -69,6 +71,8 @@ class Cluster:
             with _environment(quiet):
                 options = {"include_dashboard": False, "logging_level": logging.ERROR, "_node_ip_address": LOOPBACK}
                 self.ray.init("local", num_cpus=cpus, **options)
+        except Exception as error:
+            raise ConfigError(f"Ray could not start on this machine: {error} Try again, or --vector async.") from error
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = before
 
@@ -93,10 +97,18 @@ class Cluster:
 
 @functools.cache
 def _scratch_home() -> tempfile.TemporaryDirectory[str]:
-    """One for the life of the process: Ray keeps its access token there, and the process remembers that token."""
+    """It lasts until this process exits, and so outlives Ray's."""
     home = tempfile.TemporaryDirectory(prefix="upswing-ray-")
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
     return home
+
+
+def _forget_token() -> None:
+    """Newer Rays keep an access token in their home, and a process remembers the first that it read."""
+    with suppress(ImportError, AttributeError):
+        from ray._raylet import AuthenticationTokenLoader
+
+        AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager

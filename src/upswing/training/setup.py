@@ -14,7 +14,7 @@ from upswing.config.objectives import IMPALA
 from upswing.engines.interface import Engine
 from upswing.envs.batch import Batch
 from upswing.envs.compiled import CompiledBatch
-from upswing.envs.sources import is_ready, make_batch
+from upswing.envs.sources import VectorName, is_ready, make_batch
 from upswing.envs.vector import VectorBatch
 from upswing.runs.recipe import Recipe
 from upswing.training.worker import Job
@@ -26,7 +26,8 @@ def open_envs(env: Any, asked: int | None, default: int, options: Mapping[str, A
     asked, workers = checked("num_envs", asked, int | None, at_least=1), options["workers"]
     if workers and is_ready(env):
         raise ConfigError("Each worker makes envs of its own. Give the env's id or a callable, not a ready env.")
-    size, vector = (1, "sync") if workers else (asked or default, options["vector"])
+    size = 1 if workers else asked or default
+    vector: VectorName = "sync" if workers else options["vector"]
     batch = make_batch(env, options["env_kwargs"], size, max_agents=options["max_agents"], vector=vector)
     if options["vector"] == "async" and isinstance(batch, CompiledBatch):
         notice("This task is compiled, which is faster than subprocesses, so vector='async' is not used.")

@@ -158,7 +158,7 @@ class Trainer:
             recipe = Recipe.of(run, network)
             env, env_kwargs = recipe.env_to_use(env)
             state = run.load() if run.checkpoints() else None
-            changes = {"env_kwargs": env_kwargs, "workers": workers, "device": device}
+            changes: dict[str, Any] = {"env_kwargs": env_kwargs, "workers": workers, "device": device}
             options = recipe.options() | {name: value for name, value in changes.items() if value is not None}
             if options["workers"] and recipe.num_envs % checked("workers", options["workers"], int, at_least=0):
                 raise ConfigError(f"workers must divide the run's {recipe.num_envs} envs, and {workers} does not.")
@@ -245,7 +245,8 @@ class Trainer:
 
     def agent(self) -> Agent:
         """An agent with a copy of the policy as it is now."""
-        return Agent(copy.deepcopy(self.policy), "torch" if self.engine_name == "torch" else "auto")
+        engine: EngineName = "torch" if self.engine_name == "torch" else "auto"
+        return Agent(copy.deepcopy(self.policy), engine, masked=self._collector.rollout.masked)
 
     def save(self) -> Path:
         """Write a checkpoint, and return the run folder. A trainer that has none makes one under `runs/`."""
