@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,7 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from upswing.base.errors import ConfigError, EnvError
+from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.envs import tasks
 from upswing.envs.batch import OLD_API, Batch
 from upswing.envs.compiled import CompiledBatch
@@ -22,7 +23,7 @@ from upswing.envs.plain import PlainBatch
 from upswing.envs.task import Task, TeamTask
 from upswing.envs.task_env import TaskEnv
 from upswing.envs.team import TeamBatch
-from upswing.envs.vector import VectorBatch
+from upswing.envs.vector import CopyFinal, VectorBatch
 
 VectorName = Literal["sync", "async"]
 
@@ -74,7 +75,7 @@ def _make_in_subprocess(source: Any, arguments: Mapping[str, Any], parent: int) 
     if os.getpid() != parent:
         # Ctrl-C reaches every process of a terminal, and the trainer needs its envs to finish the update.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return _make(source, arguments)
+    return CopyFinal(_make(source, arguments))
 
 
 def _as_compiled(env: Any, size: int) -> CompiledBatch | None:
@@ -96,13 +97,16 @@ def _make(source: Any, arguments: Mapping[str, Any]) -> Any:
         return _make(factory, arguments) if isinstance(factory, Task | TeamTask) else _supported(factory)
     try:
         return _supported(factory(**arguments))
-    except TypeError as error:
-        if not any(sign in str(error) for sign in ("keyword argument", "required positional", "takes no arg")):
-            raise
-        cause = str(error).partition(" was raised from")[0]
-        raise ConfigError(f"Cannot make the env with the arguments {dict(arguments)}: {cause}.") from None
+    except UpswingError:
+        raise
     except (gymnasium.error.Error, ImportError) as error:
         raise EnvError(f"Cannot make the env {getattr(source, '__name__', source)}: {error}") from None
+    except Exception as error:
+        cause, place = str(error).partition(" was raised from")[0], traceback.extract_tb(error.__traceback__)[-1]
+        raise ConfigError(
+            f"Making the env with the arguments {dict(arguments)} raised {type(error).__name__}: {cause} "
+            f"({Path(place.filename).name}, line {place.lineno}). Check the arguments against the env's own."
+        ) from error
 
 
 def _find(name: str) -> Any:
