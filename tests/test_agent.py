@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -16,7 +19,8 @@ def test_a_loaded_agent_plays_by_hand_as_evaluate_does(id, memory, tmp_path):
     toys.trainer(id, None, network, run_dir=tmp_path, env_kwargs=arguments).train(32)
     agent, env, totals = up.load(tmp_path), gymnasium.make(id, **arguments), []
     before = {name: part.clone() for name, part in agent.policy.state_dict().items()}
-    for seed in (5, 6):
+    first_seed = int(np.random.default_rng(5).integers(2**31))
+    for seed in (first_seed, first_seed + 1):
         agent.reset()
         (obs, _), rewards, ended = env.reset(seed=seed), [None], False
         while not ended:
@@ -64,6 +68,39 @@ def test_muting_changes_a_team_and_leaves_the_agent_as_it_was():
         up.evaluate(agent, "upswing/Levers-v0", mute=each).returns for each in (False, True, False)
     )
     assert talking == again != muted
+
+
+def test_a_copy_of_an_agent_goes_its_own_way_from_the_same_memory():
+    agent = up.Agent(toys.policy(up.Network(memory="lstm", previous_action=True), action_space=Box(-9, 9, (1,))))
+    agent.act([1, 0, 1])
+    copies = copy.deepcopy(agent), pickle.loads(pickle.dumps(agent))
+    expected = [agent.act([0, step, 0]) for step in range(3)]
+    for each in copies:
+        assert [each.act([0, step, 0]) for step in range(3)] == expected
+    with pytest.raises(up.UpswingError, match="cannot be copied"):
+        copy.deepcopy(toys.trainer(toys.Counter))
+
+
+def test_an_agent_trained_with_masks_says_when_it_gets_none(tmp_path):
+    toys.trainer(lambda: toys.Masked("info"), run_dir=tmp_path).train(16)
+    with pytest.warns(up.UpswingWarning, match="trained with action masks"):
+        up.load(tmp_path).act([0])
+
+
+def test_neighbouring_seeds_share_no_episodes():
+    agent = toys.trainer(toys.Random).agent()
+    first, second = (set(up.evaluate(agent, toys.Random, episodes=16, seed=seed).returns) for seed in (0, 1))
+    assert len(first | second) == 32
+
+
+def test_evaluating_on_a_trainers_own_env_does_not_join_two_episodes():
+    env = gymnasium.vector.SyncVectorEnv([lambda: toys.Counter(10)] * 2)
+    trainer = toys.trainer(env)
+    for _ in range(3):
+        trainer.step()
+        up.evaluate(trainer.agent(), env, episodes=2)
+    trainer.step()
+    assert trainer.step()["episode_length"] == 10
 
 
 def test_bad_input_is_named(tmp_path):

@@ -108,6 +108,20 @@ def test_the_only_legal_action_is_certain():
     assert (log_prob.item(), entropy.item()) == (0, 0)
 
 
+@pytest.mark.parametrize(("mask", "message"), [([0.0, -math.inf], "negative"), ([0, 0], r"action\[0\] is one that")])
+def test_a_mask_that_does_not_fit_the_action_is_named(mask, message):
+    with pytest.raises(UpswingError, match=message):
+        losses.log_prob(torch.zeros(1, 2), torch.tensor([1]), action_mask=torch.tensor([mask]))
+
+
+@pytest.mark.parametrize(
+    ("advantage", "message"), [(torch.zeros(T), r"has shape \[5\]"), (torch.zeros(T, B).numpy(), "ndarray")]
+)
+def test_an_advantage_of_the_wrong_form_is_named(advantage, message):
+    with pytest.raises(UpswingError, match=message):
+        run("reinforce", sample() | {"advantage": advantage})
+
+
 def test_a_huge_log_ratio_stays_finite():
     data = sample() | {"advantage": -torch.ones(T, B), "old_log_prob": torch.full((T, B), -100.0)}
     assert all(part.isfinite().all() for part in run("ppo", data))

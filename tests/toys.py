@@ -174,8 +174,8 @@ class Masked(gymnasium.Env):
         self.action_space, self.observation_space = Discrete(choices, start=-1), Box(0, 9, (1,))
         if source == "obs":
             self.observation_space = Dict(observation=self.observation_space, action_mask=MultiBinary(choices))
-        if source == "method":
-            self.action_masks = lambda: self.mask
+        if source in ("method", "attribute"):
+            self.action_masks = (lambda: self.mask) if source == "method" else None
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -193,6 +193,8 @@ class Masked(gymnasium.Env):
             (self.np_random.permutation(self.action_space.n) < self.legal) & (self.age != self.stuck_at)
         )
         obs = np.float32([self.age])
+        if self.source == "attribute":
+            self.action_masks = self.mask
         if self.source == "obs":
             return {"observation": obs, "action_mask": self.mask}, {}
         return obs, {"action_mask": self.mask} if self.source == "info" else {}

@@ -1,5 +1,6 @@
 """A trained policy that acts on raw observations."""
 
+import copy
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -9,12 +10,13 @@ import torch
 
 from upswing.base.errors import ConfigError, EnvError, GuardError, RunError
 from upswing.base.findings import Finding
+from upswing.base.guards import Alerts
 from upswing.collection.acting import draw_noise, make_noise, record_look_back
 from upswing.collection.divergence import explain_divergence
 from upswing.config.network import EngineName, Network
 from upswing.engines.choice import make_engine
 from upswing.engines.interface import Actor
-from upswing.envs.batch import observe
+from upswing.envs.batch import find_mask, observe
 from upswing.envs.team import Seats
 from upswing.nn.policy import Policy
 from upswing.rollout import Rollout
@@ -27,16 +29,36 @@ __all__ = ["Agent", "load"]
 class Agent:
     """Keeps its own memory between calls of `act`. Call `reset` when an episode starts.
 
-    Get one from `Trainer.agent()` or `load`. Its weights and statistics are its own, and never change.
+    Get one from `Trainer.agent()` or `load`. Its weights and statistics are its own, and never change. `masked` says
+    that it was trained with action masks.
     """
 
-    def __init__(self, policy: Policy, engine: EngineName = "auto") -> None:
-        self.policy, self.engine = policy, make_engine(policy, engine)[0]
+    def __init__(self, policy: Policy, engine: EngineName = "auto", *, masked: bool = False) -> None:
+        self.policy, self.engine, self.masked = policy, make_engine(policy, engine)[0], masked
+        self._alerts = Alerts()
         self._rollout = Rollout(policy, steps=1, envs=1)
         self._noise, self._rng = make_noise(self._rollout), np.random.default_rng()
         self._look_back = record_look_back(self._rollout)
         self._actors: dict[bool, Actor] = {}
         self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has this one's memory, and an engine of its own, since kernels hold addresses."""
+        rollout = self._rollout
+        arrays = rollout.action, rollout.age_before, rollout.steps_before, *rollout.state
+        return {
+            "made_from": (self.policy, self.engine.name, self.masked),
+            "seats": self._seats,
+            "rng": self._rng,
+            "arrays": arrays,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        policy, engine, masked = state["made_from"]
+        Agent.__init__(self, policy, engine, masked=masked)
+        self._seats, self._rng = copy.deepcopy((state["seats"], state["rng"]))
+        for array, saved in zip(self.__getstate__()["arrays"], state["arrays"], strict=True):
+            array[...] = saved
 
     def reset(self, *, seed: int | None = None) -> None:
         """Forget the episode so far. `seed` fixes the draws of `act(greedy=False)` from here on."""
@@ -44,13 +66,29 @@ class Agent:
         self._seats = Seats(self.policy.interface, 0)
         self._rollout.age_before[0] = self._rollout.steps_before[0] = 0
 
-    def act(self, obs: Any, *, mask: Any = None, greedy: bool = True, reward: Any = None, info: Any = None) -> Any:
+    def act(
+        self,
+        obs: Any,
+        *,
+        mask: Any = None,
+        greedy: bool = True,
+        reward: Any = None,
+        info: Any = None,
+        agents: Any = None,
+    ) -> Any:
         """What to give `env.step`, for one observation as the env gave it. A team takes and gives dicts by agent.
 
         A mask is found in `mask`, in `obs` or in `info`. `reward` is the last step's, for a policy that has it as
-        an input. A team's live agents are those in `obs`, so leave out any that have just ended.
+        an input. Give `agents=env.agents` where agents leave: `obs` also has those who have just ended, and
+        otherwise only a mask with no legal action gives them away.
         """
-        rollout = self._show(obs, mask, reward, info)
+        rollout = self._show(obs, mask, reward, info, agents)
+        if self.masked and not rollout.masked:
+            self._alerts.warn(
+                "missing-mask",
+                "This agent was trained with action masks and has been given none, so it may choose illegal actions. "
+                "Call act(obs, info=info) or act(obs, mask=...).",
+            )
         if greedy not in self._actors:
             self._actors[greedy] = self.engine.actor(rollout, None if greedy else self._noise)
         if not greedy:
@@ -71,21 +109,29 @@ class Agent:
             return self._seats.actions(rollout, 0)
         return rollout.actions.for_each(rollout.action[0, 0])[0]
 
-    def value(self, obs: Any, *, reward: Any = None, info: Any = None) -> Any:
+    def value(self, obs: Any, *, reward: Any = None, info: Any = None, agents: Any = None) -> Any:
         """The critic's estimate of the discounted return from `obs`, in the env's units. Memory does not move."""
         taken = self._seats.taken
-        rollout = self._show(obs, None, reward, info)
+        rollout = self._show(obs, None, reward, info, agents)
         seats, self._seats.taken = self._seats.taken, taken
         values = (self.engine.values(rollout, rollout.slots[:1]) * self.policy.return_scale.item()).ravel().tolist()
         return {agent: values[slot] for agent, slot in seats.items()} if rollout.interface.is_team else values[0]
 
-    def _show(self, obs: Any, mask: Any, reward: Any, info: Any) -> Rollout:
+    def _show(self, obs: Any, mask: Any, reward: Any, info: Any, agents: Any) -> Rollout:
         rollout = self._rollout
-        rollout.start[0], rollout.legal[0] = rollout.age_before[0] == 0, True
+        rollout.start[0], rollout.legal[0], rollout.masked = rollout.age_before[0] == 0, True, False
         if not rollout.interface.is_team:
             observe(rollout, 0, 0, 0, obs, info, mask)
         elif isinstance(obs, Mapping):
-            self._seats.show(rollout, 0, list(obs), obs, info or {}, mask)
+            infos, masks = info or {}, mask or {}
+            if agents is None:
+                found = {name: find_mask(obs[name], infos.get(name), masks.get(name)) for name in obs}
+                agents = [
+                    name
+                    for name, legal in found.items()
+                    if not (isinstance(legal, np.ndarray | list) and not np.any(legal))
+                ]
+            self._seats.show(rollout, 0, agents, obs, infos, masks)
         else:
             raise EnvError(f"A team takes a dict of observations by agent, not a {type(obs).__name__}.")
 
@@ -119,8 +165,9 @@ def load(run_dir: str | PathLike[str], *, network: Network | None = None, checkp
     recipe = Recipe.of(run, network)
     with torch.random.fork_rng(devices=[]):
         policy = Policy(recipe.interface, recipe.network)
-    load_weights(policy, run.load(checkpoint)["policy"], run)
-    return Agent(policy)
+    saved = run.load(checkpoint)
+    load_weights(policy, saved["policy"], run)
+    return Agent(policy, masked=saved["masked"])
 
 
 def load_weights(policy: Policy, saved: Mapping[str, torch.Tensor], run: RunFolder) -> None:

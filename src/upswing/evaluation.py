@@ -66,8 +66,9 @@ def evaluate(
         owed = [math.ceil((episodes - b) / batch.size) for b in range(batch.size)]
         played: list[list[Episode]] = [[] for _ in owed]
         with torch_threads(None, agent.policy):
-            player = muted(agent) if mute else Agent(agent.policy, "torch" if agent.engine.name == "torch" else "auto")
-            collector = Collector(batch, player.engine, STRETCH, seed, greedy=greedy)
+            # Envs take consecutive seeds, so those of neighbouring evaluations must not start side by side.
+            first_seed = int(np.random.default_rng(seed).integers(2**31))
+            collector = Collector(batch, (muted(agent) if mute else agent).engine, STRETCH, first_seed, greedy=greedy)
             while waiting := [b for b, share in enumerate(owed) if len(played[b]) < share]:
                 if collector.collect().age_before[waiting].max() > max_episode_steps:
                     raise EnvError(
@@ -92,4 +93,4 @@ def muted(agent: Agent) -> Agent:
     for module in policy.modules():
         if isinstance(module, Communication):
             module.muted = True
-    return Agent(policy)
+    return Agent(policy, masked=agent.masked)

@@ -11,6 +11,7 @@ from PIL import Image
 
 from upswing.agent import Agent
 from upswing.base.errors import ConfigError, EnvError
+from upswing.envs.batch import mask_getter
 from upswing.envs.sources import make_env
 
 MAX_FRAMES = 1000
@@ -52,10 +53,10 @@ def _play(agent: Agent, env: Any, seed: int, greedy: bool) -> Iterator[None]:
     yield
     while not ended:
         if is_team:
-            action = agent.act({name: obs[name] for name in env.agents}, greedy=greedy, reward=reward, info=info)
+            action = agent.act(obs, agents=env.agents, greedy=greedy, reward=reward, info=info)
         else:
-            mask = env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None
-            action = agent.act(obs, mask=mask, greedy=greedy, reward=reward, info=info)
+            getter = mask_getter(env)
+            action = agent.act(obs, mask=getter and getter(), greedy=greedy, reward=reward, info=info)
         obs, reward, terminated, truncated, info = env.step(action)
         ended = not env.agents if is_team else terminated or truncated
         yield

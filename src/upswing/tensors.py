@@ -24,6 +24,12 @@ def is_constant_array(tensor: Tensor) -> bool:
     return not needs_gradient and is_plain_memory(tensor) and tensor.dtype not in (torch.float16, torch.bfloat16)
 
 
+def require_tensors(**arrays: Any) -> None:
+    for name, array in arrays.items():
+        if array is not None and not isinstance(array, Tensor):
+            raise ShapeError(f"{name} is a {type(array).__name__}, but must be a tensor. Use torch.as_tensor.")
+
+
 def require_shape(shape: tuple[int, ...], meaning: str, /, **arrays: Any) -> None:
     """Refuse any array that is given and has another shape. Broadcasting it would go wrong in silence."""
     for name, array in arrays.items():

@@ -127,6 +127,25 @@ def test_a_frozen_weight_stays(engine):
     assert not torch.equal(toys.weights(trainer.policy), others)
 
 
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_a_replaced_layer_is_refused(engine):
+    trainer = toys.trainer("upswing/CartPole-v1", engine=engine)
+    trainer.step()
+    trainer.policy.value_head = torch.nn.Linear(64, 1)
+    with pytest.raises(up.UpswingError, match="was replaced"):
+        trainer.step()
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_torchs_default_dtype_does_not_matter(engine):
+    torch.set_default_dtype(torch.float64)
+    try:
+        metrics = toys.trainer("upswing/RepeatAfterMe-v0", engine=engine).step()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert metrics["entropy"] == pytest.approx(np.log(2), abs=0.01)
+
+
 def test_weights_given_new_memory_are_the_ones_that_train():
     trainers = [toys.trainer("upswing/CartPole-v1", engine=engine) for engine in ("native", "torch")]
     for trainer in trainers:

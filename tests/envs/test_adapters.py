@@ -71,6 +71,13 @@ def test_a_reset_step_counts_nowhere(mode):
     assert {key: value for key, value in metrics.items() if "/" in key} == {"info/count": 2, "info/deep/flag": 1}
 
 
+def test_subprocesses_keep_a_final_observation_in_a_reused_buffer():
+    collector = toys.collector(toys.Counter, 2, vector="async")
+    rollout = collector.collect()
+    collector.close()
+    assert rollout.obs[[0, 1, rollout.final(1), 2]].ravel().tolist() == [0, 1, 2, 0]
+
+
 def test_a_rollout_of_nothing_but_reset_steps_is_passed_over():
     trainer = toys.trainer(batch_of([lambda: toys.Counter(1)] * 2, AutoresetMode.NEXT_STEP), rollout_steps=1)
     assert [trainer.step()["steps"] for _ in range(4)] == [2, 2, 4, 4]

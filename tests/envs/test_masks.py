@@ -10,7 +10,7 @@ from upswing.spaces.actions import ActionLayout
 
 
 @every_mode
-@pytest.mark.parametrize("source", ["obs", "info", "method"])
+@pytest.mark.parametrize("source", ["obs", "info", "method", "attribute"])
 @pytest.mark.parametrize("engine", ["native", "torch"])
 def test_the_only_legal_action_is_taken_and_certain(mode, source, engine):
     trainer = toys.trainer(batch_of([lambda: toys.Masked(source)] * 2, mode), engine=engine)

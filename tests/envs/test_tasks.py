@@ -4,6 +4,8 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from numba import njit
+from numba.extending import register_jitable
 from numpy.testing import assert_allclose, assert_array_equal
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
@@ -132,10 +134,22 @@ def test_a_time_limit_given_as_an_argument_reaches_the_compiled_form():
     assert_array_equal([metrics["episode_length"], metrics["episodes"]], [3, 4])
 
 
+def test_a_box_of_whole_numbers_reaches_a_task_rounded():
+    task = tasks.make_task("upswing/Pendulum-v1")
+    task = dataclasses.replace(task, action_space=gymnasium.spaces.Box(-2, 2, (1,), np.int64))
+    compiled, plain = (toys.collector(source, 20).collect().reward for source in (task, task.env()))
+    assert_allclose(compiled, plain, atol=1e-5)
+
+
 def test_a_users_task_that_reads_past_its_state_is_named():
+    @register_jitable
+    def read(state):
+        return state[int(state[0])]
+
+    @njit
     def step(state, action, obs, rng):
         state[0] += 1
-        return state[int(state[0])], False
+        return read(state), False
 
     def reset(state, obs, rng):
         state[0] = 0

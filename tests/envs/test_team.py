@@ -77,9 +77,19 @@ def test_an_agent_acts_on_dicts_as_the_collector_does(comm):
     env, reward = toys.Shifts(), None
     obs, info = env.reset()
     while env.agents:
-        played[1].append(agent.act({name: obs[name] for name in env.agents}, reward=reward, info=info))
+        played[1].append(agent.act(obs, agents=env.agents, reward=reward, info=info))
         obs, reward, _, _, info = env.step(played[1][-1])
     assert played[0][:4] == played[1]
+
+
+def test_an_agent_with_no_legal_action_is_taken_to_have_ended():
+    agent, obs = toys.trainer(toys.Shifts).agent(), toys.Shifts().reset()[0]
+    assert agent.act(obs, mask={"a": np.zeros(3), "b": [0, 0, 1]}) == {"b": 2}
+
+
+def test_agents_named_by_numpy_numbers_are_saved(tmp_path):
+    toys.trainer(lambda: toys.Shifts(dict.fromkeys(np.arange(2), (0, 3))), run_dir=tmp_path).train(16)
+    assert up.load(tmp_path).policy.interface.agents == (0, 1)
 
 
 class Unequal(toys.Shifts):

@@ -55,6 +55,7 @@ def test_an_absent_agent_changes_nothing_and_a_present_one_does(options):
     before = comm(x, present)
     x[:, 2] = math.nan
     assert torch.equal(comm(x, present)[present], before[present])
+    assert all(part.isfinite().all() for part in torch.autograd.grad(comm(x, present).sum(), comm.entry[0].weight))
     x[:, 0] *= -1
     assert not torch.allclose(comm(x, present)[:, 1], before[:, 1])
 
@@ -152,6 +153,12 @@ def test_the_embedding_sum_is_a_dense_layer_on_active_features():
     assert_close(encoder(torch.tensor([[-1, 5]]))[0], encoder.vectors[0] + encoder.vectors[6])
     counting = EmbeddingSum(Box(0, 9, (3,)))
     assert_close(counting(torch.tensor([[2.0, 0, 1]]))[0], 2 * counting.vectors[0] + counting.vectors[2])
+
+
+@pytest.mark.parametrize(("x", "present"), [(torch.zeros(2, 5, 7), None), (torch.zeros(2, 5, 3), torch.ones(2, 1))])
+def test_a_wrong_shape_is_named(x, present):
+    with pytest.raises(up.UpswingError, match="has shape"):
+        module({})(x, present)
 
 
 def test_a_single_agent_cannot_talk():

@@ -91,6 +91,7 @@ def test_a_gtrxl_step_projects_only_itself():
         (lambda self: (torch.zeros(1, 8, 5),), r"gives shapes \[\[1, 8, 5\]\], but expected \[\[5\]\]"),
         (lambda self: (torch.zeros(4),), r"states \[\[3, 4\]\].*Expected \(y \[3, 5\]"),
         (lambda self: (self.mix.weight.data,), r"weight mix.weight, of shape \[5, 64\].*shape \[5\]"),
+        (lambda self: (torch.zeros(5, dtype=torch.long),), "int64 tensor of shape .* into floats"),
         (lambda self: (self.mix.bias,), "weight mix.bias"),
     ],
 )

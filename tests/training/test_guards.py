@@ -142,3 +142,14 @@ def test_a_run_that_cannot_be_learning_is_told_why(code, env, objective, monkeyp
     with pytest.warns(up.UpswingWarning):
         trainer.train(4000)
     assert code in [finding.code for finding in trainer.findings]
+
+
+def test_learning_within_an_endless_episode_is_no_collapse(monkeypatch):
+    class Bandit(toys.Counter):
+        def step(self, action):
+            return self.buffer, float(action), False, False, {}
+
+    monkeypatch.setattr(guards, "PATIENCE", 600)
+    trainer = toys.trainer(Bandit, up.PPO(lr=0.003, gamma=0), rollout_steps=128)
+    assert trainer.train(8000)["entropy"] < 0.005
+    assert trainer.findings == []

@@ -117,6 +117,7 @@ class OldReset(toys.Counter):
         (lambda env=toys.Counter(): env, {}, "same env every time"),  # noqa: B008
         (toys.Counter(), {}, "num_envs is 2, but the env given holds 1"),
         ("CartPole-v1", {"env_kwargs": {"speed": 3}}, "unexpected keyword argument 'speed'"),
+        ("FrozenLake-v1", {"env_kwargs": {"map_name": "5x5"}}, "raised KeyError: '5x5' .frozen_lake.py"),
         ("CartPole-v1", {"num_envs": 0}, "num_envs must be at least 1"),
         ("CartPole-v1", {"engine": "fast"}, "engine must be one of 'auto'"),
         ("CartPole-v1", {"device": "cuda:99"}, "'cuda:99' cannot be used"),

@@ -33,8 +33,9 @@ def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) ->
     if spliced.any() and (at := _first(faults(final), spliced[..., None])):
         found.append((at[0], 3, _bad_observation(rollout, final, at, rollout.at_step(*at[:3]))))
     if at := _first(~np.isfinite(rollout.log_prob[:steps]), counted):
-        where = f"The policy's output is not finite {rollout.at_step(*at)}"
-        found.append((at[0], 1, f"{where}. {explain_divergence(policy, rollout, at[1])}"))
+        t, b, a = at
+        cause = explain_divergence(policy, rollout, b)
+        found.append((t, 1, f"The policy's output is not finite {rollout.at_step(t, b, a)}. {cause}"))
     if at := _first(~(np.abs(rollout.reward[:steps]) <= LARGEST), counted):
         advice = "Check the env's reward for a division by zero or an overflow."
         found.append((at[0], 2, f"reward is {rollout.reward[at]:g} {rollout.at_step(*at)}. {advice}"))

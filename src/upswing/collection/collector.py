@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from upswing.envs.compiled import CompiledBatch
 from upswing.kernels import episodes
 from upswing.kernels.program import Program
 from upswing.rollout import Rollout
+
+# Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
+_PLAYERS: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
 
 
 class Episode(NamedTuple):
@@ -57,6 +61,7 @@ class Collector:
         rollout.clear()
         rollout.age_before[:] = self._running[:] = 0
         self.batch.reset(rollout, seed)
+        _PLAYERS[self.batch.identity] = self
         self._whole: Program | None = None
 
     def reseed(self, seed: int) -> None:
@@ -70,6 +75,8 @@ class Collector:
         if progress is not None and isinstance(self.batch, CompiledBatch):
             self.batch.set_progress(progress)
         self._turn_page()
+        if _PLAYERS.get(self.batch.identity) is not self:
+            self.restart(int(self._rng.integers(2**31)))
         self._unfinished = True
         if self._noise is not None:
             draw_noise(self._noise, rollout, self._rng)

@@ -1,16 +1,27 @@
 """What collection and the objectives ask of an engine. All arrays are NumPy's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
+from upswing.base.errors import ConfigError
 from upswing.engines.loss import Loss
 from upswing.kernels.program import Program
 from upswing.nn.policy import Policy
 from upswing.rollout import Rollout
 
 ADAM_BETAS, ADAM_EPS = (0.9, 0.999), 1e-5
+
+
+def require_same_parameters(policy: Policy, known: Iterable[Tensor]) -> None:
+    """An engine trains the parameters that it was made with, and would pass over new ones in silence."""
+    if list(map(id, policy.parameters())) != list(map(id, known)):
+        raise ConfigError(
+            "A layer or parameter of the policy was replaced after the trainer was made, and would never be trained. "
+            "Change weights in place, as load_state_dict does by default, or give Network your own modules."
+        )
 
 
 class Actor(Protocol):

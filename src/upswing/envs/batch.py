@@ -1,7 +1,7 @@
 """What every adapter offers, and the steps that they share."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ class Batch(Protocol):
 
     interface: Interface
     size: int
+    identity: int  # Equal for two batches that play the same env objects.
 
     def reset(self, rollout: Rollout, seed: int) -> None:
         """Start every episode anew, in the rollout's first row."""
@@ -36,12 +37,23 @@ def observe(rollout: Rollout, t: int, b: int, a: int, obs: Any, info: Any, mask:
         rollout.observations.write(obs, rollout.obs[t, b, a], a)
     except EnvError as error:
         raise located(error, rollout.at_row(t, b, a)) from None
-    if mask is None and isinstance(obs, dict):
-        mask = obs.get(MASK)
-    if mask is None and isinstance(info, dict):
-        mask = info.get(MASK)
+    mask = find_mask(obs, info, mask)
     if mask is not None or len(rollout.actions.spaces) > 1:
         write_mask(rollout, t, b, a, mask)
+
+
+def find_mask(obs: Any, info: Any, mask: Any) -> Any:
+    if mask is None and isinstance(obs, dict):
+        mask = obs.get(MASK)
+    return info.get(MASK) if mask is None and isinstance(info, dict) else mask
+
+
+def mask_getter(env: Any) -> Callable[[], Any] | None:
+    """What reads a Gymnasium env's `action_masks`, be that a method or a property."""
+    if not env.has_wrapper_attr("action_masks"):
+        return None
+    found = env.get_wrapper_attr("action_masks")
+    return found if callable(found) else lambda: env.get_wrapper_attr("action_masks")
 
 
 def write_mask(rollout: Rollout, t: int, b: int, a: int, mask: Any) -> None:
@@ -99,6 +111,8 @@ def reset_result(env: Any, **arguments: Any) -> tuple[Any, Any]:
         if "unexpected keyword argument" not in str(error):
             raise
         raise EnvError(f"{error}. That is the old Gym API: reset must take seed and options. {OLD_API}") from None
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], list):
+        raise EnvError("The env's info is a list, not a dict. If it is wrapped in DictInfoToList, leave that out.")
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise EnvError(f"The env's reset does not return (obs, info), so it has the old Gym API. {OLD_API}")
     return result

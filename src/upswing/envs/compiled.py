@@ -19,7 +19,7 @@ class CompiledBatch:
     """`program` takes one step of every env, so an engine can join it to its own and run a whole rollout."""
 
     def __init__(self, task: Task | TeamTask, size: int, max_steps: int | None = None) -> None:
-        self.task, self.size = task, size
+        self.task, self.size, self.identity = task, size, id(self)
         self._limit = min(filter(None, (max_steps, task.max_steps)), default=0)
         slots, names = 1, None
         if isinstance(task, TeamTask):
@@ -93,7 +93,7 @@ class CompiledBatch:
         self._info = np.zeros((rollout.steps, self.size, len(task.info)))
         self._outcome = np.zeros((rollout.steps, self.size, 3), np.bool_)
         mapping, mapped = (
-            np.stack([layout.shift, layout.scale, layout.low, layout.high]),
+            np.stack([layout.shift, layout.scale, layout.low, layout.high, layout.whole]),
             np.zeros(rollout.action.shape[1:]),
         )
         outcome, ended, acted, present = map(PerStep, (self._outcome, rollout.ended, rollout.valid, rollout.valid[1:]))

@@ -8,7 +8,15 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from upswing.base.errors import UpswingError
-from upswing.envs.batch import as_reward, numbers_in, observe, observe_last, reset_result, wrong_step_result
+from upswing.envs.batch import (
+    as_reward,
+    mask_getter,
+    numbers_in,
+    observe,
+    observe_last,
+    reset_result,
+    wrong_step_result,
+)
 from upswing.rollout import Rollout
 from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
@@ -21,9 +29,8 @@ class PlainBatch:
         self.envs, self.size, self._owned = envs, len(envs), owned
         space = envs[0].observation_space
         self.interface = Interface((space,), (envs[0].action_space,))
-        self._masks = None
-        if envs[0].has_wrapper_attr("action_masks"):
-            self._masks = [env.get_wrapper_attr("action_masks") for env in envs]
+        self.identity = id(envs[0].unwrapped)
+        self._masks = [getter for env in envs if (getter := mask_getter(env))]
         # The commonest observation, a flat array with no mask, is copied without further ado.
         self._flat_shape = space.shape if isinstance(space, Box) and len(space.shape) == 1 and not self._masks else None
 

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
+from upswing.base.errors import EnvError
 from upswing.kernels.compile import Array, Kernel
 from upswing.kernels.stepping import CUT, FAILED, OVER
 
@@ -11,8 +13,11 @@ Function = Callable[..., Any]
 
 
 def _compiled(function: Function) -> Kernel:
-    """A task may allocate, and a user's has its indexes checked."""
-    return Kernel(function, _nrt=True, boundscheck=not function.__module__.startswith("upswing."))
+    """Unlike other kernels, a task may allocate."""
+    function = getattr(function, "py_func", function)  # It may be under @numba.njit already.
+    if not isinstance(function, FunctionType):
+        raise EnvError(f"A task takes plain functions, not a {type(function).__name__}. Bind values with a closure.")
+    return Kernel(function, _nrt=True)
 
 
 @functools.cache

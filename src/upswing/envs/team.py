@@ -84,7 +84,10 @@ class Seats:
                 raise EnvError(f"Agent {agent!r} appeared {where}, but possible_agents is {list(names)}.")
             return names.index(agent)
         if len(busy) >= slots:
-            raise EnvError(f"Agent {agent!r} joined {where}, when all {slots} slots were taken. Raise max_agents.")
+            raise EnvError(
+                f"Agent {agent!r} joined {where}, when all {slots} slots were taken. Raise max_agents; or, in "
+                "Agent.act, leave out those who have ended by giving agents=env.agents."
+            )
         return min(set(range(slots)) - busy)
 
 
@@ -94,6 +97,7 @@ class TeamBatch:
     def __init__(self, envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> None:
         self.envs, self.size, self._owned = envs, len(envs), owned
         self.interface = _interface(envs[0], max_agents)
+        self.identity = id(getattr(envs[0], "unwrapped", envs[0]))
         self._seats = [Seats(self.interface, b) for b in range(self.size)]
 
     def reset(self, rollout: Rollout, seed: int) -> None:

@@ -1,7 +1,7 @@
 """A ready Gymnasium vector env, in any of its three autoreset modes."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -33,8 +33,12 @@ class VectorBatch:
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         base: Any = env.unwrapped
-        self._masks = getattr(env, "action_masks", None) or getattr(base, "action_masks", None)
-        if self._masks is None and hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks")):
+        self.identity = id(base)
+        owner = env if hasattr(env, "action_masks") else base
+        self._masks: Callable[[], Any] | None = None
+        if hasattr(owner, "action_masks"):
+            self._masks = owner.action_masks if callable(owner.action_masks) else lambda: owner.action_masks
+        elif hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks")):
             self._masks = lambda: base.call("action_masks")
 
     def reset(self, rollout: Rollout, seed: int) -> None:

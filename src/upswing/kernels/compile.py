@@ -53,8 +53,14 @@ class Kernel:
         return str, (self.name,)
 
     def c_function(self, signature: Any) -> Any:
-        """This kernel behind a C function pointer, `.address`."""
-        return self._compile(functools.partial(numba.cfunc, signature))
+        """This kernel behind a C function pointer, `.address`. Users' code in it has its indexes checked."""
+        before = numba.config.BOUNDSCHECK
+        # Only Numba's global switch reaches the helpers that a user's function calls.
+        numba.config.BOUNDSCHECK = before if self.cacheable else 1
+        try:
+            return self._compile(functools.partial(numba.cfunc, signature))
+        finally:
+            numba.config.BOUNDSCHECK = before
 
     @functools.cached_property
     def _for_python(self) -> Any:

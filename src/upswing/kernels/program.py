@@ -11,7 +11,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from llvmlite import ir
@@ -19,6 +19,7 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from upswing.base.errors import ConfigError
 from upswing.kernels.compile import Array, Kernel, kernel
 
 ENTRY = types.void(types.CPointer(types.int64), types.int64)
@@ -38,6 +39,13 @@ class Program:
         self._words: list[int] = []
         self._arguments: list[Any] = []
         self._table = np.empty(0, np.int64)
+
+    def __reduce__(self) -> NoReturn:
+        """A copy would go on writing to the original's addresses."""
+        raise ConfigError(
+            "A trainer or an engine cannot be copied or pickled. Copy its agent or its policy, or use save() and "
+            "Trainer.resume()."
+        )
 
     def add(self, call: Kernel, *arguments: Array | PerStep | int | float | np.random.Generator) -> None:
         codes, words = zip(*map(_encode, arguments), strict=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from upswing.kernels.compile import Array, kernel
 
-SHIFT, SCALE, LOW, HIGH = range(4)
+SHIFT, SCALE, LOW, HIGH, WHOLE = range(5)
 OVER, CUT, FAILED = range(3)  # What a task's step came to: it terminated, was truncated, or raised.
 
 
@@ -16,7 +16,8 @@ def before_step(action: Array, mapping: Array, mapped: Array, acted: Array, pres
             present[b, a] = acted[b, a]
             for k in range(action.shape[2]):
                 wanted = mapping[SHIFT, k] + mapping[SCALE, k] * action[b, a, k]
-                mapped[b, a, k] = np.float32(min(max(wanted, mapping[LOW, k]), mapping[HIGH, k]))
+                wanted = min(max(wanted, mapping[LOW, k]), mapping[HIGH, k])
+                mapped[b, a, k] = np.rint(wanted) if mapping[WHOLE, k] else np.float32(wanted)
 
 
 @kernel

@@ -1,8 +1,8 @@
 """The losses. Each is a mean over the valid samples, to be minimised.
 
-Samples have any shape, such as `[T, B]`, which advantages, rewards and old log-probabilities share. Then
+Samples have a shape such as `[T, B]`, which advantages, rewards and old log-probabilities share. Then
 `logits` is `[T, B, N]` with `action [T, B]`, or `[T, B, S, N]` with `action [T, B, S]` for S sub-actions, whose
-log-probabilities add up. `valid` has the shape of the samples or of the actions; what it rules out may hold
+log-probabilities add up; they need both leading axes. `valid` has the shape of the samples or of the actions; what it rules out may hold
 anything. `action_mask`, shaped as the logits, is true for legal actions. Weights are held constant, so the
 gradient of a policy loss reaches only the logits.
 """
@@ -18,7 +18,7 @@ from upswing.base.findings import Finding
 from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.losses import scoring
 from upswing.losses.weights import awr_weights
-from upswing.tensors import require_shape
+from upswing.tensors import require_shape, require_tensors
 
 
 class VTraceLoss(NamedTuple):
@@ -30,6 +30,7 @@ class VTraceLoss(NamedTuple):
 
 def policy_loss(log_prob: Tensor, weight: Tensor, *, valid: Tensor | None = None) -> Tensor:
     """`-mean(weight * log_prob)`, for any kind of distribution. All three have one shape."""
+    require_tensors(log_prob=log_prob, weight=weight, valid=valid)
     _require_graph(log_prob, "log-probabilities")
     require_shape(log_prob.shape, "the same as log_prob", weight=weight, valid=valid)
     return -_mean(_only(valid, weight.detach()) * _only(valid, log_prob), valid)
@@ -141,9 +142,11 @@ def _score(
     logits: Tensor, action: Tensor, valid: Tensor | None, action_mask: Tensor | None, **samples: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Each sample's log-probability and whether it is valid. The first of `samples` says what a sample is."""
+    require_tensors(logits=logits, action=action, valid=valid, **samples)
     _require_graph(logits, "logits")
     first = next(iter(samples.values()))
-    has_sub_actions = action.ndim > 1 and getattr(first, "ndim", None) == action.ndim - 1
+    # Two axes are always [T, B]. Taking the second for sub-actions would let a weight [T] through.
+    has_sub_actions = action.ndim > 2 and getattr(first, "ndim", None) == action.ndim - 1
     shape = action.shape[:-1] if has_sub_actions else action.shape
     require_shape(shape, "one number for each sample", **samples)
     if has_sub_actions and valid is not None and valid.shape == shape:

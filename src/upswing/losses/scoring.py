@@ -8,7 +8,7 @@ from torch import Tensor
 
 from upswing.base.errors import ShapeError
 from upswing.kernels import categorical
-from upswing.tensors import is_plain_memory, require_shape
+from upswing.tensors import is_plain_memory, require_shape, require_tensors
 
 
 def log_prob(
@@ -26,6 +26,7 @@ def log_prob_and_entropy(
     logits: Tensor, action: Tensor, *, action_mask: Tensor | None = None, valid: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`log_prob`, and the entropy of each distribution, both `[...]`."""
+    require_tensors(logits=logits, action=action, action_mask=action_mask, valid=valid)
     if logits.ndim == 0 or logits.shape[-1] == 0 or not logits.is_floating_point():
         raise ShapeError(f"logits must be floats of shape [..., actions], not {logits.dtype} {list(logits.shape)}.")
     require_shape(logits.shape[:-1], "which is that of the logits without their last axis", action=action, valid=valid)
@@ -41,6 +42,8 @@ def log_prob_and_entropy(
 
     if is_plain_memory(action) and action.numel():
         _require_in_range(action.numpy(), logits.shape[-1])
+        if action_mask is not None:
+            _require_legal(action, action_mask, valid)
     if logits.dtype == torch.float32 and is_plain_memory(logits) and is_plain_memory(action):
         picked, entropy = _Fused.apply(logits, action)
     else:
@@ -72,6 +75,17 @@ def _require_in_range(action: np.ndarray, choices: int) -> None:
         raise ShapeError(
             f"action{index} is {action[tuple(index)]}, but the logits have actions 0 to {choices - 1}. "
             "Mark padding with `valid`."
+        )
+
+
+def _require_legal(action: Tensor, action_mask: Tensor, valid: Tensor | None) -> None:
+    if action_mask.is_floating_point() and (action_mask < 0).any():
+        raise ShapeError("action_mask has negative entries. Give 1 for a legal action and 0 for an illegal one.")
+    illegal = action_mask.gather(-1, action[..., None])[..., 0] == 0
+    if len(places := (illegal if valid is None else illegal & valid).nonzero()):
+        raise ShapeError(
+            f"action{places[0].tolist()} is one that action_mask rules out. Check that the two line up, and mark "
+            "padding with `valid`."
         )
 
 

@@ -10,6 +10,7 @@ from upswing.base.errors import ConfigError, ShapeError
 from upswing.config.network import CommNet
 from upswing.nn import heads
 from upswing.nn.recurrent import Memory, State
+from upswing.tensors import require_shape
 
 NONLINEARITIES = {"tanh": nn.Tanh, "relu": nn.ReLU, "none": nn.Identity}
 
@@ -47,7 +48,7 @@ class Communication(nn.Module):
     ) -> None:
         super().__init__()
         size, config = size or input_size, config or CommNet()
-        self.output_size, self.config, self.muted = size, config, False
+        self.input_size, self.output_size, self.config, self.muted = input_size, size, config, False
         if agents is None and (config.fully_connected or not config.share_agents):
             raise ConfigError("Weights per agent need the number of agents: Communication(..., agents=N).")
         self.agents = agents if config.fully_connected or not config.share_agents else None
@@ -58,10 +59,15 @@ class Communication(nn.Module):
 
     def forward(self, x: Tensor, present: Tensor | None = None, neighbours: Tensor | None = None) -> Tensor:
         """`x [..., A, input_size]` to `[..., A, size]`, with masks as in `Channel`."""
-        if x.ndim < 2 or self.agents not in (None, x.shape[-2]):
-            raise ShapeError(f"x has shape {list(x.shape)}, but must be [..., {self.agents or 'agents'}, features].")
+        if x.ndim < 2 or self.agents not in (None, x.shape[-2]) or x.shape[-1] != self.input_size:
+            raise ShapeError(
+                f"x has shape {list(x.shape)}, but must be [..., {self.agents or 'agents'}, {self.input_size}]."
+            )
+        require_shape(x.shape[:-1], "one flag for each agent", present=present)
+        if neighbours is not None and neighbours.ndim != 2:
+            require_shape((*x.shape[:-1], x.shape[-2]), "one flag for each pair", neighbours=neighbours)
         present = x.new_ones(x.shape[:-1], dtype=torch.bool) if present is None else present != 0
-        return self.talk(x, Channel(present, neighbours))[0]
+        return self.talk(x.where(present[..., None], 0), Channel(present, neighbours))[0]
 
     def talk(self, x: Tensor, channel: Channel) -> tuple[Tensor, Speech | None]:
         """`forward`, also giving the symbols said, if there are symbols."""

@@ -66,10 +66,11 @@ class Policy(nn.Module):
         self.register_buffer("return_scale", torch.ones(()))
         self.size = sum(weight.numel() for weight in self.parameters())
         # In training mode, dropout and batch norm would make acting and learning disagree.
-        self.eval()
+        self.float().eval()
 
     def initial_state(self, rows: int) -> State:
         parts = self.actor.initial_state() + (self.critic.initial_state() if self.critic else ())
+        parts = tuple(part.float() if part.is_floating_point() else part for part in parts)
         return tuple(part.detach().expand(rows, *part.shape).clone() for part in parts)
 
     def forward(

@@ -91,6 +91,8 @@ def _fault(cell: Any, y: Any, state: Any, initial: State) -> str | None:
     shapes = [getattr(part, "shape", None) for part in state] if isinstance(state, tuple | list) else None
     if shapes != [(ROWS, *part.shape) for part in initial]:
         return f"returns as state {_describe(state)}"
+    if any(new.is_floating_point() and not old.is_floating_point() for new, old in zip(state, initial, strict=True)):
+        return f"turns the state {_describe(initial)} into floats, which it cannot hold"
     return None
 
 

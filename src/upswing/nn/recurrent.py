@@ -42,7 +42,7 @@ class Memory(nn.Module, ABC):
     def reset(self, state: State, start: Tensor) -> State:
         """`state`, with the initial state in the rows where `start [N]` is true."""
         return tuple(
-            torch.where(start.view(-1, *[1] * fresh.ndim), fresh.to(part.device), part)
+            torch.where(start.view(-1, *[1] * fresh.ndim), fresh.to(part), part)
             for part, fresh in zip(state, self.initial_state(), strict=True)
         )
 

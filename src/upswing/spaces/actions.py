@@ -41,7 +41,9 @@ class ActionLayout:
         self.shift, self.scale = np.zeros(self.width), np.ones(self.width)
         for leaf in others:
             self.shift[leaf.columns] = leaf.start
+        self.whole = np.ones(self.width, np.bool_)
         for leaf in boxes:
+            self.whole[leaf.columns] = leaf.space.dtype.kind != "f"
             self.low[leaf.columns], self.high[leaf.columns] = leaf.space.low.ravel(), leaf.space.high.ravel()
         # Some envs write "no bound" as the largest float.
         bounded = (np.abs(self.low) < 1e30) & (np.abs(self.high) < 1e30)
@@ -93,7 +95,7 @@ class ActionLayout:
     def is_playable(self, row: np.ndarray) -> bool:
         """Whether the mask `row` leaves every sub-action a legal choice."""
         if len(self.choices) == 1:
-            return np.count_nonzero(row) > 0
+            return bool(np.count_nonzero(row))
         return self.logit_count == 0 or bool(np.logical_or.reduceat(row, self._edges[:-1]).all())
 
     def _decode(self, leaf: Leaf, rows: np.ndarray) -> np.ndarray:
@@ -101,7 +103,7 @@ class ActionLayout:
         if isinstance(space, Box):
             values = self.shift[columns] + self.scale[columns] * rows[:, columns]
             values = np.minimum(np.maximum(values, self.low[columns]), self.high[columns])
-            values = values if space.dtype is not None and space.dtype.kind == "f" else np.rint(values)
+            values = np.rint(values) if leaf.space.dtype.kind != "f" else values
         else:
             values = rows[:, columns].astype(np.int64) + leaf.start
         return values.astype(space.dtype).reshape(len(rows), *space.shape)

@@ -53,7 +53,8 @@ class Interface:
                     )
 
     def to_json(self) -> dict[str, Any]:
-        content: dict[str, Any] = {"is_team": self.is_team, "agents": self.agents}
+        names = self.agents and [name.item() if isinstance(name, np.generic) else name for name in self.agents]
+        content: dict[str, Any] = {"is_team": self.is_team, "agents": names}
         for name, spaces in (
             ("observation", map(without_mask, self.observation_spaces)),
             ("action", self.action_spaces),

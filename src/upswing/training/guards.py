@@ -87,11 +87,11 @@ class Health:
                 f"The weights leave an effective sample size of {metrics['effective_samples']:.1%} of the replay, so "
                 "the policy imitates a few lucky steps. Raise beta, or lower max_weight.",
             )
-        for name in ("return", "entropy"):
-            if name in metrics:
-                self._first.setdefault(name, metrics[name])
-        if "return" in metrics:
-            self._improved |= metrics["return"] > self._first["return"] + 0.1 * abs(self._first["return"])
+        # The reward for each step speaks for episodes that are long, or never end.
+        latest = {**metrics, "reward": float(rollout.reward.mean(where=rollout.counted))} if not self._improved else {}
+        for name in sorted({"return", "reward", "entropy"} & latest.keys()):
+            first = self._first.setdefault(name, latest[name])
+            self._improved |= name != "entropy" and latest[name] > first + 0.1 * abs(first)
         if not self._improved:
             self._see_stall(rollout, metrics, std)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from upswing.engines.interface import require_same_parameters
 from upswing.engines.loss import LOG_PROB, VALUE, Loss
 from upswing.engines.native.memory import Weights
 from upswing.engines.native.optimizer import Adam
@@ -66,6 +67,7 @@ class NativeEngine:
         return self._adam.step(lr)
 
     def snapshot(self) -> Callable[[], None]:
+        require_same_parameters(self.policy, self._weights.parameters.values())
         saved = [(array, array.copy()) for array in self._adam.changes]
 
         def restore() -> None:

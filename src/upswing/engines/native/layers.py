@@ -37,7 +37,8 @@ class Affine:
 
     def __init__(self, weights: Weights, weight: Tensor, bias: Tensor, x: Array | Features) -> None:
         self._weights, self._weight, self._bias = weights, weight, bias
-        self._hot, self._x = x if isinstance(x, Features) else (None, x)
+        self._hot: Array | None = x.hot if isinstance(x, Features) else None
+        self._x: Array = x.numbers if isinstance(x, Features) else x
         self._numbers = slice(weight.shape[1] - self._x.shape[-1], None)
         self.shape = *self._x.shape[:2], len(weight)
 

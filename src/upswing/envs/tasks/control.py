@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from numba.extending import register_jitable
 from numpy.random import Generator
 
+from upswing.config.fields import checked
 from upswing.envs.task import Array, Task
 
 GRAVITY, POLE_MASS, TOTAL_MASS, HALF_POLE, PUSH, TICK = 9.8, 0.1, 1.1, 0.5, 10.0, 0.02
@@ -58,7 +59,7 @@ MAX_SPIN, MAX_TORQUE, PENDULUM_TICK = 8.0, 2.0, 0.05
 
 def pendulum(g: float = 10.0) -> Task:
     """Swing a pendulum up and hold it there, under gravity `g`. Sees the angle's cosine and sine, and the spin."""
-    high = np.array([1, 1, MAX_SPIN], np.float32)
+    g, high = checked("g", g, float), np.array([1, 1, MAX_SPIN], np.float32)
     return Task(Box(-high, high), Box(-MAX_TORQUE, MAX_TORQUE, (1,)), [0, 0, g], _reset_pendulum, _step_pendulum)
 
 
