@@ -46,8 +46,9 @@ def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) ->
 
 def _first(bad: np.ndarray, used: np.ndarray) -> Any:
     """The index of the first entry that is both, or None."""
-    places = np.argwhere(bad & used) if bad.any() else ()
-    return tuple(places[0].tolist()) if len(places) else None
+    if not (bad.any() and (bad & used).any()):
+        return None
+    return tuple(np.argwhere(bad & used)[0].tolist())
 
 
 def _bad_observation(rollout: Rollout, obs: np.ndarray, at: tuple[int, ...], where: str) -> str:

@@ -1,10 +1,10 @@
 """The losses. Each is a mean over the valid samples, to be minimised.
 
-Samples have a shape such as `[T, B]`, which advantages, rewards and old log-probabilities share. Then
-`logits` is `[T, B, N]` with `action [T, B]`, or `[T, B, S, N]` with `action [T, B, S]` for S sub-actions, whose
-log-probabilities add up; they need both leading axes. `valid` has the shape of the samples or of the actions; what it rules out may hold
-anything. `action_mask`, shaped as the logits, is true for legal actions. Weights are held constant, so the
-gradient of a policy loss reaches only the logits.
+Samples have a shape such as `[T, B]`, which advantages, rewards and old log-probabilities share. Then `logits` is
+`[T, B, N]` with `action [T, B]`, or `[T, B, S, N]` with `action [T, B, S]` for S sub-actions, whose log-probabilities
+add up. `valid` has the shape of the samples or of the actions; what it rules out may hold anything. `action_mask`,
+shaped as the logits, is true for legal actions. Weights are held constant, so the gradient of a policy loss reaches
+only the logits.
 """
 
 from typing import NamedTuple

@@ -1,0 +1,55 @@
+"""The share of training time that the always-on guards take, on the built-in tasks, where it is at its largest.
+
+Each guard is timed where it runs. The check on the gradient's norm is left out, since clipping needs that norm anyway.
+
+    python benchmarks/guards.py
+"""
+
+import time
+from contextlib import ExitStack
+from unittest.mock import patch
+
+from measure import print_head, print_row, use_one_core
+from speed import WORKLOADS, Ours
+
+from upswing.collection import collector
+from upswing.engines.native.engine import NativeEngine
+from upswing.objectives import learner
+from upswing.training import guards, trainer
+
+GUARDS = [
+    (collector, "check_rollout"),
+    (learner, "require_finite"),
+    (NativeEngine, "snapshot"),
+    (trainer, "policy_shift"),
+    (guards.Health, "see"),
+]
+
+
+def share(work, updates=320):
+    update, spent = Ours(work, work.task, "native").update, []
+
+    def timed(function):
+        def wrapper(*arguments):
+            began = time.perf_counter()
+            result = function(*arguments)
+            spent.append(time.perf_counter() - began)
+            return result
+
+        return wrapper
+
+    update()
+    with ExitStack() as patches:
+        for owner, name in GUARDS:
+            patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        began = time.perf_counter()
+        for _ in range(updates):
+            update()
+        return sum(spent) / (time.perf_counter() - began)
+
+
+if __name__ == "__main__":
+    use_one_core()
+    print_head("Workload", "Time in the guards")
+    for name, work in WORKLOADS.items():
+        print_row(f"`{name}`", f"{share(work):.1%}")
