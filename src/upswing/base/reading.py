@@ -55,10 +55,14 @@ def _detect_encoding(data: bytes) -> str:
     for mark, encoding in MARKS:
         if data.startswith(mark):
             return encoding
-    # Spaces, digits and line ends put a zero in every other byte of UTF-16, whatever the script.
+    # Spaces, digits and line ends put zeros in UTF-16, all on one side. A stray zero in UTF-8 does too, but
+    # reading that as UTF-16 would lose its spaces and line ends.
     even, odd = data[0::2].count(0), data[1::2].count(0)
     if max(even, odd) > 4 * min(even, odd) and len(data) % 2 == 0:
-        return "utf-16-le" if odd > even else "utf-16-be"
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+        blanks = sum(map(data.decode(encoding, errors="ignore").count, " \n\r"))
+        if max(even, odd) * 4 >= len(data) or blanks * 2 > sum(map(data.count, (b" ", b"\n", b"\r"))):
+            return encoding
     decoded = data.decode("utf-8", errors="replace")
     broken = decoded.count("\ufffd") - data.count("\ufffd".encode())
     # Mostly valid UTF-8 is damaged UTF-8: reading it as Windows-1252 would garble the rest in silence.
