@@ -42,7 +42,9 @@ def test_a_missing_file_and_a_folder_are_named(tmp_path):
             read_text(path, max_bytes=2**20)
 
 
-@pytest.mark.parametrize("data", [b"one line\x00\nand two more\n\n", b"one lin\x00e\nand two more\n\n", b"a lone\x00 line"])
+@pytest.mark.parametrize(
+    "data", [b"one line\x00\nand two more\n\n", b"one lin\x00e\nand two more\n\n", b"a lone\x00 line"]
+)
 def test_a_stray_zero_in_utf8_is_not_taken_for_utf16(tmp_path, data):
     assert len(data) % 2 == 0
     (tmp_path / "file").write_bytes(data)

@@ -29,9 +29,7 @@ def read_text(path: str | PathLike[str], *, max_bytes: int, encoding: str | None
         with path.open("rb") as file:
             data = b"" if path.stat().st_size > max_bytes else file.read(max_bytes + 1)
         if max(len(data), path.stat().st_size) > max_bytes:
-            raise DataError(
-                f"{path} is larger than the limit of {max_bytes / 2**20:,.0f} MiB. Use a part of it."
-            )
+            raise DataError(f"{path} is larger than the limit of {max_bytes / 2**20:,.0f} MiB. Use a part of it.")
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 

@@ -25,6 +25,7 @@ from upswing.prompts.saving import Settings
 from upswing.prompts.selector import Selector
 from upswing.prompts.task import Task
 from upswing.runs.folder import RunFolder, require_unused
+from upswing.runs.plots import draw_run
 
 
 def fit(
@@ -146,6 +147,7 @@ def _finish(
         )
     if run:
         saving.save_selector(run, methods, report, alerts.findings)
+        draw_run(run)
     return Selector(task.pool, methods, encoder, template=settings.template, report=report, findings=alerts.findings)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -70,6 +71,16 @@ class Health:
         self._first: dict[str, float] = {}
         self._rewards = math.inf, -math.inf
         self._terminated = self._improved = self._critic_worked = False
+
+    def state(self) -> dict[str, Any]:
+        """Without it, a resumed run that has already learnt would look like one that cannot."""
+        flags = {"terminated": self._terminated, "improved": self._improved, "critic_worked": self._critic_worked}
+        return {"first": self._first, "rewards": self._rewards, **flags}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._first, self._rewards = state["first"], state["rewards"]
+        self._terminated, self._improved = state["terminated"], state["improved"]
+        self._critic_worked = state["critic_worked"]
 
     def see_shift(self, kl: float, lr: float) -> None:
         if not kl <= RUNAWAY_KL:

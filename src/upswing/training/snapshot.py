@@ -20,9 +20,6 @@ from upswing.training.normalisers import Normalisers
 from upswing.training.tally import Tally
 from upswing.training.workers import Workers
 
-# What `Health` remembers. Without it, a resumed run that has already learnt would look like one that cannot.
-HEALTH = "first", "rewards", "terminated", "improved", "critic_worked"
-
 
 @dataclass
 class Snapshot:
@@ -47,7 +44,7 @@ class Snapshot:
             "replay": learner.replay and learner.replay.state(),
             "rng": learner.rng.bit_generator.state,
             "tally": self.tally.state(),
-            "health": {name: getattr(self.health, f"_{name}") for name in HEALTH},
+            "health": self.health.state(),
             "findings": [dataclasses.asdict(finding) for finding in self.health.alerts.findings],
         }
 
@@ -67,8 +64,7 @@ class Snapshot:
                 f"{run.path / CONFIG} does not fit the run's checkpoints ({error!r}). If it was edited, undo the edit."
             ) from None
         self.tally.load_state(state["tally"])
-        for name in HEALTH:
-            setattr(self.health, f"_{name}", state["health"][name])
+        self.health.load_state(state["health"])
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
         rollout.masked |= state["masked"]
         if not is_exact:
