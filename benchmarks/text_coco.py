@@ -22,7 +22,9 @@ TEXYGEN = "BLEU 0.745 0.498 0.294 0.180, self-BLEU 0.950 0.840 0.670 0.489"
 
 # A discriminator that stops learning, against a generator that learns fast, is a sure way to collapse.
 RECKLESS = {"discriminator_steps": 0, "lr": 1e-2, "completions": 0}
-ANCHORS = {"no anchor": {}, "KL anchor": {"kl_weight": 0.02}, "likelihood anchor": {"likelihood_weight": 0.02}}
+ANCHORS = {"no anchor": {}} | {
+    f"{name}={weight}": {name: weight} for name in ("kl_weight", "likelihood_weight") for weight in (0.02, 0.3)
+}
 
 
 def tokenised(path: Path) -> list[str]:

@@ -178,7 +178,7 @@ def _dress(axes: "Axes", name: str, x_label: str) -> None:
 def _draw_band(axes: "Axes", seeds: Sequence[np.ndarray], number: int) -> Any:
     """The mean over the seeds that reached each x, in a band from the lowest to the highest."""
     x = np.unique(np.concatenate([points[:, 0] for points in seeds]))
-    values = np.stack([np.interp(x, *points.T, left=np.nan, right=np.nan) for points in seeds])
+    values = np.stack([np.interp(x, points[:, 0], points[:, 1], left=np.nan, right=np.nan) for points in seeds])
     color, dashes = f"C{number}", ("-", "--", ":")[number // 10 % 3]
     if len(seeds) > 1:
         axes.fill_between(x, np.nanmin(values, 0), np.nanmax(values, 0), color=color, alpha=0.2, linewidth=0)
