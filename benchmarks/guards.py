@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 from measure import print_head, print_row, use_one_core
-from speed import WORKLOADS, Ours
+from workloads import WORKLOADS, make_trainer
 
 from upswing.collection import collector
 from upswing.engines.native.engine import NativeEngine
@@ -27,7 +27,7 @@ GUARDS = [
 
 
 def share(work, updates=320):
-    update, spent = Ours(work, work.task, "native").update, []
+    update, spent = make_trainer(work).step, []
 
     def timed(function):
         def wrapper(*arguments):

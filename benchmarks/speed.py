@@ -6,10 +6,9 @@ The contenders take turns, a few updates each, so that a change in the machine's
 """
 
 import argparse
+import functools
 import statistics
-from dataclasses import dataclass
 
-import gymnasium
 import numpy as np
 import torch
 from measure import ask_jax, cpu_seconds, median_seconds, print_head, print_row, use_one_core
@@ -18,55 +17,19 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from workloads import WORKLOADS, make_trainer
 
 import upswing as up
+from upswing.engines.native.memory import buffer
+from upswing.kernels.matmul import matmul
+from upswing.kernels.program import Program
 
 TURN, EPISODES = 5, 50
 
 
-def stateless_cartpole():
-    env = gymnasium.make("CartPole-v1")
-    high = env.observation_space.high[::2]
-    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], gymnasium.spaces.Box(-high, high))
-
-
-@dataclass(frozen=True)
-class Workload:
-    task: str
-    python_env: object
-    network: up.Network
-    envs: int
-    rollout_steps: int
-    epochs: int
-    minibatches: int
-    updates: int
-    gamma: float = 0.99
-    lr: float = 1e-3
-
-
-WORKLOADS = {
-    "mlp": Workload("upswing/CartPole-v1", "CartPole-v1", up.Network(), 16, 128, 4, 4, 75),
-    "lstm": Workload(
-        "upswing/StatelessCartPole-v0",
-        stateless_cartpole,
-        up.Network((64,), memory="lstm", shared=True),
-        16,
-        128,
-        4,
-        4,
-        60,
-    ),
-    "pendulum": Workload(
-        "upswing/Pendulum-v1", "Pendulum-v1", up.Network(activation="relu"), 4, 1024, 2, 16, 75, gamma=0.9
-    ),
-}
-
-
 class Ours:
     def __init__(self, work, env, engine):
-        objective = up.PPO(work.lr, work.gamma, epochs=work.epochs, minibatches=work.minibatches, anneal_to=1)
-        sizes = {"num_envs": work.envs, "rollout_steps": work.rollout_steps}
-        self.trainer = up.Trainer(env, objective, work.network, **sizes, seed=0, engine=engine, threads=1)
+        self.trainer = make_trainer(work, env, engine)
         self.update, self.env = self.trainer.step, work.python_env
 
     def score(self):
@@ -134,9 +97,14 @@ def arithmetic_per_step(work, policy):
 
 
 def product_peak():
-    """The best rate of a float32 matrix product on this core, from NumPy's BLAS."""
-    squares = [np.ones((size, size), np.float32) for size in (128, 256, 512)]
-    return max(2 * len(square) ** 3 / median_seconds(lambda square=square: square @ square) for square in squares)
+    """The best rate of a float32 matrix product on this core, from NumPy's BLAS or from Upswing's own kernel."""
+    rates = []
+    for size in (64, 128, 256, 512):
+        a, b, out, product = buffer(size, size), buffer(size, size), buffer(size, size), Program()
+        product.add(matmul, a, b, out, out)
+        for multiply in (product.run, functools.partial(np.matmul, a.copy(), b.copy())):
+            rates.append(2 * size**3 / median_seconds(multiply, 0.2))
+    return max(rates)
 
 
 def draw(results, path):
@@ -180,7 +148,7 @@ def main():
         )
         in_env = on_python._collector.seconds["env"] / on_python.metrics["seconds"]
         notes.append((f"`{name}`", f"{rate / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{rate / peak:.0%}", f"{in_env:.0%}"))
-    print_head("Workload", "GFLOP/s, built-in task", "BLAS peak", "Share of peak", "Time in the Python env")
+    print_head("Workload", "GFLOP/s, built-in task", "Peak", "Share of peak", "Time in the Python env")
     for note in notes:
         print_row(*note)
     if options.chart:

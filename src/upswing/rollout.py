@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from upswing.kernels.samples import permutations
 from upswing.nn.policy import Policy
 
 POSITION_SIZE = 3
@@ -128,8 +129,8 @@ class Rollout:
         units = self.units()
         total = units.shape[1]
         count = min(count, total)
-        for _ in range(epochs):
-            shuffled = units.take(rng.permutation(total), 1)
+        for order in permutations(epochs, total, rng):
+            shuffled = units.take(order, 1)
             for part in range(count):
                 yield shuffled[:, total * part // count : total * (part + 1) // count]
 

@@ -10,7 +10,9 @@ from upswing.engines.reference import TorchEngine
 from upswing.nn.policy import Policy
 
 
-def make_engine(policy: Policy, name: EngineName = "auto", max_grad_norm: float | None = None) -> tuple[Engine, str]:
+def make_engine(
+    policy: Policy, name: EngineName = "auto", max_grad_norm: float | None = None, threads: int = 1
+) -> tuple[Engine, str]:
     """The engine, and the reason for it in a few words."""
     obstacle = _obstacle(policy)
     if name == "native" and obstacle:
@@ -19,7 +21,7 @@ def make_engine(policy: Policy, name: EngineName = "auto", max_grad_norm: float 
         return TorchEngine(policy, max_grad_norm), "as asked"
     if obstacle:
         return TorchEngine(policy, max_grad_norm), f"native cannot run {obstacle}"
-    return NativeEngine(policy, max_grad_norm), "as asked" if name == "native" else "stock layers on a CPU"
+    return NativeEngine(policy, max_grad_norm, threads), "as asked" if name == "native" else "stock layers on a CPU"
 
 
 def usable_device(name: str | torch.device) -> torch.device:

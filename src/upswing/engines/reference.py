@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from upswing.engines.descent import Descent
-from upswing.engines.interface import ADAM_BETAS, ADAM_EPS, require_same_parameters
+from upswing.engines.interface import ADAM_BETAS, ADAM_EPS, SameParameters
 from upswing.engines.loss import Loss
 from upswing.kernels.program import Program
 from upswing.nn.communication import Channel, Speech
@@ -24,7 +24,7 @@ class TorchEngine:
 
     def __init__(self, policy: Policy, max_grad_norm: float | None = None) -> None:
         self.policy, self.device = policy, policy.return_scale.device
-        self._parameters = list(policy.parameters())
+        self._parameters, self._same_parameters = list(policy.parameters()), SameParameters(policy)
         self._descent = Descent(policy, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPS, max_grad_norm=max_grad_norm)
         self._terms: dict[tuple[Loss, int], tuple[Program, np.ndarray, np.ndarray, np.ndarray]] = {}
 
@@ -54,7 +54,7 @@ class TorchEngine:
         return self._descent.apply()
 
     def snapshot(self) -> Callable[[], None]:
-        require_same_parameters(self.policy, self._parameters)
+        self._same_parameters.require()
         saved, state = {weight: weight.detach().clone() for weight in self._parameters}, self.state()
 
         def restore() -> None:

@@ -12,6 +12,16 @@ LOG2_LOW = math.log(2) - LOG2_HIGH
 
 
 @inline
+def maximum(x: Vector, low: Vector) -> Vector:
+    return if_less(x, low, low, x)
+
+
+@inline
+def minimum(x: Vector, high: Vector) -> Vector:
+    return if_less(high, x, high, x)
+
+
+@inline
 def clamp(x: Vector, low: float, high: float) -> Vector:
     x = if_less(x, low, low, x)
     return if_less(high, x, high, x)
@@ -26,6 +36,17 @@ def exp(x: Vector) -> Vector:
     r = bounded - n * LOG2_HIGH - n * LOG2_LOW
     series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
     return if_less(x, -87.0, 0.0, series * shift_into_exponent(rounded))
+
+
+@inline
+def log_of_small(x: Vector) -> Vector:
+    """For x from 1 to 11: halve it to near 1, where the series of `2 * atanh((x - 1) / (x + 1))` is short."""
+    halvings = 0.0 * x
+    for _ in range(3):
+        halvings, x = if_less(math.sqrt(2), x, halvings + 1.0, halvings), if_less(math.sqrt(2), x, 0.5 * x, x)
+    s = (x - 1.0) / (x + 1.0)
+    z = s * s
+    return halvings * math.log(2) + s * (2.0 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9)))))
 
 
 @inline

@@ -1,11 +1,11 @@
 """Matrix products for the small batches of acting and recurrence, where BLAS spends its time setting up.
 
-All arrays are 2-D float32. The plain twin of both kernels is `torch.addmm`.
+All arrays are 2-D float32. The plain twin of each kernel is `torch.addmm`.
 """
 
 import numpy as np
 
-from upswing.kernels.compile import Array, kernel
+from upswing.kernels.compile import Array, Kernel, kernel
 from upswing.kernels.vector import LANES, load, load_whole, splat, store, total
 
 DEPTH_BLOCK = 128  # This many rows of a strip of `b` stay in the first-level cache.
@@ -44,6 +44,28 @@ def matmul(a: Array, b: Array, start: Array, out: Array) -> None:
                 store(out, i1, j, sum1)
                 store(out, i2, j, sum2)
                 store(out, i3, j, sum3)
+
+
+@kernel
+def matmul_pair(a: Array, b: Array, start: Array, out: Array) -> None:
+    """`matmul` for one or two rows, in tiles of two rows by two vectors. The columns must fill those tiles."""
+    last = len(a) - 1
+    for j in range(0, out.shape[1], 2 * LANES):
+        left0, right0 = load_whole(start, 0, j), load_whole(start, 0, j + LANES)
+        left1, right1 = load_whole(start, last, j), load_whole(start, last, j + LANES)
+        for k in range(np.uintp(a.shape[1])):
+            left, right = load_whole(b, k, j), load_whole(b, k, j + LANES)
+            left0, right0 = left0 + a[0, k] * left, right0 + a[0, k] * right
+            left1, right1 = left1 + a[last, k] * left, right1 + a[last, k] * right
+        store(out, 0, j, left0)
+        store(out, 0, j + LANES, right0)
+        store(out, last, j, left1)
+        store(out, last, j + LANES, right1)
+
+
+def product_for(rows: int, columns: int) -> Kernel:
+    """The quickest kernel for `start + a @ b` of this shape."""
+    return matmul_pair if rows <= 2 and columns % (2 * LANES) == 0 else matmul
 
 
 @kernel

@@ -65,6 +65,13 @@ class Program:
         self.add(_replay, np.array(body._words, np.int64), steps.start, steps.stop, steps.step)
         self._arguments.append(body)
 
+    def as_call(self, other: "Program") -> Array:
+        """The words of one call that runs `other`, which this program keeps alive."""
+        call = Program()
+        call.repeat(other, range(1))
+        self._arguments.append(call)
+        return np.array(call._words, np.int64)
+
     def run(self, start: int = 0, stop: int = 1) -> None:
         """Run every call, in order, for each step from `start` up to `stop`."""
         if len(self._table) != len(self._words):
@@ -144,7 +151,9 @@ def _decode_one(context: Any, builder: Any, kind: Any, word: Iterator[Any], step
 
 
 @intrinsic
-def _invoke(_: Any, address: Any, words: Any, step: Any) -> Any:
+def invoke(_: Any, address: Any, words: Any, step: Any) -> Any:
+    """Call the entry point at `address` with the arguments at the address `words`."""
+
     def build(context: Any, builder: Any, signature: Any, given: Any) -> None:
         entry = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, cgutils.intp_t])
         pointer = builder.inttoptr(given[1], cgutils.voidptr_t)
@@ -159,5 +168,5 @@ def _replay(table: Array, start: int, stop: int, stride: int) -> None:
     for step in range(start, stop, stride):
         row = 0
         while row < len(table):
-            _invoke(table[row], first + 8 * (row + 2), step)
+            invoke(table[row], first + 8 * (row + 2), step)
             row += table[row + 1]

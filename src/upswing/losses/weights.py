@@ -7,6 +7,8 @@ from torch import Tensor
 
 from upswing.base.errors import ConfigError
 
+ROUNDING = 1e-6  # A deviation below this share of the mean is only float32's rounding.
+
 
 def awr_weights(advantage: Tensor, *, beta: float, max_weight: float = 20.0, standardize: bool = True) -> Tensor:
     """`min(exp(advantage / beta), max_weight)`, in the shape of `advantage` and with no gradient.
@@ -33,4 +35,4 @@ def effective_sample_share(weight: Tensor) -> float:
 def standardized(advantage: Tensor) -> Tensor:
     """Mean 0 and deviation 1. Advantages that differ only by rounding give zeros, not amplified noise."""
     deviation, mean = torch.std_mean(advantage, correction=0)
-    return ((advantage - mean) / deviation).where(~(deviation <= 1e-6 * mean.abs()), 0)
+    return ((advantage - mean) / deviation).where(~(deviation <= ROUNDING * mean.abs()), 0)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from upswing.base.guards import require_finite
 from upswing.config.objectives import Objective
@@ -12,7 +11,8 @@ from upswing.engines import loss as layout
 from upswing.engines.interface import Engine
 from upswing.engines.loss import Loss, weighted_log_prob
 from upswing.kernels.compile import Kernel
-from upswing.losses.weights import standardized
+from upswing.kernels.samples import moments
+from upswing.losses.weights import ROUNDING
 from upswing.objectives.replay import Replay
 from upswing.rollout import Rollout
 
@@ -55,10 +55,11 @@ class Learner:
         return Transitions(reward, value, next_value, rollout.terminated, rollout.truncated)
 
     def standardize(self, rollout: Rollout, advantage: np.ndarray) -> np.ndarray:
-        """Mean 0 and deviation 1 over the whole rollout, so that no minibatch is too small to be measured."""
-        result = np.zeros_like(advantage)
-        result[rollout.counted] = standardized(torch.from_numpy(advantage[rollout.counted])).numpy()
-        return result
+        """`standardized` over the whole rollout, so that no minibatch is too small to be measured."""
+        mean, deviation = _mean_and_deviation(advantage, rollout.counted)
+        if deviation <= ROUNDING * abs(mean):
+            return np.zeros_like(advantage)
+        return np.where(rollout.counted, (advantage - mean) / deviation, 0)
 
     def fit(
         self,
@@ -79,7 +80,6 @@ class Learner:
         loss = self._losses[policy_term, counted.size]
         for column, array in enumerate((counted, rollout.log_prob, weight, value_target)):
             loss.targets[:-1, column] = array.ravel()
-        loss.totals[:] = 0
 
         flags, norms = None if counted.all() else counted.ravel(), []
         try:
@@ -87,10 +87,10 @@ class Learner:
                 loss.settings[layout.SHARE] = 1 / (index.size if flags is None else np.count_nonzero(flags[index]))
                 norms.append(self.engine.descend(rollout, index, loss, self.lr))
         finally:
+            means = loss.take_means()
             if norms:
-                self.metrics |= dict(zip(layout.TOTALS[1:], (loss.totals[1:] / loss.totals[0]).tolist(), strict=True))
-                self.metrics["grad_norm"] = sum(norms) / len(norms)
-        self.metrics["explained_variance"] = _explained(value[counted], value_target[counted])
+                self.metrics |= means | {"grad_norm": sum(norms) / len(norms)}
+        self.metrics["explained_variance"] = _explained(value, value_target, counted)
 
 
 def _locate(rollout: Rollout, slot: np.ndarray) -> str:
@@ -98,6 +98,11 @@ def _locate(rollout: Rollout, slot: np.ndarray) -> str:
     return rollout.at_row(row, b, a) if row <= rollout.steps else rollout.at_step(row - rollout.final(0), b, a)
 
 
-def _explained(value: np.ndarray, target: np.ndarray) -> float:
-    spread = float(target.var())
-    return 1 - float((target - value).var()) / spread if spread else 0.0
+def _mean_and_deviation(x: np.ndarray, counted: np.ndarray) -> tuple[float, float]:
+    mean, variance = moments(x.reshape(-1, 1), counted.ravel()).ravel().tolist()
+    return mean, variance**0.5
+
+
+def _explained(value: np.ndarray, target: np.ndarray, counted: np.ndarray) -> float:
+    spread, missed = (_mean_and_deviation(x, counted)[1] for x in (target, target - value))
+    return 1 - (missed / spread) ** 2 if spread else 0.0

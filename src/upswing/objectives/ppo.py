@@ -4,7 +4,9 @@ import math
 
 from upswing.config.objectives import PPO
 from upswing.kernels.compile import inline
+from upswing.kernels.functions import clamp, minimum
 from upswing.kernels.scan import MAX_LOG_RATIO
+from upswing.kernels.vector import Vector, if_less
 from upswing.objectives.learner import Learner
 from upswing.returns import gae
 from upswing.rollout import Rollout
@@ -27,8 +29,9 @@ def update(config: PPO, learner: Learner, rollout: Rollout) -> None:
 
 
 @inline
-def clipped_surrogate(log_prob: float, ratio: float, advantage: float, clip: float) -> tuple[float, float, bool]:
+def clipped_surrogate(log_prob: Vector, ratio: Vector, advantage: Vector, clip: float) -> tuple[Vector, Vector, Vector]:
     """`-min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage)`, which is flat where it is clipped."""
-    held = min(ratio, 1 + clip) if advantage > 0 else max(ratio, 1 - clip)
-    moves = held == ratio and ratio < CAPPED_RATIO
-    return -held * advantage, -ratio * advantage * moves, abs(ratio - 1) > clip
+    free, held = ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage
+    slope = if_less(held, free, 0.0, if_less(CAPPED_RATIO, ratio, 0.0, 0.0 - free))
+    clipped = if_less(ratio, 1 - clip, 1.0, if_less(1 + clip, ratio, 1.0, 0.0))
+    return 0.0 - minimum(free, held), slope, clipped

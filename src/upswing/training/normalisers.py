@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from upswing.kernels.episodes import discounted_squares
+from upswing.kernels.samples import moments
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
+from upswing.rollout import Rollout, flat
 
 
 class Normalisers:
@@ -26,27 +28,22 @@ class Normalisers:
 
     def see_observations(self, rollout: Rollout) -> None:
         """Call it after learning from `rollout`, so that acting and learning use the same statistics."""
-        inputs, mean, deviations, count = (
-            self._policy.inputs,
-            *(self._arrays[key] for key in ("mean", "deviations", "observations")),
-        )
+        mean, deviations, count = (self._arrays[key] for key in ("mean", "deviations", "observations"))
         if not len(mean):
             return
-        rows = rollout.obs[: rollout.steps, ..., rollout.observations.real]
-        rows = rows.reshape(-1, len(mean)) if rollout.counted.all() else rows[rollout.counted]
-        columns = np.array(rows.T, np.float64, order="C")
-        new_mean = columns.mean(1)
-        columns -= new_mean[:, None]
-        shift, share = new_mean - mean, len(rows) / (count + len(rows))
-        deviations += np.einsum("ij,ij->i", columns, columns) + shift**2 * count * share
+        counted = rollout.counted.ravel()
+        new_mean, variance = moments(flat(rollout.obs)[: len(counted), rollout.observations.real], counted)
+        old, new = count.item(), np.count_nonzero(counted)
+        shift, share = new_mean - mean, new / (old + new)
+        deviations += variance * new + shift**2 * (old * share)
         mean += shift * share
-        count += len(rows)
+        count += new
 
         # An input that has never varied keeps its own size as its unit.
         spread = np.sqrt(deviations / count)
         spread = np.where(spread > 1e-7 * np.abs(mean), spread, np.abs(mean))
-        inputs.mean.copy_(inputs.mean.new_tensor(mean))
-        inputs.scale.copy_(inputs.scale.new_tensor(1 / np.where(spread > 1e-30, spread, 1)))
+        self._policy.inputs.mean.copy_(torch.from_numpy(mean))
+        self._policy.inputs.scale.copy_(torch.from_numpy(1 / np.where(spread > 1e-30, spread, 1)))
 
     def see_rewards(self, rollout: Rollout) -> None:
         """Make the root mean square of the discounted return the critic's unit. Nothing is clipped."""

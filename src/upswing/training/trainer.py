@@ -22,7 +22,7 @@ from upswing.config.network import EngineName, Network
 from upswing.config.objectives import AWR, IMPALA, PPO, Objective, Reinforce
 from upswing.config.presets import preset_for
 from upswing.engines.choice import make_engine, usable_device
-from upswing.engines.threads import torch_threads
+from upswing.engines.threads import thread_count, torch_threads
 from upswing.envs.sources import VectorName, is_ready
 from upswing.evaluation import evaluate
 from upswing.nn.policy import Policy
@@ -122,7 +122,8 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             self.policy = Policy(batch.interface, network).to(device)
-        self._engine, self._reason = make_engine(self.policy, engine, objective.max_grad_norm)
+        threads = thread_count(threads, self.policy)
+        self._engine, self._reason = make_engine(self.policy, engine, objective.max_grad_norm, threads)
         rng = np.random.default_rng(recipe.seed)
         self._learner = Learner(self._engine, objective, rng)
         self._normalisers = Normalisers(self.policy, objective.gamma, num_envs)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from upswing.engines.native.memory import LINE, Weights, buffer, merged
 from upswing.kernels import elementwise, embedding, recurrent
 from upswing.kernels.compile import Array
-from upswing.kernels.matmul import matmul, row_dots
+from upswing.kernels.matmul import product_for, row_dots
 from upswing.kernels.program import PerStep, Program
 from upswing.nn.recurrent import GRU, LSTM, GatedCell
 
@@ -30,6 +30,11 @@ class Features(NamedTuple):
 
     hot: Array
     numbers: Array
+
+
+def _multiply(program: Program, a: Array | PerStep, b: Array, start: Array | PerStep, out: Array | PerStep) -> None:
+    rows = (a.array if isinstance(a, PerStep) else a).shape[-2]
+    program.add(product_for(rows, b.shape[1]), a, b, start, out)
 
 
 class Affine:
@@ -52,11 +57,11 @@ class Affine:
         if self._hot is None and out.shape[-1] <= NARROW:
             program.add(row_dots, view(x), weights.value(self._weight), view(start), view(out))
         elif x.size:
-            program.add(matmul, view(x), weights.transpose(self._weight)[self._numbers], view(start), view(out))
+            _multiply(program, view(x), weights.transpose(self._weight)[self._numbers], view(start), view(out))
 
     def backward(self, program: Program, view: View, d_out: Array, d_x: Array, *, add: bool = False) -> None:
         start = d_x if add else np.broadcast_to(buffer(1, d_x.shape[-1]), d_x.shape)
-        program.add(matmul, view(d_out), self._weights.value(self._weight), view(start), view(d_x))
+        _multiply(program, view(d_out), self._weights.value(self._weight), view(start), view(d_x))
 
     def learn(self, program: Program, d_out: Array) -> None:
         """Add to the gradients of the weight and the bias."""
@@ -64,13 +69,13 @@ class Affine:
         program.add(elementwise.add_rows, d_out, weights.part(weights.gradient, self._bias)[None])
         if self._hot is None and x.shape[-1] >= min(LINE, d_out.shape[-1]):
             gradient = weights.part(weights.gradient, self._weight)
-            program.add(matmul, d_out.T, x, gradient, gradient)
+            _multiply(program, d_out.T, x, gradient, gradient)
             return
         transpose = weights.gradient_transpose(self._weight)
         if self._hot is not None:
             program.add(embedding.embed_backward, merged(self._hot), d_out, transpose)
         if x.size:
-            program.add(matmul, x.T, d_out, transpose[self._numbers], transpose[self._numbers])
+            _multiply(program, x.T, d_out, transpose[self._numbers], transpose[self._numbers])
 
 
 class Dense:
@@ -141,13 +146,8 @@ class Cell:
         after: Sequence[Array],
         d_state: Sequence[Array],
     ) -> None:
-        self._cell, self._start, self._before, self._after, self._d_state = (
-            cell,
-            start,
-            before,
-            after,
-            d_state,
-        )
+        self._cell, self._start = cell, start
+        self._before, self._after, self._d_state = before, after, d_state
         self._held = buffer(*before[0].shape)  # The last output, or zeros where an episode starts.
         self._gates = buffer(*x.shape[:2], cell.gates * cell.output_size)
         # Only the GRU must keep the state's share of its gates apart from the input's.

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from upswing.kernels import elementwise
@@ -70,10 +69,9 @@ class Weights:
             self.refresh.add(elementwise.copy, self.value(weight).T, self._transposes[weight])
         return self._transposes[weight]
 
-    @torch.no_grad()
     def reclaim(self) -> None:
         """Move back any weight that was given new memory, as `parameter.data = ...` does."""
         for tensor, home in self._homes.items():
             if tensor.data_ptr() != home.data_ptr():
-                home.copy_(tensor)
+                home.copy_(tensor.detach())
                 tensor.data = home

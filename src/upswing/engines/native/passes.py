@@ -4,6 +4,7 @@ import numpy as np
 from torch import nn
 
 from upswing.engines.loss import ENTROPY, LOG_PROB, VALUE, Loss
+from upswing.engines.native.choices import Choices
 from upswing.engines.native.cores import Conversation, Recurrence
 from upswing.engines.native.layers import Dense, Features, Stack
 from upswing.engines.native.memory import Weights, buffer, merged
@@ -78,74 +79,46 @@ class Pass:
         self._actor = self._head(self._policy.action_head.linear, self._policy.actor)
         outputs = merged(self._actor.output)
         self._mean = outputs[:, layout.logit_count :]
-        self._logits = [
-            (outputs[:, part], buffer(len(outputs), categorical.SUMMARY_SIZE)) for part in layout.logit_slices
-        ]
-        if self._logits:
-            self.program.add(
-                categorical.forbid, flat(self._rollout.legal), self._index, outputs[:, : layout.logit_count]
-            )
-        for logits, summary in self._logits:
-            self.program.add(categorical.summarise, logits, summary)
+        if (logits := outputs[:, : layout.logit_count]).size:
+            self.program.add(categorical.forbid, flat(self._rollout.legal), self._index, logits)
+        self._choices = [Choices(self.program, logits[:, part]) for part in layout.logit_slices]
 
     def choose(self, action: Array, noise: Array | None) -> None:
         """Write `action [blocks, N, width]`, drawn with `noise` of that shape or greedily, and score it."""
         program, real = self.program, self._rollout.actions.real
-        for column, (logits, summary) in enumerate(self._logits):
+        for column, each in enumerate(self._choices):
             if noise is None:
-                program.add(categorical.most_likely, logits, PerStep(action[..., column]))
+                program.add(categorical.most_likely, each.logits, PerStep(action[..., column]))
             else:
-                program.add(
-                    categorical.draw,
-                    logits,
-                    summary,
-                    PerStep(noise[..., column]),
-                    PerStep(action[..., column]),
-                )
+                drawn = PerStep(noise[..., column]), PerStep(action[..., column])
+                program.add(categorical.draw, each.logits, each.summary, *drawn)
         if self._mean.size and noise is None:
             program.add(elementwise.copy, self._mean, PerStep(action[..., real]))
         elif self._mean.size and noise is not None:
-            program.add(
-                gaussian.draw,
-                self._mean,
-                self._log_std(),
-                PerStep(noise[..., real]),
-                PerStep(action[..., real]),
-            )
+            drawn = PerStep(noise[..., real]), PerStep(action[..., real])
+            program.add(gaussian.draw, self._mean, self._log_std(), *drawn)
         self.score()
 
     def score(self) -> None:
         """Put the log-probability of the rollout's action, and the entropy, in the scores."""
         program, sums = self.program, (self.scores[LOG_PROB], self.scores[ENTROPY])
-        self._action = buffer(self.scores.shape[1], self._rollout.actions.width)
+        self._action = buffer(self._rollout.actions.width, self.scores.shape[1]).T
         program.add(inputs.gather, flat(self._rollout.action), self._index, self._action)
         program.add(elementwise.clear, self.scores[:VALUE])
-        for column, (logits, summary) in enumerate(self._logits):
-            program.add(categorical.pick, logits, summary, self._action[:, column], *sums)
+        for column, each in enumerate(self._choices):
+            program.add(categorical.pick, each.logits, each.summary, self._action[:, column], *sums)
         if self._mean.size:
-            program.add(
-                gaussian.score,
-                self._mean,
-                self._log_std(),
-                self._action[:, self._rollout.actions.real],
-                *sums,
-            )
+            action = self._action[:, self._rollout.actions.real]
+            program.add(gaussian.score, self._mean, self._log_std(), action, *sums)
 
-    def backward(self, loss: Loss) -> None:
+    def backward(self, loss: Loss, thread: int) -> None:
         """Add this block's share of the loss's gradient to the weights' gradient."""
         program, layout, weights = self.program, self._rollout.actions, self._weights
         derivatives = buffer(*self.scores.shape)
-        loss.record(program, self._index, self.scores, derivatives)
+        loss.record(program, self._index, self.scores, derivatives, thread)
         slopes, d_outputs = (derivatives[LOG_PROB], derivatives[ENTROPY]), merged(self._actor.d_output)
-        for column, (part, (logits, summary)) in enumerate(zip(layout.logit_slices, self._logits, strict=True)):
-            program.add(
-                categorical.pick_backward,
-                logits,
-                summary,
-                self._action[:, column],
-                *slopes,
-                d_outputs[:, part],
-            )
+        for column, (part, each) in enumerate(zip(layout.logit_slices, self._choices, strict=True)):
+            each.backward(program, self._action[:, column], *slopes, d_outputs[:, part])
         if (log_std := self._policy.action_head.log_std) is not None:
             results = d_outputs[:, layout.logit_count :], weights.part(weights.gradient, log_std)
             given = self._mean, self._log_std(), self._action[:, layout.real]

@@ -1,0 +1,66 @@
+"""Two threads against one on the native engine: with both cores free, and with another program busy on one of them.
+
+The two take turns. Times are the wall clock's, summed, so that every stall counts.
+
+    python benchmarks/threads.py
+"""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, nullcontext
+
+import torch
+from measure import print_head, print_row
+from workloads import WORKLOADS, make_trainer
+
+TURNS, TURN_SECONDS = 16, 0.5
+
+
+@contextmanager
+def busy_core():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def speeds(work):
+    """Steps per second with one thread and with two."""
+    trainers = [make_trainer(work, threads=threads) for threads in (1, 2)]
+    steps, seconds = [0, 0], [0.0, 0.0]
+    for trainer in trainers:
+        trainer.step()
+    for _ in range(TURNS):
+        for k, trainer in enumerate(trainers):
+            before, began = trainer.steps, time.perf_counter()
+            while time.perf_counter() - began < TURN_SECONDS:
+                trainer.step()
+            steps[k], seconds[k] = steps[k] + trainer.steps - before, seconds[k] + time.perf_counter() - began
+    return [count / spent for count, spent in zip(steps, seconds, strict=True)]
+
+
+def weights_after_training(work):
+    trainer = make_trainer(work, threads=2)
+    for _ in range(20):
+        trainer.step()
+    return torch.nn.utils.parameters_to_vector(trainer.policy.parameters())
+
+
+def main():
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])
+    print_head("Workload", "Other core", "One thread, steps/s", "Two threads", "Ratio", "Same weights again")
+    for name in ("mlp", "lstm"):
+        work, first = WORKLOADS[name], weights_after_training(WORKLOADS[name])
+        for label, load in (("free", nullcontext), ("busy", busy_core)):
+            with load():
+                (one, two), again = speeds(work), weights_after_training(work)
+            same = "yes" if torch.equal(first, again) else "no"
+            print_row(f"`{name}`", label, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}x", same)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Acting on the native engine."""
+
+import numpy as np
+
+from upswing.engines.loss import LOG_PROB
+from upswing.engines.native.memory import Weights
+from upswing.engines.native.passes import Pass
+from upswing.kernels import elementwise
+from upswing.kernels.program import PerStep, Program
+from upswing.nn.policy import Policy
+from upswing.rollout import Rollout
+
+
+class NativeActor:
+    """A pass whose block t is the rollout's row t."""
+
+    def __init__(self, policy: Policy, weights: Weights, rollout: Rollout, noise: np.ndarray | None) -> None:
+        self._weights, self._rollout = weights, rollout
+        rows = rollout.steps, rollout.slots[0].size
+        work = Pass(policy, weights, rollout, rollout.slots[: rollout.steps].reshape(rows[0], 1, -1))
+        work.outputs()
+        work.choose(rollout.action.reshape(*rows, -1), None if noise is None else noise.reshape(*rows, -1))
+        work.program.add(
+            elementwise.copy_rows,
+            work.scores[LOG_PROB, None],
+            PerStep(rollout.log_prob.reshape(rows[0], 1, -1)),
+        )
+        if policy.critic and rollout.state:
+            work.trunk(policy.critic)  # Only to keep its memory up to date.
+        work.carry_state()
+        self._state = [first for _, (first, _) in sorted(work.state().items())]
+        self._step = work.program
+        self.program: Program | None = work.program
+
+    def begin(self) -> None:
+        self._weights.reclaim()
+        self._weights.refresh.run()
+        for part, source in zip(self._state, self._rollout.state, strict=True):
+            part[:] = source
+
+    def act(self, t: int) -> None:
+        self._step.run(t, t + 1)
+
+    def end(self) -> list[np.ndarray]:
+        return [part.copy() for part in self._state]
