@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench $(PEERS)/.installed
 	$(BIN)/python benchmarks/speed.py --jax-python $(PEERS)/bin/python --chart docs/images/speed.png
+	$(BIN)/python benchmarks/threads.py
+	$(BIN)/python benchmarks/sizes.py
+	$(BIN)/python benchmarks/learning.py --only "StatelessCartPole-v0 gtrxl" --seeds 1
 	$(BIN)/python benchmarks/estimators.py --jax-python $(PEERS)/bin/python --ding $(PEERS)/ding
 	$(BIN)/python benchmarks/demo.py
 

@@ -15,7 +15,7 @@ import torch
 from measure import print_head, print_row
 from workloads import WORKLOADS, make_trainer
 
-TURNS, TURN_SECONDS = 16, 0.5
+TURNS, TURN_SECONDS = 40, 0.25
 
 
 @contextmanager

@@ -22,6 +22,7 @@ N, Comm = up.Network, up.CommNet
 CASES = {
     "mlp": (N(hidden=(33, 17)),),
     "wide": (N(hidden=(150, 64), activation="relu"), Box(-1, 1, (37,)), Box(-1, 1, (3,))),
+    "choices": (N(hidden=(64,)), Box(-1, 1, (9,)), MultiDiscrete([1, 8, 9])),
     "linear": (N(hidden=()), MIXED_OBS, Discrete(2)),
     "mixed": (N(hidden=(3, 21), shared=True, previous_action=True, previous_reward=True), MIXED_OBS, MIXED_ACTION),
     "embedding": (N(hidden=(19,)), Discrete(41), Discrete(1001)),
@@ -152,3 +153,15 @@ def test_weights_given_new_memory_are_the_ones_that_train():
         torch.nn.utils.vector_to_parameters(0.5 * toys.weights(trainer.policy), trainer.policy.parameters())
         trainer.step()
     torch.testing.assert_close(*(toys.weights(trainer.policy) for trainer in trainers), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("network", "expected"),
+    [
+        (up.Network((512, 512)), "native"),
+        (up.Network((1500, 1500), shared=True), "torch"),
+        (up.Network((1500, 1500), shared=True, memory="lstm"), "native"),
+    ],
+)
+def test_auto_leaves_very_wide_layers_to_torch(network, expected):
+    assert up.Trainer("upswing/CartPole-v1", network=network, seed=0).engine_name == expected

@@ -1,6 +1,9 @@
+import itertools
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +14,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from upswing.kernels import categorical, elementwise, functions
 from upswing.kernels.compile import kernel
-from upswing.kernels.matmul import matmul, row_dots
+from upswing.kernels.matmul import matmul, matmul_pair, row_dots
 from upswing.kernels.program import PerStep, Program
+from upswing.kernels.samples import moments, permutations
+from upswing.kernels.transpose import TILE, transpose
 from upswing.kernels.vector import LANES, load, store
 
 
@@ -36,6 +41,48 @@ def test_products_equal_addmm_and_write_nothing_past_a_row(rows, depth, columns,
         assert_allclose(fenced[:rows, :columns], expected, atol=1e-4)
         assert (fenced[rows] == 7).all()
         assert (fenced[:, columns:] == 7).all()
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_product_for_a_pair_of_rows_equals_the_general_one(rows):
+    rng, shapes = np.random.default_rng(0), ((rows, 37), (37, 4 * LANES), (rows, 4 * LANES))
+    a, b, out = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    expected = out.copy()
+    run(matmul, a, b, expected, expected)
+    run(matmul_pair, a, b, out, out)
+    assert_array_equal(out, expected)
+
+
+@given(st.integers(TILE, 40), st.integers(TILE, 40))
+def test_transpose_writes_nothing_past_a_row(rows, columns):
+    x, fenced = np.random.default_rng(0).random((rows, columns), np.float32), np.zeros((41, 41), np.float32)
+    run(transpose, x, fenced[:columns, :rows])
+    assert_array_equal(fenced, np.pad(x.T, ((0, 41 - columns), (0, 41 - rows))))
+
+
+def test_moments_equal_numpys_and_pass_over_what_does_not_count():
+    rng = np.random.default_rng(0)
+    x, counted = (1e4 + rng.standard_normal((99, 3))).astype(np.float32), rng.random(99) < 0.7
+    x[~counted] = np.nan
+    assert_allclose(moments(x, counted), [x[counted].mean(0, np.float64), x[counted].var(0, np.float64)])
+
+
+def test_every_permutation_is_equally_likely():
+    orders, counts = np.unique(permutations(24_000, 4, np.random.default_rng(0)), axis=0, return_counts=True)
+    assert orders.tolist() == [list(order) for order in itertools.permutations(range(4))]
+    assert_allclose(counts, 1000, atol=120)
+
+
+def test_the_logarithm_of_small_numbers_is_good_to_rounding():
+    @kernel
+    def apply(x):
+        for j in range(0, x.shape[1], LANES):
+            store(x, 0, j, functions.log_of_small(load(x, 0, j)))
+
+    x = np.float32([[*np.linspace(1, 11, 9999), np.nan]])
+    expected = np.log(x, dtype=np.float64)
+    apply(x)
+    assert_allclose(x, expected, rtol=5e-7)
 
 
 @pytest.mark.parametrize(
@@ -110,3 +157,13 @@ def test_a_generic_cpu_gets_the_same_results_and_a_notice_of_compiling(tmp_path)
     done = python(PRODUCT, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
     assert done.stdout == "8\n"
     assert done.stderr.count("Compiling kernels") == 1
+
+
+def test_a_read_only_install_caches_in_the_users_folder(tmp_path):
+    package = tmp_path / "site" / "upswing"
+    shutil.copytree(Path(elementwise.__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "kernels" / "__pycache__").touch()  # Unlike permissions, a file in the way stops root too.
+    where = {"PYTHONPATH": str(package.parent), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    first, second = (python(PRODUCT, NUMBA_CACHE_DIR="", **where) for _ in range(2))
+    assert "Compiling kernels" in first.stderr
+    assert second.stderr == ""

@@ -1,13 +1,17 @@
 """Which engine runs a policy, and why."""
 
+import itertools
+
 import torch
 
 from upswing.base.errors import ConfigError
-from upswing.config.network import EngineName
+from upswing.config.network import EngineName, Network
 from upswing.engines.interface import Engine
 from upswing.engines.native.engine import NativeEngine
 from upswing.engines.reference import TorchEngine
 from upswing.nn.policy import Policy
+
+WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of BLAS win.
 
 
 def make_engine(
@@ -21,6 +25,8 @@ def make_engine(
         return TorchEngine(policy, max_grad_norm), "as asked"
     if obstacle:
         return TorchEngine(policy, max_grad_norm), f"native cannot run {obstacle}"
+    if name == "auto" and _is_wide(policy.network):
+        return TorchEngine(policy, max_grad_norm), "quicker on layers this wide"
     return NativeEngine(policy, max_grad_norm, threads), "as asked" if name == "native" else "stock layers on a CPU"
 
 
@@ -31,6 +37,11 @@ def usable_device(name: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]:.200} Try 'cpu'.") from None
     return device
+
+
+def _is_wide(network: Network) -> bool:
+    """With memory, torch's loop over time costs more than its products save."""
+    return not network.memory and any(a * b > WIDE_LAYER for a, b in itertools.pairwise(network.hidden))
 
 
 def _obstacle(policy: Policy) -> str | None:

@@ -18,7 +18,8 @@ STATE, ENTRY, WORDS, CROWDED = range(4)
 POST_SIZE = 32  # Long enough that two posts never share a cache line.
 EMPTY, OFFERED, TAKEN = range(3)
 PATIENCE = 4_000_000  # Nanoseconds that a helper waits for another job.
-STALL = 500_000  # Nanoseconds off its core, at one time, which tell a helper that someone else wants that core.
+# A helper may be off its core for a quarter of the time, and this many nanoseconds more, before the core is crowded.
+STALL = 2_000_000
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 
@@ -72,14 +73,13 @@ def collect(post: Array) -> None:
 def serve(post: Array, wall_clock: int, thread_clock: int) -> None:
     """Do jobs until none comes for a while, or until the core proves to be `CROWDED`."""
     now = last_job = _nanoseconds(wall_clock)
-    away = now - _nanoseconds(thread_clock)
-    post[CROWDED] = False
-    while now - last_job < PATIENCE and not post[CROWDED]:
+    on_core, missed = _nanoseconds(thread_clock), 0
+    while now - last_job < PATIENCE and missed <= STALL:
         if _move(post, OFFERED, TAKEN):
             _do(post)
             last_job = _nanoseconds(wall_clock)
         else:
             _yield_core()
-        now, before = _nanoseconds(wall_clock), away
-        away = now - _nanoseconds(thread_clock)
-        post[CROWDED] = away - before > STALL
+        then, now, before, on_core = now, _nanoseconds(wall_clock), on_core, _nanoseconds(thread_clock)
+        missed = max(0, missed + 3 * (now - then) // 4 - (on_core - before))
+    post[CROWDED] = missed > STALL

@@ -1,8 +1,9 @@
 """Threads that run programs side by side, and stand back when their cores are wanted elsewhere."""
 
+import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -22,18 +23,18 @@ class Helper:
         self._serve = Program()
         self._serve.add(handover.serve, self.post, time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID)
         self._thread = ThreadPoolExecutor(1, "upswing")
-        self._stint: Future[None] | None = None
         self._rest, self._back_at = SHORTEST_REST, 0.0
 
     def wake(self) -> None:
-        if (self._stint is None or self._stint.done()) and time.monotonic() >= self._back_at:
-            self._stint = self._thread.submit(self._work)
+        if time.monotonic() >= self._back_at:
+            self._back_at = math.inf
+            self._thread.submit(self._work)
 
     def _work(self) -> None:
         began = time.monotonic()
         self._serve.run()
         ended, crowded = time.monotonic(), self.post[handover.CROWDED]
-        self._rest = min(4 * self._rest, LONGEST_REST) if crowded and ended - began < CALM else SHORTEST_REST
+        self._rest = min(2 * self._rest, LONGEST_REST) if crowded and ended - began < CALM else SHORTEST_REST
         self._back_at = ended + self._rest if crowded else ended
 
 

@@ -18,7 +18,7 @@ from upswing.kernels.program import PerStep, Program
 from upswing.nn.policy import Policy
 from upswing.rollout import Rollout
 
-BLOCK_ROWS = 128  # Slots in a block without memory. A block's activations then stay in the second-level cache.
+BLOCK_ROWS = 64  # Slots in a block without memory. Every thread's activations then stay in the cache.
 SEQUENCE_ROWS = 8  # Sequences in a block with memory.
 LEAST_SHARE = 500_000  # Slots times weights. Less than this is not worth another thread's while.
 PADDING = -1  # The slot that fills a block up. It counts for nothing.
