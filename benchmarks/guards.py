@@ -15,19 +15,19 @@ from workloads import WORKLOADS, make_trainer
 from upswing.collection import collector
 from upswing.engines.native.engine import NativeEngine
 from upswing.objectives import learner
-from upswing.training import guards, trainer
+from upswing.training import guards, update
 
 GUARDS = [
     (collector, "check_rollout"),
     (learner, "require_finite"),
     (NativeEngine, "snapshot"),
-    (trainer, "policy_shift"),
+    (update, "policy_shift"),
     (guards.Health, "see"),
 ]
 
 
 def share(work, updates=320):
-    update, spent = make_trainer(work).step, []
+    step, spent = make_trainer(work).step, []
 
     def timed(function):
         def wrapper(*arguments):
@@ -38,13 +38,13 @@ def share(work, updates=320):
 
         return wrapper
 
-    update()
+    step()
     with ExitStack() as patches:
         for owner, name in GUARDS:
             patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         began = time.perf_counter()
         for _ in range(updates):
-            update()
+            step()
         return sum(spent) / (time.perf_counter() - began)
 
 

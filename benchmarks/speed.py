@@ -142,10 +142,8 @@ def main():
         for trainer, (speed, score) in results[name].items():
             print_row(f"`{name}`", trainer, f"{speed:,.0f}", f"{speed / peer:.1f}x", f"{score:.0f}")
 
-        rate, peak = (
-            results[name]["Upswing, built-in task"][0] * arithmetic_per_step(work, on_python.policy),
-            product_peak(),
-        )
+        rate = results[name]["Upswing, built-in task"][0] * arithmetic_per_step(work, on_python.policy)
+        peak = statistics.median(product_peak() for _ in range(3))
         in_env = on_python._collector.seconds["env"] / on_python.metrics["seconds"]
         notes.append((f"`{name}`", f"{rate / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{rate / peak:.0%}", f"{in_env:.0%}"))
     print_head("Workload", "GFLOP/s, built-in task", "Peak", "Share of peak", "Time in the Python env")

@@ -8,7 +8,7 @@ from torch.distributions import Categorical
 from torch.testing import assert_close
 
 from upswing import UpswingError, losses, returns
-from upswing.losses.scoring import plain_scores
+from upswing.losses.scoring import plain_scores, weighted_log_prob
 
 T, B, S, N = 5, 3, 2, 7
 
@@ -171,3 +171,18 @@ def test_logits_without_a_graph_are_named_unless_none_is_wanted():
 def test_an_action_out_of_range_is_named(action):
     with pytest.raises(UpswingError, match=rf"action\[1\] is {action}"):
         losses.log_prob(torch.zeros(2, 3), torch.tensor([0, action]))
+
+
+@pytest.mark.parametrize("choices", [1, 2, 8, 19, 24, 25, 70])
+@pytest.mark.parametrize("rows", [3, 32, 77])
+def test_the_fused_sum_equals_the_plain_one_at_any_width(rows, choices):
+    generator = torch.Generator().manual_seed(0)
+    logits = 1000 + 5 * torch.randn(rows, choices, generator=generator)
+    logits[0, 1:] = -torch.inf
+    action, weight = torch.randint(choices, (rows,), generator=generator), torch.randn(rows, generator=generator)
+    action[0] = 0
+    logits.requires_grad_()
+    fused = weighted_log_prob(logits, action, weight.numpy())
+    plain = plain_scores(logits, action)[0] @ weight
+    assert_close(fused, plain, atol=1e-4, rtol=1e-5)
+    assert_close(*(torch.autograd.grad(each, logits) for each in (fused, plain)))

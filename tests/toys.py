@@ -15,6 +15,7 @@ from upswing.envs.sources import make_batch
 from upswing.nn.policy import Policy
 from upswing.rollout import Rollout
 from upswing.spaces.interface import Interface
+from upswing.training.update import update
 
 
 class Counter(gymnasium.Env):
@@ -143,6 +144,10 @@ def random_rollout(made, steps, envs, seed=0):
         for first in range(0, len(rollout.state), len(made.actor.initial_state())):
             rollout.state[first][:] = rollout.state[first + 1]
     return rollout
+
+
+def learn(trainer, rollout):
+    update(rollout, trainer._learner, trainer._normalisers, trainer._health, earlier=trainer._tally.updates)
 
 
 def weights(made):

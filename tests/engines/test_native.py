@@ -22,7 +22,7 @@ N, Comm = up.Network, up.CommNet
 CASES = {
     "mlp": (N(hidden=(33, 17)),),
     "wide": (N(hidden=(150, 64), activation="relu"), Box(-1, 1, (37,)), Box(-1, 1, (3,))),
-    "choices": (N(hidden=(64,)), Box(-1, 1, (9,)), MultiDiscrete([1, 8, 9])),
+    "choices": (N(hidden=(64,)), Box(-1, 1, (9,)), MultiDiscrete([1, 8, 24, 25])),
     "linear": (N(hidden=()), MIXED_OBS, Discrete(2)),
     "mixed": (N(hidden=(3, 21), shared=True, previous_action=True, previous_reward=True), MIXED_OBS, MIXED_ACTION),
     "embedding": (N(hidden=(19,)), Discrete(41), Discrete(1001)),

@@ -42,7 +42,7 @@ def test_what_absent_slots_hold_changes_no_update(engine):
         rollout = trainer._collector.collect()
         for array in (rollout.obs[:8], rollout.action, rollout.log_prob, rollout.reward):
             array[~rollout.counted] = junk
-        trainer._learn(rollout)
+        toys.learn(trainer, rollout)
         results.append(toys.weights(trainer.policy))
     assert torch.equal(*results)
 

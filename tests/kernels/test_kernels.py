@@ -17,7 +17,7 @@ from upswing.kernels.compile import kernel
 from upswing.kernels.matmul import matmul, matmul_pair, row_dots
 from upswing.kernels.program import PerStep, Program
 from upswing.kernels.samples import moments, permutations
-from upswing.kernels.transpose import TILE, transpose
+from upswing.kernels.transpose import transpose
 from upswing.kernels.vector import LANES, load, store
 
 
@@ -53,7 +53,7 @@ def test_the_product_for_a_pair_of_rows_equals_the_general_one(rows):
     assert_array_equal(out, expected)
 
 
-@given(st.integers(TILE, 40), st.integers(TILE, 40))
+@given(st.integers(1, 40), st.integers(1, 40))
 def test_transpose_writes_nothing_past_a_row(rows, columns):
     x, fenced = np.random.default_rng(0).random((rows, columns), np.float32), np.zeros((41, 41), np.float32)
     run(transpose, x, fenced[:columns, :rows])
@@ -79,7 +79,7 @@ def test_the_logarithm_of_small_numbers_is_good_to_rounding():
         for j in range(0, x.shape[1], LANES):
             store(x, 0, j, functions.log_of_small(load(x, 0, j)))
 
-    x = np.float32([[*np.linspace(1, 11, 9999), np.nan]])
+    x = np.float32([[*np.geomspace(1, 180, 9999), np.nan]])
     expected = np.log(x, dtype=np.float64)
     apply(x)
     assert_allclose(x, expected, rtol=5e-7)

@@ -95,7 +95,7 @@ def test_a_log_ratio_of_100_and_9000_action_dimensions_stay_finite(engine):
         trainer.step()
     rollout = trainer._collector.collect()
     rollout.log_prob -= 100
-    trainer._learn(rollout)
+    toys.learn(trainer, rollout)
     assert np.isfinite(list(trainer._learner.metrics.values())).all()
 
 

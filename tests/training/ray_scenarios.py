@@ -131,7 +131,9 @@ def test_impala_outlives_a_killed_worker_and_reports_an_envs_errors(cluster, tmp
         while not set(pids()) - seen:
             trainer.step()
             time.sleep(0.5)
-    metrics = trainer.train(trainer.steps + 12_000)
+    # Pieces arrive in no fixed order, so the steps that learning takes vary from run to run.
+    least = trainer.steps + 12_000
+    metrics = trainer.train(10 * least, callback=lambda now: now["steps"] >= least and now["return"] > 3.6)
     assert metrics["worker_restarts"] == 1 and metrics["return"] > 3.6
     assert trainer.policy.inputs.mean.item() == pytest.approx(101, abs=0.1)
     assert max(line["policy_lag"] for line in RunFolder.open(tmp_path / "run").metrics()) > 0

@@ -40,10 +40,11 @@ def exp(x: Vector) -> Vector:
 
 @inline
 def log_of_small(x: Vector) -> Vector:
-    """For x from 1 to 11: halve it to near 1, where the series of `2 * atanh((x - 1) / (x + 1))` is short."""
+    """For x from 1 to 180: halve it to near 1, where the series of `2 * atanh((x - 1) / (x + 1))` is short."""
     halvings = 0.0 * x
-    for _ in range(3):
-        halvings, x = if_less(math.sqrt(2), x, halvings + 1.0, halvings), if_less(math.sqrt(2), x, 0.5 * x, x)
+    for count, power in ((4.0, 16.0), (2.0, 4.0), (1.0, 2.0)):
+        least = power / math.sqrt(2)
+        halvings, x = if_less(least, x, halvings + count, halvings), if_less(least, x, x * (1 / power), x)
     s = (x - 1.0) / (x + 1.0)
     z = s * s
     return halvings * math.log(2) + s * (2.0 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9)))))

@@ -9,8 +9,8 @@ from upswing.kernels.compile import Array, kernel
 
 @kernel
 def gather(source: Array, index: Array, out: Array) -> None:
-    for i in range(out.shape[0]):
-        for j in range(out.shape[1]):
+    for j in range(out.shape[1]):
+        for i in range(out.shape[0]):
             out[i, j] = source[index[i], j]
 
 

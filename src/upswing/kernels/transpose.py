@@ -1,4 +1,4 @@
-"""Transposes, which every optimizer step needs of every weight matrix. The plain twin is `elementwise.copy`."""
+"""Transposes, in tiles that stay in registers. The plain twin is `elementwise.copy`."""
 
 from typing import Any
 
@@ -37,8 +37,14 @@ def _transpose_tile(_: Any, x: Any, i: Any, j: Any, out: Any) -> Any:
 
 @kernel
 def transpose(x: Array, out: Array) -> None:
-    """`out[:] = x.T`, for float32 arrays with contiguous rows and at least `TILE` rows and columns."""
+    """`out[:] = x.T`, for float32 arrays with contiguous rows."""
     rows, columns = x.shape
+    if min(rows, columns) < TILE:
+        source, target = (x.T, out) if rows > columns else (x, out.T)  # The long side makes the inner loop.
+        for i in range(source.shape[0]):
+            for j in range(source.shape[1]):
+                target[i, j] = source[i, j]
+        return
     for i in range(0, rows, TILE):
         for j in range(0, columns, TILE):
             _transpose_tile(x, min(i, rows - TILE), min(j, columns - TILE), out)  # The last tiles overlap.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from upswing.base.errors import ShapeError
-from upswing.kernels import categorical
+from upswing.kernels import categorical, few_choices
+from upswing.kernels.vector import LANES
 from upswing.tensors import is_plain_memory, require_shape, require_tensors
 
 
@@ -122,8 +123,13 @@ class _FusedSum(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: Tensor, action: np.ndarray, weight: np.ndarray) -> Tensor:
         rows = _rows(logits, logits.shape[-1])
-        summary, gradient = np.empty((len(rows), categorical.SUMMARY_SIZE), np.float32), np.empty_like(rows)
-        result = categorical.weighted_sum(rows, action, weight, summary, gradient)
+        gradient = np.empty_like(rows)
+        if rows.shape[1] <= few_choices.MOST:
+            scratch = np.empty((rows.shape[1] + 1, LANES), np.float32)
+            result = few_choices.weighted_sum(rows, action, weight[None], scratch, gradient)
+        else:
+            summary = np.empty((len(rows), categorical.SUMMARY_SIZE), np.float32)
+            result = categorical.weighted_sum(rows, action, weight, summary, gradient)
         context.save_for_backward(logits)
         context.action, context.weight, context.unused = action, weight, [gradient.reshape(logits.shape)]
         return torch.from_numpy(np.array(result, np.float32))

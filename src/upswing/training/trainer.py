@@ -19,27 +19,27 @@ from upswing.base.findings import Finding
 from upswing.base.progress import Progress, notice
 from upswing.config.fields import checked
 from upswing.config.network import EngineName, Network
-from upswing.config.objectives import AWR, IMPALA, PPO, Objective, Reinforce
+from upswing.config.objectives import Objective
 from upswing.config.presets import preset_for
 from upswing.engines.choice import make_engine, usable_device
 from upswing.engines.threads import thread_count, torch_threads
 from upswing.envs.sources import VectorName, is_ready
 from upswing.evaluation import evaluate
 from upswing.nn.policy import Policy
-from upswing.objectives import awr, impala, ppo, reinforce
 from upswing.objectives.learner import Learner
 from upswing.rollout import Rollout
 from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, fresh_path, require_unused
 from upswing.runs.plots import draw_run
 from upswing.runs.recipe import Recipe
-from upswing.training.guards import Health, all_or_nothing, check_rescoring, policy_shift
+from upswing.training.guards import Health
 from upswing.training.normalisers import Normalisers
 from upswing.training.recorder import Recorder
 from upswing.training.setup import make_collector, open_envs
 from upswing.training.signals import HeldSignals
 from upswing.training.snapshot import Snapshot
 from upswing.training.tally import Tally
+from upswing.training.update import update
 from upswing.training.workers import Workers
 
 __all__ = ["Trainer"]
@@ -231,7 +231,7 @@ class Trainer:
             with torch_threads(self.recipe.threads, self.policy):
                 rollout = self._collector.collect(done)
                 collected = time.perf_counter()
-                self._learn(rollout)
+                update(rollout, self._learner, self._normalisers, self._health, earlier=self._tally.updates)
         except GuardError as error:
             raise GuardError(self._with_outcome(error.finding)) from None
 
@@ -298,33 +298,6 @@ class Trainer:
                 progress.update(self.steps, headline, self._collector.seconds | {"learn": self._learning_seconds})
                 if callback and callback(dict(metrics)):
                     return
-
-    def _learn(self, rollout: Rollout) -> None:
-        objective, learner, updates = self.recipe.objective, self._learner, self._tally.updates
-        if not rollout.counted.any():
-            return
-        if updates == 0:
-            check_rescoring(self._engine, rollout)
-        if objective.normalize_returns:
-            self._normalisers.see_rewards(rollout)
-        learner.metrics = {}
-        with all_or_nothing(self._engine):
-            try:
-                match objective:
-                    case PPO():
-                        ppo.update(objective, learner, rollout)
-                    case IMPALA():
-                        impala.update(objective, learner, rollout)
-                    case AWR():
-                        awr.update(objective, learner, rollout)
-                    case Reinforce():
-                        reinforce.update(objective, learner, rollout)
-            finally:
-                # It takes a pass over the rollout, so after the first few updates it is measured only now and then.
-                if learner.metrics.get("grad_norm") and (updates < 2 or updates % 32 == 0):
-                    self._health.see_shift(policy_shift(self._engine, rollout), learner.lr)
-        if self.policy.network.normalize_observations:
-            self._normalisers.see_observations(rollout)
 
     def _measure(self, rollout: Rollout, seconds: float) -> None:
         steps, every = int(np.count_nonzero(rollout.stepped)), self.recipe.eval_every

@@ -1,9 +1,10 @@
 """One discrete sub-action in a pass, on whichever kernels suit its number of choices."""
 
 from upswing.engines.native.memory import buffer
-from upswing.kernels import categorical, elementwise, few_choices
+from upswing.kernels import categorical, few_choices
 from upswing.kernels.compile import Array
 from upswing.kernels.program import Program
+from upswing.kernels.transpose import transpose
 
 
 class Choices:
@@ -13,7 +14,7 @@ class Choices:
         self.logits, self._is_few = logits, logits.shape[1] <= few_choices.MOST
         if self._is_few:
             self._across, self.summary = buffer(*logits.T.shape), buffer(categorical.SUMMARY_SIZE, len(logits)).T
-            program.add(elementwise.copy, logits.T, self._across)
+            program.add(transpose, logits, self._across)
             program.add(few_choices.summarise, self._across, self.summary.T)
         else:
             self.summary = buffer(len(logits), categorical.SUMMARY_SIZE)
@@ -24,6 +25,6 @@ class Choices:
         if self._is_few:
             d_across, rows = buffer(*self._across.shape), (action[None], d_log_prob[None], d_entropy[None])
             program.add(few_choices.pick_backward, self._across, self.summary.T, *rows, d_across)
-            program.add(elementwise.copy, d_across, d_logits.T)
+            program.add(transpose, d_across, d_logits)
         else:
             program.add(categorical.pick_backward, self.logits, self.summary, action, d_log_prob, d_entropy, d_logits)

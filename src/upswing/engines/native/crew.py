@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
@@ -28,7 +29,8 @@ class Helper:
     def wake(self) -> None:
         if time.monotonic() >= self._back_at:
             self._back_at = math.inf
-            self._thread.submit(self._work)
+            with suppress(RuntimeError):  # No thread can start, as after the main one has ended. The owner copes.
+                self._thread.submit(self._work)
 
     def _work(self) -> None:
         began = time.monotonic()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from upswing.kernels import elementwise
 from upswing.kernels.compile import Array
 from upswing.kernels.program import Program
-from upswing.kernels.transpose import TILE, transpose
+from upswing.kernels.transpose import transpose
 
 LINE = 16  # Floats in a cache line.
 
@@ -29,13 +29,6 @@ def buffer(*shape: int) -> Array:
 def merged(array: Array) -> Array:
     """`[T, N, ...]` as a view `[T * N, ...]`."""
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:], copy=False)
-
-
-def _add_transpose(program: Program, x: Array, out: Array) -> None:
-    if min(x.shape) >= TILE:
-        program.add(transpose, x, out)
-    else:
-        program.add(elementwise.copy, x.T, out)
 
 
 class Weights:
@@ -67,14 +60,14 @@ class Weights:
         """Where a weight's gradient is summed instead, if its transpose is the quicker to compute."""
         if weight not in self._gradient_transposes:
             self._gradient_transposes[weight] = sums = buffer(*weight.shape[::-1])
-            _add_transpose(self.settle, sums, self.part(self.gradient, weight))
+            self.settle.add(transpose, sums, self.part(self.gradient, weight))
             self.settle.add(elementwise.clear, sums)
         return self._gradient_transposes[weight]
 
     def transpose(self, weight: Tensor) -> Array:
         if weight not in self._transposes:
             self._transposes[weight] = buffer(*weight.shape[::-1])
-            _add_transpose(self.refresh, self.value(weight), self._transposes[weight])
+            self.refresh.add(transpose, self.value(weight), self._transposes[weight])
         return self._transposes[weight]
 
     def reclaim(self) -> None:
