@@ -39,7 +39,13 @@ CASES = [
     Case("CartPole-v1", "Reinforce", 200_000, 475, up.Reinforce()),
     Case("Acrobot-v1", "PPO", 200_000, -100),
     Case("Pendulum-v1", "PPO", 200_000, -200),
-    Case("Taxi-v4", "PPO with its masks", 300_000, 7.5),
+    Case(
+        "Taxi-v4",
+        "PPO with its masks, gamma 0.95, entropy 0.03",
+        1_000_000,
+        7.5,
+        up.PPO(gamma=0.95, entropy_weight=0.03),
+    ),
     *(
         with_memory(env, memory, preset_for(env).steps, mark if memory else None)
         for env, mark in (
@@ -57,8 +63,8 @@ CASES = [
         up.PPO(lr=2e-3, gamma=0.5, epochs=4),
         up.Network(hidden=(64,), memory="gru", shared=True),
     ),
-    Case("FrozenLake8x8-v1", "IMPALA", 300_000, None, up.IMPALA()),
-    Case("FrozenLake8x8-v1", "IMPALA with UPGO", 300_000, None, up.IMPALA(upgo_weight=1)),
+    Case("FrozenLake8x8-v1", "IMPALA", 1_000_000, None, up.IMPALA()),
+    Case("FrozenLake8x8-v1", "IMPALA with UPGO", 1_000_000, None, up.IMPALA(upgo_weight=1)),
 ]
 
 

@@ -84,7 +84,7 @@ def test_every_field_is_a_flag(capsys, algo):
     [
         (["trian"], "not a command"),
         (["train", "CartPole-v9"], "Did you mean CartPole-v1"),
-        (["train", "--gamma", "2"], "PPO.gamma must be at least 0 and at most 1, not 2.0"),
+        (["train", "--gamma", "2"], "--gamma must be at least 0 and at most 1, not 2.0"),
         (["train", "--lr", "nan"], "must be finite"),
         (["train", "--memory", "lstn"], "lstn"),
         (["train", "--nonsense"], "--nonsense"),

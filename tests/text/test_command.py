@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -81,3 +82,11 @@ def test_help_does_not_import_torch():
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--mle-epochs" in output
     assert output.split()[-1] == "False"
+
+
+def test_samples_that_the_output_cannot_encode_are_escaped(command, tmp_path, monkeypatch):
+    (tmp_path / "lines.txt").write_text("\n".join(f"猫 {n}" for n in range(40)), "utf-8")
+    command("train", "lines.txt", *QUICK, "--run-dir", "run")
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    command("sample", "run", "--prefix", "猫", "-n", "1")
+    assert output.buffer.getvalue().startswith(rb"\u732b")

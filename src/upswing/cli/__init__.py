@@ -1,5 +1,6 @@
 """The `upswing` command. Each subcommand is a module with `main(arguments) -> int`, imported only when run."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         notice(f"error: {command!r} is not a command. Choose from: {', '.join(COMMANDS)}.")
         return 2
 
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the output's encoding.
     show_others = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import tyro
 
 from upswing.base.errors import ConfigError
+from upswing.config.fields import checked
 
 
 class Group(NamedTuple):
@@ -39,6 +40,11 @@ def parse(
     configs = []
     for (config, prefix, _), own in zip(groups, flags, strict=True):
         given = {name.removeprefix(prefix): values[name] for name, _, _ in own}
+        for field in dataclasses.fields(config):
+            # Checked here first, so that a number out of bounds is named by its flag.
+            if isinstance(value := given.get(field.name), int | float):
+                flag = f"--{prefix}{field.name}".replace("_", "-")
+                checked(flag, value, type(value), **field.metadata.get("bounds", {}))
         configs.append(config(**given) if isinstance(config, type) else dataclasses.replace(config, **given))
     return configs
 

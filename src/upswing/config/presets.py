@@ -35,7 +35,9 @@ def _junction(steps: int) -> Preset:
 
 
 PRESETS = {
-    "upswing/StatelessCartPole-v0": Preset(PPO(lr=2e-3, epochs=6, minibatches=8), REMEMBERING, 32, 64, 300_000),
+    "upswing/StatelessCartPole-v0": Preset(
+        PPO(lr=2e-3, gamma=0.995, epochs=6, anneal_to=0), REMEMBERING, 32, 64, 300_000
+    ),
     "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 64, 60_000),
     "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 100, 100_000),
     "upswing/Levers-v0": Preset(

@@ -40,5 +40,5 @@ def check_diversity(alerts: Alerts, round: int, now: Mapping[str, float], first:
                 "collapse",
                 f"By round {round:,} the {name} has fallen from {first[metric]:.3g} to {now[metric]:.3g}: "
                 "the generator is collapsing onto a few texts. Set kl_weight or likelihood_weight (try "
-                "0.02), or lower lr or rounds. The pretrained generator is kept.",
+                "0.3), or lower lr or rounds. The pretrained generator is kept.",
             )
