@@ -10,6 +10,7 @@ import upswing as up
 from tests import toys
 from tests.training.test_resume import no_pictures  # noqa: F401
 from upswing.base.errors import ConfigError, RunError
+from upswing.objectives import ppo
 from upswing.runs.folder import RunFolder
 from upswing.training import recorder, trainer
 
@@ -84,7 +85,7 @@ def test_a_half_done_update_of_a_built_in_task_is_not_saved(tmp_path, monkeypatc
 
     def arm(metrics):
         if metrics["updates"] == 2:
-            monkeypatch.setattr(trainer.ppo, "update", interrupt)
+            monkeypatch.setattr(ppo, "update", interrupt)
 
     with pytest.raises(KeyboardInterrupt):
         toys.trainer(POLE, QUICK, run_dir=tmp_path).train(1000, callback=arm)
