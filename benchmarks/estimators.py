@@ -10,6 +10,7 @@ import argparse
 import importlib
 import sys
 import tracemalloc
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -45,8 +46,11 @@ def compare_returns(theirs, steps, batch):
     torch.testing.assert_close(
         ours.upgo_returns(rewards, values), theirs.upgo_returns(rewards, values), atol=1e-4, rtol=0
     )
-    mine, peer = (median_seconds(lambda each=each: each.upgo_returns(rewards, values)) for each in (ours, theirs))
-    addition = median_seconds(lambda: rewards + values[1:])
+    mine, peer, addition = median_seconds(
+        lambda: ours.upgo_returns(rewards, values),
+        lambda: theirs.upgo_returns(rewards, values),
+        lambda: rewards + values[1:],
+    )
     note = f"{mine / addition:.1f}x an addition of its inputs"
     print_row("`upgo_returns`", f"{steps}x{batch}", ms(mine), ms(peer), f"{peer / mine:.1f}x", note)
 
@@ -59,7 +63,7 @@ def compare_loss(theirs, steps, batch, actions):
         return torch.autograd.grad(module.upgo_loss(logits, rhos, action, rewards, values), logits)[0]
 
     torch.testing.assert_close(gradient(ours), gradient(theirs))
-    mine, peer = (median_seconds(lambda each=each: gradient(each)) for each in (ours, theirs))
+    mine, peer = median_seconds(lambda: gradient(ours), lambda: gradient(theirs))
     # NumPy reports to tracemalloc, and torch to its profiler. The sum is at least the peak.
     tracemalloc.start()
     gradient(ours)
@@ -86,14 +90,14 @@ def compare_estimators(steps, batch, jax_python):
         returns.gae(*given, gamma=0.99, lam=0.95), ways[0](0.99, 0.95, *theirs)[0][..., 0].T, atol=1e-4, rtol=0
     )
     rlax = ask_jax(jax_python, "rlax", steps, batch) if jax_python else {}
+    gae, *their_gaes = median_seconds(
+        lambda: returns.gae(*given, gamma=0.99, lam=0.95), *(partial(way, 0.99, 0.95, *theirs) for way in ways)
+    )
     rows = {
-        "gae": (
-            median_seconds(lambda: returns.gae(*given, gamma=0.99, lam=0.95)),
-            min(median_seconds(lambda way=way: way(0.99, 0.95, *theirs)) for way in ways),
-        ),
-        "vtrace": (
-            median_seconds(lambda: returns.vtrace(*given, log_pi - log_mu, gamma=0.99)),
-            median_seconds(lambda: torchrl.vtrace_advantage_estimate(0.99, *logs, *theirs)),
+        "gae": (gae, min(their_gaes)),
+        "vtrace": median_seconds(
+            lambda: returns.vtrace(*given, log_pi - log_mu, gamma=0.99),
+            lambda: torchrl.vtrace_advantage_estimate(0.99, *logs, *theirs),
         ),
     }
     for name, times in rows.items():

@@ -24,14 +24,18 @@ def cpu_seconds(work):
     return time.process_time() - began
 
 
-def median_seconds(work, budget=0.5):
-    """The median CPU time of one call, after a call to warm up. Short calls are timed in bunches."""
+def stopwatch(work):
+    """A function that gives the CPU time of one call, warmed up. Short calls are timed in bunches."""
     work()
     bunch = max(1, int(0.01 / max(cpu_seconds(work), 1e-6)))
-    times = []
-    while len(times) < 5 or sum(times) * bunch < budget:
-        times.append(cpu_seconds(lambda: [work() is None for _ in range(bunch)]) / bunch)
-    return statistics.median(times)
+    return lambda: cpu_seconds(lambda: [work() is None for _ in range(bunch)]) / bunch
+
+
+def median_seconds(*works, turns=25):
+    """The median CPU time of each. They take turns, so that a change in the machine's speed falls on all of them."""
+    watches = [stopwatch(work) for work in works]
+    rounds = [[watch() for watch in watches] for _ in range(turns)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def ask_jax(python, *arguments):

@@ -102,8 +102,7 @@ def product_peak():
     for size in (64, 128, 256, 512):
         a, b, out, product = buffer(size, size), buffer(size, size), buffer(size, size), Program()
         product.add(matmul, a, b, out, out)
-        for multiply in (product.run, functools.partial(np.matmul, a.copy(), b.copy())):
-            rates.append(2 * size**3 / median_seconds(multiply, 0.2))
+        rates.append(2 * size**3 / min(median_seconds(product.run, functools.partial(np.matmul, a.copy(), b.copy()))))
     return max(rates)
 
 
@@ -130,7 +129,7 @@ def main():
     options = parser.parse_args()
     use_one_core()
 
-    results, notes = {}, []
+    results, notes, peak = {}, [], 0.0
     print_head("Workload", "Trainer", "Steps/s", "Ratio", "Final return")
     for name in options.only:
         work = WORKLOADS[name]
@@ -143,12 +142,12 @@ def main():
             print_row(f"`{name}`", trainer, f"{speed:,.0f}", f"{speed / peer:.1f}x", f"{score:.0f}")
 
         rate = results[name]["Upswing, built-in task"][0] * arithmetic_per_step(work, on_python.policy)
-        peak = statistics.median(product_peak() for _ in range(3))
+        peak = max(peak, product_peak())  # a slow spell of the machine must not lower it
         in_env = on_python._collector.seconds["env"] / on_python.metrics["seconds"]
-        notes.append((f"`{name}`", f"{rate / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{rate / peak:.0%}", f"{in_env:.0%}"))
+        notes.append((name, rate, in_env))
     print_head("Workload", "GFLOP/s, built-in task", "Peak", "Share of peak", "Time in the Python env")
-    for note in notes:
-        print_row(*note)
+    for name, rate, in_env in notes:
+        print_row(f"`{name}`", f"{rate / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{rate / peak:.0%}", f"{in_env:.0%}")
     if options.chart:
         draw(results, options.chart)
 
