@@ -6,8 +6,8 @@ The plain twin is `log_softmax` with `gather`. A logit may be -inf.
 import math
 
 from upswing.kernels.compile import Array, inline, kernel
-from upswing.kernels.functions import exp
-from upswing.kernels.vector import LANES, if_less, largest, load, load_or, splat, store, total
+from upswing.kernels.functions import exp, maximum
+from upswing.kernels.vector import LANES, largest, load, load_or, splat, store, total
 
 ILLEGAL = -1e30  # Its probability is exactly 0, and 0 times it is not NaN.
 PEAK, LOG_SUM, ENTROPY = range(3)
@@ -18,15 +18,13 @@ SUMMARY_SIZE = 3
 def _peak(logits: Array, i: int) -> float:
     peak = splat(ILLEGAL)
     for j in range(0, logits.shape[1], LANES):
-        logit = load_or(logits, i, j, ILLEGAL)
-        peak = if_less(peak, logit, logit, peak)
+        peak = maximum(peak, load_or(logits, i, j, ILLEGAL))
     return largest(peak)
 
 
 @inline
 def _shifted(logits: Array, i: int, j: int, peak: float) -> float:
-    shifted = load_or(logits, i, j, -math.inf) - peak
-    return if_less(shifted, ILLEGAL, ILLEGAL, shifted)
+    return maximum(load_or(logits, i, j, -math.inf) - peak, ILLEGAL)
 
 
 @kernel

@@ -23,8 +23,7 @@ def minimum(x: Vector, high: Vector) -> Vector:
 
 @inline
 def clamp(x: Vector, low: float, high: float) -> Vector:
-    x = if_less(x, low, low, x)
-    return if_less(high, x, high, x)
+    return minimum(maximum(x, low), high)
 
 
 @inline

@@ -7,8 +7,8 @@ Choice 0 is the end token, which is barred in the rows where `may_end [N]` is fa
 import math
 
 from upswing.kernels.compile import Array, inline, kernel
-from upswing.kernels.functions import exp
-from upswing.kernels.vector import LANES, if_less, largest, load, load_or, splat, store, total
+from upswing.kernels.functions import exp, maximum
+from upswing.kernels.vector import LANES, largest, load, load_or, splat, store, total
 
 
 @inline
@@ -18,8 +18,7 @@ def _exponentiate(logits: Array, i: int, may_end: bool, scale: float) -> tuple[f
         logits[i, 0] = -math.inf
     peaks = splat(-math.inf)
     for j in range(0, logits.shape[1], LANES):
-        logit = load_or(logits, i, j, -math.inf)
-        peaks = if_less(peaks, logit, logit, peaks)
+        peaks = maximum(peaks, load_or(logits, i, j, -math.inf))
     peak, mass = largest(peaks), splat(0.0)
     for j in range(0, logits.shape[1], LANES):
         weight = exp((load_or(logits, i, j, -math.inf) - peak) * scale)

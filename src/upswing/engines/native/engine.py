@@ -46,7 +46,7 @@ class NativeEngine:
     name = "native"
 
     def __init__(self, policy: Policy, max_grad_norm: float | None = None, threads: int = 1) -> None:
-        self.policy, self._size, self._same_parameters = policy, policy.size, SameParameters(policy)
+        self.policy, self._same_parameters = policy, SameParameters(policy)
         # A gradient and transposes for each thread's share. The first also takes the sum.
         self._weights = [Weights(policy) for _ in range(threads)]
         self._adam, self._crew = Adam(self._weights[0], max_grad_norm), Crew(threads)
@@ -94,7 +94,7 @@ class NativeEngine:
         self._adam.load_state(state)
 
     def _shares(self, steps: int, columns: int, agents: int) -> int:
-        return max(1, min(len(self._weights), columns, steps * columns * agents * self._size // LEAST_SHARE))
+        return max(1, min(len(self._weights), columns, steps * columns * agents * self.policy.size // LEAST_SHARE))
 
     def _plan_learning(self, rollout: Rollout, loss: Loss, steps: int, columns: int, agents: int) -> Learning:
         shares = self._shares(steps, columns, agents)
