@@ -14,16 +14,16 @@ from measure import cpu_seconds, print_head, print_row, use_one_core
 from workloads import WORKLOADS, make_trainer
 
 MLP, LSTM = WORKLOADS["mlp"], WORKLOADS["lstm"]
-CASES = {
-    "`mlp`": MLP,
-    "160 envs": replace(MLP, envs=160),
-    "Width 640": replace(MLP, network=replace(MLP.network, hidden=(640, 640))),
-    "Width 2,048": replace(MLP, network=replace(MLP.network, hidden=(2048, 2048))),
-    "`lstm`": LSTM,
-    "160 envs ": replace(LSTM, envs=160),
-    "Width 640 ": replace(LSTM, network=replace(LSTM.network, hidden=(640,), memory_size=640)),
-    "1,280 steps": replace(LSTM, rollout_steps=1280),
-}
+CASES = [
+    ("`mlp`", MLP),
+    ("160 envs", replace(MLP, envs=160)),
+    ("Width 640", replace(MLP, network=replace(MLP.network, hidden=(640, 640)))),
+    ("Width 2,048", replace(MLP, network=replace(MLP.network, hidden=(2048, 2048)))),
+    ("`lstm`", LSTM),
+    ("160 envs", replace(LSTM, envs=160)),
+    ("Width 640", replace(LSTM, network=replace(LSTM.network, hidden=(640,), memory_size=640))),
+    ("1,280 steps", replace(LSTM, rollout_steps=1280)),
+]
 
 
 def peak_megabytes():
@@ -45,9 +45,9 @@ def measure(work, engine):
 def main():
     print_head("Size", "Native, ms", "MB", "Torch, ms", "MB", "`auto` picks")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for label, work in CASES.items():
+        for label, work in CASES:
             figures = [f"{x:,.0f}" for engine in ("native", "torch") for x in pool.apply(measure, (work, engine))]
-            print_row(label.strip(), *figures, pool.apply(choice, (work,)))
+            print_row(label, *figures, pool.apply(choice, (work,)))
 
 
 def choice(work):
