@@ -12,7 +12,7 @@ from typing import NamedTuple
 from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
-from upswing.config.presets import preset_for
+from upswing.training.presets import preset_for
 
 
 class Case(NamedTuple):

@@ -16,7 +16,7 @@ from ray.cluster_utils import Cluster as LocalNodes
 
 import upswing as up
 from upswing.runs.folder import RunFolder
-from upswing.training.cluster import Cluster
+from upswing.sources.ray.cluster import Cluster
 
 WAIT = 0.005
 

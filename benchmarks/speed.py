@@ -20,7 +20,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from workloads import WORKLOADS, make_trainer
 
 import upswing as up
-from upswing.engines.native.memory import buffer
+from upswing.engines.native.buffers import buffer
 from upswing.kernels.matmul import matmul
 from upswing.kernels.program import Program
 

@@ -10,7 +10,7 @@ import warnings
 from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
-from upswing.config.presets import preset_for
+from upswing.training.presets import preset_for
 
 TASKS = {
     "Levers": ("upswing/Levers-v0", 3),

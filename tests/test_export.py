@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import upswing as up
 from tests import toys
 from upswing.base.errors import ConfigError
-from upswing.envs.sources import make_env
+from upswing.envs.making import make_env
 from upswing.export import export_onnx
 from upswing.nn.standalone import Standalone
 

@@ -9,11 +9,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from pettingzoo import ParallelEnv
 
 import upswing as up
-from upswing.collection.collector import Collector
+from upswing.data.rollout import Rollout
 from upswing.engines.choice import make_engine
-from upswing.envs.sources import make_batch
+from upswing.envs.making import make_envs
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
+from upswing.sources.collector import Collector
 from upswing.spaces.interface import Interface
 from upswing.training.update import update
 
@@ -104,7 +104,7 @@ def trainer(env, objective=None, network=None, **options):
 
 
 def collector(env, steps, size=1, network=None, engine="auto", seed=0, **options):
-    batch = make_batch(env, None, size, **options)
+    batch = make_envs(env, None, size, **options)
     torch.manual_seed(seed)
     return Collector(batch, make_engine(Policy(batch.interface, network or up.Network()), engine)[0], steps, seed)
 

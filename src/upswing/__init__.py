@@ -13,8 +13,8 @@ from upswing.config.objectives import AWR, IMPALA, PPO, Reinforce
 from upswing.envs import tasks as _tasks
 
 if TYPE_CHECKING:
-    from upswing.agent import Agent, load
-    from upswing.evaluation import Evaluation, evaluate
+    from upswing.agents.agent import Agent, load
+    from upswing.agents.evaluation import Evaluation, evaluate
     from upswing.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -36,10 +36,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Agent": "agent",
-    "load": "agent",
-    "Evaluation": "evaluation",
-    "evaluate": "evaluation",
+    "Agent": "agents.agent",
+    "load": "agents.agent",
+    "Evaluation": "agents.evaluation",
+    "evaluate": "agents.evaluation",
     "Trainer": "training.trainer",
 }
 _MODULES = {"compat", "doctor", "losses", "nn", "prompts", "returns", "text"}

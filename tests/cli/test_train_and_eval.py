@@ -10,7 +10,7 @@ import upswing as up
 from upswing.cli import main
 from upswing.cli.train import read
 from upswing.config.objectives import OBJECTIVES
-from upswing.config.presets import DEFAULT_TASK, preset_for
+from upswing.training.presets import DEFAULT_TASK, preset_for
 
 SMALL = ["--steps", "32", "--num-envs", "2", "--rollout-steps", "8", "--seed", "0"]
 

@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose
 
 import upswing as up
 from tests import toys
-from upswing.collection.acting import draw_noise, make_noise
 from upswing.engines.loss import SHARE, Loss, weighted_log_prob
 from upswing.engines.native.engine import NativeEngine
-from upswing.engines.reference import TorchEngine
+from upswing.engines.torch.engine import TorchEngine
 from upswing.objectives.ppo import clipped_surrogate
+from upswing.sources.acting import draw_noise, make_noise
 
 MIXED_OBS = Dict(a=Box(-1, 1, (5,)), b=Discrete(23), c=MultiBinary(2))
 MIXED_ACTION = Tuple([Box(-1, 1, (2,)), MultiDiscrete([3, 19]), Discrete(2, start=4)])

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import upswing as up
 from tests import toys
 from upswing import losses
-from upswing.engines.reference import TorchEngine
+from upswing.engines.torch.engine import TorchEngine
 from upswing.objectives import awr, impala, ppo, reinforce
 from upswing.objectives.learner import Learner
 from upswing.returns import gae

@@ -18,7 +18,7 @@ from tests import toys
 from tests.training import isolated
 from upswing.base.errors import ConfigError, EnvError, GuardError
 from upswing.runs.folder import RunFolder
-from upswing.training.cluster import Cluster
+from upswing.sources.ray.cluster import Cluster
 
 pytestmark = pytest.mark.skipif(not isolated.is_inside(), reason="run it through isolated.py")
 

@@ -9,8 +9,8 @@ import pytest
 import upswing as up
 from tests import toys
 from upswing.base.errors import ConfigError
+from upswing.sources.ray.workers import _pickled
 from upswing.training.setup import open_envs
-from upswing.training.workers import _pickled
 
 HERE = Path(__file__).parent
 

@@ -34,8 +34,8 @@ def main(arguments: Sequence[str]) -> int:
     changes = json_object("--env-kwargs", options.env_kwargs) or {}
 
     from upswing import evaluate, load
-    from upswing.evaluation import muted
-    from upswing.film import save_gif
+    from upswing.agents.evaluation import muted
+    from upswing.agents.gif import save_gif
     from upswing.runs.folder import RunFolder
     from upswing.runs.recipe import Recipe
 

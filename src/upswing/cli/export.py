@@ -27,7 +27,7 @@ class Options:
 def main(arguments: Sequence[str]) -> int:
     (options,) = parse("upswing export", DESCRIPTION, arguments, Options)
 
-    from upswing.export import export_onnx
+    from upswing.agents.export import export_onnx
 
     ports = export_onnx(options.run, options.out, checkpoint=options.checkpoint, mask=options.mask or None)
     if options.json:

@@ -14,7 +14,7 @@ from upswing.cli.flags import Group, json_object, parse
 from upswing.config.fields import option, validate
 from upswing.config.network import EngineName, GTrXL, MemoryName, Network
 from upswing.config.objectives import OBJECTIVES, Objective
-from upswing.config.presets import DEFAULT_TASK, Preset, preset_for
+from upswing.training.presets import DEFAULT_TASK, Preset, preset_for
 
 DESCRIPTION = (
     "Train an agent. A built-in task brings tuned settings in place of the defaults shown, and each flag changes "

@@ -19,8 +19,8 @@ from upswing.config.fields import checked
 from upswing.doctor.players import OldApi, Player, Turn
 from upswing.doctor.report import Report
 from upswing.doctor.sites import definition_of, is_library
-from upswing.envs.batch import OLD_API
-from upswing.envs.sources import is_ready, make_env
+from upswing.envs.making import is_ready, make_env
+from upswing.envs.protocol import OLD_API
 
 LARGE = 1e3
 SMALL_REWARD = 1e-5

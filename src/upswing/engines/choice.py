@@ -8,7 +8,7 @@ from upswing.base.errors import ConfigError
 from upswing.config.network import EngineName, Network
 from upswing.engines.interface import Engine
 from upswing.engines.native.engine import NativeEngine
-from upswing.engines.reference import TorchEngine
+from upswing.engines.torch.engine import TorchEngine
 from upswing.nn.policy import Policy
 
 WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of BLAS win.

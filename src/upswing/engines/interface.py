@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from upswing.base.errors import ConfigError
+from upswing.data.rollout import Rollout
 from upswing.engines.loss import Loss
 from upswing.kernels.program import Program
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
 
 ADAM_BETAS, ADAM_EPS = (0.9, 0.999), 1e-5
 

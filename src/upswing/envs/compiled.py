@@ -6,16 +6,16 @@ import numpy as np
 from numba.core.errors import NumbaError
 
 from upswing.base.errors import EnvError
+from upswing.data.rollout import Rollout
 from upswing.envs import task_loops as loops
 from upswing.envs.task import Task, TeamTask
 from upswing.kernels import elementwise, stepping
 from upswing.kernels.compile import Array
 from upswing.kernels.program import PerStep, Program
-from upswing.rollout import Rollout
 from upswing.spaces.interface import Interface
 
 
-class CompiledBatch:
+class CompiledEnvs:
     """`program` takes one step of every env, so an engine can join it to its own and run a whole rollout."""
 
     def __init__(self, task: Task | TeamTask, size: int, max_steps: int | None = None) -> None:

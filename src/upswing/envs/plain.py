@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from upswing.base.errors import UpswingError
-from upswing.envs.batch import (
+from upswing.data.rollout import Rollout
+from upswing.envs.protocol import (
     as_reward,
     mask_getter,
     numbers_in,
@@ -17,12 +18,11 @@ from upswing.envs.batch import (
     reset_result,
     wrong_step_result,
 )
-from upswing.rollout import Rollout
 from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
 
 
-class PlainBatch:
+class PlainEnvs:
     """Resets an env within the step that ends its episode, so every row is a real step."""
 
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], *, owned: bool) -> None:

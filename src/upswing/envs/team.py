@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.envs.batch import (
+from upswing.data.rollout import POSITION_SIZE, Rollout
+from upswing.envs.protocol import (
     as_reward,
     mean_numbers,
     numbers_in,
@@ -15,7 +16,6 @@ from upswing.envs.batch import (
     reset_result,
     wrong_step_result,
 )
-from upswing.rollout import POSITION_SIZE, Rollout
 from upswing.spaces.interface import Interface
 
 
@@ -91,7 +91,7 @@ class Seats:
         return min(set(range(slots)) - busy)
 
 
-class TeamBatch:
+class TeamEnvs:
     """An episode ends when no agent is left. One that leaves without a flag counts as truncated."""
 
     def __init__(self, envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import Space
 
 from upswing.base.extras import require
+from upswing.data.rollout import POSITION_SIZE
 from upswing.envs.task import TeamTask
 from upswing.envs.task_env import blank_observation, in_space, named_state
-from upswing.rollout import POSITION_SIZE
 
 ParallelEnv: Any = require("pettingzoo", extra="multiagent", purpose="A task's PettingZoo form").ParallelEnv
 

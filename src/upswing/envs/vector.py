@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upswing.base.errors import EnvError
-from upswing.envs.batch import located, numbers_in, observe_last, reset_result, write_mask
-from upswing.rollout import Rollout
+from upswing.data.rollout import Rollout
+from upswing.envs.protocol import located, numbers_in, observe_last, reset_result, write_mask
 from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
 
@@ -23,7 +23,7 @@ class CopyFinal(gymnasium.Wrapper[Any, Any, Any, Any]):
         return (copy.deepcopy(result[0]), *result[1:4], dict(result[4])) if result[2] or result[3] else result
 
 
-class VectorBatch:
+class VectorEnvs:
     """Under NEXT_STEP the step after an end only resets. Its row shows the final observation and is not valid."""
 
     def __init__(self, env: VectorEnv, *, owned: bool = False) -> None:

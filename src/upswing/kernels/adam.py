@@ -1,6 +1,6 @@
 """Adam with clipping of the gradient's norm, on float32 rows `[1, size]`.
 
-The plain twin is `engines.descent.Descent`.
+The plain twin is `engines.torch.optimizer.GuardedAdam`.
 """
 
 import math

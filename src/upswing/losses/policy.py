@@ -15,10 +15,10 @@ from torch import Tensor
 from upswing import returns
 from upswing.base.errors import ConfigError, GuardError
 from upswing.base.findings import Finding
+from upswing.base.tensors import require_shape, require_tensors
 from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.losses import scoring
 from upswing.losses.weights import awr_weights
-from upswing.tensors import require_shape, require_tensors
 
 
 class VTraceLoss(NamedTuple):

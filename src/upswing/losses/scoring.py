@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from upswing.base.errors import ShapeError
+from upswing.base.tensors import is_plain_memory, require_shape, require_tensors
 from upswing.kernels import categorical, few_choices
 from upswing.kernels.vector import LANES
-from upswing.tensors import is_plain_memory, require_shape, require_tensors
 
 
 def log_prob(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError, ShapeError
+from upswing.base.tensors import require_shape
 from upswing.config.network import CommNet
 from upswing.nn import heads
 from upswing.nn.recurrent import Memory, State
-from upswing.tensors import require_shape
 
 NONLINEARITIES = {"tanh": nn.Tanh, "relu": nn.ReLU, "none": nn.Identity}
 

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from upswing.config.objectives import AWR
+from upswing.data.replay import Replay
+from upswing.data.rollout import Rollout
 from upswing.losses import awr_weights, effective_sample_share
 from upswing.objectives.learner import Learner
-from upswing.objectives.replay import Replay
 from upswing.returns import gae
-from upswing.rollout import Rollout
 
 
 def update(config: AWR, learner: Learner, rollout: Rollout) -> None:

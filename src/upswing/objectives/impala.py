@@ -3,9 +3,9 @@
 import numpy as np
 
 from upswing.config.objectives import IMPALA
+from upswing.data.rollout import Rollout
 from upswing.objectives.learner import Learner
 from upswing.returns import upgo, vtrace
-from upswing.rollout import Rollout
 
 
 def update(config: IMPALA, learner: Learner, rollout: Rollout) -> None:

@@ -7,14 +7,14 @@ import numpy as np
 
 from upswing.base.guards import require_finite
 from upswing.config.objectives import Objective
+from upswing.data.replay import Replay
+from upswing.data.rollout import Rollout
 from upswing.engines import loss as layout
 from upswing.engines.interface import Engine
 from upswing.engines.loss import Loss, weighted_log_prob
 from upswing.kernels.compile import Kernel
 from upswing.kernels.samples import moments
 from upswing.losses.weights import ROUNDING
-from upswing.objectives.replay import Replay
-from upswing.rollout import Rollout
 
 
 class Transitions(NamedTuple):

@@ -3,13 +3,13 @@
 import math
 
 from upswing.config.objectives import PPO
+from upswing.data.rollout import Rollout
 from upswing.kernels.compile import inline
 from upswing.kernels.functions import clamp, minimum
 from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.kernels.vector import Vector, if_less
 from upswing.objectives.learner import Learner
 from upswing.returns import gae
-from upswing.rollout import Rollout
 
 CAPPED_RATIO = 0.999 * math.exp(MAX_LOG_RATIO)
 

@@ -1,9 +1,9 @@
 """REINFORCE with a learnt baseline (Williams 1992)."""
 
 from upswing.config.objectives import Reinforce
+from upswing.data.rollout import Rollout
 from upswing.objectives.learner import Learner
 from upswing.returns import gae
-from upswing.rollout import Rollout
 
 
 def update(config: Reinforce, learner: Learner, rollout: Rollout) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from upswing.config.prompts import Learning
-from upswing.engines.descent import Descent
+from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.losses import awr_weights, effective_sample_share, policy_loss
 from upswing.prompts.ledger import Call, Ledger
 from upswing.prompts.policy import SelectionPolicy
@@ -37,7 +37,7 @@ class Learner:
             temperature=learning.temperature,
             generator=self._generator,
         )
-        self._descent = Descent(
+        self._descent = GuardedAdam(
             self.policy,
             lr=learning.lr,
             betas=learning.betas,

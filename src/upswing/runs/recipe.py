@@ -11,7 +11,7 @@ from upswing.base.errors import ConfigError, RunError
 from upswing.config.fields import from_json
 from upswing.config.network import CommNet, GTrXL, Network
 from upswing.config.objectives import OBJECTIVES, Objective, objective_name
-from upswing.envs.sources import VectorName, is_ready
+from upswing.envs.making import VectorName, is_ready
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.storage import DamagedError
 from upswing.spaces.interface import Interface

@@ -16,7 +16,7 @@ from torch import Tensor
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
 from upswing.config.text import SeqGAN
-from upswing.engines.descent import Descent
+from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.text import health
 from upswing.text.corpus import Corpus
 from upswing.text.credit import advantages, generator_loss, kl_costs, token_rewards
@@ -56,7 +56,7 @@ class Training:
         self.lagged = copy.deepcopy(self.generator) if config.completion_lag else None
         learners = (self.generator, config.mle_lr), (self.discriminator, config.discriminator_lr)
         self.descents = {
-            phase: Descent(module, lr=lr, max_grad_norm=config.max_grad_norm)
+            phase: GuardedAdam(module, lr=lr, max_grad_norm=config.max_grad_norm)
             for phase, (module, lr) in zip(PHASES, (*learners, (self.generator, config.lr)), strict=True)
             if module is not None
         }

@@ -10,11 +10,11 @@ import numpy as np
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
+from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
 from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.nn.inputs import UserEncoder
 from upswing.nn.protocols import UserMemory
-from upswing.rollout import Rollout
 
 RUNAWAY_KL, COLLAPSED_ENTROPY, IDLE_CRITIC, FEW_SAMPLES = 1.0, 0.01, 0.02, 0.05
 PATIENCE = 20_000  # Steps before any verdict on a run that has stalled,

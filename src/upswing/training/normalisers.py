@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from upswing.data.rollout import Rollout, flat
 from upswing.kernels.episodes import discounted_squares
 from upswing.kernels.samples import moments
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout, flat
 
 
 class Normalisers:

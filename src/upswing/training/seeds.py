@@ -17,7 +17,7 @@ from upswing.base.progress import Progress, notice
 from upswing.runs.folder import RunFolder, require_unused
 from upswing.runs.plots import PICTURE, plot
 from upswing.runs.recipe import Recipe
-from upswing.training.signals import HeldSignals
+from upswing.runs.signals import HeldSignals
 
 
 def create_runs(recipe: Recipe, folder: Path, count: int) -> list[RunFolder]:

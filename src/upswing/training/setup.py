@@ -8,31 +8,31 @@ import gymnasium
 
 from upswing.base.errors import ConfigError
 from upswing.base.progress import notice
-from upswing.collection.collector import Collector
 from upswing.config.fields import checked
 from upswing.config.objectives import IMPALA
 from upswing.engines.interface import Engine
-from upswing.envs.batch import Batch
-from upswing.envs.compiled import CompiledBatch
-from upswing.envs.sources import VectorName, is_ready, make_batch
-from upswing.envs.vector import VectorBatch
+from upswing.envs.compiled import CompiledEnvs
+from upswing.envs.making import VectorName, is_ready, make_envs
+from upswing.envs.protocol import Envs
+from upswing.envs.vector import VectorEnvs
 from upswing.runs.recipe import Recipe
-from upswing.training.worker import Job
-from upswing.training.workers import Workers
+from upswing.sources.collector import Collector
+from upswing.sources.ray.worker import Job
+from upswing.sources.ray.workers import Workers
 
 
-def open_envs(env: Any, asked: int | None, default: int, options: Mapping[str, Any]) -> tuple[Batch, int]:
+def open_envs(env: Any, asked: int | None, default: int, options: Mapping[str, Any]) -> tuple[Envs, int]:
     """A batch, and the number of envs in all. Where workers make the real envs, it only shows what they are like."""
     asked, workers = checked("num_envs", asked, int | None, at_least=1), options["workers"]
     if workers and is_ready(env):
         raise ConfigError("Each worker makes envs of its own. Give the env's id or a callable, not a ready env.")
     size = 1 if workers else asked or default
     vector: VectorName = "sync" if workers else options["vector"]
-    batch = make_batch(env, options["env_kwargs"], size, max_agents=options["max_agents"], vector=vector)
-    if options["vector"] == "async" and isinstance(batch, CompiledBatch):
+    batch = make_envs(env, options["env_kwargs"], size, max_agents=options["max_agents"], vector=vector)
+    if options["vector"] == "async" and isinstance(batch, CompiledEnvs):
         notice("This task is compiled, which is faster than subprocesses, so vector='async' is not used.")
 
-    if workers and not isinstance(batch, VectorBatch):
+    if workers and not isinstance(batch, VectorEnvs):
         total = workers * math.ceil((asked or default) / workers)
         if asked not in (None, total):
             notice(f"Playing {total} envs rather than {asked}, so that {workers} workers have equal shares.")
@@ -44,7 +44,7 @@ def open_envs(env: Any, asked: int | None, default: int, options: Mapping[str, A
 
 
 def make_collector(
-    env: Any, batch: Batch, recipe: Recipe, engine: Engine, seed: int, ray_address: str | None
+    env: Any, batch: Envs, recipe: Recipe, engine: Engine, seed: int, ray_address: str | None
 ) -> Collector | Workers:
     if not recipe.workers:
         return Collector(batch, engine, recipe.rollout_steps, seed)
@@ -60,5 +60,5 @@ def make_collector(
         recipe.num_envs // recipe.workers,
         recipe.rollout_steps,
     )
-    in_step, compiled = not isinstance(recipe.objective, IMPALA), isinstance(batch, CompiledBatch)
+    in_step, compiled = not isinstance(recipe.objective, IMPALA), isinstance(batch, CompiledEnvs)
     return Workers(job, engine.policy, recipe.workers, seed, in_step=in_step, compiled=compiled, address=ray_address)

@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from upswing.agent import load_weights
+from upswing.agents.agent import load_weights
 from upswing.base.findings import Finding
 from upswing.base.progress import notice
-from upswing.collection.collector import Collector
 from upswing.config.objectives import AWR
+from upswing.data.replay import Replay
 from upswing.objectives.learner import Learner
-from upswing.objectives.replay import Replay
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.recipe import Recipe
 from upswing.runs.storage import DamagedError
+from upswing.sources.collector import Collector
+from upswing.sources.ray.workers import Workers
 from upswing.training.guards import Health
 from upswing.training.normalisers import Normalisers
 from upswing.training.tally import Tally
-from upswing.training.workers import Workers
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from upswing.collection.collector import Episode, mean_info
+from upswing.sources.collector import Episode, mean_info
 
 RECENT_EPISODES = 100
 

@@ -13,34 +13,34 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from upswing.agent import Agent
+from upswing.agents.agent import Agent
+from upswing.agents.evaluation import evaluate
 from upswing.base.errors import ConfigError, GuardError, RunError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.progress import Progress, notice
 from upswing.config.fields import checked
 from upswing.config.network import EngineName, Network
 from upswing.config.objectives import Objective
-from upswing.config.presets import preset_for
+from upswing.data.rollout import Rollout
 from upswing.engines.choice import make_engine, usable_device
 from upswing.engines.threads import thread_count, torch_threads
-from upswing.envs.sources import VectorName, is_ready
-from upswing.evaluation import evaluate
+from upswing.envs.making import VectorName, is_ready
 from upswing.nn.policy import Policy
 from upswing.objectives.learner import Learner
-from upswing.rollout import Rollout
 from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, fresh_path, require_unused
 from upswing.runs.plots import draw_run
 from upswing.runs.recipe import Recipe
+from upswing.runs.signals import HeldSignals
+from upswing.sources.ray.workers import Workers
 from upswing.training.guards import Health
 from upswing.training.normalisers import Normalisers
+from upswing.training.presets import preset_for
 from upswing.training.recorder import Recorder
 from upswing.training.setup import make_collector, open_envs
-from upswing.training.signals import HeldSignals
 from upswing.training.snapshot import Snapshot
 from upswing.training.tally import Tally
 from upswing.training.update import update
-from upswing.training.workers import Workers
 
 __all__ = ["Trainer"]
 

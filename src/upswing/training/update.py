@@ -1,9 +1,9 @@
 """One update: a rollout goes through the normalisers and the objective, under the guards."""
 
 from upswing.config.objectives import AWR, IMPALA, PPO, Reinforce
+from upswing.data.rollout import Rollout
 from upswing.objectives import awr, impala, ppo, reinforce
 from upswing.objectives.learner import Learner
-from upswing.rollout import Rollout
 from upswing.training.guards import Health, all_or_nothing, check_rescoring, policy_shift
 from upswing.training.normalisers import Normalisers
 

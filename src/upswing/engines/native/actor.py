@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from upswing.data.rollout import Rollout
 from upswing.engines.loss import LOG_PROB
-from upswing.engines.native.memory import Weights
+from upswing.engines.native.buffers import Weights
 from upswing.engines.native.passes import Pass
 from upswing.kernels import elementwise
 from upswing.kernels.program import PerStep, Program
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
 
 
 class NativeActor:

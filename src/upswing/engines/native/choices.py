@@ -1,6 +1,6 @@
 """One discrete sub-action in a pass, on whichever kernels suit its number of choices."""
 
-from upswing.engines.native.memory import buffer
+from upswing.engines.native.buffers import buffer
 from upswing.kernels import categorical, few_choices
 from upswing.kernels.compile import Array
 from upswing.kernels.program import Program

@@ -6,8 +6,8 @@ A core adds its forward pass to `program` when it is made. It has `output` and `
 
 import numpy as np
 
+from upswing.engines.native.buffers import Weights, buffer, merged
 from upswing.engines.native.layers import Cell, Stack, View
-from upswing.engines.native.memory import Weights, buffer, merged
 from upswing.kernels import elementwise, messages
 from upswing.kernels.compile import Array
 from upswing.kernels.program import PerStep, Program

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from upswing.data.rollout import Rollout
 from upswing.engines.interface import SameParameters
 from upswing.engines.loss import LOG_PROB, VALUE, Loss
 from upswing.engines.native.actor import NativeActor
+from upswing.engines.native.buffers import Weights
 from upswing.engines.native.crew import Crew
-from upswing.engines.native.memory import Weights
 from upswing.engines.native.optimizer import Adam
 from upswing.engines.native.passes import Pass
 from upswing.kernels import elementwise, inputs
 from upswing.kernels.program import PerStep, Program
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
 
 BLOCK_ROWS = 64  # Slots in a block without memory. Every thread's activations then stay in the cache.
 SEQUENCE_ROWS = 8  # Sequences in a block with memory.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from upswing.engines.native.memory import LINE, Weights, buffer, merged
+from upswing.engines.native.buffers import LINE, Weights, buffer, merged
 from upswing.kernels import elementwise, embedding, recurrent
 from upswing.kernels.compile import Array
 from upswing.kernels.matmul import product_for, row_dots

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from upswing.engines.descent import blame_gradient
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
-from upswing.engines.native.memory import Weights, buffer
+from upswing.engines.native.buffers import Weights, buffer
+from upswing.engines.torch.optimizer import blame_gradient
 from upswing.kernels import adam, elementwise
 from upswing.kernels.program import Program
 

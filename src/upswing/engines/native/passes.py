@@ -3,17 +3,17 @@
 import numpy as np
 from torch import nn
 
+from upswing.data.rollout import Rollout, flat
 from upswing.engines.loss import ENTROPY, LOG_PROB, VALUE, Loss
+from upswing.engines.native.buffers import Weights, buffer, merged
 from upswing.engines.native.choices import Choices
 from upswing.engines.native.cores import Conversation, Recurrence
 from upswing.engines.native.layers import Dense, Features, Stack
-from upswing.engines.native.memory import Weights, buffer, merged
 from upswing.kernels import categorical, elementwise, gaussian, inputs
 from upswing.kernels.compile import Array
 from upswing.kernels.program import PerStep, Program
 from upswing.nn.policy import Policy, Trunk
 from upswing.nn.recurrent import GatedCell
-from upswing.rollout import Rollout, flat
 
 SPARSE = 4  # With more choices than this to a column, summing embeddings beats multiplying by one-hot rows.
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from upswing.base.errors import UpswingError
-from upswing.collection.collector import Collector, Episode
 from upswing.config.network import EngineName, Network
 from upswing.engines.choice import make_engine
-from upswing.envs.sources import VectorName, make_batch
+from upswing.envs.making import VectorName, make_envs
 from upswing.nn.policy import Policy
+from upswing.sources.collector import Collector, Episode
 
 
 class Job(NamedTuple):
@@ -73,7 +73,7 @@ class Worker:
         if job.spec:
             gymnasium.registry[job.spec.id] = job.spec
         torch.set_num_threads(1)
-        batch = make_batch(job.env, job.env_kwargs, job.envs, max_agents=job.max_agents, vector=job.vector)
+        batch = make_envs(job.env, job.env_kwargs, job.envs, max_agents=job.max_agents, vector=job.vector)
         policy = Policy(batch.interface, job.network)
         self._weights = policy.state_dict()
         self._collector = Collector(batch, make_engine(policy, job.engine)[0], job.steps, seed)

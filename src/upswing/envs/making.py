@@ -17,13 +17,13 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.envs import tasks
-from upswing.envs.batch import OLD_API, Batch
-from upswing.envs.compiled import CompiledBatch
-from upswing.envs.plain import PlainBatch
+from upswing.envs.compiled import CompiledEnvs
+from upswing.envs.plain import PlainEnvs
+from upswing.envs.protocol import OLD_API, Envs
 from upswing.envs.task import Task, TeamTask
 from upswing.envs.task_env import TaskEnv
-from upswing.envs.team import TeamBatch
-from upswing.envs.vector import CopyFinal, VectorBatch
+from upswing.envs.team import TeamEnvs
+from upswing.envs.vector import CopyFinal, VectorEnvs
 
 VectorName = Literal["sync", "async"]
 
@@ -39,20 +39,20 @@ def make_env(source: Any, arguments: Mapping[str, Any] | None = None) -> Any:
     return env.env() if isinstance(env, Task | TeamTask) else env
 
 
-def make_batch(
+def make_envs(
     source: Any,
     arguments: Mapping[str, Any] | None,
     size: int,
     *,
     max_agents: int | None = None,
     vector: VectorName = "sync",
-) -> Batch:
+) -> Envs:
     """A batch of `size` envs. A ready env or a vector env brings its own size, and a task is always compiled."""
     first, owned = _make(source, arguments or {}), not is_ready(source)
     if isinstance(first, Task | TeamTask):
-        return CompiledBatch(first, size)
+        return CompiledEnvs(first, size)
     if isinstance(first, VectorEnv):
-        return VectorBatch(first, owned=owned)
+        return VectorEnvs(first, owned=owned)
     if owned and (compiled := _as_compiled(first, size)):
         return compiled
     if vector == "async":
@@ -61,14 +61,14 @@ def make_batch(
             raise ConfigError(f"vector='async' makes a Gymnasium env in each of its subprocesses. {fix}")
         first.close()
         make = functools.partial(_make_in_subprocess, source, arguments or {}, os.getpid())
-        return VectorBatch(AsyncVectorEnv([make] * size, autoreset_mode=AutoresetMode.SAME_STEP), owned=True)
+        return VectorEnvs(AsyncVectorEnv([make] * size, autoreset_mode=AutoresetMode.SAME_STEP), owned=True)
 
     envs = [first, *(_make(source, arguments or {}) for _ in range(size - 1 if owned else 0))]
     if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
         raise EnvError("The callable returns the same env every time. It must make a new one, or use num_envs=1.")
     if isinstance(first, gymnasium.Env):
-        return PlainBatch(envs, owned=owned)
-    return TeamBatch(envs, max_agents, owned=owned)
+        return PlainEnvs(envs, owned=owned)
+    return TeamEnvs(envs, max_agents, owned=owned)
 
 
 def _make_in_subprocess(source: Any, arguments: Mapping[str, Any], parent: int) -> Any:
@@ -78,13 +78,13 @@ def _make_in_subprocess(source: Any, arguments: Mapping[str, Any], parent: int) 
     return CopyFinal(_make(source, arguments))
 
 
-def _as_compiled(env: Any, size: int) -> CompiledBatch | None:
+def _as_compiled(env: Any, size: int) -> CompiledEnvs | None:
     """A `Task` under nothing but `gymnasium.make`'s own wrappers can be compiled."""
     limits = []
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
         limits += [env._max_episode_steps] if isinstance(env, TimeLimit) else []
         env = env.env
-    return CompiledBatch(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
+    return CompiledEnvs(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
 
 
 def _make(source: Any, arguments: Mapping[str, Any]) -> Any:

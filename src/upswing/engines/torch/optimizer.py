@@ -13,7 +13,7 @@ from upswing.base.findings import Finding
 from upswing.base.guards import first_non_finite
 
 
-class Descent:
+class GuardedAdam:
     """Steps a module's trainable parameters. Change `lr` at any time."""
 
     def __init__(

@@ -14,11 +14,11 @@ import numpy as np
 
 from upswing.base.errors import ConfigError, EnvError, GuardError, UpswingWarning
 from upswing.base.progress import notice
-from upswing.collection.collector import Episode
+from upswing.data.rollout import Rollout
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
-from upswing.training.cluster import Cluster
-from upswing.training.worker import Failure, Job, Piece, Worker
+from upswing.sources.collector import Episode
+from upswing.sources.ray.cluster import Cluster
+from upswing.sources.ray.worker import Failure, Job, Piece, Worker
 
 MOST_DEATHS = 3  # In a row, with no rollout in between. Past that the cause is the env, not bad luck.
 PATIENCE = 120.0  # Seconds before saying that a wait is long.

@@ -6,9 +6,9 @@ import numpy as np
 
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
-from upswing.collection.divergence import explain_divergence
+from upswing.data.rollout import Rollout
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
+from upswing.sources.divergence import explain_divergence
 
 LARGEST = float(np.finfo(np.float32).max)
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.engines.descent import Descent
+from upswing.data.rollout import Rollout, flat
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS, SameParameters
 from upswing.engines.loss import Loss
+from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.kernels.program import Program
 from upswing.nn.communication import Channel, Speech
 from upswing.nn.policy import Outputs, Policy, Steps
 from upswing.nn.recurrent import State
-from upswing.rollout import Rollout, flat
 
 MAX_ROWS = 4096  # A pass without a gradient takes about this many slots at a time, which bounds its memory.
 
@@ -25,7 +25,7 @@ class TorchEngine:
     def __init__(self, policy: Policy, max_grad_norm: float | None = None) -> None:
         self.policy, self.device = policy, policy.return_scale.device
         self._parameters, self._same_parameters = list(policy.parameters()), SameParameters(policy)
-        self._descent = Descent(policy, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPS, max_grad_norm=max_grad_norm)
+        self._descent = GuardedAdam(policy, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPS, max_grad_norm=max_grad_norm)
         self._terms: dict[tuple[Loss, int], tuple[Program, np.ndarray, np.ndarray, np.ndarray]] = {}
 
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> "TorchActor":

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from upswing.base.guards import first_non_finite
-from upswing.engines.reference import TorchEngine
+from upswing.data.rollout import Rollout
+from upswing.engines.torch.engine import TorchEngine
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
 
 
 def explain_divergence(policy: Policy, rollout: Rollout, env: int) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from upswing.data.rollout import Rollout
 from upswing.nn.policy import Policy
-from upswing.rollout import Rollout
 
 
 class Replay:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from upswing.data.rollout import Rollout
 from upswing.kernels import inputs
 from upswing.kernels.program import PerStep, Program
-from upswing.rollout import Rollout
 
 
 def make_noise(rollout: Rollout) -> np.ndarray:

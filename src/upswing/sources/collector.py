@@ -8,14 +8,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from upswing.base.errors import UpswingError
-from upswing.collection.acting import draw_noise, make_noise, record_look_back
-from upswing.collection.checks import check_rollout
+from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
-from upswing.envs.batch import Batch, mean_numbers
-from upswing.envs.compiled import CompiledBatch
+from upswing.envs.compiled import CompiledEnvs
+from upswing.envs.protocol import Envs, mean_numbers
 from upswing.kernels import episodes
 from upswing.kernels.program import Program
-from upswing.rollout import Rollout
+from upswing.sources.acting import draw_noise, make_noise, record_look_back
+from upswing.sources.checks import check_rollout
 
 # Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
 _PLAYERS: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
@@ -37,12 +37,12 @@ def mean_info(ended: Iterable[Episode]) -> dict[str, float]:
 class Collector:
     """`episodes` are those that ended in the latest rollout, and `seconds` says where the time has gone."""
 
-    def __init__(self, batch: Batch, engine: Engine, steps: int, seed: int, *, greedy: bool = False) -> None:
+    def __init__(self, batch: Envs, engine: Engine, steps: int, seed: int, *, greedy: bool = False) -> None:
         self.batch, self._policy = batch, engine.policy
         self.rollout = rollout = Rollout(engine.policy, steps, batch.size)
         self.episodes: list[Episode] = []
         self.seconds: dict[str, float] = {}
-        self.is_exact = isinstance(batch, CompiledBatch)  # Whether `state` holds the envs' own too.
+        self.is_exact = isinstance(batch, CompiledEnvs)  # Whether `state` holds the envs' own too.
         self._rng = np.random.default_rng([seed, 1])
         self._noise = None if greedy else make_noise(rollout)
         self._running = np.zeros((batch.size, 3))
@@ -72,7 +72,7 @@ class Collector:
     def collect(self, progress: float | None = None) -> Rollout:
         """The next rollout, checked. It is the same object each time. `progress` moves a task's curriculum."""
         rollout = self.rollout
-        if progress is not None and isinstance(self.batch, CompiledBatch):
+        if progress is not None and isinstance(self.batch, CompiledEnvs):
             self.batch.set_progress(progress)
         self._turn_page()
         if _PLAYERS.get(self.batch.identity) is not self:
@@ -81,12 +81,12 @@ class Collector:
         if self._noise is not None:
             draw_noise(self._noise, rollout, self._rng)
         self._actor.begin()
-        if isinstance(self.batch, CompiledBatch) and self._actor.program:
+        if isinstance(self.batch, CompiledEnvs) and self._actor.program:
             self._play_compiled(self._actor.program, self.batch)
         else:
             self._play()
         memory = self._actor.end()
-        if isinstance(self.batch, CompiledBatch):
+        if isinstance(self.batch, CompiledEnvs):
             self.batch.finish(rollout)
         check_rollout(rollout, self._policy)
         self._tally()
@@ -103,14 +103,14 @@ class Collector:
             "memory": rollout.state,
             "running": self._running,
             "steps": rollout.steps_before,
-            "env": self.batch.state() if isinstance(self.batch, CompiledBatch) else None,
+            "env": self.batch.state() if isinstance(self.batch, CompiledEnvs) else None,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> bool:
         """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
         rollout = self.rollout
         self._rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
-        if state["env"] is None or not isinstance(self.batch, CompiledBatch):
+        if state["env"] is None or not isinstance(self.batch, CompiledEnvs):
             self.restart(int(self._rng.integers(2**31)))
             return False
         self.batch.load_state(state["env"])
@@ -140,7 +140,7 @@ class Collector:
         rollout.begin_next()
         self._memory = None
 
-    def _play_compiled(self, act: Program, batch: CompiledBatch) -> None:
+    def _play_compiled(self, act: Program, batch: CompiledEnvs) -> None:
         if self._whole is None:
             self._whole = Program()
             for part in (act, batch.program, self._look_back or Program()):

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.error import DependencyNotInstalled
 from PIL import Image
 
-from upswing.agent import Agent
+from upswing.agents.agent import Agent
 from upswing.base.errors import ConfigError, EnvError
-from upswing.envs.batch import mask_getter
-from upswing.envs.sources import make_env
+from upswing.envs.making import make_env
+from upswing.envs.protocol import mask_getter
 
 MAX_FRAMES = 1000
 

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.rollout import Rollout
+from upswing.data.rollout import Rollout
 from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
 
 OLD_API = "Port it to Gymnasium, or wrap it with shimmy's GymV21CompatibilityV0."
 
 
-class Batch(Protocol):
+class Envs(Protocol):
     """`size` envs that write straight into a rollout. Nothing past this sees an autoreset mode or an agent dict."""
 
     interface: Interface

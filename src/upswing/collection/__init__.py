@@ -1,1 +1,0 @@
-"""Playing a batch of envs with a policy, for training and for evaluation."""

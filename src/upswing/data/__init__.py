@@ -1,0 +1,1 @@
+"""What a source of rollouts gives, and where it is kept."""

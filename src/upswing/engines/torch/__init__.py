@@ -1,0 +1,1 @@
+"""The engine that runs any module on any device, with autograd."""

@@ -1,0 +1,1 @@
+"""Sources of rollouts: envs in this process, and Ray workers."""

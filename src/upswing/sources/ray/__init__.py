@@ -1,0 +1,1 @@
+"""Rollouts from Ray actors, on this machine or a cluster."""
