@@ -35,12 +35,14 @@ def format_duration(seconds: float) -> str:
 class Progress:
     """Shows how far a job is, its headline figures, its speed and where its time goes.
 
-    `start` is the count already done, so that a resumed job's speed counts only its own work.
+    `start` is the count already done. The speed and the shares are measured from the first update on, since that one
+    pays for compiling and loading.
     """
 
     def __init__(self, title: str, total: int, *, unit: str, start: int = 0, enabled: bool = True) -> None:
         self._title, self._total, self._unit, self._enabled = title, total, unit, enabled
-        self._start = self._done = start
+        self._done = start
+        self._first: tuple[float, int, Mapping[str, float]] | None = None  # Its time, count and seconds.
         self._figures: Mapping[str, float] = {}
         self._seconds: Mapping[str, float] = {}
         self._live: Live | None = None
@@ -66,6 +68,7 @@ class Progress:
     def update(self, done: int, figures: Mapping[str, float], seconds: Mapping[str, float] | None = None) -> None:
         """Record the count so far, the figures to show, and the seconds spent in each part of the job."""
         self._done, self._figures, self._seconds = done, figures, seconds or {}
+        self._first = self._first or (time.perf_counter(), done, dict(self._seconds))
         period = LIVE_PERIOD if self._live else PLAIN_PERIOD
         if self._enabled and time.perf_counter() - self._shown_at >= period:
             self._show()
@@ -89,16 +92,18 @@ class Progress:
         self._live.update(Group(head, *(Text(f"  {part}") for part in details)), refresh=True)
 
     def _pace(self) -> str:
-        elapsed = self._shown_at - self._began
-        rate = (self._done - self._start) / elapsed
-        if rate <= 0:
-            return ""
-        left = (self._total - self._done) / rate
-        clock = f"{format_duration(left)} left" if left > 0 else f"took {format_duration(elapsed)}"
+        assert self._first
+        since, counted, _ = self._first
+        took = f"took {format_duration(self._shown_at - self._began)}" if self._done >= self._total else ""
+        if self._done <= counted:
+            return took
+        rate = (self._done - counted) / (self._shown_at - since)
+        clock = took or f"{format_duration((self._total - self._done) / rate)} left"
         return f"{format_number(rate)} {self._unit}/s, {clock}"
 
     def _shares(self) -> str:
-        total = sum(self._seconds.values())
-        if total <= 0:
+        assert self._first
+        spent = {name: seconds - self._first[2].get(name, 0) for name, seconds in self._seconds.items()}
+        if (total := sum(spent.values())) <= 0:
             return ""
-        return "time: " + ", ".join(f"{name} {spent / total:.0%}" for name, spent in self._seconds.items())
+        return "time: " + ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in spent.items())

@@ -155,7 +155,7 @@ def _learn(
     learner: Learner, ledger: Ledger, rounds: int, run: RunFolder | None, alerts: Alerts, progress: bool
 ) -> None:
     if run:
-        run.trim_metrics(lambda line: line.get("round", 0) > learner.round)
+        run.rewind_metrics(learner.round)
     with Progress("learn", rounds, unit="rounds", start=learner.round, enabled=progress) as bar:
         while learner.round < rounds and not checks.check_rewards(alerts, ledger, finished=False):
             metrics = learner.step()

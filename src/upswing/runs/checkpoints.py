@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from upswing.runs.storage import DamagedError, read_json, sync_folder, write_bytes, write_json, writing
+from upswing.runs.storage import DamagedError, read_bytes, read_json, sync_folder, write_bytes, write_json, writing
 
 TENSORS, STATE = "tensors.safetensors", "state.json"
 
@@ -44,10 +44,7 @@ def write_checkpoint(folder: Path, tree: Mapping[str, Any]) -> None:
 def read_checkpoint(folder: Path) -> dict[str, Any]:
     """The tree that `write_checkpoint` was given, with its tensors on the CPU."""
     content = read_json(folder / STATE)
-    try:
-        data = (folder / TENSORS).read_bytes()
-    except OSError as error:
-        raise DamagedError(f"Cannot read {folder / TENSORS}: {error.strerror}.") from None
+    data = read_bytes(folder / TENSORS)
     saved = content.get("sha256")
     for name, checksum in _checksums(data, content.get("state")).items():
         if not isinstance(saved, dict) or saved.get(name) != checksum:

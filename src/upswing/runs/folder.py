@@ -2,30 +2,40 @@
 
 config.json              the kind of run and everything it was started with
 metrics.jsonl            one JSON object per update
+metrics-undone.jsonl     lines logged past the checkpoint that the run was resumed from
 checkpoints/last-000007  the newest few checkpoints of each series, such as `last` and `best`
 curves.png               the metrics as a picture
 .lock                    held by the one process that is writing
 """
 
-import json
-import math
-import mmap
+import itertools
+import os
 import re
+import secrets
+import shlex
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 from upswing import __version__
 from upswing.base.errors import RunError, UpswingWarning
-from upswing.runs.lock import LOCK, Lock, acquire, signature
-from upswing.runs.storage import DamagedError, read_json, write_json, writing
+from upswing.runs.lock import LOCK, Lock, acquire
+from upswing.runs.metrics import METRICS, append_line, each_line, replace_last_line, rewind
+from upswing.runs.storage import DamagedError, read_json, reading, write_json, writing
 
-CONFIG, METRICS, CHECKPOINTS = "config.json", "metrics.jsonl", "checkpoints"
-OPENERS = {"agent": "upswing.load", "text": "upswing.text.load", "prompts": "upswing.prompts.load"}
+CONFIG, CHECKPOINTS = "config.json", "checkpoints"
+MAKING = ".making"  # It marks a folder whose first checkpoints are being written. Its config comes last.
+OPENERS = {
+    "agent": "upswing.load",
+    "text": "upswing.text.load",
+    "tune": "upswing.text.load",
+    "prompts": "upswing.prompts.load",
+}
 
 
 def fresh_path(name: str) -> Path:
@@ -41,40 +51,63 @@ def fresh_path(name: str) -> Path:
 def require_unused(path: str | PathLike[str]) -> None:
     """Refuse a path that holds anything, so that no run is ever overwritten."""
     path = Path(path)
-    harmless = LOCK, f".{CONFIG}.partial"  # All that a kill leaves of a run that was just being made.
-    if path.exists() and (not path.is_dir() or any(entry.name not in harmless for entry in path.iterdir())):
+    with reading(path):
+        names = {entry.name for entry in path.iterdir()} if path.is_dir() else {path.name} if path.exists() else set()
+    # All that a kill or a full disk leaves of a run that was just being made.
+    harmless = {LOCK, f".{CONFIG}.partial"} | ({MAKING, CHECKPOINTS} if MAKING in names else set())
+    if names - harmless:
         raise RunError(f"{path} already exists, and a run is never overwritten. Choose another run folder.")
 
 
 class RunFolder:
     """One run on disk. Make it with `create` or `open`.
 
-    Any write claims the run for this process, until `release` or the end of this object.
+    Any write claims the run for this process, until `release` or the end of this object. Once another `RunFolder`
+    has written to a run that this one had claimed, in any process, this one may not write again.
     """
 
     def __init__(self, path: Path, kind: str, config: dict[str, Any]) -> None:
         self.path, self.kind, self.config = path, kind, config
         self._lock: Lock | None = None
+        self._signature = f"{os.getpid()} {secrets.token_hex(8)}\n".encode()
         self._last_writer: bytes | None = None
+        self._newest: list[Path] = []  # The checkpoint that was the latest when this one last looked.
 
     @classmethod
-    def create(cls, path: str | PathLike[str], kind: str, config: Mapping[str, Any]) -> Self:
+    def create(
+        cls,
+        path: str | PathLike[str],
+        kind: str,
+        config: Mapping[str, Any],
+        checkpoints: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> Self:
+        """Make a run with the first checkpoint of each series in `checkpoints`. If that fails, the path stays free."""
         require_unused(path)
         run = cls(Path(path), kind, {})
         with writing(run.path):
             run.path.mkdir(parents=True, exist_ok=True)
         run.claim()
-        require_unused(path)  # Another process may have been quicker.
-        run.update_config(config)
+        try:
+            require_unused(path)  # Another process may have been quicker.
+            with writing(run.path):
+                (run.path / MAKING).touch()
+                shutil.rmtree(run.path / CHECKPOINTS, ignore_errors=True)
+                for series, tree in (checkpoints or {}).items():
+                    run.save(tree, series)
+                run.update_config(config)
+                (run.path / MAKING).unlink()
+        except BaseException:
+            run.release()
+            raise
         return run
 
     @classmethod
     def open(cls, path: str | PathLike[str], kind: str | None = None) -> Self:
         """Open a run, and refuse it if it is not of `kind`."""
         path = Path(path)
-        if not (path / CONFIG).is_file():
-            cause = f"it has no {CONFIG}" if path.exists() else "it does not exist"
-            raise RunError(f"{path} is not a run folder: {cause}. Give the folder that training wrote to.")
+        with reading(path):
+            if not (path / CONFIG).is_file():
+                raise RunError(f"{path} is not a run folder: {_why_no_run(path)}")
         config = read_json(path / CONFIG)
         found = config.pop("kind", None)
         config.pop("upswing", None)
@@ -83,6 +116,10 @@ class RunFolder:
         if kind not in (None, found):
             raise RunError(f"{path} holds a run of kind {found!r}, not {kind!r}. Open it with {OPENERS[found]}.")
         return cls(path, found, config)
+
+    @property
+    def resume_command(self) -> str:
+        return shlex.join(["upswing", "resume", str(self.path)])
 
     def claim(self) -> None:
         """Become the run's only writer, or raise. To go on with a run, claim it before loading it."""
@@ -94,47 +131,32 @@ class RunFolder:
 
     def update_config(self, changes: Mapping[str, Any]) -> None:
         self._begin_writing()
-        self.config = {**self.config, **changes}
-        write_json(self.path / CONFIG, {"kind": self.kind, "upswing": __version__, **self.config})
+        config = {**self.config, **changes}
+        write_json(self.path / CONFIG, {"kind": self.kind, "upswing": __version__, **config})
+        self.config = config
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        """Append one line of metrics. JSON has no inf or NaN, so those become null."""
+        """Append one line of metrics."""
         self._begin_writing()
-        line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
-        with writing(self.path / METRICS), (self.path / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+        append_line(self.path / METRICS, metrics)
+
+    def amend(self, metrics: Mapping[str, Any]) -> None:
+        """Replace the line that was just logged."""
+        self._begin_writing()
+        replace_last_line(self.path / METRICS, metrics)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Every whole line logged so far. A kill can cut only the last one short."""
+        """Every whole line logged so far."""
         return list(self.each_metrics())
 
     def each_metrics(self) -> Iterator[dict[str, Any]]:
         """The same, a line at a time."""
-        if not (path := self.path / METRICS).exists():
-            return
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if (metrics := _parsed(line)) is not None:
-                    yield metrics
-                elif line.endswith(b"\n") and line.strip():
-                    raise DamagedError(f"{path} is damaged: line {number:,} is not a JSON object. Delete that line.")
+        return each_line(self.path / METRICS)
 
-    def trim_metrics(self, is_undone: Callable[[dict[str, Any]], bool]) -> None:
-        """Drop the last lines for as long as they are cut short or `is_undone`, since they will be logged again."""
-        self._hold()
-        path = self.path / METRICS
-        if not path.exists() or not (size := path.stat().st_size):
-            return
-        with writing(path), path.open("r+b") as file:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                end = data.rfind(b"\n") + 1
-                while end:
-                    start = data.rfind(b"\n", 0, end - 1) + 1
-                    if (metrics := _parsed(data[start:end])) is not None and not is_undone(metrics):
-                        break
-                    end = start
-            if end < size:
-                file.truncate(end)
+    def rewind_metrics(self, updates: int) -> dict[str, Any]:
+        """Set aside the lines past `updates`, which will be logged again, and return the last that stays."""
+        self._begin_writing()
+        return rewind(self.path / METRICS, updates)
 
     def save(self, tree: Mapping[str, Any], series: str = "last", *, keep: int = 3) -> Path:
         """Add a checkpoint to `series`, then delete all but its newest `keep`."""
@@ -147,6 +169,7 @@ class RunFolder:
         write_checkpoint(folder, tree)
         for stale in older[keep - 1 :]:
             shutil.rmtree(stale, ignore_errors=True)
+        self._newest = self.checkpoints()[:1]
         return folder
 
     def load(self, series: str = "last") -> dict[str, Any]:
@@ -164,43 +187,68 @@ class RunFolder:
                 warnings.warn(f"{damage[0]} Using {folder.name} instead.", UpswingWarning, stacklevel=2)
             return tree
         if damage:
-            raise DamagedError(f"{damage[0]} No earlier checkpoint is whole.")
+            raise DamagedError(
+                f"{damage[0]} No earlier checkpoint is whole. Put one back from a copy, or train in a new folder."
+            )
         saved = sorted({folder.name.rpartition("-")[0] for folder in self.checkpoints(None)})
         hint = f"It has: {', '.join(saved)}." if saved else "Training stopped before it saved one."
         raise RunError(f"{self.path} has no checkpoint named {series!r}. {hint}")
 
+    def load_to_resume(self) -> dict[str, Any] | None:
+        """The last checkpoint, or None for a run that stopped before it had one, and so starts again."""
+        if self.checkpoints():
+            return self.load()
+        if len(list(itertools.islice(self.each_metrics(), 2))) > 1:  # The first update is always saved.
+            raise RunError(
+                f"{self.path} has logged updates, but their checkpoints are gone from {self.path / CHECKPOINTS}. "
+                f"Put them back. To train again from the start, move {METRICS} away first, or use a new folder."
+            )
+        return None
+
     def checkpoints(self, series: str | None = "last") -> list[Path]:
         """The folders of `series`, or of every series, newest first."""
         name = re.compile(rf"{'[^.].*' if series is None else re.escape(series)}-\d+")
-        folders = (path for path in (self.path / CHECKPOINTS).glob("*") if name.fullmatch(path.name))
-        return sorted(folders, key=_number, reverse=True)
+        folder = self.path / CHECKPOINTS
+        with reading(folder), suppress(FileNotFoundError):
+            return sorted((path for path in folder.iterdir() if name.fullmatch(path.name)), key=_number, reverse=True)
+        return []
 
     def _hold(self) -> Lock:
-        if self._lock is None:
+        lock, is_new = self._lock, self._lock is None
+        if lock is None:
             with writing(self.path):
                 lock = acquire(self.path)
-            if self._last_writer is not None and lock.signed_by not in (self._last_writer, signature()):
-                del lock  # The error's traceback would keep it held.
-                raise RunError(
-                    f"Another process has written {self.path} since this one did, and its work would be lost. "
-                    "Resume the run to go on from there."
-                )
-            self._lock, self._last_writer = lock, lock.signed_by
-            self.trim_metrics(lambda _: False)
-        return self._lock
+        if self._last_writer is None:
+            self._last_writer, self._newest = lock.signed_by, self.checkpoints()[:1]
+        elif self._is_overtaken(lock.signed_by):
+            self._lock = lock = None  # The error's traceback would keep it held.
+            raise RunError(
+                f"Another trainer has written {self.path} since this one did, and its work would be lost. "
+                "Resume the run to go on from there."
+            )
+        self._lock = lock
+        if is_new:
+            rewind(self.path / METRICS)
+        return lock
+
+    def _is_overtaken(self, last_writer: bytes) -> bool:
+        if last_writer:
+            return last_writer != self._last_writer
+        return self.checkpoints()[:1] not in ([], self._newest)  # A lock file that was deleted tells nothing.
 
     def _begin_writing(self) -> None:
         lock = self._hold()
         with writing(self.path / LOCK):
-            lock.sign()
+            lock.sign(self._signature)
+        self._last_writer = self._signature
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
-    try:
-        metrics = json.loads(line)
-    except ValueError:
-        return None
-    return metrics if isinstance(metrics, dict) else None
+def _why_no_run(path: Path) -> str:
+    if (path / MAKING).exists():
+        return "it was never finished being made. Start the run again; the same folder will do."
+    if (path / CHECKPOINTS).exists():
+        return f"its {CONFIG} is gone. Put it back, or copy in that of a run made with the same settings."
+    return f"{f'it has no {CONFIG}' if path.exists() else 'it does not exist'}. Give the folder that training wrote to."
 
 
 def _number(checkpoint: Path) -> int:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import sys
 import weakref
 from contextlib import suppress
@@ -11,13 +10,12 @@ from pathlib import Path
 from upswing.base.errors import RunError
 
 LOCK = ".lock"
-_SECRET = secrets.token_hex(8)  # Process ids come round again, and repeat across machines.
 
 
 class Lock:
     """Held for as long as anything in this process refers to it. The system frees it when the process dies.
 
-    The file holds the signature of the last process that wrote the run.
+    The file holds the signature of the last writer of the run.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -35,11 +33,11 @@ class Lock:
                 raise
         self.signed_by = self._file.read()
 
-    def sign(self) -> None:
-        if self.signed_by != (ours := signature()):
+    def sign(self, signature: bytes) -> None:
+        if self.signed_by != signature:
             self._file.truncate(0)
-            self._file.write(ours)
-            self.signed_by = ours
+            self._file.write(signature)
+            self.signed_by = signature
 
     def _take(self) -> None:
         self._file.seek(0)
@@ -55,10 +53,6 @@ class Lock:
 
 
 _held: weakref.WeakValueDictionary[tuple[int, int, int], Lock] = weakref.WeakValueDictionary()
-
-
-def signature() -> bytes:
-    return f"{os.getpid()} {_SECRET}\n".encode()
 
 
 def acquire(folder: Path) -> Lock:

@@ -9,13 +9,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from upswing.base.errors import ConfigError, RunError, UpswingWarning
-from upswing.runs.folder import CONFIG, METRICS, RunFolder
-from upswing.runs.storage import write_bytes
+from upswing.runs.folder import CONFIG, RunFolder
+from upswing.runs.layouts import LAYOUTS, Layout
+from upswing.runs.metrics import METRICS
+from upswing.runs.storage import reading, write_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,32 +26,6 @@ if TYPE_CHECKING:
 PICTURE = "curves.png"
 FORMATS = (".png", ".svg")
 MOST_POINTS, COLUMNS = 400, 3
-
-
-class Layout(NamedTuple):
-    """`x` names the metric along the bottom. Without one, that is the line's number."""
-
-    x: str | None
-    x_label: str
-    panels: tuple[str, ...]
-
-
-LAYOUTS = {
-    "agent": Layout(
-        "steps",
-        "env steps",
-        ("return", "eval_return", "info/failure", "episode_length", "entropy", "kl", "explained_variance",
-         "grad_norm", "policy_lag"),
-    ),
-    "text": Layout(
-        None,
-        "epochs, then rounds",
-        ("train_nll", "held_out_nll", "reward", "discriminator_score", "accuracy", "entropy", "kl", "distinct"),
-    ),
-    "prompts": Layout(
-        "round", "rounds", ("reward", "calls", "policy_loss", "value_loss", "grad_norm", "effective_sample_share")
-    ),
-}  # fmt: skip
 
 Curves = dict[str, np.ndarray]  # For each metric its points `[n, 2]`, each an x and a value.
 
@@ -81,7 +57,8 @@ def find_runs(paths: Iterable[str | PathLike[str]]) -> list[RunFolder]:
     """Each path is a run, or a folder whose subfolders are."""
     found: dict[Path, Path] = {}
     for path in map(Path, paths):
-        inside = [] if (path / CONFIG).exists() else sorted(config.parent for config in path.glob(f"*/{CONFIG}"))
+        with reading(path):
+            inside = [] if (path / CONFIG).exists() else sorted(config.parent for config in path.glob(f"*/{CONFIG}"))
         found |= {each.resolve(): each for each in inside or [path]}
     return [RunFolder.open(path) for path in found.values()]
 
@@ -93,13 +70,13 @@ def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "
     if len(kinds := sorted({run.kind for run in runs})) != 1:
         raise ConfigError(f"Give runs of one kind to draw, not {' and '.join(kinds) or 'none'}.")
     layout = LAYOUTS[kinds[0]]
-    layout = layout._replace(panels=tuple(metrics)) if metrics else layout
+    logged = dict.fromkeys(name for run in runs for line in run.each_metrics() for name in line)
+    layout = layout._replace(panels=tuple(metrics or layout.panels_for(logged)))
     curves = {run: read_curves(run, layout) for run in runs}
     panels = [name for name in layout.panels if any(name in own for own in curves.values())]
     if not panels or (metrics and len(panels) < len(metrics)):
-        logged = sorted({name for run in runs for line in run.each_metrics() for name in line})
         missing = next(name for name in layout.panels if name not in panels)
-        hint = f"There is: {', '.join(logged)}." if logged else "Nothing has been logged yet."
+        hint = f"There is: {', '.join(sorted(logged))}." if logged else "Nothing has been logged yet."
         raise RunError(f"{runs[0].path / METRICS} has no {missing!r} to draw. {hint}")
 
     groups = _by_setting(runs)

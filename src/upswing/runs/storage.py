@@ -28,6 +28,17 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a failed read, for want of permission above all, into an error that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot read {error.filename or path}: {error.strerror or error}. Check its permissions and its drive."
+        ) from None
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     """Replace `path` in one step, so that a kill leaves the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
@@ -56,13 +67,21 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_bytes(path, (json.dumps({"format": FORMAT, **content}, indent=2) + "\n").encode())
 
 
+def read_bytes(path: Path) -> bytes:
+    """A missing file is damage. One that may not be read is not, and must not be passed over for an older one."""
+    with reading(path):
+        try:
+            return path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+            raise DamagedError(f"Cannot read {path}: {error.strerror}.") from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """What `write_json` was given. A newer format is refused."""
+    data = read_bytes(path)
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(data)
         newer = content["format"] > FORMAT
-    except OSError as error:
-        raise DamagedError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError):
         raise DamagedError(f"{path} is damaged: it is not JSON with a format version.") from None
     version = content.pop("format")

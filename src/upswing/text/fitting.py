@@ -95,7 +95,7 @@ def resume(
         notice(f"{run.path} has finished its {played:,} rounds. To go on, ask for more rounds.")
     if rounds is not None:
         run.update_config({"options": dataclasses.asdict(config)})
-    run.trim_metrics(lambda line: line["step"] > training.done[line["phase"]])
+    run.rewind_metrics(sum(training.done.values()))
     return finish(training, run, progress=progress)
 
 

@@ -39,7 +39,7 @@ class Recorder:
         """Claim the run, and forget what a stopped process logged past its last checkpoint."""
         if self._begun:
             return
-        self.run.trim_metrics(lambda line: line.get("updates", 0) > self._tally.updates)
+        self.run.rewind_metrics(self._tally.updates)
         if self._recipe.tensorboard and self._board is None:
             self._board = Board(self.run.path, self._tally.steps)
         self._begun = True
@@ -47,7 +47,7 @@ class Recorder:
     def log(self) -> None:
         self.run.log(self._tally.metrics)
         if self._board:
-            self._board.log(self._tally.metrics)
+            self._board.log(self._tally.metrics, self._tally.steps)
 
     def save(self, state: Callable[[], Mapping[str, Any]]) -> None:
         """Gathering the `state` counts towards the cost of a checkpoint."""
