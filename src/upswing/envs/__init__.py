@@ -3,6 +3,6 @@
 To write a compiled env of your own, make a `Task` or a `TeamTask`.
 """
 
-from upswing.envs.task import Task, TeamTask
+from upswing.envs.tasks.task import Task, TeamTask
 
 __all__ = ["Task", "TeamTask"]

@@ -17,11 +17,11 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.envs import tasks
-from upswing.envs.compiled import CompiledEnvs
 from upswing.envs.plain import PlainEnvs
 from upswing.envs.protocol import OLD_API, Envs
-from upswing.envs.task import Task, TeamTask
-from upswing.envs.task_env import TaskEnv
+from upswing.envs.tasks.compiled import CompiledEnvs
+from upswing.envs.tasks.gymnasium_form import TaskEnv
+from upswing.envs.tasks.task import Task, TeamTask
 from upswing.envs.team import TeamEnvs
 from upswing.envs.vector import CopyFinal, VectorEnvs
 

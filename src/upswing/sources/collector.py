@@ -10,8 +10,8 @@ import numpy as np
 from upswing.base.errors import UpswingError
 from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
-from upswing.envs.compiled import CompiledEnvs
 from upswing.envs.protocol import Envs, mean_numbers
+from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.kernels import episodes
 from upswing.kernels.program import Program
 from upswing.sources.acting import draw_noise, make_noise, record_look_back

@@ -11,9 +11,9 @@ from upswing.base.progress import notice
 from upswing.config.fields import checked
 from upswing.config.objectives import IMPALA
 from upswing.engines.interface import Engine
-from upswing.envs.compiled import CompiledEnvs
 from upswing.envs.making import VectorName, is_ready, make_envs
 from upswing.envs.protocol import Envs
+from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.vector import VectorEnvs
 from upswing.runs.recipe import Recipe
 from upswing.sources.collector import Collector

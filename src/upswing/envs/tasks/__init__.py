@@ -1,4 +1,4 @@
-"""The built-in tasks. Importing `upswing` registers the single-agent ones with Gymnasium."""
+"""All that is compiled: the kinds of task, their batch, and the built-in tasks, which this module names."""
 
 from importlib import import_module
 from typing import Any

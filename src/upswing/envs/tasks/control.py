@@ -8,7 +8,8 @@ from numba.extending import register_jitable
 from numpy.random import Generator
 
 from upswing.config.fields import checked
-from upswing.envs.task import Array, Task
+from upswing.envs.tasks.rules import Array
+from upswing.envs.tasks.task import Task
 
 GRAVITY, POLE_MASS, TOTAL_MASS, HALF_POLE, PUSH, TICK = 9.8, 0.1, 1.1, 0.5, 10.0, 0.02
 MAX_POSITION, MAX_ANGLE = 2.4, 12 * math.tau / 360

@@ -13,8 +13,9 @@ from numba.extending import register_jitable
 from numpy.random import Generator
 
 from upswing.config.fields import checked
-from upswing.envs.task import Array, TeamTask
 from upswing.envs.tasks.roads import draw, lay_roads
+from upswing.envs.tasks.rules import Array
+from upswing.envs.tasks.task import TeamTask
 
 # The state is a header, then three numbers for each slot. An empty slot's route is -1.
 FAILURE, COLLISIONS, DELIVERED, CLOCK, RATE, CARS = range(6)

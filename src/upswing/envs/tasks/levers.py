@@ -5,7 +5,8 @@ from gymnasium.spaces import Discrete
 from numpy.random import Generator
 
 from upswing.config.fields import checked
-from upswing.envs.task import Array, TeamTask
+from upswing.envs.tasks.rules import Array
+from upswing.envs.tasks.task import TeamTask
 
 
 def levers(levers: int = 5, pool: int = 500) -> TeamTask:

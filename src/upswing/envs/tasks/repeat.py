@@ -4,7 +4,8 @@ from gymnasium.spaces import Discrete
 from numpy.random import Generator
 
 from upswing.config.fields import checked
-from upswing.envs.task import Array, Task
+from upswing.envs.tasks.rules import Array
+from upswing.envs.tasks.task import Task
 
 AGE, LENGTH, BITS = range(3)
 

@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Discrete
 
-from upswing.envs.task import Task, TeamTask
+from upswing.envs.tasks.rules import Rules
 
 
-def blank_observation(task: Task | TeamTask, *rows: int) -> np.ndarray:
+def blank_observation(task: Rules, *rows: int) -> np.ndarray:
     return np.zeros((*rows, math.prod(task.observation_space.shape or ())), np.float32)
 
 
@@ -19,12 +19,12 @@ def in_space(row: np.ndarray, space: Space[Any]) -> Any:
     return int(row[0]) if isinstance(space, Discrete) else row.astype(space.dtype).reshape(space.shape or ())
 
 
-def named_state(task: Task | TeamTask, state: np.ndarray) -> dict[str, Any]:
+def named_state(task: Rules, state: np.ndarray) -> dict[str, Any]:
     return dict(zip(task.info, state.tolist(), strict=False))
 
 
 class TaskEnv(gymnasium.Env[Any, Any]):
-    def __init__(self, task: Task, render_mode: str | None = None) -> None:
+    def __init__(self, task: Rules, render_mode: str | None = None) -> None:
         self.task, self.render_mode = task, render_mode
         self.metadata = {"render_modes": ["rgb_array"] if task.render else [], "render_fps": 30}
         self.observation_space, self.action_space = task.observation_space, task.action_space

@@ -9,8 +9,8 @@ from gymnasium import Space
 
 from upswing.base.extras import require
 from upswing.data.rollout import POSITION_SIZE
-from upswing.envs.task import TeamTask
-from upswing.envs.task_env import blank_observation, in_space, named_state
+from upswing.envs.tasks.gymnasium_form import blank_observation, in_space, named_state
+from upswing.envs.tasks.rules import Rules
 
 ParallelEnv: Any = require("pettingzoo", extra="multiagent", purpose="A task's PettingZoo form").ParallelEnv
 
@@ -18,19 +18,22 @@ ParallelEnv: Any = require("pettingzoo", extra="multiagent", purpose="A task's P
 class TeamTaskEnv(ParallelEnv):
     """PettingZoo forbids an agent's return, so each arrival has a name of its own."""
 
-    def __init__(self, task: TeamTask, render_mode: str | None = None) -> None:
+    def __init__(
+        self, task: Rules, slots: int, most_arrivals: int | None, locate: Any, render_mode: str | None
+    ) -> None:
         self.task, self.render_mode = task, render_mode
+        self._size, self._most_arrivals, self._locate = slots, most_arrivals, locate
         self.metadata = {
             "name": "upswing_task",
             "render_modes": ["rgb_array"] if task.render else [],
             "render_fps": 3,
-            "max_agents": task.slots,
+            "max_agents": self._size,
         }
-        self.possible_agents = [f"agent_{i}" for i in range(task.most_arrivals or task.slots)]
+        self.possible_agents = [f"agent_{i}" for i in range(self._most_arrivals or self._size)]
         self._spaces = copy.deepcopy((task.observation_space, task.action_space))  # Each has a random stream.
         self.agents: list[str] = []
         self._state, self._rng = np.array(task.state, np.float64), np.random.default_rng()
-        self._present = np.zeros(task.slots, np.bool_)
+        self._present = np.zeros(self._size, np.bool_)
         self._slots: dict[str, int] = {}
         self._age = self._arrivals = 0
 
@@ -43,20 +46,20 @@ class TeamTaskEnv(ParallelEnv):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._present[:], self._slots, self._age, self._arrivals = False, {}, 0, 0
-        obs = blank_observation(self.task, self.task.slots)
+        obs = blank_observation(self.task, self._size)
         self.task.reset(self._state, obs, self._present, self._rng)
         self._welcome()
         return self._show(obs, self._slots)
 
     def step(self, actions: dict[str, Any]) -> tuple[dict[str, Any], ...]:
         task, acted = self.task, self._slots
-        action = np.zeros((task.slots, math.prod(task.action_space.shape or ())))
+        action = np.zeros((self._size, math.prod(task.action_space.shape or ())))
         for agent, slot in acted.items():
             action[slot] = np.ravel(actions[agent])
         obs, reward, left = (
-            blank_observation(task, task.slots),
-            np.zeros(task.slots),
-            np.zeros(task.slots, np.bool_),
+            blank_observation(task, self._size),
+            np.zeros(self._size),
+            np.zeros(self._size, np.bool_),
         )
         over, cut = task.step(self._state, action, obs, reward, self._present, left, self._rng)
         self._age += 1
@@ -79,15 +82,15 @@ class TeamTaskEnv(ParallelEnv):
     def _welcome(self) -> None:
         for slot in np.flatnonzero(self._present).tolist():
             if slot not in self._slots.values():
-                self._slots[self.possible_agents[self._arrivals if self.task.most_arrivals else slot]] = slot
+                self._slots[self.possible_agents[self._arrivals if self._most_arrivals else slot]] = slot
                 self._arrivals += 1
         self.agents = list(self._slots)
 
     def _show(self, obs: np.ndarray, slots: dict[str, int]) -> tuple[dict[str, Any], dict[str, Any]]:
         infos = {agent: named_state(self.task, self._state) for agent in slots}
-        if self.task.locate:
-            position = np.zeros((self.task.slots, POSITION_SIZE), np.float32)
-            self.task.locate(self._state, position)
+        if self._locate:
+            position = np.zeros((self._size, POSITION_SIZE), np.float32)
+            self._locate(self._state, position)
             for agent, slot in slots.items():
                 infos[agent]["position"] = position[slot]
         return {agent: in_space(obs[slot], self.task.observation_space) for agent, slot in slots.items()}, infos

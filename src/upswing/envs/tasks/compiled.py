@@ -7,8 +7,8 @@ from numba.core.errors import NumbaError
 
 from upswing.base.errors import EnvError
 from upswing.data.rollout import Rollout
-from upswing.envs import task_loops as loops
-from upswing.envs.task import Task, TeamTask
+from upswing.envs.tasks import loops
+from upswing.envs.tasks.task import Task, TeamTask
 from upswing.kernels import elementwise, stepping
 from upswing.kernels.compile import Array
 from upswing.kernels.program import PerStep, Program
