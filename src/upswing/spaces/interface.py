@@ -18,13 +18,16 @@ class Interface:
     """The spaces of each agent slot.
 
     `agents` names a team's slots. It is None for a team whose agents take whichever slot is free, and for a
-    Gymnasium env, which has one slot and `is_team` false.
+    Gymnasium env, which has one slot and `is_team` false. In a team that `takes_turns`, one agent acts in each step.
+    `world_size` is the length of what a central critic is given, and 0 where that is not known.
     """
 
     observation_spaces: tuple[Space[Any], ...]
     action_spaces: tuple[Space[Any], ...]
     is_team: bool = False
     agents: tuple[Any, ...] | None = None
+    takes_turns: bool = False
+    world_size: int = 0
 
     def __post_init__(self) -> None:
         for space in distinct(self.observation_spaces)[0]:
@@ -38,7 +41,7 @@ class Interface:
 
     def require_fit(self, env: "Interface") -> None:
         """Refuse an env whose observations or actions mean something else than this policy's do."""
-        if (self.is_team, self.slots, self.agents) != (env.is_team, env.slots, env.agents):
+        if self._cast != env._cast:
             raise EnvError(f"The policy is for {self._who()}, but the env has {env._who()}. Use the same env.")
         pairs = (
             ("observation", "obs", self.observation_spaces, env.observation_spaces),
@@ -54,7 +57,12 @@ class Interface:
 
     def to_json(self) -> dict[str, Any]:
         names = self.agents and [name.item() if isinstance(name, np.generic) else name for name in self.agents]
-        content: dict[str, Any] = {"is_team": self.is_team, "agents": names}
+        content: dict[str, Any] = {
+            "is_team": self.is_team,
+            "agents": names,
+            "takes_turns": self.takes_turns,
+            "world_size": self.world_size,
+        }
         for name, spaces in (
             ("observation", map(without_mask, self.observation_spaces)),
             ("action", self.action_spaces),
@@ -71,9 +79,16 @@ class Interface:
         )
         agents = content["agents"]
         names = None if agents is None else tuple(tuple(a) if isinstance(a, list) else a for a in agents)
-        return cls(observations, actions, content["is_team"], names)
+        takes_turns, world_size = content.get("takes_turns", False), content.get("world_size", 0)
+        return cls(observations, actions, content["is_team"], names, takes_turns, world_size)
+
+    @property
+    def _cast(self) -> tuple[Any, ...]:
+        return self.is_team, self.takes_turns, self.slots, self.agents
 
     def _who(self) -> str:
+        if self.takes_turns:
+            return f"{list(self.agents or ())} taking turns"
         return f"a team of {list(self.agents) if self.agents else self.slots}" if self.is_team else "a single agent"
 
 
