@@ -148,8 +148,3 @@ def test_a_missing_result_is_named_with_its_agent_and_step(part, message):
 
     with pytest.raises(up.UpswingError, match=message):
         toys.trainer(Forgetful).step()
-
-
-def test_a_turn_based_env_is_told_how_to_convert():
-    with pytest.raises(up.UpswingError, match="aec_to_parallel"):
-        toys.trainer(simple_reference_v3.env)

@@ -1,5 +1,6 @@
 """PettingZoo parallel envs: agents that join and leave, in any order and with any spaces."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from upswing.envs.protocol import (
     reset_result,
     wrong_step_result,
 )
+from upswing.envs.world import World
 from upswing.spaces.interface import Interface
 
 
@@ -23,28 +25,25 @@ class Seats:
     """Which slot each of one env's live agents has. Named slots are fixed; otherwise a free one is taken."""
 
     def __init__(self, interface: Interface, b: int) -> None:
-        self._interface, self._b = interface, b
+        self._size, self._b = interface.slots, b
+        self._named = {name: slot for slot, name in enumerate(interface.agents or ())}
         self.taken: dict[Any, int] = {}
 
     def show(
         self,
         rollout: Rollout,
         t: int,
-        live: Sequence[Any],
+        live: Iterable[Any],
         obs: Mapping[Any, Any],
         infos: Mapping[Any, Any],
         masks: Mapping[Any, Any] | None = None,
         reserved: Iterable[int] = (),
     ) -> None:
         """Write row t for the `live` agents. Newcomers get a slot that is not `reserved`, and a fresh memory."""
-        b, staying = self._b, {agent: slot for agent, slot in self.taken.items() if agent in live}
-        self.taken = dict(staying)
-        # Sorted, so that the order of an env's dicts changes nothing.
-        for agent in sorted(
-            (agent for agent in live if agent not in staying), key=lambda name: (len(str(name)), str(name))
-        ):
-            self.taken[agent] = self._slot_for(agent, {*self.taken.values(), *reserved}, rollout.at_row(t, b))
-            rollout.start[t, b, self.taken[agent]] = True
+        b, present = self._b, set(live)
+        self.taken = {agent: slot for agent, slot in self.taken.items() if agent in present}
+        if newcomers := present - self.taken.keys():
+            self._seat(rollout, t, newcomers, reserved)
         rollout.valid[t, b] = False
         rollout.valid[t, b, list(self.taken.values())] = True
         for agent, slot in self.taken.items():
@@ -77,18 +76,22 @@ class Seats:
             return {agent: every[slot] for agent, slot in self.taken.items()}
         return {agent: rollout.actions.for_each(row[slot : slot + 1], slot)[0] for agent, slot in self.taken.items()}
 
-    def _slot_for(self, agent: Any, busy: set[int], where: str) -> int:
-        names, slots = self._interface.agents, self._interface.slots
-        if names is not None:
-            if agent not in names:
-                raise EnvError(f"Agent {agent!r} appeared {where}, but possible_agents is {list(names)}.")
-            return names.index(agent)
-        if len(busy) >= slots:
-            raise EnvError(
-                f"Agent {agent!r} joined {where}, when all {slots} slots were taken. Raise max_agents; or, in "
-                "Agent.act, leave out those who have ended by giving agents=env.agents."
-            )
-        return min(set(range(slots)) - busy)
+    def _seat(self, rollout: Rollout, t: int, newcomers: Iterable[Any], reserved: Iterable[int]) -> None:
+        b, busy = self._b, {*self.taken.values(), *reserved}
+        free = (slot for slot in range(self._size) if slot not in busy)
+        # Sorted, so that the order of an env's dicts changes nothing.
+        for agent in sorted(newcomers, key=lambda name: (len(str(name)), str(name))):
+            slot = self._named.get(agent) if self._named else next(free, None)
+            if slot is None and self._named:
+                raise EnvError(
+                    f"Agent {agent!r} appeared {rollout.at_row(t, b)}, but possible_agents is {list(self._named)}."
+                )
+            if slot is None:
+                raise EnvError(
+                    f"Agent {agent!r} joined {rollout.at_row(t, b)}, when all {self._size} slots were taken. Raise "
+                    "max_agents; or, in Agent.act, leave out those who have ended by giving agents=env.agents."
+                )
+            self.taken[agent], rollout.start[t, b, slot] = slot, True
 
 
 class TeamEnvs:
@@ -96,9 +99,15 @@ class TeamEnvs:
 
     def __init__(self, envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> None:
         self.envs, self.size, self._owned = envs, len(envs), owned
-        self.interface = _interface(envs[0], max_agents)
+        interface = _interface(envs[0], max_agents)
+        self._world = World(envs[0], interface)
+        self.interface = dataclasses.replace(interface, world_size=self._world.size)
         self.identity = id(getattr(envs[0], "unwrapped", envs[0]))
         self._seats = [Seats(self.interface, b) for b in range(self.size)]
+
+    def measure_world(self) -> None:
+        """Make sure of `interface.world_size`, at the cost of a reset."""
+        self.interface = dataclasses.replace(self.interface, world_size=self._world.measure(self.envs[0]))
 
     def reset(self, rollout: Rollout, seed: int) -> None:
         for b in range(self.size):
@@ -118,7 +127,13 @@ class TeamEnvs:
             raise EnvError("The env has no agents after reset. Start each episode with at least one.")
         self._seats[b].taken = {}
         self._seats[b].show(rollout, t, self.envs[b].agents, obs, infos)
+        self._show_world(rollout, t, b, obs)
         rollout.start[t, b] = True
+
+    def _show_world(self, rollout: Rollout, row: int, b: int, obs: Mapping[Any, Any]) -> None:
+        if getattr(rollout, "world", rollout.position[..., :0]).shape[-1]:
+            seen = ((slot, obs[agent]) for agent, slot in self._seats[b].taken.items() if rollout.valid[row, b, slot])
+            self._world.write(rollout, row, b, self.envs[b], seen)
 
     def _step(self, rollout: Rollout, t: int, b: int) -> None:
         env, seats = self.envs[b], self._seats[b]
@@ -126,7 +141,7 @@ class TeamEnvs:
         if not isinstance(result, tuple) or len(result) != 5:
             raise wrong_step_result(result)
         obs, rewards, terminated, truncated, infos = result
-        live = [agent for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))]
+        live = {agent for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))}
 
         cut = []
         for agent, slot in seats.taken.items():
@@ -155,9 +170,12 @@ class TeamEnvs:
 
         if live:
             seats.show(rollout, t + 1, live, obs, infos, reserved=cut)
+            self._show_world(rollout, t + 1, b, obs)
             return
         rollout.ended[t, b] = True
         rollout.valid[rollout.final(t), b] = rollout.truncated[t, b]
+        if cut:
+            self._show_world(rollout, rollout.final(t), b, obs)
         rollout.infos[t, b] = mean_numbers([numbers_in(infos.get(agent)) for agent in seats.taken])
         self._restart(rollout, t + 1, b)
 

@@ -19,11 +19,13 @@ TEAMS = {
     "upswing/TrafficJunctionMedium-v0": ("junction", "medium"),
     "upswing/TrafficJunctionHard-v0": ("junction", "hard"),
 }
+GAMES: dict[str, tuple[str, str]] = {}
+MULTI_AGENT = TEAMS | GAMES
 
 
 def make_task(id: str, **arguments: Any) -> Any:
     """A built-in `Task` or `TeamTask`. Its `.env()` is the Gymnasium or PettingZoo form."""
-    module, name, *_ = (SINGLE | TEAMS)[id]
+    module, name, *_ = (SINGLE | MULTI_AGENT)[id]
     return getattr(import_module(f"{__name__}.{module}"), name)(**arguments)
 
 
