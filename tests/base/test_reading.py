@@ -1,7 +1,10 @@
+# ruff: noqa: RUF001, E501
 import pytest
 
-from upswing.base.errors import DataError
+from upswing.base.errors import DataError, UpswingWarning
 from upswing.base.reading import read_text
+
+pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 
 TEXT = "caf\u00e9 \u20ac5\nsecond line\n"
 
@@ -50,3 +53,32 @@ def test_a_stray_zero_in_utf8_is_not_taken_for_utf16(tmp_path, data):
     (tmp_path / "file").write_bytes(data)
     with pytest.raises(DataError, match="binary"):
         read_text(tmp_path / "file", max_bytes=100)
+
+
+WESTERN = ["é", "naïve", "São João, ação", "It’s £5 — ok…", "été à côté", "blåbær på øya", "Þórður á Ísafirði þýðir það",
+           "“Hi”—“yo”…", "«\xa0Ça va\xa0?\xa0» ½ °C ±5 µm", "hääyöaie älä lyö", "price\n£5\n£6\n———"]  # fmt: skip
+NATIONAL = {
+    "cp1251": "вопрос,ответ\nгде находится ближайшая станция метро,транспорт\nсколько стоит билет до Москвы,цена\n",
+    "koi8_r": "кошка спит на ковре у двери\nсобака бежит по дороге домой\nмы читаем новую книгу вечером\n",
+    "shift_jis": "input,output\n猫がソファの上で寝ています,動物\n東京の駅はどこにありますか,場所\n今日はとても良い天気ですね,天気\n",
+    "gbk": "input,output\n今天的天气很好我们去公园玩,天气\n我想在这个地方吃中国的面条,食物\n他是一个大学生在北京上学,人\n",
+    "cp1253": "η γάτα κοιμάται στο χαλί δίπλα στην πόρτα\nο σκύλος τρέχει στον δρόμο για το σπίτι\n",
+    "cp1250": "Wczoraj było bardzo ciepło, a dziś może padać.\nMały chłopiec położył książkę na stole i poszedł spać.\n",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("encoding", "text"), [*(("cp1252", text) for text in WESTERN), *NATIONAL.items()])
+def test_a_guess_is_right_and_is_reported(tmp_path, encoding, text):
+    with pytest.warns(UpswingWarning, match="is not UTF-8. It was read as .* --encoding"):
+        assert read(tmp_path, text.encode(encoding)) == text
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_what_needs_no_guess_is_read_in_silence(tmp_path, encoding):
+    assert read(tmp_path, TEXT.encode(encoding)) == TEXT
+
+
+def test_too_little_to_guess_from_asks_for_the_encoding(tmp_path):
+    with pytest.raises(DataError, match=r"cp1251 gives 'привет'.* --encoding"):
+        read(tmp_path, "привет".encode("cp1251"))

@@ -3,11 +3,13 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis.strategies import lists, sampled_from, text, tuples
 
-from upswing.base.errors import DataError
+from upswing.base.errors import DataError, UpswingWarning
 from upswing.base.tables import read_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 
 ROWS = [("caf\u00e9, {x}; or tea?", "8.20"), ("two\nlines", "007")]
 CSV = 'input,output\n"caf\u00e9, {x}; or tea?",8.20\n"two\nlines",007\n'
@@ -54,6 +56,25 @@ def test_quotes_in_unquoted_tab_separated_text_are_characters(tmp_path):
     assert read(tmp_path, 'input\toutput\n"Hi" she said\t5"\n') == [('"Hi" she said', '5"')]
 
 
+@pytest.mark.parametrize("first", [('"Weird Al', "singer"), ("singer", '"Weird Al')])
+def test_two_stray_quotes_do_not_join_the_rows_between_them(tmp_path, first):
+    rows = [first, ("b", "c"), ("height", '6 ft 2"'), ("d", "e")]
+    with pytest.warns(UpswingWarning, match="line 2, opens a double quote that closes on line 4"):
+        assert read(tmp_path, "\n".join(map("\t".join, [("input", "output"), *rows]))) == rows
+
+
+def test_rows_that_quotes_join_in_a_csv_file_are_named(tmp_path):
+    with pytest.warns(UpswingWarning, match="line 2, .* read as one row"):
+        assert read(tmp_path, 'input,output\n"a,b\nc",d\n') == [("a,b\nc", "d")]
+
+
+@pytest.mark.parametrize("edge", ["|", ""])
+def test_a_markdown_table_gives_its_rows_alone(tmp_path, edge):
+    table = ["input | output", ":--- | ---:", '"a \\| b | 1', "- | -", 'c" | 2']
+    content = "# Examples\n\n" + "".join(f"{edge} {line} {edge}\n" for line in table) + "\nThat is all.\n"
+    assert read(tmp_path, content) == [('"a | b', "1"), ("-", "-"), ('c"', "2")]
+
+
 def test_a_cell_may_be_long(tmp_path):
     limit = csv.field_size_limit()
     assert read(tmp_path, f"input,output\n{'a' * 200_000},b") == [("a" * 200_000, "b")]
@@ -77,6 +98,8 @@ def test_a_cell_may_be_long(tmp_path):
             '[{"input": "{", "output": "b", "x": {}},\n\n {"input": "a"}]',
             "line 3, has no 'output'. It has: input",
         ),
+        ('[{"input": "a", "output": "b"},\n', "line 2, is not valid JSON: its brackets do not pair up"),
+        ('{"rows": [{"input": "a", "output": "b"}, {"input": "a"}]}', "item 2, has no 'output'"),
         ('{"input": "a", "output": null}', "line 1: 'output' is empty"),
         ('{"input": "a", "output": ["b"]}', "'output' holds a list"),
         ('{"input": "a", "output": "b", "output": "c"}', "two columns named 'output'"),
@@ -98,6 +121,8 @@ CELLS = text('ab\u00e9 ,;|\t"\n{}\\', min_size=1, max_size=8).map(str.strip).fil
 @settings(derandomize=True, deadline=None, database=None)
 @given(lists(tuples(CELLS, CELLS), min_size=1, max_size=4), sampled_from([",", ";", "\t", "|", "json"]))
 def test_whatever_the_standard_writers_write_comes_back(tmp_path_factory, rows, form):
+    # Only a tab inside a cell can make the lines of one row look like rows of their own.
+    assume(form != "\t" or not any("\t" in a + b and "\n" in a + b for a, b in rows))
     content = io.StringIO()
     if form == "json":
         json.dump([{"input": a, "output": b} for a, b in rows], content, indent=1)

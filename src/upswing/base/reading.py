@@ -2,27 +2,28 @@
 
 import codecs
 import re
+import warnings
 from os import PathLike
 from pathlib import Path
 
-from upswing.base.errors import DataError
+from upswing.base.errors import DataError, UpswingWarning
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+NATIONAL = ["cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "koi8_r", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
+WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# Rare in Western text: four bytes past ASCII in a row, a symbol inside a word, or an unusual one before another.
+NOT_WESTERN = re.compile(
+    rb"([\xa1-\xff])(?!\1)[\xa1-\xff]{3,}|(?<=[a-z])[\xb3\xb9\xbe\xbf](?=[a-z])|[\x81-\x83\x88-\x90\x98][\x80-\xff]"
+)
+SAMPLE_BYTES = 2**16
 
 
 def read_text(path: str | PathLike[str], *, max_bytes: int, encoding: str | None = None) -> str:
     """The file's text, with `\\n` line endings and no byte-order mark.
 
-    Without `encoding`, UTF-8, UTF-16, marked UTF-32 and Windows-1252 are told apart by their bytes. A file that
-    is missing, empty, binary or larger than `max_bytes` is refused.
+    Without `encoding`, that of a file which is not UTF-8 is guessed, with a warning unless the file names it in a
+    byte-order mark. A file that is missing, empty, binary or larger than `max_bytes` is refused.
     """
     path = Path(path)
     try:
@@ -33,36 +34,67 @@ def read_text(path: str | PathLike[str], *, max_bytes: int, encoding: str | None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
-    encoding = encoding or _detect_encoding(data)
+    guess = None if encoding or _is_utf8(data) else _guess_encoding(data, path)
+    encoding = encoding or guess or "utf-8"
     try:
         text = data.decode(encoding)
     except LookupError:
         raise DataError(f"{encoding!r} is not an encoding that Python knows. Try utf-8 or cp1252.") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{path}, line {line}, is not {encoding} text. Save it as plain UTF-8.") from None
+        raise DataError(
+            f"{path}, line {line}, is not {encoding} text. Save it as plain UTF-8, or name its --encoding."
+        ) from None
     if CONTROL.search(text):
         raise DataError(f"{path} is a binary file, not text. Save it as plain UTF-8.")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise DataError(f"{path} is empty.")
+    if guess and not data.startswith(WIDE_MARKS):
+        warnings.warn(
+            f"{path} is not UTF-8. It was read as {guess}, which gives {_excerpt(text)!r}. "
+            "If that is wrong, name its --encoding.",
+            UpswingWarning,
+            stacklevel=2,
+        )
     return text
 
 
-def _detect_encoding(data: bytes) -> str:
-    for mark, encoding in MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Spaces, digits and line ends put zeros in UTF-16, all on one side. A stray zero in UTF-8 does too, but
-    # reading that as UTF-16 would lose its spaces and line ends.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) and len(data) % 2 == 0:
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        blanks = sum(map(data.decode(encoding, errors="ignore").count, " \n\r"))
-        if max(even, odd) * 4 >= len(data) or blanks * 2 > sum(map(data.count, (b" ", b"\n", b"\r"))):
-            return encoding
-    decoded = data.decode("utf-8", errors="replace")
-    broken = decoded.count("\ufffd") - data.count("\ufffd".encode())
-    # Mostly valid UTF-8 is damaged UTF-8: reading it as Windows-1252 would garble the rest in silence.
-    intact = len(decoded) - len(decoded.encode("ascii", errors="ignore")) - broken
-    return "cp1252" if broken > intact else "utf-8"
+def _is_utf8(data: bytes) -> bool:
+    """True also where a few bytes are damaged: any other reading would garble all the rest."""
+    text = data.decode("utf-8", errors="ignore")
+    broken, intact = len(data) - len(text.encode()), len(text) - len(text.encode("ascii", errors="ignore"))
+    head = text[:SAMPLE_BYTES]
+    return broken <= intact and 10 * len(CONTROL.findall(head)) <= len(head)
+
+
+def _guess_encoding(data: bytes, path: Path) -> str:
+    from charset_normalizer import from_bytes
+
+    # The library's scores cannot tell a few accents from another script, so it is given only what is plausible.
+    if data.startswith(WIDE_MARKS) or b"\0" in data:
+        sample, plausible = data, WIDE
+    else:
+        start = re.search(rb"[\x80-\xff]|\Z", data).start()  # type: ignore[union-attr]
+        words = re.findall(rb"[@-\xff]+", data[max(start - 40, 0) : start + SAMPLE_BYTES])
+        sample = b" ".join(word for word in words if not word.isascii())
+        unusual = sum(len(match[0]) for match in NOT_WESTERN.finditer(sample))
+        plausible = NATIONAL if 4 * unusual > sum(byte > 127 for byte in sample) else ["cp1252"]
+    matches = list(from_bytes(sample, cp_isolation=plausible, threshold=9, preemptive_behaviour=False))
+    if not matches:
+        raise DataError(
+            f"{path} is a binary file, or text in a rare encoding. Save it as UTF-8, or name its --encoding."
+        )
+    best, *others = matches
+    rivals = [other for other in others if other.chaos <= best.chaos and other.coherence >= best.coherence]
+    if rivals and plausible is NATIONAL:
+        readings = ", ".join(f"{each.encoding} gives {_excerpt(str(each))!r}" for each in [best, *rivals])
+        raise DataError(f"{path} is not UTF-8, and fits several encodings: {readings}. Name its --encoding.")
+    return best.encoding
+
+
+def _excerpt(text: str) -> str:
+    """A few characters around the first that is not ASCII."""
+    first = re.search(r"[^\x00-\x7f]", text)
+    start = max(first.start() - 10, 0) if first else 0
+    return text[start : start + 30]

@@ -1,19 +1,20 @@
-"""Records from JSON Lines, JSON, CSV and TSV files, as people and spreadsheets save them."""
+"""Records from JSON Lines, JSON, CSV, TSV and Markdown files, as people and spreadsheets save them."""
 
 import csv
 import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from upswing.base.errors import DataError
+from upswing.base.errors import DataError, UpswingWarning
 from upswing.base.reading import read_text
 
 MAX_BYTES = 256 * 2**20
@@ -21,8 +22,9 @@ DELIMITERS = ",\t;|"
 HEADER_WITHIN = 50
 FENCED = re.compile(r"(\s*```\w*\n)(.*\n)```\s*", re.DOTALL)
 JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
-JSON_GAP = re.compile(r"[\s,\ufeff]*")
-STRING_OR_BRACE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}]')
+JSON_GAP = re.compile(r"[\s,\ufeff\[\]]*")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*(--|:-|-:))[-|:+ ]+")
 
 
 def column_key(name: str) -> str:
@@ -32,10 +34,14 @@ def column_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    """One row or JSON object. Numbers are text, spelt as in the file. `where` is the file and the line."""
+    """One row or JSON object. Numbers are text, spelt as in the file. `where` is the file and the line.
+
+    `values` are by `column_key`, and `names` are the columns as the file spells them.
+    """
 
     where: str
     values: dict[str, Any]
+    names: Sequence[str] = ()
 
     def get(self, name: str) -> Any:
         return self.values.get(column_key(name))
@@ -48,7 +54,7 @@ class Record:
         value = self.get(name)
         if isinstance(value, list | dict):
             raise DataError(f"{self.where}: {name!r} holds a list or an object. It must be text or a number.")
-        text = json.dumps(value) if isinstance(value, bool) else (value or "").strip()
+        text = json.dumps(value) if isinstance(value, int | float) else (value or "").strip()
         if not text:
             raise DataError(f"{self.where}: {name!r} is empty. Fill it in or remove the row.")
         if re.search("[\ud800-\udfff]", text):
@@ -71,17 +77,25 @@ def read_table(
     file. JSON may be objects one after another, a list of them, or an object that holds them by id or in a
     list.
     """
-    text = read_text(path, max_bytes=MAX_BYTES, encoding=encoding)
+    return parse_table(read_text(path, max_bytes=MAX_BYTES, encoding=encoding), str(path), columns)
+
+
+def parse_table(text: str, path: str, columns: Sequence[Sequence[str]], *, numbers: bool = False) -> list[Record]:
+    """`read_table` on a file's text. With `numbers`, those of JSON stay numbers."""
     if fenced := FENCED.fullmatch(text):
         text = "\n" * fenced[1].count("\n") + fenced[2]
-    if JSON_START.match(text) or Path(path).suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        records = _json_records(text, str(path), columns)
+    if is_json(text, path):
+        records = [_record(where, row.pairs, columns) for where, row in _json_rows(text, path, columns, numbers) if row]
     else:
         with _long_cells_allowed():
-            records = _delimited_records(text, str(path), columns)
+            records = _delimited_records(text, path, columns)
     if not records:
         raise DataError(f"{path} has no rows of data.")
     return records
+
+
+def is_json(text: str, path: str) -> bool:
+    return bool(JSON_START.match(text)) or Path(path).suffix.lower() in JSON_SUFFIXES
 
 
 def _either(names: Sequence[str]) -> str:
@@ -94,45 +108,48 @@ def _record(where: str, pairs: Sequence[tuple[str, Any]], columns: Sequence[Sequ
         keys = [column_key(name) for name, _ in pairs]
         for name in (name for names in columns for name in names if keys.count(column_key(name)) > 1):
             raise DataError(f"{where}, has two columns named {name!r}. Rename or remove one.")
-    return Record(where, values)
+    return Record(where, values, [name for name, _ in pairs])
 
 
 class _Object(dict[str, Any]):
-    """A JSON object that knows its repeated keys and the line on which it opens."""
+    """A JSON object that knows its repeated keys."""
 
-    pairs: list[tuple[str, Any]]
-    line: int
+    def __init__(self, pairs: Iterable[tuple[str, Any]] = ()) -> None:
+        self.pairs = list(pairs)
+        super().__init__(self.pairs)
 
 
-def _json_records(text: str, path: str, columns: Sequence[Sequence[str]]) -> list[Record]:
-    lines = _object_lines(text)
-
-    def build(pairs: list[tuple[str, Any]]) -> _Object:
-        built = _Object(pairs)
-        built.pairs, built.line = pairs, next(lines)
-        return built
-
+def _json_rows(text: str, path: str, columns: Sequence[Sequence[str]], numbers: bool) -> Iterator[tuple[str, _Object]]:
+    """The brackets of an outer list are passed over, so that its rows have their lines as those of JSON Lines do."""
+    spelt = None if numbers else str
     decoder = json.JSONDecoder(
-        object_pairs_hook=build, parse_float=str, parse_int=str, parse_constant=lambda _: None, strict=False
+        object_pairs_hook=_Object, parse_float=spelt, parse_int=spelt, parse_constant=lambda _: None, strict=False
     )
-    found: list[_Object] = []
-    place = 0
-    while (gap := JSON_GAP.match(text, place)) and (start := gap.end()) < len(text):
+    line, start, end, open_lists = 1, 0, 0, 0
+    while gap := JSON_GAP.match(text, end):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        open_lists += gap[0].count("[") - gap[0].count("]")
+        if start == len(text):
+            break
         try:
-            value, place = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise DataError(_json_fault(path, text.count("\n", 0, start) + 1, error)) from None
+            raise DataError(_json_fault(path, line, error)) from None
         except RecursionError:
             raise DataError(f"{path} is nested too deeply to be a table.") from None
-        for item in _unwrapped(value, columns):
-            if not isinstance(item, _Object):
-                line = text.count("\n", 0, start) + 1
+        for number, row in enumerate(_unwrapped(value, columns), start=1):
+            where = f"{path}, line {line}" if row is value else f"{path}, item {number}"
+            if isinstance(row, str) and len(columns) == 1:
+                yield where, _Object([(columns[0][0], row)])
+            elif isinstance(row, _Object):
+                yield where, row
+            else:
                 raise DataError(
-                    f"{path}, line {line}, starts a value with {str(item)[:40]!r} where an object belongs. "
+                    f"{where}, starts a value with {str(row)[:40]!r} where an object belongs. "
                     'Write each row as {"name": "value", ...}.'
                 )
-            found.append(item)
-    return [_record(f"{path}, line {item.line}", item.pairs, columns) for item in found if item]
+    if open_lists:
+        raise DataError(f"{path}, line {line}, is not valid JSON: its brackets do not pair up. Was it cut short?")
 
 
 def _json_fault(path: str, first_line: int, error: json.JSONDecodeError) -> str:
@@ -145,17 +162,6 @@ def _json_fault(path: str, first_line: int, error: json.JSONDecodeError) -> str:
     )
 
 
-def _object_lines(text: str) -> Iterator[int]:
-    """The line on which each object opens, in the order in which they close, as the decoder builds them."""
-    opened, line, counted = [], 1, 0
-    for match in STRING_OR_BRACE.finditer(text):
-        if match[0] == "{":
-            line, counted = line + text.count("\n", counted, match.start()), match.start()
-            opened.append(line)
-        elif match[0] == "}":
-            yield opened.pop()
-
-
 def _unwrapped(value: Any, columns: Sequence[Sequence[str]]) -> list[Any]:
     needed = {column_key(name) for names in columns for name in names}
     if isinstance(value, _Object) and not needed & set(map(column_key, value)):
@@ -165,7 +171,7 @@ def _unwrapped(value: Any, columns: Sequence[Sequence[str]]) -> list[Any]:
             return lists[0]
         if all(isinstance(item, dict) for item in inner):
             return inner
-    return value if isinstance(value, list) else [value]
+    return [value]
 
 
 @contextmanager
@@ -180,17 +186,14 @@ def _long_cells_allowed() -> Iterator[None]:
 def _delimited_records(text: str, path: str, columns: Sequence[Sequence[str]]) -> list[Record]:
     lines = list(io.StringIO(text))
     start, delimiter, header = _find_header(lines, path, columns)
+    while not column_key(header[-1]):
+        header.pop()
     keys = list(map(column_key, header))
-    while not keys[-1]:
-        keys.pop()
     _record(f"{path}, line {start}", [(key, None) for key in keys], columns)
-    try:
-        rows = list(_rows(lines, start, path, delimiter, quoted=True))
-    except DataError:
-        # Many programs write tab-separated text with no quoting at all, so a quote there is just a character.
-        if delimiter != "\t":
-            raise
-        rows = list(_rows(lines, start, path, delimiter, quoted=False))
+    if start < len(lines) and MARKDOWN_RULE.fullmatch(lines[start].strip()):
+        rows = list(_markdown_rows(lines, start))
+    else:
+        rows = _delimited_rows(lines, start, path, delimiter, len(keys))
     records = []
     for line, cells in rows:
         filled = max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)
@@ -202,8 +205,36 @@ def _delimited_records(text: str, path: str, columns: Sequence[Sequence[str]]) -
         # Files that were joined repeat their header.
         if filled and list(map(column_key, cells[:filled])) != keys:
             padded = cells[:filled] + [""] * (len(keys) - filled)
-            records.append(Record(f"{path}, line {line}", dict(zip(keys, padded, strict=True))))
+            records.append(Record(f"{path}, line {line}", dict(zip(keys, padded, strict=True)), header))
     return records
+
+
+def _markdown_rows(lines: list[str], start: int) -> Iterator[tuple[int, list[str]]]:
+    """The lines with bars after line `start`, less the rules. Prose around the table has none."""
+    for number, line in enumerate(map(str.strip, lines[start:]), start=start + 1):
+        if "|" in line and not MARKDOWN_RULE.fullmatch(line):
+            yield number, [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", line)]
+
+
+def _delimited_rows(lines: list[str], start: int, path: str, delimiter: str, width: int) -> list[tuple[int, list[str]]]:
+    """Many programs write tab-separated text with no quoting at all, so a quote there may be just a character."""
+    try:
+        rows = list(_rows(lines, start, path, delimiter, quoted=True))
+    except DataError:
+        if delimiter != "\t":
+            raise
+        return list(_rows(lines, start, path, delimiter, quoted=False))
+    for first, after in pairwise([*(line for line, _ in rows), len(lines) + 1]):
+        joined = [line for line in lines[first - 1 : after - 1] if line.strip()]
+        if width > 1 and len(joined) > 1 and all(line.count(delimiter) >= width - 1 for line in joined):
+            doubt = f"{path}, line {first}, opens a double quote that closes on line {after - 1}, yet each line has"
+            if delimiter == "\t":
+                warnings.warn(f"{doubt} all its cells. Quotes were read as text.", UpswingWarning, stacklevel=2)
+                return list(_rows(lines, start, path, delimiter, quoted=False))
+            advice = 'They were read as one row. If they are several, quote the cells and write each quote twice ("").'
+            warnings.warn(f"{doubt} all its cells. {advice}", UpswingWarning, stacklevel=2)
+            break
+    return rows
 
 
 def _find_header(lines: list[str], path: str, columns: Sequence[Sequence[str]]) -> tuple[int, str, list[str]]:
