@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.testing import assert_allclose, assert_array_equal
 
 import upswing as up
 from tests import toys
+from upswing.base.errors import EnvError
 from upswing.engines.choice import make_engine
 from upswing.nn.policy import Steps
 from upswing.objectives.learner import Learner
@@ -156,3 +157,44 @@ def test_the_previous_action_and_reward_are_inputs_within_an_episode(mode):
     for t in np.flatnonzero(rollout.counted):
         assert_allclose(shown[place[t, 0] + 1], [rollout.action[t].item(), rollout.reward[t].item()], rtol=1e-6)
     assert (rollout.obs[:9][rollout.start[:9]][:, [0, 4]] == [-1, 0]).all()
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, gymnasium.Wrapper])
+def test_rows_that_share_an_env_are_refused(wrap):
+    env = toys.Counter()
+    shared = gymnasium.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv([toys.Counter, *[lambda: wrap(env)] * 2]))
+    with pytest.raises(EnvError, match="3 rows share an env"):
+        toys.collector(shared, 2)
+    with pytest.raises(EnvError, match="the same env every time"):
+        toys.collector(lambda: wrap(env), 2, 4, vector="pool", processes=2)
+
+
+def test_a_vector_env_that_steps_only_some_of_its_envs_is_refused():
+    env = pytest.importorskip("ale_py.vector_env").AtariVectorEnv("pong", 2, batch_size=1, num_threads=1)
+    with pytest.raises(EnvError, match="batch_size=1 under num_envs=2"):
+        toys.collector(env, 2)
+
+
+class OldStep(toys.Counter):
+    def step(self, action):
+        return self.buffer, 1.0, False, {}
+
+
+class OldReset(toys.Counter):
+    def reset(self, *, seed=None, options=None):
+        return self.buffer
+
+
+class NoSeed(toys.Counter):
+    def reset(self):
+        return self.buffer
+
+
+@pytest.mark.parametrize("old", [OldStep, OldReset, NoSeed])
+@pytest.mark.parametrize("how", ["plain", "wrapped", "pool", SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+def test_the_old_gym_api_is_named_wherever_the_env_runs(old, how):
+    wrapped = lambda: gymnasium.wrappers.RecordEpisodeStatistics(old())  # noqa: E731
+    env = {"plain": old, "wrapped": wrapped, "pool": wrapped}.get(how) or how([old] * 2)
+    with pytest.raises(EnvError, match="old Gym API"):
+        toys.collector(env, 2, vector="pool" if how == "pool" else "sync").collect()

@@ -12,6 +12,7 @@ from upswing.data.rollout import Rollout
 from upswing.envs.protocol import (
     as_reward,
     mask_getter,
+    name_old_api,
     numbers_in,
     observe,
     observe_last,
@@ -62,6 +63,7 @@ class PlainEnvs:
                     self._observe(rollout, t + 1, b, obs, info)
         except Exception as error:
             if not isinstance(error, UpswingError):
+                name_old_api(error)
                 error.add_note(f"Raised {rollout.at_step(t, b)}, given the action {actions[b]!r}.")
             raise
 

@@ -1,7 +1,11 @@
 """What every adapter offers, and the steps that they share."""
 
 import numbers
-from collections.abc import Callable, Mapping
+import re
+import signal
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,10 +16,18 @@ from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
 
 OLD_API = "Port it to Gymnasium, or wrap it with shimmy's GymV21CompatibilityV0."
+OLD_RESET = f"The env's reset does not return (obs, info), so it has the old Gym API. {OLD_API}"
+
+
+class SubprocessError(EnvError):
+    """An env's subprocess died, or met an error that is not one of ours."""
 
 
 class Envs(Protocol):
-    """`size` envs that write straight into a rollout. Nothing past this sees an autoreset mode or an agent dict."""
+    """`size` envs that write straight into a rollout. Nothing past this sees an autoreset mode or an agent dict.
+
+    Batches of PettingZoo envs also have `measure_world()`, which a central critic needs before the first reset.
+    """
 
     interface: Interface
     size: int
@@ -29,6 +41,11 @@ class Envs(Protocol):
 
     def close(self) -> None:
         """Close the envs that Upswing made."""
+
+
+def are_distinct(envs: Sequence[Any]) -> bool:
+    """Whether no two are one env, under whatever wrappers."""
+    return len({id(getattr(env, "unwrapped", env)) for env in envs}) == len(envs)
 
 
 def observe(rollout: Rollout, t: int, b: int, a: int, obs: Any, info: Any, mask: Any = None) -> None:
@@ -107,15 +124,35 @@ def reset_result(env: Any, **arguments: Any) -> tuple[Any, Any]:
     """`env.reset(**arguments)`, naming an env that has the old Gym's `reset`."""
     try:
         result = env.reset(**arguments)
-    except TypeError as error:
-        if "unexpected keyword argument" not in str(error):
-            raise
-        raise EnvError(f"{error}. That is the old Gym API: reset must take seed and options. {OLD_API}") from None
+    except (TypeError, ValueError) as error:
+        name_old_api(error)
+        raise
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], list):
         raise EnvError("The env's info is a list, not a dict. If it is wrapped in DictInfoToList, leave that out.")
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise EnvError(f"The env's reset does not return (obs, info), so it has the old Gym API. {OLD_API}")
+        raise EnvError(OLD_RESET)
     return result
+
+
+def ending(process: BaseProcess) -> str:
+    """How a subprocess died, such as `exited with code 3`."""
+    process.join(1)
+    code = process.exitcode
+    return (
+        f"was ended by signal {-code} ({signal.strsignal(-code)})" if code and code < 0 else f"exited with code {code}"
+    )
+
+
+def name_old_api(error: Exception) -> None:
+    """Raise a clearer error if this is how a wrapper or a subprocess trips over the old Gym API."""
+    if re.search(r"reset\(\) got an unexpected keyword argument", str(error)):
+        raise EnvError(f"{error}. That is the old Gym API: reset must take seed and options. {OLD_API}") from None
+    if "unpack (expected 5, got 4)" in str(error):
+        raise wrong_step_result((None,) * 4) from None
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    # An error from a vector env's subprocess has lost its place, and is raised again by Gymnasium.
+    if "unpack (expected 2" in str(error) and (".reset(" in str(place.line) or "async_vector_env" in place.filename):
+        raise EnvError(OLD_RESET) from None
 
 
 def wrong_step_result(result: Any) -> EnvError:

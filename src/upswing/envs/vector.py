@@ -1,7 +1,9 @@
 """A ready Gymnasium vector env, in any of its three autoreset modes."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from multiprocessing.connection import wait
 from typing import Any
 
 import gymnasium
@@ -10,7 +12,17 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upswing.base.errors import EnvError
 from upswing.data.rollout import Rollout
-from upswing.envs.protocol import located, numbers_in, observe_last, reset_result, write_mask
+from upswing.envs.protocol import (
+    SubprocessError,
+    are_distinct,
+    ending,
+    located,
+    name_old_api,
+    numbers_in,
+    observe_last,
+    reset_result,
+    write_mask,
+)
 from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
 
@@ -33,18 +45,30 @@ class VectorEnvs:
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         base: Any = env.unwrapped
+        _require_rows(base)
         self.identity = id(base)
         owner = env if hasattr(env, "action_masks") else base
         self._masks: Callable[[], Any] | None = None
         if hasattr(owner, "action_masks"):
             self._masks = owner.action_masks if callable(owner.action_masks) else lambda: owner.action_masks
-        elif hasattr(base, "call") and all(base.call("has_wrapper_attr", "action_masks")):
-            self._masks = lambda: base.call("action_masks")
+        elif hasattr(base, "call"):
+            with self._naming_faults():
+                if all(base.call("has_wrapper_attr", "action_masks")):
+                    self._masks = lambda: base.call("action_masks")
 
     def reset(self, rollout: Rollout, seed: int) -> None:
-        self._observe(rollout, 0, *reset_result(self.env, seed=seed))
+        with self._naming_faults():
+            self._observe(rollout, 0, *reset_result(self.env, seed=seed))
 
     def step(self, rollout: Rollout, t: int) -> None:
+        with self._naming_faults():
+            self._record_step(rollout, t)
+
+    def close(self) -> None:
+        if self._owned:
+            self.env.close()
+
+    def _record_step(self, rollout: Rollout, t: int) -> None:
         obs, reward, terminated, truncated, info = self._step(rollout.actions.for_batch(rollout.action[t, :, 0]))
         real = rollout.valid[t, :, 0]
         rollout.reward[t, :, 0] = np.where(real, np.reshape(reward, self.size), 0)
@@ -80,9 +104,28 @@ class VectorEnvs:
                     only=True,
                 )
 
-    def close(self) -> None:
-        if self._owned:
-            self.env.close()
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            base: Any = self.env.unwrapped
+            processes = getattr(base, "processes", ())
+            gone = wait([process.sentinel for process in processes], 1) if processes else []
+            dead = [f"env {b} {ending(each)}" for b, each in enumerate(processes) if each.sentinel in gone]
+            if not dead:
+                raise
+            # Gymnasium's own close would talk to the dead process, and fail in the same way.
+            base.closed = True
+            for process in processes:
+                process.terminate()
+            raise SubprocessError(
+                f"The vector env has lost a subprocess, and is closed: that of {', and of '.join(dead)}. To see why, "
+                "give the env's id or callable in its place, with vector='pool' or in one process."
+            ) from error
+        except (TypeError, ValueError) as error:
+            name_old_api(error)
+            raise
 
     def _step(self, actions: Any) -> tuple[Any, ...]:
         base = self.env.unwrapped
@@ -120,6 +163,20 @@ class VectorEnvs:
             for b in np.flatnonzero(live).tolist():
                 own = {key: source[key] for key in (MASK, f"_{MASK}") if key in source}
                 write_mask(rollout, t, b, 0, _of_env(own, b).get(MASK) if masks is None else masks[b])
+
+
+def _require_rows(env: Any) -> None:
+    """Each row of a batch must always be the same env, and an env of its own."""
+    if isinstance(env, SyncVectorEnv) and not are_distinct(env.envs):
+        raise EnvError(
+            f"The vector env's {env.num_envs} rows share an env, so their steps would be mixed in one episode. Each "
+            "of its callables must make a new env, as in [lambda: gymnasium.make(id)] * n, not [lambda: env] * n."
+        )
+    if isinstance(size := getattr(env, "batch_size", None), int) and 0 < size < env.num_envs:
+        raise EnvError(
+            f"The vector env has batch_size={size} under num_envs={env.num_envs}, so each step returns whichever envs "
+            "finish first, and Upswing needs all of them. Leave batch_size out."
+        )
 
 
 def _of_env(batched: Any, b: int) -> Any:

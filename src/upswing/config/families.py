@@ -1,0 +1,50 @@
+"""The families of standard tasks, known by their ids before their packages are imported."""
+
+import re
+from dataclasses import dataclass
+
+import gymnasium
+
+
+@dataclass(frozen=True)
+class Family:
+    """Importing `module` registers the `ids`, a pattern, and `requirement` is what to give pip for it."""
+
+    name: str
+    ids: str
+    module: str
+    requirement: str
+
+
+MUJOCO = Family(
+    "MuJoCo",
+    r"(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Pusher|Reacher|Swimmer|Walker2d)(-v\d+)?",
+    "gymnasium.envs.mujoco",
+    '"gymnasium[mujoco]"',
+)
+BOX2D = Family(
+    "Box2D",
+    r"(LunarLander(Continuous)?|BipedalWalker(Hardcore)?|CarRacing)(-v\d+)?",
+    "gymnasium.envs.box2d",
+    'swig "gymnasium[box2d]"',
+)
+MINIGRID = Family("MiniGrid", r"(MiniGrid|BabyAI)-.+", "minigrid", "minigrid")
+MINATAR = Family("MinAtar", r"MinAtar/.+", "minatar.gym", "minatar")
+ATARI = Family("Atari", r"ALE/.+|\w+NoFrameskip-v[04]", "ale_py", "ale-py opencv-python-headless")
+POPGYM = Family("POPGym", r"popgym-.+", "popgym", "popgym")
+FAMILIES = {family.name: family for family in (MUJOCO, BOX2D, MINIGRID, MINATAR, ATARI, POPGYM)}
+
+
+def family_of(env: object) -> Family | None:
+    """The family of an id, which may come as `package:Id`. An env that is given as code has none."""
+    if not isinstance(env, str):
+        return None
+    package, _, id = env.rpartition(":")
+    if package and not re.search(r"-v\d+$", id):
+        return None
+    spec = gymnasium.registry.get(id)
+    home = spec.entry_point if spec and isinstance(spec.entry_point, str) else package
+    for family in FAMILIES.values():
+        if re.fullmatch(family.ids, id) or re.match(rf"{re.escape(family.module)}\b", home):
+            return family
+    return None

@@ -1,0 +1,1 @@
+"""Python envs in subprocesses, which step straight into the trainer's rollout."""

@@ -1,0 +1,169 @@
+"""The trainer's side: a batch whose envs are shared out among subprocesses."""
+
+import ctypes
+import functools
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from multiprocessing.sharedctypes import RawArray, RawValue
+from multiprocessing.synchronize import Semaphore
+from multiprocessing.util import Finalize
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from upswing.base.cores import usable_cores
+from upswing.base.errors import ConfigError, EnvError
+from upswing.data.rollout import Rollout
+from upswing.envs.pool.memory import SharedRollout
+from upswing.envs.pool.process import CLOSE, GRACE, RESET, Job, Order, serve
+from upswing.envs.protocol import Envs, SubprocessError, ending
+
+
+class Member(NamedTuple):
+    process: BaseProcess
+    envs: range
+    go: Semaphore
+    replies: Connection
+
+
+class PoolEnvs:
+    """Each of `processes` processes steps a group of the envs with the adapter that `make(n)` gives it.
+
+    A step sends nothing but a signal each way, and the numbers in an info that ends an episode. The processes start
+    at the first reset, and until then `sample`, a batch in this process, shows what the envs are like. After any
+    failure they are all ended, and the next reset starts new ones.
+    """
+
+    def __init__(self, make: Callable[[int], Envs], sample: Envs, size: int, processes: int) -> None:
+        self.interface, self.size, self.identity = sample.interface, size, id(self)
+        self._sample: Any = sample
+        edges = [size * group // processes for group in range(processes + 1)]
+        self._make, self._groups = make, [range(*ends) for ends in pairwise(edges)]
+        self._order: Any = RawValue(Order)
+        self._members: list[Member] = []
+        self._rollout: Rollout | None = None
+        # Unlike `atexit`, this runs before Python waits for subprocesses, and never in a forked copy of the trainer.
+        Finalize(self, _stop, (self._members, self._order), exitpriority=0)
+
+    def measure_world(self) -> None:
+        self._sample.measure_world()
+        self.interface, self._make = self._sample.interface, functools.partial(_measured, self._make)
+
+    def reset(self, rollout: Rollout, seed: int) -> None:
+        if rollout is not self._rollout:
+            self.close()
+            self._rollout, self._shared = rollout, SharedRollout(rollout)
+        if not self._members:
+            self._start()
+        self._order.seed = seed
+        self.step(rollout, RESET)
+
+    def step(self, rollout: Rollout, t: int) -> None:
+        if not self._members:
+            raise EnvError("The envs' processes have been closed. Make a new trainer, or resume the run.")
+        self._order.step = t
+        try:
+            for member in self._members:
+                member.go.release()
+            for member in self._members:
+                try:
+                    news = member.replies.recv_bytes()
+                except (EOFError, OSError):
+                    raise SubprocessError(_obituary(member, rollout, t)) from None
+                if news:
+                    _take_in(json.loads(news), member, rollout)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if sample := self._sample:
+            self._sample = None
+            sample.close()
+        _stop(self._members, self._order)
+
+    def _start(self) -> None:
+        context: Any = multiprocessing.get_context()
+        make = self._make if context.get_start_method() == "fork" else _Parcel(self._make)
+        spins = hasattr(os, "sched_yield") and len(self._groups) <= usable_cores()
+        self._job = Job(make, self._shared.part, self._order, spins)  # Kept, since it holds shared memory.
+        for envs in self._groups:
+            (replies, theirs), go = context.Pipe(duplex=False), context.Semaphore(0)
+            with theirs:
+                process = context.Process(target=serve, args=(self._job, envs, go, theirs), name=_name(envs))
+                process.start()
+            self._members.append(Member(process, envs, go, replies))
+
+
+class _Parcel:
+    """A factory on its way to a process that starts afresh. It may be a lambda, and it is opened once called, so
+    that a failure to open it is reported like any other."""
+
+    def __init__(self, make: Callable[[int], Envs]) -> None:
+        try:
+            pickled = cloudpickle.dumps(make)
+        except Exception as error:
+            raise ConfigError(
+                f"The env's callable and arguments cannot be sent to a subprocess: {error}. Let the callable make "
+                "what it needs itself, such as open files and locks."
+            ) from error
+        self._bytes = RawArray(ctypes.c_char, len(pickled))
+        self._bytes.raw = pickled
+
+    def __call__(self, size: int) -> Envs:
+        return pickle.loads(self._bytes.raw)(size)
+
+
+def _measured(make: Callable[[int], Any], size: int) -> Envs:
+    batch = make(size)
+    batch.measure_world()
+    return batch
+
+
+def _take_in(news: dict[str, Any], member: Member, rollout: Rollout) -> None:
+    if "error" in news:
+        if news["traceback"] is None:
+            raise EnvError(news["error"])
+        raise SubprocessError(f"{_title(member)} raised an error:\n\n{news['traceback']}")
+    rollout.masked |= news["masked"]
+    rollout.infos.update({(t, member.envs[b]): info for t, b, info in news["infos"]})
+
+
+def _obituary(member: Member, rollout: Rollout, t: int) -> str:
+    how, code = ending(member.process), member.process.exitcode
+    when = "at a reset" if t == RESET else f"at step {rollout.steps_before[member.envs.start] + t + 1:,}"
+    if code == -getattr(signal, "SIGKILL", 9):
+        advice = "The system does that when memory runs out: try fewer envs."
+    elif t == RESET and code == 1 and multiprocessing.get_start_method() != "fork":
+        advice = 'It starts by importing your script, so put the training under `if __name__ == "__main__":`.'
+    else:
+        advice = "After a crash, its traceback is above. To debug the env in this process, use vector='sync'."
+    return f"{_title(member)} died {when}: it {how}. {advice}"
+
+
+def _name(envs: range) -> str:
+    return f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]} to {envs[-1]}"
+
+
+def _title(member: Member) -> str:
+    return f"The process of {member.process.name} (pid {member.process.pid})"
+
+
+def _stop(members: list[Member], order: Order) -> None:
+    order.step, deadline = CLOSE, time.monotonic() + GRACE
+    for member in members:
+        member.go.release()
+    while members:
+        process, _, _, replies = members.pop()
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+        replies.close()

@@ -1,0 +1,137 @@
+"""What runs in each subprocess: an ordinary adapter over its group of envs, and a loop that takes orders."""
+
+import ctypes
+import faulthandler
+import json
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Semaphore
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from upswing.base.errors import EnvError
+from upswing.data.rollout import Rollout
+from upswing.envs.protocol import Envs
+
+RESET, CLOSE = -1, -2  # Any other order is the number of the step to take.
+GRACE = 3.0  # Seconds that envs get to close.
+SPIN, LONGEST_REST = 3e-4, 256
+
+
+class Order(ctypes.Structure):
+    """What every process is to do next, in shared memory."""
+
+    _fields_ = (("step", ctypes.c_int64), ("seed", ctypes.c_uint64))
+
+
+class Job(NamedTuple):
+    """`make(n)` gives a batch of n envs, and `part(envs)` their share of the rollout."""
+
+    make: Callable[[int], Envs]
+    part: Callable[[range], Rollout]
+    order: Order
+    spins: bool
+
+
+def serve(job: Job, envs: range, go: Semaphore, replies: Connection) -> None:
+    """Carry out the order each time that `go` is released, and reply: as a rule with no bytes, otherwise in JSON."""
+    _settle(job.order, go, replies)
+    batch = None
+    try:
+        rollout, order, told_of_masks = job.part(envs), job.order, False
+        wait = _Spinner(go).wait if job.spins else go.acquire
+        go.acquire()
+        while (t := order.step) != CLOSE:
+            if t == RESET:
+                _seed_globals(order.seed + envs.start)
+                batch = batch or job.make(len(envs))
+                batch.reset(rollout, order.seed + envs.start)
+            elif batch:
+                batch.step(rollout, t)
+            news = b""
+            if rollout.infos or rollout.masked != told_of_masks:
+                infos = [(*at, info) for at, info in rollout.infos.items()]
+                news = json.dumps({"infos": infos, "masked": rollout.masked}).encode()
+                rollout.infos, told_of_masks = {}, rollout.masked
+            replies.send_bytes(news)
+            # After a rollout's last step, the learner needs the cores.
+            wait() if t + 1 < rollout.steps else go.acquire()
+    except BaseException as error:
+        if (trainer := multiprocessing.parent_process()) and trainer.is_alive():
+            news = json.dumps({"error": str(error), "traceback": _traceback(error)}).encode()
+            replies.send_bytes(news)
+    finally:
+        if batch:
+            batch.close()
+
+
+class _Spinner:
+    """Waits without sleeping while orders come quickly, since waking a core takes as long as a quick env's step.
+
+    A spin that is slow to pay means a large policy or a busy machine, so ever more waits sleep before the next try.
+    """
+
+    def __init__(self, go: Semaphore) -> None:
+        self._go, self._rest, self._resting = go, 0, 0
+
+    def wait(self) -> None:
+        acquire, clock = self._go.acquire, time.perf_counter
+        if self._resting:
+            self._resting -= 1
+            acquire()
+            return
+        deadline = clock() + SPIN
+        while not (ordered := acquire(False)) and clock() < deadline:
+            os.sched_yield()  # The trainer has no core of its own.
+        if clock() < deadline:
+            self._rest //= 2
+        else:
+            self._resting, self._rest = self._rest, min(2 * self._rest + 1, LONGEST_REST)
+        if not ordered:
+            acquire()
+
+
+def _settle(order: Order, go: Semaphore, replies: Connection) -> None:
+    # Ctrl-C reaches every process of a terminal, and the trainer needs its envs to finish the update.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    faulthandler.enable(2, all_threads=False)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # A forked copy of its thread pool would hang.
+    if hasattr(os, "register_at_fork"):
+        # The trainer learns of a death when the pipe closes, so an env's own children must not hold it open.
+        os.register_at_fork(after_in_child=replies.close)
+    threading.Thread(target=_end_with_trainer, args=(order, go, os.getppid()), daemon=True).start()
+
+
+def _end_with_trainer(order: Order, go: Semaphore, parent: int) -> None:
+    trainer: Any = multiprocessing.parent_process()
+    # Whatever else the trainer has forked keeps it looking alive, so a change of parent counts too.
+    while trainer.is_alive() and os.getppid() == parent:
+        trainer.join(0.25)
+    order.step = CLOSE
+    go.release()
+    time.sleep(GRACE / 3)
+    os._exit(1)
+
+
+def _seed_globals(seed: int) -> None:
+    """Forked processes start with the same global generators, so envs that draw from those would all play alike."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+def _traceback(error: BaseException) -> str | None:
+    """None for an error of ours, which says all that there is to say."""
+    return None if isinstance(error, EnvError) else "".join(traceback.format_exception(error))
