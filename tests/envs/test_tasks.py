@@ -4,8 +4,6 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from numba import njit
-from numba.extending import register_jitable
 from numpy.testing import assert_allclose, assert_array_equal
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
@@ -139,23 +137,3 @@ def test_a_box_of_whole_numbers_reaches_a_task_rounded():
     task = dataclasses.replace(task, action_space=gymnasium.spaces.Box(-2, 2, (1,), np.int64))
     compiled, plain = (toys.collector(source, 20).collect().reward for source in (task, task.env()))
     assert_allclose(compiled, plain, atol=1e-5)
-
-
-def test_a_users_task_that_reads_past_its_state_is_named():
-    @register_jitable
-    def read(state):
-        return state[int(state[0])]
-
-    @njit
-    def step(state, action, obs, rng):
-        state[0] += 1
-        return read(state), False
-
-    def reset(state, obs, rng):
-        state[0] = 0
-
-    task = dataclasses.replace(tasks.make_task("upswing/CartPole-v1"), reset=reset, step=step)
-    with pytest.raises(up.UpswingError, match="raised an exception in env 0 at step 4"):
-        toys.trainer(task).step()
-    with pytest.raises(up.UpswingError, match=r"(?s)Numba cannot compile the task.*open"):
-        toys.trainer(dataclasses.replace(task, step=lambda state, action, obs, rng: open("x")))  # noqa: PTH123, SIM115

@@ -5,19 +5,29 @@ import numpy as np
 from upswing.kernels.compile import Array, kernel
 
 SHIFT, SCALE, LOW, HIGH, WHOLE = range(5)
-OVER, CUT, FAILED = range(3)  # What a task's step came to: it terminated, was truncated, or raised.
+# What a task's step came to: it terminated or was truncated; or it raised, left no legal action, or named no player.
+OVER, CUT, RAISED, STUCK, NOBODY = range(OUTCOMES := 5)
 
 
 @kernel
-def before_step(action: Array, mapping: Array, mapped: Array, acted: Array, present: Array) -> None:
-    """Bring `action [B, A, K]` into the action space, and let everyone who acts stay unless the task says not."""
+def map_actions(action: Array, mapping: Array, mapped: Array) -> None:
+    """Bring `action [B, A, K]` into the action space."""
     for b in range(action.shape[0]):
         for a in range(action.shape[1]):
-            present[b, a] = acted[b, a]
             for k in range(action.shape[2]):
                 wanted = mapping[SHIFT, k] + mapping[SCALE, k] * action[b, a, k]
                 wanted = min(max(wanted, mapping[LOW, k]), mapping[HIGH, k])
                 mapped[b, a, k] = np.rint(wanted) if mapping[WHOLE, k] else np.float32(wanted)
+
+
+@kernel
+def open_row(acted: Array, present: Array, obs: Array) -> None:
+    """Blank `obs [B, A, width]`, and let everyone who acts stay unless the task says not."""
+    for b in range(obs.shape[0]):
+        for a in range(obs.shape[1]):
+            present[b, a] = acted[b, a]
+            for j in range(obs.shape[2]):
+                obs[b, a, j] = 0
 
 
 @kernel
@@ -62,3 +72,48 @@ def set_aside(ended: Array, shown: Array, final: Array) -> None:
         for a in range(shown.shape[1] if ended[b] else 0):
             for j in range(shown.shape[2]):
                 final[b, a, j], shown[b, a, j] = shown[b, a, j], 0
+
+
+@kernel
+def end_games(
+    outcome: Array, ended: Array, terminated: Array, truncated: Array, to_move: Array, start: Array, final: Array
+) -> None:
+    """End every player's episode `[B, A]` in the games that ended. `final` marks those with a last observation."""
+    for b in range(to_move.shape[0]):
+        for a in range(to_move.shape[1] if ended[b] else 0):
+            terminated[b, a] = outcome[b, OVER]
+            truncated[b, a] = final[b, a] = not outcome[b, OVER]
+            to_move[b, a], start[b, a] = False, True
+
+
+@kernel
+def forbid_all(legal: Array) -> None:
+    for b in range(legal.shape[0]):
+        for a in range(legal.shape[1]):
+            for j in range(legal.shape[2]):
+                legal[b, a, j] = False
+
+
+@kernel
+def check_masks(present: Array, legal: Array, choices: Array, outcome: Array) -> None:
+    """Mark the envs where `legal [B, A, sum(choices)]` leaves an agent's sub-action no choice. Such an agent, and
+    an absent one, is then allowed everything, so that there is always something to draw from."""
+    for b in range(legal.shape[0]):
+        for a in range(legal.shape[1]):
+            playable, first = present[b, a], 0
+            for k in range(len(choices)):
+                found = False
+                for j in range(first, first + choices[k]):
+                    found |= legal[b, a, j]
+                playable, first = playable & found, first + choices[k]
+            if not playable:
+                outcome[b, STUCK] |= present[b, a]
+                for j in range(legal.shape[2]):
+                    legal[b, a, j] = True
+
+
+@kernel
+def show_states(states: Array, world: Array) -> None:
+    for b in range(states.shape[0]):
+        for j in range(states.shape[1]):
+            world[b, j] = states[b, j]

@@ -19,12 +19,15 @@ TEAMS = {
     "upswing/TrafficJunctionMedium-v0": ("junction", "medium"),
     "upswing/TrafficJunctionHard-v0": ("junction", "hard"),
 }
-GAMES: dict[str, tuple[str, str]] = {}
+GAMES = {
+    "upswing/ConnectFour-v0": ("connect_four", "connect_four"),
+    "upswing/LeducPoker-v0": ("leduc", "leduc_poker"),
+}
 MULTI_AGENT = TEAMS | GAMES
 
 
 def make_task(id: str, **arguments: Any) -> Any:
-    """A built-in `Task` or `TeamTask`. Its `.env()` is the Gymnasium or PettingZoo form."""
+    """A built-in `Task`, `TeamTask` or `TurnTask`. Its `.env()` is the Gymnasium or PettingZoo form."""
     module, name, *_ = (SINGLE | MULTI_AGENT)[id]
     return getattr(import_module(f"{__name__}.{module}"), name)(**arguments)
 

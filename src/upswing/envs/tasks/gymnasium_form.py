@@ -1,26 +1,13 @@
 """A `Task` as an ordinary Gymnasium env. It runs the same functions uncompiled, so it is their plain twin."""
 
-import math
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Discrete
 
+from upswing.envs.tasks.forms import as_action, blank_observation, in_space, legal_choices, named_state, take_step
 from upswing.envs.tasks.rules import Rules
-
-
-def blank_observation(task: Rules, *rows: int) -> np.ndarray:
-    return np.zeros((*rows, math.prod(task.observation_space.shape or ())), np.float32)
-
-
-def in_space(row: np.ndarray, space: Space[Any]) -> Any:
-    return int(row[0]) if isinstance(space, Discrete) else row.astype(space.dtype).reshape(space.shape or ())
-
-
-def named_state(task: Rules, state: np.ndarray) -> dict[str, Any]:
-    return dict(zip(task.info, state.tolist(), strict=False))
+from upswing.spaces.observations import MASK
 
 
 class TaskEnv(gymnasium.Env[Any, Any]):
@@ -34,14 +21,19 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         super().reset(seed=seed)
         obs, self._age = blank_observation(self.task), 0
         self.task.reset(self.state, obs, self.np_random)
-        return in_space(obs, self.observation_space), {}
+        return in_space(obs, self.observation_space), self._mask()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        obs, self._age = blank_observation(self.task), self._age + 1
-        reward, terminated = self.task.step(self.state, np.array(action, np.float64).ravel(), obs, self.np_random)
-        truncated = self._age == self.task.max_steps
-        info = named_state(self.task, self.state)
+        task = self.task
+        obs, self._age = blank_observation(task), self._age + 1
+        action = as_action(task, np.array(action, np.float64).ravel())
+        reward, terminated = take_step(task, self.state, action, obs, self.np_random)
+        truncated = self._age == task.max_steps
+        info = named_state(task, self.state) | ({} if terminated or truncated else self._mask())
         return in_space(obs, self.observation_space), float(reward), bool(terminated), truncated, info
 
     def render(self) -> Any:
         return self.task.render(self.state) if self.task.render else None
+
+    def _mask(self) -> dict[str, Any]:
+        return {MASK: legal_choices(self.task, self.state)} if self.task.mask else {}

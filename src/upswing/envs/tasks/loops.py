@@ -1,81 +1,132 @@
-"""The loops that call a task's own functions on each env of a batch. They are all that is compiled for a new task."""
+"""The loops that call a task's own functions on each of B envs. They are all that is compiled for a new task.
 
-import functools
+Each is made around the function that it calls, and runs compiled or, to find where a task raised, in plain Python.
+Compiled code has no way to pass an exception on, so a loop marks the env in `outcome [B, 5]` and goes on.
+"""
+
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
-from upswing.base.errors import EnvError
-from upswing.kernels.compile import Array, Kernel
-from upswing.kernels.stepping import CUT, FAILED, OVER
+from upswing.envs.tasks.dialect import fuller
+from upswing.kernels.compile import Array
+from upswing.kernels.stepping import CUT, NOBODY, OVER, RAISED
 
 Function = Callable[..., Any]
 
 
-def _compiled(function: Function) -> Kernel:
-    """Unlike other kernels, a task may allocate."""
-    function = getattr(function, "py_func", function)  # It may be under @numba.njit already.
-    if not isinstance(function, FunctionType):
-        raise EnvError(f"A task takes plain functions, not a {type(function).__name__}. Bind values with a closure.")
-    return Kernel(function, _nrt=True)
-
-
-@functools.cache
-def for_agents(plain_step: Function, plain_reset: Function) -> tuple[Kernel, Kernel]:
-    step, reset = _compiled(plain_step), _compiled(plain_reset)
-
+def step_agent(step: Function) -> Function:
     def step_all(
         states: Array, action: Array, obs: Array, reward: Array, present: Array, left: Array, rng: Any, outcome: Array
     ) -> None:
         for b in range(len(states)):
             try:
-                reward[b, 0], outcome[b, OVER] = step(states[b], action[b, 0], obs[b, 0], rng)
+                reward[b, 0], outcome[b, OVER] = step(states[b], action[b, 0], obs[b, 0], fuller(rng))
             except Exception:
-                outcome[b, FAILED] = True
+                outcome[b, RAISED] = True
 
+    return step_all
+
+
+def step_team(step: Function) -> Function:
+    def step_all(
+        states: Array, action: Array, obs: Array, reward: Array, present: Array, left: Array, rng: Any, outcome: Array
+    ) -> None:
+        for b in range(len(states)):
+            try:
+                ends = step(states[b], action[b], obs[b], reward[b], present[b], left[b], fuller(rng))
+                outcome[b, OVER], outcome[b, CUT] = ends
+            except Exception:
+                outcome[b, RAISED] = True
+
+    return step_all
+
+
+def step_game(step: Function) -> Function:
+    def step_all(
+        states: Array, action: Array, reward: Array, moved: Array, to_move: Array, rng: Any, outcome: Array
+    ) -> None:
+        for b in range(len(states)):
+            player = 0
+            for a in range(moved.shape[1]):
+                player = a if moved[b, a] else player
+            try:
+                following, outcome[b, OVER] = step(states[b], player, action[b, player], reward[b], fuller(rng))
+                if 0 <= following < to_move.shape[1]:
+                    to_move[b, int(following)] = True
+                else:
+                    outcome[b, NOBODY] = not outcome[b, OVER]
+            except Exception:
+                outcome[b, RAISED] = True
+
+    return step_all
+
+
+def reset_agent(reset: Function) -> Function:
     def reset_ended(ended: Array, states: Array, obs: Array, present: Array, rng: Any, outcome: Array) -> None:
         for b in range(len(states)):
             if ended[b]:
                 present[b, 0] = True
                 try:
-                    reset(states[b], obs[b, 0], rng)
+                    reset(states[b], obs[b, 0], fuller(rng))
                 except Exception:
-                    outcome[b, FAILED] = True
+                    outcome[b, RAISED] = True
 
-    return _compiled(step_all), _compiled(reset_ended)
+    return reset_ended
 
 
-@functools.cache
-def for_teams(plain_step: Function, plain_reset: Function) -> tuple[Kernel, Kernel]:
-    step, reset = _compiled(plain_step), _compiled(plain_reset)
-
-    def step_all(
-        states: Array, action: Array, obs: Array, reward: Array, present: Array, left: Array, rng: Any, outcome: Array
-    ) -> None:
-        for b in range(len(states)):
-            try:
-                ends = step(states[b], action[b], obs[b], reward[b], present[b], left[b], rng)
-                outcome[b, OVER], outcome[b, CUT] = ends
-            except Exception:
-                outcome[b, FAILED] = True
-
+def reset_team(reset: Function) -> Function:
     def reset_ended(ended: Array, states: Array, obs: Array, present: Array, rng: Any, outcome: Array) -> None:
         for b in range(len(states)):
             if ended[b]:
                 try:
-                    reset(states[b], obs[b], present[b], rng)
+                    reset(states[b], obs[b], present[b], fuller(rng))
                 except Exception:
-                    outcome[b, FAILED] = True
+                    outcome[b, RAISED] = True
 
-    return _compiled(step_all), _compiled(reset_ended)
+    return reset_ended
 
 
-@functools.cache
-def for_positions(plain_locate: Function) -> Kernel:
-    locate = _compiled(plain_locate)
-
-    def locate_all(states: Array, position: Array) -> None:
+def reset_game(reset: Function) -> Function:
+    def reset_ended(ended: Array, states: Array, obs: Array, to_move: Array, rng: Any, outcome: Array) -> None:
         for b in range(len(states)):
-            locate(states[b], position[b])
+            if ended[b]:
+                try:
+                    first = reset(states[b], fuller(rng))
+                    if 0 <= first < to_move.shape[1]:
+                        to_move[b, int(first)] = True
+                    else:
+                        outcome[b, NOBODY] = True
+                except Exception:
+                    outcome[b, RAISED] = True
 
-    return _compiled(locate_all)
+    return reset_ended
+
+
+def fill_each_env(fill: Function) -> Function:
+    """For `fill(state, out)`."""
+
+    def fill_all(states: Array, out: Array, outcome: Array) -> None:
+        for b in range(len(states)):
+            try:
+                fill(states[b], out[b])
+            except Exception:
+                outcome[b, RAISED] = True
+
+    return fill_all
+
+
+def fill_each_player(fill: Function) -> Function:
+    """For `fill(state, player, out)`, on zeros, of the players that are `asked`."""
+
+    def fill_all(states: Array, asked: Array, out: Array, outcome: Array) -> None:
+        for b in range(len(states)):
+            for player in range(asked.shape[1]):
+                if asked[b, player]:
+                    for j in range(out.shape[2]):
+                        out[b, player, j] = 0
+                    try:
+                        fill(states[b], player, out[b, player])
+                    except Exception:
+                        outcome[b, RAISED] = True
+
+    return fill_all

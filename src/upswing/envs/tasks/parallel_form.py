@@ -9,8 +9,9 @@ from gymnasium import Space
 
 from upswing.base.extras import require
 from upswing.data.rollout import POSITION_SIZE
-from upswing.envs.tasks.gymnasium_form import blank_observation, in_space, named_state
+from upswing.envs.tasks import forms
 from upswing.envs.tasks.rules import Rules
+from upswing.spaces.observations import MASK
 
 ParallelEnv: Any = require("pettingzoo", extra="multiagent", purpose="A task's PettingZoo form").ParallelEnv
 
@@ -18,11 +19,9 @@ ParallelEnv: Any = require("pettingzoo", extra="multiagent", purpose="A task's P
 class TeamTaskEnv(ParallelEnv):
     """PettingZoo forbids an agent's return, so each arrival has a name of its own."""
 
-    def __init__(
-        self, task: Rules, slots: int, most_arrivals: int | None, locate: Any, render_mode: str | None
-    ) -> None:
-        self.task, self.render_mode = task, render_mode
-        self._size, self._most_arrivals, self._locate = slots, most_arrivals, locate
+    def __init__(self, task: Rules, slots: int, most_arrivals: int | None, render_mode: str | None) -> None:
+        self.task, self.render_mode, self.state_space = task, render_mode, forms.state_space(task)
+        self._size, self._most_arrivals = slots, most_arrivals
         self.metadata = {
             "name": "upswing_task",
             "render_modes": ["rgb_array"] if task.render else [],
@@ -46,7 +45,7 @@ class TeamTaskEnv(ParallelEnv):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._present[:], self._slots, self._age, self._arrivals = False, {}, 0, 0
-        obs = blank_observation(self.task, self._size)
+        obs = forms.blank_observation(self.task, self._size)
         self.task.reset(self._state, obs, self._present, self._rng)
         self._welcome()
         return self._show(obs, self._slots)
@@ -57,11 +56,13 @@ class TeamTaskEnv(ParallelEnv):
         for agent, slot in acted.items():
             action[slot] = np.ravel(actions[agent])
         obs, reward, left = (
-            blank_observation(task, self._size),
+            forms.blank_observation(task, self._size),
             np.zeros(self._size),
             np.zeros(self._size, np.bool_),
         )
-        over, cut = task.step(self._state, action, obs, reward, self._present, left, self._rng)
+        over, cut = forms.take_step(
+            task, self._state, forms.as_action(task, action), obs, reward, self._present, left, self._rng
+        )
         self._age += 1
         cut = cut or self._age == task.max_steps
 
@@ -76,21 +77,29 @@ class TeamTaskEnv(ParallelEnv):
         observations, infos = self._show(obs, everyone)
         return observations, rewards, terminated, truncated, infos
 
+    def state(self) -> np.ndarray:
+        return self._state.astype(np.float32)
+
     def render(self) -> Any:
         return self.task.render(self._state) if self.task.render else None
 
     def _welcome(self) -> None:
+        seated = set(self._slots.values())
         for slot in np.flatnonzero(self._present).tolist():
-            if slot not in self._slots.values():
+            if slot not in seated:
                 self._slots[self.possible_agents[self._arrivals if self._most_arrivals else slot]] = slot
                 self._arrivals += 1
         self.agents = list(self._slots)
 
     def _show(self, obs: np.ndarray, slots: dict[str, int]) -> tuple[dict[str, Any], dict[str, Any]]:
-        infos = {agent: named_state(self.task, self._state) for agent in slots}
-        if self._locate:
+        infos = {agent: forms.named_state(self.task, self._state) for agent in slots}
+        if self.task.mask and self.agents:
+            legal = forms.legal_choices(self.task, self._state, rows=(self._size,))
+            for agent, slot in self._slots.items():
+                infos[agent][MASK] = legal[slot]
+        if locate := self.task.functions.get("locate"):
             position = np.zeros((self._size, POSITION_SIZE), np.float32)
-            self._locate(self._state, position)
+            locate(self._state, position)
             for agent, slot in slots.items():
                 infos[agent]["position"] = position[slot]
-        return {agent: in_space(obs[slot], self.task.observation_space) for agent, slot in slots.items()}, infos
+        return {agent: forms.in_space(obs[slot], self.task.observation_space) for agent, slot in slots.items()}, infos

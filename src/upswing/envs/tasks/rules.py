@@ -1,8 +1,9 @@
 """What every kind of task is made of."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
@@ -10,22 +11,28 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from upswing.base.errors import EnvError
 from upswing.config.fields import checked
+from upswing.envs.tasks import slips
+from upswing.spaces.leaves import choices_of, leaves_of
 
 Array = np.ndarray
 
 
 @dataclass(frozen=True)
 class Rules:
+    # How each function that gets compiled is called.
+    FORMS: ClassVar[dict[str, slips.Form]] = {}
+
     observation_space: Space[Any]
     action_space: Space[Any]
     state: Sequence[float] | Array
-    reset: Callable[..., None]
+    reset: Callable[..., Any]
     step: Callable[..., tuple[Any, Any]]
     _: KW_ONLY
     max_steps: int | None = None
     info: tuple[str, ...] = ()
     schedule: Callable[[Array, float], None] | None = None
-    render: Callable[[Array], Array] | None = None
+    render: Callable[..., Any] | None = None
+    mask: Callable[..., None] | None = None
 
     def __post_init__(self) -> None:
         checked("Task.max_steps", self.max_steps, int | None, at_least=1)
@@ -36,3 +43,25 @@ class Rules:
             raise EnvError(f"A task's discrete observations count from 0, but its space is {self.observation_space}.")
         if np.ndim(self.state) != 1 or len(self.info) > len(self.state):
             raise EnvError("Task.state must be a flat list of numbers, with an entry for each name in Task.info.")
+        if self.mask and isinstance(self.action_space, Box):
+            raise EnvError("The task has a mask, but its actions are a Box, which has no choices to forbid. Drop it.")
+        for role, function in self.functions.items():
+            slips.check_definition(function, role, self.FORMS[role])
+
+    @property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """Those that get compiled, by the names of their fields."""
+        return {role: function for role in self.FORMS if (function := getattr(self, role))}
+
+    @property
+    def observation_size(self) -> int:
+        return math.prod(self.observation_space.shape or ())
+
+    @property
+    def choices(self) -> int:
+        """The length of one agent's mask."""
+        return int(choices_of(list(leaves_of(self.action_space, "action"))).sum())
+
+    @property
+    def has_whole_actions(self) -> bool:
+        return np.dtype(self.action_space.dtype).kind != "f"

@@ -1,0 +1,231 @@
+"""Tasks as users write them. Each compiles for a second or more, so a test has as many cases as one task can hold."""
+
+import dataclasses
+import functools
+import inspect
+import types
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from numba import njit
+from numba.extending import overload, register_jitable
+from numpy.testing import assert_allclose, assert_array_equal
+
+import upswing as up
+from tests import toys
+from upswing.envs import Task, TeamTask
+
+pytestmark = pytest.mark.slow
+
+
+def reset(state, obs, rng):
+    state[0] = 0
+
+
+def task_of(step, size=1, **options):
+    return Task(Box(-np.inf, np.inf, (size,)), Discrete(4), [0], reset, step, **options)
+
+
+def both_forms(task, steps=20):
+    return [toys.collector(source, steps).collect() for source in (task, task.env())]
+
+
+GAIN, TABLE, SETTINGS = 0.0, np.zeros(2), {"gain": 0.0, "name": "mixed types"}
+module, config = types.ModuleType("users_module"), types.SimpleNamespace(inner=types.SimpleNamespace(gain=0.0))
+
+
+@register_jitable
+def jitable_helper():
+    return GAIN
+
+
+@njit("int64(float64)")
+def rounding_helper(x):
+    return x + GAIN
+
+
+def plain_helper(depth):
+    return GAIN if depth == 0 else plain_helper(depth - 1)
+
+
+def stub():
+    raise NotImplementedError
+
+
+overload(stub)(lambda: lambda: 7.0)
+
+
+def test_each_new_task_has_the_values_of_its_time(monkeypatch):
+    def step(state, action, obs, rng):
+        obs[0], obs[1], obs[2], obs[3], obs[4] = GAIN, TABLE[1], SETTINGS["gain"], module.gain, config.inner.gain
+        obs[5], obs[6], obs[7], obs[8], obs[9] = jitable_helper(), rounding_helper(0.5), plain_helper(2), gain, stub()
+        return module.helper(), False
+
+    module.helper = jitable_helper
+    for gain in (1.0, 2.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        TABLE[1] = SETTINGS["gain"] = module.gain = config.inner.gain = gain
+        collector = toys.collector(task_of(step, 10), 1)
+        assert collector.collect().obs[1].ravel().tolist() == [gain] * 9 + [7]
+        assert collector.rollout.reward.item() == gain
+
+    again = toys.collector(task_of(step, 10), 1)
+    assert again.batch._snapshots["step"].compiled() is collector.batch._snapshots["step"].compiled()
+    TABLE[1] = 3
+    with pytest.warns(up.UpswingWarning, match="`TABLE` has changed since the task was compiled"):
+        collector.collect()
+
+
+MOVES, PAIRS, BY_ACTION = (
+    np.array([[0, 1], [1, 0], [0, -1], [-1, 0]]),
+    [(0, 1), (1, 0.5), (2, 0), (3, 3)],
+    {0: 5, 2: 1.5},
+)
+WALLS = {(0, 1), (1, 0)}
+
+
+def test_actions_index_arrays_lists_and_dicts():
+    def step(state, action, obs, rng):
+        down, right = MOVES[action[0]]
+        obs[0], obs[1], obs[2] = down, PAIRS[(action[0] + 1) % 4][1], (down, right) in WALLS
+        return BY_ACTION.get(action[0], -1.0), False
+
+    compiled, plain = both_forms(task_of(step, 3))
+    assert_array_equal(compiled.obs, plain.obs)
+    assert_array_equal(compiled.reward.ravel(), np.array([5, -1, 1.5, -1])[compiled.action.ravel().astype(int)])
+
+
+def test_whole_actions_still_serve_as_floats():
+    def step(state, action, obs, rng):
+        action /= 8
+        return action[0] + 2 ** -(action[0] + 1 / 16), False
+
+    compiled, plain = both_forms(task_of(step))
+    eighths = compiled.action.ravel() / 8
+    assert_allclose([compiled.reward.ravel(), plain.reward.ravel()], [eighths + 2 ** -(eighths + 1 / 16)] * 2, 1e-6)
+
+
+def test_everyday_numpy_gives_numpys_own_numbers():
+    def step(state, action, obs, rng):
+        obs[0], obs[1], obs[2] = rng.integers(5), rng.integers(state[0] + 9), rng.integers(-3, 3)
+        obs[3], obs[4], obs[5] = rng.choice(5), rng.choice([-1, 1]), rng.choice(3, p=[0.2, 0.5, 0.3])
+        obs[6:9], obs[9:11] = rng.choice(5, 3, replace=False), rng.integers(7, size=2)
+        obs[11:13] = rng.choice(MOVES[:, 0], size=2)
+        return np.clip(rng.normal(), -0.5, 0.5) + np.clip(action[0], None, 2), False
+
+    compiled, plain = both_forms(task_of(step, 13))
+    assert_array_equal(compiled.obs, plain.obs)
+    assert_array_equal(compiled.reward, plain.reward)
+
+
+def three_values(state, action, obs, rng):
+    return 1.0, False, False  # here
+
+
+def no_value(state, action, obs, rng):
+    state[0] += 1  # here
+
+
+def float_index(state, action, obs, rng):
+    obs[0] = 1
+    return MOVES[state[0], 0], False  # here
+
+
+def opens_a_file(state):
+    return len(open("x").read())  # noqa: PTH123  # here
+
+
+def counts_in_a_global(state, action, obs, rng):
+    TABLE[0] += 1  # here
+    return 0.0, False
+
+
+def misspells(state, action, obs, rng):
+    obs[0] = 1
+    return GIAN, False  # noqa: F821  # here
+
+
+def reads_past_the_end(state):
+    state[0] += 1
+    return MOVES[int(state[0]), 0]  # here
+
+
+@pytest.mark.parametrize(
+    ("culprit", "message"),
+    [
+        (three_values, r"step must return \(reward, terminated\), but returns 3 values"),
+        (no_value, "but returns None"),
+        (float_index, r"wrap it in int\(\)"),
+        (opens_a_file, "open"),
+        (counts_in_a_global, "Keep whatever changes in `state`"),
+        (misspells, "'GIAN' is not defined"),
+        (reads_past_the_end, "step raised IndexError in env 0 at step 4"),
+    ],
+)
+def test_a_slip_gets_a_short_error_with_its_line(culprit, message):
+    is_helper = culprit.__code__.co_argcount == 1
+    step = (lambda state, action, obs, rng: (culprit(state), False)) if is_helper else culprit
+    with pytest.raises(up.UpswingError, match=message) as caught:
+        collector = toys.collector(task_of(step), 3, size=2)
+        collector.collect(), collector.collect()
+    source, first = inspect.getsourcelines(culprit)
+    line = first + next(i for i, text in enumerate(source) if text.endswith("# here\n"))
+    assert f"test_own_tasks.py, line {line}:\n    {source[line - first].strip()}" in str(caught.value)
+    assert len(str(caught.value)) < 500
+
+
+def test_slips_that_need_no_compiler():
+    def replaces(state, action, obs, rng):
+        obs = np.ones(1)
+        return obs[0], False
+
+    with pytest.raises(up.UpswingError, match=r"step must take \(state, action, obs, rng\).*line \d+"):
+        task_of(lambda state, action: (0.0, False))
+    with pytest.warns(up.UpswingWarning, match=r"Write `obs\[:\] = ...` at test_own_tasks.py"):
+        task_of(replaces)
+    with pytest.raises(up.UpswingError, match=r"(?s)but returns \(1.0, False, False\).*# here"):
+        task_of(three_values).env().step(0)
+    with pytest.raises(up.UpswingError, match=r"(?s)reset raised IndexError before the first step.*obs\[1\]"):
+        toys.collector(dataclasses.replace(task_of(three_values), reset=lambda state, obs, rng: obs[1]), 1)
+    with pytest.raises(up.UpswingError, match="plain functions, not a partial"):
+        toys.collector(task_of(functools.partial(three_values)), 1)
+
+
+def tick(state, action, obs, rng):
+    state[0] += 1
+    return action[0], state[0] == state[1]
+
+
+def allow_two(state, legal):
+    if state[0] < 5:
+        legal[int(state[0]) % 4] = legal[3] = True
+
+
+def test_a_mask_is_kept_to_and_one_that_allows_nothing_is_named():
+    task = dataclasses.replace(task_of(tick, mask=allow_two), state=[0, 5])
+    compiled, plain = both_forms(task)
+    assert_array_equal(compiled.legal, plain.legal)
+    assert compiled.masked
+    assert_array_equal(compiled.legal[:6, 0, 0].argmax(-1), [0, 1, 2, 3, 0, 0])
+    assert np.take_along_axis(compiled.legal[:20], compiled.action.astype(int), -1).all()
+    with pytest.raises(up.UpswingError, match="mask leaves no legal action in env 0 at step 5"):
+        toys.collector(dataclasses.replace(task, state=[0, 9]), 8).collect()
+
+
+def test_a_teams_mask_covers_each_agent_and_sub_action():
+    def begin(state, obs, present, rng):
+        state[0], present[0], present[2] = rng.random() < 0.5, True, True
+
+    def mask(state, legal):
+        for agent in range(3):
+            legal[agent, int(state[0])] = legal[agent, 2 + agent] = True
+
+    def step(state, action, obs, reward, present, left, rng):
+        return True, False
+
+    task = TeamTask(Discrete(1), MultiDiscrete([2, 3]), [0], begin, step, slots=3, mask=mask)
+    compiled, plain = both_forms(task)
+    assert_array_equal(compiled.legal, plain.legal)
+    assert (compiled.action[:, 0, [0, 2], 1] == [0, 2]).all()
+    assert set(compiled.action[:, 0, 0, 0]) == {0, 1}
