@@ -89,7 +89,7 @@ def costs() -> None:
         trainer = up.Trainer("CartPole-v1", objective, seed=0, workers=2, progress=False)
         for _ in range(3):
             trainer.step()
-        collect, spent = trainer._collector.collect, []
+        collect, spent = trainer._parts.source.collect, []
 
         def timed(progress: float, collect=collect, spent=spent):
             began = time.process_time()
@@ -97,7 +97,7 @@ def costs() -> None:
             spent.append(time.process_time() - began)
             return rollout
 
-        trainer._collector.collect = timed
+        trainer._parts.source.collect = timed
         before, began = trainer.steps, time.process_time()
         trainer.train(before + 60_000)
         total, steps = time.process_time() - began, trainer.steps - before

@@ -143,7 +143,7 @@ def main():
 
         rate = results[name]["Upswing, built-in task"][0] * arithmetic_per_step(work, on_python.policy)
         peak = max(peak, product_peak())  # a slow spell of the machine must not lower it
-        in_env = on_python._collector.seconds["env"] / on_python.metrics["seconds"]
+        in_env = on_python._parts.source.seconds["env"] / on_python.metrics["seconds"]
         notes.append((name, rate, in_env))
     print_head("Workload", "GFLOP/s, built-in task", "Peak", "Share of peak", "Time in the Python env")
     for name, rate, in_env in notes:

@@ -15,7 +15,6 @@ from upswing.envs.making import make_envs
 from upswing.nn.policy import Policy
 from upswing.sources.collector import Collector
 from upswing.spaces.interface import Interface
-from upswing.training.update import update
 
 
 class Counter(gymnasium.Env):
@@ -147,7 +146,7 @@ def random_rollout(made, steps, envs, seed=0):
 
 
 def learn(trainer, rollout):
-    update(rollout, trainer._learner, trainer._normalisers, trainer._health, earlier=trainer._tally.updates)
+    return trainer._parts.learner.update(rollout, 0.0, trainer._parts.updates)
 
 
 def weights(made):

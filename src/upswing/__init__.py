@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from upswing.base.errors import UpswingError, UpswingWarning
 from upswing.config.network import CommNet, GTrXL, Network
-from upswing.config.objectives import AWR, IMPALA, PPO, Reinforce
 from upswing.envs import tasks as _tasks
+from upswing.objectives import AWR, IMPALA, PPO, Cloning, Objective, Reinforce
 
 if TYPE_CHECKING:
+    from upswing import losses as losses
+    from upswing import returns as returns
     from upswing.agents.agent import Agent, load
     from upswing.agents.evaluation import Evaluation, evaluate
+    from upswing.objectives.samples import Samples, Transitions
     from upswing.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -23,12 +26,16 @@ __all__ = [
     "IMPALA",
     "PPO",
     "Agent",
+    "Cloning",
     "CommNet",
     "Evaluation",
     "GTrXL",
     "Network",
+    "Objective",
     "Reinforce",
+    "Samples",
     "Trainer",
+    "Transitions",
     "UpswingError",
     "UpswingWarning",
     "evaluate",
@@ -40,6 +47,8 @@ _HOMES = {
     "load": "agents.agent",
     "Evaluation": "agents.evaluation",
     "evaluate": "agents.evaluation",
+    "Samples": "objectives.samples",
+    "Transitions": "objectives.samples",
     "Trainer": "training.trainer",
 }
 _MODULES = {"compat", "doctor", "losses", "nn", "prompts", "returns", "text"}

@@ -1,6 +1,7 @@
 """The native engine against autograd, over odd sizes, random resets, absences and masks."""
 
 import copy
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ from numpy.testing import assert_allclose
 
 import upswing as up
 from tests import toys
-from upswing.engines.loss import SHARE, Loss, weighted_log_prob
+from upswing.data.draws import Passes
 from upswing.engines.native.engine import NativeEngine
 from upswing.engines.torch.engine import TorchEngine
-from upswing.objectives.ppo import clipped_surrogate
+from upswing.engines.torch.transfers import read_numbers
 from upswing.sources.acting import draw_noise, make_noise
 
 MIXED_OBS = Dict(a=Box(-1, 1, (5,)), b=Discrete(23), c=MultiBinary(2))
@@ -53,14 +54,20 @@ def pair(request):
     return *engines, toys.random_rollout(policy, STEPS, ENVS)
 
 
-def random_loss(rollout, engine, policy_term):
-    rng, loss = np.random.default_rng(1), Loss(policy_term, rollout.reward.size, 0.7, 0.2, 0.2)
-    old_log_prob = engine.log_probs(rollout) + 0.3 * rng.normal(size=rollout.reward.shape)
-    loss.targets[:-1] = np.stack(
-        [rollout.counted, old_log_prob, *rng.normal(size=(2, *old_log_prob.shape))], -1
-    ).reshape(-1, 4)
-    loss.settings[SHARE] = 0.01
-    return loss
+@dataclass(frozen=True)
+class Calm(up.PPO):
+    def loss(self, samples):
+        return super().loss(samples) + 0.1 * samples.outputs.tanh().square().mean(-1) + samples.value.abs()
+
+
+WEIGHTS = {"value_weight": 0.7, "entropy_weight": 0.2}
+LOSSES = {"clipped": up.PPO(**WEIGHTS), "weighted": up.Reinforce(**WEIGHTS), "own": Calm(**WEIGHTS)}
+
+
+def random_targets(rollout, engine):
+    rng, shape = np.random.default_rng(1), rollout.reward.shape
+    rollout.log_prob[:] = engine.log_probs(rollout).numpy() + 0.3 * rng.normal(size=shape)
+    return {name: torch.from_numpy(rng.normal(size=shape)).float() for name in ("advantage", "return")}
 
 
 def test_values_and_log_probs_agree(pair):
@@ -71,12 +78,12 @@ def test_values_and_log_probs_agree(pair):
     assert_allclose(native.log_probs(rollout), reference.log_probs(rollout), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("policy_term", [clipped_surrogate, weighted_log_prob])
-def test_gradients_agree(pair, policy_term):
+@pytest.mark.parametrize("loss", LOSSES)
+def test_gradients_agree(pair, loss):
     native, reference, rollout = pair
-    loss, index = random_loss(rollout, reference, policy_term), rollout.units()[:, ::-1]
-    norms = [engine.descend(rollout, index, loss, lr=0.0) for engine in (native, reference)]
-    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+    targets, index = random_targets(rollout, reference), rollout.units()[:, ::-1]
+    means = [read_numbers(engine.fit(rollout, [index], LOSSES[loss], targets, 0.0)) for engine in (native, reference)]
+    assert means[0] == pytest.approx(means[1], rel=1e-4, abs=1e-5)
     # After one step from zero, Adam's mean is a tenth of the clipped gradient.
     for name, expected in reference.state().items():
         assert expected["mean"].abs().max() > 0, name
@@ -91,10 +98,10 @@ def test_gradients_agree(pair, policy_term):
 
 def test_several_steps_give_the_same_weights(pair):
     native, reference, rollout = pair
-    loss, before = random_loss(rollout, reference, weighted_log_prob), toys.weights(native.policy)
-    for index in rollout.minibatches(3, 2, np.random.default_rng(0)):
+    targets, before = random_targets(rollout, reference), toys.weights(native.policy)
+    for epoch in Passes(2, 3).indexes(rollout, np.random.default_rng(0)):
         for engine in (native, reference):
-            engine.descend(rollout, index, loss, lr=1e-3)
+            engine.fit(rollout, epoch, LOSSES["weighted"], targets, 1e-3)
     moves = [toys.weights(engine.policy) - before for engine in (native, reference)]
     assert moves[0].abs().max() > 1e-3
     torch.testing.assert_close(*moves, atol=3e-5, rtol=1e-2)

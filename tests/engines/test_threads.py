@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import upswing as up
 from tests import toys
-from tests.engines.test_native import CASES, random_loss
+from tests.engines.test_native import CASES, LOSSES, random_targets
+from upswing.data.draws import Passes
 from upswing.engines.native import crew, engine
 from upswing.kernels import elementwise, handover
 from upswing.kernels.program import Program
-from upswing.objectives.ppo import clipped_surrogate
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +32,9 @@ def test_threads_find_what_one_does(case, threads, envs):
     assert_allclose(many.values(rollout, index), one.values(rollout, index), atol=1e-6)
     assert_allclose(many.log_probs(rollout), one.log_probs(rollout), atol=1e-6)
 
-    loss = random_loss(rollout, one, clipped_surrogate)
-    for index in rollout.minibatches(2, 2, np.random.default_rng(0)):
-        expected = one.descend(rollout, index, loss, 1e-3), loss.take_means()
-        assert many.descend(rollout, index, loss, 1e-3) == pytest.approx(expected[0], rel=1e-4)
-        assert loss.take_means() == pytest.approx(expected[1], rel=1e-3, abs=1e-5)
+    lesson = LOSSES["clipped"], random_targets(rollout, one), 1e-3
+    for epoch in Passes(2, 2).indexes(rollout, np.random.default_rng(0)):
+        assert many.fit(rollout, epoch, *lesson) == pytest.approx(one.fit(rollout, epoch, *lesson), rel=1e-3, abs=1e-5)
     torch.testing.assert_close(toys.weights(many.policy), toys.weights(one.policy), atol=3e-5, rtol=0)
 
 

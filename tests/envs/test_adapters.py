@@ -13,7 +13,7 @@ from tests import toys
 from upswing.base.errors import EnvError
 from upswing.engines.choice import make_engine
 from upswing.nn.policy import Steps
-from upswing.objectives.learner import Learner
+from upswing.training import targets
 
 MODES = [None, *AutoresetMode]
 every_mode = pytest.mark.parametrize("mode", MODES)
@@ -30,10 +30,10 @@ def batch_of(factories, mode):
 def transitions(collector, rollouts):
     """Each env's valid steps: observation, reward, both flags, value and next value."""
     rows = [[] for _ in range(collector.rollout.envs)]
-    learner = Learner(make_engine(collector._policy)[0], up.PPO(), None)
+    engine = make_engine(collector._policy)[0]
     for _ in range(rollouts):
         rollout = collector.collect()
-        steps = learner.transitions(rollout)
+        steps = targets.transitions(engine, rollout, 0)
         for t, b, a in np.argwhere(rollout.counted):
             numbers = steps.reward, steps.terminated, steps.truncated, steps.value, steps.next_value
             rows[b].append([rollout.obs[t, b, a, 0], *(part[t, b, a] for part in numbers)])

@@ -15,7 +15,7 @@ from upswing.spaces.actions import ActionLayout
 def test_the_only_legal_action_is_taken_and_certain(mode, source, engine):
     trainer = toys.trainer(batch_of([lambda: toys.Masked(source)] * 2, mode), engine=engine)
     metrics = trainer.step()
-    rollout = trainer._collector.rollout
+    rollout = trainer._parts.source.rollout
     assert not rollout.log_prob[rollout.counted].any()
     assert (metrics["entropy"], metrics["kl"]) == (0, 0)
 

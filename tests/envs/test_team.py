@@ -9,7 +9,7 @@ import upswing as up
 from tests import toys
 from upswing import returns
 from upswing.engines.choice import make_engine
-from upswing.objectives.learner import Learner
+from upswing.training.targets import transitions
 
 TALKING = up.Network(hidden=(4,), memory="lstm", memory_size=4, comm=up.CommNet())
 
@@ -30,7 +30,7 @@ def test_one_agent_truncated_and_one_terminated_in_the_same_step(others_stay):
     collector = toys.collector(lambda: toys.Shifts(shifts, terminating=["over"]), 2, network=up.Network(hidden=()))
     with torch.no_grad():
         collector._policy.value_head.weight[:] = torch.tensor([10.0, 0.0])  # Ten times the clock.
-    steps = Learner(make_engine(collector._policy)[0], up.PPO(), None).transitions(collector.collect())
+    steps = transitions(make_engine(collector._policy)[0], collector.collect(), 0)
     assert_allclose(returns.lambda_returns(*steps, gamma=0.9, lam=0.5)[0, 0, :2], [1 + 9, 2])
 
 
@@ -39,7 +39,7 @@ def test_what_absent_slots_hold_changes_no_update(engine):
     results = []
     for junk in (0, np.nan):
         trainer = toys.trainer(toys.Shifts, None, TALKING, engine=engine)
-        rollout = trainer._collector.collect()
+        rollout = trainer._parts.source.collect()
         for array in (rollout.obs[:8], rollout.action, rollout.log_prob, rollout.reward):
             array[~rollout.counted] = junk
         toys.learn(trainer, rollout)
@@ -57,8 +57,8 @@ def test_the_order_of_an_envs_dicts_changes_nothing():
 @pytest.mark.parametrize(("share", "expected"), [(0, [2, 3]), (1, [2.5, 2.5])])
 def test_own_or_team_rewards(share, expected):
     collector = toys.collector(toys.Shifts, 4)
-    learner = Learner(make_engine(collector._policy)[0], up.PPO(team_reward=share), None)
-    assert_allclose(learner.transitions(collector.collect()).reward[2, 0, 1:], expected)
+    steps = transitions(make_engine(collector._policy)[0], collector.collect(), share)
+    assert_allclose(steps.reward[2, 0, 1:], expected)
 
 
 @pytest.mark.parametrize("comm", [up.CommNet(), up.CommNet(range=1.0, neighbours=True)])

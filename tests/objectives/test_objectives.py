@@ -7,10 +7,11 @@ from torch.testing import assert_close
 import upswing as up
 from tests import toys
 from upswing import losses
+from upswing.data.draws import Passes
 from upswing.engines.torch.engine import TorchEngine
-from upswing.objectives import awr, impala, ppo, reinforce
-from upswing.objectives.learner import Learner
 from upswing.returns import gae
+from upswing.training.learner import Learner
+from upswing.training.targets import transitions
 
 OBJECTIVES = [up.PPO(epochs=2), up.IMPALA(upgo_weight=1), up.AWR(batches=3, replay_steps=32), up.Reinforce()]
 MEMORIES = [None, "lstm", "gru", "rnn", up.GTrXL(window=3), toys.Leaky]
@@ -35,27 +36,27 @@ def test_every_objective_trains_every_memory(objective, memory, masked, tmp_path
     assert up.evaluate(loaded, env, episodes=2) == up.evaluate(trainer.agent(), env, episodes=2)
 
 
-SHARED = {"lr": 1e-9, "gamma": 0.9, "value_weight": 0.3, "entropy_weight": 0.2, "max_grad_norm": 1e9}
+SHARED = {"lr": 1e-9, "gamma": 0.9, "value_weight": 0.3, "entropy_weight": 0.2, "normalize_returns": False}
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala", "reinforce", "awr"])
 def test_an_update_follows_the_gradient_of_the_public_loss(name):
-    """The hand-written derivatives against autograd, on a rollout that another policy played."""
+    """Each objective against the losses for any loop, on a rollout that another policy played."""
     policy = toys.policy(up.Network(hidden=(5,), memory="gru", memory_size=4))
     rollout, engine, rng = toys.random_rollout(policy, 9, 1), TorchEngine(policy), np.random.default_rng(0)
     rollout.valid[:], rollout.reward[:] = True, rng.normal(size=rollout.reward.shape)
     rollout.terminated[2] = rollout.truncated[5] = rollout.start[3] = rollout.start[6] = True
-    rollout.log_prob[:] = engine.log_probs(rollout) + 0.3 * rng.normal(size=rollout.reward.shape)
-    module, config = {
-        "ppo": (ppo, up.PPO(epochs=1, lam=0.8, **SHARED)),
-        "impala": (impala, up.IMPALA(upgo_weight=0.4, standardize=False, **SHARED)),
-        "reinforce": (reinforce, up.Reinforce(**SHARED)),
-        "awr": (awr, up.AWR(batches=1, replay_steps=9, lam=0.8, beta=0.5, **SHARED)),
+    rollout.log_prob[:] = engine.log_probs(rollout).numpy() + 0.3 * rng.normal(size=rollout.reward.shape)
+    config = {
+        "ppo": up.PPO(epochs=1, lam=0.8, **SHARED),
+        "impala": up.IMPALA(upgo_weight=0.4, standardize=False, **SHARED),
+        "reinforce": up.Reinforce(**SHARED),
+        "awr": up.AWR(batches=1, replay_steps=9, lam=0.8, beta=0.5, **SHARED),
     }[name]
-    learner = Learner(engine, config, rng)
+    learner = Learner(engine, config, rollout, rng)
 
-    steps = [torch.from_numpy(part) for part in learner.transitions(rollout)]
-    outputs = engine.run(rollout, rollout.units())
+    steps = list(transitions(engine, rollout, 0))
+    outputs = engine.run(rollout, *engine.place(rollout, [rollout.units()]))
     chosen, old = (outputs.action, torch.from_numpy(rollout.action[..., 0]).long()), torch.from_numpy(rollout.log_prob)
     advantage = gae(*steps, gamma=0.9, lam=1.0 if name == "reinforce" else 0.8)
     standard = (advantage - advantage.mean()) / advantage.std(correction=0)
@@ -70,14 +71,14 @@ def test_an_update_follows_the_gradient_of_the_public_loss(name):
     total = loss + 0.3 * squared_error - 0.2 * losses.log_prob_and_entropy(*chosen)[1].mean()
     expected = torch.autograd.grad(total, list(policy.parameters()))
 
-    module.update(config, learner, rollout)
+    metrics = learner.update(rollout, 0.0, earlier=5)
     assert_close([weight.grad for weight in policy.parameters()], list(expected), atol=1e-5, rtol=1e-4)
-    assert learner.metrics["policy_loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert metrics["policy_loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
 def test_minibatches_cover_every_step_once_an_epoch():
     rollout = toys.collector(toys.Counter, 13, 5).collect()
-    parts = list(rollout.minibatches(64, 1, np.random.default_rng(0)))
+    (parts,) = Passes(1, 64).indexes(rollout, np.random.default_rng(0))
     assert sorted(np.concatenate(parts, 1).ravel()) == list(range(65))
     assert {part.size for part in parts} == {1, 2}
 
@@ -93,10 +94,9 @@ def test_a_log_ratio_of_100_and_9000_action_dimensions_stay_finite(engine):
     trainer = toys.trainer(lambda: toys.Random(action_space=Box(-1, 1, (9000,))), up.PPO(epochs=2), engine=engine)
     with pytest.warns(up.UpswingWarning, match="runaway-kl"):
         trainer.step()
-    rollout = trainer._collector.collect()
+    rollout = trainer._parts.source.collect()
     rollout.log_prob -= 100
-    toys.learn(trainer, rollout)
-    assert np.isfinite(list(trainer._learner.metrics.values())).all()
+    assert np.isfinite(list(toys.learn(trainer, rollout).values())).all()
 
 
 def test_awr_reports_a_low_effective_sample_size():
@@ -110,7 +110,7 @@ def test_awrs_replay_keeps_the_newest_rollouts():
     rewards = []
     for _ in range(3):
         trainer.step()
-        rewards.append(trainer._collector.rollout.reward.copy())
+        rewards.append(trainer._parts.source.rollout.reward.copy())
     np.testing.assert_array_equal(
-        trainer._learner.replay.state()["record"]["reward"], np.concatenate(rewards[:0:-1], 1)
+        trainer._parts.learner._replay.state()["record"]["reward"], np.concatenate(rewards[:0:-1], 1)
     )

@@ -88,12 +88,12 @@ def test_a_team_with_memory_trains_in_step_and_resumes_bit_for_bit(cluster, tmp_
             shutil.copytree(whole, cut)
 
     trainer.train(28 * 6, callback=watch)
-    rollout = trainer._collector.rollout
+    rollout = trainer._parts.source.rollout
     assert not np.array_equal(rollout.obs[:, :2], rollout.obs[:, 2:])
     # The workers act with the learner's weights and statistics, and hand over the memory that they began with.
-    played = trainer._collector.collect(1.0)
+    played = trainer._parts.source.collect(1.0)
     assert all(part.any() for part in played.state)
-    rescored = trainer._engine.log_probs(played)
+    rescored = trainer._parts.learner.engine.log_probs(played)
     np.testing.assert_allclose(rescored[played.counted], played.log_prob[played.counted], atol=1e-5)
     trainer.close()
 
@@ -115,7 +115,7 @@ def test_impala_outlives_a_killed_worker_and_reports_an_envs_errors(cluster, tmp
     trainer = toys.trainer("OnlyHere-v0", up.IMPALA(gamma=0.0), up.Network((16,)), **options)
 
     def pids():
-        return [int(episode.info["pid"]) for episode in trainer._collector.episodes]
+        return [int(episode.info["pid"]) for episode in trainer._parts.source.episodes]
 
     seen = set()
     while len(seen) < 2:

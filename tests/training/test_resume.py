@@ -25,7 +25,7 @@ SMALL = {"hidden": (8,), "memory_size": 8}
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
     """Each takes longer than the training here."""
-    monkeypatch.setattr("upswing.training.trainer.draw_run", lambda run: None)
+    monkeypatch.setattr("upswing.runs.loop.draw_run", lambda run: None)
 
 
 def logged(run):
@@ -147,7 +147,7 @@ def test_init_from_takes_the_policy_its_network_and_its_statistics(tmp_path):
     assert second.steps == 0
     torch.testing.assert_close(second.policy.state_dict(), first.policy.state_dict(), rtol=0, atol=0)
     second.step()
-    assert second._normalisers.state()["observations"] == 160 + 24
+    assert second._parts.learner.normalisers.state()["observations"] == 160 + 24
     with pytest.raises(RunError, match="does not fit the weights"):
         toys.trainer("CartPole-v1", None, up.Network(), init_from=tmp_path)
     with pytest.raises(EnvError, match="was trained on"):

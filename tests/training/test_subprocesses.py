@@ -1,5 +1,4 @@
 import copy
-import multiprocessing
 import os
 import pickle
 import signal
@@ -73,7 +72,7 @@ class Pile:
 
 
 def pids_of(trainer):
-    return {int(episode.info["pid"]) for episode in trainer._collector.episodes}
+    return {int(episode.info["pid"]) for episode in trainer._parts.source.episodes}
 
 
 def has_ended(pid):

@@ -52,7 +52,7 @@ def test_the_statistics_are_those_of_all_steps_so_far():
     trainer, seen = toys.trainer(toys.Random), []
     for _ in range(3):
         trainer.step()
-        seen.append(trainer._collector.rollout.obs[:8].reshape(-1, 3).copy())
+        seen.append(trainer._parts.source.rollout.obs[:8].reshape(-1, 3).copy())
     np.testing.assert_allclose(trainer.policy.inputs.mean, np.concatenate(seen).mean(0), atol=1e-6)
     np.testing.assert_allclose(trainer.policy.inputs.scale, 1 / np.concatenate(seen).std(0), rtol=1e-5)
 
@@ -121,7 +121,7 @@ class OldReset(toys.Counter):
         ("CartPole-v1", {"num_envs": 0}, "num_envs must be at least 1"),
         ("CartPole-v1", {"engine": "fast"}, "engine must be one of 'auto'"),
         ("CartPole-v1", {"device": "cuda:99"}, "'cuda:99' cannot be used"),
-        ("CartPole-v1", {"objective": "ppo"}, "objective must be a PPO or"),
+        ("CartPole-v1", {"objective": "ppo"}, "objective must be an Objective"),
         ("CartPole-v1", {"engine": "native", "network": up.Network(memory=toys.Leaky)}, "cannot run your own memory"),
     ],
 )

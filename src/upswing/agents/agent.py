@@ -34,7 +34,7 @@ class Agent:
     def __init__(self, policy: Policy, engine: EngineName = "auto", *, masked: bool = False) -> None:
         self.policy, self.engine, self.masked = policy, make_engine(policy, engine)[0], masked
         self._alerts = Alerts()
-        self._rollout = Rollout(policy, steps=1, envs=1)
+        self._rollout = Rollout(policy, steps=1, envs=1, float_pixels=True, world=False)
         self._noise, self._rng = make_noise(self._rollout), np.random.default_rng()
         self._look_back = record_look_back(self._rollout)
         self._actors: dict[bool, Actor] = {}
@@ -109,6 +109,8 @@ class Agent:
 
     def value(self, obs: Any, *, reward: Any = None, info: Any = None, agents: Any = None) -> Any:
         """The critic's estimate of the discounted return from `obs`, in the env's units. Memory does not move."""
+        if self.policy.network.central_critic:
+            raise ConfigError("A central critic needs the env's state, which an agent is not given.")
         taken = self._seats.taken
         rollout = self._show(obs, None, reward, info, agents)
         seats, self._seats.taken = self._seats.taken, taken
@@ -140,10 +142,10 @@ class Agent:
             layout = rollout.observations
             for columns in (layout.previous_choices, layout.previous_numbers, layout.previous_reward):
                 rollout.obs[0, ..., columns] = rollout.obs[1, ..., columns]
-        faults = rollout.observations.faults(rollout.obs[0, 0]) & rollout.valid[0, 0, :, None]
+        faults = rollout.observations.faults(rollout.obs[0, 0], rollout.pixels[0, 0]) & rollout.valid[0, 0]
         if faults.any():
-            slot, column = np.argwhere(faults)[0].tolist()
-            what = rollout.observations.describe(rollout.obs[0, 0, slot], column)
+            at = 0, 0, faults.argmax()
+            what, _ = rollout.observations.describe(rollout.obs[at], rollout.pixels[at])
             raise EnvError(f"{what}, so the agent cannot act. Check how the env computes its observation.")
         return rollout
 

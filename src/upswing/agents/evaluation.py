@@ -12,12 +12,17 @@ import numpy as np
 from upswing.agents.agent import Agent
 from upswing.base.errors import ConfigError, EnvError
 from upswing.config.fields import checked
+from upswing.data.source import Episode
 from upswing.engines.threads import torch_threads
 from upswing.envs.making import make_envs
 from upswing.nn import Communication
-from upswing.sources.collector import Collector, Episode, mean_info
+from upswing.sources.collector import Collector, mean_info
 
-MAX_ENVS, STRETCH = 16, 32
+MAX_ENVS, STRETCH, MAX_EPISODE_STEPS = 16, 32, 100_000
+
+
+class EndlessEpisodeError(EnvError):
+    """An episode outlasted what an evaluation waits for."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ def evaluate(
     greedy: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
     mute: bool = False,
-    max_episode_steps: int = 100_000,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
 ) -> Evaluation:
     """Play `episodes` episodes of `env`, which is anything that `Trainer` takes. The agent's memory is untouched.
 
@@ -66,10 +71,12 @@ def evaluate(
         with torch_threads(None, agent.policy):
             # Envs take consecutive seeds, so those of neighbouring evaluations must not start side by side.
             first_seed = int(np.random.default_rng(seed).integers(2**31))
-            collector = Collector(batch, (muted(agent) if mute else agent).engine, STRETCH, first_seed, greedy=greedy)
+            collector = Collector(
+                batch, (muted(agent) if mute else agent).engine, STRETCH, first_seed, greedy=greedy, learning=False
+            )
             while waiting := [b for b, share in enumerate(owed) if len(played[b]) < share]:
                 if collector.collect().age_before[waiting].max() > max_episode_steps:
-                    raise EnvError(
+                    raise EndlessEpisodeError(
                         f"An episode has not ended after {max_episode_steps:,} steps. Give the env a time limit, "
                         "such as env_kwargs={'max_episode_steps': 1000}, or raise evaluate's max_episode_steps."
                     )

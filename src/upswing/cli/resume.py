@@ -11,6 +11,7 @@ import tyro
 from upswing.base.errors import ConfigError
 from upswing.base.progress import format_number, notice
 from upswing.cli.flags import parse, print_json, required
+from upswing.cli.objectives import objective_class
 from upswing.config.fields import option, validate
 from upswing.runs.folder import RunFolder
 from upswing.runs.plots import find_runs
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
     from upswing import Trainer
 
 DESCRIPTION = "Go on with a run of any kind from its last checkpoint, or with every seed in a folder of runs."
-AGENTS_ONLY = "env", "steps", "workers", "ray_address", "device"
+AGENTS_ONLY = "env", "algo", "steps", "workers", "ray_address", "device"
 
 
 @dataclass(frozen=True)
 class Options:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     env: str | None = option(None, "The env again, if it was code or its name imports a module.")
+    algo: str | None = option(None, "The objective again, as MODULE:CLASS, if it is your own.")
     steps: int | None = option(None, "A new target, counting the steps already taken.", at_least=1)
     workers: int | None = option(None, "Another number of Ray workers, or 0 for none.", at_least=0)
     ray_address: str | None = option(None, "The Ray cluster for the workers; a run does not keep it.")
@@ -49,7 +51,8 @@ def main(arguments: Sequence[str]) -> int:
     from upswing import Trainer
 
     changes = {name: getattr(options, name) for name in ("workers", "ray_address", "device", "progress")}
-    return finish(Trainer.resume(folder, options.env, **changes), options)
+    objective = None if options.algo is None else objective_class(options.algo)
+    return finish(Trainer.resume(folder, options.env, objective=objective, **changes), options)
 
 
 def finish(trainer: "Trainer", options: Options) -> int:

@@ -1,6 +1,9 @@
 """Fields of the frozen configs: each has a default, one line of help and the range that it accepts."""
 
 import dataclasses
+import difflib
+import functools
+import inspect
 import math
 import numbers
 import operator
@@ -22,16 +25,58 @@ def option(default: T, help: str, **bounds: float) -> T:
     return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds})
 
 
-def validate(config: Any) -> None:
-    """Check every field against its annotation and bounds. Call it from `__post_init__`.
+def validate(config: Any, prefix: str | None = None) -> None:
+    """Check each field that `option` made against its annotation and bounds. Call it from `__post_init__`.
 
-    Lists become tuples and NumPy numbers become Python's, so that a config is hashable and fits in JSON.
+    Lists become tuples and NumPy numbers become Python's, so that a config is hashable and fits in JSON. Messages put
+    `prefix`, by default the class's name, before the field's.
     """
-    hints = typing.get_type_hints(type(config))
-    for field in dataclasses.fields(config):
-        name = f"{type(config).__name__}.{field.name}"
-        value = checked(name, getattr(config, field.name), hints[field.name], **field.metadata.get("bounds", {}))
-        object.__setattr__(config, field.name, value)
+    prefix = f"{type(config).__name__}." if prefix is None else prefix
+    for name, (kind, field) in declared(type(config)).items():
+        value = checked(prefix + name, getattr(config, name), kind, **field.metadata.get("bounds", {}))
+        object.__setattr__(config, name, value)
+
+
+@functools.cache
+def declared(config: type) -> dict[str, tuple[Any, dataclasses.Field[Any]]]:
+    """The type and the declaration of each option. A subclass that only changes a default keeps its base's."""
+    options = {}
+    for owner in reversed(config.__mro__):
+        for name in inspect.get_annotations(owner):
+            if "help" in getattr(field := vars(owner).get("__dataclass_fields__", {}).get(name), "metadata", ()):
+                options[name] = hint(owner, name, include_extras=False), field
+    return {field.name: options[field.name] for field in dataclasses.fields(config) if field.name in options}
+
+
+def hint(config: type, name: str, *, include_extras: bool = True) -> Any:
+    """One field's annotation, resolved alone, since another's may name what is imported only for type checkers."""
+    owner = next(owner for owner in config.__mro__ if name in inspect.get_annotations(owner))
+    annotations = {name: inspect.get_annotations(owner)[name]}
+    alone = type(name, (), {"__annotations__": annotations, "__module__": owner.__module__})
+    try:
+        return typing.get_type_hints(alone, include_extras=include_extras)[name]
+    except NameError:
+        return object
+
+
+def from_keywords(kind: type[T], keywords: Mapping[str, Any], taker: str) -> T:
+    """The config of a function's `**keywords`. An unknown one is named, with the nearest."""
+    for name in keywords.keys() - declared(kind).keys():
+        close = difflib.get_close_matches(name, declared(kind), n=1)
+        advice = f" Did you mean {close[0]!r}?" if close else ""
+        raise TypeError(f"{taker} got an unexpected keyword argument {name!r}.{advice}")
+    return kind(**keywords)
+
+
+def keywords_of(kind: type) -> Callable[[T], T]:
+    """Show a config's options in place of a function's `**keywords`, to `help` and to editors."""
+
+    def decorate(function: Any) -> Any:
+        *named, _ = (signature := inspect.signature(function)).parameters.values()
+        function.__signature__ = signature.replace(parameters=[*named, *inspect.signature(kind).parameters.values()])
+        return function
+
+    return decorate
 
 
 def checked(name: str, value: Any, kind: Any, **bounds: float) -> Any:
@@ -96,4 +141,5 @@ def _describe(kind: Any) -> str:
         return f"a tuple, each entry {_describe(members[0])}"
     if origin is Callable:
         return "a callable"
-    return NOUNS.get(kind) or f"a {(origin or kind).__name__}"
+    name = (origin or kind).__name__
+    return NOUNS.get(kind) or f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"

@@ -64,6 +64,8 @@ class Network:
     previous_action: bool = option(False, "Add the previous action to the inputs.")
     previous_reward: bool = option(False, "Add the previous reward to the inputs.")
     normalize_observations: bool = option(True, "Centre and scale real-valued inputs by running statistics.")
+    agent_ids: bool = option(False, "In a team or a game, tell each agent which one it is.")
+    central_critic: bool = option(False, "Give the critic its own trunk, and the env's state or all observations.")
 
     def __post_init__(self) -> None:
         validate(self)

@@ -1,11 +1,15 @@
-"""The record of T steps in B envs with A agent slots each, and its minibatches."""
+"""The record of T steps in B envs with A agent slots each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch import Tensor
 
-from upswing.kernels.samples import permutations
 from upswing.nn.policy import Policy
 
 POSITION_SIZE = 3
@@ -18,16 +22,32 @@ class Rollout:
     begins. Where an env was reset after step t, row T + 1 + t is its true final observation.
 
     Engines take an `index [steps, columns, A]` of slots, numbered in row-major order over `[rows, B, A]`.
+
+    Images of bytes stay bytes unless `float_pixels` is set. Without `world` a central critic's input is left at zero.
+    `agents` makes it narrower than the policy's team.
     """
 
-    def __init__(self, policy: Policy, steps: int, envs: int) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        steps: int,
+        envs: int,
+        *,
+        agents: int | None = None,
+        float_pixels: bool = False,
+        world: bool = True,
+    ) -> None:
         self.interface, self.comm = policy.interface, policy.network.comm
         self.observations, self.actions = policy.inputs.layout, policy.action_head.layout
-        self.steps, self.envs, self.agents = steps, envs, policy.interface.slots
+        self.steps, self.envs, self.agents = steps, envs, agents or policy.interface.slots
         shown, taken = (2 * steps + 1, envs, self.agents), (steps, envs, self.agents)
-        comm = self.comm
+        comm, layout = self.comm, self.observations
 
-        self.obs = np.zeros((*shown, self.observations.width), np.float32)
+        self.obs = np.zeros((*shown, layout.width), np.float32)
+        self.obs[..., layout.agent_id] = np.arange(self.agents)[:, None]
+        as_bytes = layout.pixels_are_bytes and not float_pixels
+        self.pixels = np.zeros((*shown, layout.pixel_count), np.uint8 if as_bytes else np.float32)
+        self.world = np.zeros((*shown[:2], layout.world.stop - layout.world.start if world else 0), np.float32)
         self.start = np.zeros(shown, np.bool_)  # Memory is reset before this row.
         self.valid = np.ones(shown, np.bool_)  # False for a vector env's reset step and for an absent agent.
         self.legal = np.ones((steps + 1, envs, self.agents, self.actions.logit_count), np.bool_)
@@ -43,12 +63,37 @@ class Rollout:
         self.truncated = np.zeros(taken, np.bool_)  # Never together with `terminated`.
         self.ended = np.zeros((steps, envs), np.bool_)  # The whole env's episode ended at this step.
         self.infos: dict[tuple[int, int], dict[str, float]] = {}  # The numbers in its last info, by (t, b).
+        self.fields: dict[str, np.ndarray] = {}  # Whatever else a source records, each `[T, B, A, ...]`.
 
         # The memory before row 0, each part `[B * A, ...]`.
         self.state = [part.cpu().numpy() for part in policy.initial_state(envs * self.agents)]
         self.slots = np.arange(math.prod(shown)).reshape(shown)
         self.steps_before = np.zeros(envs, np.int64)  # Steps that each env took before row 0,
         self.age_before = np.zeros(envs, np.int64)  # and those of them in its current episode.
+        self.first_env = 0  # The number that messages give env 0, where this is a part of a wider rollout.
+        self._uploads: dict[int, Tensor] | None = None
+
+    def add_field(self, name: str, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
+        """A further array `[T, B, A, *shape]`, which workers, the replay and checkpoints carry to the objective."""
+        if name not in self.fields:
+            self.fields[name] = np.zeros((*self.log_prob.shape, *shape), dtype)
+        return self.fields[name]
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """A promise that nothing is written inside the block, so that each array goes to a device only once."""
+        before, self._uploads = self._uploads, self._uploads or {}
+        try:
+            yield
+        finally:
+            self._uploads = before
+
+    def tensor(self, array: np.ndarray, device: torch.device) -> Tensor:
+        """One of the rollout's own arrays on `device`. On the CPU it is a view."""
+        uploads = {} if self._uploads is None else self._uploads
+        if id(array) not in uploads:
+            uploads[id(array)] = torch.from_numpy(array).to(device)
+        return uploads[id(array)]
 
     def final(self, t: int) -> int:
         """The row of the final observation of an episode that ended at step t."""
@@ -57,7 +102,8 @@ class Rollout:
     @property
     def shown(self) -> dict[str, np.ndarray]:
         """The arrays that say what the policy is shown, by name."""
-        return {name: getattr(self, name) for name in ("obs", "start", "valid", "legal", "position", "neighbours")}
+        names = "obs", "pixels", "world", "start", "valid", "legal", "position", "neighbours"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def counted(self) -> np.ndarray:
@@ -97,7 +143,8 @@ class Rollout:
         who, names = "", self.interface.agents
         if a is not None and self.interface.is_team:
             who = f"for agent {names[a]!r} " if names else f"for the agent in slot {a} "
-        return f"{who}in env {b} at step {self.steps_before[b] + stepped.sum() + more:,} (episode step {age + more:,})"
+        step = self.steps_before[b] + stepped.sum() + more
+        return f"{who}in env {self.first_env + b} at step {step:,} (episode step {age + more:,})"
 
     def with_final_observations(self) -> tuple[np.ndarray, np.ndarray]:
         """An index in which each observation is followed by the one that its step really led to.
@@ -124,32 +171,31 @@ class Rollout:
             return slots[:, stepped.any(0)]
         return (slots.reshape(-1, self.agents) if stepped.all() else slots[stepped])[None]
 
-    def minibatches(self, count: int, epochs: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        """For each epoch, a fresh split into `count` indexes of nearly equal size, or fewer if units run out."""
-        units = self.units()
-        total = units.shape[1]
-        count = min(count, total)
-        for order in permutations(epochs, total, rng):
-            shuffled = units.take(order, 1)
-            for part in range(count):
-                yield shuffled[:, total * part // count : total * (part + 1) // count]
-
-    def store(self, other: "Rollout", first: int) -> None:
-        """Copy what learning needs of a narrower rollout into the envs from `first` on."""
-        envs = slice(first, first + other.envs)
-        for name, array in other.record.items():
-            self.record[name][:, envs] = array
-        for part, source in zip(self.state, other.state, strict=True):
-            part[first * self.agents : envs.stop * self.agents] = source
-        self.masked |= other.masked
-
     @property
     def record(self) -> dict[str, np.ndarray]:
         """Every time-major array, by name."""
         taken = ("symbols", "action", "log_prob", "reward", "terminated", "truncated", "ended")
-        return self.shown | {name: getattr(self, name) for name in taken}
+        return self.shown | {name: getattr(self, name) for name in taken} | self.fields
+
+    def store(self, record: Mapping[str, np.ndarray], state: Sequence[np.ndarray], first: int = 0) -> None:
+        """Copy the `record` and the first memory of a rollout, which may be narrower, into the envs from `first` on."""
+        envs, record = slice(first, first + record["ended"].shape[1]), self.split_pixels(record)
+        for name in record.keys() - self.record.keys():
+            self.add_field(name, *record[name].shape[3:], dtype=record[name].dtype)
+        for name, array in self.record.items():
+            if array.size:
+                array[:, envs] = record[name]
+        for part, source in zip(self.state, state, strict=True):
+            part[first * self.agents : envs.stop * self.agents] = source
+
+    def split_pixels(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A checkpoint with no `pixels` has them as the last columns of `obs`."""
+        if "pixels" in saved:
+            return saved
+        obs, pixels = np.split(saved["obs"], [self.observations.width], -1)
+        return {**saved, "obs": obs, "pixels": pixels}
 
 
-def flat(array: np.ndarray) -> np.ndarray:
-    """A view of a rollout's array with one row for each slot."""
+def flat(array: Any) -> Any:
+    """A view of a rollout's array or tensor with one row for each slot."""
     return array.reshape(math.prod(array.shape[:3]), *array.shape[3:])

@@ -15,9 +15,18 @@ WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of 
 
 
 def make_engine(
-    policy: Policy, name: EngineName = "auto", max_grad_norm: float | None = None, threads: int = 1
+    policy: Policy,
+    name: EngineName = "auto",
+    max_grad_norm: float | None = None,
+    threads: int = 1,
+    *,
+    bf16: bool = False,
 ) -> tuple[Engine, str]:
     """The engine, and the reason for it in a few words."""
+    if bf16:
+        if name == "native":
+            raise ConfigError("The native engine works in float32. For precision='bf16', use engine='auto' or 'torch'.")
+        return TorchEngine(policy, max_grad_norm, bf16=True), "for bf16"
     obstacle = _obstacle(policy)
     if name == "native" and obstacle:
         raise ConfigError(f"The native engine cannot run {obstacle}. Use engine='auto' or 'torch'.")
@@ -51,6 +60,7 @@ def _obstacle(policy: Policy) -> str | None:
         "your own encoder": network.encoder,
         "your own memory": callable(network.memory),
         "GTrXL": network.gtrxl,
+        "a central critic": network.central_critic,
         "a CNN": policy.inputs.layout.images,
         "CommNet with weights per agent": comm and (comm.fully_connected or not comm.share_agents),
         "CommNet with encoded messages": comm and (comm.symbols or {comm.encoder, comm.decoder} != {"identity"}),

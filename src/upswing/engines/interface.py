@@ -1,15 +1,16 @@
-"""What collection and the objectives ask of an engine. All arrays are NumPy's."""
+"""What sources and learners ask of an engine. Rollouts and indexes are NumPy's, and results stay on its device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from upswing.base.errors import ConfigError
 from upswing.data.rollout import Rollout
-from upswing.engines.loss import Loss
 from upswing.kernels.program import Program
 from upswing.nn.policy import Policy
+from upswing.objectives.base import Objective
 
 ADAM_BETAS, ADAM_EPS = (0.9, 0.999), 1e-5
 
@@ -52,6 +53,12 @@ class Actor(Protocol):
     def act(self, t: int) -> None:
         """Write `action[t]` for row t."""
 
+    def memory(self) -> list[np.ndarray]:
+        """A copy of the memory after the last `act`."""
+
+    def set_memory(self, state: Sequence[np.ndarray]) -> None:
+        """Go on from another memory, as where players take turns in one row."""
+
     def end(self) -> list[np.ndarray]:
         """Finish writing `log_prob`, and return the memory after the last step."""
 
@@ -63,14 +70,25 @@ class Engine(Protocol):
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> Actor:
         """`noise [T, B, A, action width + symbols]` draws the actions. Without it they are greedy."""
 
-    def values(self, rollout: Rollout, index: np.ndarray) -> np.ndarray:
+    def values(self, rollout: Rollout, index: np.ndarray) -> Tensor:
         """The critic's output along `index [steps, B, A]`, from the rollout's first state."""
 
-    def log_probs(self, rollout: Rollout) -> np.ndarray:
+    def log_probs(self, rollout: Rollout) -> Tensor:
         """`[T, B, A]`: the log-probabilities of the rollout's actions under the weights as they are now."""
 
-    def descend(self, rollout: Rollout, index: np.ndarray, loss: Loss, lr: float) -> float:
-        """Take one optimizer step on the slots `index [steps, n, A]`, and return the gradient's norm."""
+    def fit(
+        self,
+        rollout: Rollout,
+        minibatches: Sequence[np.ndarray],
+        objective: Objective,
+        targets: Mapping[str, Tensor],
+        lr: float,
+    ) -> Mapping[str, Tensor | float]:
+        """Take an optimizer step on each index `[steps, n, A]`, down the mean of the objective's loss.
+
+        `targets` are `[T, B, A, ...]`. It returns the means over all valid samples of `loss`, `entropy`, `kl` and what
+        the loss logged, and the mean `grad_norm`. A gradient that is not finite moves nothing, and shows in that.
+        """
 
     def snapshot(self) -> Callable[[], None]:
         """A function that puts the weights and the optimizer back as they are now."""

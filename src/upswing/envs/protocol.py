@@ -51,7 +51,7 @@ def are_distinct(envs: Sequence[Any]) -> bool:
 def observe(rollout: Rollout, t: int, b: int, a: int, obs: Any, info: Any, mask: Any = None) -> None:
     """Write what a live agent is shown in row t: its observation, and its mask from wherever there is one."""
     try:
-        rollout.observations.write(obs, rollout.obs[t, b, a], a)
+        rollout.observations.write(obs, rollout.obs[t, b, a], rollout.pixels[t, b, a], a)
     except EnvError as error:
         raise located(error, rollout.at_row(t, b, a)) from None
     mask = find_mask(obs, info, mask)
@@ -86,7 +86,7 @@ def write_mask(rollout: Rollout, t: int, b: int, a: int, mask: Any) -> None:
 def observe_last(rollout: Rollout, t: int, row: int, b: int, a: int, obs: Any) -> None:
     """Write into `row` the observation on which step t ended. Only after a truncation must it be sound."""
     try:
-        rollout.observations.write(obs, rollout.obs[row, b, a], a)
+        rollout.observations.write(obs, rollout.obs[row, b, a], rollout.pixels[row, b, a], a)
     except EnvError as error:
         if rollout.truncated[t, b, a]:
             raise located(error, rollout.at_step(t, b, a)) from None

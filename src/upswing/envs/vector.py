@@ -95,7 +95,8 @@ class VectorEnvs:
             rollout.start[t + 1, :, 0] = ended
             self._observe(rollout, t + 1, obs, info, live=~ended)
             if ended.any():
-                rollout.obs[rollout.final(t), ended] = rollout.obs[t + 1, ended]
+                for shown in (rollout.obs, rollout.pixels):
+                    shown[rollout.final(t), ended] = shown[t + 1, ended]
                 self._observe(
                     rollout,
                     t + 1,
@@ -149,13 +150,13 @@ class VectorEnvs:
     ) -> None:
         """Write row t, with masks for the `live` envs. With `only`, the other envs' rows stay as they are."""
         live = rollout.valid[t, :, 0] if live is None else live
-        rows = rollout.obs[t, :, 0].copy() if only else rollout.obs[t, :, 0]
+        rows, pixels = (shown[t, :, 0].copy() if only else shown[t, :, 0] for shown in (rollout.obs, rollout.pixels))
         try:
-            rollout.observations.write(obs, rows)
+            rollout.observations.write(obs, rows, pixels)
         except EnvError as error:
             raise located(error, rollout.at_row(t, 0)) from None
         if only:
-            rollout.obs[t, live, 0] = rows[live]
+            rollout.obs[t, live, 0], rollout.pixels[t, live, 0] = rows[live], pixels[live]
 
         masks = self._masks() if self._masks else None
         source = obs if isinstance(obs, Mapping) and MASK in obs else info

@@ -32,7 +32,14 @@ def effective_sample_share(weight: Tensor) -> float:
     return float(weight.sum()) ** 2 / (weight.numel() * squares) if squares else 0.0
 
 
-def standardized(advantage: Tensor) -> Tensor:
-    """Mean 0 and deviation 1. Advantages that differ only by rounding give zeros, not amplified noise."""
-    deviation, mean = torch.std_mean(advantage, correction=0)
-    return ((advantage - mean) / deviation).where(~(deviation <= ROUNDING * mean.abs()), 0)
+def standardized(advantage: Tensor, valid: Tensor | None = None) -> Tensor:
+    """Mean 0 and deviation 1 where `valid`, else 0. Advantages that differ only by rounding give zeros, not noise."""
+    if valid is None:
+        deviation, mean = torch.std_mean(advantage, correction=0)
+    else:
+        # Filled with the mean, the steps that do not count add nothing to the squares.
+        advantage = advantage.where(valid, advantage.where(valid, 0).sum() / valid.sum())
+        deviation, mean = torch.std_mean(advantage, correction=0)
+        deviation = deviation * (valid.numel() / valid.sum()).sqrt()
+    result = (advantage - mean) / deviation.masked_fill(deviation <= ROUNDING * mean.abs(), math.inf)
+    return result if valid is None else result.where(valid, 0)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
+from upswing.nn.nesting import nested_observations
 from upswing.nn.protocols import check_encoder
-from upswing.spaces.leaves import Leaf, assemble
+from upswing.spaces.leaves import Leaf
 from upswing.spaces.observations import ObservationLayout, image_axes
 
 CLIP = 10.0  # Normalised inputs stay within this many deviations of their mean.
@@ -48,13 +49,13 @@ class Inputs(nn.Module):
 class StockEncoder(nn.Module):
     """The features as they are, then a small CNN's output for each image."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, feature_count: int) -> None:
         super().__init__()
         self.images = nn.ModuleList(ImageEncoder(leaf) for leaf in inputs.layout.images)
-        self.output_size = inputs.output_size + ImageEncoder.output_size * len(self.images)
+        self.output_size = feature_count + ImageEncoder.output_size * len(self.images)
 
-    def forward(self, rows: Tensor, features: Tensor) -> Tensor:
-        return torch.cat([features, *(image(rows) for image in self.images)], 1) if self.images else features
+    def forward(self, rows: Tensor, pixels: Tensor | None, features: Tensor) -> Tensor:
+        return torch.cat([features, *(image(pixels) for image in self.images)], 1) if self.images else features
 
 
 class ImageEncoder(nn.Module):
@@ -82,18 +83,18 @@ class ImageEncoder(nn.Module):
         return self.layers(self._pixels(rows))
 
     def _pixels(self, rows: Tensor) -> Tensor:
-        pixels = (rows[:, self.leaf.columns].unflatten(1, self.leaf.space.shape) - self.low) / self.span
+        pixels = (rows[:, self.leaf.columns].unflatten(1, self.leaf.space.shape).float() - self.low) / self.span
         if self.axes == "HW":
             return pixels[:, None]
         return pixels.permute(0, 3, 1, 2) if self.axes == "HWC" else pixels
 
 
 class UserEncoder(nn.Module):
-    """A user's module on observations as the env gave them, then any previous action and reward."""
+    """A user's module on observations as the env gave them, then the inputs that Upswing adds to them."""
 
-    previous: Tensor
+    added: Tensor
 
-    def __init__(self, factory: Callable[[Any], nn.Module], inputs: Inputs) -> None:
+    def __init__(self, factory: Callable[[Any], nn.Module], inputs: Inputs, feature_count: int) -> None:
         super().__init__()
         self.layout = layout = inputs.layout
         if len(layout.spaces) > 1:
@@ -101,24 +102,12 @@ class UserEncoder(nn.Module):
         if isinstance(factory, nn.Module):
             raise ConfigError("Network.encoder takes a factory, such as `lambda space: MyEncoder()`, not a module.")
         self.module = factory(layout.spaces[0])
-        own_choices = int(layout.choices[: layout.previous_choices.start].sum())
+        own_choices = int(layout.choices[: layout.agent_id.start].sum())
         own_numbers = layout.previous_numbers.start - layout.real.start
-        previous = np.r_[own_choices : inputs.one_hot_size, inputs.one_hot_size + own_numbers : inputs.output_size]
-        self.register_buffer("previous", torch.from_numpy(previous).long(), persistent=False)
-        self.output_size = check_encoder(self.module, self._observations(torch.zeros(3, layout.width)), 3) + len(
-            previous
-        )
+        added = np.r_[own_choices : inputs.one_hot_size, inputs.one_hot_size + own_numbers : feature_count]
+        self.register_buffer("added", torch.from_numpy(added).long(), persistent=False)
+        example = nested_observations(layout, torch.zeros(3, layout.width), torch.zeros(3, layout.pixel_count))
+        self.output_size = check_encoder(self.module, example, 3) + len(added)
 
-    def forward(self, rows: Tensor, features: Tensor) -> Tensor:
-        return torch.cat([self.module(self._observations(rows)), features[:, self.previous]], 1)
-
-    def _observations(self, rows: Tensor) -> Any:
-        """Nested as the space is: float32 for a Box, int64 for the rest. They are copies, safe to change."""
-        batches = {}
-        for leaf in self.layout.leaves():
-            batch = rows[:, leaf.columns]
-            if leaf.choices is not None:
-                last = batch.new_tensor(leaf.choices - 1)
-                batch = batch.clamp(min=0).minimum(last).long() + torch.as_tensor(leaf.start, device=rows.device)
-            batches[leaf.path] = batch.reshape(rows.shape[0], *leaf.space.shape).clone()
-        return assemble(self.layout.spaces[0], batches.__getitem__)
+    def forward(self, rows: Tensor, pixels: Tensor | None, features: Tensor) -> Tensor:
+        return torch.cat([self.module(nested_observations(self.layout, rows, pixels)), features[:, self.added]], 1)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,12 @@ from upswing.nn.communication import NONLINEARITIES, Channel, Communication, Spe
 from upswing.nn.gtrxl import GatedTransformer
 from upswing.nn.heads import ActionHead, dense
 from upswing.nn.inputs import Inputs, StockEncoder, UserEncoder
+from upswing.nn.nesting import flat_observations, nested_distribution
 from upswing.nn.protocols import UserMemory
-from upswing.nn.recurrent import GRU, LSTM, RNN, Memory, State
+from upswing.nn.recurrent import GRU, LSTM, RNN, GatedCell, Memory, Packing, State
 from upswing.spaces.actions import ActionLayout
 from upswing.spaces.interface import Interface
-from upswing.spaces.observations import ObservationLayout
+from upswing.spaces.observations import MASK, ObservationLayout
 
 CELLS = {"lstm": LSTM, "gru": GRU, "rnn": RNN}
 EMBEDDING_STD = 0.2
@@ -30,6 +31,8 @@ class Steps(NamedTuple):
     start: Tensor  # [T, B, A]: memory is reset before this step.
     legal: Tensor | None = None  # [T, B, A, logits]
     channel: Channel | None = None  # Only a team that talks needs it.
+    pixels: Tensor | None = None  # [T, B, A, pixel_count], uint8 or float32, if there are images.
+    packing: Packing | None = None  # Lets torch's own cells take the whole sequence in one call.
 
 
 class Outputs(NamedTuple):
@@ -52,15 +55,27 @@ class Policy(nn.Module):
             raise ConfigError(
                 "CommNet needs a team, but this env has a single agent. Use a PettingZoo env, or drop it."
             )
+        for name in ("agent_ids", "central_critic"):
+            if getattr(network, name) and not interface.is_team:
+                raise ConfigError(f"Network.{name} is for a team or a game, but this env has a single agent. Drop it.")
         self.interface, self.network = interface, network
         actions = ActionLayout(interface.action_spaces)
         previous = actions if network.previous_action else None
-        observations = ObservationLayout(interface.observation_spaces, previous, network.previous_reward)
+        world_size = interface.world_size if network.central_critic else 0
+        observations = ObservationLayout(
+            interface.observation_spaces,
+            previous,
+            network.previous_reward,
+            agent_ids=network.agent_ids,
+            world_size=world_size,
+        )
         self.inputs = Inputs(observations, normalize=network.normalize_observations)
-        self.actor = Trunk(self.inputs, network, network.comm, interface.slots)
+        self.actor = Trunk(self.inputs, self.inputs.output_size - world_size, network, network.comm, interface.slots)
         # Symbols are learnt from the policy gradient, which a critic of its own does not have.
         vectors = network.comm and dataclasses.replace(network.comm, symbols=0)
-        self.critic = None if network.shared else Trunk(self.inputs, network, vectors, interface.slots)
+        self.critic: Trunk | None = None
+        if network.central_critic or not network.shared:
+            self.critic = Trunk(self.inputs, self.inputs.output_size, network, vectors, interface.slots)
         self.action_head = ActionHead(self.actor.output_size, actions)
         self.value_head = dense(self.actor.output_size, 1, gain=1.0)
         self.register_buffer("return_scale", torch.ones(()))
@@ -80,6 +95,8 @@ class Policy(nn.Module):
         # A slot that counts nowhere may hold NaN, which would reach the gradient as 0 * NaN.
         rows = steps.obs.flatten(0, 2).nan_to_num(0.0, 0.0, 0.0)
         features = self.inputs(rows)
+        if steps.pixels is not None and steps.pixels.is_floating_point():
+            steps = steps._replace(pixels=steps.pixels.nan_to_num(0.0, 0.0, 0.0))
         if self.critic is None:
             for_action, state, speech = self.actor(rows, features, steps, state, carry)
             for_value = for_action
@@ -98,11 +115,40 @@ class Policy(nn.Module):
             speech,
         )
 
+    def distribution(self, observations: Any, *, mask: Any = None) -> tuple[Any, Tensor]:
+        """The distribution over actions and the critic's values, both differentiable and in the env's units.
+
+        `observations` are as the env gives them, with the batch `[N]` in front of every part, and for a team
+        `[N, A]`. Each is taken as an episode's first; `[T, N]` (or `[T, N, A]`) is N episodes from their starts.
+        `mask [..., choices]` is true for the legal choices. The distribution is torch's `Categorical`, whose choices
+        count from 0, or an `Independent` one over a Box or several choices. A nested space nests them.
+        """
+        device = self.return_scale.device
+        rows, pixels = flat_observations(self.inputs.layout, observations, self.interface, device)
+        batch, slots = rows.shape[:-1], self.interface.slots
+        shape = (len(rows) if len(batch) > 1 + self.interface.is_team else 1, -1, slots)
+        if self.network.central_critic or (self.inputs.layout.looks_back and shape[0] > 1):
+            raise ConfigError("This policy has inputs besides its observations. Use the objective's samples instead.")
+        rows = rows.reshape(*shape[:1], math.prod(batch) // (shape[0] * slots), slots, rows.shape[-1])
+        if mask is None and isinstance(observations, dict):
+            mask = observations.get(MASK)
+        legal = None if mask is None else torch.as_tensor(mask, device=device).reshape(*rows.shape[:3], -1) != 0
+        start = torch.zeros(rows.shape[:3], dtype=torch.bool, device=device)
+        steps = Steps(rows, start, legal, pixels=None if pixels is None else pixels.reshape(*start.shape, -1))
+        state = tuple(part.to(device) for part in self.initial_state(start[0].numel()))
+        action, value, *_ = self(steps, state, carry=False)
+        head = self.action_head
+        distribution = nested_distribution(head.layout, action.reshape(*batch, -1), head.log_std)
+        return distribution, value.reshape(batch) * self.return_scale
+
 
 class Trunk(nn.Module):
-    def __init__(self, inputs: Inputs, network: Network, comm: CommNet | None, agents: int) -> None:
+    """It sees the first `feature_count` of the inputs' features."""
+
+    def __init__(self, inputs: Inputs, feature_count: int, network: Network, comm: CommNet | None, agents: int) -> None:
         super().__init__()
-        self.encoder = UserEncoder(network.encoder, inputs) if network.encoder else StockEncoder(inputs)
+        self.feature_count, own = feature_count, network.encoder
+        self.encoder = UserEncoder(own, inputs, feature_count) if own else StockEncoder(inputs, feature_count)
         self.dense, size = nn.Sequential(), self.encoder.output_size
         for width in network.hidden:
             self.dense.extend([dense(size, width, gain=math.sqrt(2)), NONLINEARITIES[network.activation]()])
@@ -128,7 +174,10 @@ class Trunk(nn.Module):
     def forward(
         self, rows: Tensor, features: Tensor, steps: Steps, state: State, carry: bool
     ) -> tuple[Tensor, State, Speech | None]:
-        x = self.dense(self.encoder(rows, features)).unflatten(0, steps.start.shape)
+        pixels = None if steps.pixels is None else steps.pixels.flatten(0, 2)
+        if self.feature_count < features.shape[1]:
+            features = features[:, : self.feature_count]
+        x = self.dense(self.encoder(rows, pixels, features)).unflatten(0, steps.start.shape)
         if self.comm:
             channel = steps.channel or Channel(torch.ones_like(steps.start))
             if self.memory:
@@ -138,7 +187,10 @@ class Trunk(nn.Module):
         if self.memory is None:
             return x, state, None
         sequence = x.flatten(1, 2), state, steps.start.flatten(1, 2)
-        y, state = self.memory.scan(*sequence) if carry else (self.memory.outputs(*sequence), ())
+        if steps.packing and isinstance(self.memory, GatedCell) and not carry:
+            y, state = self.memory.packed(*sequence, steps.packing), ()
+        else:
+            y, state = self.memory.scan(*sequence) if carry else (self.memory.outputs(*sequence), ())
         return y.unflatten(1, steps.start.shape[1:]), state, None
 
 

@@ -3,12 +3,36 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 State = tuple[Tensor, ...]
 MAX_PADDING = 6  # Past this much padding for each real step, a plain loop is quicker than torch's fused cell.
+
+
+class Packing(NamedTuple):
+    """Where each step of a `[T, N]` sequence goes when each episode has a padded column of its own."""
+
+    place: Any  # [T * N], into [longest * episodes].
+    carried: Any  # [N]: the column of each row's first episode.
+    longest: int
+    episodes: int
+
+    @classmethod
+    def of(cls, start: np.ndarray) -> "Packing | None":
+        """From the host's flags `[T, N]`, so that no device is waited for. None if it would be mostly padding."""
+        steps, rows = start.shape
+        begins = start.T.copy()
+        begins[:, 0] = True
+        column, first = begins.cumsum() - 1, np.flatnonzero(begins)
+        age = np.arange(rows * steps) - first[column]
+        longest, episodes = int(age.max()) + 1, len(first)
+        if longest * episodes > MAX_PADDING * rows * steps:
+            return None
+        return cls((age * episodes + column).reshape(rows, steps).T.ravel(), column[::steps], longest, episodes)
 
 
 class Memory(nn.Module, ABC):
@@ -74,21 +98,10 @@ class GatedCell(Memory):
         y, *last = self._fused(x, [part[None] for part in state])
         return y, tuple(part[0] for part in last)
 
-    def outputs(self, x: Tensor, state: State, start: Tensor) -> Tensor:
-        """Gives each episode a padded column of its own, so that one call of torch's fused cell does it all."""
-        steps, rows = start.shape
-        begins = start.T.clone()
-        begins[:, 0] = True
-        column = begins.flatten().cumsum(0) - 1
-        first = begins.flatten().nonzero()[:, 0]
-        age = torch.arange(rows * steps, device=x.device) - first[column]
-        longest, episodes = int(age.max()) + 1, len(first)
-        if longest * episodes > MAX_PADDING * rows * steps:
-            return self.scan(x, state, start)[0]
-
-        place = (age * episodes + column).view(rows, steps).T.flatten()
+    def packed(self, x: Tensor, state: State, start: Tensor, packing: Packing) -> Tensor:
+        """`outputs` in one call of torch's fused cell."""
+        (steps, rows), (place, carried, longest, episodes) = start.shape, packing
         padded = x.new_zeros(longest * episodes, x.shape[-1]).index_copy(0, place, x.flatten(0, 1))
-        carried = column[::steps]
         initial = [
             part.new_zeros(episodes, self.output_size).index_copy(0, carried, part)[None]
             for part in self.reset(state, start[0])

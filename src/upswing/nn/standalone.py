@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -63,8 +64,10 @@ class Standalone(nn.Module):
         previous = state.pop().reshape(batch, self.slots, -1) if policy.network.previous_action else None
 
         obs = torch.cat([self._rows(role, given, previous, start) for role in self.roles], 1)
+        images = self.observations.images
+        pixels = torch.cat([self._pixels(role, given, batch) for role in self.roles], 1)[None] if images else None
         legal = torch.cat([self._legal(role, given, batch) for role in self.roles], 1)[None] if self._narrows else None
-        steps, rows = Steps(obs[None], start[None], legal, self._channel(given)), obs.flatten(0, 1)
+        steps, rows = Steps(obs[None], start[None], legal, self._channel(given), pixels), obs.flatten(0, 1)
         features, memory, _ = policy.actor(rows, policy.inputs(rows), steps, tuple(state), True)
         action = policy.action_head.choose(policy.action_head(features, legal), None)[0]
 
@@ -110,8 +113,9 @@ class Standalone(nn.Module):
     def _rows(self, role: Role, given: Mapping[str, Tensor], previous: Tensor | None, start: Tensor) -> Tensor:
         """`[batch, agents, width]`, as `ObservationLayout.write` and the look back would fill it."""
         layout, first = self.observations, start[:, role.slots, None]
-        parts = []
-        for leaf in layout.leaves(role.slots.start):
+        ids = torch.arange(role.slots.start, role.slots.stop)[:, None].expand(*first.shape[:2], 1)
+        parts = [(layout.agent_id, ids)] if self.policy.network.agent_ids else []
+        for leaf in filterfalse(layout.is_image, layout.leaves(role.slots.start)):
             value = given[role.name("obs", leaf)].reshape(*first.shape[:2], leaf.size)
             parts.append((leaf.columns, value if leaf.choices is None else value - torch.as_tensor(leaf.start)))
         if previous is not None:
@@ -124,6 +128,12 @@ class Standalone(nn.Module):
         blank = np.zeros(layout.width, np.float32)
         layout.blank(blank)
         return _filled(torch.from_numpy(blank).expand(*first.shape[:2], -1), parts)
+
+    def _pixels(self, role: Role, given: Mapping[str, Tensor], batch: int) -> Tensor:
+        layout, shape = self.observations, (batch, role.slots.stop - role.slots.start, -1)
+        images = filter(layout.is_image, layout.leaves(role.slots.start))
+        parts = [(leaf.columns, given[role.name("obs", leaf)].reshape(shape)) for leaf in images]
+        return _filled(torch.zeros(layout.pixel_count).expand(shape), parts)
 
     def _legal(self, role: Role, given: Mapping[str, Tensor], batch: int) -> Tensor:
         shape = batch, role.slots.stop - role.slots.start, -1
@@ -167,4 +177,4 @@ def _filled(blank: Tensor, parts: Iterable[tuple[slice, Tensor]]) -> Tensor:
     for columns, values in sorted(parts, key=lambda part: (part[0].start, part[0].stop)):
         pieces += [blank[..., column : columns.start], values.to(blank.dtype)]
         column = columns.stop
-    return torch.cat([piece for piece in (*pieces, blank[..., column:]) if piece.shape[-1]], -1)
+    return torch.cat([piece for piece in (*pieces, blank[..., column:]) if piece.shape[-1]] or [blank], -1)

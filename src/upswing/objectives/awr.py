@@ -1,29 +1,48 @@
 """Advantage-weighted regression (Peng et al. 2019)."""
 
-import numpy as np
-import torch
+from __future__ import annotations
 
-from upswing.config.objectives import AWR
-from upswing.data.replay import Replay
-from upswing.data.rollout import Rollout
-from upswing.losses import awr_weights, effective_sample_share
-from upswing.objectives.learner import Learner
-from upswing.returns import gae
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import upswing as up
+from upswing.config.fields import option
+from upswing.data.draws import Replayed
+from upswing.objectives.base import Objective, defaulting, lam_option, ordered
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def update(config: AWR, learner: Learner, rollout: Rollout) -> None:
-    learner.replay = learner.replay or Replay(learner.engine.policy, rollout.steps, rollout.envs, config.replay_steps)
-    past = learner.replay.add(rollout)
-    steps = learner.transitions(past)
-    advantage = gae(*steps, gamma=config.gamma, lam=config.lam)
-    weights = awr_weights(torch.from_numpy(advantage[past.counted]), beta=config.beta, max_weight=config.max_weight)
-    weight = np.zeros_like(advantage)
-    weight[past.counted] = weights.numpy()
-    learner.metrics["effective_samples"] = effective_sample_share(weights)
-    learner.fit(
-        past,
-        learner.replay.sample(config.batches, config.batch_size, learner.rng),
-        weight=weight,
-        value=steps.value,
-        value_target=steps.value + advantage,
-    )
+@dataclass(frozen=True)
+class AWR(
+    Objective,
+    ordered("lr", "gamma", "beta", "lam", "max_weight", "replay_steps", "batches", "batch_size", "entropy_weight"),  # type: ignore[misc]
+):
+    """Imitate replayed actions, the more the better they turned out."""
+
+    epochs: ClassVar[int] = 1  # type: ignore[misc]
+    minibatches: ClassVar[int] = 1  # type: ignore[misc]
+
+    lr: float = defaulting("lr", 1e-3)
+    gamma: float = defaulting("gamma", 0.99)
+    beta: float = option(1.0, "The temperature of the weights; lower favours the best actions more.", above=0)
+    lam: float = lam_option(0.95)
+    max_weight: float = option(20.0, "The cap on a sample's weight.", above=0)
+    replay_steps: int = option(8192, "Steps that the replay holds, rounded up to whole rollouts.", at_least=1)
+    batches: int = option(64, "Optimizer steps after each rollout.", at_least=1)
+    batch_size: int = option(256, "Replayed steps in each optimizer step.", at_least=1)
+    entropy_weight: float = defaulting("entropy_weight", 0.0)
+
+    def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
+        advantage = up.returns.gae(*steps, gamma=self.gamma, lam=self.lam)
+        weight = (steps.standardize(advantage) / self.beta).exp().clamp(max=self.max_weight)
+        share = steps.mean(weight).square() / steps.mean(weight.square())
+        steps.log("effective_samples", share)
+        return {"weight": weight, "return": steps.value + advantage}
+
+    def loss(self, samples: up.Samples) -> Tensor:
+        return self.total(samples, -samples.targets["weight"] * samples.log_prob)
+
+    def draw(self) -> Replayed:
+        return Replayed(self.replay_steps, self.batches, self.batch_size)

@@ -1,26 +1,48 @@
 """IMPALA's V-trace (Espeholt et al. 2018), with AlphaStar's UPGO term (Vinyals et al. 2019)."""
 
-import numpy as np
+from __future__ import annotations
 
-from upswing.config.objectives import IMPALA
-from upswing.data.rollout import Rollout
-from upswing.objectives.learner import Learner
-from upswing.returns import upgo, vtrace
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import upswing as up
+from upswing.config.fields import option
+from upswing.objectives.base import Objective, defaulting, lam_option, ordered
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def update(config: IMPALA, learner: Learner, rollout: Rollout) -> None:
-    steps = learner.transitions(rollout)
-    log_ratio = np.where(rollout.counted, learner.engine.log_probs(rollout) - rollout.log_prob, 0)
-    target, advantage = vtrace(
-        *steps, log_ratio, gamma=config.gamma, lam=config.lam, rho_max=config.rho_max, c_max=config.c_max
-    )
-    if config.upgo_weight:
-        rho = np.exp(np.minimum(log_ratio, 0))
-        advantage = advantage + config.upgo_weight * rho * (upgo(*steps, gamma=config.gamma) - steps.value)
-    learner.fit(
-        rollout,
-        rollout.minibatches(config.minibatches, 1, learner.rng),
-        weight=learner.standardize(rollout, advantage) if config.standardize else advantage,
-        value=steps.value,
-        value_target=target,
-    )
+@dataclass(frozen=True)
+class IMPALA(
+    Objective,
+    ordered("lr", "gamma", "upgo_weight", "lam", "rho_max", "c_max", "minibatches", "standardize", "entropy_weight"),  # type: ignore[misc]
+):
+    """One pass over each rollout with V-trace, which corrects for a policy that has moved since it acted."""
+
+    default_rollout_steps: ClassVar[int] = 16
+    tolerates_lag: ClassVar[bool] = True
+    epochs: ClassVar[int] = 1  # type: ignore[misc]
+
+    lr: float = defaulting("lr", 2e-3)
+    gamma: float = defaulting("gamma", 0.99)
+    upgo_weight: float = option(0.0, "The weight of the UPGO term, added to V-trace's policy loss.", at_least=0)
+    lam: float = lam_option(1.0)
+    rho_max: float = option(1.0, "The cap on the probability ratio that weighs a step's error.", above=0)
+    c_max: float = option(1.0, "The cap on the probability ratio that carries the trace.", at_least=0)
+    minibatches: int = defaulting("minibatches", 1)
+    standardize: bool = option(True, "Give each rollout's advantages mean 0 and deviation 1.")
+    entropy_weight: float = defaulting("entropy_weight", 0.003)
+
+    def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
+        log_ratio = (steps.log_prob - steps.old_log_prob).where(steps.valid, 0)
+        target, advantage = up.returns.vtrace(
+            *steps, log_ratio, gamma=self.gamma, lam=self.lam, rho_max=self.rho_max, c_max=self.c_max
+        )
+        if self.upgo_weight:
+            upgoing = up.returns.upgo(*steps, gamma=self.gamma) - steps.value
+            advantage = advantage + self.upgo_weight * log_ratio.clamp(max=0).exp() * upgoing
+        return {"advantage": steps.standardize(advantage) if self.standardize else advantage, "return": target}
+
+    def loss(self, samples: up.Samples) -> Tensor:
+        return self.total(samples, -samples.targets["advantage"] * samples.log_prob)

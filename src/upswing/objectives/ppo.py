@@ -1,37 +1,49 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-import math
+from __future__ import annotations
 
-from upswing.config.objectives import PPO
-from upswing.data.rollout import Rollout
-from upswing.kernels.compile import inline
-from upswing.kernels.functions import clamp, minimum
-from upswing.kernels.scan import MAX_LOG_RATIO
-from upswing.kernels.vector import Vector, if_less
-from upswing.objectives.learner import Learner
-from upswing.returns import gae
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
-CAPPED_RATIO = 0.999 * math.exp(MAX_LOG_RATIO)
+import upswing as up
+from upswing.config.fields import option
+from upswing.data.draws import Passes
+from upswing.objectives.base import Objective, defaulting, lam_option, ordered
 
-
-def update(config: PPO, learner: Learner, rollout: Rollout) -> None:
-    steps = learner.transitions(rollout)
-    advantage = gae(*steps, gamma=config.gamma, lam=config.lam)
-    learner.fit(
-        rollout,
-        rollout.minibatches(config.minibatches, config.epochs, learner.rng),
-        weight=learner.standardize(rollout, advantage),
-        value=steps.value,
-        value_target=steps.value + advantage,
-        policy_term=clipped_surrogate,
-        clip=config.clip,
-    )
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-@inline
-def clipped_surrogate(log_prob: Vector, ratio: Vector, advantage: Vector, clip: float) -> tuple[Vector, Vector, Vector]:
-    """`-min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage)`, which is flat where it is clipped."""
-    free, held = ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage
-    slope = if_less(held, free, 0.0, if_less(CAPPED_RATIO, ratio, 0.0, 0.0 - free))
-    clipped = if_less(ratio, 1 - clip, 1.0, if_less(1 + clip, ratio, 1.0, 0.0))
-    return 0.0 - minimum(free, held), slope, clipped
+@dataclass(frozen=True)
+class PPO(Objective, ordered("lr", "gamma", "lam", "epochs", "minibatches", "clip", "entropy_weight")):  # type: ignore[misc]
+    """Several passes over each rollout, with a clipped probability ratio."""
+
+    lr: float = defaulting("lr", 1e-3)
+    gamma: float = defaulting("gamma", 0.99)
+    lam: float = lam_option(0.95)
+    epochs: int = defaulting("epochs", 10)
+    minibatches: int = defaulting("minibatches", 8)
+    clip: float = option(0.2, "How far a probability ratio may move from 1 and still earn more.", above=0)
+    entropy_weight: float = defaulting("entropy_weight", 0.0)
+    _: KW_ONLY
+    target_kl: float | None = option(None, "End an update after an epoch whose mean KL is over this.", above=0)
+    value_clip: float | None = option(None, "How far a value may move in one update and still earn more.", above=0)
+
+    def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
+        advantage = up.returns.gae(*steps, gamma=self.gamma, lam=self.lam)
+        return {"advantage": steps.standardize(advantage), "return": steps.value + advantage, "value": steps.value}
+
+    def loss(self, samples: up.Samples) -> Tensor:
+        ratio, advantage = samples.ratio, samples.targets["advantage"]
+        surrogate = (ratio * advantage).minimum(ratio.clamp(1 - self.clip, 1 + self.clip) * advantage)
+        samples.log("clip_fraction", (ratio - 1).abs() > self.clip)
+
+        error = (samples.value - samples.targets["return"]).square()
+        if self.value_clip:
+            old = samples.targets["value"]
+            held = samples.value.clamp(old - self.value_clip, old + self.value_clip)
+            error = error.maximum((held - samples.targets["return"]).square())
+        return self.total(samples, -surrogate, error)
+
+    def draw(self) -> Passes:
+        return Passes(self.epochs, self.minibatches, self.target_kl)

@@ -1,90 +1,113 @@
 """Everything that an agent's run was started with, as it stands in the run's config."""
 
 import dataclasses
-import json
+import inspect
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from upswing.base.errors import ConfigError, RunError
+from upswing.base.progress import notice
 from upswing.config.fields import from_json
 from upswing.config.network import CommNet, GTrXL, Network
-from upswing.config.objectives import OBJECTIVES, Objective, objective_name
-from upswing.envs.making import VectorName, is_ready
+from upswing.config.training import Options
+from upswing.envs.making import is_ready
+from upswing.objectives import OBJECTIVES, Objective, objective_name
 from upswing.runs.folder import CONFIG, RunFolder
+from upswing.runs.objectives import objective_from_json, objective_to_json
 from upswing.runs.storage import DamagedError
+from upswing.runs.values import decode, encode, holds_code
 from upswing.spaces.interface import Interface
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """`env` is None where the env was given as code. A run never holds code, only its name."""
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Options):
+    """The options with nothing left open, and what they are for.
+
+    `env` is None where the env was given as code. A run never holds code, only its name.
+    """
 
     env: str | None
-    env_kwargs: Mapping[str, Any]
-    max_agents: int | None
     interface: Interface
     objective: Objective
     network: Network
-    num_envs: int
-    rollout_steps: int
-    seed: int
-    engine: str
-    device: str
     target_steps: int | None = None
-    threads: int | None = None
-    workers: int = 0
-    vector: VectorName = "sync"
-    init_from: str | None = None
-    save_every: float | None = None
-    eval_every: int | None = None
-    eval_episodes: int = 20
-    tensorboard: bool = False
+    env_kwargs: Mapping[str, Any] = dataclasses.field()
+    num_envs: int = dataclasses.field()
+    rollout_steps: int = dataclasses.field()
+    seed: int = dataclasses.field()
 
     def to_json(self) -> dict[str, Any]:
-        content = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        try:
-            json.dumps(self.env_kwargs)
-        except (TypeError, ValueError):
-            content |= {"env": None, "env_kwargs": {}}
-        return content | {
-            "objective": {"name": objective_name(self.objective), **dataclasses.asdict(self.objective)},
+        return {
+            "env": self.env,
+            **{name: _saved(value) for name, value in self.options().items()},
+            "env_kwargs": encode(dict(self.env_kwargs)),
+            "target_steps": self.target_steps,
+            "objective": objective_to_json(self.objective),
             "network": {field.name: _saved(getattr(self.network, field.name)) for field in dataclasses.fields(Network)},
             "interface": self.interface.to_json(),
         }
 
     @classmethod
-    def of(cls, run: RunFolder, network: Network | None = None) -> Self:
-        """The recipe of a run. `network` is needed where the run's held code."""
+    def of(
+        cls, run: RunFolder, network: Network | None = None, objective: Objective | type[Objective] | None = None
+    ) -> Self:
+        """The recipe of a run. `network` is needed where the run's held code, and `objective` to train on then."""
+        if not (
+            objective is None or issubclass(objective if isinstance(objective, type) else type(objective), Objective)
+        ):
+            raise ConfigError(f"objective must be an Objective, or its class, not {objective!r}.")
         try:
             content = {
                 field.name: run.config[field.name] for field in dataclasses.fields(cls) if field.name in run.config
             }
-            objective = dict(content["objective"])
-            content["objective"] = from_json(OBJECTIVES[objective.pop("name")], objective)
+            content["env_kwargs"] = decode(content["env_kwargs"])
+            content["objective"] = objective_from_json(content["objective"], objective)
             content["interface"] = Interface.from_json(content["interface"])
             content["network"] = network or _network(content["network"], run)
             return cls(**content)
-        except (KeyError, TypeError, ValueError, AssertionError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
             cause = error if isinstance(error, ConfigError) else repr(error)
             raise DamagedError(f"{run.path / CONFIG} is damaged: {cause}") from None
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments that make a `Trainer` of this recipe."""
-        names = (field.name for field in dataclasses.fields(self))
-        return {name: getattr(self, name) for name in names if name not in ("env", "interface", "target_steps")}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
 
     def resume_command(self, run: RunFolder) -> str:
-        if self.env is None:
-            return f"Trainer.resume({str(run.path)!r}, env).train()"
-        return shlex.join(["upswing", "resume", str(run.path), *(["--env", self.env] if ":" in self.env else [])])
+        config, algo = self.to_json(), objective_name(self.objective)
+        needs = {
+            "env": self.env is None,
+            "env_kwargs": holds_code(decode(config["env_kwargs"])),
+            "network": any(map(callable, vars(self.network).values())),
+            "objective": holds_code(decode(config["objective"])) or algo.startswith("__main__") or "<" in algo,
+        }
+        if any(needs.values()):
+            needs["objective"] |= algo not in OBJECTIVES
+            again = "".join(f", {name}={name}" for name, needed in needs.items() if needed).replace("env=env", "env", 1)
+            return f"Trainer.resume({str(run.path)!r}{again}).train()"
+        flags = [
+            part for flag, name in (("--env", str(self.env)), ("--algo", algo)) if ":" in name for part in (flag, name)
+        ]
+        return shlex.join(["upswing", "resume", str(run.path), *flags])
 
     def env_to_use(self, given: Any) -> tuple[Any, Mapping[str, Any]]:
-        """The env and its arguments: `given`, or else the run's own if making it imports nothing."""
-        if given is not None:
-            same = given == self.env if isinstance(given, str) else self.env is None and not is_ready(given)
-            return given, self.env_kwargs if same else {}
+        """`given`, or else the run's own env if making it imports nothing, and the run's arguments if it takes them."""
+        env = self._own_env() if given is None else given
+        if self.env_kwargs and not self._takes_arguments(env):
+            notice(
+                f"The run's env was made with {dict(self.env_kwargs)}. The one given is used as it is, without them."
+            )
+            return env, {}
+        if lost := [name for name, value in self.env_kwargs.items() if holds_code(value)]:
+            raise RunError(
+                f"This run's env has the argument {lost[0]!r}, which is code or an object, and a run keeps neither. "
+                "Give the arguments again, as env_kwargs=, or a callable that makes the env without any."
+            )
+        return env, self.env_kwargs
+
+    def _own_env(self) -> str:
         if self.env is None:
             raise RunError(
                 "This run's env was given as code, which a run does not keep. Give it again: --env, or env=."
@@ -94,7 +117,16 @@ class Recipe:
                 f"This run's env is {self.env}, and opening a run imports no module that it names. "
                 f"If you trust it, give it again: --env {self.env}"
             )
-        return self.env, self.env_kwargs
+        return self.env
+
+    def _takes_arguments(self, env: Any) -> bool:
+        if isinstance(env, str):
+            return self.env is None or env.rpartition(":")[2] == self.env.rpartition(":")[2]
+        try:
+            inspect.signature(env).bind(**self.env_kwargs)
+        except (TypeError, ValueError):
+            return False
+        return not is_ready(env)
 
 
 def _saved(value: Any) -> Any:

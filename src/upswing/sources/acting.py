@@ -1,9 +1,10 @@
-"""What an actor needs besides observations: noise to draw with, and its own last action and reward."""
+"""What an actor needs besides observations: noise to draw with, its own last action and reward, and the world."""
 
 import numpy as np
 
 from upswing.data.rollout import Rollout
 from upswing.kernels import inputs
+from upswing.kernels.compile import Array, kernel
 from upswing.kernels.program import PerStep, Program
 
 
@@ -20,9 +21,9 @@ def draw_noise(noise: np.ndarray, rollout: Rollout, rng: np.random.Generator) ->
 
 
 def record_look_back(rollout: Rollout) -> Program | None:
-    """The calls that show step t's action and reward with the observation that it led to, if they are inputs."""
+    """The calls that add to the observations which step t led to: its action, its reward and the world, as wanted."""
     layout, actions = rollout.observations, rollout.actions
-    if not layout.looks_back:
+    if not (layout.looks_back or rollout.world.size):
         return None
     obs, start, action, reward = (
         array.reshape(len(array), rollout.slots[0].size, -1)
@@ -37,4 +38,13 @@ def record_look_back(rollout: Rollout) -> Program | None:
         if columns.stop > columns.start:
             shown = PerStep(obs[1:, :, columns]), PerStep(obs[rollout.final(0) :, :, columns])
             program.add(inputs.remember, PerStep(taken), PerStep(start[1:, :, 0]), blank, *shown)
+    for first in (1, rollout.final(0)) if rollout.world.size else ():
+        program.add_per_step(_show_to_all, rollout.world[first:], rollout.obs[first:, ..., layout.world])
     return program
+
+
+@kernel
+def _show_to_all(world: Array, obs: Array) -> None:
+    """`obs [B, A, K] = world [B, K]`."""
+    for b, a, k in np.ndindex(obs.shape):
+        obs[b, a, k] = world[b, k]

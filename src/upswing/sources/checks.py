@@ -10,7 +10,7 @@ from upswing.data.rollout import Rollout
 from upswing.nn.policy import Policy
 from upswing.sources.divergence import explain_divergence
 
-LARGEST = float(np.finfo(np.float32).max)
+LARGEST = 1e30  # Of a reward. Past it, sums of rewards overflow float32.
 
 
 def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) -> None:
@@ -19,29 +19,34 @@ def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) ->
     The earliest is the cause: a NaN action makes NaN observations, and the other way round.
     """
     steps = rollout.steps if steps is None else steps
-    obs, truncated, counted = rollout.obs, rollout.truncated[:steps], rollout.counted[:steps]
-    spliced = truncated & rollout.start[1 : steps + 1]
+    truncated, counted = rollout.truncated[:steps], rollout.counted[:steps]
+    spliced = truncated & (rollout.start[1 : steps + 1] | rollout.interface.takes_turns)
     used = rollout.valid[: steps + 1].copy()
     used[1:] |= truncated & ~spliced
-    final = obs[rollout.final(0) : rollout.final(steps)]
-    faults = rollout.observations.faults
 
-    found: list[tuple[int, int, str]] = []  # When, in which order within that step, and what.
-    if at := _first(faults(obs[: steps + 1]), used[..., None]):
-        where = rollout.at_row(*at[:3]) if rollout.valid[at[:3]] else rollout.at_step(at[0] - 1, *at[1:3])
-        found.append((at[0], 0, _bad_observation(rollout, obs, at, where)))
-    if spliced.any() and (at := _first(faults(final), spliced[..., None])):
-        found.append((at[0], 3, _bad_observation(rollout, final, at, rollout.at_step(*at[:3]))))
+    def faults(rows: slice) -> np.ndarray:
+        return rollout.observations.faults(rollout.obs[rows], rollout.pixels[rows])
+
+    found: list[tuple[int, int, Finding]] = []  # When, in which order within that step, and what.
+    if at := _first(faults(slice(steps + 1)), used):
+        where = rollout.at_row(*at) if rollout.valid[at] else rollout.at_step(at[0] - 1, *at[1:])
+        found.append((at[0], 0, _bad_observation(rollout, at, where)))
+    if spliced.any() and (at := _first(faults(slice(rollout.final(0), rollout.final(steps))), spliced)):
+        found.append((at[0], 3, _bad_observation(rollout, (rollout.final(at[0]), *at[1:]), rollout.at_step(*at))))
     if at := _first(~np.isfinite(rollout.log_prob[:steps]), counted):
-        t, b, a = at
-        cause = explain_divergence(policy, rollout, b)
-        found.append((t, 1, f"The policy's output is not finite {rollout.at_step(t, b, a)}. {cause}"))
-    if at := _first(~(np.abs(rollout.reward[:steps]) <= LARGEST), counted):
-        advice = "Check the env's reward for a division by zero or an overflow."
-        found.append((at[0], 2, f"reward is {rollout.reward[at]:g} {rollout.at_step(*at)}. {advice}"))
+        message = (
+            f"The policy's output is not finite {rollout.at_step(*at)}. {explain_divergence(policy, rollout, at[1])}"
+        )
+        found.append((at[0], 1, Finding("non-finite", message)))
+    if at := _first(~(np.abs(rollout.reward[:steps]) <= LARGEST), counted | rollout.interface.takes_turns):
+        found.append((at[0], 2, bad_reward(rollout, at)))
     if found:
-        message = min(found)[2]
-        raise GuardError(Finding("outside-space" if "(outside " in message else "non-finite", message))
+        raise GuardError(min(found, key=lambda fault: fault[:2])[2])
+
+
+def bad_reward(rollout: Rollout, at: tuple[int, ...]) -> Finding:
+    advice = "Check the env's reward for a division by zero or an overflow."
+    return Finding("non-finite", f"reward is {rollout.reward[at]:g} {rollout.at_step(*at)}. {advice}")
 
 
 def _first(bad: np.ndarray, used: np.ndarray) -> Any:
@@ -51,6 +56,7 @@ def _first(bad: np.ndarray, used: np.ndarray) -> Any:
     return tuple(np.argwhere(bad & used)[0].tolist())
 
 
-def _bad_observation(rollout: Rollout, obs: np.ndarray, at: tuple[int, ...], where: str) -> str:
-    what = rollout.observations.describe(obs[at[:3]], at[3])
-    return f"{what} {where}. Check how the env computes its observation."
+def _bad_observation(rollout: Rollout, at: tuple[int, ...], where: str) -> Finding:
+    what, is_outside = rollout.observations.describe(rollout.obs[at], rollout.pixels[at])
+    message = f"{what} {where}. Check how the env computes its observation."
+    return Finding("outside-space" if is_outside else "non-finite", message)

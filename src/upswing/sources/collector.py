@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from upswing.base.errors import UpswingError
 from upswing.data.rollout import Rollout
+from upswing.data.source import Episode
 from upswing.engines.interface import Engine
 from upswing.envs.protocol import Envs, mean_numbers
 from upswing.envs.tasks.compiled import CompiledEnvs
@@ -21,28 +22,25 @@ from upswing.sources.checks import check_rollout
 _PLAYERS: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
 
 
-class Episode(NamedTuple):
-    """A team's `total` is the mean over the agents that took part. `info` has the numbers of the last info."""
-
-    env: int
-    total: float
-    length: int
-    info: dict[str, float]
-
-
 def mean_info(ended: Iterable[Episode]) -> dict[str, float]:
     return mean_numbers([episode.info for episode in ended if episode.info])
 
 
 class Collector:
-    """`episodes` are those that ended in the latest rollout, and `seconds` says where the time has gone."""
+    """The `Source` for one policy and one batch of envs. Without `learning`, nothing is recorded for a critic."""
 
-    def __init__(self, batch: Envs, engine: Engine, steps: int, seed: int, *, greedy: bool = False) -> None:
+    name = "collector"
+
+    def __init__(
+        self, batch: Envs, engine: Engine, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
+    ) -> None:
         self.batch, self._policy = batch, engine.policy
-        self.rollout = rollout = Rollout(engine.policy, steps, batch.size)
+        float_pixels = isinstance(batch, CompiledEnvs) or not learning
+        self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=float_pixels, world=learning)
         self.episodes: list[Episode] = []
+        self.metrics: dict[str, float] = {}
         self.seconds: dict[str, float] = {}
-        self.is_exact = isinstance(batch, CompiledEnvs)  # Whether `state` holds the envs' own too.
+        self.is_exact = isinstance(batch, CompiledEnvs)
         self._rng = np.random.default_rng([seed, 1])
         self._noise = None if greedy else make_noise(rollout)
         self._running = np.zeros((batch.size, 3))
@@ -61,6 +59,8 @@ class Collector:
         rollout.clear()
         rollout.age_before[:] = self._running[:] = 0
         self.batch.reset(rollout, seed)
+        if rollout.world.size:
+            rollout.obs[0, ..., rollout.observations.world] = rollout.world[0, :, None]
         _PLAYERS[self.batch.identity] = self
         self._whole: Program | None = None
 
@@ -95,27 +95,29 @@ class Collector:
 
     def state(self) -> dict[str, Any]:
         """Everything that the next rollout starts from. A Python env's own state is not among it."""
-        self._turn_page()
-        rollout = self.rollout
+        if self._unfinished:
+            self._turn_page()
+        rollout, is_played = self.rollout, self._memory is not None
         return {
             "rng": self._rng.bit_generator.state,
-            "shown": {name: array[0] for name, array in rollout.shown.items()},
-            "memory": rollout.state,
+            "shown": {name: array[rollout.steps if is_played else 0] for name, array in rollout.shown.items()},
+            "memory": self._memory if is_played else rollout.state,
             "running": self._running,
-            "steps": rollout.steps_before,
+            "steps": rollout.steps_before + (rollout.stepped.sum(0) if is_played else 0),
             "env": self.batch.state() if isinstance(self.batch, CompiledEnvs) else None,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> bool:
         """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
+        self._turn_page()
         rollout = self.rollout
         self._rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
         if state["env"] is None or not isinstance(self.batch, CompiledEnvs):
             self.restart(int(self._rng.integers(2**31)))
             return False
         self.batch.load_state(state["env"])
-        for name, array in rollout.shown.items():
-            array[0] = state["shown"][name]
+        for name, row in rollout.split_pixels(state["shown"]).items():
+            rollout.shown[name][0] = row
         for part, saved in zip(rollout.state, state["memory"], strict=True):
             part[:] = saved
         self._running[:] = state["running"]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from upswing.base.guards import first_non_finite
 from upswing.data.rollout import Rollout
-from upswing.engines.torch.engine import TorchEngine
+from upswing.engines.torch.steps import as_steps, shown_names
 from upswing.nn.policy import Policy
 
 
@@ -31,12 +31,14 @@ def explain_divergence(policy: Policy, rollout: Rollout, env: int) -> str:
 
     modules: dict[nn.Module, str] = {module: name for name, module in policy.named_modules() if name}
     hooks = [module.register_forward_hook(lambda module, _, y: watch(modules[module], y)) for module in modules]
-    engine, rows = TorchEngine(policy), rollout.slots[0, env]
-    state = tuple(engine.tensor(part[rows]) for part in rollout.state)
+    device, rows = policy.return_scale.device, rollout.slots[0, env]
+    state = tuple(rollout.tensor(part, device)[rows] for part in rollout.state)
+    shown = {name: rollout.tensor(getattr(rollout, name), device) for name in shown_names(rollout)}
     try:
         with torch.no_grad():
             for t in range(rollout.steps):
-                state = policy(engine.steps(rollout, rollout.slots[t : t + 1, env : env + 1]), state).state
+                step = {name: tensor[t : t + 1, env : env + 1] for name, tensor in shown.items()}
+                state = policy(as_steps(rollout, step), state).state
                 if broken:
                     break
     finally:

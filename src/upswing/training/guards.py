@@ -1,11 +1,11 @@
 """The trainer's guards: what stops an update, and what only deserves a warning."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
@@ -17,25 +17,16 @@ from upswing.nn.inputs import UserEncoder
 from upswing.nn.protocols import UserMemory
 
 RUNAWAY_KL, COLLAPSED_ENTROPY, IDLE_CRITIC, FEW_SAMPLES = 1.0, 0.01, 0.02, 0.05
+BF16_SLACK = 200  # How much more two passes may differ by rounding, with 8 bits of mantissa.
 PATIENCE = 20_000  # Steps before any verdict on a run that has stalled,
 CRITIC_PATIENCE = 300  # and updates before one on its critic.
 
 
-@contextmanager
-def all_or_nothing(engine: Engine) -> Iterator[None]:
-    """If the block fails, put the weights and the optimizer back."""
-    restore = engine.snapshot()
-    try:
-        yield
-    except BaseException:
-        restore()
-        raise
-
-
 def check_rescoring(engine: Engine, rollout: Rollout) -> None:
     """Before any update, learning must find the log-probabilities that acting did, or every ratio is noise."""
-    acted, rescored = rollout.log_prob, engine.log_probs(rollout)
-    differs = ~np.isclose(rescored, acted, rtol=1e-3, atol=2e-4) & rollout.counted
+    acted, rescored = rollout.log_prob, engine.log_probs(rollout).numpy(force=True)
+    slack = BF16_SLACK if getattr(engine, "bf16", False) else 1
+    differs = ~np.isclose(rescored, acted, rtol=1e-3 * slack, atol=2e-4 * slack) & rollout.counted
     if not differs.any():
         return
     at = tuple(np.argwhere(differs)[0].tolist())
@@ -57,10 +48,12 @@ def check_rescoring(engine: Engine, rollout: Rollout) -> None:
     raise GuardError(Finding("train-mode", message))
 
 
-def policy_shift(engine: Engine, rollout: Rollout) -> float:
+def policy_shift(engine: Engine, rollout: Rollout) -> Tensor:
     """The KL divergence from the policy that acted to the policy as it is now."""
-    log_ratio = np.minimum((engine.log_probs(rollout) - rollout.log_prob)[rollout.counted], MAX_LOG_RATIO)
-    return float(np.mean(np.expm1(log_ratio) - log_ratio))
+    now = engine.log_probs(rollout)
+    acted, valid = (rollout.tensor(array, now.device)[: rollout.steps] for array in (rollout.log_prob, rollout.valid))
+    log_ratio = (now - acted).where(valid, 0).clamp(max=MAX_LOG_RATIO)
+    return (log_ratio.expm1() - log_ratio).sum() / valid.sum()
 
 
 class Health:
@@ -90,8 +83,7 @@ class Health:
                 f"forgets what it learnt and may soon reach NaN. Lower the learning rate, which is {lr:g}.",
             )
 
-    def see(self, rollout: Rollout, metrics: Mapping[str, float], std: float | None) -> None:
-        """`std` is the largest deviation among the real actions, if there are any."""
+    def see(self, rollout: Rollout, metrics: Mapping[str, float]) -> None:
         if metrics.get("effective_samples", 1) < FEW_SAMPLES:
             self.alerts.warn(
                 "few-samples",
@@ -104,13 +96,13 @@ class Health:
             first = self._first.setdefault(name, latest[name])
             self._improved |= name != "entropy" and latest[name] > first + 0.1 * abs(first)
         if not self._improved:
-            self._see_stall(rollout, metrics, std)
+            self._see_stall(rollout, metrics, metrics.get("action_std"))
 
     def _see_stall(self, rollout: Rollout, metrics: Mapping[str, float], std: float | None) -> None:
         reward, steps = rollout.reward[rollout.counted], metrics["steps"]
         self._rewards = low, high = min(self._rewards[0], reward.min()), max(self._rewards[1], reward.max())
         self._terminated |= bool(rollout.terminated.any())
-        self._critic_worked |= metrics["explained_variance"] > IDLE_CRITIC
+        self._critic_worked |= metrics.get("explained_variance", 1) > IDLE_CRITIC
         if steps < PATIENCE:
             return
         # A constant reward other than 0 still teaches an agent whose actions can end the episode.

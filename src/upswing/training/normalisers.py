@@ -15,7 +15,7 @@ from upswing.nn.policy import Policy
 class Normalisers:
     """No absolute epsilon appears here, so an env in millions and one in millionths learn alike."""
 
-    def __init__(self, policy: Policy, gamma: float, envs: int) -> None:
+    def __init__(self, policy: Policy, gamma: float, like: Rollout) -> None:
         self._policy, self._gamma = policy, gamma
         self._arrays = {
             "mean": np.zeros(len(policy.inputs.mean)),
@@ -23,7 +23,7 @@ class Normalisers:
             "observations": np.zeros(()),
             "squares": np.zeros(()),
             "returns": np.zeros(()),
-            "running": np.zeros((envs, policy.interface.slots)),
+            "running": np.zeros((like.envs, like.agents)),
         }
 
     def see_observations(self, rollout: Rollout) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from upswing.config.network import CommNet, Network
-from upswing.config.objectives import PPO, Objective
+from upswing.objectives import PPO, Objective
 
 DEFAULT_TASK = "upswing/StatelessCartPole-v0"
 

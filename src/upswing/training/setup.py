@@ -1,36 +1,99 @@
-"""Where a trainer's envs run: in its own process, or shared out among workers."""
+"""From what a user gave `Trainer` to a recipe with nothing left open, and to the parts that train."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+import secrets
+import warnings
 from typing import Any
 
 import gymnasium
+import numpy as np
+import torch
 
-from upswing.base.errors import ConfigError
+from upswing.base.errors import ConfigError, UpswingWarning
 from upswing.base.progress import notice
-from upswing.config.fields import checked
-from upswing.config.objectives import IMPALA
+from upswing.config.network import Network
+from upswing.config.training import Options
+from upswing.data.source import Source
+from upswing.engines.choice import make_engine, usable_device
 from upswing.engines.interface import Engine
-from upswing.envs.making import VectorName, is_ready, make_envs
+from upswing.engines.threads import thread_count
+from upswing.engines.torch.precision import has_bf16
+from upswing.envs.making import is_ready, make_envs
 from upswing.envs.protocol import Envs
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.vector import VectorEnvs
+from upswing.nn.policy import Policy
+from upswing.objectives import Objective
+from upswing.runs.board import require_tensorboard
+from upswing.runs.folder import RunFolder
 from upswing.runs.recipe import Recipe
 from upswing.sources.collector import Collector
-from upswing.sources.ray.worker import Job
+from upswing.sources.ray.worker import Assignment
 from upswing.sources.ray.workers import Workers
+from upswing.training.learner import Learner
+from upswing.training.parts import Parts
+from upswing.training.presets import preset_for
 
 
-def open_envs(env: Any, asked: int | None, default: int, options: Mapping[str, Any]) -> tuple[Envs, int]:
+def settle(env: Any, objective: Objective | None, network: Network | None, options: Options) -> tuple[Recipe, Envs]:
+    """The recipe, and the envs that were made to learn their spaces."""
+    if options.eval_every and is_ready(env):
+        raise ConfigError("eval_every needs envs of its own. Give the env's id or a callable, not a ready env.")
+    if options.tensorboard:
+        require_tensorboard()
+    preset, device = preset_for(env), usable_device(options.device)
+    origin = None if options.init_from is None else Recipe.of(RunFolder.open(options.init_from, "agent"), network)
+    objective, network = objective or preset.objective, network or (origin.network if origin else preset.network)
+
+    batch, num_envs = _open_envs(env, preset.num_envs, options)
+    if network.central_critic and batch.interface.is_team:
+        batch.measure_world()
+    if origin:
+        origin.interface.require_fit(batch.interface)
+    settled = vars(options) | {
+        "env_kwargs": dict(options.env_kwargs or {}),
+        "num_envs": num_envs,
+        "rollout_steps": options.rollout_steps or preset.rollout_steps_for(objective),
+        "seed": secrets.randbelow(2**31) if options.seed is None else options.seed,
+        "device": str(device),
+    }
+    name = env if isinstance(env, str) else None
+    return Recipe(env=name, interface=batch.interface, objective=objective, network=network, **settled), batch
+
+
+def assemble(env: Any, batch: Envs, recipe: Recipe, ray_address: str | None) -> tuple[Parts, str]:
+    """The parts, and the reason for their engine."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.seed)
+        policy = Policy(recipe.interface, recipe.network).to(recipe.device)
+    threads = thread_count(recipe.threads, policy)
+    engine, reason = make_engine(policy, recipe.engine, recipe.objective.max_grad_norm, threads, bf16=_bf16(recipe))
+    rng = np.random.default_rng(recipe.seed)
+    source = _source(env, batch, recipe, engine, int(rng.integers(2**31)), ray_address)
+    parts = Parts(source, Learner(engine, recipe.objective, source.rollout, rng), rng)
+    if recipe.init_from is not None:
+        parts.start_from(RunFolder.open(recipe.init_from, "agent"))
+    return parts, reason
+
+
+def _bf16(recipe: Recipe) -> bool:
+    if recipe.precision == "bf16" and not has_bf16(recipe.device):
+        message = f"This {recipe.device} has no bf16 arithmetic, and imitating it is slow, so training uses float32."
+        warnings.warn(message, UpswingWarning, stacklevel=4)
+        return False
+    return recipe.precision == "bf16"
+
+
+def _open_envs(env: Any, default: int, options: Options) -> tuple[Envs, int]:
     """A batch, and the number of envs in all. Where workers make the real envs, it only shows what they are like."""
-    asked, workers = checked("num_envs", asked, int | None, at_least=1), options["workers"]
+    asked, workers = options.num_envs, options.workers
     if workers and is_ready(env):
         raise ConfigError("Each worker makes envs of its own. Give the env's id or a callable, not a ready env.")
-    size = 1 if workers else asked or default
-    vector: VectorName = "sync" if workers else options["vector"]
-    batch = make_envs(env, options["env_kwargs"], size, max_agents=options["max_agents"], vector=vector)
-    if options["vector"] == "async" and isinstance(batch, CompiledEnvs):
-        notice("This task is compiled, which is faster than subprocesses, so vector='async' is not used.")
+    here = dataclasses.replace(options, vector="sync", processes=None) if workers else options
+    batch = make_envs(env, size=1 if workers else asked or default, **here.for_envs())
+    if options.vector != "sync" and isinstance(batch, CompiledEnvs):
+        notice(f"This task is compiled, which is faster than subprocesses, so vector={options.vector!r} is not used.")
 
     if workers and not isinstance(batch, VectorEnvs):
         total = workers * math.ceil((asked or default) / workers)
@@ -43,22 +106,14 @@ def open_envs(env: Any, asked: int | None, default: int, options: Mapping[str, A
     return batch, total
 
 
-def make_collector(
-    env: Any, batch: Envs, recipe: Recipe, engine: Engine, seed: int, ray_address: str | None
-) -> Collector | Workers:
+def _source(env: Any, batch: Envs, recipe: Recipe, engine: Engine, seed: int, ray_address: str | None) -> Source:
     if not recipe.workers:
         return Collector(batch, engine, recipe.rollout_steps, seed)
     batch.close()
-    job = Job(
-        env,
-        recipe.env_kwargs,
-        gymnasium.registry.get(env) if isinstance(env, str) else None,  # It may be registered in this process alone.
-        recipe.max_agents,
-        recipe.vector,
-        recipe.network,
-        "torch" if recipe.engine == "torch" else "auto",
-        recipe.num_envs // recipe.workers,
-        recipe.rollout_steps,
+    spec = gymnasium.registry.get(env) if isinstance(env, str) else None  # It may be registered in this process alone.
+    share = recipe.num_envs // recipe.workers
+    assignment = Assignment(env, spec, recipe.network, Options(**recipe.options()), share, recipe.rollout_steps)
+    in_step, compiled = not recipe.objective.tolerates_lag, isinstance(batch, CompiledEnvs)
+    return Workers(
+        assignment, engine.policy, recipe.workers, seed, in_step=in_step, compiled=compiled, address=ray_address
     )
-    in_step, compiled = not isinstance(recipe.objective, IMPALA), isinstance(batch, CompiledEnvs)
-    return Workers(job, engine.policy, recipe.workers, seed, in_step=in_step, compiled=compiled, address=ray_address)

@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from upswing.sources.collector import Episode, mean_info
+from upswing.data.source import Episode
+from upswing.sources.collector import mean_info
 
 RECENT_EPISODES = 100
+OWN = {"steps", "updates", "episodes", "seconds", "steps_per_second", "return", "episode_length", "eval_return"}
 
 
 class Tally:
@@ -18,8 +20,10 @@ class Tally:
         self.metrics: dict[str, float] = {}
         self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
 
-    def add(self, steps: int, ended: Sequence[Episode], seconds: float) -> dict[str, float]:
-        """Count one update, and start its metrics."""
+    def add(
+        self, steps: int, ended: Sequence[Episode], seconds: float, others: Mapping[str, float]
+    ) -> dict[str, float]:
+        """Count one update. Its metrics include the `others`, where a name that is taken gets `objective/` in front."""
         self.steps += steps
         self.updates += 1
         self.episodes += len(ended)
@@ -30,6 +34,7 @@ class Tally:
             metrics["return"] = sum([episode.total for episode in recent]) / len(recent)
             metrics["episode_length"] = sum([episode.length for episode in recent]) / len(recent)
             metrics |= {f"info/{name}": mean for name, mean in mean_info(recent).items()}
+        metrics |= {f"objective/{name}" if name in OWN else name: value for name, value in others.items()}
         return metrics
 
     def state(self) -> dict[str, Any]:

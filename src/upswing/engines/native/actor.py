@@ -1,10 +1,12 @@
 """Acting on the native engine."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from upswing.data.rollout import Rollout
-from upswing.engines.loss import LOG_PROB
 from upswing.engines.native.buffers import Weights
+from upswing.engines.native.fused_loss import LOG_PROB
 from upswing.engines.native.passes import Pass
 from upswing.kernels import elementwise
 from upswing.kernels.program import PerStep, Program
@@ -35,11 +37,17 @@ class NativeActor:
     def begin(self) -> None:
         self._weights.reclaim()
         self._weights.refresh.run()
-        for part, source in zip(self._state, self._rollout.state, strict=True):
-            part[:] = source
+        self.set_memory(self._rollout.state)
 
     def act(self, t: int) -> None:
         self._step.run(t, t + 1)
 
-    def end(self) -> list[np.ndarray]:
+    def memory(self) -> list[np.ndarray]:
         return [part.copy() for part in self._state]
+
+    def set_memory(self, state: Sequence[np.ndarray]) -> None:
+        for part, source in zip(self._state, state, strict=True):
+            part[:] = source
+
+    def end(self) -> list[np.ndarray]:
+        return self.memory()

@@ -1,22 +1,26 @@
 """Cuts the work into blocks that fit the cache, deals them out to threads, and keeps a recorded pass for each shape."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from upswing.data.rollout import Rollout
 from upswing.engines.interface import SameParameters
-from upswing.engines.loss import LOG_PROB, VALUE, Loss
 from upswing.engines.native.actor import NativeActor
 from upswing.engines.native.buffers import Weights
 from upswing.engines.native.crew import Crew
+from upswing.engines.native.fused_loss import LOG_PROB, VALUE, FusedLoss, stock_term
 from upswing.engines.native.optimizer import Adam
+from upswing.engines.native.own_loss import OwnLoss
 from upswing.engines.native.passes import Pass
 from upswing.kernels import elementwise, inputs
 from upswing.kernels.program import PerStep, Program
 from upswing.nn.policy import Policy
+from upswing.objectives.base import Objective
 
 BLOCK_ROWS = 64  # Slots in a block without memory. Every thread's activations then stay in the cache.
 SEQUENCE_ROWS = 8  # Sequences in a block with memory.
@@ -51,6 +55,7 @@ class NativeEngine:
         self._weights = [Weights(policy) for _ in range(threads)]
         self._adam, self._crew = Adam(self._weights[0], max_grad_norm), Crew(threads)
         self._passes: dict[tuple[Any, ...], tuple[np.ndarray, list[Program]]] = {}
+        self._losses: dict[tuple[Any, ...], FusedLoss | OwnLoss] = {}
         self._learning: dict[tuple[Any, ...], Learning] = {}
         self._readings: dict[tuple[Rollout, int], list[Reading]] = {}
         self._reading_programs: dict[tuple[Rollout, int, int], Program] = {}
@@ -58,13 +63,28 @@ class NativeEngine:
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> NativeActor:
         return NativeActor(self.policy, self._weights[0], rollout, noise)
 
-    def values(self, rollout: Rollout, index: np.ndarray) -> np.ndarray:
-        return self._read(rollout, index, VALUE)
+    def values(self, rollout: Rollout, index: np.ndarray) -> Tensor:
+        return torch.from_numpy(self._read(rollout, index, VALUE))
 
-    def log_probs(self, rollout: Rollout) -> np.ndarray:
-        return self._read(rollout, rollout.slots[: rollout.steps], LOG_PROB)
+    def log_probs(self, rollout: Rollout) -> Tensor:
+        return torch.from_numpy(self._read(rollout, rollout.slots[: rollout.steps], LOG_PROB))
 
-    def descend(self, rollout: Rollout, index: np.ndarray, loss: Loss, lr: float) -> float:
+    def fit(
+        self,
+        rollout: Rollout,
+        minibatches: Sequence[np.ndarray],
+        objective: Objective,
+        targets: Mapping[str, Tensor],
+        lr: float,
+    ) -> Mapping[str, Tensor | float]:
+        if (key := (rollout, term := stock_term(objective, targets))) not in self._losses:
+            self._losses[key] = FusedLoss(rollout, *term) if term else OwnLoss(rollout)
+        loss = self._losses[key]
+        loss.load(objective, targets)
+        norms = [self._descend(rollout, index, loss, lr) for index in minibatches]
+        return {**loss.take_means(), "grad_norm": sum(norms) / len(norms)}
+
+    def _descend(self, rollout: Rollout, index: np.ndarray, loss: FusedLoss | OwnLoss, lr: float) -> float:
         if (key := (rollout, loss, index.shape)) not in self._learning:
             self._learning[key] = self._plan_learning(rollout, loss, *index.shape)
         program, slots, shares = self._learning[key]
@@ -74,6 +94,11 @@ class NativeEngine:
             rows = np.concatenate([rows, np.full((steps, missing), PADDING)], 1)
         slots[:] = rows.reshape(steps, count, width).swapaxes(0, 1)
         self._crew.wake(shares)
+        if isinstance(loss, OwnLoss):
+            program.run()
+            loss.differentiate(index)
+        else:
+            loss.share_out(index)
         program.run()
         return self._adam.step(lr)
 
@@ -96,7 +121,9 @@ class NativeEngine:
     def _shares(self, steps: int, columns: int, agents: int) -> int:
         return max(1, min(len(self._weights), columns, steps * columns * agents * self.policy.size // LEAST_SHARE))
 
-    def _plan_learning(self, rollout: Rollout, loss: Loss, steps: int, columns: int, agents: int) -> Learning:
+    def _plan_learning(
+        self, rollout: Rollout, loss: FusedLoss | OwnLoss, steps: int, columns: int, agents: int
+    ) -> Learning:
         shares = self._shares(steps, columns, agents)
         widest = max(1, (SEQUENCE_ROWS if rollout.state else BLOCK_ROWS) // agents)
         width = math.ceil(columns / (shares * math.ceil(columns / (shares * widest))))
@@ -118,7 +145,7 @@ class NativeEngine:
             program.add(elementwise.add, total, weights.gradient, total)
         return Learning(program, slots[:count], shares)
 
-    def _record_learning(self, rollout: Rollout, loss: Loss, slots: np.ndarray, share: int) -> Program:
+    def _record_learning(self, rollout: Rollout, loss: FusedLoss | OwnLoss, slots: np.ndarray, share: int) -> Program:
         work = Pass(self.policy, self._weights[share], rollout, slots)
         work.outputs()
         work.score()

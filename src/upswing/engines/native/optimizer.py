@@ -8,7 +8,6 @@ import numpy as np
 
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
 from upswing.engines.native.buffers import Weights, buffer
-from upswing.engines.torch.optimizer import blame_gradient
 from upswing.kernels import adam, elementwise
 from upswing.kernels.program import Program
 
@@ -28,17 +27,14 @@ class Adam:
         self._programs: dict[tuple[bool, ...], Program] = {}
 
     def step(self, lr: float) -> float:
-        """Step along the weights' gradient, and return its norm before clipping."""
+        """Step along the weights' gradient, if it is finite, and return its norm before clipping."""
         weights = self._weights
         trainable = tuple([parameter.requires_grad for parameter in weights.parameters.values()])
         if trainable not in self._programs:
             self._programs[trainable] = self._record()
         self._control[adam.LR] = lr
         self._programs[trainable].run()
-        norm = self._control.item(adam.NORM)
-        if not math.isfinite(norm):
-            blame_gradient((name, weights.part(weights.gradient, each)) for name, each in weights.parameters.items())
-        return norm
+        return self._control.item(adam.NORM)
 
     def state(self) -> dict[str, dict[str, Any]]:
         moments, steps = {key: row.copy() for key, row in self._moments.items()}, self._control[adam.STEPS]

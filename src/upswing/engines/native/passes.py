@@ -4,11 +4,12 @@ import numpy as np
 from torch import nn
 
 from upswing.data.rollout import Rollout, flat
-from upswing.engines.loss import ENTROPY, LOG_PROB, VALUE, Loss
 from upswing.engines.native.buffers import Weights, buffer, merged
 from upswing.engines.native.choices import Choices
 from upswing.engines.native.cores import Conversation, Recurrence
+from upswing.engines.native.fused_loss import ENTROPY, LOG_PROB, VALUE, FusedLoss
 from upswing.engines.native.layers import Dense, Features, Stack
+from upswing.engines.native.own_loss import OwnLoss
 from upswing.kernels import categorical, elementwise, gaussian, inputs
 from upswing.kernels.compile import Array
 from upswing.kernels.program import PerStep, Program
@@ -111,7 +112,7 @@ class Pass:
             action = self._action[:, self._rollout.actions.real]
             program.add(gaussian.score, self._mean, self._log_std(), action, *sums)
 
-    def backward(self, loss: Loss, thread: int) -> None:
+    def backward(self, loss: FusedLoss | OwnLoss, thread: int) -> None:
         """Add this block's share of the loss's gradient to the weights' gradient."""
         program, layout, weights = self.program, self._rollout.actions, self._weights
         derivatives = buffer(*self.scores.shape)
@@ -123,6 +124,8 @@ class Pass:
             results = d_outputs[:, layout.logit_count :], weights.part(weights.gradient, log_std)
             given = self._mean, self._log_std(), self._action[:, layout.real]
             program.add(gaussian.score_backward, *given, *slopes, *results)
+        if isinstance(loss, OwnLoss):
+            loss.record_outputs(program, self._index, merged(self._actor.output), d_outputs)
         program.add(elementwise.copy, derivatives[VALUE, None], merged(self._critic.d_output).T)
 
         for trunk, (dense, core) in reversed(self._trunks.items()):

@@ -46,15 +46,20 @@ class GuardedAdam:
         for weight in self._parameters.values():
             weight.grad = None
 
-    @torch.no_grad()
     def apply(self) -> float:
         """Step along the gradients that the parameters hold, and return their norm before clipping."""
-        gradients = {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
-        total = nn.utils.get_total_norm(gradients.values())
-        norm = float(total)
+        norm = float(self.apply_unless_broken())
         if not math.isfinite(norm):
-            blame_gradient((name, gradient.cpu()) for name, gradient in gradients.items())
-        excess = (total.float() + 1e-6) / self._max_norm if self._max_norm and norm > self._max_norm else None
+            held = ((name, weight.grad) for name, weight in self._parameters.items())
+            blame_gradient((name, gradient.cpu()) for name, gradient in held if gradient is not None)
+        return norm
+
+    @torch.no_grad()
+    def apply_unless_broken(self) -> Tensor:
+        """The same without waiting for the device: if the norm is not finite, no step is taken."""
+        gradients = {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
+        norm = nn.utils.get_total_norm(gradients.values()).float()
+        excess = ((norm + 1e-6) / self._max_norm).clamp(min=1) if self._max_norm else None
         # The function behind torch.optim.Adam: the class takes over a second to import torch's compiler.
         adam(
             [self._parameters[name] for name in gradients],
@@ -65,6 +70,7 @@ class GuardedAdam:
             [self._state[name]["steps"] for name in gradients],
             fused=True,
             grad_scale=excess,
+            found_inf=(~norm.isfinite()).float(),
             amsgrad=False,
             beta1=self._betas[0],
             beta2=self._betas[1],

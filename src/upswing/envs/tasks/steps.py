@@ -35,8 +35,8 @@ class Steps:
         self._task, self._rollout, self._states, self._ages, self._limit, self._rng = (
             task, rollout, states, ages, limit, rng
         )  # fmt: skip
-        self._obs = rollout.obs[..., rollout.observations.leaves()[0].columns]
-        self._world = getattr(rollout, "world", rollout.position[..., :0])
+        self._obs = rollout.observations.part(rollout.observations.leaves()[0], rollout.obs, rollout.pixels)
+        self._world = rollout.world
         self._outcome = np.zeros((rollout.steps, rollout.envs, stepping.OUTCOMES), np.bool_)
         self.action = np.zeros(rollout.action.shape[1:])
         self.info = np.zeros((rollout.steps, rollout.envs, len(task.info)))

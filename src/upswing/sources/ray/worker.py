@@ -13,23 +13,22 @@ import numpy as np
 import torch
 
 from upswing.base.errors import UpswingError
-from upswing.config.network import EngineName, Network
+from upswing.config.network import Network
+from upswing.config.training import Options
+from upswing.data.source import Episode
 from upswing.engines.choice import make_engine
-from upswing.envs.making import VectorName, make_envs
+from upswing.envs.making import make_envs
 from upswing.nn.policy import Policy
-from upswing.sources.collector import Collector, Episode
+from upswing.sources.collector import Collector
 
 
-class Job(NamedTuple):
+class Assignment(NamedTuple):
     """The same for every worker. `envs` is one worker's share, and `spec` is Gymnasium's entry for an id."""
 
     env: Any
-    env_kwargs: Mapping[str, Any]
     spec: Any
-    max_agents: int | None
-    vector: VectorName
     network: Network
-    engine: EngineName
+    options: Options
     envs: int
     steps: int
 
@@ -65,18 +64,21 @@ class Worker:
             return Failure(traceback.format_exc(), error if is_ours else None)  # type: ignore[arg-type]
 
     def start(self, pickled: bytes, seed: int, paths: list[str], home: str | None) -> None:
-        """Make the envs. The `Job` is unpickled only once the trainer's modules can be found."""
+        """Make the envs. The `Assignment` is unpickled only once the trainer's modules can be found."""
         sys.path += [path for path in paths if path not in sys.path]
         if home:
             os.environ["HOME"] = home
-        job: Job = pickle.loads(pickled)
-        if job.spec:
-            gymnasium.registry[job.spec.id] = job.spec
+        assignment: Assignment = pickle.loads(pickled)
+        if assignment.spec:
+            gymnasium.registry[assignment.spec.id] = assignment.spec
         torch.set_num_threads(1)
-        batch = make_envs(job.env, job.env_kwargs, job.envs, max_agents=job.max_agents, vector=job.vector)
-        policy = Policy(batch.interface, job.network)
+        batch = make_envs(assignment.env, size=assignment.envs, **assignment.options.for_envs())
+        if assignment.network.central_critic:
+            batch.measure_world()
+        policy = Policy(batch.interface, assignment.network)
         self._weights = policy.state_dict()
-        self._collector = Collector(batch, make_engine(policy, job.engine)[0], job.steps, seed)
+        engine = make_engine(policy, "torch" if assignment.options.engine == "torch" else "auto")[0]
+        self._collector = Collector(batch, engine, assignment.steps, seed)
 
     def collect(self, weights: Mapping[str, np.ndarray], version: int, progress: float) -> Piece:
         began, collector = time.perf_counter(), self._collector

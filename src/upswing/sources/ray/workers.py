@@ -15,10 +15,10 @@ import numpy as np
 from upswing.base.errors import ConfigError, EnvError, GuardError, UpswingWarning
 from upswing.base.progress import notice
 from upswing.data.rollout import Rollout
+from upswing.data.source import Episode
 from upswing.nn.policy import Policy
-from upswing.sources.collector import Episode
 from upswing.sources.ray.cluster import Cluster
-from upswing.sources.ray.worker import Failure, Job, Piece, Worker
+from upswing.sources.ray.worker import Assignment, Failure, Piece, Worker
 
 MOST_DEATHS = 3  # In a row, with no rollout in between. Past that the cause is the env, not bad luck.
 PATIENCE = 120.0  # Seconds before saying that a wait is long.
@@ -31,22 +31,32 @@ class Request(NamedTuple):
 
 
 class Workers:
-    """Stands in for a `Collector`.
+    """The `Source` whose envs are played by Ray actors.
 
     In step, a rollout is one piece from each worker, all played with the newest weights. Otherwise it is the first
     `count` pieces to arrive, and each worker plays on while the learner learns. Either way a worker has at most one
     piece under way or waiting, which bounds the queue and the policy lag.
     """
 
+    name = "workers"
+
     def __init__(
-        self, job: Job, policy: Policy, count: int, seed: int, *, in_step: bool, compiled: bool, address: str | None
+        self,
+        assignment: Assignment,
+        policy: Policy,
+        count: int,
+        seed: int,
+        *,
+        in_step: bool,
+        compiled: bool,
+        address: str | None,
     ) -> None:
-        self.rollout = Rollout(policy, job.steps, job.envs * count)
+        self.rollout = Rollout(policy, assignment.steps, assignment.envs * count, float_pixels=compiled)
         self.episodes: list[Episode] = []
         self.seconds = {"workers": 0.0}
         self.metrics: dict[str, float] = {}
         self.is_exact = in_step and compiled
-        self._job, self._policy, self._in_step = job, policy, in_step
+        self._assignment, self._policy, self._in_step = assignment, policy, in_step
         self._rng = np.random.default_rng([seed, 2])
         self._version = self._restarts = 0
         self._deaths = [0] * count
@@ -56,7 +66,7 @@ class Workers:
         self._cluster = Cluster.join(self, address, count)
         self._ray = self._cluster.ray
         try:
-            self._pickled = _pickled(job)
+            self._pickled = _pickled(assignment)
             self._class = self._ray.remote(num_cpus=CPU_SHARE, scheduling_strategy="SPREAD")(Worker)
             self._start_all()
         except BaseException:
@@ -193,28 +203,25 @@ class Workers:
         raise EnvError(f"{where}, the env or the policy raised an exception:\n{failure.traceback.rstrip()}")
 
     def _lay_out(self, pieces: list[tuple[int, Piece]]) -> None:
-        rollout, width = self.rollout, self._job.envs
-        record, self.episodes = rollout.record, []
+        rollout, width = self.rollout, self._assignment.envs
+        self.episodes = []
         # A worker's first piece takes its own columns, which keeps each env's running return with that env. Its
         # second takes those of a worker that is late: the running returns only set the critic's unit.
         placed = dict(reversed(pieces))
         spare = [piece for worker, piece in pieces if placed[worker] is not piece]
         for place in range(len(pieces)):
             piece, envs = placed.get(place) or spare.pop(), slice(place * width, (place + 1) * width)
-            for name, array in piece.record.items():
-                record[name][:, envs] = array
-            for part, memory in zip(rollout.state, piece.memory, strict=True):
-                part[envs.start * rollout.agents : envs.stop * rollout.agents] = memory
+            rollout.store(piece.record, piece.memory, envs.start)
             rollout.steps_before[envs], rollout.age_before[envs] = piece.steps_before, piece.age_before
             rollout.masked |= piece.masked
             self.episodes += [episode._replace(env=envs.start + episode.env) for episode in piece.episodes]
 
 
-def _pickled(job: Job) -> bytes:
+def _pickled(assignment: Assignment) -> bytes:
     from ray import cloudpickle
 
     try:
-        return bytes(cloudpickle.dumps(job))
+        return bytes(cloudpickle.dumps(assignment))
     except Exception as error:
         raise ConfigError(
             f"The env or the network cannot be sent to workers: {error}. "

@@ -1,0 +1,18 @@
+"""A module that the user names."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from upswing.base.errors import ConfigError, UpswingError
+
+
+def import_users(module: str, purpose: str, error: type[UpswingError] = ConfigError) -> ModuleType:
+    # The `upswing` command, unlike `python`, does not look in the current folder by itself.
+    if "" not in sys.path and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return import_module(module.removesuffix(".py"))
+    except (ModuleNotFoundError, TypeError) as cause:
+        raise error(f"Cannot import {module!r} for {purpose}: {cause}. Install it, or run from its folder.") from None

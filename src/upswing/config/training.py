@@ -1,0 +1,47 @@
+"""How an agent is trained, apart from its env, objective and network.
+
+Each option is declared here alone. `Trainer`'s keywords, a run's config and the flags of `upswing train` follow.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from upswing.config.fields import option, validate
+from upswing.config.network import EngineName
+
+VectorName = Literal["sync", "pool", "async"]
+Precision = Literal["float32", "bf16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    env_kwargs: Mapping[str, Any] | None = option(None, "Arguments for the env; as a flag, a JSON object.")
+    num_envs: int | None = option(None, "Envs played side by side; 16 by default.", at_least=1)
+    rollout_steps: int | None = option(None, "Steps of each env between updates.", at_least=1)
+    seed: int | None = option(None, "Drawn and recorded if not given.", at_least=0, below=2**63)
+    max_agents: int | None = option(None, "The most agents at once, in a team without possible_agents.", at_least=1)
+    vector: VectorName = option("sync", "With pool, envs run in a process for each core; with async, one each.")
+    processes: int | None = option(None, "The processes of a pool; by default one for each core.", at_least=1)
+    workers: int = option(0, "Ray actors to share the envs out among.", at_least=0)
+    engine: EngineName = option("auto", "What runs the policy; auto takes native where it can.")
+    device: str = option("cpu", "The torch device.")
+    precision: Precision = option("float32", "With bf16, the torch engine multiplies in 16 bits.")
+    threads: int | None = option(None, "Threads to learn with.", at_least=1)
+    init_from: str | None = option(None, "Start from this run's policy, and take its network as the default.")
+    save_every: float | None = option(None, "Seconds between checkpoints; 15 by default, or more if slow.", at_least=0)
+    eval_every: int | None = option(None, "Steps between evaluations; the best is kept as a checkpoint.", at_least=1)
+    eval_episodes: int = option(20, "Episodes in each of those evaluations.", at_least=1)
+    tensorboard: bool = option(False, "Also log for TensorBoard, in the run folder.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.init_from, os.PathLike):
+            object.__setattr__(self, "init_from", os.fspath(self.init_from))
+        object.__setattr__(self, "device", str(self.device))
+        validate(self, prefix="")
+
+    def for_envs(self) -> dict[str, Any]:
+        """The keyword arguments that `make_envs` takes from these."""
+        names = "max_agents", "vector", "processes"
+        return {"arguments": self.env_kwargs} | {name: getattr(self, name) for name in names}

@@ -1,0 +1,38 @@
+"""Where rollouts come from: envs in this process or in others, workers, games or recorded episodes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from upswing.data.rollout import Rollout
+
+
+class Episode(NamedTuple):
+    """A team's `total` is the mean over the agents that took part. `info` has the numbers of the last info."""
+
+    env: int
+    total: float
+    length: int
+    info: dict[str, float]
+
+
+class Source(Protocol):
+    name: str  # Of its part of a checkpoint.
+    rollout: Rollout
+    episodes: list[Episode]  # Those that ended in the latest rollout.
+    metrics: dict[str, float]  # Its own, of the latest rollout.
+    seconds: dict[str, float]  # Where its time has gone, by part.
+    is_exact: bool  # Whether `state` is enough to go on bit for bit.
+
+    def collect(self, progress: float = 0.0) -> Rollout:
+        """Fill `rollout` with the policy as it is now, and check it. `progress`, from 0 to 1, moves a curriculum."""
+
+    def state(self) -> dict[str, Any]:
+        """What the next rollout starts from."""
+
+    def load_state(self, state: Mapping[str, Any]) -> bool:
+        """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
+
+    def reseed(self, seed: int) -> None:
+        """Start new episodes, with fresh random streams."""
+
+    def close(self) -> None: ...

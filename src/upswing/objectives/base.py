@@ -1,0 +1,109 @@
+"""What all objectives share."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from upswing.base.errors import ConfigError
+from upswing.config.fields import checked, option, validate
+from upswing.data.draws import Passes, Replayed
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from upswing.objectives.samples import Samples, Transitions
+
+ScheduleName = Literal["linear", "cosine", "constant"]
+Schedule = ScheduleName | Callable[[float], float]
+FALLS: dict[str, Callable[[float], float]] = {
+    "linear": lambda done: done,
+    "cosine": lambda done: (1 - math.cos(math.pi * done)) / 2,
+    "constant": lambda _: 0,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective(ABC):
+    """Settings, and two methods in plain torch. Subclass it, or any stock objective, as a frozen dataclass.
+
+    A named schedule falls to `anneal_to` of its start over `anneal_steps`. A callable one takes the share of those
+    steps that is done, from 0 to 1, and gives the factor.
+    """
+
+    default_rollout_steps: ClassVar[int] = 128
+    tolerates_lag: ClassVar[bool] = False  # Whether workers may play on, with older weights, while it learns.
+
+    lr: float = option(1e-3, "Adam's step size at the start of training.", above=0)
+    gamma: float = option(0.99, "The discount on each later step's reward.", at_least=0, at_most=1)
+    epochs: int = option(1, "Passes over each rollout.", at_least=1)
+    minibatches: int = option(4, "Parts that a rollout is split into, one optimizer step each.", at_least=1)
+    entropy_weight: float = option(0.0, "The weight of the entropy bonus.", at_least=0)
+    value_weight: float = option(0.5, "The weight of the critic's squared error.", at_least=0)
+    max_grad_norm: float = option(0.5, "A longer gradient is scaled down to this norm.", above=0)
+    anneal_to: float = option(0.1, "The share that is left when a schedule ends; 1 keeps it constant.", at_least=0)
+    anneal_steps: int | None = option(None, "Steps that schedules take; by default the first target.", at_least=1)
+    lr_schedule: Schedule = option("linear", "How lr falls.")
+    entropy_schedule: Schedule = option("constant", "How entropy_weight falls.")
+    normalize_returns: bool = option(True, "Divide rewards by the running size of the discounted return.")
+    team_reward: float = option(0.0, "In a team: 0 trains on own reward, 1 on the mean.", at_least=0, at_most=1)
+
+    def __post_init__(self) -> None:
+        validate(self)
+        for kind in type(self).__mro__:
+            if "__dataclass_fields__" not in vars(kind) and (lost := vars(kind).keys() & vars(self).keys()):
+                raise ConfigError(
+                    f"{kind.__name__} sets {min(lost)}, but is no dataclass, so the default of its base would be used. "
+                    "Put @dataclass(frozen=True) above the class, and give the setting a type."
+                )
+
+    @abstractmethod
+    def targets(self, steps: Transitions) -> dict[str, Tensor]:
+        """Tensors `[T, B, A, ...]` for `loss` to use. It runs once a rollout, without gradients."""
+
+    @abstractmethod
+    def loss(self, samples: Samples) -> Tensor:
+        """`[N]`: the whole loss of each sample. Upswing averages it."""
+
+    def draw(self) -> Passes | Replayed:
+        """How the samples of one update are drawn."""
+        return Passes(self.epochs, self.minibatches)
+
+    def total(self, samples: Samples, policy_loss: Tensor, value_loss: Tensor | None = None) -> Tensor:
+        """The usual sum of three terms, each `[N]`. The critic's is by default its squared error on `"return"`."""
+        if value_loss is None:
+            value_loss = (samples.value - samples.targets["return"]).square()
+        samples.log("policy_loss", policy_loss)
+        samples.log("value_loss", value_loss)
+        return policy_loss + self.value_weight * value_loss - self.entropy_weight * samples.entropy
+
+    def factor(self, name: Literal["lr_schedule", "entropy_schedule"], done: float) -> float:
+        """What a schedule multiplies its setting by, when the share `done` of it has passed."""
+        if not callable(schedule := getattr(self, name)):
+            return 1 - FALLS[schedule](done) * (1 - self.anneal_to)
+        return float(checked(f"What {name} returns for {done:g}", schedule(done), float, at_least=0))
+
+    def with_settings(self, **changes: Any) -> Self:
+        """A copy with other settings. Unlike `dataclasses.replace`, it keeps whatever else a subclass holds."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+
+def defaulting(name: str, default: Any) -> Any:
+    """A shared setting with another default, declared so that it can be given by position too."""
+    return dataclasses.field(default=default, metadata=Objective.__dataclass_fields__[name].metadata)
+
+
+def ordered(*names: str) -> Any:
+    """A last base class that fixes the order of a dataclass's fields, which is otherwise its first base's."""
+    return dataclasses.make_dataclass("Ordered", [(name, Any, None) for name in names], frozen=True)
+
+
+def lam_option(default: float) -> float:
+    return option(default, "Lambda: 0 trusts the critic at once, 1 waits for real rewards.", at_least=0, at_most=1)

@@ -1,0 +1,120 @@
+"""One policy's update: from a rollout, through the objective's targets and the engine, to metrics."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from upswing.base.findings import Finding
+from upswing.data.draws import Epochs
+from upswing.data.replay import Replay
+from upswing.data.rollout import Rollout
+from upswing.engines.interface import Engine
+from upswing.engines.torch.transfers import read_numbers
+from upswing.objectives import Objective
+from upswing.training.blame import blame, check_policy_is_trained
+from upswing.training.guards import Health, check_rescoring, policy_shift
+from upswing.training.normalisers import Normalisers
+from upswing.training.targets import explained_variance, targets_of, transitions
+
+SHIFT_PERIOD = 32  # Measuring how far an update moved the policy takes a pass, so it is done only this often.
+
+
+class Learner:
+    """It learns from rollouts shaped as `like`."""
+
+    def __init__(self, engine: Engine, objective: Objective, like: Rollout, rng: np.random.Generator) -> None:
+        self.engine, self.policy, self.objective, self._rng = engine, engine.policy, objective, rng
+        self.normalisers, self.health = Normalisers(self.policy, objective.gamma, like), Health()
+        capacity = objective.draw().replay_steps
+        self._replay = Replay(self.policy, like, capacity) if capacity else None
+        self._latest = like
+
+    def update(self, rollout: Rollout, done: float, earlier: int, *, on_policy: bool = True) -> dict[str, float]:
+        """Learn from `rollout`, or change no weight and raise.
+
+        `done` is the share of the schedules that has passed, and `earlier` the number of updates before this one.
+        `on_policy` says that the policy, as it is now or nearly, drew the rollout's actions.
+        """
+        objective, self._latest = self.objective, rollout
+        lr = objective.lr * objective.factor("lr_schedule", done)
+        if not rollout.counted.any():
+            return {"lr": lr}
+        if (factor := objective.factor("entropy_schedule", done)) != 1:
+            objective = objective.with_settings(entropy_weight=objective.entropy_weight * factor)
+        if earlier == 0 and on_policy:
+            check_rescoring(self.engine, rollout)
+        if objective.normalize_returns:
+            self.normalisers.see_rewards(rollout)
+
+        samples = self._replay.add(rollout) if self._replay else rollout
+        restore = self.engine.snapshot()
+        try:
+            with rollout.frozen(), samples.frozen():
+                steps = transitions(self.engine, samples, objective.team_reward)
+                targets = targets_of(objective, steps)
+                epochs = objective.draw().indexes(samples, self._rng)
+                if earlier == 0:
+                    check_policy_is_trained(self.engine, samples, epochs[0][0], objective, targets, self.health.alerts)
+                numbers = {**steps.logged, **self._fit(samples, epochs, objective, targets, lr)}
+                if (returns := targets.get("return")) is not None and returns.shape == steps.value.shape:
+                    numbers["explained_variance"] = explained_variance(steps, returns)
+                if (log_std := self.policy.action_head.log_std) is not None:
+                    numbers["action_std"] = log_std.detach().max().exp()
+                if on_policy and (earlier < 2 or earlier % SHIFT_PERIOD == 0):
+                    numbers["$shift"] = policy_shift(self.engine, rollout)
+                metrics = read_numbers(numbers)
+                if "$shift" in metrics:
+                    self.health.see_shift(metrics.pop("$shift"), lr)
+                if not math.isfinite(metrics["grad_norm"] + metrics["loss"]):
+                    restore()
+                    blame(self.engine, samples, epochs, objective, targets, lr)
+        except BaseException:
+            restore()
+            raise
+        if self.policy.network.normalize_observations:
+            self.normalisers.see_observations(rollout)
+        if objective.entropy_schedule != "constant":
+            metrics["entropy_weight"] = objective.entropy_weight
+        return {"lr": lr} | metrics
+
+    def for_acting(self) -> dict[str, Any]:
+        """The part of `state` that acting and exporting need. `masked` says whether the env has ever given a mask."""
+        return {"policy": self.policy.state_dict(), "masked": self._latest.masked}
+
+    def state(self) -> dict[str, Any]:
+        return self.for_acting() | {
+            "optimizer": self.engine.state(),
+            "normalisers": self.normalisers.state(),
+            "replay": self._replay and self._replay.state(),
+            "health": self.health.state(),
+            "findings": [dataclasses.asdict(finding) for finding in self.health.alerts.findings],
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """All but the weights."""
+        self.engine.load_state(state["optimizer"])
+        self.normalisers.load_state(state["normalisers"])
+        if self._replay and state["replay"]:
+            self._replay.load_state(state["replay"])
+        self.health.load_state(state["health"])
+        self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
+        self._latest.masked |= state["masked"]
+
+    def _fit(
+        self, rollout: Rollout, epochs: Epochs, objective: Objective, targets: Mapping[str, Tensor], lr: float
+    ) -> Mapping[str, Any]:
+        target_kl = objective.draw().target_kl
+        if target_kl is None:
+            return self.engine.fit(rollout, [index for epoch in epochs for index in epoch], objective, targets, lr)
+        means: list[dict[str, float]] = []
+        for epoch in epochs:
+            means.append(read_numbers(self.engine.fit(rollout, epoch, objective, targets, lr)))
+            if not means[-1]["kl"] <= target_kl:
+                break
+        names = dict.fromkeys(name for each in means for name in each)
+        logged = {name: [each[name] for each in means if name in each] for name in names}
+        return {name: sum(values) / len(values) for name, values in logged.items()} | {"epochs": len(means)}

@@ -1,0 +1,82 @@
+"""What an objective's `targets` is given, and what it may give back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from upswing.base.errors import ShapeError
+from upswing.base.sites import returning_line
+from upswing.data.rollout import Rollout
+from upswing.engines.interface import Engine
+from upswing.engines.torch.loss import read_slots
+from upswing.objectives import Objective
+from upswing.objectives.samples import Transitions
+
+
+def transitions(engine: Engine, rollout: Rollout, team_reward: float) -> Transitions:
+    """The rollout as the critic sees it now, on the engine's device."""
+    scale, counted = engine.policy.return_scale, rollout.counted
+    device, all_valid = scale.device, bool(counted.all())
+    index, place = rollout.with_final_observations()
+    values = engine.values(rollout, index)
+    if len(index) == rollout.steps + 1:
+        value, next_value = values[:-1], values[1:]
+    else:
+        rows = torch.from_numpy(place * rollout.envs + np.arange(rollout.envs)).to(device)
+        values = values.flatten(0, 1)
+        value, next_value = values[rows], values[rows + rollout.envs]
+
+    reward = rollout.reward if all_valid else np.where(counted, rollout.reward, 0)
+    if team_reward:
+        mean = reward.sum(-1, keepdims=True) / np.maximum(counted.sum(-1, keepdims=True), 1)
+        reward = (1 - team_reward) * reward + team_reward * mean * counted
+
+    def read(name: str) -> Any:
+        if name == "log_prob":
+            return engine.log_probs(rollout)
+        return read_slots(rollout, name, rollout.tensor(rollout.slots, device)[: rollout.steps])
+
+    return Transitions(
+        torch.from_numpy(reward.astype(np.float32)).to(device) / scale,
+        value,
+        next_value,
+        rollout.tensor(rollout.terminated, device),
+        rollout.tensor(rollout.truncated, device),
+        rollout.tensor(rollout.valid, device)[: rollout.steps],
+        rollout.tensor(rollout.log_prob, device),
+        {name: rollout.tensor(array, device) for name, array in rollout.fields.items()},
+        all_valid,
+        read=read,
+    )
+
+
+def targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
+    with torch.no_grad():
+        targets = objective.targets(steps)
+    if not isinstance(targets, Mapping):
+        raise ShapeError(f"{_method(objective)} returns a {type(targets).__name__}, but must return a dict of tensors.")
+    for name, target in targets.items():
+        if not isinstance(target, Tensor) or target.shape[:3] != steps.valid.shape:
+            found = f"has the shape {list(target.shape)}" if isinstance(target, Tensor) else f"is {type(target)}"
+            raise ShapeError(
+                f"The target {name!r} that {_method(objective)} returns {found}, but must be a tensor whose shape "
+                f"begins as [T, B, A], which is {list(steps.valid.shape)}."
+            )
+    return {name: target.float() if target.is_floating_point() else target for name, target in targets.items()}
+
+
+def explained_variance(steps: Transitions, returns: Tensor) -> Tensor:
+    """1 for a critic that foresaw the returns, and 0 for one no better than their mean."""
+    pair = torch.stack([returns, returns - steps.value]).flatten(1)
+    if not steps.all_valid:
+        valid = steps.valid.flatten()
+        pair = pair.where(valid, pair.where(valid, 0).sum(1, keepdim=True) / valid.sum())
+    spread, missed = (pair - pair.mean(1, keepdim=True)).square().sum(1)
+    return (1 - missed / spread).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _method(objective: Objective) -> str:
+    return f"{type(objective).__name__}.targets ({returning_line(type(objective).targets)})"
