@@ -9,7 +9,7 @@ from upswing.config.text import SeqGAN
 from upswing.text.corpus import Corpus
 from upswing.text.fitting import finish
 from upswing.text.generator import Generator
-from upswing.text.training import Training
+from upswing.text.training import GeneratorTraining
 
 
 class Trunk:
@@ -17,7 +17,7 @@ class Trunk:
 
     def __init__(self, corpus: Corpus, config: SeqGAN, seed: int) -> None:
         began = time.process_time()
-        self.training = Training(corpus, config, seed=seed, alerts=Alerts())
+        self.training = GeneratorTraining(corpus, config, seed=seed, alerts=Alerts())
         for phase in ("pretraining", "discriminator"):
             while self.training.done[phase] < self.training.total(phase):
                 self.training.advance(phase)
@@ -27,6 +27,6 @@ class Trunk:
         """Finish the training under other options. The CPU seconds include the trunk's."""
         began, trunk = time.process_time(), self.training
         config = dataclasses.replace(trunk.config, **options)
-        arm = Training(trunk.corpus, config, seed=trunk.seed, alerts=Alerts(), reward=reward)
+        arm = GeneratorTraining(trunk.corpus, config, seed=trunk.seed, alerts=Alerts(), reward=reward)
         arm.load_state(trunk.state())
         return finish(arm, None, progress=False), self.seconds + time.process_time() - began

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from upswing.config.text import SeqGAN
 from upswing.text.corpus import Corpus
-from upswing.text.discriminators import probability_real
+from upswing.text.discriminators import log_odds
 from upswing.text.model import LanguageModel
 from upswing.text.sampling import sample_chunks
 from upswing.text.sequences import Sequences, after_start
@@ -35,6 +35,8 @@ CONFIG = SeqGAN(
     embedding_size=SIZE,
     size=SIZE,
     mle_epochs=40,
+    mle_average=0,
+    group_by_length=False,
     patience=0,
     discriminator_epochs=3,
     discriminator_steps=1,
@@ -43,6 +45,8 @@ CONFIG = SeqGAN(
     lr=3e-3,
     completions=4,
     baseline=False,
+    kl_weight=0,
+    repeat_penalty=0,
 )
 ARMS = {
     "SeqGAN": {},
@@ -134,7 +138,7 @@ def main() -> None:
         points.append((float(nll.mean()), pretrained.nll(held_out, temperature=temperature)))
         print(f"pretrained at {temperature}: oracle NLL {points[-1][0]:.3f}, held-out {points[-1][1]:.3f}")
         if temperature == 1:
-            agreement = np.corrcoef(probability_real(trunk.training.discriminator, tokens), -nll)[0, 1]
+            agreement = np.corrcoef(log_odds(trunk.training.discriminator, tokens).sigmoid(), -nll)[0, 1]
             print(f"  correlation of the discriminator's score with the oracle's: {agreement:.2f}")
     curve, arms = np.array(points), {}
 

@@ -3,15 +3,18 @@ import torch
 
 from upswing.config.text import SeqGAN
 from upswing.text import discriminators
-from upswing.text.discriminators import build_discriminator, discriminator_loss, probability_real
+from upswing.text.discriminators import build_discriminator, discriminator_loss, log_odds
 from upswing.text.sequences import resized
 
 
-@pytest.fixture(params=["cnn", "gru"])
-def discriminator(request):
+@pytest.fixture(params=["cnn", "gru", "generator"])
+def discriminator(request, make_model):
     torch.manual_seed(0)
     config = SeqGAN(discriminator=request.param, discriminator_size=7, discriminator_embedding_size=5, widths=(2, 6))
-    return build_discriminator(9, config)
+    discriminator = build_discriminator(make_model(8, 9), config)
+    if request.param == "generator":  # It starts with no evidence at all.
+        torch.nn.init.normal_(discriminator.by_token)
+    return discriminator
 
 
 def test_a_score_depends_on_neither_padding_nor_other_rows(discriminator, monkeypatch):
@@ -20,7 +23,7 @@ def test_a_score_depends_on_neither_padding_nor_other_rows(discriminator, monkey
     batch = torch.cat([resized(row, 11) for row in rows], dim=1)
     alone = torch.cat([discriminator.eval()(row) for row in rows])
     torch.testing.assert_close(discriminator(batch), alone)
-    torch.testing.assert_close(probability_real(discriminator.train(), batch), alone.sigmoid())
+    torch.testing.assert_close(log_odds(discriminator.train(), batch), alone)
     assert len(alone.unique()) == len(rows)
 
 
@@ -31,5 +34,5 @@ def test_it_learns_word_order(discriminator):
         optimiser.zero_grad()
         discriminator_loss(discriminator, real, resized(real.flip(0), 6))[0].backward()
         optimiser.step()
-    rising, falling = probability_real(discriminator, torch.tensor([[1, 3, 5, 8], [8, 5, 3, 1]]).T)
+    rising, falling = log_odds(discriminator, torch.tensor([[1, 3, 5, 8], [8, 5, 3, 1]]).T).sigmoid()
     assert rising > 0.9 > 0.1 > falling

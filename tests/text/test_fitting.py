@@ -7,9 +7,9 @@ import torch
 
 from upswing import UpswingWarning, text
 from upswing.base.errors import ConfigError, GuardError, RunError
+from upswing.runs import loop
 from upswing.runs.folder import RunFolder
-from upswing.text import fitting
-from upswing.text.training import Training
+from upswing.text.training import GeneratorTraining
 
 pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 
@@ -154,22 +154,23 @@ def test_the_seed_decides_everything_and_torchs_own_is_left_alone(fit, tmp_path)
 @pytest.mark.parametrize(("stop_at", "save_period"), [(1, 0), (2, 0), (4, 0), (5, 0), (7, 0), (7, math.inf)])
 def test_a_stopped_run_resumes_bit_for_bit(fit, tmp_path, monkeypatch, stop_at, save_period):
     options = {"discriminator_epochs": 2, "completion_lag": 0.5, "kl_weight": 0.1, "likelihood_weight": 0.1}
+    options |= {"discriminator": "cnn", "layers": 2, "generator_dropout": 0.2}
     fit(run_dir=tmp_path / "whole", reward=len, **options)
 
-    def advance(training, phase, advance=Training.advance):
+    def advance(training, phase, advance=GeneratorTraining.advance):
         if sum(training.done.values()) + 1 == stop_at:
             raise KeyboardInterrupt
         return advance(training, phase)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Training, "advance", advance)
-        patch.setattr(fitting, "SAVE_PERIOD", save_period)
+        patch.setattr(GeneratorTraining, "advance", advance)
+        patch.setattr(loop, "SAVE_PERIOD", save_period)
         fit(run_dir=tmp_path / "cut", reward=len, **options)
     text.resume(tmp_path / "cut", reward=len, progress=False)
 
     whole, cut = RunFolder.open(tmp_path / "whole"), RunFolder.open(tmp_path / "cut")
     torch.testing.assert_close(cut.load()["networks"], whole.load()["networks"], atol=0, rtol=0)
-    assert cut.metrics() == whole.metrics()
+    assert [line | {"seconds": 0} for line in cut.metrics()] == [line | {"seconds": 0} for line in whole.metrics()]
 
 
 def test_more_rounds_later_equal_more_rounds_at_first(fit, tmp_path):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 LIVE_PERIOD = 0.2
 PLAIN_PERIOD = 5.0
+TEXT_WIDTH = 100
 
 
 def notice(message: str) -> None:
@@ -32,6 +33,10 @@ def format_duration(seconds: float) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
+def _excerpt(text: str) -> str:
+    return repr(text[:TEXT_WIDTH]) + ("..." if len(text) > TEXT_WIDTH else "")
+
+
 class Progress:
     """Shows how far a job is, its headline figures, its speed and where its time goes.
 
@@ -43,7 +48,7 @@ class Progress:
         self._title, self._total, self._unit, self._enabled = title, total, unit, enabled
         self._done = start
         self._first: tuple[float, int, Mapping[str, float]] | None = None  # Its time, count and seconds.
-        self._figures: Mapping[str, float] = {}
+        self._figures: Mapping[str, float | str] = {}
         self._seconds: Mapping[str, float] = {}
         self._live: Live | None = None
         self._began = time.perf_counter()
@@ -65,8 +70,8 @@ class Progress:
         if self._live:
             self._live.stop()
 
-    def update(self, done: int, figures: Mapping[str, float], seconds: Mapping[str, float] | None = None) -> None:
-        """Record the count so far, the figures to show, and the seconds spent in each part of the job."""
+    def update(self, done: int, figures: Mapping[str, float | str], seconds: Mapping[str, float] | None = None) -> None:
+        """Record the count so far, the figures and texts to show, and the seconds spent in each part of the job."""
         self._done, self._figures, self._seconds = done, figures, seconds or {}
         self._first = self._first or (time.perf_counter(), done, dict(self._seconds))
         period = LIVE_PERIOD if self._live else PLAIN_PERIOD
@@ -76,8 +81,10 @@ class Progress:
     def _show(self) -> None:
         self._shown_at, self._shown_done = time.perf_counter(), self._done
         count = f"{self._done:,}/{self._total:,} {self._unit}"
-        figures = "  ".join(f"{name} {format_number(value)}" for name, value in self._figures.items())
-        details = [part for part in (figures, self._pace(), self._shares()) if part]
+        shown = self._figures.items()
+        figures = "  ".join(f"{name} {format_number(value)}" for name, value in shown if not isinstance(value, str))
+        texts = [f"{name} {_excerpt(value)}" for name, value in shown if isinstance(value, str) and value]
+        details = [part for part in (figures, self._pace(), self._shares(), *texts) if part]
         if self._live is None:
             notice(" | ".join([f"{self._title} {count}", *details]))
             return

@@ -62,6 +62,10 @@ class Record:
         # Accents and spaces that look the same must give the same prompt and the same label.
         return unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
+    def is_blank(self, name: str) -> bool:
+        """Whether the record has the column, and nothing in it."""
+        return column_key(name) in self.values and not str(self.get(name) or "").strip()
+
     def optional_text(self, name: str) -> str:
         """The text under `name`, or an empty one where the record has none."""
         value = self.get(name)

@@ -18,7 +18,7 @@ COMMANDS = {
     "plot": "Draw the learning curves of one run or several.",
     "export": "Write a trained agent as an ONNX file.",
     "doctor": "Name the cause of a fault in your own training script or env.",
-    "text": "Train, sample and evaluate a text generator.",
+    "text": "Tune a language model, or train a small text generator.",
     "prompts": "Learn which examples to put in a prompt.",
 }
 

@@ -97,11 +97,12 @@ def _require_seeds(runs: Sequence[RunFolder], folder: Path, env: str | None) -> 
 
 
 def _resume_other(run: RunFolder, options: Options) -> int:
+    command = "text" if run.kind == "tune" else run.kind
     if flags := [*_given(options), *["--json"] * options.json]:
-        raise ConfigError(f"{flags[0]} is for an agent's run. For this one, see: upswing {run.kind} resume --help")
+        raise ConfigError(f"{flags[0]} is for an agent's run. For this one, see: upswing {command} resume --help")
     run.claim()
     try:
-        return int(import_module(f"upswing.cli.{run.kind}").resume(run))
+        return int(import_module(f"upswing.cli.{command}").resume(run))
     finally:
         run.release()
 

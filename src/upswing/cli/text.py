@@ -1,7 +1,8 @@
-"""`upswing text`: train, resume, sample and evaluate a text generator."""
+"""`upswing text`: tune a language model, or train, steer and evaluate a small generator. Resume and sample either."""
 
 import dataclasses
 import pkgutil
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,39 +13,84 @@ from tyro.conf import Positional, arg
 
 from upswing.base.errors import ConfigError
 from upswing.base.progress import notice
-from upswing.cli.flags import parse, print_json, required
+from upswing.cli.flags import Group, parse, print_json, required
 from upswing.config.fields import option
-from upswing.config.text import TEMPERATURES, SeqGAN
+from upswing.config.text import FIXED_BY_PRETRAINING, TEMPERATURES, SeqGAN, Tuning
 
 if TYPE_CHECKING:
     from upswing.runs.folder import RunFolder
-    from upswing.text import Generator, Scores
+    from upswing.text import Generator, Scores, TunedModel
 
 RUN = "The folder that training wrote to."
 REWARD = "MODULE:FUNCTION, a function from a text to a number."
-ENCODING = "The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252."
+ENCODING = "The file's encoding. By default it is UTF-8, or guessed."
+COLUMN = "If the file is a table, the column to use."
 JSON = "End the output with one JSON object."
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewRun:
+    """The flags of every command that starts a run."""
+
+    run_dir: str | None = option(None, "Where to save the run. By default, a new folder under runs/.")
+    seed: int | None = option(None, "By default one is drawn and recorded.")
+    device: str = option("cpu", "A torch device, such as cuda.")
+    tensorboard: bool = option(False, "Also log the metrics for TensorBoard.")
+    progress: bool = option(True, "Show progress on standard error.")
+    json: bool = option(False, JSON)
+
+    def keywords(self, name: str) -> dict[str, Any]:
+        from upswing.runs.folder import fresh_path
+
+        shared = {option: getattr(self, option) for option in ("seed", "device", "tensorboard", "progress")}
+        return {"run_dir": self.run_dir or fresh_path(name), **shared}
+
+
+@dataclass(frozen=True)
+class Tune:
+    """Tune a pretrained language model toward a reward."""
+
+    model: Positional[str] = required("A Hugging Face name or a folder.")
+    prompts: Positional[str | None] = option(None, "A file of lines, or a table. Without it, texts start from nothing.")
+    reward: tuple[str, ...] = option((), "MODULE:FUNCTION, from a prompt and a completion to a number. Or several.")
+    classifier: str | None = option(None, "A Hugging Face classifier, as a reward.")
+    label: str | None = option(None, "The classifier's label whose probability is the reward.")
+    with_prompt: bool = option(False, "The classifier reads the prompt too.")
+    real: str | None = option(None, "A file of real texts. A discriminator rewards completions that pass for them.")
+    real_column: str | None = option(None, "If that file is a table, the column to use.")
+    column: str | None = option(None, "If the prompts are a table, the column that holds them.")
+    encoding: str | None = option(None, ENCODING)
 
 
 @dataclass(frozen=True)
 class Train:
-    """Train a generator on a file with one sequence per line."""
+    """Train a small generator on a file with one sequence per line."""
 
     file: Positional[str] = required("The text to learn from.")
-    run_dir: str | None = option(None, "Where to save the run. By default, a new folder under runs/.")
-    seed: int | None = option(None, "By default one is drawn and recorded.")
-    reward: str | None = option(None, f"{REWARD} It is added to the discriminator's score.")
+    reward: str | None = option(None, f"{REWARD} It takes the discriminator's place, unless you name one.")
+    column: str | None = option(None, COLUMN)
     encoding: str | None = option(None, ENCODING)
-    json: bool = option(False, JSON)
+
+
+@dataclass(frozen=True)
+class Steer:
+    """Tune a saved small generator toward a new reward, as a new run."""
+
+    run: Positional[str] = required(RUN)
+    reward: str = required(REWARD)
 
 
 @dataclass(frozen=True)
 class Resume:
-    """Go on with a run that was stopped, or give it more rounds."""
+    """Go on with a run that was stopped, or give it more rounds or steps."""
 
     run: Positional[str] = required(RUN)
-    rounds: int | None = option(None, "A new total of adversarial rounds.")
-    reward: str | None = option(None, f"{REWARD} Needed if the run had one.")
+    rounds: int | None = option(None, "A small generator's new total of rounds.")
+    steps: int | None = option(None, "A tuned model's new total of steps.")
+    reward: tuple[str, ...] = option((), "MODULE:FUNCTION. Needed for each function that the run had as a reward.")
+    data: str | None = option(None, "The file of text or prompts again, if the run has lost its copy.")
+    device: str | None = option(None, "Another torch device.")
+    progress: bool = option(True, "Show progress on standard error.")
     json: bool = option(False, JSON)
 
 
@@ -54,17 +100,22 @@ class Sample:
 
     run: Positional[str] = required(RUN)
     n: Annotated[int, arg(aliases=["-n"])] = option(10, "How many.")
-    temperature: float = option(1.0, "Lower is safer and less varied. 0 is greedy.")
+    temperature: float | None = option(None, "Lower is safer and less varied. 0 is greedy. By default as in training.")
     top_k: int | None = option(None, "Choose among only this many likeliest tokens.")
-    prefix: str = option("", "Begin every sample with this text.")
-    pretrained: bool = option(False, "Use the generator from before the adversarial rounds.")
+    prefix: Annotated[str, arg(aliases=["--prompt"])] = option(
+        "", "What samples begin with, or a tuned model's prompt."
+    )
+    max_new_tokens: int | None = option(None, "Most tokens that a tuned model writes. By default as in training.")
+    pretrained: bool = option(False, "Use the small generator from before the rounds, even if it is the worse.")
+    adversarial: bool = option(False, "Use the one from after them.")
     seed: int | None = option(None, "The same seed gives the same samples.")
+    device: str = option("cpu", "A torch device, such as cuda.")
     json: bool = option(False, JSON)
 
 
 @dataclass(frozen=True)
 class Eval:
-    """Score both generators of a run against unseen text, and plot quality against diversity."""
+    """Score a run's two small generators against unseen text, and plot quality against diversity."""
 
     run: Positional[str] = required(RUN)
     file: Positional[str] = required("Reference lines that training never saw.")
@@ -72,13 +123,16 @@ class Eval:
     temperatures: tuple[float, ...] = option(TEMPERATURES, "Temperatures to sample at, besides 1.")
     plot: str | None = option(None, "Where to save the plot. By default, RUN/quality-diversity.png.")
     seed: int = option(0, "Seed of the samples.")
+    column: str | None = option(None, COLUMN)
     encoding: str | None = option(None, ENCODING)
     json: bool = option(False, JSON)
 
 
 def main(arguments: Sequence[str]) -> int:
     commands: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {
-        "train": (_train, (Train, SeqGAN())),
+        "tune": (_tune, (Tune, NewRun, Tuning())),
+        "train": (_train, (Train, NewRun, SeqGAN())),
+        "steer": (_steer, (Steer, NewRun, Group(SeqGAN(), without=FIXED_BY_PRETRAINING))),
         "resume": (_resume, (Resume,)),
         "sample": (_sample, (Sample,)),
         "eval": (_eval, (Eval,)),
@@ -101,40 +155,81 @@ def resume(run: "RunFolder") -> int:
     return 0
 
 
-def _train(flags: Train, config: SeqGAN) -> None:
+def _tune(flags: Tune, new: NewRun, config: Tuning) -> None:
+    if not (flags.reward or flags.classifier or flags.real):
+        raise ConfigError("Give a reward: --reward MODULE:FUNCTION, --classifier NAME --label LABEL, or --real FILE.")
+    if (flags.label or flags.with_prompt) and not flags.classifier:
+        raise ConfigError("--label and --with-prompt are a classifier's. Name it with --classifier.")
     from upswing import text
-    from upswing.runs.folder import fresh_path
 
-    run_dir, reward = flags.run_dir or fresh_path(Path(flags.file).stem), _import_reward(flags.reward)
-    generator = text.fit(flags.file, config, reward=reward, seed=flags.seed, run_dir=run_dir, encoding=flags.encoding)
-    _report(generator, flags.json)
+    rewards = list(map(_import_reward, flags.reward))
+    if flags.classifier:
+        rewards.append(text.Classifier(flags.classifier, flags.label, with_prompt=flags.with_prompt))
+    if flags.real:
+        rewards.append(text.Discriminator(flags.real, column=flags.real_column, encoding=flags.encoding))
+    options = {"column": flags.column, "encoding": flags.encoding, **new.keywords(Path(flags.model).name)}
+    _report_tuned(text.tune(flags.model, flags.prompts, rewards, config=config, **options), new.json)
+
+
+def _train(flags: Train, new: NewRun, config: SeqGAN) -> None:
+    from upswing import text
+
+    options = {"column": flags.column, "encoding": flags.encoding, **new.keywords(Path(flags.file).stem)}
+    _report(text.fit(flags.file, config, reward=_import_reward(flags.reward), **options), new.json)
+
+
+def _steer(flags: Steer, new: NewRun, config: SeqGAN) -> None:
+    from upswing import text
+
+    _report(text.steer(flags.run, _import_reward(flags.reward), config, **new.keywords("steered")), new.json)
 
 
 def _resume(flags: Resume) -> None:
     from upswing import text
 
-    generator = text.resume(flags.run, reward=_import_reward(flags.reward), rounds=flags.rounds)
-    _report(generator, flags.json)
+    rewards = list(map(_import_reward, flags.reward))
+    options = {name: getattr(flags, name) for name in ("rounds", "steps", "data", "device", "progress")}
+    result = text.resume(flags.run, reward=rewards[0] if len(rewards) == 1 else rewards or None, **options)
+    (_report_tuned if isinstance(result, text.TunedModel) else _report)(result, flags.json)
 
 
 def _sample(flags: Sample) -> None:
     from upswing import text
 
-    generator = text.load(flags.run)
-    samples = (generator.pretrained if flags.pretrained else generator).sample(
-        flags.n, temperature=flags.temperature, top_k=flags.top_k, prefix=flags.prefix, seed=flags.seed
-    )
+    saved = text.load(flags.run, device=flags.device)
+    if isinstance(saved, text.TunedModel):
+        _refuse(flags, ("top_k", "pretrained", "adversarial"), "a small generator")
+        samples = saved.sample(
+            flags.prefix, flags.n, max_new_tokens=flags.max_new_tokens, temperature=flags.temperature, seed=flags.seed
+        )
+    else:
+        _refuse(flags, ("max_new_tokens",), "a tuned language model")
+        if flags.pretrained and flags.adversarial:
+            raise ConfigError("Give --pretrained or --adversarial, not both.")
+        generator = saved.pretrained if flags.pretrained else saved if flags.adversarial else saved.recommended
+        temperature = 1.0 if flags.temperature is None else flags.temperature
+        samples = generator.sample(
+            flags.n, temperature=temperature, top_k=flags.top_k, prefix=flags.prefix, seed=flags.seed
+        )
     if flags.json:
         print_json({"samples": samples})
     else:
         _print_lines(samples)
 
 
+def _refuse(flags: Sample, names: Sequence[str], kind: str) -> None:
+    if given := [name for name in names if getattr(flags, name)]:
+        raise ConfigError(f"--{given[0].replace('_', '-')} is for {kind}, and {flags.run} holds none.")
+
+
 def _eval(flags: Eval) -> None:
     from upswing import text
     from upswing.text.corpus import read_lines
+    from upswing.text.opening import open_run
 
-    references = list(read_lines(flags.file, encoding=flags.encoding).values())
+    if open_run(flags.run).kind == "tune":
+        raise ConfigError(f"{flags.run} holds a tuned language model. Score the output of upswing text sample instead.")
+    references = list(read_lines(flags.file, encoding=flags.encoding, column=flags.column).values())
     temperatures = sorted({1.0, *flags.temperatures})
     curves = text.compare(
         text.load(flags.run), references, temperatures=temperatures, samples=flags.samples, seed=flags.seed
@@ -164,20 +259,31 @@ def _table(curves: "dict[str, list[Scores]]") -> str:
 
 
 def _report(generator: "Generator", as_json: bool) -> None:
-    samples, run_dir = generator.sample(5, seed=0), generator.run_dir
-    notice(f"Saved in {run_dir}. For more samples than these, run: upswing text sample {run_dir}")
+    samples, run_dir = generator.recommended.sample(5, seed=0), generator.run_dir
+    notice(f"Saved in {run_dir}. For more samples than these, run: upswing text sample {shlex.quote(str(run_dir))}")
     if as_json:
-        findings = [dataclasses.asdict(finding) for finding in generator.findings]
-        print_json({"run_dir": str(run_dir), "samples": samples, "findings": findings})
+        nll = {"pretrained": generator.pretrained.held_out_nll, "adversarial": generator.held_out_nll}
+        better = "adversarial" if generator.better is generator else "pretrained"
+        print_json({**_facts(generator), "samples": samples, "held_out_nll": nll, "better": better})
     else:
         _print_lines(samples)
 
 
-def _print_lines(lines: Sequence[str]) -> None:
-    """Text in any script must survive a console or a pipe whose encoding lacks it."""
-    encoding = sys.stdout.encoding or "utf-8"
-    for line in lines:
-        print(line.encode(encoding, "backslashreplace").decode(encoding))
+def _report_tuned(tuned: "TunedModel", as_json: bool) -> None:
+    run_dir = shlex.quote(str(tuned.run_dir))
+    notice(f"Saved. transformers opens {run_dir}/model. To try it: upswing text sample {run_dir} --prompt TEXT")
+    if as_json:
+        print_json({**tuned.metrics, **_facts(tuned)})
+
+
+def _facts(result: "Generator | TunedModel") -> dict[str, Any]:
+    return {"run_dir": str(result.run_dir), "findings": [dataclasses.asdict(finding) for finding in result.findings]}
+
+
+def _print_lines(samples: Sequence[str]) -> None:
+    """A sample's own line ends are spelt out. `--json` keeps them."""
+    for sample in samples:
+        print("\\n".join(sample.splitlines()))
 
 
 def _import_reward(name: str | None) -> Any:

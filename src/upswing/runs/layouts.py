@@ -40,9 +40,15 @@ TEXT = Layout(
     None,
     "epochs, then rounds",
     ("train_nll", "held_out_nll", "reward", "discriminator_score", "accuracy", "entropy", "kl", "distinct"),
+    ("step", "policy_loss", "discriminator_loss", "grad_norm", "length"),
 )
 
-TUNE = Layout("updates", "steps", ("reward", "kl", "length", "entropy", "grad_norm"))
+TUNE = Layout(
+    "updates",
+    "steps",
+    ("reward", "kl", "length", "entropy", "distinct", "grad_norm", "accuracy"),
+    ("truncated", "learnt_from", "policy_loss", "clip_fraction", "discriminator_loss"),
+)
 
 PROMPTS = Layout(
     "round", "rounds", ("reward", "calls", "policy_loss", "value_loss", "grad_norm", "effective_sample_share")

@@ -138,13 +138,13 @@ class Loop:
         """Whether it ran to its end."""
         if stage.done() >= stage.total():
             return True
-        shown: dict[str, float] = {}
+        shown: dict[str, float | str] = {}
         with Progress(stage.title, stage.total(), unit=stage.unit, start=stage.done(), enabled=self._progress) as bar:
             while stage.done() < stage.total():
                 if signals.received:
                     return False
                 metrics = self.step(stage.step)
-                shown |= {name: metrics[name] for name in stage.headlines if _is_finite(metrics.get(name))}
+                shown |= {name: metrics[name] for name in stage.headlines if _can_show(metrics.get(name))}
                 bar.update(stage.done(), shown, stage.seconds())
                 if callback and self._call(callback, metrics):
                     return False
@@ -205,8 +205,8 @@ def _place(metrics: Mapping[str, Any]) -> int:
     return int(metrics.get("steps", metrics.get("updates", 0)))
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+def _can_show(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, int | float) and math.isfinite(value))
 
 
 def _numbers(values: Mapping[Any, Any]) -> dict[str, float]:

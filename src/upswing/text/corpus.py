@@ -1,5 +1,6 @@
 """A user's lines, as a vocabulary and the sequences to train on."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,19 +12,25 @@ from upswing.base.errors import DataError
 from upswing.base.guards import Alerts
 from upswing.base.reading import read_text
 from upswing.config.text import SeqGAN
+from upswing.text.files import MAX_BYTES, read_column
 from upswing.text.sequences import Sequences
 from upswing.text.vocabulary import Vocabulary, split
 
-Source = str | PathLike[str] | Iterable[str]
-MAX_BYTES = 64 * 2**20
+Lines = str | PathLike[str] | Iterable[str]
+TEXT_COLUMNS = ("text", "sentence", "caption", "smiles", "line")
 # Held-out NLL is measured every epoch, and more lines than this add time but no precision.
 MAX_HELD_OUT = 2_000
 
 
-def read_lines(source: Source, *, encoding: str | None = None) -> dict[int, str]:
-    """The lines of a file or an iterable that are not blank, by line number."""
+def read_lines(source: Lines, *, encoding: str | None = None, column: str | None = None) -> dict[int, str]:
+    """The lines of a file or an iterable, or the cells of a table's `column`, that are not blank, by their number."""
     if isinstance(source, str | PathLike):
-        entries = read_text(source, max_bytes=MAX_BYTES, encoding=encoding).splitlines()
+        text = read_text(source, max_bytes=MAX_BYTES, encoding=encoding)
+        if table := read_column(text, str(source), column, TEXT_COLUMNS):
+            rows, column = table
+            entries = ["" if row.is_blank(column) else row.text(column) for row in rows]
+        else:
+            entries = text.splitlines()
     elif isinstance(source, Iterable):
         entries = list(source)
     else:
@@ -52,10 +59,18 @@ class Corpus:
         longest = int(lengths.max())
         return longest if lengths.min() == longest else 1, longest
 
+    @property
+    def digest(self) -> str:
+        """Tells whether a file gives the corpus that a run was made with."""
+        words = "\n".join(self.vocabulary.tokens).encode(errors="replace")
+        return hashlib.sha256(words + self.train.ids.tobytes()).hexdigest()[:16]
 
-def read_corpus(source: Source, config: SeqGAN, *, seed: int, alerts: Alerts, encoding: str | None = None) -> Corpus:
+
+def read_corpus(
+    source: Lines, config: SeqGAN, *, seed: int, alerts: Alerts, encoding: str | None = None, column: str | None = None
+) -> Corpus:
     """Tokenise `source` and set its held-out lines aside. Whatever is left out is reported to `alerts`."""
-    name, lines = _name(source), read_lines(source, encoding=encoding)
+    name, lines = _name(source), read_lines(source, encoding=encoding, column=column)
     counts: Counter[str] = Counter()
     kept, too_long = [], []
     for number, line in lines.items():
@@ -96,5 +111,5 @@ def read_corpus(source: Source, config: SeqGAN, *, seed: int, alerts: Alerts, en
     return Corpus(vocabulary, Sequences.of(rows[held_out:]), Sequences.of(rows[:held_out]))
 
 
-def _name(source: Source) -> str:
+def _name(source: Lines) -> str:
     return str(source) if isinstance(source, str | PathLike) else "the text"

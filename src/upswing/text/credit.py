@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from upswing.losses import policy_loss
+from upswing.returns import lambda_returns
 from upswing.text.model import LanguageModel
 from upswing.text.sampling import CHUNK_ROWS, complete, prefix_states
 from upswing.text.sequences import resized
+
+# A generator that matches its text has no evidence against any token, so a discount changes the noise, not the goal.
+DENSE_DISCOUNT = 0.8
 
 
 def token_rewards(
@@ -52,6 +56,13 @@ def advantages(rewards: Tensor, chosen: Tensor, *, completed: bool) -> Tensor:
     if completed:
         baseline[1:] = rewards[:-1]
     return (rewards - baseline) * chosen
+
+
+def dense_advantages(evidence: Tensor, chosen: Tensor) -> Tensor:
+    """From a reward for every token: the discounted sum of those to come, less the other sequences'."""
+    nothing = torch.zeros_like(evidence)
+    to_come = lambda_returns(evidence, nothing, nothing, ~chosen, ~chosen, gamma=DENSE_DISCOUNT, lam=1.0)
+    return (to_come - mean_of_others(to_come, chosen)) * chosen
 
 
 def kl_costs(log_ratio: Tensor, chosen: Tensor) -> Tensor:

@@ -1,4 +1,9 @@
-"""Classifiers of real against generated text: tokens `[T, N]` to logits `[N]`, whatever the padding."""
+"""Classifiers of real against generated text: tokens `[T, N]` to logits `[N]`, whatever the padding.
+
+Tokens and logits are on the CPU, wherever the weights are.
+"""
+
+import copy
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +11,7 @@ from torch.nn import functional
 
 from upswing.config.text import SeqGAN
 from upswing.nn.recurrent import GRU
+from upswing.text.model import LanguageModel
 from upswing.text.sequences import after_start, lengths_of, resized
 
 # Tokens scored at once: few enough for the features to stay in the processor's cache.
@@ -32,14 +38,14 @@ class Convolutional(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         lengths = lengths_of(tokens)
         steps = int(lengths.max()) + 1
-        x = self.embedding(resized(after_start(tokens), steps + self.widest - 1))
+        x = self.embedding(resized(after_start(tokens), steps + self.widest - 1).to(self.output.weight.device))
         windows = torch.cat([x[shift : shift + steps] for shift in range(self.widest)], dim=-1)
         responses = torch.cat([layer(windows[..., : layer.weight.shape[1]]) for layer in self.filters], -1)  # type: ignore[index]
-        inside = torch.arange(steps)[:, None] <= lengths
+        inside = (torch.arange(steps)[:, None] <= lengths).to(x.device)
         features = (responses * inside[..., None]).amax(0).relu()
         transformed, gate = self.highway(features).chunk(2, dim=-1)
         features = torch.lerp(features, transformed.relu(), gate.sigmoid())
-        return self.output(self.dropout(features)).squeeze(-1)
+        return self.output(self.dropout(features)).squeeze(-1).cpu()
 
 
 class Bidirectional(nn.Module):
@@ -61,16 +67,57 @@ class Bidirectional(nn.Module):
         summaries = []
         for cell, reading in ((self.rightward, tokens), (self.leftward, mirrored)):
             state = tuple(part.expand(len(last), -1) for part in cell.initial_state())
-            summaries.append(cell.scan(self.embedding(reading), state)[0][last, torch.arange(len(last))])
-        return self.output(self.dropout(self.hidden(torch.cat(summaries, dim=-1)).tanh())).squeeze(-1)
+            x = self.embedding(reading.to(self.output.weight.device))
+            summaries.append(cell.scan(x, state)[0][last, torch.arange(len(last))])
+        return self.output(self.dropout(self.hidden(torch.cat(summaries, dim=-1)).tanh())).squeeze(-1).cpu()
 
 
-def build_discriminator(inputs: int, config: SeqGAN) -> nn.Module:
-    return (Convolutional if config.discriminator == "cnn" else Bidirectional)(inputs, config)
+class Dense(nn.Module):
+    """A copy of the generator's cells that adds up evidence token by token, so every prefix has its log-odds.
+
+    A token's evidence is read from the states before and after it. It starts at zero, as a good generator deserves.
+    """
+
+    def __init__(self, generator: LanguageModel, config: SeqGAN) -> None:
+        super().__init__()
+        size, self.longest = generator.cell.output_size, generator.longest
+        self.embedding, self.cell = copy.deepcopy(generator.embedding), copy.deepcopy(generator.cell)
+        self.dropout = nn.Dropout(config.dropout)
+        self.by_token = nn.Parameter(torch.zeros(generator.embedding.num_embeddings, size))
+        self.shared = nn.Parameter(torch.zeros(size))
+
+    def start_from(self, generator: LanguageModel) -> None:
+        self.embedding.load_state_dict(generator.embedding.state_dict())
+        self.cell.load_state_dict(generator.cell.state_dict())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.evidence(resized(tokens, len(tokens) + 1)).sum(0)
+
+    def judged(self, tokens: Tensor) -> Tensor:
+        """Which of `[T, N]` count: each token, and the end unless it was forced."""
+        time = torch.arange(len(tokens))[:, None]
+        return (time <= lengths_of(tokens)) & (time < self.longest)
+
+    def evidence(self, tokens: Tensor) -> Tensor:
+        """What each of `[T, N]` adds to the log-odds of being real."""
+        judged = self.judged(tokens)
+        read = tokens[: int(judged.sum(0).max())].to(self.shared.device)
+        state = tuple(part.expand(tokens.shape[1], -1) for part in self.cell.initial_state())
+        hidden = self.dropout(self.cell.scan(self.embedding(after_start(read)), state)[0])
+        evidence = (hidden[:-1] * functional.embedding(read, self.by_token)).sum(-1) + hidden[1:] @ self.shared
+        return resized(evidence.cpu(), len(tokens)) * judged
+
+
+def build_discriminator(generator: LanguageModel, config: SeqGAN) -> nn.Module:
+    if config.discriminator == "generator":
+        return Dense(generator, config)
+    return (Convolutional if config.discriminator == "cnn" else Bidirectional)(
+        generator.embedding.num_embeddings, config
+    )
 
 
 @torch.no_grad()
-def probability_real(discriminator: nn.Module, tokens: Tensor) -> Tensor:
+def log_odds(discriminator: nn.Module, tokens: Tensor) -> Tensor:
     """`[T, N] -> [N]`, without dropout. Sequences of like length go together, so little padding is read."""
     discriminator.eval()
     lengths, order = lengths_of(tokens).sort(descending=True, stable=True)
@@ -79,17 +126,21 @@ def probability_real(discriminator: nn.Module, tokens: Tensor) -> Tensor:
         rows = order[done : done + max(1, CHUNK_TOKENS // (int(lengths[done]) + 1))]
         logits[rows] = discriminator(tokens[:, rows])
         done += len(rows)
-    return logits.sigmoid()
+    return logits
 
 
 def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> tuple[Tensor, float]:
     """The cross-entropy and the accuracy on two batches `[T, N]`, with dropout."""
     discriminator.train()
     steps = max(len(real), len(fake))
-    logits = discriminator(torch.cat([resized(real, steps), resized(fake, steps)], dim=1))
-    is_real = torch.arange(len(logits)) < real.shape[1]
-    accuracy = float(((logits > 0) == is_real).float().mean())
-    return functional.binary_cross_entropy_with_logits(logits, is_real.float()), accuracy
+    tokens = torch.cat([resized(real, steps), resized(fake, steps)], dim=1)
+    is_real = torch.arange(tokens.shape[1]) < real.shape[1]
+    if isinstance(discriminator, Dense):  # Every prefix is an example.
+        logits, judged = discriminator.evidence(tokens).cumsum(0), discriminator.judged(tokens)
+    else:
+        logits, judged = discriminator(tokens)[None], torch.ones_like(is_real)[None]
+    loss = functional.binary_cross_entropy_with_logits(logits[judged], is_real.expand_as(judged)[judged].float())
+    return loss, float(((logits[-1] > 0) == is_real).float().mean())
 
 
 def _embedding(inputs: int, size: int) -> nn.Embedding:

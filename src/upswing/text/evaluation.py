@@ -9,7 +9,7 @@ from upswing.base.errors import ConfigError
 from upswing.config.fields import checked
 from upswing.config.text import TEMPERATURES
 from upswing.runs.storage import writing
-from upswing.text.corpus import Source, read_lines
+from upswing.text.corpus import Lines, read_lines
 from upswing.text.generator import Generator
 from upswing.text.overlap import bleu, self_bleu
 
@@ -34,7 +34,7 @@ class Scores:
 
 
 def evaluate(
-    generator: Generator, references: Source, *, temperature: float = 1.0, samples: int = 2000, seed: int = 0
+    generator: Generator, references: Lines, *, temperature: float = 1.0, samples: int = 2000, seed: int = 0
 ) -> Scores:
     """Score fresh samples against `references`: a path or strings, which training never saw."""
     lines = list(read_lines(references).values())
@@ -56,7 +56,7 @@ def evaluate(
 
 def compare(
     generator: Generator,
-    references: Source,
+    references: Lines,
     *,
     temperatures: Sequence[float] = TEMPERATURES,
     samples: int = 2000,

@@ -1,145 +1,209 @@
-"""The schedule of a run: its three phases in order, with progress, metrics and checkpoints."""
+"""The schedule of a small generator's run: its three phases in order, on the common loop."""
 
 import dataclasses
-import secrets
-import time
+import math
+from functools import partial
 from os import PathLike
 from typing import Any
 
-from upswing.base.errors import ConfigError
-from upswing.base.guards import Alerts
-from upswing.base.progress import Progress, notice
-from upswing.config.fields import checked
-from upswing.config.text import SeqGAN
-from upswing.runs.folder import RunFolder, require_unused
-from upswing.runs.plots import draw_run
-from upswing.text.corpus import Source, read_corpus
-from upswing.text.generator import Generator
-from upswing.text.judge import Reward, call_reward
-from upswing.text.saving import KIND, create_run, read_setup, restoring
-from upswing.text.training import PHASES, Training
+import torch
 
-SAVE_PERIOD = 15.0
-HEADLINES = ("train_nll", "held_out_nll", "reward", "discriminator_score", "accuracy", "entropy")
+from upswing.base.errors import ConfigError, RunError
+from upswing.base.guards import Alerts
+from upswing.base.progress import notice
+from upswing.config.fields import checked
+from upswing.config.text import FIXED_BY_PRETRAINING, SeqGAN, with_options
+from upswing.engines.choice import usable_device
+from upswing.runs.board import require_tensorboard
+from upswing.runs.folder import RunFolder, require_unused
+from upswing.runs.loop import Callback, Loop, Stage
+from upswing.text import saving
+from upswing.text.corpus import Lines, read_corpus
+from upswing.text.generator import Generator
+from upswing.text.judge import TextReward
+from upswing.text.seeding import CPU, given_or_drawn
+from upswing.text.training import PHASES, GeneratorTraining
+
+HEADLINES = ("train_nll", "held_out_nll", "reward", "discriminator_score", "accuracy", "entropy", "sample")
 
 
 def fit(
-    text: Source,
+    text: Lines,
     config: SeqGAN | None = None,
     *,
-    reward: Reward | None = None,
+    reward: TextReward | None = None,
     seed: int | None = None,
     run_dir: str | PathLike[str] | None = None,
     encoding: str | None = None,
+    column: str | None = None,
+    device: str | torch.device = "cpu",
     progress: bool = True,
+    tensorboard: bool = False,
+    callback: Callback | None = None,
     **options: Any,
 ) -> Generator:
-    """Train a generator on `text`: the path of a file with one sequence per line, or the lines themselves.
+    """Train a generator on `text`: a file with one sequence per line or in a table's `column`, or the lines themselves.
 
-    `options` replace fields of `config`, as in `rounds=50`. `reward(text) -> float` joins the discriminator,
-    or replaces it under `discriminator="none"`. A seed that is not given is drawn and recorded in `run_dir`.
+    `options` replace fields of `config`, as in `rounds=50`. `reward(text) -> float` takes the discriminator's place,
+    or joins one that is named. A seed that is not given is drawn and recorded in `run_dir`. `callback` gets the
+    metrics of each epoch and round, and stops the run by returning True.
     """
-    config = _with_options(checked("config", config, SeqGAN | None) or SeqGAN(), options)
-    seed = checked("seed", secrets.randbits(31) if seed is None else seed, int, at_least=0)
-    _check_reward(reward, config)
-    if run_dir is not None:
-        require_unused(run_dir)
-    alerts = Alerts()
-    corpus = read_corpus(text, config, seed=seed, alerts=alerts, encoding=encoding)
-    if reward is not None:
-        # A faulty reward should fail now, not after the pretraining.
-        examples = corpus.vocabulary.decode(corpus.train.batch(corpus.train.lengths.argsort()[[0, -1]]))
-        call_reward(reward, examples, batched=config.batched_reward)
-    training = Training(corpus, config, seed=seed, alerts=alerts, reward=reward)
-    run = None if run_dir is None else create_run(run_dir, training)
-    if progress:
-        notice(
-            f"{len(corpus.train):,} lines to train on, {len(corpus.held_out):,} held out, "
-            f"{len(corpus.vocabulary.tokens):,} different tokens, seed {seed}."
-            + (f" Saving to {run.path}." if run else "")
-        )
-    return finish(training, run, progress=progress)
+    config = with_options(checked("config", config, SeqGAN | None) or SeqGAN(), options)
+    seed, alerts, reading = given_or_drawn(seed), Alerts(), {"encoding": encoding, "column": column}
+    _check_run(reward, config, run_dir, tensorboard)
+    corpus = read_corpus(text, config, seed=seed, alerts=alerts, **reading)
+    training = GeneratorTraining(corpus, config, seed=seed, alerts=alerts, reward=reward, device=usable_device(device))
+    return _begin(training, run_dir, {"tensorboard": tensorboard, "reading": reading}, progress, callback)
 
 
-def resume(
-    run_dir: str | PathLike[str],
+def steer(
+    generator: Generator | str | PathLike[str],
+    reward: TextReward,
+    config: SeqGAN | None = None,
     *,
-    reward: Reward | None = None,
-    rounds: int | None = None,
+    seed: int | None = None,
+    run_dir: str | PathLike[str] | None = None,
+    device: str | torch.device = "cpu",
     progress: bool = True,
+    tensorboard: bool = False,
+    callback: Callback | None = None,
+    **options: Any,
 ) -> Generator:
-    """Go on from a run's newest checkpoint, to the weights that it would have reached uninterrupted.
+    """A new generator: a trained one after rounds toward `reward`, with no more pretraining. The rest is as in `fit`.
 
-    `rounds` is a new total. A run saves no code, so one that had a `reward` needs it again.
+    Of a run folder it takes the `recommended` generator. The result's `pretrained` is that start.
     """
-    run = RunFolder.open(run_dir, KIND)
-    run.claim()
-    with restoring(run.path):
-        (corpus, config), seed, had_reward = read_setup(run), run.config["seed"], run.config["has_reward"]
+    config = with_options(checked("config", config, SeqGAN | None) or SeqGAN(), options)
+    if fixed := options.keys() & FIXED_BY_PRETRAINING:
+        raise ConfigError(f"{min(fixed)} was fixed when the generator was pretrained. Leave it out.")
+    _check_run(checked("reward", reward, TextReward), config, run_dir, tensorboard)
+    if not isinstance(generator, Generator):
+        generator = saving.load_generator(RunFolder.open(generator, saving.KIND), CPU).recommended
+    config = with_options(
+        config, {**generator.model.shape, "tokens": generator.corpus.vocabulary.unit, "mle_epochs": 0}
+    )
+    seed, device = given_or_drawn(seed), usable_device(device)
+    training = GeneratorTraining(generator.corpus, config, seed=seed, alerts=Alerts(), reward=reward, device=device)
+    training.start_from(generator.model)
+    return _begin(training, run_dir, {"tensorboard": tensorboard, "steered": True}, progress, callback)
+
+
+def resume_generator(
+    run: RunFolder,
+    *,
+    reward: TextReward | None,
+    text: Lines | None,
+    rounds: int | None,
+    device: str | torch.device | None,
+    progress: bool,
+    callback: Callback | None,
+) -> Generator:
+    """What `upswing.text.resume` does with a small generator's run, which the caller has claimed."""
+    with saving.restoring(run.path):
+        config, seed, had_reward = saving.read_options(run), run.config["seed"], run.config["has_reward"]
+        corpus = saving.saved_corpus(run) if text is None else saving.corpus_again(run, text)
     if had_reward != (reward is not None):
         raise ConfigError(
             f"{run.path} was trained with a reward, and a run saves no code. Give it again: "
-            f"upswing text resume {run.path} --reward MODULE:FUNCTION, or reward= in Python."
+            f"{saving.resume_with_reward(run)}, or reward= in Python."
             if had_reward
-            else f"{run.path} was trained without a reward. Leave it out, or start a new run with it."
+            else f"{run.path} was trained without a reward. Leave it out, or start a new run with: upswing text steer"
         )
-    config = _with_options(config, {} if rounds is None else {"rounds": rounds})
-    _check_reward(reward, config)
-    with restoring(run.path):
-        training = Training(corpus, config, seed=seed, alerts=Alerts(), reward=reward)
-        training.load_state(run.load())
+    config = with_options(config, {} if rounds is None else {"rounds": rounds})
+    _check_run(reward, config, None, run.config.get("tensorboard", False))
+    device = usable_device(device or run.config.get("device", "cpu"))
+    with saving.restoring(run.path):
+        training = GeneratorTraining(corpus, config, seed=seed, alerts=Alerts(), reward=reward, device=device)
+        if (state := run.load_to_resume()) is not None:
+            training.load_state(state)
+        elif run.config.get("steered"):
+            raise RunError(f"{run.path} has no checkpoint of the generator that it began with. Steer that one again.")
     played = training.done["adversarial"]
     if config.rounds < played:
         raise ConfigError(f"{run.path} has played {played:,} rounds already. rounds is the total: ask for more.")
+    if text is not None:
+        saving.keep_corpus(run, corpus)
     if progress and all(training.done[phase] >= training.total(phase) for phase in PHASES):
         notice(f"{run.path} has finished its {played:,} rounds. To go on, ask for more rounds.")
     if rounds is not None:
         run.update_config({"options": dataclasses.asdict(config)})
-    run.rewind_metrics(sum(training.done.values()))
-    return finish(training, run, progress=progress)
+    return finish(training, run, progress=progress, callback=callback)
 
 
-def finish(training: Training, run: RunFolder | None, *, progress: bool) -> Generator:
+def finish(
+    training: GeneratorTraining, run: RunFolder | None, *, progress: bool, callback: Callback | None = None
+) -> Generator:
     """Run whatever is left of each phase."""
-    for phase in PHASES:
-        if training.done[phase] < training.total(phase):
-            _run_phase(training, phase, run, progress)
-    if run:
-        draw_run(run)
-    findings, run_dir = training.alerts.findings, run.path if run else None
-    pretrained = Generator(training.pretrained, training.corpus, run_dir=run_dir)
-    return Generator(training.generator, training.corpus, pretrained=pretrained, findings=findings, run_dir=run_dir)
+    stages = [
+        Stage(
+            phase,
+            "rounds" if phase == "adversarial" else "epochs",
+            partial(training.advance, phase),
+            partial(training.done.__getitem__, phase),
+            partial(training.total, phase),
+            HEADLINES,
+            training.stopwatch.read,
+        )
+        for phase in PHASES
+    ]
+    hint = saving.resume_with_reward(run) if run and training.reward else None
+    tensorboard = bool(run and run.config.get("tensorboard"))
+    Loop(training, run, progress=progress, tensorboard=tensorboard, resume_hint=hint).run(*stages, callback=callback)
+    run_dir = run.path if run else None
+    result = Generator(
+        training.generator,
+        training.corpus,
+        pretrained=Generator(training.pretrained, training.corpus, run_dir=run_dir),
+        findings=training.alerts.findings,
+        run_dir=run_dir,
+        may_yield=run.config.get("samples_better", False) if run else training.reward is None,
+    )
+    if progress:
+        notice(_verdict(result, training))
+    return result
 
 
-def _run_phase(training: Training, phase: str, run: RunFolder | None, progress: bool) -> None:
-    done, saved_at = training.done, time.monotonic()
-    shown: dict[str, float] = {}
-    unit = "rounds" if phase == "adversarial" else "epochs"
-    with Progress(phase, training.total(phase), unit=unit, start=done[phase], enabled=progress) as display:
-        while done[phase] < training.total(phase):
-            metrics = training.advance(phase)
-            if run:
-                run.log(metrics)
-            if run and (done[phase] == training.total(phase) or time.monotonic() - saved_at > SAVE_PERIOD):
-                run.save(training.state())
-                saved_at = time.monotonic()
-            shown |= {name: metrics[name] for name in HEADLINES if name in metrics}
-            display.update(done[phase], shown, training.seconds)
-    if progress and phase == "pretraining" and training.best_epoch < done[phase]:
-        notice(f"Keeping epoch {training.best_epoch:,}, with the best held-out NLL: {training.best_nll:.4g}.")
+def _begin(
+    training: GeneratorTraining,
+    run_dir: str | PathLike[str] | None,
+    settings: dict[str, Any],
+    progress: bool,
+    callback: Callback | None,
+) -> Generator:
+    corpus, config = training.corpus, training.config
+    if training.reward:  # A faulty reward should fail now, not after the pretraining.
+        training.reward(corpus.vocabulary.decode(corpus.train.batch(corpus.train.lengths.argsort()[[0, -1]])))
+    run = None if run_dir is None else saving.create_run(run_dir, training, settings)
+    if progress:
+        notice(
+            f"{len(corpus.train):,} lines to train on, {len(corpus.held_out):,} held out, "
+            f"{len(corpus.vocabulary.tokens):,} different tokens, {config.cell.upper()} of {config.layers} x "
+            f"{config.size}, seed {training.seed}." + (f" Saving to {run.path}." if run else "")
+        )
+    return finish(training, run, progress=progress, callback=callback)
 
 
-def _with_options(config: SeqGAN, options: dict[str, Any]) -> SeqGAN:
-    names = [field.name for field in dataclasses.fields(config)]
-    if unknown := options.keys() - names:
-        raise ConfigError(f"There is no option {min(unknown)!r}. The options are: {', '.join(names)}.")
-    return dataclasses.replace(config, **options)
+def _verdict(generator: Generator, training: GeneratorTraining) -> str:
+    before, after = generator.pretrained.held_out_nll, generator.held_out_nll
+    if math.isnan(before):
+        return "No lines were held out, so the generators cannot be compared. Give more lines, or raise held_out."
+    epoch = f" (epoch {training.best_epoch:,})" if training.best_epoch else ""
+    measured = f"Held-out NLL: {before:.4g} pretrained{epoch}"
+    if not training.done["adversarial"]:
+        return f"{measured}."
+    better = "adversarial" if generator.better is generator else "pretrained"
+    aside = ", but the other has learnt your reward" if training.reward and better == "pretrained" else ""
+    return f"{measured}, {after:.4g} adversarial. The {better} generator is better on unseen text{aside}."
 
 
-def _check_reward(reward: Reward | None, config: SeqGAN) -> None:
-    checked("reward", reward, Reward | None)
+def _check_run(reward: Any, config: SeqGAN, run_dir: str | PathLike[str] | None, tensorboard: bool) -> None:
+    checked("reward", reward, TextReward | None)
     if reward is None and config.discriminator == "none" and config.rounds:
         raise ConfigError(
             "With no discriminator and no reward, the rounds have nothing to learn from. "
             "Give a reward, or set rounds to 0 for pretraining alone."
         )
+    if tensorboard:
+        require_tensorboard()
+    if run_dir is not None:
+        require_unused(run_dir)

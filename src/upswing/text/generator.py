@@ -1,6 +1,7 @@
 """A trained text generator, as its user sees it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from upswing.base.errors import ConfigError, DataError
 from upswing.base.findings import Finding
 from upswing.config.fields import checked
-from upswing.text.corpus import Corpus, Source, read_lines
+from upswing.text.corpus import Corpus, Lines, read_lines
 from upswing.text.model import LanguageModel
 from upswing.text.sampling import sample_chunks
 from upswing.text.sequences import Sequences
@@ -16,7 +17,7 @@ from upswing.text.vocabulary import split
 
 
 class Generator:
-    """Writes and scores text. `fit`, `resume` and `load` return one.
+    """Writes and scores text. `fit`, `steer`, `resume` and `load` return one.
 
     `model` is its `nn.Module`. `pretrained` is the generator as pretraining left it; that one is its own
     `pretrained`. `findings` are the warnings of its training, and `run_dir` is where it is saved, if it is.
@@ -30,19 +31,36 @@ class Generator:
         pretrained: "Generator | None" = None,
         findings: Sequence[Finding] = (),
         run_dir: Path | None = None,
+        may_yield: bool = False,
     ) -> None:
-        self.model, self._corpus = model, corpus
+        self.model, self.corpus = model, corpus
         self.pretrained = pretrained or self
         self.findings, self.run_dir = list(findings), run_dir
+        self._may_yield = may_yield
 
     @property
     def vocabulary(self) -> list[str]:
         """The tokens that it can write, commonest first."""
-        return list(self._corpus.vocabulary.tokens)
+        return list(self.corpus.vocabulary.tokens)
+
+    @cached_property
+    def held_out_nll(self) -> float:
+        """`nll` of the lines that were kept out of training, or NaN if there are none."""
+        return self.model.nll(self.corpus.held_out)
+
+    @property
+    def better(self) -> "Generator":
+        """This generator or its `pretrained` one: whichever has the lower `held_out_nll`."""
+        return self.pretrained if self.pretrained.held_out_nll < self.held_out_nll else self
+
+    @property
+    def recommended(self) -> "Generator":
+        """What `upswing text sample` takes: `better`, unless the rounds had a reward, or predate that comparison."""
+        return self.better if self._may_yield else self
 
     def tokenize(self, text: str) -> list[str]:
         """The words or characters of `text`, split as the training lines were."""
-        return split(text, self._corpus.vocabulary.unit)
+        return split(text, self.corpus.vocabulary.unit)
 
     def sample(
         self,
@@ -65,9 +83,9 @@ class Generator:
             temperature=checked("temperature", temperature, float, at_least=0),
             top_k=checked("top_k", top_k, int | None, at_least=1),
         )
-        return [text for tokens in chunks for text in self._corpus.vocabulary.decode(tokens)]
+        return [text for tokens in chunks for text in self.corpus.vocabulary.decode(tokens)]
 
-    def nll(self, lines: Source, *, temperature: float = 1.0) -> float:
+    def nll(self, lines: Lines, *, temperature: float = 1.0) -> float:
         """The mean negative log-likelihood of a token of `lines`, a path or strings, in nats.
 
         The end of a line counts as a token. What the generator cannot write is left out: see `coverage`.
@@ -76,30 +94,30 @@ class Generator:
         sequences, _ = self._writable(lines)
         return self.model.nll(sequences, temperature=temperature)
 
-    def coverage(self, lines: Source) -> float:
+    def coverage(self, lines: Lines) -> float:
         """The share of the tokens of `lines` that `nll` scores: known ones, in lines of a possible length."""
         sequences, tokens = self._writable(lines)
-        return int((sequences.ids < self._corpus.vocabulary.outputs).sum()) / tokens
+        return int((sequences.ids < self.corpus.vocabulary.outputs).sum()) / tokens
 
     def copied(self, texts: Sequence[str]) -> float:
         """The share of `texts` that are, token for token, lines of the training set."""
         if isinstance(texts, str) or not len(texts):
             raise DataError("copied takes a list of one or more texts, such as generator.sample(1000).")
         keys = [np.array(self._encode(text), np.int32).tobytes() for text in texts]
-        found = set(keys).intersection(row.tobytes() for row in self._corpus.train)
+        found = set(keys).intersection(row.tobytes() for row in self.corpus.train)
         return sum(key in found for key in keys) / len(keys)
 
     def _encode(self, text: str) -> list[int]:
-        return self._corpus.vocabulary.encode(self.tokenize(text))
+        return self.corpus.vocabulary.encode(self.tokenize(text))
 
-    def _writable(self, lines: Source) -> tuple[Sequences, int]:
+    def _writable(self, lines: Lines) -> tuple[Sequences, int]:
         """The lines of a length that the model can write, and the number of tokens in all lines."""
         rows = [self._encode(line) for line in read_lines(lines).values()]
         possible = [row for row in rows if self.model.shortest <= len(row) <= self.model.longest]
         return Sequences.of(possible), sum(map(len, rows))
 
     def _encode_prefix(self, prefix: str) -> list[int]:
-        vocabulary, tokens = self._corpus.vocabulary, self.tokenize(prefix)
+        vocabulary, tokens = self.corpus.vocabulary, self.tokenize(prefix)
         if vocabulary.unit == "char" and tokens and prefix[-1].isspace():
             tokens.append(" ")
         ids = vocabulary.encode(tokens)

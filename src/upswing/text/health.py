@@ -1,4 +1,4 @@
-"""The three ways in which adversarial text training fails without an error."""
+"""The three ways in which training on generated text fails without an error."""
 
 from collections.abc import Mapping, Sequence
 
@@ -32,13 +32,14 @@ def check_scores(alerts: Alerts, round: int, given: Mapping[str, Sequence[Tensor
             )
 
 
-def check_diversity(alerts: Alerts, round: int, now: Mapping[str, float], first: Mapping[str, float]) -> None:
-    """Compare a round's metrics with the first round's, whose samples are the pretrained generator's."""
+def check_diversity(
+    alerts: Alerts, when: str, now: Mapping[str, float], first: Mapping[str, float], advice: str
+) -> None:
+    """Compare an update's metrics with the first one's, whose samples are the pretrained model's."""
     for metric, name in DIVERSITY.items():
         if now[metric] < COLLAPSED_BELOW * first[metric]:
             alerts.warn(
                 "collapse",
-                f"By round {round:,} the {name} has fallen from {first[metric]:.3g} to {now[metric]:.3g}: "
-                "the generator is collapsing onto a few texts. Set kl_weight or likelihood_weight (try "
-                "0.3), or lower lr or rounds. The pretrained generator is kept.",
+                f"By {when} the {name} has fallen from {first[metric]:.3g} to {now[metric]:.3g}: "
+                f"the model is collapsing onto a few texts. {advice}",
             )

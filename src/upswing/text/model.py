@@ -1,23 +1,51 @@
 """The generator's network."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from upswing.config.text import SeqGAN
-from upswing.nn.recurrent import GRU, LSTM
+from upswing.nn.recurrent import GRU, LSTM, Memory, State
 from upswing.text.corpus import Corpus
 from upswing.text.output import output_log_prob, output_nll
 from upswing.text.sequences import Sequences, after_start, lengths_of
 
-State = tuple[Tensor, ...]
 SCORED_AT_ONCE = 256
+
+
+class StackedCells(Memory):
+    """Cells on top of one another, with dropout between them. The state is theirs, one after another."""
+
+    def __init__(self, cells: list[Memory], dropout: float) -> None:
+        super().__init__()
+        self.cells, self.dropout, self.output_size = nn.ModuleList(cells), nn.Dropout(dropout), cells[-1].output_size
+
+    def initial_state(self) -> State:
+        return tuple(part for cell in self.cells for part in cell.initial_state())  # type: ignore[operator]
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        return self._through(x, state, lambda cell: cell)
+
+    def scan(self, x: Tensor, state: State, start: Tensor | None = None) -> tuple[Tensor, State]:
+        return self._through(x, state, lambda cell: partial(cell.scan, start=start))
+
+    def _through(self, x: Tensor, state: State, method: Callable[[Any], Any]) -> tuple[Tensor, State]:
+        parts, after = len(state) // len(self.cells), []
+        for layer, cell in enumerate(self.cells):
+            x, own = method(cell)(self.dropout(x) if layer else x, state[layer * parts : (layer + 1) * parts])
+            after.extend(own)
+        return x, tuple(after)
 
 
 class LanguageModel(nn.Module):
     """A distribution over sequences of `shortest` to `longest` tokens.
 
-    The end token is barred before `shortest` tokens, and follows for free after `longest`.
+    The end token is barred before `shortest` tokens, and follows for free after `longest`. It takes tokens,
+    and gives their log-probabilities, on the CPU, wherever its weights are. It is made with its dropout off.
     """
 
     def __init__(self, corpus: Corpus, config: SeqGAN) -> None:
@@ -25,15 +53,25 @@ class LanguageModel(nn.Module):
         vocabulary = corpus.vocabulary
         self.shortest, self.longest = corpus.length_range
         self.embedding = nn.Embedding(vocabulary.inputs, config.embedding_size)
-        self.cell = (LSTM if config.cell == "lstm" else GRU)(config.embedding_size, config.size)
-        self.output = nn.Linear(config.size, vocabulary.outputs)
+        size, layers, dropout = config.size or config.embedding_size, config.layers or 1, config.generator_dropout or 0
+        self.shape = {"cell": config.cell, "embedding_size": config.embedding_size, "size": size, "layers": layers}
+        kind, widths = LSTM if config.cell == "lstm" else GRU, [config.embedding_size, *[size] * (layers - 1)]
+        cells: list[Memory] = [kind(width, size) for width in widths]
+        self.cell = cells[0] if layers == 1 else StackedCells(cells, dropout)
+        self.dropout = nn.Dropout(dropout)
+        self.output = nn.Linear(size, vocabulary.outputs)
 
         counts = 1 + np.bincount(corpus.train.ids, minlength=vocabulary.outputs)
         counts[0] += len(corpus.train)
         with torch.no_grad():
-            # Starting at the tokens' frequencies, with quiet embeddings, saves the first epochs.
+            # Starting at the tokens' frequencies, with quiet embeddings, saves the first epochs. Through several
+            # cells, a quiet input would not be heard.
             self.output.bias.copy_(torch.from_numpy(np.log(counts / counts.sum())))
-            self.embedding.weight.mul_(0.1)
+            self.embedding.weight.mul_(0.1 if layers == 1 else 1)
+        self.eval()
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding(tokens.to(self.embedding.weight.device))
 
     def initial_state(self, rows: int) -> State:
         return tuple(part.expand(rows, -1) for part in self.cell.initial_state())
@@ -49,13 +87,13 @@ class LanguageModel(nn.Module):
         hidden, target, may_end = self._contexts(tokens, chosen)
         values = output_log_prob(
             hidden / temperature, self.output.weight, self.output.bias / temperature, target, may_end
-        )
+        ).cpu()
         return values.new_zeros(tokens.shape).masked_scatter(chosen, values)
 
     def loss(self, tokens: Tensor) -> Tensor:
         """`-log_probs(tokens).sum()`, faster where its gradient is wanted."""
         hidden, target, may_end = self._contexts(tokens, self.chosen(tokens))
-        return output_nll(hidden, self.output.weight, self.output.bias, target, may_end)
+        return output_nll(hidden, self.output.weight, self.output.bias, target, may_end).cpu()
 
     @torch.no_grad()
     def nll(self, sequences: Sequences, *, temperature: float = 1.0) -> float:
@@ -71,5 +109,6 @@ class LanguageModel(nn.Module):
         """For each chosen token: the cell's output before it, its id, and whether the end was allowed."""
         time, row = chosen.nonzero(as_tuple=True)
         inputs = after_start(tokens)[: min(int(lengths_of(tokens).max()) + 1, len(tokens))]
-        hidden, _ = self.cell.scan(self.embedding(inputs), self.initial_state(tokens.shape[1]))
-        return hidden[time, row], tokens[time, row], time >= self.shortest
+        hidden, _ = self.cell.scan(self.embed(inputs), self.initial_state(tokens.shape[1]))
+        target, may_end = (each.to(hidden.device) for each in (tokens[time, row], time >= self.shortest))
+        return self.dropout(hidden[time, row]), target, may_end

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from upswing.kernels.tokens import pick
+from upswing.text.softmax import pick
 
 CHUNK_LOGITS = 2**19
 # With fewer rows than this, a product spends its time reading the weights.
@@ -44,8 +44,7 @@ def _sweep(
     log_prob, d_bias = hidden.new_empty(len(hidden)), torch.zeros_like(bias)
     gradients = () if upstream is None else (torch.empty_like(hidden), torch.zeros_like(weight), d_bias)
     for rows, logits in chunked_logits(hidden, weight, bias):
-        scale = hidden.new_empty(0) if upstream is None else upstream[rows].contiguous()
-        pick(*(part.numpy() for part in (logits, may_end[rows], target[rows], scale, log_prob[rows], d_bias[None])))
+        log_prob[rows] = pick(logits, target[rows], None if upstream is None else upstream[rows], d_bias, may_end[rows])
         if gradients:
             torch.mm(logits, weight, out=gradients[0][rows])
             gradients[1].addmm_(logits.T, hidden[rows])

@@ -1,4 +1,7 @@
-"""Writing sequences: from nothing, from a prefix, or from many prefixes of different lengths at once."""
+"""Writing sequences: from nothing, from a prefix, or from many prefixes of different lengths at once.
+
+Tokens are on the CPU, and states on the model's device.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,15 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.kernels.tokens import draw
 from upswing.text.model import LanguageModel, State
 from upswing.text.output import chunked_logits
 from upswing.text.sequences import END, after_start, lengths_of
+from upswing.text.softmax import GREEDY_BELOW, draw
 
 # Sequences written at once. It bounds the memory, whatever number is asked for.
 CHUNK_ROWS = 2048
-# Colder than this is greedy for all purposes, and its inverse would soon overflow.
-GREEDY_BELOW = 1e-6
 
 
 def sample(model: LanguageModel, count: int, rng: np.random.Generator) -> Tensor:
@@ -47,7 +48,7 @@ def sample_chunks(
 def prefix_states(model: LanguageModel, tokens: Tensor) -> State:
     """For tokens `[T, N]`, the state `[T + 1, N, H]` from which `complete` goes on after 0 to T of them."""
     states = [model.initial_state(tokens.shape[1])]
-    for x in model.embedding(after_start(tokens)[:-1]):
+    for x in model.embed(after_start(tokens)[:-1]):
         states.append(model.cell(x, states[-1])[1])
     return tuple(torch.stack(parts) for parts in zip(*states, strict=True))
 
@@ -74,7 +75,7 @@ def complete(
     while live.any():
         if not live.all():
             row, time, state = row[live], time[live], tuple(part[live] for part in state)
-        hidden, state = model.cell(model.embedding(written[time, row]), state)
+        hidden, state = model.cell(model.embed(written[time, row]), state)
         token = _next_tokens(model, hidden, time >= model.shortest, rng, temperature, top_k)
         time = time + 1
         written[time, row] = token
@@ -90,13 +91,12 @@ def _next_tokens(
     temperature: float,
     top_k: int | None,
 ) -> Tensor:
-    uniform, token = rng.random(len(hidden)), torch.empty(len(hidden), dtype=torch.int64)
+    uniform, may_end, chunks = rng.random(len(hidden)), may_end.to(hidden.device), []
     for rows, logits in chunked_logits(hidden, model.output.weight, model.output.bias):
         if top_k is None or top_k >= logits.shape[1]:
-            draw(logits.numpy(), may_end[rows].numpy(), 1 / temperature, uniform[rows], token[rows].numpy())
+            chunks.append(draw(logits, uniform[rows], temperature, may_end[rows]))
             continue
         logits[~may_end[rows], END] = -math.inf
         best, ids = logits.topk(top_k)
-        draw(best.numpy(), np.ones(len(best), bool), 1 / temperature, uniform[rows], token[rows].numpy())
-        token[rows] = ids.gather(1, token[rows, None])[:, 0]
-    return token
+        chunks.append(ids.gather(1, draw(best, uniform[rows], temperature)[:, None])[:, 0])
+    return torch.cat(chunks).cpu()

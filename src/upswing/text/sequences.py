@@ -3,6 +3,7 @@
 Id 0 is the end token. It also pads a batch, and is the input from which the first token is predicted.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Self
@@ -32,6 +33,14 @@ class Sequences:
 
     def __iter__(self) -> Iterator[NDArray[np.int32]]:
         return (self.ids[start : start + n] for start, n in zip(self._starts, self.lengths, strict=True))
+
+    def shuffled(self, size: int, rng: np.random.Generator, *, by_length: bool = False) -> list[NDArray[np.int64]]:
+        """The rows of each batch of an epoch. `by_length` puts lines together whose lengths are roughly alike."""
+        count = math.ceil(len(self) / size)
+        if not by_length:
+            return np.array_split(rng.permutation(len(self)), count)
+        batches = np.array_split(np.argsort(self.lengths * rng.uniform(0.75, 1.25, len(self))), count)
+        return [batches[index] for index in rng.permutation(count)]
 
     def batch(self, rows: NDArray[np.int64]) -> Tensor:
         """The chosen sequences as `[T, N]`, each followed by at least one end token."""

@@ -1,0 +1,59 @@
+"""Calling a user's reward. What it raises surfaces, and what is no finite number is refused, each with its text."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from upswing.base.errors import ConfigError
+from upswing.base.guards import require_finite
+
+
+def call_on_each(call: Callable[[int], Any], names: Sequence[str]) -> Tensor:
+    """`call(row)` for each of the texts that `names` quote, as float64 `[N]`."""
+    answers = []
+    for row, name in enumerate(names):
+        try:
+            answers.append(call(row))
+        except Exception as error:
+            error.add_note(f"The reward raised this on {name}.")
+            raise
+    return _numbers(answers, names)
+
+
+def call_on_all(call: Callable[[], Any], names: Sequence[str]) -> Tensor:
+    """The same from one call, which gives a number for each."""
+    try:
+        answers = call()
+    except Exception as error:
+        error.add_note(f"The reward raised this on one of {len(names):,} texts:\n  " + "\n  ".join(names[:64]))
+        raise
+    if not hasattr(answers, "__len__") or getattr(answers, "ndim", 1) != 1 or len(answers) != len(names):
+        raise ConfigError(
+            f"The reward got {len(names):,} texts and returned {answers!r:.60}. "
+            "A batched reward must return one number for each."
+        )
+    return _numbers(answers, names)
+
+
+def _numbers(answers: Any, names: Sequence[str]) -> Tensor:
+    values = np.array([_number(answer, name) for answer, name in zip(answers, names, strict=True)])
+    require_finite(
+        values,
+        lambda value, index: (
+            f"The reward is {value} for {names[index[0]]}. No update was made. "
+            "Check it for a division by zero or a log of zero."
+        ),
+    )
+    return torch.from_numpy(values)
+
+
+def _number(answer: Any, name: str) -> float:
+    if isinstance(answer, Tensor | np.ndarray | np.generic) and answer.reshape(-1).shape == (1,):
+        answer = answer.item()
+    if not isinstance(answer, numbers.Real):
+        raise ConfigError(f"The reward returned {answer!r:.60} for {name}. It must return one number.")
+    return float(answer)

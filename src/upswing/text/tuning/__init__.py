@@ -1,0 +1,1 @@
+"""Tuning a pretrained causal language model toward a reward."""

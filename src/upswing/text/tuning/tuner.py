@@ -1,0 +1,199 @@
+"""One step of tuning: write, score, and update."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from upswing.base.findings import Finding
+from upswing.base.guards import Alerts
+from upswing.config.text import Tuning
+from upswing.text import health
+from upswing.text.seeding import seeded
+from upswing.text.stopwatch import Stopwatch
+from upswing.text.tuning import weights
+from upswing.text.tuning.adversary import Adversary
+from upswing.text.tuning.objective import ClippedLoss, token_weights
+from upswing.text.tuning.prompts import Prompt, encode
+from upswing.text.tuning.rewards import (
+    Classifier,
+    ClassifierScorer,
+    Discriminator,
+    FunctionScorer,
+    Scored,
+    Scorer,
+    describe,
+)
+from upswing.text.tuning.source import ModelSource, fingerprint
+from upswing.text.tuning.writer import Completions, Writer
+
+SETUP, ORDER, STEP = range(3)  # What a stream of random numbers is for.
+CONSTANT_AFTER = 5  # Steps in a row with equal rewards in every group.
+
+
+class Tuner:
+    """The model, the rewards and the counters of one run. `config` has its learning rate and precision filled in."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        prompts: Sequence[Prompt],
+        rewards: Sequence[Any],
+        config: Tuning,
+        *,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        self.config, self.prompts, self.seed, self.tokenizer = config, prompts, seed, source.tokenizer
+        self.updates, self.alerts, self.stopwatch = 0, Alerts(), Stopwatch()
+        self._first_step: dict[str, float] = {}
+        self._constant_steps, self._is_updating = 0, False
+
+        # Whatever can be refused is, before the wait for the weights.
+        self._ids = encode(prompts, source.tokenizer, source.config, chat=config.chat, room=config.max_new_tokens)
+        columns, scorers = list(prompts[0].columns), dict[int, Scorer]()
+        with seeded(seed, SETUP):
+            for index, reward in enumerate(rewards):
+                if isinstance(reward, Classifier):
+                    scorers[index] = ClassifierScorer(reward, device)
+                elif callable(reward):
+                    scorers[index] = FunctionScorer(reward, columns, batched=config.batched_reward)
+            self._prepare(source, device)
+            embedding = self._writer.model.get_input_embeddings().weight
+            self._adversaries = {
+                index: Adversary(reward.real, self.tokenizer, embedding, config.max_new_tokens)  # type: ignore[arg-type]
+                for index, reward in enumerate(rewards)
+                if isinstance(reward, Discriminator)
+            }
+        scorers |= self._adversaries
+        self._scorers = {name: scorers[index] for index, name in enumerate(_metric_names(rewards))}
+
+    def _prepare(self, source: ModelSource, device: torch.device) -> None:
+        config, dtype = self.config, weights.DTYPES[self.config.precision]
+        model = source.load(dtype if config.lora_rank else torch.float32)
+        self.fingerprint = fingerprint(model)
+        weights.fuse_activations(model)
+        self._adapted = weights.with_adapters(model, config.lora_rank) if config.lora_rank else None
+        self._optimizer = weights.MasterAdam(model.to(device), config)
+        weights.cast(model, dtype)
+        # A batch reads a few hundred of its rows, and a dense gradient would be as large as all of them.
+        model.get_input_embeddings().sparse = device.type == "cpu"
+        self._writer = self._reference = Writer(model, self.tokenizer)
+        if config.kl_weight and not self._adapted:
+            self._reference = Writer(copy.deepcopy(model), self.tokenizer)
+
+    def step(self) -> dict[str, Any]:
+        """Nothing changes before every reward has answered, so a faulty one loses no work."""
+        config, chosen = self.config, self._next_prompts()
+        with seeded(self.seed, STEP, self.updates) as rng:
+            with self.stopwatch("writing"):
+                ids = [self._ids[index] for index in chosen]
+                completions = self._writer.write(ids, config.group_size, config.max_new_tokens, config.temperature, rng)
+                prompts = [self.prompts[chosen[owner]] for owner in completions.owner.tolist()]
+                scored = Scored(prompts, self._writer.texts(completions), completions.truncated.tolist())
+            with self.stopwatch("rewards"):
+                parts = {name: scorer(scored) for name, scorer in self._scorers.items()}
+                shares = zip(config.reward_weights or [1.0] * len(parts), parts.values(), strict=True)
+                rewards = torch.stack([share * part for share, part in shares]).sum(0)
+            metrics = _measures(completions, scored, rewards, parts)
+            with self.stopwatch("learning"):
+                metrics |= self._learn(completions, rewards)
+                for adversary in self._adversaries.values():
+                    metrics |= adversary.learn(scored.texts, rng)
+        self.updates, self._is_updating = self.updates + 1, False
+        self._check_health(metrics, rewards)
+        return metrics
+
+    def _learn(self, completions: Completions, rewards: Tensor) -> dict[str, float]:
+        config, metrics, log_ratio = self.config, {}, None
+        if config.kl_weight:
+            with self._adapted.disable_adapter() if self._adapted else nullcontext():
+                start = self._reference.log_prob(completions, config.temperature, at_once=config.tokens_at_once)
+            log_ratio = completions.log_prob - start
+            metrics["kl"] = float(log_ratio.sum(0).mean())
+        token_weight = token_weights(completions, rewards, log_ratio, config)
+        wanted, loss = token_weight.any(0), ClippedLoss(token_weight, config.clip)
+        metrics |= {"learnt_from": float(wanted.float().mean()), "lr": self._optimizer.lr}
+        if not wanted.any():
+            return metrics
+        for _ in range(config.passes):
+            self._optimizer.clear()
+            self._writer.backward(completions, wanted, loss, config.temperature, at_once=config.tokens_at_once)
+            self._is_updating = True
+            metrics["grad_norm"] = self._optimizer.step()
+        return metrics | {"policy_loss": loss.total / config.passes, "clip_fraction": loss.clipped / loss.tokens}
+
+    def _next_prompts(self) -> list[int]:
+        """The step's part of an endless series of shuffles."""
+        size, count = self.config.batch_size, len(self.prompts)
+        first, skipped = divmod(self.updates * size, count)
+        epochs = range(first, first + (skipped + size - 1) // count + 1)
+        order = np.concatenate([np.random.default_rng([self.seed, ORDER, n]).permutation(count) for n in epochs])
+        return order[skipped : skipped + size].tolist()
+
+    def _check_health(self, metrics: Mapping[str, Any], rewards: Tensor) -> None:
+        groups = rewards.view(-1, self.config.group_size)
+        self._constant_steps = self._constant_steps + 1 if (groups == groups[:, :1]).all() else 0
+        if self._constant_steps >= min(CONSTANT_AFTER, self.config.steps):
+            self.alerts.warn(
+                "constant-reward",
+                f"For {self._constant_steps} steps up to step {self.updates:,}, the reward was constant: all "
+                f"completions of a prompt got the same, such as {float(rewards[0]):.4g} for {metrics['sample']!r}. "
+                "Unless there is nothing left to learn, give partial credit, or raise group_size or temperature.",
+            )
+        self._first_step = self._first_step or {name: metrics[name] for name in health.DIVERSITY}
+        advice = "Raise kl_weight, or lower lr or steps. If each prompt has one right answer, this is as it should be."
+        health.check_diversity(self.alerts, f"step {self.updates:,}", metrics, self._first_step, advice)
+
+    def finished_model(self) -> Any:
+        """A plain transformers model in float32, with any adapters merged in. No step can follow."""
+        self._optimizer.hand_back()
+        model = self._writer.model
+        model.get_input_embeddings().sparse = False
+        weights.cast(model, torch.float32)
+        return self._adapted.merge_and_unload().requires_grad_() if self._adapted else model
+
+    def can_save_after(self, error: BaseException) -> bool:
+        return not self._is_updating
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "adam": self._optimizer.state(),
+            "adversaries": [adversary.state() for adversary in self._adversaries.values()],
+            "first_step": self._first_step,
+            "constant_steps": self._constant_steps,
+            "findings": [dataclasses.asdict(finding) for finding in self.alerts.findings],
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._optimizer.load_state(state["adam"])
+        for adversary, saved in zip(self._adversaries.values(), state["adversaries"], strict=True):
+            adversary.load_state(saved)
+        self.updates, self._first_step = state["updates"], state["first_step"]
+        self._constant_steps = state["constant_steps"]
+        self.alerts.findings = [Finding(**finding) for finding in state["findings"]]
+
+
+def _metric_names(rewards: Sequence[Any]) -> list[str]:
+    names = [saved.get("name", saved["kind"]).strip("<>") for saved in map(describe, rewards)]
+    return [f"reward/{name}{f'_{n}' * (names.count(name) > 1)}" for n, name in enumerate(names, start=1)]
+
+
+def _measures(completions: Completions, scored: Scored, rewards: Tensor, parts: Mapping[str, Tensor]) -> dict[str, Any]:
+    prompt = scored.prompts[0].content
+    return {
+        "reward": float(rewards.mean()),
+        **{name: float(part.mean()) for name, part in parts.items() if len(parts) > 1},
+        "length": float(completions.valid.sum(0).float().mean()),
+        "truncated": float(completions.truncated.float().mean()),
+        "entropy": -float(completions.log_prob[completions.valid].mean()),
+        "distinct": len(set(scored.texts)) / len(scored.texts),
+        "prompt": (prompt if isinstance(prompt, str) else str(prompt[-1]["content"]))[-200:],
+        "sample": scored.texts[0],
+    }

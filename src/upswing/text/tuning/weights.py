@@ -1,0 +1,129 @@
+"""The weights that tuning changes: which they are, in what precision, and the Adam that steps them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from upswing.base.errors import ConfigError
+from upswing.base.extras import require
+from upswing.config.text import Tuning
+from upswing.engines.torch.optimizer import blame_gradient
+
+PIECE = 2**18  # Weights stepped at once. Their float32 gradient stays in the processor's cache.
+DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
+
+
+def best_precision(device: torch.device) -> str:
+    """bf16 where the hardware computes in it. Emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    has_instructions = torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "bf16" if device.type == "cpu" and has_instructions and torch.backends.mkldnn.is_available() else "float32"
+
+
+def with_adapters(model: Any, rank: int) -> Any:
+    """A peft model around `model`, whose own linear layers gain the adapters."""
+    peft = require("peft", extra="tune", purpose="LoRA")
+    is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=is_transposed)
+    try:
+        return peft.get_peft_model(model, settings).eval()
+    except ValueError as error:
+        raise ConfigError(f"peft cannot adapt this model: {error} Leave lora_rank out to tune all weights.") from None
+
+
+def cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """As `model.to(dtype)`, but rotary frequencies stay as they are: rounded, they would blur far positions."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_floating_point() and "freq" not in name.rpartition(".")[2]:
+            tensor.data = tensor.data.to(dtype)
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """GPT-2 spells its GELU in eight operations, each with a result to keep. Torch has the same function as one."""
+    for name, module in list(model.named_modules()):
+        if type(module).__name__ == "NewGELUActivation":
+            model.set_submodule(name, nn.GELU("tanh"))
+
+
+class MasterAdam:
+    """Adam on float32 masters of a model's trainable weights. Make it before the model is cast to a lower precision.
+
+    A step is far smaller than bf16's rounding of a weight, and would be lost without them. A float32 weight is its
+    own master.
+    """
+
+    def __init__(self, model: nn.Module, config: Tuning) -> None:
+        self.lr, self._max_norm, self._steps = config.learning_rate, config.max_grad_norm, 0
+        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        if not self._weights:
+            raise ConfigError("Every weight of the model is frozen. Call model.requires_grad_(), or set lora_rank.")
+        self._parts: dict[str, dict[str, Tensor]] = {}
+        for name, weight in self._weights.items():
+            weight.data = master = weight.data.float().contiguous()
+            self._parts[name] = {"master": master, "mean": torch.zeros_like(master), "square": torch.zeros_like(master)}
+
+    @torch.no_grad()
+    def step(self) -> float:
+        """Use up the gradients that the weights hold, and return their norm before clipping."""
+        gradients = {name: w.grad.to_dense() for name, w in self._weights.items() if w.grad is not None}
+        self.clear()
+        pieces = (piece.float() for gradient in gradients.values() for piece in _pieces(gradient))
+        norm = math.sqrt(sum(piece @ piece for piece in pieces))
+        if not math.isfinite(norm):
+            blame_gradient((name, gradient.float().cpu()) for name, gradient in gradients.items())
+        for name, gradient in gradients.items():
+            parts = self._weights[name].data, gradient, *self._parts[name].values()
+            for piece in zip(*map(_pieces, parts), strict=True):
+                self._step_piece(*piece, excess=max(norm / self._max_norm, 1))
+        self._steps += 1
+        return norm
+
+    def clear(self) -> None:
+        for weight in self._weights.values():
+            weight.grad = None
+
+    def state(self) -> dict[str, Any]:
+        """It shares memory with the optimizer."""
+        return {"steps": self._steps, "weights": self._parts}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._steps = state["steps"]
+        for name, parts in self._parts.items():
+            for key, part in parts.items():
+                part.copy_(state["weights"][name][key])
+            self._weights[name].data.copy_(parts["master"])
+
+    def hand_back(self) -> None:
+        """Make the masters the model's weights again."""
+        for name, weight in self._weights.items():
+            weight.data = self._parts[name]["master"]
+
+    def _step_piece(self, weight: Tensor, gradient: Tensor, *parts: Tensor, excess: float) -> None:
+        master, mean, square = parts
+        adam(
+            [master],
+            [gradient.float().div_(excess)],
+            [mean],
+            [square],
+            [],
+            [master.new_full((), self._steps)],
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.lr,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
+        if weight.dtype != master.dtype:
+            weight.copy_(master)
+
+
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.flatten().split(PIECE if tensor.is_cpu else 64 * PIECE)

@@ -1,0 +1,38 @@
+import pytest
+
+from upswing.base.errors import DataError
+from upswing.text.tuning.prompts import encode, read_prompts
+
+FILES = {
+    "a.csv": 'id,Prompt,answer\n1,"a, b",4\n2,c,5\n',
+    "b.csv": "Sums\n\nid;prompt;answer\n1;a, b;4\n;;\n2;c;5\n",
+    "c.tsv": "id\tprompt\tanswer\n1\ta, b\t4\n2\tc\t5\n",
+    "d.md": "| id | prompt | answer |\n|---|---|---|\n| 1 | a, b | 4 |\n| 2 | c | 5 |\n",
+    "e.jsonl": '{"prompt": "a, b", "answer": "4"}\n{"prompt": "c", "answer": "5"}\n',
+    "f.json": '[{"question": "a, b", "answer": "4"}, {"question": "c", "answer": "5"}]',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_any_table_gives_the_prompts_and_their_columns(tmp_path, name):
+    (tmp_path / name).write_text(FILES[name])
+    assert [(row.content, row.columns["answer"]) for row in read_prompts(tmp_path / name)] == [
+        ("a, b", "4"),
+        ("c", "5"),
+    ]
+
+
+def test_messages_go_through_the_chat_template(make_lm, tokenizer, tmp_path):
+    (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "b a"}], "n": 3}')
+    (row,) = read_prompts(tmp_path / "chat.jsonl")
+    assert row.columns == {"n": 3}
+    plain, config = read_prompts(["b a", ""]), make_lm().config
+    assert encode([row, *plain], tokenizer, config, chat=False, room=4) == [[5, 2, 1, 6], [2, 1], [0]]
+    assert encode(plain[:1], tokenizer, config, chat=True, room=4) == [[5, 2, 1, 6]]
+
+
+def test_an_unknown_column_is_asked_for(tmp_path):
+    (tmp_path / "rows.csv").write_text("first,second\na,b\n")
+    with pytest.raises(DataError, match=r"'first', 'second'\. Name the one to use with --column"):
+        read_prompts(tmp_path / "rows.csv")
+    assert read_prompts(tmp_path / "rows.csv", column="second")[0][:2] == ("b", {"first": "a"})
