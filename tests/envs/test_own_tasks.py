@@ -112,9 +112,10 @@ def test_everyday_numpy_gives_numpys_own_numbers():
         obs[3], obs[4], obs[5] = rng.choice(5), rng.choice([-1, 1]), rng.choice(3, p=[0.2, 0.5, 0.3])
         obs[6:9], obs[9:11] = rng.choice(5, 3, replace=False), rng.integers(7, size=2)
         obs[11:13] = rng.choice(MOVES[:, 0], size=2)
+        obs[13:] = rng.choice(range(2, 9)), 0.5, action[0] > 1, action[0].clip(max=1)
         return np.clip(rng.normal(), -0.5, 0.5) + np.clip(action[0], None, 2), False
 
-    compiled, plain = both_forms(task_of(step, 13))
+    compiled, plain = both_forms(task_of(step, 17))
     assert_array_equal(compiled.obs, plain.obs)
     assert_array_equal(compiled.reward, plain.reward)
 
@@ -130,6 +131,10 @@ def no_value(state, action, obs, rng):
 def float_index(state, action, obs, rng):
     obs[0] = 1
     return MOVES[state[0], 0], False  # here
+
+
+def whole_array(state, action, obs, rng):
+    return -action, False  # here
 
 
 def opens_a_file(state):
@@ -157,6 +162,7 @@ def reads_past_the_end(state):
         (three_values, r"step must return \(reward, terminated\), but returns 3 values"),
         (no_value, "but returns None"),
         (float_index, r"wrap it in int\(\)"),
+        (whole_array, r"take an entry, as in `action\[0\]`"),
         (opens_a_file, "open"),
         (counts_in_a_global, "Keep whatever changes in `state`"),
         (misspells, "'GIAN' is not defined"),
@@ -190,6 +196,17 @@ def test_slips_that_need_no_compiler():
         toys.collector(dataclasses.replace(task_of(three_values), reset=lambda state, obs, rng: obs[1]), 1)
     with pytest.raises(up.UpswingError, match="plain functions, not a partial"):
         toys.collector(task_of(functools.partial(three_values)), 1)
+
+
+def test_slips_that_compile_are_warned_of():
+    def step(state, action, obs, rng):
+        return state[0] > 3, np.random.rand()
+
+    with pytest.warns(up.UpswingWarning) as caught:
+        both_forms(task_of(step), 1)
+    unseeded, *swapped = (str(warning.message) for warning in caught)
+    assert "step calls `np.random.rand`, which no seed" in unseeded
+    assert ["the other way round, at test_own_tasks.py" in message for message in swapped] == [True, True]
 
 
 def tick(state, action, obs, rng):

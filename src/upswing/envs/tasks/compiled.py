@@ -37,6 +37,13 @@ class CompiledEnvs:
         self._ages[:] = 0
         rollout.masked |= self.task.mask is not None
         self._snapshots = {role: Snapshot(function) for role, function in self.task.functions.items()}
+        for role, snapshot in self._snapshots.items():
+            if snapshot.unseeded:
+                self._alerts.warn(
+                    "unseeded-task",
+                    f"The task's {role} calls `{snapshot.unseeded}`, which no seed or checkpoint reaches, so a run "
+                    "cannot be repeated or resumed exactly. Draw from the `rng` that reset and step are given.",
+                )
         self._steps = Steps(self.task, rollout, self._states, self._ages, self._limit, self._rng)
         plainly = Plainly(self.task, 0)
         self._steps.begin(plainly)

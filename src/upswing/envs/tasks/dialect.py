@@ -25,6 +25,32 @@ def _clip_a_number(a: Any, a_min: Any, a_max: Any) -> Any:
     return lambda a, a_min, a_max: np.minimum(np.maximum(a, a_min), a_max)
 
 
+@overload_method(types.Number, "clip", strict=False)
+@overload(np.clip, strict=False)
+def _clip_by_keyword(a: Any, min: Any = None, max: Any = None) -> Any:
+    return lambda a, min=None, max=None: np.clip(a, a_min=min, a_max=max)
+
+
+@overload(operator.setitem, strict=False)
+def _fill_from_mixed_numbers(array: Any, where: Any, values: Any) -> Any:
+    """As in `obs[:] = x, 1, y > 0`."""
+    if not (isinstance(array, types.Array) and isinstance(values, types.Tuple) and len(values)):
+        return None
+    if not all(isinstance(value, types.Number | types.Boolean) for value in values):
+        return None
+
+    def fill(array: Any, where: Any, values: Any) -> None:
+        array[where] = _as_floats(values)
+
+    return fill
+
+
+@intrinsic
+def _as_floats(_: Any, values: Any) -> Any:
+    floats = types.UniTuple(types.float64, len(values))
+    return floats(values), lambda context, builder, signature, given: context.cast(builder, given[0], values, floats)
+
+
 class _FullerGenerator(types.NumPyRandomGeneratorType):
     """A kind of its own, since a method that Numba's generator has already cannot be given other arguments."""
 
@@ -69,6 +95,8 @@ def _integers(
 def _choice(rng: Any, a: Any, size: Any = None, replace: Any = True, p: Any = None) -> Any:
     if not (is_nonelike(size) or isinstance(size, types.Integer | int)):
         raise TypingError("choice takes one number as its size.")
+    if isinstance(a, types.RangeType):
+        return lambda rng, a, size=None, replace=True, p=None: rng.choice(np.array(list(a)), size, replace, p)
     if isinstance(a, types.Integer) and is_nonelike(size):
         return lambda rng, a, size=None, replace=True, p=None: _draw(rng, a, 1, replace, p)[0]
     if isinstance(a, types.Integer):

@@ -1,10 +1,11 @@
 """Two ways to run a task's loops: compiled into a program, or at once in plain Python."""
 
 import functools
+import warnings
 from typing import Any, Protocol
 
 import numba
-from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.core.errors import NumbaError, NumbaPerformanceWarning, UnsupportedBytecodeError
 
 from upswing.base.errors import EnvError
 from upswing.envs.tasks import slips
@@ -35,16 +36,20 @@ class Compiling:
     def loop(self, around: Function, role: str, *arguments: Any) -> None:
         kernel = self._snapshots[role].compiled()
         try:
-            self.program.add(_compiled_loop(around, kernel), *arguments)
+            with warnings.catch_warnings(action="ignore", category=NumbaPerformanceWarning):
+                self.program.add(_compiled_loop(around, kernel), *arguments)
         except (NumbaError, UnsupportedBytecodeError) as error:
             raise self._explain(error, role, kernel) from None
+        if not kernel.cacheable and isinstance(result := _result_of(kernel), numba.types.BaseTuple):
+            are_flags = [isinstance(value, numba.types.Boolean) for value in result]
+            slips.check_order(are_flags, kernel.function, self._task.FORMS[role])
 
     def _explain(self, error: Exception, role: str, kernel: Kernel) -> EnvError:
         if named := slips.uncompilable(error, self._snapshots[role].codes):
             return named
-        form, compiled = self._task.FORMS[role], numba.typeof(kernel).dispatcher.nopython_signatures
-        if compiled and form.returns:  # The function is sound, so it is the loop that cannot take its result.
-            return slips.wrong_result(kernel.function, role, form, _describe(compiled[-1].return_type))
+        form, result = self._task.FORMS[role], _result_of(kernel)
+        if result is not None and form.returns:  # The function is sound, so it is the loop that cannot take its result.
+            return slips.wrong_result(kernel.function, role, form, _describe(result))
         return slips.uncompilable_somewhere(error, kernel.function)
 
 
@@ -75,6 +80,12 @@ class Plainly:
 @functools.cache
 def _compiled_loop(around: Function, kernel: Kernel) -> Kernel:
     return Kernel(around(kernel), _nrt=True)
+
+
+def _result_of(kernel: Kernel) -> Any:
+    """The Numba type of what a kernel returns, or None if it has not compiled."""
+    compiled = numba.typeof(kernel).dispatcher.nopython_signatures
+    return compiled[-1].return_type if compiled else None
 
 
 def _describe(kind: Any) -> str:

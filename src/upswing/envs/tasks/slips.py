@@ -11,17 +11,23 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from upswing.base.errors import EnvError, UpswingWarning
 
 Function = Callable[..., Any]
+FLAG = (bool, np.bool_)
 FILLED = ("state", "obs", "reward", "present", "left", "legal", "position")
 
 # What Numba says, and what to try about it. The first that matches is taken.
 ADVICE = (
     (r"setitem\((readonly|(Uni)?Tuple)|'append'", "Globals are constants there. Keep whatever changes in `state`."),
-    (r"getitem\(.*\), .*float|setitem\(.*\), .*float.*, ", "An index must be an integer: wrap it in int()."),
+    (r"[gs]etitem\([\w ]+\([^()]*\), (\w*Tuple\([^()]*)?float", "An index must be an integer: wrap it in int()."),
     (r"range.*\(float", "range takes integers: wrap the number in int()."),
     (r"Can(no|')t unify", "Give a name, and each `return`, the same kind of value on every path."),
+    (r"no (int|float)\(array", "That is an array, as `action` always is. Take an entry, as in `action[0]`."),
+    (r"attribute .* of type Module", "It can read your objects' values, but call no method. Make that a function."),
+    (r"OverloadSelector.*Generator", "Draw from the `rng` that the function is given."),
     (r"NameError", "Check its spelling, and that it is defined before the Trainer is made."),
     (r"", "Keep to numbers, tuples, NumPy arrays, `math` and functions that do the same."),
 )
@@ -63,18 +69,23 @@ def check_definition(function: Function, role: str, form: Form) -> None:
 
 def pair(result: Any, function: Function, form: Form) -> tuple[Any, Any]:
     """`result`, if it is the two values that a step returns."""
-    if not (isinstance(result, tuple) and len(result) == 2):
+    if not (isinstance(result, tuple) and len(result) == 2) or getattr(result[0], "ndim", 0):
         raise wrong_result(function, "step", form, f"{result!r:.80}")
+    if isinstance(result[0], FLAG):
+        check_order([True, isinstance(result[1], FLAG)], function, form)
     return result
 
 
+def check_order(are_flags: list[bool], function: Function, form: Form) -> None:
+    """Warn of a step that returns a flag and then a number, where it should be the other way round."""
+    if are_flags == [True, False] and str(form.returns).endswith("terminated)"):
+        message = f"The task's step must return {form.returns}, but seems to have them the other way round"
+        warnings.warn(message + _returns(function), UpswingWarning, stacklevel=2)
+
+
 def wrong_result(function: Function, role: str, form: Form, found: str) -> EnvError:
-    message = f"The task's {role} must return {form.returns}, but returns {found}"
-    if not inspect.isfunction(function := plain(function)):
-        return EnvError(f"{message}.")
-    code = function.__code__
-    lines = {use.positions.lineno for use in dis.get_instructions(code) if use.positions and "RETURN" in use.opname}
-    return EnvError(f"{message}, at " + "\nor ".join(_place(code.co_filename, line) for line in sorted(lines - {None})))
+    advice = "\nA number is wanted, not an array: take an entry, as in `action[0]`." if "array" in found else ""
+    return EnvError(f"The task's {role} must return {form.returns}, but returns {found}{_returns(function)}{advice}")
 
 
 def raised(error: Exception, function: Function, role: str, when: str) -> EnvError:
@@ -102,6 +113,15 @@ def uncompilable(error: Exception, codes: Collection[CodeType]) -> EnvError | No
 def uncompilable_somewhere(error: Exception, function: Function) -> EnvError:
     """For one that points nowhere."""
     return _refusal(str(error), f"in {_place(function.__code__.co_filename, function.__code__.co_firstlineno)}")
+
+
+def _returns(function: Function) -> str:
+    """The end of a sentence that shows where a function returns."""
+    if not inspect.isfunction(function := plain(function)):
+        return "."
+    code = function.__code__
+    lines = {use.positions.lineno for use in dis.get_instructions(code) if use.positions and "RETURN" in use.opname}
+    return ", at " + "\nor ".join(_place(code.co_filename, line) for line in sorted(filter(None, lines)))
 
 
 def _refusal(text: str, where: str) -> EnvError:

@@ -6,6 +6,7 @@ function, of its helpers and of their constants, and machine code is reused only
 
 import dis
 import functools
+import random
 import sys
 from collections.abc import Hashable, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -28,7 +29,10 @@ _KERNELS: dict[Hashable, Kernel] = {}
 
 
 class Snapshot:
-    """`kernel` is the compiled function. `reads` has a key for each thing that it reads, by the name it goes by."""
+    """`kernel` is the compiled function. `reads` has a key for each thing that it reads, by the name it goes by.
+
+    `unseeded` is the name of a global random stream that it draws from, if there is one.
+    """
 
     def __init__(self, function: Any) -> None:
         if not isinstance(plain(function), FunctionType):
@@ -37,6 +41,7 @@ class Snapshot:
             )
         self.reads: list[tuple[str, Hashable]] = []
         self.codes: set[CodeType] = set()
+        self.unseeded: str | None = None
         self._copies: dict[int, Kernel] = {}
         if (plain(function).__module__ or "").startswith("upswing."):
             self.kernel = _own(function)
@@ -61,6 +66,7 @@ class Snapshot:
         self.codes.add(code)
         self.reads.append((name, (code, repr(options))))
 
+        self.unseeded = self.unseeded or _global_stream(function)
         globals_read, attributes = _names(code)
         for key in globals_read:
             if key in function.__globals__:
@@ -116,6 +122,21 @@ def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
         globals_read.update(inner[0])
         attributes.update(inner[1])
     return tuple(sorted(globals_read)), tuple(sorted(attributes))
+
+
+def _global_stream(function: FunctionType) -> str | None:
+    """What `function` calls of `random` or `np.random`, such as `np.random.rand`."""
+    name, value = "", None
+    for use in dis.get_instructions(function):
+        if use.opname == "LOAD_GLOBAL":
+            name, value = use.argval, function.__globals__.get(use.argval)
+        elif use.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, ModuleType):
+            name, value = f"{name}.{use.argval}", getattr(value, use.argval, None)
+        else:
+            value = None
+        if isinstance(getattr(value, "__self__", None), random.Random | np.random.RandomState):
+            return name
+    return None
 
 
 def _options(function: Any) -> dict[str, Any]:
