@@ -209,6 +209,18 @@ def test_slips_that_compile_are_warned_of():
     assert ["the other way round, at test_own_tasks.py" in message for message in swapped] == [True, True]
 
 
+def test_a_task_reshapes_its_arrays_and_shows_pictures():
+    def paint(state, action, obs, rng):
+        state[0] += 1
+        obs.reshape(6, 7, 3)[action[0], int(state.reshape(1, 1)[0, 0]), 1] = 250 + action[0]
+        return 0.0, False
+
+    task = Task(Box(0, 255, (6, 7, 3), np.uint8), Discrete(4), [0], reset, paint, max_steps=3)
+    compiled, plain = both_forms(task, 8)
+    assert compiled.pixels[compiled.final(2)].max() == 250 + compiled.action[2].item()
+    assert_array_equal(compiled.pixels, plain.pixels)
+
+
 def tick(state, action, obs, rng):
     state[0] += 1
     return action[0], state[0] == state[1]

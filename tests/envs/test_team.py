@@ -4,11 +4,15 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from mpe2 import simple_reference_v3, simple_speaker_listener_v4
 from numpy.testing import assert_allclose, assert_array_equal
+from pettingzoo.classic.rps import rps
 
 import upswing as up
 from tests import toys
 from upswing import returns
+from upswing.base.guards import Alerts
+from upswing.data.rollout import Rollout
 from upswing.engines.choice import make_engine
+from upswing.training.rivalry import Rivalry
 from upswing.training.targets import transitions
 
 TALKING = up.Network(hidden=(4,), memory="lstm", memory_size=4, comm=up.CommNet())
@@ -59,6 +63,32 @@ def test_own_or_team_rewards(share, expected):
     collector = toys.collector(toys.Shifts, 4)
     steps = transitions(make_engine(collector._policy)[0], collector.collect(), share)
     assert_allclose(steps.reward[2, 0, 1:], expected)
+
+
+@pytest.mark.parametrize(
+    ("pay", "steps", "warns"),
+    [
+        (lambda x, y: (x, -x), 16, True),
+        (lambda x, y: (x > 0, x <= 0), 16, True),  # One wins 1, and the other nothing.
+        (lambda x, y: (x + y, -3 * x), 6_000, True),
+        (lambda x, y: (x + y, -3 * x), 16, False),  # So far it could be chance.
+        (lambda x, y: (x, y), 6_000, False),
+        (lambda x, y: (x, x), 6_000, False),
+        (lambda x, y: (0.1, -0.1), 6_000, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
+def test_rewards_that_cancel_are_told_from_those_that_do_not(pay, steps, warns):
+    policy, alerts = toys.collector(lambda: toys.Shifts({"a": (0, 4), "b": (0, 4)}), 1)._policy, Alerts()
+    rollout = Rollout(policy, steps // 4, 4)
+    rollout.reward[..., 0], rollout.reward[..., 1] = pay(*np.random.default_rng(0).normal(size=(2, steps // 4, 4)))
+    Rivalry(alerts).see(rollout)
+    assert [finding.code for finding in alerts.findings] == ["rewards-cancel"] * warns
+
+
+def test_averaging_rock_paper_scissors_is_warned_of():
+    with pytest.warns(up.UpswingWarning, match="for each 1 that 'player_0' gains, the others together lose 1"):
+        toys.trainer(rps.parallel_env, up.PPO(team_reward=1)).step()
 
 
 @pytest.mark.parametrize("comm", [up.CommNet(), up.CommNet(range=1.0, neighbours=True)])

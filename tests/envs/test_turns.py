@@ -156,6 +156,14 @@ def test_a_player_that_is_never_retired_is_named():
         play([Endless(THREE)], 4)
 
 
+def test_a_central_critic_is_shown_every_players_view_and_then_the_truncated_end():
+    rollout = play(
+        [Script([("a", {}, {}), ("b", {}, dict.fromkeys("abc", "cut"))])], 2, up.Network(central_critic=True)
+    )
+    views = [[clock, 0, clock, 1, clock, 2] for clock in (0, 1, 0, 2)]
+    assert rollout.world[[0, 1, 2, rollout.final(1)], 0].tolist() == views
+
+
 @pytest.mark.parametrize("make", [tictactoe.env, simple_reference_v3.env, lambda: parallel_to_aec(toys.Shifts())])
 @pytest.mark.filterwarnings("error::upswing.UpswingWarning")
 def test_rewards_between_moves_are_those_of_pettingzoos_own_loop(make):

@@ -131,7 +131,7 @@ class TeamEnvs:
         rollout.start[t, b] = True
 
     def _show_world(self, rollout: Rollout, row: int, b: int, obs: Mapping[Any, Any]) -> None:
-        if getattr(rollout, "world", rollout.position[..., :0]).shape[-1]:
+        if rollout.world.size:
             seen = ((slot, obs[agent]) for agent, slot in self._seats[b].taken.items() if rollout.valid[row, b, slot])
             self._world.write(rollout, row, b, self.envs[b], seen)
 

@@ -164,7 +164,7 @@ class _Game:
         self._show_world(rollout, row)
 
     def _show_world(self, rollout: Rollout, row: int) -> None:
-        if getattr(rollout, "world", rollout.position[..., :0]).shape[-1]:
+        if rollout.world.size:
             seen = ((self._slot(player), self._env.observe(player)) for player in self._env.agents)
             self._world.write(rollout, row, self._b, self._env, seen)
 

@@ -18,6 +18,7 @@ from upswing.objectives import Objective
 from upswing.training.blame import blame, check_policy_is_trained
 from upswing.training.guards import Health, check_rescoring, policy_shift
 from upswing.training.normalisers import Normalisers
+from upswing.training.rivalry import Rivalry
 from upswing.training.targets import explained_variance, targets_of, transitions
 
 SHIFT_PERIOD = 32  # Measuring how far an update moved the policy takes a pass, so it is done only this often.
@@ -29,6 +30,7 @@ class Learner:
     def __init__(self, engine: Engine, objective: Objective, like: Rollout, rng: np.random.Generator) -> None:
         self.engine, self.policy, self.objective, self._rng = engine, engine.policy, objective, rng
         self.normalisers, self.health = Normalisers(self.policy, objective.gamma, like), Health()
+        self._rivalry = Rivalry(self.health.alerts)
         capacity = objective.draw().replay_steps
         self._replay = Replay(self.policy, like, capacity) if capacity else None
         self._latest = like
@@ -47,6 +49,8 @@ class Learner:
             objective = objective.with_settings(entropy_weight=objective.entropy_weight * factor)
         if earlier == 0 and on_policy:
             check_rescoring(self.engine, rollout)
+        if objective.team_reward:
+            self._rivalry.see(rollout)
         if objective.normalize_returns:
             self.normalisers.see_rewards(rollout)
 

@@ -69,10 +69,21 @@ def _fuller(rng: Any) -> Any:
     return lambda rng: _recast(rng, kind)
 
 
+def dense(row: Any) -> Any:
+    """`row`, whose entries lie side by side. Compiled code is told so if it has one axis, and can then reshape it."""
+    return row
+
+
+@overload(dense, strict=False)
+def _dense(row: Any) -> Any:
+    kind = row.copy(layout="C") if row.ndim == 1 else row
+    return lambda row: _recast(row, kind)
+
+
 @intrinsic
-def _recast(_: Any, rng: Any, kind: Any) -> Any:
-    """A generator as another kind of generator, with the same fields."""
-    return kind.instance_type(rng, kind), lambda context, builder, signature, given: given[0]
+def _recast(_: Any, value: Any, kind: Any) -> Any:
+    """`value` as another type that has the same fields."""
+    return kind.instance_type(value, kind), lambda context, builder, signature, given: given[0]
 
 
 @overload_method(_FullerGenerator, "integers", strict=False)

@@ -7,7 +7,7 @@ Compiled code has no way to pass an exception on, so a loop marks the env in `ou
 from collections.abc import Callable
 from typing import Any
 
-from upswing.envs.tasks.dialect import fuller
+from upswing.envs.tasks.dialect import dense, fuller
 from upswing.kernels.compile import Array
 from upswing.kernels.stepping import CUT, NOBODY, OVER, RAISED
 
@@ -19,8 +19,9 @@ def step_agent(step: Function) -> Function:
         states: Array, action: Array, obs: Array, reward: Array, present: Array, left: Array, rng: Any, outcome: Array
     ) -> None:
         for b in range(len(states)):
+            state, chosen, shown = dense(states[b]), dense(action[b, 0]), dense(obs[b, 0])
             try:
-                reward[b, 0], outcome[b, OVER] = step(states[b], action[b, 0], obs[b, 0], fuller(rng))
+                reward[b, 0], outcome[b, OVER] = step(state, chosen, shown, fuller(rng))
             except Exception:
                 outcome[b, RAISED] = True
 
@@ -33,7 +34,7 @@ def step_team(step: Function) -> Function:
     ) -> None:
         for b in range(len(states)):
             try:
-                ends = step(states[b], action[b], obs[b], reward[b], present[b], left[b], fuller(rng))
+                ends = step(dense(states[b]), action[b], obs[b], dense(reward[b]), present[b], left[b], fuller(rng))
                 outcome[b, OVER], outcome[b, CUT] = ends
             except Exception:
                 outcome[b, RAISED] = True
@@ -49,8 +50,9 @@ def step_game(step: Function) -> Function:
             player = 0
             for a in range(moved.shape[1]):
                 player = a if moved[b, a] else player
+            state, chosen, paid = dense(states[b]), dense(action[b, player]), dense(reward[b])
             try:
-                following, outcome[b, OVER] = step(states[b], player, action[b, player], reward[b], fuller(rng))
+                following, outcome[b, OVER] = step(state, player, chosen, paid, fuller(rng))
                 if 0 <= following < to_move.shape[1]:
                     to_move[b, int(following)] = True
                 else:
@@ -67,7 +69,7 @@ def reset_agent(reset: Function) -> Function:
             if ended[b]:
                 present[b, 0] = True
                 try:
-                    reset(states[b], obs[b, 0], fuller(rng))
+                    reset(dense(states[b]), dense(obs[b, 0]), fuller(rng))
                 except Exception:
                     outcome[b, RAISED] = True
 
@@ -79,7 +81,7 @@ def reset_team(reset: Function) -> Function:
         for b in range(len(states)):
             if ended[b]:
                 try:
-                    reset(states[b], obs[b], present[b], fuller(rng))
+                    reset(dense(states[b]), obs[b], present[b], fuller(rng))
                 except Exception:
                     outcome[b, RAISED] = True
 
@@ -91,7 +93,7 @@ def reset_game(reset: Function) -> Function:
         for b in range(len(states)):
             if ended[b]:
                 try:
-                    first = reset(states[b], fuller(rng))
+                    first = reset(dense(states[b]), fuller(rng))
                     if 0 <= first < to_move.shape[1]:
                         to_move[b, int(first)] = True
                     else:
@@ -108,7 +110,7 @@ def fill_each_env(fill: Function) -> Function:
     def fill_all(states: Array, out: Array, outcome: Array) -> None:
         for b in range(len(states)):
             try:
-                fill(states[b], out[b])
+                fill(dense(states[b]), dense(out[b]))
             except Exception:
                 outcome[b, RAISED] = True
 
@@ -125,7 +127,7 @@ def fill_each_player(fill: Function) -> Function:
                     for j in range(out.shape[2]):
                         out[b, player, j] = 0
                     try:
-                        fill(states[b], player, out[b, player])
+                        fill(dense(states[b]), player, dense(out[b, player]))
                     except Exception:
                         outcome[b, RAISED] = True
 

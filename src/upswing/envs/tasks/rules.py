@@ -1,6 +1,7 @@
 """What every kind of task is made of."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -18,7 +19,7 @@ Array = np.ndarray
 
 
 @dataclass(frozen=True)
-class Rules:
+class Rules(ABC):
     # How each function that gets compiled is called.
     FORMS: ClassVar[dict[str, slips.Form]] = {}
 
@@ -47,6 +48,10 @@ class Rules:
             raise EnvError("The task has a mask, but its actions are a Box, which has no choices to forbid. Drop it.")
         for role, function in self.functions.items():
             slips.check_definition(function, role, self.FORMS[role])
+
+    @abstractmethod
+    def env(self, render_mode: str | None = None) -> Any:
+        """This task as an ordinary env, uncompiled."""
 
     @property
     def functions(self) -> dict[str, Callable[..., Any]]:

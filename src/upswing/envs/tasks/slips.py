@@ -69,7 +69,7 @@ def check_definition(function: Function, role: str, form: Form) -> None:
 
 def pair(result: Any, function: Function, form: Form) -> tuple[Any, Any]:
     """`result`, if it is the two values that a step returns."""
-    if not (isinstance(result, tuple) and len(result) == 2) or getattr(result[0], "ndim", 0):
+    if not (isinstance(result, tuple) and len(result) == 2 and getattr(result[0], "ndim", 0) == 0):
         raise wrong_result(function, "step", form, f"{result!r:.80}")
     if isinstance(result[0], FLAG):
         check_order([True, isinstance(result[1], FLAG)], function, form)
@@ -134,9 +134,8 @@ def _cause(text: str) -> str:
     """The one line that matters of Numba's pages."""
     if call := re.search(r">>> (.+)", text):
         return f"It has no {call[1]:.200}."
-    return next(
-        f"{line.strip():.200}" for line in text.splitlines() if line.strip() and not line.startswith("Failed in")
-    )
+    lines = map(str.strip, text.splitlines())
+    return next(f"{line:.200}" for line in lines if line and not line.startswith(("Failed in", "- Resolution fail")))
 
 
 def _variables(use: dis.Instruction) -> tuple[Any, ...]:

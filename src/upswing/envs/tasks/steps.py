@@ -36,7 +36,6 @@ class Steps:
             task, rollout, states, ages, limit, rng
         )  # fmt: skip
         self._obs = rollout.observations.part(rollout.observations.leaves()[0], rollout.obs, rollout.pixels)
-        self._world = rollout.world
         self._outcome = np.zeros((rollout.steps, rollout.envs, stepping.OUTCOMES), np.bool_)
         self.action = np.zeros(rollout.action.shape[1:])
         self.info = np.zeros((rollout.steps, rollout.envs, len(task.info)))
@@ -129,8 +128,8 @@ class Steps:
             run.loop(loops.fill_each_env, "locate", self._states, *arrays)
 
     def _show_world(self, run: Runner, row: int) -> None:
-        if self._world.shape[-1]:
-            run.add(stepping.show_states, self._states, PerStep(self._world[row:]))
+        if self._rollout.world.size:
+            run.add(stepping.show_states, self._states, PerStep(self._rollout.world[row:]))
 
 
 def _per_step(*arrays: Array) -> list[PerStep]:

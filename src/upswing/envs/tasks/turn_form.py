@@ -88,7 +88,7 @@ class TurnTaskEnv(AECEnv):
         self._accumulate_rewards()
 
     def _give_turn(self, player: Any) -> None:
-        if not (np.isscalar(player) and player in range(len(self.agents))):
+        if np.ndim(player) or player not in range(len(self.agents)):
             raise EnvError(f"The task gives the turn to {player!r}. Return a number from 0 to {len(self.agents) - 1}.")
         self.agent_selection = self.agents[int(player)]
 
