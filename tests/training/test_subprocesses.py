@@ -215,3 +215,13 @@ def test_what_cannot_run_in_subprocesses_is_named(capsys):
         toys.trainer(toys.Counter(), vector="async")
     toys.trainer("upswing/CartPole-v1", vector="async")
     assert "is compiled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("cores", "vector", "times"), [(4, "sync", 1), (1, "sync", 0), (4, "pool", 0)])
+def test_idle_cores_are_mentioned_once(cores, vector, times, monkeypatch, capsys):
+    for module in ("setup", "trainer"):
+        monkeypatch.setattr(f"upswing.training.{module}.usable_cores", lambda: cores)
+    trainer = up.Trainer(toys.Counter, num_envs=2, rollout_steps=2, vector=vector, engine="torch")
+    trainer._parts.source.seconds["env"] = 1000.0
+    trainer.step(), trainer.step(), trainer.close()
+    assert capsys.readouterr().err.count("--vector pool") == times

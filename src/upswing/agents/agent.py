@@ -1,7 +1,8 @@
 """A trained policy that acts on raw observations."""
 
 import copy
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -12,9 +13,12 @@ from upswing.base.errors import ConfigError, EnvError, GuardError, RunError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
 from upswing.config.network import EngineName, Network
+from upswing.config.preparation import Preparation, Wrapper
 from upswing.data.rollout import Rollout
 from upswing.engines.choice import make_engine
 from upswing.engines.interface import Actor
+from upswing.envs.families.minigrid import as_learnt
+from upswing.envs.making import make_env
 from upswing.envs.protocol import find_mask, observe
 from upswing.envs.team import Seats
 from upswing.nn.policy import Policy
@@ -28,10 +32,18 @@ class Agent:
     """Keeps its own memory between calls of `act`. Call `reset` when an episode starts.
 
     Get one from `Trainer.agent()` or `load`. Its weights and statistics are its own, and never change. `masked` says
-    that it was trained with action masks.
+    that it was trained with action masks, and `preparation` what was done to its envs.
     """
 
-    def __init__(self, policy: Policy, engine: EngineName = "auto", *, masked: bool = False) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        engine: EngineName = "auto",
+        *,
+        masked: bool = False,
+        preparation: Preparation | None = None,
+    ) -> None:
+        self.preparation = preparation or Preparation()
         self.policy, self.engine, self.masked = policy, make_engine(policy, engine)[0], masked
         self._alerts = Alerts()
         self._rollout = Rollout(policy, steps=1, envs=1, float_pixels=True, world=False)
@@ -45,18 +57,22 @@ class Agent:
         rollout = self._rollout
         arrays = rollout.action, rollout.age_before, rollout.steps_before, *rollout.state
         return {
-            "made_from": (self.policy, self.engine.name, self.masked),
+            "made_from": (self.policy, self.engine.name, self.masked, self.preparation),
             "seats": self._seats,
             "rng": self._rng,
             "arrays": arrays,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        policy, engine, masked = state["made_from"]
-        Agent.__init__(self, policy, engine, masked=masked)
+        policy, engine, masked, preparation = state["made_from"]
+        Agent.__init__(self, policy, engine, masked=masked, preparation=preparation)
         self._seats, self._rng = copy.deepcopy((state["seats"], state["rng"]))
         for array, saved in zip(self.__getstate__()["arrays"], state["arrays"], strict=True):
             array[...] = saved
+
+    def make_env(self, env: Any, **env_kwargs: Any) -> Any:
+        """One env, prepared and wrapped as those that this agent learnt in. `env` is anything that `Trainer` takes."""
+        return make_env(env, env_kwargs, self.preparation)
 
     def reset(self, *, seed: int | None = None) -> None:
         """Forget the episode so far. `seed` fixes the draws of `act(greedy=False)` from here on."""
@@ -121,7 +137,7 @@ class Agent:
         rollout = self._rollout
         rollout.start[0], rollout.legal[0], rollout.masked = rollout.age_before[0] == 0, True, False
         if not rollout.interface.is_team:
-            observe(rollout, 0, 0, 0, obs, info, mask)
+            observe(rollout, 0, 0, 0, as_learnt(obs, rollout.observations.spaces[0]), info, mask)
         elif isinstance(obs, Mapping):
             infos, masks = info or {}, mask or {}
             if agents is None:
@@ -159,15 +175,25 @@ class Agent:
                 rollout.reward[0, 0, slot] = own
 
 
-def load(run_dir: str | PathLike[str], *, network: Network | None = None, checkpoint: str = "last") -> Agent:
-    """The agent saved in a run folder, on the CPU. `network` is needed only if it held your own modules."""
+def load(
+    run_dir: str | PathLike[str],
+    *,
+    network: Network | None = None,
+    checkpoint: str = "last",
+    wrappers: Sequence[Wrapper] | None = None,
+) -> Agent:
+    """The agent saved in a run folder, on the CPU.
+
+    `network` is needed only if it held your own modules, and `wrappers` only to make envs that had your own.
+    """
     run = RunFolder.open(run_dir, "agent")
     recipe = Recipe.of(run, network)
+    recipe = recipe if wrappers is None else dataclasses.replace(recipe, wrappers=wrappers)  # type: ignore[arg-type]
     with torch.random.fork_rng(devices=[]):
         policy = Policy(recipe.interface, recipe.network)
     saved = run.load(checkpoint)
     load_weights(policy, saved["policy"], run)
-    return Agent(policy, masked=saved["masked"])
+    return Agent(policy, masked=saved["masked"], preparation=recipe.preparation)
 
 
 def load_weights(policy: Policy, saved: Mapping[str, torch.Tensor], run: RunFolder) -> None:

@@ -50,8 +50,8 @@ def evaluate(
 ) -> Evaluation:
     """Play `episodes` episodes of `env`, which is anything that `Trainer` takes. The agent's memory is untouched.
 
-    A team's return is the mean over its agents, and `mute` cuts its messages. An episode that outlasts
-    `max_episode_steps` is an error, since an env with no time limit may never end.
+    The env is prepared and wrapped as in training. A team's return is the mean over its agents, and `mute` cuts its
+    messages. An episode that outlasts `max_episode_steps` is an error, since an env with no time limit may never end.
     """
     episodes, seed = checked("episodes", episodes, int, at_least=1), checked("seed", seed, int, at_least=0)
     if not isinstance(agent, Agent):
@@ -62,6 +62,7 @@ def evaluate(
         env_kwargs,
         min(episodes, MAX_ENVS),
         max_agents=interface.slots if interface.agents is None else None,
+        preparation=agent.preparation,
     )
     try:
         interface.require_fit(batch.interface)
@@ -98,4 +99,4 @@ def muted(agent: Agent) -> Agent:
     for module in policy.modules():
         if isinstance(module, Communication):
             module.muted = True
-    return Agent(policy, masked=agent.masked)
+    return Agent(policy, masked=agent.masked, preparation=agent.preparation)

@@ -28,7 +28,7 @@ def save_gif(
 ) -> int:
     """Play and draw an episode, up to `MAX_FRAMES` steps of it, and return the number of frames."""
     try:
-        env = make_env(source, {**env_kwargs, "render_mode": "rgb_array"})
+        env = make_env(source, {**env_kwargs, "render_mode": "rgb_array"}, agent.preparation)
     except ConfigError as error:
         raise EnvError(f"A GIF needs an env that takes render_mode='rgb_array'. {error}") from None
     try:

@@ -17,6 +17,7 @@ class Options:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     env: str | None = option(None, "The env to play; by default the one that the run was trained on.")
     env_kwargs: str | None = option(None, "Arguments for the env, as a JSON object, on top of the run's own.")
+    wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
     episodes: int = option(100, "Episodes to play.", at_least=1)
     seed: int = option(0, "Seeds the envs and any sampled actions.", at_least=0)
     greedy: bool = option(True, "Take the most likely action, rather than sampling.")
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     from upswing.runs.folder import RunFolder
     from upswing.runs.recipe import Recipe
 
-    agent = load(options.run, checkpoint=options.checkpoint)
+    agent = load(options.run, checkpoint=options.checkpoint, wrappers=options.wrappers)
     agent = muted(agent) if options.mute else agent
     env, env_kwargs = Recipe.of(RunFolder.open(options.run)).env_to_use(options.env)
     how = {"seed": options.seed, "greedy": options.greedy, "env_kwargs": {**env_kwargs, **changes}}

@@ -1,5 +1,6 @@
 """`upswing resume`, and the end that it shares with `upswing train`."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from upswing import Trainer
 
 DESCRIPTION = "Go on with a run of any kind from its last checkpoint, or with every seed in a folder of runs."
-AGENTS_ONLY = "env", "algo", "steps", "workers", "ray_address", "device"
+AGENTS_ONLY = "env", "algo", "wrappers", "steps", "workers", "ray_address", "device"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Options:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     env: str | None = option(None, "The env again, if it was code or its name imports a module.")
     algo: str | None = option(None, "The objective again, as MODULE:CLASS, if it is your own.")
+    wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
     steps: int | None = option(None, "A new target, counting the steps already taken.", at_least=1)
     workers: int | None = option(None, "Another number of Ray workers, or 0 for none.", at_least=0)
     ray_address: str | None = option(None, "The Ray cluster for the workers; a run does not keep it.")
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str]) -> int:
 
     from upswing import Trainer
 
-    changes = {name: getattr(options, name) for name in ("workers", "ray_address", "device", "progress")}
+    changes = {name: getattr(options, name) for name in ("wrappers", "workers", "ray_address", "device", "progress")}
     objective = None if options.algo is None else objective_class(options.algo)
     return finish(Trainer.resume(folder, options.env, objective=objective, **changes), options)
 
@@ -67,7 +69,8 @@ def finish(trainer: "Trainer", options: Options) -> int:
         trainer.close()
     env, facts = trainer.recipe.env or "", {"seed": trainer.recipe.seed, "engine": trainer.engine_name}
     if options.progress:
-        notice(f"Saved. Evaluate it with: upswing eval {options.run}{f' --env {env}' if ':' in env else ''}")
+        again = [*(["--env", env] if ":" in env else []), *trainer.recipe.wrapper_flags()]
+        notice(f"Saved. Evaluate it with: {shlex.join(['upswing', 'eval', options.run, *again])}")
     if options.json:
         print_json({**trainer.metrics, "run_dir": options.run, **facts})
     return 0
@@ -76,7 +79,10 @@ def finish(trainer: "Trainer", options: Options) -> int:
 def finish_seeds(runs: Sequence[RunFolder], folder: Path, options: Options) -> int:
     from upswing.training.seeds import finish_runs, summarise
 
-    finish_runs(runs, [f"{flag}={value}" for flag, value in _given(options).items()], progress=options.progress)
+    flags = [
+        [flag, *value] if isinstance(value, tuple) else [f"{flag}={value}"] for flag, value in _given(options).items()
+    ]
+    finish_runs(runs, [part for flag in flags for part in flag], progress=options.progress)
     summary = summarise(runs, folder)
     if options.json:
         print_json(summary)

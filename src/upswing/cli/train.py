@@ -20,9 +20,15 @@ from upswing.objectives.base import ScheduleName
 from upswing.training.presets import DEFAULT_TASK, Preset, preset_for
 
 DESCRIPTION = (
-    "Train an agent. A built-in task brings tuned settings in place of the defaults shown, and each flag changes "
+    "Train an agent. A built-in or standard task brings tuned settings in place of the defaults shown, and each flag changes "
     "one of them. With --algo NAME, this page lists that objective's flags."
 )
+KINDS = {  # Where Python takes more than a flag can.
+    "lr_schedule": ScheduleName,
+    "entropy_schedule": ScheduleName,
+    "env_kwargs": JsonObject,
+    "wrappers": tuple[str, ...],
+}
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ def main(arguments: Sequence[str]) -> int:
     trainer.close()
     runs = create_runs(dataclasses.replace(trainer.recipe, target_steps=command.steps), Path(run_dir), command.seeds)
     rest = dataclasses.replace(rest, env=command.env, algo=command.algo, ray_address=command.ray_address)
-    return resume.finish_seeds(runs, Path(run_dir), rest)
+    return resume.finish_seeds(runs, Path(run_dir), dataclasses.replace(rest, wrappers=settings["wrappers"] or None))
 
 
 def read(arguments: Sequence[str]) -> Choices:
@@ -111,7 +117,7 @@ def _read_over(preset: Preset, kind: type[Objective], arguments: Sequence[str]) 
         Group(preset.network, without=("memory", "comm", "encoder")),
         Group(usual_gtrxl, "gtrxl_"),
         Group(preset.comm, "comm_"),
-        kinds={"lr_schedule": ScheduleName, "entropy_schedule": ScheduleName, "env_kwargs": JsonObject},
+        kinds=KINDS,
     )
     if gtrxl != usual_gtrxl and command.memory != "gtrxl":
         raise ConfigError("The --gtrxl-... flags need --memory gtrxl.")

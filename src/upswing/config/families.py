@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 
 import gymnasium
 
@@ -32,7 +34,7 @@ MINIGRID = Family("MiniGrid", r"(MiniGrid|BabyAI)-.+", "minigrid", "minigrid")
 MINATAR = Family("MinAtar", r"MinAtar/.+", "minatar.gym", "minatar")
 ATARI = Family("Atari", r"ALE/.+|\w+NoFrameskip-v[04]", "ale_py", "ale-py opencv-python-headless")
 POPGYM = Family("POPGym", r"popgym-.+", "popgym", "popgym")
-FAMILIES = {family.name: family for family in (MUJOCO, BOX2D, MINIGRID, MINATAR, ATARI, POPGYM)}
+FAMILIES = MUJOCO, BOX2D, MINIGRID, MINATAR, ATARI, POPGYM
 
 
 def family_of(env: object) -> Family | None:
@@ -44,7 +46,15 @@ def family_of(env: object) -> Family | None:
         return None
     spec = gymnasium.registry.get(id)
     home = spec.entry_point if spec and isinstance(spec.entry_point, str) else package
-    for family in FAMILIES.values():
+    for family in FAMILIES:
         if re.fullmatch(family.ids, id) or re.match(rf"{re.escape(family.module)}\b", home):
             return family
-    return None
+    return ATARI if not spec and _is_atari_game(id) else None
+
+
+def _is_atari_game(id: str) -> bool:
+    """Nothing but its name tells an id such as `SpaceInvaders-v4` from any other."""
+    if not re.fullmatch(r"\w+-v[04]", id) or not (package := find_spec(ATARI.module)):
+        return False
+    games = Path(str(package.origin)).parent.glob("roms/*.bin")
+    return id[:-3].lower() in {game.stem.replace("_", "") for game in games}

@@ -66,6 +66,7 @@ class Network:
     normalize_observations: bool = option(True, "Centre and scale real-valued inputs by running statistics.")
     agent_ids: bool = option(False, "In a team or a game, tell each agent which one it is.")
     central_critic: bool = option(False, "Give the critic its own trunk, and the env's state or all observations.")
+    initial_std: float = option(1.0, "The first noise in real actions, for a Box from -1 to 1.", above=0)
 
     def __post_init__(self) -> None:
         validate(self)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from upswing.config.fields import option, validate
 from upswing.config.network import EngineName
+from upswing.config.preparation import Preparation, Wrapper
 
 VectorName = Literal["sync", "pool", "async"]
 Precision = Literal["float32", "bf16"]
@@ -18,6 +19,10 @@ Precision = Literal["float32", "bf16"]
 @dataclass(frozen=True, kw_only=True)
 class Options:
     env_kwargs: Mapping[str, Any] | None = option(None, "Arguments for the env; as a flag, a JSON object.")
+    prepare: bool = option(False, "Skip, grey and stack the frames of Atari or CarRacing, as is usual.")
+    keep_keys: tuple[str, ...] = option((), "Of a Dict observation, keep only these keys; outer/inner is nested.")
+    drop_keys: tuple[str, ...] = option((), "Of a Dict observation, drop these keys.")
+    wrappers: tuple[Wrapper, ...] = option((), 'Wrap each env in these: Gymnasium\'s "Name(4)", or "module:Name(k=4)".')
     num_envs: int | None = option(None, "Envs played side by side; 16 by default.", at_least=1)
     rollout_steps: int | None = option(None, "Steps of each env between updates.", at_least=1)
     seed: int | None = option(None, "Drawn and recorded if not given.", at_least=0, below=2**63)
@@ -39,9 +44,16 @@ class Options:
         if isinstance(self.init_from, os.PathLike):
             object.__setattr__(self, "init_from", os.fspath(self.init_from))
         object.__setattr__(self, "device", str(self.device))
+        for name in ("keep_keys", "drop_keys", "wrappers"):
+            if isinstance(one := getattr(self, name), str) or callable(one):
+                object.__setattr__(self, name, (one,))
         validate(self, prefix="")
+
+    @property
+    def preparation(self) -> Preparation:
+        return Preparation(self.prepare, self.keep_keys, self.drop_keys, self.wrappers)
 
     def for_envs(self) -> dict[str, Any]:
         """The keyword arguments that `make_envs` takes from these."""
-        names = "max_agents", "vector", "processes"
+        names = "max_agents", "vector", "processes", "preparation"
         return {"arguments": self.env_kwargs} | {name: getattr(self, name) for name in names}

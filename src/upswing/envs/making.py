@@ -2,9 +2,9 @@
 
 import functools
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -14,9 +14,14 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
+from upswing.base.progress import notice
+from upswing.config.families import ATARI, family_of
+from upswing.config.preparation import Preparation
+from upswing.config.training import VectorName
 from upswing.envs.naming import find
 from upswing.envs.plain import PlainEnvs
 from upswing.envs.pool.batch import PoolEnvs
+from upswing.envs.preparing import account, prepared
 from upswing.envs.protocol import OLD_API, Envs, are_distinct
 from upswing.envs.statistics import running_statistics
 from upswing.envs.tasks.compiled import CompiledEnvs
@@ -26,17 +31,15 @@ from upswing.envs.team import TeamEnvs
 from upswing.envs.turns import TurnEnvs
 from upswing.envs.vector import VectorEnvs
 
-VectorName = Literal["sync", "pool", "async"]
-
 
 def is_ready(source: Any) -> bool:
     """Whether `source` is an env already, and so cannot be multiplied."""
     return not isinstance(source, str | Rules | type) and hasattr(source, "step")
 
 
-def make_env(source: Any, arguments: Mapping[str, Any] | None = None) -> Any:
-    """One Gymnasium env, vector env or PettingZoo env."""
-    env = _make(source, arguments or {})
+def make_env(source: Any, arguments: Mapping[str, Any] | None = None, preparation: Preparation | None = None) -> Any:
+    """One Gymnasium env, vector env or PettingZoo env. Without a `preparation` it is raw, whatever its family."""
+    env = _make_prepared(source, arguments or {}, preparation)
     return env.env() if isinstance(env, Rules) else env
 
 
@@ -48,43 +51,42 @@ def make_envs(
     max_agents: int | None = None,
     vector: VectorName = "sync",
     processes: int | None = None,
-    alerts: Alerts | None = None,
+    preparation: Preparation | None = None,
+    announce: bool = False,
 ) -> Envs:
-    """A batch of `size` envs. A ready env or a vector env brings its own size, and a task is always compiled.
+    """A batch of `size` envs. A ready env or a vector env brings its own size, and a bare task is always compiled.
 
     A "pool" shares them out among `processes`, by default one for each core, and "async" gives each env its own.
+    With `announce`, the user is told how they are prepared.
     """
-    arguments = arguments or {}
-    first, owned = _make(source, arguments), not is_ready(source)
+    make = functools.partial(_make_prepared, source, arguments or {}, preparation)
+    first, owned = make(announce=announce), not is_ready(source)
     if isinstance(first, Rules):
         return CompiledEnvs(first, size)
     if owned and (compiled := _as_compiled(first, size)):
         return compiled
     if found := running_statistics(first):
-        (alerts or Alerts()).warn(found[1].code, found[1].message)
+        Alerts().warn(found[1].code, found[1].message)
     if isinstance(first, VectorEnv):
         return VectorEnvs(first, owned=owned)
     if vector == "sync":
-        others = [_make(source, arguments) for _ in range(size - 1 if owned else 0)]
-        return _adapter([first, *others], max_agents, owned=owned)
+        return _adapter([first, *(make() for _ in range(size - 1 if owned else 0))], max_agents, owned=owned)
     if not owned:
         raise ConfigError(
             f"vector={vector!r} makes envs in each of its subprocesses. Give the id or a callable, not a ready env."
         )
     spec = getattr(getattr(first, "unwrapped", None), "spec", None)
     registered = gymnasium.registry.get(spec.id) if isinstance(spec, EnvSpec) else None
-    make = functools.partial(_make_group, source, arguments, max_agents, registered)
+    make_group = functools.partial(_make_group, make, max_agents, registered)
     count = size if vector == "async" else min(size, processes or usable_cores())
-    return PoolEnvs(make, _adapter([first], max_agents, owned=True), size, count)
+    return PoolEnvs(make_group, _adapter([first], max_agents, owned=True), size, count)
 
 
-def _make_group(
-    source: Any, arguments: Mapping[str, Any], max_agents: int | None, registered: EnvSpec | None, size: int
-) -> Envs:
+def _make_group(make: Callable[[], Any], max_agents: int | None, registered: EnvSpec | None, size: int) -> Envs:
     """One subprocess's envs. If it was started afresh, it lacks an id that the trainer registered at run time."""
     if registered:
         gymnasium.registry.setdefault(registered.id, registered)
-    return _adapter([_make(source, arguments) for _ in range(size)], max_agents, owned=True)
+    return _adapter([make() for _ in range(size)], max_agents, owned=True)
 
 
 def _adapter(envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> Envs:
@@ -104,6 +106,24 @@ def _as_compiled(env: Any, size: int) -> CompiledEnvs | None:
         limits += [env._max_episode_steps] if isinstance(env, TimeLimit) else []
         env = env.env
     return CompiledEnvs(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
+
+
+def _make_prepared(
+    source: Any, arguments: Mapping[str, Any], preparation: Preparation | None, announce: bool = False
+) -> Any:
+    if preparation is None:
+        return _make(source, arguments)
+    if preparation.usual and family_of(source) is ATARI:
+        arguments = {
+            "frameskip": 1,
+            **arguments,
+        }  # The preparation skips them itself, to see the last two of each four.
+    env = _make(source, arguments)
+    if isinstance(env, Rules) and (preparation.keep_keys or preparation.drop_keys or preparation.wrappers):
+        env = env.env()
+    for line in account(env, preparation) if announce else ():
+        notice(line)
+    return _supported(prepared(env, preparation))
 
 
 def _make(source: Any, arguments: Mapping[str, Any]) -> Any:

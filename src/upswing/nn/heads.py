@@ -21,12 +21,12 @@ def dense(input_size: int, output_size: int, gain: float) -> nn.Linear:
 class ActionHead(nn.Module):
     """Its outputs `[..., logits + means]` follow `ActionLayout`. They start near 0, so the policy starts wide."""
 
-    def __init__(self, input_size: int, layout: ActionLayout) -> None:
+    def __init__(self, input_size: int, layout: ActionLayout, initial_std: float = 1.0) -> None:
         super().__init__()
         self.layout = layout
         real = layout.real.stop - layout.real.start
         self.linear = dense(input_size, layout.logit_count + real, gain=0.01)
-        self.log_std = nn.Parameter(torch.zeros(real)) if real else None
+        self.log_std = nn.Parameter(torch.full((real,), math.log(initial_std))) if real else None
 
     def forward(self, x: Tensor, legal: Tensor | None = None) -> Tensor:
         """`legal [..., logits]` is false for the choices to rule out."""

@@ -76,7 +76,7 @@ class Policy(nn.Module):
         self.critic: Trunk | None = None
         if network.central_critic or not network.shared:
             self.critic = Trunk(self.inputs, self.inputs.output_size, network, vectors, interface.slots)
-        self.action_head = ActionHead(self.actor.output_size, actions)
+        self.action_head = ActionHead(self.actor.output_size, actions, network.initial_std)
         self.value_head = dense(self.actor.output_size, 1, gain=1.0)
         self.register_buffer("return_scale", torch.ones(()))
         self.size = sum(weight.numel() for weight in self.parameters())

@@ -11,6 +11,7 @@ from upswing.base.errors import ConfigError, RunError
 from upswing.base.progress import notice
 from upswing.config.fields import from_json
 from upswing.config.network import CommNet, GTrXL, Network
+from upswing.config.preparation import Withheld, wrapper_from_file, wrapper_text
 from upswing.config.training import Options
 from upswing.envs.making import is_ready
 from upswing.objectives import OBJECTIVES, Objective, objective_name
@@ -43,6 +44,7 @@ class Recipe(Options):
             "env": self.env,
             **{name: _saved(value) for name, value in self.options().items()},
             "env_kwargs": encode(dict(self.env_kwargs)),
+            "wrappers": [*map(wrapper_text, self.wrappers)],
             "target_steps": self.target_steps,
             "objective": objective_to_json(self.objective),
             "network": {field.name: _saved(getattr(self.network, field.name)) for field in dataclasses.fields(Network)},
@@ -63,6 +65,7 @@ class Recipe(Options):
                 field.name: run.config[field.name] for field in dataclasses.fields(cls) if field.name in run.config
             }
             content["env_kwargs"] = decode(content["env_kwargs"])
+            content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
             content["objective"] = objective_from_json(content["objective"], objective)
             content["interface"] = Interface.from_json(content["interface"])
             content["network"] = network or _network(content["network"], run)
@@ -80,17 +83,24 @@ class Recipe(Options):
         needs = {
             "env": self.env is None,
             "env_kwargs": holds_code(decode(config["env_kwargs"])),
+            "wrappers": any(map(callable, self.wrappers)),
             "network": any(map(callable, vars(self.network).values())),
             "objective": holds_code(decode(config["objective"])) or algo.startswith("__main__") or "<" in algo,
         }
         if any(needs.values()):
             needs["objective"] |= algo not in OBJECTIVES
+            needs["wrappers"] = bool(self.wrapper_flags())
             again = "".join(f", {name}={name}" for name, needed in needs.items() if needed).replace("env=env", "env", 1)
             return f"Trainer.resume({str(run.path)!r}{again}).train()"
         flags = [
             part for flag, name in (("--env", str(self.env)), ("--algo", algo)) if ":" in name for part in (flag, name)
         ]
-        return shlex.join(["upswing", "resume", str(run.path), *flags])
+        return shlex.join(["upswing", "resume", str(run.path), *flags, *self.wrapper_flags()])
+
+    def wrapper_flags(self) -> list[str]:
+        """What gives the wrappers again, if the run's config is not enough."""
+        texts = [*map(wrapper_text, self.wrappers)]
+        return ["--wrappers", *texts] if any(isinstance(wrapper_from_file(text), Withheld) for text in texts) else []
 
     def env_to_use(self, given: Any) -> tuple[Any, Mapping[str, Any]]:
         """`given`, or else the run's own env if making it imports nothing, and the run's arguments if it takes them."""

@@ -100,8 +100,9 @@ def _parts(space: Dict | Tuple) -> list[tuple[Any, Any]]:
 def _unsupported(space: Any, what: str, path: Path) -> str:
     if type(space).__module__.startswith("gym."):
         return f"The {what} space comes from the old gym package. Build it from gymnasium.spaces."
-    if what == "obs" and len(path) == 1:
-        fix = "Drop it with gymnasium.wrappers.FilterObservation(env, keys_to_keep)."
+    if what == "obs" and path and all(isinstance(key, str) for key in path):
+        key = "/".join(map(str, path))
+        fix = f"Drop it with --drop-keys {key}, drop_keys=[{key!r}] or gymnasium.wrappers.FilterObservation."
     else:
         wrapper = "TransformObservation" if what == "obs" else "TransformAction"
         fix = f"Drop or convert it with gymnasium.wrappers.{wrapper}."

@@ -14,6 +14,7 @@ from upswing.data.source import Source
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.storage import DamagedError
 from upswing.training.learner import Learner
+from upswing.training.plateau import Plateau
 from upswing.training.tally import Tally
 
 
@@ -25,6 +26,7 @@ class Parts:
     learner: Learner
     rng: np.random.Generator
     tally: Tally = field(default_factory=Tally)
+    plateau: Plateau = field(default_factory=Plateau)
     has_collected: bool = False
     _learning_seconds: float = 0.0
     _is_collecting: bool = False  # If it stays true, an error left the envs in the middle of a step.
@@ -49,6 +51,9 @@ class Parts:
         metrics = self.tally.add(steps, self.source.episodes, ended - began, learnt | self.source.metrics)
         if steps:
             self.learner.health.see(rollout, metrics)
+        # Where players take turns, one's gain is as a rule another's loss, and their mean return says nothing.
+        if not rollout.interface.takes_turns and self.plateau.is_stuck(self.source.episodes, metrics, done):
+            self.plateau.warn(self.learner.health.alerts, self.tally.steps, rollout, self.learner.policy.network)
         return metrics
 
     def can_save_after(self, error: BaseException) -> bool:
@@ -60,6 +65,7 @@ class Parts:
             self.source.name: None if self._is_collecting else self.source.state(),
             "rng": self.rng.bit_generator.state,
             "tally": self.tally.state(),
+            "plateau": self.plateau.state(),
         }
 
     def restore(self, state: Mapping[str, Any], run: RunFolder) -> None:
@@ -75,6 +81,7 @@ class Parts:
                 f"{run.path / CONFIG} does not fit the run's checkpoints ({error!r}). If it was edited, undo the edit."
             ) from None
         self.tally.load_state(state["tally"])
+        self.plateau.load_state(state.get("plateau"))
         if not is_exact:
             notice("The envs' own state could not be restored, so each was reset and starts a new episode.")
 
@@ -83,3 +90,4 @@ class Parts:
         state = run.load()
         load_weights(self.learner.policy, state["policy"], run)
         self.learner.normalisers.load_state(state["normalisers"] | {"running": 0})
+        self.plateau.is_watching = False  # Its first episodes are no random policy's.

@@ -1,8 +1,10 @@
-"""Tuned settings for the built-in tasks, and the library's defaults for every other env."""
+"""Tuned settings for the built-in tasks and for each family of standard tasks, and the library's defaults for every other env."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from upswing.config.network import CommNet, Network
+from upswing.config import families
+from upswing.config.network import CommNet, GTrXL, Network
 from upswing.objectives import PPO, Objective
 
 DEFAULT_TASK = "upswing/StatelessCartPole-v0"
@@ -22,6 +24,16 @@ class Preset:
     def rollout_steps_for(self, objective: Objective) -> int:
         own = self.rollout_steps if type(objective) is type(self.objective) else None
         return own or objective.default_rollout_steps
+
+    def account(self, objective: Objective, network: Network) -> str:
+        """Those of its settings that are in use and are not the defaults, such as `lr=0.002, memory=gru`."""
+        parts: Any = (self.objective, objective), (self.network, network)
+        return ", ".join(
+            f"{name}={'gtrxl' if isinstance(value, GTrXL) else value}"
+            for own, used in parts
+            for name, value in vars(own).items()
+            if type(own) is type(used) and getattr(type(own)(), name) != value == getattr(used, name)
+        )
 
 
 REMEMBERING = Network(hidden=(64,), memory="lstm", shared=True)
@@ -52,7 +64,41 @@ PRESETS = {
     "upswing/TrafficJunctionHard-v0": _junction(6_000_000),
 }
 
+FAMILY_PRESETS = {
+    families.MUJOCO: Preset(PPO(lr=4e-4, anneal_to=0), Network((128, 128), "relu", initial_std=0.5), steps=1_000_000),
+    families.BOX2D: Preset(
+        PPO(lr=5e-4, gamma=0.995, anneal_to=0), Network((128, 128), "relu", initial_std=0.5), steps=1_000_000
+    ),
+    families.MINIGRID: Preset(
+        PPO(lr=2e-3, gamma=0.98, epochs=4, entropy_weight=0.01),
+        Network((128,), "relu", "gru", shared=True),
+        steps=1_000_000,
+    ),
+    families.MINATAR: Preset(
+        PPO(lr=1e-3, epochs=3, entropy_weight=0.01, anneal_to=0),
+        Network((), "relu", shared=True),
+        num_envs=32,
+        rollout_steps=64,
+        steps=3_000_000,
+    ),
+    families.ATARI: Preset(
+        PPO(lr=5e-4, epochs=4, minibatches=4, clip=0.1, entropy_weight=0.01, anneal_to=0),
+        Network((), "relu", shared=True),
+        num_envs=8,
+        steps=10_000_000,
+    ),
+    families.POPGYM: Preset(
+        PPO(lr=2e-3, lam=0.5, epochs=2, entropy_weight=0.02),
+        Network((), memory=GTrXL(window=104), shared=True),
+        num_envs=32,
+        rollout_steps=64,
+        steps=1_500_000,
+    ),
+}
+
 
 def preset_for(env: object) -> Preset:
-    """The preset of a built-in task's id, or the defaults."""
+    """The preset of a built-in task's id or of its family, or the defaults."""
+    if family := families.family_of(env):
+        return FAMILY_PRESETS[family]
     return PRESETS.get(env.removeprefix("upswing:"), Preset()) if isinstance(env, str) else Preset()

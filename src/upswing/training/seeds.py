@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from upswing.base.cores import usable_cores
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
 from upswing.base.progress import Progress, notice
@@ -33,9 +34,11 @@ def create_runs(recipe: Recipe, folder: Path, count: int) -> list[RunFolder]:
 
 
 def finish_runs(runs: Sequence[RunFolder], flags: Sequence[str], *, progress: bool) -> None:
-    """`upswing resume` each run with `flags`, as many at a time as there are cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    environment = {"OMP_NUM_THREADS": str(max(1, cores // len(runs))), **os.environ}
+    """`upswing resume` each run with `flags`, as many at a time as there are cores.
+
+    Sums depend on the number of threads, so each run keeps as many as it would have alone. They sleep when they wait.
+    """
+    cores, environment = usable_cores(), {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
     waiting, failed = deque(runs), []
     running: dict[subprocess.Popen[bytes], RunFolder] = {}
     with HeldSignals() as signals, Progress("training", len(runs), unit="seeds", enabled=progress) as display:

@@ -10,8 +10,10 @@ import gymnasium
 import numpy as np
 import torch
 
+from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, UpswingWarning
 from upswing.base.progress import notice
+from upswing.config.families import family_of
 from upswing.config.network import Network
 from upswing.config.training import Options
 from upswing.data.source import Source
@@ -36,8 +38,12 @@ from upswing.training.parts import Parts
 from upswing.training.presets import preset_for
 
 
-def settle(env: Any, objective: Objective | None, network: Network | None, options: Options) -> tuple[Recipe, Envs]:
-    """The recipe, and the envs that were made to learn their spaces."""
+def settle(
+    env: Any, objective: Objective | None, network: Network | None, options: Options, *, announce: bool = False
+) -> tuple[Recipe, Envs]:
+    """The recipe, and the envs that were made to learn their spaces. `announce` says what a family brings."""
+    if options.processes and options.vector != "pool":
+        raise ConfigError("processes is the size of a pool, but there is none. Give vector='pool', or --vector pool.")
     if options.eval_every and is_ready(env):
         raise ConfigError("eval_every needs envs of its own. Give the env's id or a callable, not a ready env.")
     if options.tensorboard:
@@ -46,7 +52,7 @@ def settle(env: Any, objective: Objective | None, network: Network | None, optio
     origin = None if options.init_from is None else Recipe.of(RunFolder.open(options.init_from, "agent"), network)
     objective, network = objective or preset.objective, network or (origin.network if origin else preset.network)
 
-    batch, num_envs = _open_envs(env, preset.num_envs, options)
+    batch, num_envs = _open_envs(env, preset.num_envs, options, announce)
     if network.central_critic and batch.interface.is_team:
         batch.measure_world()
     if origin:
@@ -59,7 +65,15 @@ def settle(env: Any, objective: Objective | None, network: Network | None, optio
         "device": str(device),
     }
     name = env if isinstance(env, str) else None
+    if announce and (family := family_of(env)) and (taken := preset.account(objective, network)):
+        notice(f"From the preset for {family.name}: {taken}.")
     return Recipe(env=name, interface=batch.interface, objective=objective, network=network, **settled), batch
+
+
+def could_use_pool(env: Any, batch: Envs, recipe: Recipe) -> bool:
+    """Whether Python envs take turns on one core while there are others."""
+    in_python = not (is_ready(env) or isinstance(batch, CompiledEnvs | VectorEnvs))
+    return in_python and recipe.vector == "sync" and not recipe.workers and min(batch.size, usable_cores()) > 1
 
 
 def assemble(env: Any, batch: Envs, recipe: Recipe, ray_address: str | None) -> tuple[Parts, str]:
@@ -85,15 +99,18 @@ def _bf16(recipe: Recipe) -> bool:
     return recipe.precision == "bf16"
 
 
-def _open_envs(env: Any, default: int, options: Options) -> tuple[Envs, int]:
+def _open_envs(env: Any, default: int, options: Options, announce: bool) -> tuple[Envs, int]:
     """A batch, and the number of envs in all. Where workers make the real envs, it only shows what they are like."""
     asked, workers = options.num_envs, options.workers
     if workers and is_ready(env):
         raise ConfigError("Each worker makes envs of its own. Give the env's id or a callable, not a ready env.")
     here = dataclasses.replace(options, vector="sync", processes=None) if workers else options
-    batch = make_envs(env, size=1 if workers else asked or default, **here.for_envs())
-    if options.vector != "sync" and isinstance(batch, CompiledEnvs):
-        notice(f"This task is compiled, which is faster than subprocesses, so vector={options.vector!r} is not used.")
+    batch = make_envs(env, size=1 if workers else asked or default, announce=announce, **here.for_envs())
+    if options.vector != "sync" and isinstance(batch, CompiledEnvs | VectorEnvs):
+        why = (
+            "compiled, which is faster than subprocesses" if isinstance(batch, CompiledEnvs) else "a vector env already"
+        )
+        notice(f"This task is {why}, so vector={options.vector!r} is not used.")
 
     if workers and not isinstance(batch, VectorEnvs):
         total = workers * math.ceil((asked or default) / workers)

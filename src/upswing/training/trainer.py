@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +11,13 @@ from typing import Any, Self
 import torch
 
 from upswing.agents.agent import Agent
+from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, GuardError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.progress import notice
 from upswing.config.fields import checked, from_keywords, keywords_of
 from upswing.config.network import EngineName, Network
+from upswing.config.preparation import Wrapper
 from upswing.config.training import Options
 from upswing.data.view import RolloutView
 from upswing.engines.threads import torch_threads
@@ -26,9 +28,11 @@ from upswing.runs.loop import Callback, Loop, Stage
 from upswing.runs.objectives import Absent
 from upswing.runs.recipe import Recipe
 from upswing.training.examiner import Examiner
-from upswing.training.setup import assemble, settle
+from upswing.training.setup import assemble, could_use_pool, settle
 
 __all__ = ["Trainer"]
+
+SLOW_ENV_SECONDS = 2.0  # A run that spends less in its env is not worth any advice.
 
 
 class Trainer:
@@ -60,7 +64,7 @@ class Trainer:
         if run_dir is not None:
             require_unused(run_dir)
 
-        self.recipe, batch = settle(env, objective, network, chosen)
+        self.recipe, batch = settle(env, objective, network, chosen, announce=progress)
         try:
             self._parts, self._reason = assemble(env, batch, self.recipe, ray_address)
         except BaseException:
@@ -68,6 +72,7 @@ class Trainer:
             raise
         self._examiner = Examiner(env, self.recipe, self._parts.learner.health.alerts)
         self._progress = progress
+        self._may_suggest_pool = progress and could_use_pool(env, batch, self.recipe)
         self._unrecorded: dict[str, Any] = {}  # What resuming changed. The config takes it once training goes on.
         self._loop = self._loop_in(None if run_dir is None else self._new_run(run_dir))
 
@@ -80,6 +85,7 @@ class Trainer:
         *,
         objective: Objective | type[Objective] | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Wrapper] | None = None,
         progress: bool = True,
         workers: int | None = None,
         ray_address: str | None = None,
@@ -87,8 +93,8 @@ class Trainer:
     ) -> Self:
         """The trainer as it was at a run's last checkpoint. Its `train()` goes on to the run's target.
 
-        `env`, `network`, `objective` and `env_kwargs` are needed where they held code. The objective's settings stay
-        the run's own. `workers` and `device` replace the run's.
+        `env`, `network`, `objective`, `env_kwargs` and `wrappers` are needed where they held code. The objective's
+        settings stay the run's own. `workers` and `device` replace the run's.
         """
         run = RunFolder.open(run_dir, "agent")
         run.claim()
@@ -96,7 +102,7 @@ class Trainer:
             recipe = Recipe.of(run, network, objective)
             if isinstance(recipe.objective, Absent):
                 recipe.objective.refuse()
-            changes = {"workers": workers, "device": device, "env_kwargs": env_kwargs}
+            changes = {"workers": workers, "device": device, "env_kwargs": env_kwargs, "wrappers": wrappers}
             changes = {name: value for name, value in changes.items() if value is not None}
             recipe = dataclasses.replace(recipe, **changes)  # type: ignore[arg-type]
             env, arguments = recipe.env_to_use(env)
@@ -188,7 +194,8 @@ class Trainer:
     def agent(self) -> Agent:
         """An agent with a copy of the policy as it is now."""
         engine: EngineName = "torch" if self.engine_name == "torch" else "auto"
-        return Agent(copy.deepcopy(self.policy), engine, masked=self._parts.source.rollout.masked)
+        masked = self._parts.source.rollout.masked
+        return Agent(copy.deepcopy(self.policy), engine, masked=masked, preparation=self.recipe.preparation)
 
     def save(self) -> Path:
         """Write a checkpoint, and return the run folder. A trainer that has none makes one under `runs/`."""
@@ -222,6 +229,8 @@ class Trainer:
                 metrics = self._parts.update(done)
         except GuardError as error:
             raise GuardError(self._with_outcome(error.finding)) from None
+        if self._may_suggest_pool:
+            self._suggest_pool(self._parts.seconds())
         if recipe.eval_every and self.steps // recipe.eval_every > before // recipe.eval_every:
             score = self._examiner.score(self.agent(), metrics.get("episode_length", 0))
             if score is not None:
@@ -229,6 +238,14 @@ class Trainer:
                 if run := self._loop.folder:
                     self._examiner.keep_if_best(score, self._parts.learner.for_acting() | {"steps": self.steps}, run)
         return metrics
+
+    def _suggest_pool(self, seconds: Mapping[str, float]) -> None:
+        if (in_env := seconds.get("env", 0)) > SLOW_ENV_SECONDS and (share := in_env / sum(seconds.values())) > 0.6:
+            self._may_suggest_pool = False
+            notice(
+                f"The env takes {share:.0%} of the time, on one of {usable_cores()} cores. With --vector pool, or "
+                "vector='pool', it runs on all of them and gives the same result."
+            )
 
     def _with_outcome(self, finding: Finding) -> Finding:
         outcome = "The weights are as they were before this update"

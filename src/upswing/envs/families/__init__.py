@@ -1,0 +1,1 @@
+"""The usual preparation of the standard tasks that need one."""
