@@ -20,8 +20,8 @@ from upswing.objectives.base import ScheduleName
 from upswing.training.presets import DEFAULT_TASK, Preset, preset_for
 
 DESCRIPTION = (
-    "Train an agent. A built-in or standard task brings tuned settings in place of the defaults shown, and each flag changes "
-    "one of them. With --algo NAME, this page lists that objective's flags."
+    "Train an agent. A built-in or standard task brings tuned settings in place of the defaults shown, and each "
+    "flag changes one of them. With --algo NAME, this page lists that objective's flags."
 )
 KINDS = {  # Where Python takes more than a flag can.
     "lr_schedule": ScheduleName,

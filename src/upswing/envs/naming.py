@@ -2,14 +2,13 @@
 
 import difflib
 import importlib
-import sys
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 from gymnasium.error import DependencyNotInstalled
 
 from upswing.base.errors import EnvError
+from upswing.base.modules import import_users
 from upswing.config.families import MINATAR, Family, family_of
 from upswing.envs import tasks
 
@@ -19,7 +18,7 @@ def find(name: str) -> Any:
     prefix, _, id = name.rpartition(":")
     if family := family_of(name):
         _register(family, id)
-    module = import_named(prefix, f"the env {name!r}") if prefix else None
+    module = import_users(prefix, f"the env {name!r}", EnvError) if prefix else None
     if id in tasks.MULTI_AGENT:
         return lambda **arguments: _team_task(id, **arguments)
     if module is not None and id not in gymnasium.registry and hasattr(module, id):
@@ -35,19 +34,6 @@ def find(name: str) -> Any:
     close = difflib.get_close_matches(id, known, n=2)
     hint = f"Did you mean {' or '.join(close)}?" if close else 'Give a Gymnasium id, "package:Id" or "module:callable".'
     raise EnvError(f"Unknown env {name!r}. {hint}")
-
-
-def import_named(module: str, purpose: str) -> Any:
-    """A module that the user has named."""
-    # The `upswing` command, unlike `python`, does not look in the current folder by itself.
-    if "" not in sys.path and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return importlib.import_module(module.removesuffix(".py"))
-    except (ModuleNotFoundError, TypeError) as error:
-        raise EnvError(
-            f"Cannot import {module!r} for {purpose}: {error}. Install it, or run from its folder."
-        ) from None
 
 
 def missing(family: Family, what: str) -> EnvError:

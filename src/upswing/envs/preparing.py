@@ -8,11 +8,12 @@ import gymnasium
 from gymnasium.error import DependencyNotInstalled
 
 from upswing.base.errors import ConfigError, UpswingError
+from upswing.base.modules import import_users
 from upswing.config.families import ATARI, BOX2D, MINATAR, MINIGRID, Family
 from upswing.config.preparation import Preparation, Wrapper, read_wrapper, wrapper_text
 from upswing.envs.families import frames, minigrid
 from upswing.envs.keys import with_keys
-from upswing.envs.naming import import_named, missing
+from upswing.envs.naming import missing
 
 
 class Usual(NamedTuple):
@@ -87,7 +88,7 @@ def _wrapped(env: Any, wrapper: Wrapper) -> Any:
 
 def _from_text(text: str) -> Callable[[Any], Any]:
     call = read_wrapper(text)
-    module = import_named(call.module, f"the wrapper {text!r}")
+    module = import_users(call.module, f"the wrapper {text!r}")
     found: Any = getattr(module, call.name, None)
     if not callable(found) or (call.is_stock and not (isinstance(found, type) and issubclass(found, gymnasium.Env))):
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(call.name, dir(module), 1))

@@ -51,6 +51,7 @@ class Objective(ABC):
     lr_schedule: Schedule = option("linear", "How lr falls.")
     entropy_schedule: Schedule = option("constant", "How entropy_weight falls.")
     normalize_returns: bool = option(True, "Divide rewards by the running size of the discounted return.")
+    first_visit_bonus: float = option(0.0, "A reward for rare observations, gone by half of anneal_steps.", at_least=0)
     team_reward: float = option(0.0, "In a team: 0 trains on own reward, 1 on the mean.", at_least=0, at_most=1)
 
     def __post_init__(self) -> None:

@@ -19,6 +19,7 @@ from upswing.training.blame import blame, check_policy_is_trained
 from upswing.training.guards import Health, check_rescoring, policy_shift
 from upswing.training.normalisers import Normalisers
 from upswing.training.rivalry import Rivalry
+from upswing.training.novelty import FADE, first_visits
 from upswing.training.targets import explained_variance, targets_of, transitions
 
 SHIFT_PERIOD = 32  # Measuring how far an update moved the policy takes a pass, so it is done only this often.
@@ -59,6 +60,8 @@ class Learner:
         try:
             with rollout.frozen(), samples.frozen():
                 steps = transitions(self.engine, samples, objective.team_reward)
+                if (bonus := objective.first_visit_bonus * (1 - done / FADE)) > 0:
+                    steps.reward += bonus * steps.reward.new_tensor(first_visits(samples))
                 targets = targets_of(objective, steps)
                 epochs = objective.draw().indexes(samples, self._rng)
                 if earlier == 0:

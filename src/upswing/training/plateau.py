@@ -55,7 +55,7 @@ class Plateau:
     def warn(self, alerts: Alerts, steps: int, rollout: Rollout, network: Network) -> None:
         tries = []
         if np.mean(rollout.reward[rollout.counted] != 0) < SPARSE:
-            tries.append("Rewards are rare: try --novelty-weight 0.1 if observations are discrete, or an easier task.")
+            tries.append("Rewards are rare: if observations are discrete, try --first-visit-bonus 0.1.")
         if network.memory is None:
             tries.append("If one observation is not enough to act on, try --memory gru, or gtrxl for a long reach.")
         tries.append("If a reward soon follows the action that earned it, try a lower --lam or --gamma, such as 0.5.")

@@ -1,4 +1,4 @@
-"""Tuned settings for the built-in tasks and for each family of standard tasks, and the library's defaults for every other env."""
+"""Tuned settings for each built-in task and each family of standard tasks, and the defaults for every other env."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,7 +70,15 @@ FAMILY_PRESETS = {
         PPO(lr=5e-4, gamma=0.995, anneal_to=0), Network((128, 128), "relu", initial_std=0.5), steps=1_000_000
     ),
     families.MINIGRID: Preset(
-        PPO(lr=2e-3, gamma=0.98, epochs=4, entropy_weight=0.01),
+        PPO(
+            lr=2e-3,
+            gamma=0.98,
+            epochs=4,
+            entropy_weight=0.01,
+            entropy_schedule="linear",
+            anneal_to=0,
+            first_visit_bonus=0.1,
+        ),
         Network((128,), "relu", "gru", shared=True),
         steps=1_000_000,
     ),

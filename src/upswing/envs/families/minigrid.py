@@ -22,8 +22,10 @@ AHEAD = (1, 0), (0, 1), (-1, 0), (0, -1)
 
 def has_text(env: gymnasium.Env[Any, Any]) -> bool:
     """Whether the mission is still text. If not, the env's maker has prepared it."""
+    from minigrid.core.mission import MissionSpace
+
     space = env.observation_space
-    return isinstance(space, Dict) and type(space.get("mission")).__name__ == "MissionSpace"
+    return isinstance(space, Dict) and isinstance(space.get("mission"), MissionSpace)
 
 
 class Coded(gymnasium.ObservationWrapper[Any, Any, Any]):

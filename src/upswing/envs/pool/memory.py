@@ -3,6 +3,7 @@
 import copy
 import ctypes
 from multiprocessing.sharedctypes import RawArray
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class SharedRollout:
         for name, array in arrays.items():
             self._places[name] = array.shape, array.dtype, size
             size += array.nbytes + -array.nbytes % CACHE_LINE
-        self._block = RawArray(ctypes.c_byte, size)
+        self._block: Any = RawArray(ctypes.c_byte, size)
         self._bare = copy.copy(rollout)
         vars(self._bare).update(dict.fromkeys([*arrays, "state", "slots"]))
         for name, shared in self._views().items():
