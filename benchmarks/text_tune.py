@@ -26,8 +26,9 @@ VERBS = ("was", "has always been", "seemed to most of us", "is, as far as anyone
 PROMPTS = [f"{subject} {verb}" for subject in SUBJECTS for verb in VERBS] * 2
 
 
-def share_of_e(completion):
-    return completion.count("e") / max(len(completion), 1)
+def score(completion):
+    """Up to three of the word "and" count, and the share of the letter e breaks ties."""
+    return min(completion.split().count("and"), 3) / 3 + 0.1 * completion.count("e") / max(len(completion), 1)
 
 
 def run_upswing(flags, record):
@@ -36,7 +37,7 @@ def run_upswing(flags, record):
     text.tune(
         MODEL,
         PROMPTS,
-        lambda prompt, completion: share_of_e(completion),
+        lambda prompt, completion: score(completion),
         steps=flags.steps,
         batch_size=PROMPTS_A_STEP,
         group_size=GROUP,
@@ -61,7 +62,7 @@ def run_trl(flags, record):
                 record(logs["reward"])
 
     def reward(completions, **_):
-        return [share_of_e(completion) for completion in completions]
+        return list(map(score, completions))
 
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(

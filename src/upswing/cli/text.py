@@ -1,9 +1,8 @@
 """`upswing text`: tune a language model, or train, steer and evaluate a small generator. Resume and sample either."""
 
 import dataclasses
-import pkgutil
+import operator
 import shlex
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import Positional, arg
 
 from upswing.base.errors import ConfigError
+from upswing.base.modules import import_users
 from upswing.base.progress import notice
 from upswing.cli.flags import Group, parse, print_json, required
 from upswing.config.fields import option
@@ -289,11 +289,11 @@ def _print_lines(samples: Sequence[str]) -> None:
 def _import_reward(name: str | None) -> Any:
     if name is None:
         return None
-    # Unlike `python -m`, an installed command does not look for modules in the current folder.
-    sys.path.append(str(Path.cwd()))
+    module, _, attribute = name.rpartition(":" if ":" in name else ".")
     try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+        return operator.attrgetter(attribute)(import_users(module, "the reward"))
+    except (ImportError, AttributeError, ValueError, ConfigError) as error:
+        cause = error.__context__ if isinstance(error, ConfigError) else error
         raise ConfigError(
-            f"Cannot import the reward {name!r}: {error}. For score() in ./rewards.py, write rewards:score."
+            f"Cannot import the reward {name!r}: {cause}. For score() in ./rewards.py, write rewards:score."
         ) from None

@@ -63,9 +63,9 @@ class SeqGAN:
     discriminator_epochs: int = option(2, "Epochs of the discriminator's pretraining.", at_least=0)
     discriminator_steps: int = option(2, "Updates of the discriminator in each round.", at_least=0)
 
-    rounds: int = option(100, "Adversarial rounds, each with one update of the generator.", at_least=0)
+    rounds: int | None = option(None, "Updates on generated text. By default 100, or 200 with a reward.", at_least=0)
     round_size: int = option(64, "Sequences that the generator writes in a round.", at_least=2, at_most=65_536)
-    lr: float = option(1e-3, "Learning rate of the generator in the rounds.", above=0)
+    lr: float | None = option(None, "Their learning rate. By default 0.001, or 0.0015 with a reward.", above=0)
     completions: int | None = option(
         None,
         "Monte Carlo completions of each prefix. 0 gives one reward per sequence, and is the default with a reward.",
@@ -113,7 +113,7 @@ class Tuning:
     lora_rank: int | None = option(None, "Tune adapters of this rank instead of all weights.", at_least=1, at_most=1024)
     precision: Literal["auto", "bf16", "float32"] = option("auto", "auto is bf16 where the hardware computes in it.")
     max_grad_norm: float = option(1.0, "Longer gradients are scaled down to this norm.", above=0)
-    tokens_at_once: int = option(1024, "Tokens in one backward pass. Fewer take less memory.", at_least=1)
+    tokens_at_once: int = option(512, "Tokens in one backward pass. Fewer take less memory.", at_least=1)
 
     kl_weight: float = option(0.02, "Reward lost for a nat of KL from the starting model.", at_least=0)
     baseline: Literal["leave-one-out", "group"] = option(

@@ -16,6 +16,8 @@ FIRST_RELEASE = {
     "remember_rewards": False,
     "repeat_penalty": 0.0,
 }
+WITH_REWARD = {"discriminator": "none", "rounds": 200, "lr": 1.5e-3}
+WITHOUT_REWARD = {"discriminator": "cnn", "rounds": 100, "lr": 1e-3}
 SMALL_TEXT = 40_000  # Tokens. Below this a generator gains nothing from growing.
 OFTEN = 1_000  # With this many uses of the mean token, as with characters, structure is the hard part, not words.
 PRETRAINING_WORK = 1.7e12  # Weights x tokens x epochs: about three minutes of one core.
@@ -37,7 +39,7 @@ def settled(config: SeqGAN, corpus: Corpus, *, has_reward: bool) -> SeqGAN:
         generator_dropout=0.1 if is_structured else 0.3,
         mle_epochs=min(max(int(PRETRAINING_WORK / weights / tokens), 4), 30),
         mle_lr=min(0.01, round(1.2 / size, 4)),
-        discriminator="none" if has_reward else "cnn",
+        **(WITH_REWARD if has_reward else WITHOUT_REWARD),
     )
     return _filled(config, completions=0 if has_reward or config.discriminator == "generator" else 4)
 

@@ -119,7 +119,7 @@ def resume_generator(
         elif run.config.get("steered"):
             raise RunError(f"{run.path} has no checkpoint of the generator that it began with. Steer that one again.")
     played = training.done["adversarial"]
-    if config.rounds < played:
+    if training.config.rounds < played:
         raise ConfigError(f"{run.path} has played {played:,} rounds already. rounds is the total: ask for more.")
     if text is not None:
         saving.keep_corpus(run, corpus)
@@ -198,7 +198,7 @@ def _verdict(generator: Generator, training: GeneratorTraining) -> str:
 
 def _check_run(reward: Any, config: SeqGAN, run_dir: str | PathLike[str] | None, tensorboard: bool) -> None:
     checked("reward", reward, TextReward | None)
-    if reward is None and config.discriminator == "none" and config.rounds:
+    if reward is None and config.discriminator == "none" and config.rounds != 0:
         raise ConfigError(
             "With no discriminator and no reward, the rounds have nothing to learn from. "
             "Give a reward, or set rounds to 0 for pretraining alone."

@@ -12,17 +12,18 @@ from upswing.base.errors import ConfigError
 from upswing.base.extras import require
 from upswing.config.text import Tuning
 from upswing.engines.torch.optimizer import blame_gradient
+from upswing.engines.torch.precision import has_bf16
 
 PIECE = 2**18  # Weights stepped at once. Their float32 gradient stays in the processor's cache.
 DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
 
 
 def best_precision(device: torch.device) -> str:
-    """bf16 where the hardware computes in it. Emulated, it is many times slower than float32."""
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    has_instructions = torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return "bf16" if device.type == "cpu" and has_instructions and torch.backends.mkldnn.is_available() else "float32"
+    """bf16 where the hardware computes in it. On a CPU, torch reaches those instructions only through oneDNN."""
+    is_reached = device.type != "cpu" or (
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    return "bf16" if has_bf16(device) and is_reached else "float32"
 
 
 def with_adapters(model: Any, rank: int) -> Any:
@@ -54,7 +55,7 @@ class MasterAdam:
     """Adam on float32 masters of a model's trainable weights. Make it before the model is cast to a lower precision.
 
     A step is far smaller than bf16's rounding of a weight, and would be lost without them. A float32 weight is its
-    own master.
+    own master. The gradient's running mean forgets in ten steps, so it can stay as coarse as the gradient itself.
     """
 
     def __init__(self, model: nn.Module, config: Tuning) -> None:
@@ -65,7 +66,8 @@ class MasterAdam:
         self._parts: dict[str, dict[str, Tensor]] = {}
         for name, weight in self._weights.items():
             weight.data = master = weight.data.float().contiguous()
-            self._parts[name] = {"master": master, "mean": torch.zeros_like(master), "square": torch.zeros_like(master)}
+            mean = torch.zeros_like(master, dtype=DTYPES.get(config.precision))
+            self._parts[name] = {"master": master, "mean": mean, "square": torch.zeros_like(master)}
 
     @torch.no_grad()
     def step(self) -> float:
@@ -105,10 +107,11 @@ class MasterAdam:
 
     def _step_piece(self, weight: Tensor, gradient: Tensor, *parts: Tensor, excess: float) -> None:
         master, mean, square = parts
+        exact_mean = mean.float()
         adam(
             [master],
             [gradient.float().div_(excess)],
-            [mean],
+            [exact_mean],
             [square],
             [],
             [master.new_full((), self._steps)],
@@ -123,6 +126,8 @@ class MasterAdam:
         )
         if weight.dtype != master.dtype:
             weight.copy_(master)
+        if mean.dtype != exact_mean.dtype:
+            mean.copy_(exact_mean)
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
