@@ -6,6 +6,7 @@ Reading one executes no code.
 import hashlib
 import json
 import math
+import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from upswing.runs.storage import DamagedError, read_bytes, read_json, sync_folder, write_bytes, write_json, writing
+from upswing.runs.storage import DamagedError, read_bytes, read_json, sync_folder, write_json, writing
 
 TENSORS, STATE = "tensors.safetensors", "state.json"
 
@@ -27,13 +28,13 @@ def write_checkpoint(folder: Path, tree: Mapping[str, Any]) -> None:
     """
     tensors: dict[str, torch.Tensor] = {}
     state = _split(tree, "", tensors)
-    data = safetensors.torch.save(tensors)
     partial = folder.with_name(f".{folder.name}.partial")
     with writing(folder):
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            write_bytes(partial / TENSORS, data)
-            write_json(partial / STATE, {"sha256": _checksums(data, state), "state": state})
+            digest = _write_tensors(partial / TENSORS, tensors)
+            write_json(partial / STATE, {"sha256": _checksums(digest, state), "state": state})
+            shutil.copymode(partial / STATE, partial / TENSORS)  # safetensors makes its file private.
             sync_folder(partial)
             partial.rename(folder)
             sync_folder(folder.parent)  # Older checkpoints may be deleted only once this one outlasts a power cut.
@@ -46,21 +47,36 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
     content = read_json(folder / STATE)
     data = read_bytes(folder / TENSORS)
     saved = content.get("sha256")
-    for name, checksum in _checksums(data, content.get("state")).items():
+    for name, checksum in _checksums(hashlib.sha256(data).hexdigest(), content.get("state")).items():
         if not isinstance(saved, dict) or saved.get(name) != checksum:
             raise DamagedError(f"{folder / name} is damaged: it does not match its checksum.")
     return dict(_join(content["state"], safetensors.torch.load(data)))
 
 
-def _checksums(data: bytes, state: Any) -> dict[str, str]:
-    parts = {TENSORS: data, STATE: json.dumps(state).encode()}
-    return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
+def _write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> str:
+    """Return the file's checksum. A language model's tensors may fill the memory, so only shared ones are copied."""
+    storages, apart = set(), {}
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage().data_ptr()
+        apart[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    try:
+        safetensors.torch.save_file(apart, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksums(of_tensors: str, state: Any) -> dict[str, str]:
+    return {TENSORS: of_tensors, STATE: hashlib.sha256(json.dumps(state).encode()).hexdigest()}
 
 
 def _split(tree: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     """Move the arrays into `tensors`, leaving references in their place."""
     if isinstance(tree, torch.Tensor):
-        tensors[path] = tree.detach().cpu().clone(memory_format=torch.contiguous_format)
+        tensors[path] = tree.detach().cpu().contiguous()
         return {"$tensor": path}
     if isinstance(tree, np.ndarray):
         tensors[path] = torch.from_numpy(np.array(tree, order="C"))
