@@ -8,6 +8,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import upswing as up
 from tests import toys
+from upswing.doctor import check_env
 from upswing.envs.statistics import running_statistics
 
 
@@ -99,3 +100,10 @@ def test_looking_changes_neither_the_wrapper_nor_the_env():
     env = Centred(toys.Random())
     assert running_statistics(env)
     assert (env.seen, env.unwrapped.calls) == (0, 0)
+
+
+@pytest.mark.parametrize("wrap", [Centred, wrappers.NormalizeObservation])
+def test_check_env_names_the_wrapper_and_not_the_seed(wrap):
+    assert [finding.code for finding in check_env(lambda: wrap(toys.Random()), steps=20).findings] == [
+        "running-statistics"
+    ]

@@ -114,7 +114,7 @@ def _read_over(preset: Preset, kind: type[Objective], arguments: Sequence[str]) 
         Command(memory=memory, comm=preset.network.comm is not None, steps=preset.steps),
         Options(),
         preset.objective if type(preset.objective) is kind else kind,
-        Group(preset.network, without=("memory", "comm", "encoder")),
+        Group(preset.network, without=("memory", "comm", "encoder", "image_form")),
         Group(usual_gtrxl, "gtrxl_"),
         Group(preset.comm, "comm_"),
         kinds=KINDS,

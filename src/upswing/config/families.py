@@ -28,7 +28,7 @@ BOX2D = Family(
     "Box2D",
     r"(LunarLander(Continuous)?|BipedalWalker(Hardcore)?|CarRacing)(-v\d+)?",
     "gymnasium.envs.box2d",
-    'swig "gymnasium[box2d]"',
+    '"gymnasium[box2d]"',
 )
 MINIGRID = Family("MiniGrid", r"(MiniGrid|BabyAI)-.+", "minigrid", "minigrid")
 MINATAR = Family("MinAtar", r"MinAtar/.+", "minatar.gym", "minatar")

@@ -9,6 +9,7 @@ from upswing.config.fields import option, validate
 
 EngineName = Literal["auto", "native", "torch"]
 MemoryName = Literal["lstm", "gru", "rnn", "gtrxl"]
+ImageForm = Literal["fitted", "strided"]
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Network:
     agent_ids: bool = option(False, "In a team or a game, tell each agent which one it is.")
     central_critic: bool = option(False, "Give the critic its own trunk, and the env's state or all observations.")
     initial_std: float = option(1.0, "The first noise in real actions, for a Box from -1 to 1.", above=0)
+    image_form: ImageForm = option("fitted", "How images are read. A run that does not say has the strided form.")
 
     def __post_init__(self) -> None:
         validate(self)

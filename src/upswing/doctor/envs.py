@@ -21,6 +21,7 @@ from upswing.doctor.report import Report
 from upswing.doctor.sites import definition_of, is_library
 from upswing.envs.making import is_ready, make_env
 from upswing.envs.protocol import OLD_API
+from upswing.envs.statistics import running_statistics
 
 LARGE = 1e3
 SMALL_REWARD = 1e-5
@@ -97,6 +98,11 @@ class _Examination:
             self._add("badly-scaled", message, "step")
 
     def _replay(self) -> None:
+        if found := running_statistics(self._player.env, thorough=True):
+            wrapper, finding = found
+            method = getattr(wrapper, "observation", getattr(wrapper, "reward", wrapper.step))
+            self._findings[finding.code] = Finding(finding.code, finding.message, *definition_of(method))
+            return
         for seed in (1, 2):
             first, second = self._episode(seed), self._episode(seed)
             same = [data_equivalence(one, other) for one, other in zip(first, second, strict=False)]

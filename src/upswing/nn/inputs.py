@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
+from upswing.config.network import ImageForm
+from upswing.nn.images import ImageEncoder
 from upswing.nn.nesting import nested_observations
 from upswing.nn.protocols import check_encoder
-from upswing.spaces.leaves import Leaf
-from upswing.spaces.observations import ObservationLayout, image_axes
+from upswing.spaces.observations import ObservationLayout
 
 CLIP = 10.0  # Normalised inputs stay within this many deviations of their mean.
 
@@ -49,44 +50,13 @@ class Inputs(nn.Module):
 class StockEncoder(nn.Module):
     """The features as they are, then a small CNN's output for each image."""
 
-    def __init__(self, inputs: Inputs, feature_count: int) -> None:
+    def __init__(self, inputs: Inputs, feature_count: int, form: ImageForm) -> None:
         super().__init__()
-        self.images = nn.ModuleList(ImageEncoder(leaf) for leaf in inputs.layout.images)
+        self.images = nn.ModuleList(ImageEncoder(leaf, form) for leaf in inputs.layout.images)
         self.output_size = feature_count + ImageEncoder.output_size * len(self.images)
 
     def forward(self, rows: Tensor, pixels: Tensor | None, features: Tensor) -> Tensor:
         return torch.cat([features, *(image(pixels) for image in self.images)], 1) if self.images else features
-
-
-class ImageEncoder(nn.Module):
-    """Strided convolutions until no side is longer than 8, then a dense layer. Pixels are scaled by the bounds."""
-
-    output_size = 128
-
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__()
-        self.leaf, self.axes = leaf, image_axes(leaf.space)
-        low, high = float(leaf.space.low.min()), float(leaf.space.high.max())
-        self.low, self.span = (low, high - low) if 0 < high - low < 1e30 else (0.0, 1.0)
-
-        pixels = self._pixels(torch.zeros(1, leaf.columns.stop))
-        self.layers = nn.Sequential()
-        while not self.layers or max(pixels.shape[2:]) > 8:
-            side = max(pixels.shape[2:])
-            size, stride = (7, 4) if side > 48 else (3, 2) if side > 8 else (3, 1)
-            convolution = nn.Conv2d(pixels.shape[1], 32 if self.layers else 16, size, stride, size // 2)
-            self.layers.extend([convolution, nn.ReLU()])
-            pixels = convolution(pixels)
-        self.layers.extend([nn.Flatten(), nn.Linear(pixels.numel(), self.output_size), nn.ReLU()])
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self.layers(self._pixels(rows))
-
-    def _pixels(self, rows: Tensor) -> Tensor:
-        pixels = (rows[:, self.leaf.columns].unflatten(1, self.leaf.space.shape).float() - self.low) / self.span
-        if self.axes == "HW":
-            return pixels[:, None]
-        return pixels.permute(0, 3, 1, 2) if self.axes == "HWC" else pixels
 
 
 class UserEncoder(nn.Module):

@@ -68,6 +68,7 @@ class Policy(nn.Module):
             network.previous_reward,
             agent_ids=network.agent_ids,
             world_size=world_size,
+            image_form=network.image_form,
         )
         self.inputs = Inputs(observations, normalize=network.normalize_observations)
         self.actor = Trunk(self.inputs, self.inputs.output_size - world_size, network, network.comm, interface.slots)
@@ -148,7 +149,9 @@ class Trunk(nn.Module):
     def __init__(self, inputs: Inputs, feature_count: int, network: Network, comm: CommNet | None, agents: int) -> None:
         super().__init__()
         self.feature_count, own = feature_count, network.encoder
-        self.encoder = UserEncoder(own, inputs, feature_count) if own else StockEncoder(inputs, feature_count)
+        self.encoder = (
+            UserEncoder(own, inputs, feature_count) if own else StockEncoder(inputs, feature_count, network.image_form)
+        )
         self.dense, size = nn.Sequential(), self.encoder.output_size
         for width in network.hidden:
             self.dense.extend([dense(size, width, gain=math.sqrt(2)), NONLINEARITIES[network.activation]()])

@@ -68,7 +68,8 @@ class Recipe(Options):
             content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
             content["objective"] = objective_from_json(content["objective"], objective)
             content["interface"] = Interface.from_json(content["interface"])
-            content["network"] = network or _network(content["network"], run)
+            form = content["network"].get("image_form", "strided")
+            content["network"] = dataclasses.replace(network or _network(content["network"], run), image_form=form)
             return cls(**content)
         except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
             cause = error if isinstance(error, ConfigError) else repr(error)

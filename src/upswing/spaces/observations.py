@@ -8,6 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from upswing.base.errors import EnvError
+from upswing.config.network import ImageForm
 from upswing.spaces.actions import ActionLayout
 from upswing.spaces.leaves import Leaf, assign_columns, choices_of, distinct, leaves_of, name_of
 
@@ -15,17 +16,19 @@ MASK = "action_mask"
 MAX_CHANNELS, MIN_SIDE = 16, 5
 
 
-def image_axes(space: Space[Any]) -> str | None:
-    """`HWC`, `CHW` or `HW` for a Box that is an image, else None."""
+def image_axes(space: Space[Any], form: ImageForm = "fitted") -> str | None:
+    """`HWC`, `CHW` or `HW` for a Box that is an image, with `K` in front for a stack of K frames, else None."""
     if not isinstance(space, Box):
         return None
-    shape = space.shape
+    shape, is_fitted = space.shape, form == "fitted"
     if len(shape) == 2:
-        return "HW" if space.dtype == np.uint8 and min(shape) > MAX_CHANNELS else None
-    if len(shape) != 3:
+        is_grey = is_fitted and min(shape) > 2 * MAX_CHANNELS and not space.low.any() and space.high.max() in (1, 255)
+        return "HW" if is_grey or (space.dtype == np.uint8 and min(shape) > MAX_CHANNELS) else None
+    if len(shape) != 3 and not (is_fitted and len(shape) == 4 and shape[0] <= MAX_CHANNELS):
         return None
-    axes, channels, sides = ("CHW", shape[0], shape[1:]) if shape[0] < shape[2] else ("HWC", shape[2], shape[:2])
-    return axes if channels <= MAX_CHANNELS and min(sides) >= MIN_SIDE else None
+    first, middle, last = shape[-3:]
+    axes, channels, side = ("CHW", first, last) if first < last else ("HWC", last, first)
+    return "K" * (len(shape) - 3) + axes if channels <= MAX_CHANNELS and min(middle, side) >= MIN_SIDE else None
 
 
 def without_mask(space: Space[Any]) -> Space[Any]:
@@ -51,14 +54,15 @@ class ObservationLayout:
         *,
         agent_ids: bool = False,
         world_size: int = 0,
+        image_form: ImageForm = "fitted",
     ) -> None:
         self.spaces, self._role = distinct([without_mask(space) for space in spaces])
         self._leaves = [list(leaves_of(space, "obs")) for space in self.spaces]
         every = [leaf for leaves in self._leaves for leaf in leaves]
         if not any(leaf.size for leaf in every):
             raise EnvError(f"The observation space {spaces[0]} is empty. Use Discrete(1) if there is nothing to see.")
-        self.images = [leaf for leaf in every if image_axes(leaf.space)]
-        boxes = [leaf for leaf in every if leaf.choices is None and not image_axes(leaf.space)]
+        self.images = [leaf for leaf in every if image_axes(leaf.space, image_form)]
+        boxes = [leaf for leaf in every if leaf.choices is None and not self.is_image(leaf)]
         others = [leaf for leaf in every if leaf.choices is not None]
 
         past_choices = previous_action.choices if previous_action else np.zeros(0, np.int64)

@@ -18,8 +18,8 @@ from upswing.objectives import Objective
 from upswing.training.blame import blame, check_policy_is_trained
 from upswing.training.guards import Health, check_rescoring, policy_shift
 from upswing.training.normalisers import Normalisers
-from upswing.training.rivalry import Rivalry
 from upswing.training.novelty import FADE, first_visits
+from upswing.training.rivalry import Rivalry
 from upswing.training.targets import explained_variance, targets_of, transitions
 
 SHIFT_PERIOD = 32  # Measuring how far an update moved the policy takes a pass, so it is done only this often.

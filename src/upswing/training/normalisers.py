@@ -9,6 +9,7 @@ import torch
 from upswing.data.rollout import Rollout, flat
 from upswing.kernels.episodes import discounted_squares
 from upswing.kernels.samples import moments
+from upswing.nn.images import ImageEncoder
 from upswing.nn.policy import Policy
 
 
@@ -28,6 +29,9 @@ class Normalisers:
 
     def see_observations(self, rollout: Rollout) -> None:
         """Call it after learning from `rollout`, so that acting and learning use the same statistics."""
+        for encoder in self._policy.modules() if rollout.pixels.size else ():
+            if isinstance(encoder, ImageEncoder):
+                encoder.see(rollout.pixels[: rollout.steps], rollout.counted)
         mean, deviations, count = (self._arrays[key] for key in ("mean", "deviations", "observations"))
         if not len(mean):
             return

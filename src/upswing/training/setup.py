@@ -50,7 +50,7 @@ def settle(
         require_tensorboard()
     preset, device = preset_for(env), usable_device(options.device)
     origin = None if options.init_from is None else Recipe.of(RunFolder.open(options.init_from, "agent"), network)
-    objective, network = objective or preset.objective, network or (origin.network if origin else preset.network)
+    objective, network = objective or preset.objective, origin.network if origin else network or preset.network
 
     batch, num_envs = _open_envs(env, preset.num_envs, options, announce)
     if network.central_critic and batch.interface.is_team:
