@@ -12,7 +12,7 @@ from tests.training.test_resume import no_pictures  # noqa: F401
 from upswing.base.errors import ConfigError, RunError
 from upswing.objectives import ppo
 from upswing.runs.folder import RunFolder
-from upswing.training import recorder, trainer
+from upswing.runs import loop
 
 POLE, QUICK = "upswing/CartPole-v1", up.PPO(epochs=1, minibatches=1)
 
@@ -47,7 +47,7 @@ def test_saves_come_after_the_first_update_then_every_15_seconds_or_at_2_percent
         saves.append(training.metrics["updates"])
         Clock.now += cost
 
-    monkeypatch.setattr(recorder, "time", Clock)
+    monkeypatch.setattr(loop, "time", Clock)
     monkeypatch.setattr(RunFolder, "save", save)
     training, saves = toys.trainer(POLE, QUICK, run_dir=tmp_path), []
     for _ in range(40):

@@ -9,8 +9,9 @@ import pytest
 import upswing as up
 from tests import toys
 from upswing.base.errors import ConfigError
+from upswing.config.training import Options
 from upswing.sources.ray.workers import _pickled
-from upswing.training.setup import open_envs
+from upswing.training.setup import settle
 
 HERE = Path(__file__).parent
 
@@ -28,8 +29,7 @@ def test_on_real_ray():
 
 @pytest.mark.parametrize(("asked", "workers", "total"), [(None, 2, 16), (None, 3, 18), (4, 8, 8), (6, 3, 6)])
 def test_workers_get_equal_shares(asked, workers, total, capsys):
-    options = {"workers": workers, "vector": "sync", "env_kwargs": {}, "max_agents": None}
-    assert open_envs(toys.Counter, asked, 16, options)[1] == total
+    assert settle(toys.Counter, None, None, Options(workers=workers, num_envs=asked))[0].num_envs == total
     assert ("rather than" in capsys.readouterr().err) == (asked not in (None, total))
 
 
