@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from upswing.base.errors import UpswingError, UpswingWarning
+from upswing.config.league import League
 from upswing.config.network import CommNet, GTrXL, Network
 from upswing.envs import tasks as _tasks
 from upswing.objectives import AWR, IMPALA, PPO, Cloning, Objective, Reinforce
@@ -15,8 +16,9 @@ from upswing.objectives import AWR, IMPALA, PPO, Cloning, Objective, Reinforce
 if TYPE_CHECKING:
     from upswing import losses as losses
     from upswing import returns as returns
-    from upswing.agents.agent import Agent, load
+    from upswing.agents.agent import Agent
     from upswing.agents.evaluation import Evaluation, evaluate
+    from upswing.agents.loading import load
     from upswing.objectives.samples import Samples, Transitions
     from upswing.training.trainer import Trainer
 
@@ -30,6 +32,7 @@ __all__ = [
     "CommNet",
     "Evaluation",
     "GTrXL",
+    "League",
     "Network",
     "Objective",
     "Reinforce",
@@ -44,7 +47,7 @@ __all__ = [
 
 _HOMES = {
     "Agent": "agents.agent",
-    "load": "agents.agent",
+    "load": "agents.loading",
     "Evaluation": "agents.evaluation",
     "evaluate": "agents.evaluation",
     "Samples": "objectives.samples",

@@ -59,11 +59,11 @@ def test_a_module_that_a_run_names_is_imported_only_when_given_again(capsys, tmp
 
 def test_a_flag_changes_one_field_of_the_preset():
     preset = preset_for(DEFAULT_TASK)
-    assert read([])[1:] == (preset.objective, preset.network)
-    _, objective, network = read(["--lr", "0.5", "--memory", "none", "--hidden"])
+    assert read([])[1:3] == (preset.objective, preset.network)
+    _, objective, network, _ = read(["--lr", "0.5", "--memory", "none", "--hidden"])
     assert objective == dataclasses.replace(preset.objective, lr=0.5)
     assert network == dataclasses.replace(preset.network, memory=None, hidden=())
-    _, objective, network = read(
+    _, objective, network, _ = read(
         ["CartPole-v1", "--algo=impala", "--upgo-weight", "2", "--memory", "gtrxl", "--gtrxl-window", "7"]
     )
     assert (objective, network) == (up.IMPALA(upgo_weight=2), up.Network(memory=up.GTrXL(window=7)))

@@ -85,8 +85,9 @@ def test_a_nan_weight_is_named(engine, action_space):
 
 @both_engines
 def test_an_overflowing_gradient_is_named(engine):
-    trainer = toys.trainer(lambda: Faulty(3, reward=3e38), up.PPO(normalize_returns=False), engine=engine)
-    stopped(trainer, r"The gradient of critic.dense.0.weight\[0, 0\] is")
+    trainer = toys.trainer(lambda: Faulty(3, reward=1e29), up.PPO(normalize_returns=False), engine=engine)
+    stopped(trainer, r"PPO.loss .* is inf. Lower the learning rate, or look for a very large reward")
+    stopped(toys.trainer(lambda: Faulty(3, reward=3e38), engine=engine), r"reward is 3e\+38 in env 0 at step 3")
 
 
 @both_engines

@@ -84,6 +84,10 @@ def test_a_run_with_no_checkpoint_starts_again(tmp_path):
     first = toys.trainer(POLE, seed=None, run_dir=tmp_path)
     first.train(32)
     shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(RunError, match="checkpoints are gone"):
+        up.Trainer.resume(tmp_path)
+    assert len(logged(tmp_path)) == 2
+    (tmp_path / "metrics.jsonl").unlink()
     again = up.Trainer.resume(tmp_path, progress=False)
     again.train()
     assert torch.equal(toys.weights(first.policy), toys.weights(again.policy)) and len(logged(tmp_path)) == 2

@@ -2,6 +2,7 @@ import errno
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -10,9 +11,9 @@ import upswing as up
 from tests import toys
 from tests.training.test_resume import no_pictures  # noqa: F401
 from upswing.base.errors import ConfigError, RunError
-from upswing.objectives import ppo
-from upswing.runs.folder import RunFolder
 from upswing.runs import loop
+from upswing.runs.folder import RunFolder
+from upswing.training import examiner
 
 POLE, QUICK = "upswing/CartPole-v1", up.PPO(epochs=1, minibatches=1)
 
@@ -39,6 +40,8 @@ class Signalling(toys.Counter):
 def test_saves_come_after_the_first_update_then_every_15_seconds_or_at_2_percent(cost, saves_at, tmp_path, monkeypatch):
     class Clock:
         now = 0.0
+
+        perf_counter = time.perf_counter
 
         def monotonic():
             return Clock.now
@@ -85,7 +88,7 @@ def test_a_half_done_update_of_a_built_in_task_is_not_saved(tmp_path, monkeypatc
 
     def arm(metrics):
         if metrics["updates"] == 2:
-            monkeypatch.setattr(ppo, "update", interrupt)
+            monkeypatch.setattr(up.PPO, "targets", interrupt)
 
     with pytest.raises(KeyboardInterrupt):
         toys.trainer(POLE, QUICK, run_dir=tmp_path).train(1000, callback=arm)
@@ -121,7 +124,7 @@ def test_the_best_checkpoint_is_the_best_evaluated_even_across_a_resume(tmp_path
         weights.append(toys.weights(agent.policy))
         return up.Evaluation(next(scores), 0.0, True, {}, [], [])
 
-    monkeypatch.setattr(trainer, "evaluate", evaluate)
+    monkeypatch.setattr(examiner, "evaluate", evaluate)
     toys.trainer(POLE, QUICK, run_dir=tmp_path, eval_every=30).train(96)
     up.Trainer.resume(tmp_path).train(128)
     lines = RunFolder.open(tmp_path).metrics()

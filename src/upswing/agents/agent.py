@@ -1,31 +1,31 @@
 """A trained policy that acts on raw observations."""
 
 import copy
-import dataclasses
-from collections.abc import Mapping, Sequence
-from os import PathLike
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
-from upswing.base.errors import ConfigError, EnvError, GuardError, RunError
+from upswing.base.errors import ConfigError, EnvError, GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
-from upswing.config.network import EngineName, Network
-from upswing.config.preparation import Preparation, Wrapper
+from upswing.config.network import EngineName
+from upswing.config.preparation import Preparation
 from upswing.data.rollout import Rollout
 from upswing.engines.choice import make_engine
-from upswing.engines.interface import Actor
+from upswing.engines.interface import Actor, Engine
+from upswing.engines.torch.engine import TorchEngine
 from upswing.envs.families.minigrid import as_learnt
 from upswing.envs.making import make_env
 from upswing.envs.protocol import find_mask, observe
 from upswing.envs.team import Seats
 from upswing.nn.policy import Policy
-from upswing.runs.folder import RunFolder
-from upswing.runs.recipe import Recipe
 from upswing.sources.acting import draw_noise, make_noise, record_look_back
 from upswing.sources.divergence import explain_divergence
+from upswing.spaces.sides import SHARED
 
 
 class Agent:
@@ -45,17 +45,19 @@ class Agent:
     ) -> None:
         self.preparation = preparation or Preparation()
         self.policy, self.engine, self.masked = policy, make_engine(policy, engine)[0], masked
-        self._alerts = Alerts()
+        self.interface, self._alerts = policy.interface, Alerts()
         self._rollout = Rollout(policy, steps=1, envs=1, float_pixels=True, world=False)
         self._noise, self._rng = make_noise(self._rollout), np.random.default_rng()
         self._look_back = record_look_back(self._rollout)
         self._actors: dict[bool, Actor] = {}
+        self._last_action = np.zeros_like(self._rollout.action)
+        self._has_moved = np.zeros(policy.interface.slots, np.bool_)
         self.reset()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has this one's memory, and an engine of its own, since kernels hold addresses."""
         rollout = self._rollout
-        arrays = rollout.action, rollout.age_before, rollout.steps_before, *rollout.state
+        arrays = self._last_action, self._has_moved, rollout.age_before, rollout.steps_before, *rollout.state
         return {
             "made_from": (self.policy, self.engine.name, self.masked, self.preparation),
             "seats": self._seats,
@@ -70,6 +72,11 @@ class Agent:
         for array, saved in zip(self.__getstate__()["arrays"], state["arrays"], strict=True):
             array[...] = saved
 
+    @property
+    def engines(self) -> dict[str, Engine]:
+        """What runs each of its policies, by name."""
+        return {SHARED: self.engine}
+
     def make_env(self, env: Any, **env_kwargs: Any) -> Any:
         """One env, prepared and wrapped as those that this agent learnt in. `env` is anything that `Trainer` takes."""
         return make_env(env, env_kwargs, self.preparation)
@@ -78,7 +85,7 @@ class Agent:
         """Forget the episode so far. `seed` fixes the draws of `act(greedy=False)` from here on."""
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._seats = Seats(self.policy.interface, 0)
-        self._rollout.age_before[0] = self._rollout.steps_before[0] = 0
+        self._rollout.age_before[0] = self._rollout.steps_before[0] = self._has_moved[:] = 0
 
     def act(
         self,
@@ -89,14 +96,16 @@ class Agent:
         reward: Any = None,
         info: Any = None,
         agents: Any = None,
+        player: Any = None,
     ) -> Any:
         """What to give `env.step`, for one observation as the env gave it. A team takes and gives dicts by agent.
 
         A mask is found in `mask`, in `obs` or in `info`. `reward` is the last step's, for a policy that has it as
         an input. Give `agents=env.agents` where agents leave: `obs` also has those who have just ended, and
-        otherwise only a mask with no legal action gives them away.
+        otherwise only a mask with no legal action gives them away. In a turn-based game, `player` is who moves;
+        each has a memory of its own, and its `reward` is what `last()` gives.
         """
-        rollout = self._show(obs, mask, reward, info, agents)
+        rollout = self._show(obs, mask, reward, info, agents, player)
         if self.masked and not rollout.masked:
             self._alerts.warn(
                 "missing-mask",
@@ -115,29 +124,91 @@ class Agent:
             cause = explain_divergence(self.policy, rollout, 0)
             raise GuardError(Finding("non-finite", f"The policy's output is not finite. {cause}"))
 
+        moved = rollout.valid[0, 0] | (not self.interface.takes_turns)
         for part, latest in zip(rollout.state, memory, strict=True):
-            part[:] = latest
+            part[moved] = latest[moved]
+        self._last_action[0, 0, moved] = rollout.action[0, 0, moved]
+        self._has_moved |= moved
         rollout.age_before += 1
         rollout.steps_before += 1
-        if rollout.interface.is_team:
+        if self._is_team:
             return self._seats.actions(rollout, 0)
-        return rollout.actions.for_each(rollout.action[0, 0])[0]
+        slot = self._slot(player)
+        return rollout.actions.for_each(rollout.action[0, 0, slot : slot + 1], slot)[0]
 
-    def value(self, obs: Any, *, reward: Any = None, info: Any = None, agents: Any = None) -> Any:
+    def probabilities(
+        self,
+        obs: Any,
+        *,
+        mask: Any = None,
+        player: Any = None,
+        reward: Any = None,
+        info: Any = None,
+        agents: Any = None,
+    ) -> Any:
+        """`[n]`: the chance of each action of a Discrete space, or for a team a dict of such. Memory does not move."""
+        rollout, seats = self._glance(obs, mask, reward, info, agents, player)
+        engine, chances = self._in_torch, {}
+        with torch.no_grad():
+            outputs = engine.run(rollout, *engine.place(rollout, [rollout.slots[:1]]), value=False).action
+        assert outputs is not None
+        for agent, slot in seats.items():
+            if not isinstance(space := self.interface.action_spaces[slot], Discrete):
+                raise ConfigError(f"probabilities is for Discrete actions, not {space}. Use policy.distribution.")
+            (logits,) = rollout.actions.logit_slices[rollout.actions.leaves(slot)[0].columns]
+            chances[agent] = outputs[0, 0, slot, logits].cpu().double().softmax(-1).numpy()
+        return chances if self._is_team else chances[None]
+
+    def value(self, obs: Any, *, reward: Any = None, info: Any = None, agents: Any = None, player: Any = None) -> Any:
         """The critic's estimate of the discounted return from `obs`, in the env's units. Memory does not move."""
         if self.policy.network.central_critic:
             raise ConfigError("A central critic needs the env's state, which an agent is not given.")
-        taken = self._seats.taken
-        rollout = self._show(obs, None, reward, info, agents)
-        seats, self._seats.taken = self._seats.taken, taken
+        rollout, seats = self._glance(obs, None, reward, info, agents, player)
         values = (self.engine.values(rollout, rollout.slots[:1]) * self.policy.return_scale.item()).ravel().tolist()
-        return {agent: values[slot] for agent, slot in seats.items()} if rollout.interface.is_team else values[0]
+        return {agent: values[slot] for agent, slot in seats.items()} if self._is_team else values[seats[None]]
 
-    def _show(self, obs: Any, mask: Any, reward: Any, info: Any, agents: Any) -> Rollout:
-        rollout = self._rollout
-        rollout.start[0], rollout.legal[0], rollout.masked = rollout.age_before[0] == 0, True, False
-        if not rollout.interface.is_team:
-            observe(rollout, 0, 0, 0, as_learnt(obs, rollout.observations.spaces[0]), info, mask)
+    @cached_property
+    def _in_torch(self) -> TorchEngine:
+        return TorchEngine(self.policy)
+
+    @property
+    def _is_team(self) -> bool:
+        """Whether all agents act at once, and so come and go as dicts."""
+        return self.interface.is_team and not self.interface.takes_turns
+
+    def _slot(self, player: Any) -> int:
+        """Of the one who acts. Players that the policy cannot tell apart need not be named."""
+        names, rollout = self.interface.agents or (), self._rollout
+        if not self.interface.takes_turns:
+            if player is not None:
+                raise ConfigError("player is for turn-based games, and this agent's env has no turns. Leave it out.")
+            return 0
+        if player in names:
+            return names.index(player)
+        layouts = rollout.observations, rollout.actions
+        matters = (
+            rollout.state
+            or self._look_back
+            or self.policy.network.agent_ids
+            or any(len(each.spaces) > 1 for each in layouts)
+        )
+        if player is not None or (matters and len(names) > 1):
+            raise ConfigError(f"Say who is to move, with player= one of {list(names)}, not {player!r}.")
+        return 0
+
+    def _glance(self, *shown: Any) -> tuple[Rollout, dict[Any, int]]:
+        """`_show` with no lasting effect, and the slot of each agent shown. One that acts alone is under None."""
+        taken = self._seats.taken
+        rollout = self._show(*shown)
+        seats, self._seats.taken = self._seats.taken, taken
+        return rollout, seats if self._is_team else {None: self._slot(shown[-1])}
+
+    def _show(self, obs: Any, mask: Any, reward: Any, info: Any, agents: Any, player: Any) -> Rollout:
+        rollout, slot = self._rollout, self._slot(player)
+        rollout.start[0], rollout.legal[0], rollout.masked = ~self._has_moved, True, False
+        if not self._is_team:
+            rollout.valid[0], rollout.valid[0, 0, slot] = False, True
+            observe(rollout, 0, 0, slot, as_learnt(obs, rollout.observations.spaces[0]), info, mask)
         elif isinstance(obs, Mapping):
             infos, masks = info or {}, mask or {}
             if agents is None:
@@ -152,8 +223,8 @@ class Agent:
             raise EnvError(f"A team takes a dict of observations by agent, not a {type(obs).__name__}.")
 
         if self._look_back:
-            self._recall(reward)
-            rollout.start[1] = rollout.start[0]
+            self._recall(reward, self._seats.taken if self._is_team else {player: slot})
+            rollout.start[1], rollout.action[:] = rollout.start[0], self._last_action
             self._look_back.run()
             layout = rollout.observations
             for columns in (layout.previous_choices, layout.previous_numbers, layout.previous_reward):
@@ -165,43 +236,11 @@ class Agent:
             raise EnvError(f"{what}, so the agent cannot act. Check how the env computes its observation.")
         return rollout
 
-    def _recall(self, reward: Any) -> None:
+    def _recall(self, reward: Any, seats: Mapping[Any, int]) -> None:
         rollout = self._rollout
-        for agent, slot in self._seats.taken.items() if rollout.interface.is_team else [(None, 0)]:
+        for agent, slot in seats.items():
             if self.policy.network.previous_reward and not rollout.start[0, 0, slot]:
                 own = reward.get(agent) if isinstance(reward, Mapping) else reward
                 if own is None:
                     raise ConfigError("This policy has the previous reward as an input. Call act(obs, reward=reward).")
                 rollout.reward[0, 0, slot] = own
-
-
-def load(
-    run_dir: str | PathLike[str],
-    *,
-    network: Network | None = None,
-    checkpoint: str = "last",
-    wrappers: Sequence[Wrapper] | None = None,
-) -> Agent:
-    """The agent saved in a run folder, on the CPU.
-
-    `network` is needed only if it held your own modules, and `wrappers` only to make envs that had your own.
-    """
-    run = RunFolder.open(run_dir, "agent")
-    recipe = Recipe.of(run, network)
-    recipe = recipe if wrappers is None else dataclasses.replace(recipe, wrappers=wrappers)  # type: ignore[arg-type]
-    with torch.random.fork_rng(devices=[]):
-        policy = Policy(recipe.interface, recipe.network)
-    saved = run.load(checkpoint)
-    load_weights(policy, saved["policy"], run)
-    return Agent(policy, masked=saved["masked"], preparation=recipe.preparation)
-
-
-def load_weights(policy: Policy, saved: Mapping[str, torch.Tensor], run: RunFolder) -> None:
-    ours, theirs = ({name: list(part.shape) for name, part in each.items()} for each in (policy.state_dict(), saved))
-    for name in [*ours, *theirs]:
-        if ours.get(name) != theirs.get(name):
-            raise RunError(
-                f"The network does not fit the weights in {run.path}: {name} is {theirs.get(name, 'absent')} there "
-                f"and {ours.get(name, 'absent')} here. Use the network that the run was trained with."
-            )
-    policy.load_state_dict(saved)

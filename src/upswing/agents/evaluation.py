@@ -5,18 +5,22 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from upswing.agents.agent import Agent
+from upswing.agents.sides import Sides
 from upswing.base.errors import ConfigError, EnvError
 from upswing.config.fields import checked
 from upswing.data.source import Episode
 from upswing.engines.threads import torch_threads
 from upswing.envs.making import make_envs
+from upswing.envs.protocol import Envs
 from upswing.nn import Communication
 from upswing.sources.collector import Collector, mean_info
+from upswing.sources.games.table import Table, seats_of
+from upswing.sources.scores import Scores, mean_over
 
 MAX_ENVS, STRETCH, MAX_EPISODE_STEPS = 16, 32, 100_000
 
@@ -27,7 +31,8 @@ class EndlessEpisodeError(EnvError):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`info` has the mean of each number in the episodes' last infos."""
+    """`info` has the mean of each number in the episodes' last infos, and `by_agent` each named agent's mean
+    return, over the episodes in which it was ours and took part."""
 
     mean: float
     std: float
@@ -35,6 +40,8 @@ class Evaluation:
     info: dict[str, float]
     returns: list[float] = dataclasses.field(repr=False)
     lengths: list[int] = dataclasses.field(repr=False)
+    by_agent: dict[Any, float] = dataclasses.field(default_factory=dict)
+    opponent_returns: list[float] = dataclasses.field(default_factory=list, repr=False)
 
 
 def evaluate(
@@ -47,52 +54,103 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     mute: bool = False,
     max_episode_steps: int = MAX_EPISODE_STEPS,
+    opponent: Agent | Literal["random"] | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes of `env`, which is anything that `Trainer` takes. The agent's memory is untouched.
 
     The env is prepared and wrapped as in training. A team's return is the mean over its agents, and `mute` cuts its
     messages. An episode that outlasts `max_episode_steps` is an error, since an env with no time limit may never end.
+
+    Against an `opponent`, the agent takes each seat in turn, and the returns are its own. Without one it plays all
+    seats, and the return of a turn-based game is the first player's.
     """
     episodes, seed = checked("episodes", episodes, int, at_least=1), checked("seed", seed, int, at_least=0)
     if not isinstance(agent, Agent):
         raise ConfigError(f"evaluate takes an Agent, not a {type(agent).__name__}. Use trainer.agent() or load(run).")
-    interface = agent.policy.interface
-    batch = make_envs(
-        env,
-        env_kwargs,
-        min(episodes, MAX_ENVS),
-        max_agents=interface.slots if interface.agents is None else None,
-        preparation=agent.preparation,
-    )
+    if not (opponent is None or isinstance(opponent, Agent) or (isinstance(opponent, str) and opponent == "random")):
+        raise ConfigError(f"opponent must be 'random' or an Agent, as from load(run), not {opponent!r}.")
+    agent, interface = muted(agent) if mute else agent, agent.interface
+    max_agents = interface.slots if interface.agents is None else None
+    batch = make_envs(env, env_kwargs, min(episodes, MAX_ENVS), max_agents=max_agents, preparation=agent.preparation)
     try:
         interface.require_fit(batch.interface)
-        # Each env owes a fixed share. Taking the first episodes to end would favour the short ones.
-        owed = [math.ceil((episodes - b) / batch.size) for b in range(batch.size)]
-        played: list[list[Episode]] = [[] for _ in owed]
-        with torch_threads(None, agent.policy):
-            # Envs take consecutive seeds, so those of neighbouring evaluations must not start side by side.
-            first_seed = int(np.random.default_rng(seed).integers(2**31))
-            collector = Collector(
-                batch, (muted(agent) if mute else agent).engine, STRETCH, first_seed, greedy=greedy, learning=False
-            )
-            while waiting := [b for b, share in enumerate(owed) if len(played[b]) < share]:
-                if collector.collect().age_before[waiting].max() > max_episode_steps:
-                    raise EndlessEpisodeError(
-                        f"An episode has not ended after {max_episode_steps:,} steps. Give the env a time limit, "
-                        "such as env_kwargs={'max_episode_steps': 1000}, or raise evaluate's max_episode_steps."
-                    )
-                for episode in collector.episodes:
-                    played[episode.env].append(episode)
+        seats = [None] if opponent is None else list(_seats(agent, opponent, batch))
+        # Envs take consecutive seeds, so those of neighbouring evaluations must not start side by side.
+        rng, by_seat = np.random.default_rng(seed), []
+        with torch_threads(None, next(iter(agent.engines.values())).policy):
+            for number, seat in enumerate(seats[:episodes]):
+                collector = _collector(batch, agent, opponent, seat, int(rng.integers(2**31)), greedy)
+                by_seat.append(_play(collector, len(range(number, episodes, len(seats))), max_episode_steps))
     finally:
         batch.close()
 
-    kept = [played[i % batch.size][i // batch.size] for i in range(episodes)]
-    returns, lengths = [episode.total for episode in kept], [episode.length for episode in kept]
-    return Evaluation(float(np.mean(returns)), float(np.std(returns)), greedy, mean_info(kept), returns, lengths)
+    kept, returns_of_all = zip(*(by_seat[i % len(seats)][i // len(seats)] for i in range(episodes)), strict=True)
+    returns, each = [episode.total for episode in kept], np.array(returns_of_all)
+    ours = ~np.isnan(each) & (opponent is None or np.resize(seats, each.shape))
+    means = zip(interface.agents or (), mean_over(each, ours, axis=0).tolist(), ours.any(0), strict=False)
+    return Evaluation(
+        float(np.mean(returns)),
+        float(np.std(returns)),
+        greedy,
+        mean_info(kept),
+        returns,
+        [episode.length for episode in kept],
+        {name: mean for name, mean, played in means if played},
+        [] if opponent is None else mean_over(each, ~ours).tolist(),
+    )
+
+
+def _seats(agent: Agent, opponent: Agent | str, batch: Envs) -> np.ndarray:
+    if len(batch.interface.agents or ()) < 2:
+        raise ConfigError("An opponent needs a game of two or more named agents, and this env is none.")
+    if isinstance(opponent, str):
+        return seats_of(batch.interface, agent.engines)
+    try:
+        opponent.interface.require_fit(batch.interface)
+    except EnvError as error:
+        raise EnvError(f"The opponent does not fit this game. {error}") from None
+    return seats_of(batch.interface, agent.engines, opponent.engines)
+
+
+def _collector(
+    batch: Envs, agent: Agent, opponent: Agent | str | None, seat: Any, seed: int, greedy: bool
+) -> Collector:
+    if opponent is None and len(agent.engines) == 1 and not batch.interface.takes_turns:
+        return Collector(batch, agent.engine, STRETCH, seed, greedy=greedy, learning=False)
+    engines = [*agent.engines.values(), *(opponent.engines.values() if isinstance(opponent, Agent) else ())]
+    table = Table(batch, [engine.policy.network for engine in engines], STRETCH, seed, learning=False)
+    plays = np.ones_like(table.ours)
+    if opponent is not None:
+        plays[:] = table.ours[:] = seat
+    table.seat(agent.engines, plays, greedy=greedy)
+    if isinstance(opponent, Agent):
+        table.seat(opponent.engines, ~plays, greedy=greedy)
+    elif opponent:
+        table.seat_random(~plays)
+    return table
+
+
+def _play(collector: Collector, count: int, most_steps: int) -> list[tuple[Episode, np.ndarray]]:
+    """`count` episodes, with each agent's return."""
+    size, scores = collector.batch.size, Scores(collector.rollout)
+    # Each env owes a fixed share. Taking the first episodes to end would favour the short ones.
+    owed = [math.ceil((count - b) / size) for b in range(size)]
+    played: list[list[tuple[Episode, np.ndarray]]] = [[] for _ in owed]
+    while waiting := [b for b, share in enumerate(owed) if len(played[b]) < share]:
+        if (rollout := collector.collect()).age_before[waiting].max() > most_steps:
+            raise EndlessEpisodeError(
+                f"An episode has not ended after {most_steps:,} steps. Give the env a time limit, "
+                "such as env_kwargs={'max_episode_steps': 1000}, or raise evaluate's max_episode_steps."
+            )
+        for episode, returns in zip(collector.episodes, scores.add(rollout), strict=True):
+            played[episode.env].append((episode, returns))
+    return [played[i % size][i // size] for i in range(count)]
 
 
 def muted(agent: Agent) -> Agent:
     """A copy of a team whose agents hear nothing."""
+    if isinstance(agent, Sides):
+        return Sides(agent.interface, {name: muted(side) for name, side in agent.sides.items()})
     if agent.policy.network.comm is None:
         raise ConfigError("This agent sends no messages, so there is nothing to mute.")
     policy = copy.deepcopy(agent.policy)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from upswing import __version__
-from upswing.agents.agent import Agent, load
+from upswing.agents.agent import Agent
+from upswing.agents.loading import load, one_side
 from upswing.base.errors import ConfigError
 from upswing.base.extras import require
 from upswing.config.network import Network
@@ -28,23 +29,40 @@ def export_onnx(
     network: Network | None = None,
     checkpoint: str = "last",
     mask: bool | None = None,
+    policy: str | None = None,
+    player: Any = None,
 ) -> dict[str, dict[str, str]]:
     """Write the greedy policy of an agent or a run, and describe the model's `inputs` and `outputs` by name.
 
     `mask` says whether the model takes an action mask. By default it does if the env gave any in training.
-    `network` and `checkpoint` are as in `load`.
+    `network` and `checkpoint` are as in `load`, and `policy` chooses among several. The model of a turn-based game
+    makes one move, of `player` where the policy tells its players apart.
     """
     for module in ("onnx", "onnxscript"):
         require(module, extra="onnx", purpose="Exporting")
     if (path := Path(path)).suffix.lower() != ".onnx":
         raise ConfigError(f"Cannot export to {path}: the name must end in .onnx.")
     agent = source if isinstance(source, Agent) else load(source, network=network, checkpoint=checkpoint)
+    agent = one_side(agent, policy)
     # Agents with different spaces are masked out of each other's actions, even where all are continuous.
     usual = agent.masked and agent.policy.action_head.layout.logit_count > 0
-    model = _convert(Standalone(agent.policy, masked=usual if mask is None else mask))
+    model = _convert(Standalone(agent.policy, masked=usual if mask is None else mask, mover=_mover(agent, player)))
     model.producer_name, model.producer_version = "upswing", __version__
     write_bytes(path, model.SerializeToString())
     return {"inputs": _describe(model.graph.input), "outputs": _describe(model.graph.output)}
+
+
+def _mover(agent: Agent, player: Any) -> int | None:
+    interface, names = agent.interface, [str(name) for name in agent.interface.agents or ()]
+    if not interface.takes_turns:
+        if player is not None:
+            raise ConfigError("player is for turn-based games, and this agent's env has no turns. Leave it out.")
+        return None
+    layouts = agent.policy.inputs.layout, agent.policy.action_head.layout
+    matters = len(names) > 1 and (agent.policy.network.agent_ids or any(len(each.spaces) > 1 for each in layouts))
+    if str(player) not in names and (matters or player is not None):
+        raise ConfigError(f"Say whose moves the model is to make, with player= or --player: one of {names}.")
+    return 0 if player is None else names.index(str(player))
 
 
 def _convert(module: Standalone) -> Any:

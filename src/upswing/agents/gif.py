@@ -47,7 +47,10 @@ def save_gif(
 
 def _play(agent: Agent, env: Any, seed: int, greedy: bool) -> Iterator[None]:
     """Pauses at the start and after every step."""
-    is_team = agent.policy.interface.is_team
+    if agent.interface.takes_turns:
+        yield from _take_turns(agent, env, seed, greedy)
+        return
+    is_team = agent.interface.is_team
     (obs, info), reward, ended = env.reset(seed=seed), None, False
     agent.reset(seed=seed)
     yield
@@ -60,6 +63,18 @@ def _play(agent: Agent, env: Any, seed: int, greedy: bool) -> Iterator[None]:
         obs, reward, terminated, truncated, info = env.step(action)
         ended = not env.agents if is_team else terminated or truncated
         yield
+
+
+def _take_turns(agent: Agent, env: Any, seed: int, greedy: bool) -> Iterator[None]:
+    env.reset(seed=seed)
+    agent.reset(seed=seed)
+    yield
+    for player in env.agent_iter():
+        obs, reward, terminated, truncated, info = env.last()
+        ended = terminated or truncated
+        env.step(None if ended else agent.act(obs, player=player, greedy=greedy, reward=reward, info=info))
+        if not ended:
+            yield
 
 
 def _picture(pixels: Any) -> Image.Image:

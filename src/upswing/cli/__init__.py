@@ -14,6 +14,8 @@ from upswing.base.progress import notice
 COMMANDS = {
     "train": "Train an agent.",
     "eval": "Play episodes with a trained agent and report its returns.",
+    "match": "Play two agents against each other.",
+    "play": "Play a game against a trained agent.",
     "resume": "Go on with a run that stopped.",
     "plot": "Draw the learning curves of one run or several.",
     "export": "Write a trained agent as an ONNX file.",

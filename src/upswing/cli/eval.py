@@ -22,6 +22,7 @@ class Options:
     seed: int = option(0, "Seeds the envs and any sampled actions.", at_least=0)
     greedy: bool = option(True, "Take the most likely action, rather than sampling.")
     checkpoint: str = option("last", "Which checkpoint to load.")
+    opponent: str | None = option(None, "In a game, who takes the other seats: a run folder, or random.")
     mute: bool = option(False, "Cut a team's messages.")
     gif: str | None = option(None, "Also save one episode as this GIF file.")
     json: bool = option(False, "Print the result as one line of JSON.")
@@ -46,15 +47,21 @@ def main(arguments: Sequence[str]) -> int:
     how = {"seed": options.seed, "greedy": options.greedy, "env_kwargs": {**env_kwargs, **changes}}
     if options.gif:
         notice(f"Saved {save_gif(agent, env, options.gif, **how)} frames to {options.gif}.")
-    result = evaluate(agent, env, episodes=options.episodes, **how)
+    opponent = options.opponent if options.opponent in (None, "random") else load(options.opponent)
+    result = evaluate(agent, env, episodes=options.episodes, opponent=opponent, **how)
 
+    by_agent = {str(name): mean for name, mean in result.by_agent.items()}
     rates = {"failure_rate": result.info["failure"]} if "failure" in result.info else {}
     if options.json:
-        print_json({**dataclasses.asdict(result), **rates, "episodes": options.episodes, "env": env})
+        print_json(
+            {**dataclasses.asdict(result), "by_agent": by_agent, **rates, "episodes": options.episodes, "env": env}
+        )
         return 0
     manner = ("greedy" if result.greedy else "sampled") + (", muted" if options.mute else "")
     print(f"{env}: mean return {format_number(result.mean)}, std {format_number(result.std)}", end=" ")
     print(f"({options.episodes:,} episodes, {manner})")
+    for name, mean in by_agent.items() if opponent or agent.interface.takes_turns or len(agent.engines) > 1 else ():
+        print(f"  as {name}: {format_number(mean)}")
     for name, mean in result.info.items():
         print(f"failure rate {mean:.2%}" if name == "failure" else f"mean {name} {format_number(mean)}")
     return 0

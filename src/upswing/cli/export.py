@@ -18,6 +18,8 @@ class Options:
     out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT.onnx")] = required("The file to write.")
     checkpoint: str = option("last", "Which checkpoint to export.")
     mask: bool = option(False, "Take an action mask even though the env gave none in training.")
+    policy: str | None = option(None, "Which policy, if the run has several.")
+    player: str | None = option(None, "Whose moves to make, if a game's policy tells its players apart.")
     json: bool = option(False, "Print the model's inputs and outputs as one line of JSON.")
 
     def __post_init__(self) -> None:
@@ -29,7 +31,8 @@ def main(arguments: Sequence[str]) -> int:
 
     from upswing.agents.export import export_onnx
 
-    ports = export_onnx(options.run, options.out, checkpoint=options.checkpoint, mask=options.mask or None)
+    which = {"checkpoint": options.checkpoint, "policy": options.policy, "player": options.player}
+    ports = export_onnx(options.run, options.out, mask=options.mask or None, **which)
     if options.json:
         print_json({"path": options.out, **ports})
         return 0

@@ -10,9 +10,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 import tyro
 
 from upswing.base.errors import ConfigError
-from upswing.cli.flags import Group, JsonObject, parse
+from upswing.cli.flags import Group, JsonObject, json_object, parse
 from upswing.cli.objectives import objective_class
 from upswing.config.fields import declared, option, validate
+from upswing.config.league import League
 from upswing.config.network import GTrXL, MemoryName, Network
 from upswing.config.training import Options
 from upswing.objectives import OBJECTIVES, Objective
@@ -41,6 +42,8 @@ class Command:
     algo: str = option("ppo", f"The objective: {', '.join(OBJECTIVES)}, or your own as MODULE:CLASS.")
     memory: MemoryName | Literal["none"] = option("none", "What carries the past.")
     comm: bool = option(False, "Let a team's agents talk, with CommNet.")
+    policies: str | None = option(None, 'separate, or sides as JSON: {"red": ["a", "b"], "blue": ["c"]}.')
+    league: bool = option(False, "Also play against frozen earlier selves.")
     steps: int = option(Preset.steps, "Env steps to train for.", at_least=1)
     seeds: int = option(1, "Train this many seeds from --seed on, across the cores, and summarise them.", at_least=1)
     run_dir: str | None = option(None, "A new folder for the run; by default one under runs/.")
@@ -107,22 +110,27 @@ def _network_of(run_dir: str) -> Network:
 def _read_over(preset: Preset, kind: type[Objective], arguments: Sequence[str]) -> Choices:
     memory: Any = "gtrxl" if preset.network.gtrxl else preset.network.memory or "none"
     usual_gtrxl = preset.network.gtrxl or GTrXL()
-    command, options, objective, network, gtrxl, comm = parse(
+    command, options, objective, network, gtrxl, comm, league = parse(
         "upswing train",
         DESCRIPTION,
         arguments,
         Command(memory=memory, comm=preset.network.comm is not None, steps=preset.steps),
-        Options(),
+        Group(Options(), without=("policies", "league")),
         preset.objective if type(preset.objective) is kind else kind,
         Group(preset.network, without=("memory", "comm", "encoder", "image_form")),
         Group(usual_gtrxl, "gtrxl_"),
         Group(preset.comm, "comm_"),
+        Group(League(), "league_"),
         kinds=KINDS,
     )
     if gtrxl != usual_gtrxl and command.memory != "gtrxl":
         raise ConfigError("The --gtrxl-... flags need --memory gtrxl.")
     if comm != preset.comm and not command.comm:
         raise ConfigError("The --comm-... flags need --comm.")
+    if league != League() and not command.league:
+        raise ConfigError("The --league-... flags need --league.")
+    sides = command.policies if command.policies in (None, "separate") else json_object("--policies", command.policies)
+    options = dataclasses.replace(options, policies=sides, league=league if command.league else None)
     memory = {"none": None, "gtrxl": gtrxl}.get(command.memory, command.memory)
     network = dataclasses.replace(network, memory=memory, comm=comm if command.comm else None)
     return Choices(command, objective, network, options)

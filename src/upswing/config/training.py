@@ -4,11 +4,12 @@ Each option is declared here alone. `Trainer`'s keywords, a run's config and the
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from upswing.config.fields import option, validate
+from upswing.config.league import League
 from upswing.config.network import EngineName
 from upswing.config.preparation import Preparation, Wrapper
 
@@ -29,6 +30,10 @@ class Options:
     max_agents: int | None = option(None, "The most agents at once, in a team without possible_agents.", at_least=1)
     vector: VectorName = option("sync", "With pool, envs run in a process for each core; with async, one each.")
     processes: int | None = option(None, "The processes of a pool; by default one for each core.", at_least=1)
+    policies: Literal["separate"] | Mapping[str, Sequence[Any]] | None = option(
+        None, "One policy for each agent (separate), or a name for each list of agents; by default all share one."
+    )
+    league: League | None = option(None, "Also play against frozen earlier selves.")
     workers: int = option(0, "Ray actors to share the envs out among.", at_least=0)
     engine: EngineName = option("auto", "What runs the policy; auto takes native where it can.")
     device: str = option("cpu", "The torch device.")

@@ -71,6 +71,7 @@ class Rollout:
         self.steps_before = np.zeros(envs, np.int64)  # Steps that each env took before row 0,
         self.age_before = np.zeros(envs, np.int64)  # and those of them in its current episode.
         self.first_env = 0  # The number that messages give env 0, where this is a part of a wider rollout.
+        self.table_seats: np.ndarray | None = None  # `[B, 2]`: in a game, the true env and first agent of each.
         self._uploads: dict[int, Tensor] | None = None
 
     def add_field(self, name: str, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -141,10 +142,11 @@ class Rollout:
         stepped, ends = self.stepped[:t, b], np.flatnonzero(self.ended[:t, b])
         age = stepped[ends[-1] + 1 :].sum() if len(ends) else self.age_before[b] + stepped.sum()
         who, names = "", self.interface.agents
+        env, first = (self.first_env + b, 0) if self.table_seats is None else self.table_seats[b]
         if a is not None and self.interface.is_team:
-            who = f"for agent {names[a]!r} " if names else f"for the agent in slot {a} "
+            who = f"for agent {names[first + a]!r} " if names else f"for the agent in slot {a} "
         step = self.steps_before[b] + stepped.sum() + more
-        return f"{who}in env {self.first_env + b} at step {step:,} (episode step {age + more:,})"
+        return f"{who}in env {env} at step {step:,} (episode step {age + more:,})"
 
     def with_final_observations(self) -> tuple[np.ndarray, np.ndarray]:
         """An index in which each observation is followed by the one that its step really led to.

@@ -1,7 +1,10 @@
 """Where rollouts come from: envs in this process or in others, workers, games or recorded episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from upswing.data.rollout import Rollout
 
@@ -15,13 +18,41 @@ class Episode(NamedTuple):
     info: dict[str, float]
 
 
+@dataclass
+class Episodes(Sequence[Episode]):
+    """Those that ended in a rollout, in order. Short games end by the thousand, so each is made only when read."""
+
+    steps: np.ndarray
+    envs: np.ndarray
+    totals: np.ndarray
+    lengths: np.ndarray
+    infos: Mapping[tuple[int, int], dict[str, float]]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self[range(len(self))[index] :][0]
+        rows = zip(
+            *(array[index].tolist() for array in (self.steps, self.envs, self.totals, self.lengths)), strict=True
+        )
+        return [Episode(b, total, int(length), self.infos.get((t, b), {})) for t, b, total, length in rows]
+
+    def __iter__(self) -> Iterator[Episode]:
+        return iter(self[:])
+
+
 class Source(Protocol):
     name: str  # Of its part of a checkpoint.
     rollout: Rollout
-    episodes: list[Episode]  # Those that ended in the latest rollout.
     metrics: dict[str, float]  # Its own, of the latest rollout.
     seconds: dict[str, float]  # Where its time has gone, by part.
     is_exact: bool  # Whether `state` is enough to go on bit for bit.
+
+    @property
+    def episodes(self) -> Sequence[Episode]:
+        """Those that ended in the latest rollout."""
 
     def collect(self, progress: float = 0.0) -> Rollout:
         """Fill `rollout` with the policy as it is now, and check it. `progress`, from 0 to 1, moves a curriculum."""

@@ -39,6 +39,11 @@ def make_engine(
     return NativeEngine(policy, max_grad_norm, threads), "as asked" if name == "native" else "stock layers on a CPU"
 
 
+def engine_like(engine: Engine, policy: Policy) -> Engine:
+    """An engine of the same kind for a frozen copy of its policy."""
+    return make_engine(policy, "torch" if engine.name == "torch" else "auto")[0]
+
+
 def usable_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)

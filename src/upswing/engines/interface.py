@@ -63,12 +63,17 @@ class Actor(Protocol):
         """Finish writing `log_prob`, and return the memory after the last step."""
 
 
-class Engine(Protocol):
-    name: str
+class Acting(Protocol):
+    """What a collector asks of an engine."""
+
     policy: Policy
 
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> Actor:
         """`noise [T, B, A, action width + symbols]` draws the actions. Without it they are greedy."""
+
+
+class Engine(Acting, Protocol):
+    name: str
 
     def values(self, rollout: Rollout, index: np.ndarray) -> Tensor:
         """The critic's output along `index [steps, B, A]`, from the rollout's first state."""

@@ -55,6 +55,8 @@ class Policy(nn.Module):
             raise ConfigError(
                 "CommNet needs a team, but this env has a single agent. Use a PettingZoo env, or drop it."
             )
+        if network.comm and interface.takes_turns:
+            raise ConfigError("CommNet needs agents that act at once, but this env is turn-based. Drop comm.")
         for name in ("agent_ids", "central_critic"):
             if getattr(network, name) and not interface.is_team:
                 raise ConfigError(f"Network.{name} is for a team or a game, but this env has a single agent. Drop it.")

@@ -32,10 +32,11 @@ class Standalone(nn.Module):
     """Takes the tensors of `examples`, in their order, and returns those of `output_names`. The batch comes first.
 
     A team whose agents have the same spaces has an agent axis next. Otherwise each agent has tensors of its own.
-    The state is the actor's memory, then the previous action if that is an input.
+    The state is the actor's memory, then the previous action if that is an input. With a `mover`, the model is that
+    one player's, and has no agent axis.
     """
 
-    def __init__(self, policy: Policy, *, masked: bool) -> None:
+    def __init__(self, policy: Policy, *, masked: bool, mover: int | None = None) -> None:
         super().__init__()
         self.policy, interface = copy.deepcopy(policy).cpu(), policy.interface
         self.observations, self.actions = policy.inputs.layout, policy.action_head.layout
@@ -43,7 +44,9 @@ class Standalone(nn.Module):
             raise ConfigError("This agent's actions are continuous, so it cannot take a mask.")
         self.slots, self.team = interface.slots, (interface.slots,) if interface.is_team else ()
         self.roles = [Role("", slice(0, self.slots), self.team)]
-        if len(self.observations.spaces) > 1 or len(self.actions.spaces) > 1:
+        if mover is not None:
+            self.slots, self.team, self.roles = 1, (), [Role("", slice(mover, mover + 1), ())]
+        elif len(self.observations.spaces) > 1 or len(self.actions.spaces) > 1:
             self.roles = [Role(f".{name}", slice(a, a + 1), ()) for a, name in enumerate(interface.agents or ())]
 
         parts = [part.shape for part in self.policy.actor.initial_state()]
@@ -87,6 +90,10 @@ class Standalone(nn.Module):
         masked = any(role.name("mask") in self.examples for role in self.roles)
         return masked or (len(self.actions.spaces) > 1 and self.actions.logit_count > 0)
 
+    def _place(self, role: Role) -> slice:
+        """A role's part of the agent axis."""
+        return role.slots if len(self.roles) > 1 else slice(None)
+
     def _examples(self, state: Mapping[str, Iterable[int]], masked: bool) -> dict[str, Tensor]:
         network, comm = self.policy.network, self.policy.network.comm
         forms: dict[str, tuple[tuple[int, ...], type | np.dtype]] = {}
@@ -112,18 +119,18 @@ class Standalone(nn.Module):
 
     def _rows(self, role: Role, given: Mapping[str, Tensor], previous: Tensor | None, start: Tensor) -> Tensor:
         """`[batch, agents, width]`, as `ObservationLayout.write` and the look back would fill it."""
-        layout, first = self.observations, start[:, role.slots, None]
+        layout, first = self.observations, start[:, self._place(role), None]
         ids = torch.arange(role.slots.start, role.slots.stop)[:, None].expand(*first.shape[:2], 1)
         parts = [(layout.agent_id, ids)] if self.policy.network.agent_ids else []
         for leaf in filterfalse(layout.is_image, layout.leaves(role.slots.start)):
             value = given[role.name("obs", leaf)].reshape(*first.shape[:2], leaf.size)
             parts.append((leaf.columns, value if leaf.choices is None else value - torch.as_tensor(leaf.start)))
         if previous is not None:
-            own = previous[:, role.slots]
+            own = previous[:, self._place(role)]
             parts.append((layout.previous_choices, own[..., self.actions.discrete].masked_fill(first, -1)))
             parts.append((layout.previous_numbers, own[..., self.actions.real].masked_fill(first, 0)))
         if "reward" in given:
-            reward = given["reward"].reshape(*start.shape, 1)[:, role.slots]
+            reward = given["reward"].reshape(*start.shape, 1)[:, self._place(role)]
             parts.append((layout.previous_reward, reward.masked_fill(first, 0)))
         blank = np.zeros(layout.width, np.float32)
         layout.blank(blank)
@@ -162,7 +169,7 @@ class Standalone(nn.Module):
             torch.from_numpy(each[leaf.columns].astype(np.float32))
             for each in (layout.shift, layout.scale, layout.low, layout.high)
         )
-        value = action[:, role.slots, leaf.columns]
+        value = action[:, self._place(role), leaf.columns]
         if leaf.choices is None:
             value = (shift + scale * value).clamp(low, high)
             value = value if dtype.is_floating_point else value.round()

@@ -53,6 +53,8 @@ class Objective(ABC):
     normalize_returns: bool = option(True, "Divide rewards by the running size of the discounted return.")
     first_visit_bonus: float = option(0.0, "A reward for rare observations, gone by half of anneal_steps.", at_least=0)
     team_reward: float = option(0.0, "In a team: 0 trains on own reward, 1 on the mean.", at_least=0, at_most=1)
+    magnet_weight: float = option(0.0, "In a game: the pull towards an earlier self, so that play settles.", at_least=0)
+    magnet_every: int = option(100, "Updates after which that earlier self is replaced.", at_least=1)
 
     def __post_init__(self) -> None:
         validate(self)

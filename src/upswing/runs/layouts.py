@@ -30,10 +30,11 @@ class Layout(NamedTuple):
 AGENT = Layout(
     "steps",
     "env steps",
-    ("return", "eval_return", "info/failure", "episode_length", "entropy", "kl", "explained_variance", "grad_norm",
-     "policy_lag"),
+    ("rating", "return", "eval_return", "info/failure", "episode_length", "entropy", "kl", "explained_variance",
+     "grad_norm", "policy_lag"),
     ("episodes", "steps_per_second", "policy_loss", "value_loss", "loss", "clip_fraction", "effective_samples",
-     "entropy_weight", "epochs", "policy_lag_max", "worker_seconds", "worker_restarts", "info/"),
+     "entropy_weight", "epochs", "action_std", "league_size", "policy_lag_max", "worker_seconds", "worker_restarts",
+     "info/"),
 )  # fmt: skip
 
 TEXT = Layout(

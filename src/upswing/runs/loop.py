@@ -71,7 +71,7 @@ class Loop:
         self._save_every, self._keep, self._resume_hint = save_every, keep, resume_hint
         self._board: Board | None = None
         self._is_writing = self.is_midway = False  # Midway, a step was begun and not finished.
-        self._seconds = 0.0
+        self._seconds, self._place = 0.0, 0
         self._saved_updates = training.updates
         self._save_at = time.monotonic() + self._period(0) if folder and folder.checkpoints() else -math.inf
 
@@ -99,6 +99,7 @@ class Loop:
         self._seconds += time.perf_counter() - began
         metrics.setdefault("updates", self._training.updates)
         metrics.setdefault("seconds", self._seconds)
+        self._place = _place(metrics)
         if self.folder:
             self.folder.log(metrics)
             if self._board:
@@ -177,7 +178,7 @@ class Loop:
             raise
         self._save_if_behind()
         if self.folder and signals.received:
-            notice(f"Saved. To go on: {self._resume_hint or self.folder.resume_command}")
+            notice(f"Saved at step {self._place:,}. To go on: {self._resume_hint or self.folder.resume_command}")
 
     def _save_if_behind(self) -> None:
         if self._training.updates > self._saved_updates:

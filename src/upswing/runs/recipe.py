@@ -10,6 +10,7 @@ from typing import Any, Self
 from upswing.base.errors import ConfigError, RunError
 from upswing.base.progress import notice
 from upswing.config.fields import from_json
+from upswing.config.league import League
 from upswing.config.network import CommNet, GTrXL, Network
 from upswing.config.preparation import Withheld, wrapper_from_file, wrapper_text
 from upswing.config.training import Options
@@ -45,6 +46,7 @@ class Recipe(Options):
             **{name: _saved(value) for name, value in self.options().items()},
             "env_kwargs": encode(dict(self.env_kwargs)),
             "wrappers": [*map(wrapper_text, self.wrappers)],
+            "policies": encode(dict(self.policies) if isinstance(self.policies, Mapping) else self.policies),
             "target_steps": self.target_steps,
             "objective": objective_to_json(self.objective),
             "network": {field.name: _saved(getattr(self.network, field.name)) for field in dataclasses.fields(Network)},
@@ -66,6 +68,8 @@ class Recipe(Options):
             }
             content["env_kwargs"] = decode(content["env_kwargs"])
             content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
+            content["policies"] = decode(content.get("policies"))
+            content["league"] = content.get("league") and from_json(League, content["league"])
             content["objective"] = objective_from_json(content["objective"], objective)
             content["interface"] = Interface.from_json(content["interface"])
             form = content["network"].get("image_form", "strided")
@@ -132,7 +136,7 @@ class Recipe(Options):
 
     def _takes_arguments(self, env: Any) -> bool:
         if isinstance(env, str):
-            return self.env is None or env.rpartition(":")[2] == self.env.rpartition(":")[2]
+            return ":" in env if self.env is None else env.rpartition(":")[2] == self.env.rpartition(":")[2]
         try:
             inspect.signature(env).bind(**self.env_kwargs)
         except (TypeError, ValueError):
@@ -141,7 +145,7 @@ class Recipe(Options):
 
 
 def _saved(value: Any) -> Any:
-    if isinstance(value, GTrXL | CommNet):
+    if isinstance(value, GTrXL | CommNet | League):
         return dataclasses.asdict(value)
     return {"code": getattr(value, "__qualname__", type(value).__name__)} if callable(value) else value
 

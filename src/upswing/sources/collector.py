@@ -9,8 +9,8 @@ import numpy as np
 
 from upswing.base.errors import UpswingError
 from upswing.data.rollout import Rollout
-from upswing.data.source import Episode
-from upswing.engines.interface import Engine
+from upswing.data.source import Episode, Episodes
+from upswing.engines.interface import Acting
 from upswing.envs.protocol import Envs, mean_numbers
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.kernels import episodes
@@ -32,16 +32,16 @@ class Collector:
     name = "collector"
 
     def __init__(
-        self, batch: Envs, engine: Engine, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
+        self, batch: Envs, engine: Acting, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
     ) -> None:
         self.batch, self._policy = batch, engine.policy
         float_pixels = isinstance(batch, CompiledEnvs) or not learning
         self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=float_pixels, world=learning)
-        self.episodes: list[Episode] = []
+        self.episodes = Episodes(*np.zeros((4, 0)), {})  # type: ignore[call-arg]
         self.metrics: dict[str, float] = {}
         self.seconds: dict[str, float] = {}
         self.is_exact = isinstance(batch, CompiledEnvs)
-        self._rng = np.random.default_rng([seed, 1])
+        self.rng = np.random.default_rng([seed, 1])
         self._noise = None if greedy else make_noise(rollout)
         self._running = np.zeros((batch.size, 3))
         self._memory: list[np.ndarray] | None = None  # After the last step, until the next rollout begins.
@@ -66,7 +66,7 @@ class Collector:
 
     def reseed(self, seed: int) -> None:
         """The same, and draw actions from a fresh random stream."""
-        self._rng = np.random.default_rng([seed, 1])
+        self.rng = np.random.default_rng([seed, 1])
         self.restart(seed)
 
     def collect(self, progress: float | None = None) -> Rollout:
@@ -76,10 +76,10 @@ class Collector:
             self.batch.set_progress(progress)
         self._turn_page()
         if _PLAYERS.get(self.batch.identity) is not self:
-            self.restart(int(self._rng.integers(2**31)))
+            self.restart(int(self.rng.integers(2**31)))
         self._unfinished = True
         if self._noise is not None:
-            draw_noise(self._noise, rollout, self._rng)
+            draw_noise(self._noise, rollout, self.rng)
         self._actor.begin()
         if isinstance(self.batch, CompiledEnvs) and self._actor.program:
             self._play_compiled(self._actor.program, self.batch)
@@ -88,7 +88,7 @@ class Collector:
         memory = self._actor.end()
         if isinstance(self.batch, CompiledEnvs):
             self.batch.finish(rollout)
-        check_rollout(rollout, self._policy)
+        self._check()
         self._tally()
         self._memory, self._unfinished = memory, False
         return rollout
@@ -99,7 +99,7 @@ class Collector:
             self._turn_page()
         rollout, is_played = self.rollout, self._memory is not None
         return {
-            "rng": self._rng.bit_generator.state,
+            "rng": self.rng.bit_generator.state,
             "shown": {name: array[rollout.steps if is_played else 0] for name, array in rollout.shown.items()},
             "memory": self._memory if is_played else rollout.state,
             "running": self._running,
@@ -111,9 +111,9 @@ class Collector:
         """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
         self._turn_page()
         rollout = self.rollout
-        self._rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
+        self.rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
         if state["env"] is None or not isinstance(self.batch, CompiledEnvs):
-            self.restart(int(self._rng.integers(2**31)))
+            self.restart(int(self.rng.integers(2**31)))
             return False
         self.batch.load_state(state["env"])
         for name, row in rollout.split_pixels(state["shown"]).items():
@@ -131,7 +131,7 @@ class Collector:
         if self._unfinished:
             # An error or an interrupt left the envs somewhere that the rollout does not know.
             self._unfinished = False
-            self.restart(int(self._rng.integers(2**31)))
+            self.restart(int(self.rng.integers(2**31)))
         if self._memory is None:
             return
         rollout = self.rollout
@@ -165,19 +165,19 @@ class Collector:
         except Exception as error:
             if not isinstance(error, UpswingError):
                 self._actor.end()
-                check_rollout(rollout, self._policy, t + 1)  # An env may well choke on a NaN action.
+                self._check(t + 1)  # An env may well choke on a NaN action.
             raise
         self._spend("env", in_env)
         self._spend("act", clock() - began - in_env)
 
+    def _check(self, steps: int | None = None) -> None:
+        check_rollout(self.rollout, self._policy, steps)
+
     def _tally(self) -> None:
         rollout, finished = self.rollout, np.empty((*self.rollout.ended.shape, 3))
         episodes.tally(rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, finished)
-        places = np.argwhere(rollout.ended).tolist()
-        self.episodes = [
-            Episode(b, total / arrivals, int(length), rollout.infos.get((t, b), {}))
-            for (t, b), (total, arrivals, length) in zip(places, finished[rollout.ended].tolist(), strict=True)
-        ]
+        total, arrivals, length = finished[rollout.ended].T
+        self.episodes = Episodes(*rollout.ended.nonzero(), total / np.maximum(arrivals, 1), length, rollout.infos)
 
     def _spend(self, part: str, seconds: float) -> None:
         self.seconds[part] = self.seconds.get(part, 0.0) + seconds

@@ -21,12 +21,18 @@ class Examiner:
         self._patience = MAX_EPISODE_STEPS
         self._best: float | None = None
 
-    def score(self, agent: Agent, usual_length: float) -> float | None:
-        """Always on the same episodes, so that scores compare. Training's random streams are untouched."""
+    def examine(self, agent: Agent, usual_length: float) -> dict[str, float]:
+        """Always on the same episodes, so that scores compare. Training's random streams are untouched.
+
+        A turn-based game, or one with a league, is played against a random opponent.
+        """
         recipe = self._recipe
         how: dict[str, Any] = {"episodes": recipe.eval_episodes, "seed": recipe.seed, "env_kwargs": recipe.env_kwargs}
+        how["opponent"] = (
+            "random" if (recipe.interface.takes_turns and recipe.interface.slots > 1) or recipe.league else None
+        )
         try:
-            return evaluate(agent, self._env, max_episode_steps=self._patience, **how).mean
+            return {"eval_return": evaluate(agent, self._env, max_episode_steps=self._patience, **how).mean}
         except EndlessEpisodeError:
             self._alerts.warn(
                 "endless-evaluation",
@@ -35,7 +41,7 @@ class Examiner:
                 "env_kwargs={'max_episode_steps': 1000}.",
             )
             self._patience = min(MAX_EPISODE_STEPS, max(LEAST_PATIENCE, int(10 * usual_length)))
-            return None
+            return {}
 
     def keep_if_best(self, score: float, state: Mapping[str, Any], run: RunFolder) -> None:
         if self._best is None:

@@ -59,8 +59,9 @@ def policy_shift(engine: Engine, rollout: Rollout) -> Tensor:
 class Health:
     """Watches the metrics for runs that go on but cannot be learning. A rising return clears all but the KL."""
 
-    def __init__(self) -> None:
-        self.alerts = Alerts()
+    def __init__(self, alerts: Alerts | None = None, *, contested: bool = False) -> None:
+        """In a `contested` env the opponent improves too, so a return that stays level is no fault."""
+        self.alerts, self.contested = alerts or Alerts(), contested
         self._first: dict[str, float] = {}
         self._rewards = math.inf, -math.inf
         self._terminated = self._improved = self._critic_worked = False
@@ -112,6 +113,8 @@ class Health:
                 f"The reward has been {low:g} on all {steps:,} steps, so it carries no information and nothing can "
                 "be learnt. Check the env's reward, or shape it if the goal is never reached.",
             )
+        elif self.contested:
+            return
         elif (
             metrics["entropy"] < COLLAPSED_ENTROPY * self._first["entropy"] if std is None else std < COLLAPSED_ENTROPY
         ):

@@ -17,6 +17,7 @@ from upswing.engines.torch.transfers import read_numbers
 from upswing.objectives import Objective
 from upswing.training.blame import blame, check_policy_is_trained
 from upswing.training.guards import Health, check_rescoring, policy_shift
+from upswing.training.magnet import Magnet
 from upswing.training.normalisers import Normalisers
 from upswing.training.novelty import FADE, first_visits
 from upswing.training.rivalry import Rivalry
@@ -26,15 +27,22 @@ SHIFT_PERIOD = 32  # Measuring how far an update moved the policy takes a pass, 
 
 
 class Learner:
-    """It learns from rollouts shaped as `like`."""
+    """`rollout` is the one that its source fills, again and again."""
 
-    def __init__(self, engine: Engine, objective: Objective, like: Rollout, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        objective: Objective,
+        rollout: Rollout,
+        rng: np.random.Generator,
+        health: Health | None = None,
+    ) -> None:
         self.engine, self.policy, self.objective, self._rng = engine, engine.policy, objective, rng
-        self.normalisers, self.health = Normalisers(self.policy, objective.gamma, like), Health()
+        self.normalisers, self.health = Normalisers(self.policy, objective.gamma, rollout), health or Health()
+        self.rollout, capacity = rollout, objective.draw().replay_steps
+        self._replay = Replay(self.policy, rollout, capacity) if capacity else None
+        self._magnet = Magnet(engine) if objective.magnet_weight else None
         self._rivalry = Rivalry(self.health.alerts)
-        capacity = objective.draw().replay_steps
-        self._replay = Replay(self.policy, like, capacity) if capacity else None
-        self._latest = like
 
     def update(self, rollout: Rollout, done: float, earlier: int, *, on_policy: bool = True) -> dict[str, float]:
         """Learn from `rollout`, or change no weight and raise.
@@ -42,7 +50,7 @@ class Learner:
         `done` is the share of the schedules that has passed, and `earlier` the number of updates before this one.
         `on_policy` says that the policy, as it is now or nearly, drew the rollout's actions.
         """
-        objective, self._latest = self.objective, rollout
+        objective = self.objective
         lr = objective.lr * objective.factor("lr_schedule", done)
         if not rollout.counted.any():
             return {"lr": lr}
@@ -62,6 +70,8 @@ class Learner:
                 steps = transitions(self.engine, samples, objective.team_reward)
                 if (bonus := objective.first_visit_bonus * (1 - done / FADE)) > 0:
                     steps.reward += bonus * steps.reward.new_tensor(first_visits(samples))
+                if self._magnet:
+                    self._magnet.pull(steps, samples, objective, earlier)
                 targets = targets_of(objective, steps)
                 epochs = objective.draw().indexes(samples, self._rng)
                 if earlier == 0:
@@ -90,13 +100,14 @@ class Learner:
 
     def for_acting(self) -> dict[str, Any]:
         """The part of `state` that acting and exporting need. `masked` says whether the env has ever given a mask."""
-        return {"policy": self.policy.state_dict(), "masked": self._latest.masked}
+        return {"policy": self.policy.state_dict(), "masked": self.rollout.masked}
 
     def state(self) -> dict[str, Any]:
         return self.for_acting() | {
             "optimizer": self.engine.state(),
             "normalisers": self.normalisers.state(),
             "replay": self._replay and self._replay.state(),
+            "magnet": self._magnet and self._magnet.state(),
             "health": self.health.state(),
             "findings": [dataclasses.asdict(finding) for finding in self.health.alerts.findings],
         }
@@ -107,9 +118,11 @@ class Learner:
         self.normalisers.load_state(state["normalisers"])
         if self._replay and state["replay"]:
             self._replay.load_state(state["replay"])
+        if self._magnet:
+            self._magnet.load_state(state["magnet"])
         self.health.load_state(state["health"])
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
-        self._latest.masked |= state["masked"]
+        self.rollout.masked |= state["masked"]
 
     def _fit(
         self, rollout: Rollout, epochs: Epochs, objective: Objective, targets: Mapping[str, Tensor], lr: float

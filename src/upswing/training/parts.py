@@ -1,18 +1,19 @@
 """The parts of a trainer that change as it trains: one update of them all, and what a checkpoint holds of them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from upswing.agents.agent import load_weights
+from upswing.agents.loading import load_weights, part_of
 from upswing.base.errors import GuardError
 from upswing.base.progress import notice
 from upswing.data.source import Source
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.storage import DamagedError
+from upswing.sources.games.league import Ladder
 from upswing.training.learner import Learner
 from upswing.training.plateau import Plateau
 from upswing.training.tally import Tally
@@ -20,16 +21,22 @@ from upswing.training.tally import Tally
 
 @dataclass
 class Parts:
-    """What the loop trains."""
+    """What the loop trains. There is a learner for each policy, by its name."""
 
     source: Source
-    learner: Learner
+    learners: dict[str, Learner]
     rng: np.random.Generator
+    ladder: Ladder | None = None
     tally: Tally = field(default_factory=Tally)
     plateau: Plateau = field(default_factory=Plateau)
     has_collected: bool = False
     _learning_seconds: float = 0.0
     _is_collecting: bool = False  # If it stays true, an error left the envs in the middle of a step.
+
+    @property
+    def learner(self) -> Learner:
+        """The first, which as a rule is the only one."""
+        return next(iter(self.learners.values()))
 
     @property
     def updates(self) -> int:
@@ -43,16 +50,17 @@ class Parts:
         began, self._is_collecting = time.perf_counter(), True
         rollout = self.source.collect(done)
         collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
-        learnt = self.learner.update(rollout, done, self.updates)
+        learnt = self._learn(done)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected
 
         steps = int(np.count_nonzero(rollout.stepped))
-        metrics = self.tally.add(steps, self.source.episodes, ended - began, learnt | self.source.metrics)
-        if steps:
-            self.learner.health.see(rollout, metrics)
-        # Where players take turns, one's gain is as a rule another's loss, and their mean return says nothing.
-        if not rollout.interface.takes_turns and self.plateau.is_stuck(self.source.episodes, metrics, done):
+        metrics = self.tally.add(steps, self.source.episodes, ended - began, _merged(learnt) | self.source.metrics)
+        for name, learner in self.learners.items():
+            if "loss" in learnt[name]:
+                learner.health.see(learner.rollout, metrics | learnt[name])
+        # In a game, one's gain is as a rule another's loss, and a mean return that stays level says nothing.
+        if not self.learner.health.contested and self.plateau.is_stuck(self.source.episodes, metrics, done):
             self.plateau.warn(self.learner.health.alerts, self.tally.steps, rollout, self.learner.policy.network)
         return metrics
 
@@ -60,23 +68,31 @@ class Parts:
         """Where a guard stopped the run, or resuming is exact, the last checkpoint is the better place to go on."""
         return not (isinstance(error, GuardError) or self.source.is_exact)
 
+    def for_acting(self) -> dict[str, Any]:
+        return self._by_policy(Learner.for_acting) | {"steps": self.tally.steps}
+
     def state(self) -> dict[str, Any]:
-        return self.learner.state() | {
+        return self._by_policy(Learner.state) | {
             self.source.name: None if self._is_collecting else self.source.state(),
+            "league": self.ladder and self.ladder.state(),
             "rng": self.rng.bit_generator.state,
             "tally": self.tally.state(),
             "plateau": self.plateau.state(),
         }
 
     def restore(self, state: Mapping[str, Any], run: RunFolder) -> None:
-        load_weights(self.learner.policy, state["policy"], run)
+        for name, learner in self.learners.items():
+            load_weights(learner.policy, part_of(state, name, run)["policy"], run)
         try:
-            self.learner.load_state(state)
+            for name, learner in self.learners.items():
+                learner.load_state(part_of(state, name, run))
+            if self.ladder:
+                self.ladder.load_state(state["league"])
             self.rng.bit_generator.state = state["rng"]
             if (envs := state.get(self.source.name)) is None:
                 self.source.reseed(int(self.rng.integers(2**31)))
             is_exact = envs is not None and self.source.load_state(envs)
-        except (KeyError, ValueError) as error:
+        except (KeyError, ValueError, TypeError) as error:
             raise DamagedError(
                 f"{run.path / CONFIG} does not fit the run's checkpoints ({error!r}). If it was edited, undo the edit."
             ) from None
@@ -88,6 +104,34 @@ class Parts:
     def start_from(self, run: RunFolder) -> None:
         """Take another run's weights, and the statistics that its inputs and values are scaled by."""
         state = run.load()
-        load_weights(self.learner.policy, state["policy"], run)
-        self.learner.normalisers.load_state(state["normalisers"] | {"running": 0})
         self.plateau.is_watching = False  # Its first episodes are no random policy's.
+        for name, learner in self.learners.items():
+            own = part_of(state, name, run)
+            load_weights(learner.policy, own["policy"], run)
+            learner.normalisers.load_state(own["normalisers"] | {"running": 0})
+
+    def _learn(self, done: float) -> dict[str, dict[str, float]]:
+        """A learner that fails undoes its own update. Those before it are undone here."""
+        restores = [learner.engine.snapshot() for learner in list(self.learners.values())[:-1]]
+        try:
+            return {
+                name: learner.update(learner.rollout, done, self.updates) for name, learner in self.learners.items()
+            }
+        except BaseException:
+            for restore in restores:
+                restore()
+            raise
+
+    def _by_policy(self, part: Callable[[Learner], dict[str, Any]]) -> dict[str, Any]:
+        if len(self.learners) == 1:
+            return part(self.learner)
+        return {"policies": {name: part(learner) for name, learner in self.learners.items()}}
+
+
+def _merged(learnt: Mapping[str, dict[str, float]]) -> dict[str, float]:
+    """Several policies' metrics as `name/metric`, with their means under the plain names."""
+    if len(learnt) == 1:
+        return next(iter(learnt.values()))
+    keys = dict.fromkeys(key for own in learnt.values() for key in own)
+    means = {key: float(np.mean([own[key] for own in learnt.values() if key in own])) for key in keys}
+    return means | {f"{name}/{key}": value for name, own in learnt.items() for key, value in own.items()}

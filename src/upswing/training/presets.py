@@ -46,7 +46,27 @@ def _junction(steps: int) -> Preset:
     return Preset(objective, network, 128, 32, steps, CommNet(nonlinearity="relu"))
 
 
+# For any turn-based game. A falling entropy bonus and the magnet keep self-play from circling.
+GAME = Preset(
+    PPO(
+        lr=2e-3,
+        gamma=1.0,
+        epochs=2,
+        minibatches=4,
+        entropy_weight=0.1,
+        entropy_schedule="linear",
+        anneal_to=0.01,
+        magnet_weight=0.2,
+    ),
+    Network(hidden=(128, 128), activation="relu", normalize_observations=False),
+    num_envs=64,
+    rollout_steps=64,
+    steps=1_000_000,
+)
+
 PRESETS = {
+    "upswing/ConnectFour-v0": GAME,
+    "upswing/LeducPoker-v0": GAME,
     "upswing/StatelessCartPole-v0": Preset(
         PPO(lr=2e-3, gamma=0.995, epochs=6, anneal_to=0), REMEMBERING, 32, 64, 300_000
     ),

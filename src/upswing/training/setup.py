@@ -4,6 +4,7 @@ import dataclasses
 import math
 import secrets
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -12,6 +13,7 @@ import torch
 
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, UpswingWarning
+from upswing.base.guards import Alerts
 from upswing.base.progress import notice
 from upswing.config.families import family_of
 from upswing.config.network import Network
@@ -31,11 +33,14 @@ from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder
 from upswing.runs.recipe import Recipe
 from upswing.sources.collector import Collector
+from upswing.sources.games.game import Game
 from upswing.sources.ray.worker import Assignment
 from upswing.sources.ray.workers import Workers
+from upswing.spaces.sides import sides_of
+from upswing.training.guards import Health
 from upswing.training.learner import Learner
 from upswing.training.parts import Parts
-from upswing.training.presets import preset_for
+from upswing.training.presets import GAME, Preset, preset_for
 
 
 def settle(
@@ -50,9 +55,13 @@ def settle(
         require_tensorboard()
     preset, device = preset_for(env), usable_device(options.device)
     origin = None if options.init_from is None else Recipe.of(RunFolder.open(options.init_from, "agent"), network)
-    objective, network = objective or preset.objective, origin.network if origin else network or preset.network
-
     batch, num_envs = _open_envs(env, preset.num_envs, options, announce)
+    if batch.interface.takes_turns and preset == Preset():
+        preset = GAME
+        if options.num_envs is None and not is_ready(env):
+            batch.close()
+            batch, num_envs = _open_envs(env, preset.num_envs, options, announce=False)
+    objective, network = objective or preset.objective, origin.network if origin else network or preset.network
     if network.central_critic and batch.interface.is_team:
         batch.measure_world()
     if origin:
@@ -63,6 +72,7 @@ def settle(
         "rollout_steps": options.rollout_steps or preset.rollout_steps_for(objective),
         "seed": secrets.randbelow(2**31) if options.seed is None else options.seed,
         "device": str(device),
+        "policies": origin.policies if origin and options.policies is None else options.policies,
     }
     name = env if isinstance(env, str) else None
     if announce and (family := family_of(env)) and (taken := preset.account(objective, network)):
@@ -78,14 +88,23 @@ def could_use_pool(env: Any, batch: Envs, recipe: Recipe) -> bool:
 
 def assemble(env: Any, batch: Envs, recipe: Recipe, ray_address: str | None) -> tuple[Parts, str]:
     """The parts, and the reason for their engine."""
+    objective, bf16, engines = recipe.objective, _bf16(recipe), {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
-        policy = Policy(recipe.interface, recipe.network).to(recipe.device)
-    threads = thread_count(recipe.threads, policy)
-    engine, reason = make_engine(policy, recipe.engine, recipe.objective.max_grad_norm, threads, bf16=_bf16(recipe))
-    rng = np.random.default_rng(recipe.seed)
-    source = _source(env, batch, recipe, engine, int(rng.integers(2**31)), ray_address)
-    parts = Parts(source, Learner(engine, recipe.objective, source.rollout, rng), rng)
+        for name, interface in sides_of(recipe.interface, recipe.policies).items():
+            policy = Policy(interface, recipe.network).to(recipe.device)
+            threads = thread_count(recipe.threads, policy)
+            engines[name], reason = make_engine(policy, recipe.engine, objective.max_grad_norm, threads, bf16=bf16)
+    rng, alerts = np.random.default_rng(recipe.seed), Alerts()
+    source = _source(env, batch, recipe, engines, int(rng.integers(2**31)), ray_address)
+    game = source if isinstance(source, Game) else None
+    learners = {
+        name: Learner(
+            engine, objective, game.lessons[name] if game else source.rollout, rng, Health(alerts, contested=bool(game))
+        )
+        for name, engine in engines.items()
+    }
+    parts = Parts(source, learners, rng, game and game.ladder)
     if recipe.init_from is not None:
         parts.start_from(RunFolder.open(recipe.init_from, "agent"))
     return parts, reason
@@ -123,7 +142,17 @@ def _open_envs(env: Any, default: int, options: Options, announce: bool) -> tupl
     return batch, total
 
 
-def _source(env: Any, batch: Envs, recipe: Recipe, engine: Engine, seed: int, ray_address: str | None) -> Source:
+def _source(
+    env: Any, batch: Envs, recipe: Recipe, engines: Mapping[str, Engine], seed: int, ray_address: str | None
+) -> Source:
+    if recipe.interface.takes_turns or recipe.league or len(engines) > 1:
+        if recipe.workers:
+            raise ConfigError(
+                "Ray workers cannot play turns, several policies or a league. Use vector='pool' in place of workers."
+            )
+        team_reward = recipe.objective.team_reward
+        return Game(batch, engines, recipe.rollout_steps, seed, league=recipe.league, team_reward=team_reward)
+    (engine,) = engines.values()
     if not recipe.workers:
         return Collector(batch, engine, recipe.rollout_steps, seed)
     batch.close()

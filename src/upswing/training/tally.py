@@ -7,7 +7,7 @@ from typing import Any
 from upswing.data.source import Episode
 from upswing.sources.collector import mean_info
 
-RECENT_EPISODES = 100
+RECENT_EPISODES, MOST_EPISODES = 100, 1000  # Means are over the latest update's episodes, within these limits.
 OWN = {"steps", "updates", "episodes", "seconds", "steps_per_second", "return", "episode_length", "eval_return"}
 
 
@@ -28,6 +28,7 @@ class Tally:
         self.updates += 1
         self.episodes += len(ended)
         self.seconds += seconds
+        ended = ended[-MOST_EPISODES:]
         self._recent.extend(ended)
         self.metrics = metrics = self._counts() | {"steps_per_second": steps / seconds}
         if recent := ended if len(ended) > RECENT_EPISODES else self._recent:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -11,6 +12,7 @@ from typing import Any, Self
 import torch
 
 from upswing.agents.agent import Agent
+from upswing.agents.loading import as_one
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, GuardError, UpswingWarning
 from upswing.base.findings import Finding
@@ -128,7 +130,14 @@ class Trainer:
     @property
     def policy(self) -> Policy:
         """The module that is being trained."""
+        if len(names := list(self.policies)) > 1:
+            raise ConfigError(f"This trainer has the policies {names}. Choose one: trainer.policies[name].")
         return self._parts.learner.policy
+
+    @property
+    def policies(self) -> dict[str, Policy]:
+        """Each module by its name. One that all agents share is named `shared`."""
+        return {name: learner.policy for name, learner in self._parts.learners.items()}
 
     @property
     def objective(self) -> Objective:
@@ -136,7 +145,7 @@ class Trainer:
 
     @property
     def rollout(self) -> RolloutView:
-        """A copy of the latest rollout."""
+        """A copy of the latest rollout. In a turn-based game, only the mover is valid in each step."""
         if not self._parts.has_collected:
             raise ConfigError("There is no rollout yet. Call step() or train() first.")
         return RolloutView.of(self._parts.source.rollout)
@@ -180,7 +189,11 @@ class Trainer:
             self._aim_at(target)
             if self._progress:
                 notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
-            title, shown, parts = self.recipe.env or "training", ("return", "entropy"), self._parts
+            title, shown, parts = (
+                self.recipe.env or "training",
+                ("rating" if self._parts.ladder else "return", "entropy"),
+                self._parts,
+            )
             stage = Stage(title, "steps", self._update, lambda: self.steps, lambda: target, shown, parts.seconds)
             self._loop.run(stage, callback=callback)
         finally:
@@ -194,8 +207,12 @@ class Trainer:
     def agent(self) -> Agent:
         """An agent with a copy of the policy as it is now."""
         engine: EngineName = "torch" if self.engine_name == "torch" else "auto"
-        masked = self._parts.source.rollout.masked
-        return Agent(copy.deepcopy(self.policy), engine, masked=masked, preparation=self.recipe.preparation)
+        learners, preparation = self._parts.learners.items(), self.recipe.preparation
+        sides = {
+            name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, preparation=preparation)
+            for name, each in learners
+        }
+        return as_one(self.recipe.interface, sides)
 
     def save(self) -> Path:
         """Write a checkpoint, and return the run folder. A trainer that has none makes one under `runs/`."""
@@ -225,18 +242,20 @@ class Trainer:
         recipe, before = self.recipe, self.steps
         done = min(1.0, before / recipe.objective.anneal_steps) if recipe.objective.anneal_steps else 0.0
         try:
-            with torch_threads(recipe.threads, self.policy):
+            with torch_threads(recipe.threads, self._parts.learner.policy):
                 metrics = self._parts.update(done)
         except GuardError as error:
             raise GuardError(self._with_outcome(error.finding)) from None
         if self._may_suggest_pool:
             self._suggest_pool(self._parts.seconds())
         if recipe.eval_every and self.steps // recipe.eval_every > before // recipe.eval_every:
-            score = self._examiner.score(self.agent(), metrics.get("episode_length", 0))
-            if score is not None:
-                metrics["eval_return"] = score
-                if run := self._loop.folder:
-                    self._examiner.keep_if_best(score, self._parts.learner.for_acting() | {"steps": self.steps}, run)
+            metrics |= self._examiner.examine(self.agent(), metrics.get("episode_length", 0))
+        score, ladder = metrics.get("eval_return"), self._parts.ladder
+        if ladder:
+            is_due = ladder.has_new_member or not before or self.steps >= (recipe.target_steps or math.inf)
+            score = ladder.rating if is_due else None
+        if score is not None and self._loop.folder:
+            self._examiner.keep_if_best(score, self._parts.for_acting(), self._loop.folder)
         return metrics
 
     def _suggest_pool(self, seconds: Mapping[str, float]) -> None:

@@ -87,7 +87,7 @@ class Worker:
         rollout = collector.collect(progress)
         places = rollout.steps_before, rollout.age_before
         seconds = time.perf_counter() - began
-        return Piece(version, rollout.record, rollout.state, rollout.masked, *places, collector.episodes, seconds)
+        return Piece(version, rollout.record, rollout.state, rollout.masked, *places, list(collector.episodes), seconds)
 
     def state(self) -> dict[str, Any]:
         return self._collector.state()
