@@ -20,7 +20,6 @@ from upswing.training.guards import Health, check_rescoring, policy_shift
 from upswing.training.magnet import Magnet
 from upswing.training.normalisers import Normalisers
 from upswing.training.novelty import FADE, first_visits
-from upswing.training.rivalry import Rivalry
 from upswing.training.targets import explained_variance, targets_of, transitions
 
 SHIFT_PERIOD = 32  # Measuring how far an update moved the policy takes a pass, so it is done only this often.
@@ -42,7 +41,6 @@ class Learner:
         self.rollout, capacity = rollout, objective.draw().replay_steps
         self._replay = Replay(self.policy, rollout, capacity) if capacity else None
         self._magnet = Magnet(engine) if objective.magnet_weight else None
-        self._rivalry = Rivalry(self.health.alerts)
 
     def update(self, rollout: Rollout, done: float, earlier: int, *, on_policy: bool = True) -> dict[str, float]:
         """Learn from `rollout`, or change no weight and raise.
@@ -58,8 +56,6 @@ class Learner:
             objective = objective.with_settings(entropy_weight=objective.entropy_weight * factor)
         if earlier == 0 and on_policy:
             check_rescoring(self.engine, rollout)
-        if objective.team_reward:
-            self._rivalry.see(rollout)
         if objective.normalize_returns:
             self.normalisers.see_rewards(rollout)
 

@@ -16,6 +16,7 @@ from upswing.runs.storage import DamagedError
 from upswing.sources.games.league import Ladder
 from upswing.training.learner import Learner
 from upswing.training.plateau import Plateau
+from upswing.training.rivalry import Rivalry
 from upswing.training.tally import Tally
 
 
@@ -32,6 +33,9 @@ class Parts:
     has_collected: bool = False
     _learning_seconds: float = 0.0
     _is_collecting: bool = False  # If it stays true, an error left the envs in the middle of a step.
+
+    def __post_init__(self) -> None:
+        self._rivalry = Rivalry(self.learner.health.alerts)
 
     @property
     def learner(self) -> Learner:
@@ -50,6 +54,9 @@ class Parts:
         began, self._is_collecting = time.perf_counter(), True
         rollout = self.source.collect(done)
         collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
+        # Several policies share rewards within each side, so rivalry between the sides is no fault.
+        if self.learner.objective.team_reward and rollout.agents > 1 and len(self.learners) == 1:
+            self._rivalry.see(rollout)
         learnt = self._learn(done)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected

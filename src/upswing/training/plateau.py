@@ -56,6 +56,8 @@ class Plateau:
         tries = []
         if np.mean(rollout.reward[rollout.counted] != 0) < SPARSE:
             tries.append("Rewards are rare: if observations are discrete, try --first-visit-bonus 0.1.")
+        if rollout.agents > 1 and not network.agent_ids:
+            tries.append("One policy plays all agents: if their goals differ, try --agent-ids or --policies separate.")
         if network.memory is None:
             tries.append("If one observation is not enough to act on, try --memory gru, or gtrxl for a long reach.")
         tries.append("If a reward soon follows the action that earned it, try a lower --lam or --gamma, such as 0.5.")
