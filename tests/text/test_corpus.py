@@ -7,7 +7,7 @@ from upswing import UpswingWarning
 from upswing.base.errors import DataError
 from upswing.base.guards import Alerts
 from upswing.config.text import SeqGAN
-from upswing.text.corpus import MAX_BYTES, read_corpus
+from upswing.text.corpus import MAX_BYTES, read_corpus, read_lines
 
 LATIN = "un café “noir”\nune crème brûlée\nun thé\n"
 SCRIPTS = "кошка спит\nη γάτα κοιμάται\n猫 が 寝る\nقطة تلعب\nबिल्ली सोती है\n"
@@ -39,6 +39,7 @@ SAVED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("tokens", ["word", "char"])
 @pytest.mark.parametrize(
     ("text", "saved"),
@@ -53,6 +54,45 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, saved, token
     assert corpus.vocabulary.tokens == clean.vocabulary.tokens
     assert corpus.train.ids.tolist() == clean.train.ids.tolist()
     assert sorted(texts(corpus)) == sorted(text.splitlines())
+
+
+TABLES = {
+    "a.csv": 'id,Text\n1,"a cat, asleep"\n2,\n3,a dog\n',
+    "b.csv": "Export of May\n\nid;caption\n1;a cat, asleep\n2;a dog\n",
+    "c.csv": 'review\n"a cat, asleep"\na dog\n',
+    "d.tsv": "sentence\tlabel\na cat, asleep\t0\na dog\t1\n",
+    "e.jsonl": '{"text": "a cat,\\nasleep", "id": 1}\n{"text": null}\n{"text": "a dog"}\n',
+    "f.jsonl": '{"story": "a cat, asleep"}\n{"story": "a dog"}\n',
+    "g.json": '["a cat, asleep", "a dog"]',
+    "h.md": "# Pets\n\n| id | text |\n|---|:--|\n| 1 | a cat, asleep |\n| 2 | a dog |\n",
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_gives_the_text_of_its_column(tmp_path, name):
+    (tmp_path / name).write_text(TABLES[name])
+    assert sorted(texts(read(tmp_path / name))) == ["a cat, asleep", "a dog"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", "en,fr\ncat,chat\n"), ("a.jsonl", '{"en": "cat", "fr": "chat"}')]
+)
+def test_a_table_with_no_plain_choice_asks_for_the_column(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(DataError, match=r"'en', 'fr'\. Name the one to use with --column"):
+        read_lines(tmp_path / name)
+    assert read_lines(tmp_path / name, column="fr") == {1: "chat"}
+
+
+def test_lines_that_only_look_like_a_table_stay_lines(tmp_path):
+    words = ["ant", "bee", "cat", "dog", "eel", "line", "fox"]
+    (tmp_path / "words.csv").write_text("\n".join(words))
+    with pytest.warns(UpswingWarning, match="even the first, 'ant'"):
+        assert list(read_lines(tmp_path / "words.csv").values()) == words
+    prose = [*words, "a | b", "--- | ---", "1 | 2"]
+    (tmp_path / "notes.txt").write_text("\n".join(prose))
+    assert list(read_lines(tmp_path / "notes.txt").values()) == prose
 
 
 def test_long_lines_are_counted_and_left_out_whole():

@@ -32,6 +32,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", " ", name).strip().casefold()
 
 
+def plain_spelling(text: str) -> str:
+    """Accents and spaces that look the same must give the same prompt and the same label."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
 @dataclass(frozen=True)
 class Record:
     """One row or JSON object. Numbers are text, spelt as in the file. `where` is the file and the line.
@@ -59,8 +64,7 @@ class Record:
             raise DataError(f"{self.where}: {name!r} is empty. Fill it in or remove the row.")
         if re.search("[\ud800-\udfff]", text):
             raise DataError(f"{self.where}: {name!r} holds half of an escaped character. Mend or remove it.")
-        # Accents and spaces that look the same must give the same prompt and the same label.
-        return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+        return plain_spelling(text)
 
     def is_blank(self, name: str) -> bool:
         """Whether the record has the column, and nothing in it."""

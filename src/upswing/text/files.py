@@ -11,7 +11,12 @@ from upswing.base.tables import DELIMITERS, JSON_SUFFIXES, MARKDOWN_RULE, Record
 
 MAX_BYTES = 64 * 2**20
 TABLE_SUFFIXES = (".csv", ".tsv")
-RULE_WITHIN = 50
+RULE_WITHIN, TITLE_LINES = 50, 3
+# Above a file's only column, one of these is a header and not a text.
+LONE_HEADER = re.compile(
+    r"(name|word|title|review|comment|content|message|quote|tweet|molecule|sequence|string|value|data|input|prompt"
+    r"|question|text|sentence|caption|line)s?"
+)
 
 
 def read_column(
@@ -26,9 +31,10 @@ def read_column(
     suffix, lines = Path(path).suffix.lower(), text.split("\n", RULE_WITHIN)[:RULE_WITHIN]
     if suffix in JSON_SUFFIXES:
         rows = parse_table(text, path, [usual], numbers=numbers)
-        return rows, _choose(rows[0].names, usual, path)
+        return rows, _choose([*dict.fromkeys(name for row in rows for name in row.names)], usual, path)
     rule = next((place for place, line in enumerate(lines) if MARKDOWN_RULE.fullmatch(line.strip())), 0)
-    if rule and "|" in lines[rule - 1]:
+    # Prose that holds a small table is still prose.
+    if rule and "|" in lines[rule - 1] and _is_mostly_table(text):
         return read_column(text, path, _choose(lines[rule - 1].split("|"), usual, path), usual)
     if suffix not in TABLE_SUFFIXES:
         return None
@@ -36,7 +42,10 @@ def read_column(
     filled = [line for line in lines if line.strip() and not line.startswith("sep=")] or lines
     splits = [max((_cells(line, delimiter) for delimiter in DELIMITERS), key=len) for line in filled]
     # A title may stand above the header, so any line that has a usual name is it.
-    header = next((cells for cells in splits if set(map(column_key, cells)) & set(usual)), None)
+    headers = (cells for place, cells in enumerate(splits) if len(cells) > 1 or place <= TITLE_LINES)
+    header = next((cells for cells in headers if set(map(column_key, cells)) & set(usual)), None)
+    if not header and LONE_HEADER.fullmatch(column_key("".join(splits[0]))):
+        header = splits[0]
     if header or len(splits[0]) > 1:
         return read_column(text, path, _choose(header or splits[0], usual, path), usual)
     warnings.warn(
@@ -60,6 +69,11 @@ def _choose(names: Sequence[str], usual: Sequence[str], path: str) -> str:
         f"{path} is a table with the columns {shown}. Name the one to use with --column. "
         "If each line is one text, make it a plain .txt file."
     )
+
+
+def _is_mostly_table(text: str) -> bool:
+    lines = [line for line in text.split("\n") if line.strip()]
+    return 2 * sum("|" in line for line in lines) >= len(lines)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

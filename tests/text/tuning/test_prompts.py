@@ -9,13 +9,14 @@ FILES = {
     "c.tsv": "id\tprompt\tanswer\n1\ta, b\t4\n2\tc\t5\n",
     "d.md": "| id | prompt | answer |\n|---|---|---|\n| 1 | a, b | 4 |\n| 2 | c | 5 |\n",
     "e.jsonl": '{"prompt": "a, b", "answer": "4"}\n{"prompt": "c", "answer": "5"}\n',
+    "no-break.csv": 'prompt,answer\n"a,\xa0b",4\nc,5\n',
     "f.json": '[{"question": "a, b", "answer": "4"}, {"question": "c", "answer": "5"}]',
 }
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_any_table_gives_the_prompts_and_their_columns(tmp_path, name):
-    (tmp_path / name).write_text(FILES[name])
+    (tmp_path / name).write_text(FILES[name], "utf-8")
     assert [(row.content, row.columns["answer"]) for row in read_prompts(tmp_path / name)] == [
         ("a, b", "4"),
         ("c", "5"),
@@ -29,6 +30,12 @@ def test_messages_go_through_the_chat_template(make_lm, tokenizer, tmp_path):
     plain, config = read_prompts(["b a", ""]), make_lm().config
     assert encode([row, *plain], tokenizer, config, chat=False, room=4) == [[5, 2, 1, 6], [2, 1], [0]]
     assert encode(plain[:1], tokenizer, config, chat=True, room=4) == [[5, 2, 1, 6]]
+
+
+def test_a_row_without_its_prompt_is_named(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"answer": 4}\n{"prompt": "a", "answer": 5}')
+    with pytest.raises(DataError, match="line 1, has no 'prompt'"):
+        read_prompts(tmp_path / "rows.jsonl")
 
 
 def test_an_unknown_column_is_asked_for(tmp_path):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from upswing.base.errors import DataError
 from upswing.base.reading import read_text
+from upswing.base.tables import plain_spelling
 from upswing.text.files import MAX_BYTES, read_column
 
 NAMES = ("prompt", "messages", "question", "input", "text")
@@ -82,7 +83,7 @@ def _from_file(path: str, column: str | None, encoding: str | None) -> list[Prom
     text = read_text(path, max_bytes=MAX_BYTES, encoding=encoding)
     if (table := read_column(text, path, column, NAMES, numbers=True)) is None:
         lines = enumerate(map(str.strip, text.split("\n")), start=1)
-        return [Prompt(line, {}, f"{path}, line {number:,},") for number, line in lines if line]
+        return [Prompt(plain_spelling(line), {}, f"{path}, line {number:,},") for number, line in lines if line]
     rows, column = table
     prompts = []
     for row in rows:
@@ -90,9 +91,11 @@ def _from_file(path: str, column: str | None, encoding: str | None) -> list[Prom
         content = row.get(column)
         if isinstance(content, str) and not content.strip() and not others:
             continue
-        # A prompt's own line ends and spaces matter to a model, so only a cell that is blank or a number is tidied.
-        as_given = isinstance(content, list) or (isinstance(content, str) and content.strip())
-        prompts.append(Prompt(content if as_given else row.text(column), others, f"{row.where},"))
+        if not isinstance(content, list):
+            checked_text = row.text(column)
+            # The line ends and spaces around a prompt matter to a model.
+            content = plain_spelling(content) if isinstance(content, str) else checked_text
+        prompts.append(Prompt(content, others, f"{row.where},"))
     return prompts
 
 
