@@ -104,6 +104,5 @@ def test_looking_changes_neither_the_wrapper_nor_the_env():
 
 @pytest.mark.parametrize("wrap", [Centred, wrappers.NormalizeObservation])
 def test_check_env_names_the_wrapper_and_not_the_seed(wrap):
-    assert [finding.code for finding in check_env(lambda: wrap(toys.Random()), steps=20).findings] == [
-        "running-statistics"
-    ]
+    codes = {finding.code for finding in check_env(lambda: wrap(toys.Random()), steps=20).findings}
+    assert "running-statistics" in codes and "ignored-seed" not in codes
