@@ -9,9 +9,7 @@ curves.png               the metrics as a picture
 """
 
 import itertools
-import os
 import re
-import secrets
 import shlex
 import shutil
 import time
@@ -69,8 +67,7 @@ class RunFolder:
     def __init__(self, path: Path, kind: str, config: dict[str, Any]) -> None:
         self.path, self.kind, self.config = path, kind, config
         self._lock: Lock | None = None
-        self._signature = f"{os.getpid()} {secrets.token_hex(8)}\n".encode()
-        self._last_writer: bytes | None = None
+        self._last_write: bytes | None = None
         self._newest: list[Path] = []  # The checkpoint that was the latest when this one last looked.
 
     @classmethod
@@ -218,9 +215,9 @@ class RunFolder:
         if lock is None:
             with writing(self.path):
                 lock = acquire(self.path)
-        if self._last_writer is None:
-            self._last_writer, self._newest = lock.signed_by, self.checkpoints()[:1]
-        elif self._is_overtaken(lock.signed_by):
+        if self._last_write is None:
+            self._last_write, self._newest = lock.signature, self.checkpoints()[:1]
+        elif self._is_overtaken(lock.signature):
             self._lock = lock = None  # The error's traceback would keep it held.
             raise RunError(
                 f"Another trainer has written {self.path} since this one did, and its work would be lost. "
@@ -231,16 +228,15 @@ class RunFolder:
             rewind(self.path / METRICS)
         return lock
 
-    def _is_overtaken(self, last_writer: bytes) -> bool:
-        if last_writer:
-            return last_writer != self._last_writer
+    def _is_overtaken(self, last_write: bytes) -> bool:
+        if last_write:
+            return last_write != self._last_write
         return self.checkpoints()[:1] not in ([], self._newest)  # A lock file that was deleted tells nothing.
 
     def _begin_writing(self) -> None:
         lock = self._hold()
         with writing(self.path / LOCK):
-            lock.sign(self._signature)
-        self._last_writer = self._signature
+            self._last_write = lock.sign()
 
 
 def _why_no_run(path: Path) -> str:

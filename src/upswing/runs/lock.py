@@ -2,6 +2,7 @@
 
 import errno
 import os
+import secrets
 import sys
 import weakref
 from contextlib import suppress
@@ -15,7 +16,7 @@ LOCK = ".lock"
 class Lock:
     """Held for as long as anything in this process refers to it. The system frees it when the process dies.
 
-    The file holds the signature of the last writer of the run.
+    The file holds the signature of the last write to the run.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -31,13 +32,14 @@ class Lock:
                 ) from None
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):  # Some network drives have no locks.
                 raise
-        self.signed_by = self._file.read()
+        self.signature = self._file.read()
 
-    def sign(self, signature: bytes) -> None:
-        if self.signed_by != signature:
-            self._file.truncate(0)
-            self._file.write(signature)
-            self.signed_by = signature
+    def sign(self) -> bytes:
+        """Note that the run is being written, with a signature that no earlier write had."""
+        self.signature = f"{os.getpid()} {secrets.token_hex(8)}\n".encode()
+        self._file.truncate(0)
+        self._file.write(self.signature)
+        return self.signature
 
     def _take(self) -> None:
         self._file.seek(0)
