@@ -4,13 +4,16 @@ PEERS := $(VENV)-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo quick test lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/upswing train
 
+quick: $(VENV)/.dev
+	$(BIN)/pytest -q --numprocesses auto -m "not slow"
+
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

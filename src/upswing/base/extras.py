@@ -15,5 +15,5 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         if (error.name or "").partition(".")[0] != package:
             raise
         raise MissingExtraError(
-            f'{purpose} needs {package}, which is not installed. In Upswing\'s folder, run: pip install ".[{extra}]"'
+            f'{purpose} needs {package}, which is not installed. Run: pip install "upswing[{extra}]"'
         ) from None
