@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from upswing.agents.agent import Agent
     from upswing.agents.evaluation import Evaluation, evaluate
     from upswing.agents.loading import load
+    from upswing.agents.recording import record
     from upswing.objectives.samples import Samples, Transitions
     from upswing.training.trainer import Trainer
 
@@ -43,6 +44,7 @@ __all__ = [
     "UpswingWarning",
     "evaluate",
     "load",
+    "record",
 ]
 
 _HOMES = {
@@ -50,6 +52,7 @@ _HOMES = {
     "load": "agents.loading",
     "Evaluation": "agents.evaluation",
     "evaluate": "agents.evaluation",
+    "record": "agents.recording",
     "Samples": "objectives.samples",
     "Transitions": "objectives.samples",
     "Trainer": "training.trainer",

@@ -74,7 +74,7 @@ def test_every_field_is_a_flag(capsys, algo):
     code, out, _ = run(capsys, "train", "--algo", algo, "--help")
     configs = {"": OBJECTIVES[algo], "gtrxl-": up.GTrXL, "comm-": up.CommNet}
     flags = [prefix + field.name for prefix, config in configs.items() for field in dataclasses.fields(config)]
-    flags += [field.name for field in dataclasses.fields(up.Network) if field.name != "encoder"]
+    flags += [field.name for field in dataclasses.fields(up.Network) if field.name not in ("encoder", "image_form")]
     assert code == 0
     assert [flag for flag in flags if f"--{flag.replace('_', '-')}" not in out] == []
 

@@ -4,8 +4,7 @@ import dataclasses
 import json
 import math
 import typing
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from enum import EnumType
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, NewType
@@ -26,37 +25,81 @@ class Group(NamedTuple):
     without: tuple[str, ...] = ()
 
 
-def parse(
-    program: str,
-    description: str,
-    arguments: Sequence[str],
-    *defaults: Any,
-    kinds: Mapping[str, Any] | None = None,
-) -> list[Any]:
-    """One copy of each dataclass in `defaults`, with the fields that `arguments` set.
+class Field(NamedTuple):
+    """A field of the config at `place`. Its `kind` is None if no flag can give it."""
 
-    Every field that text can give is a flag of its own name. A dataclass with required fields is given as its
-    class. `kinds` replaces a flag's annotation where Python accepts more than a flag can; None drops the flag.
+    place: int
+    field: dataclasses.Field[Any]
+    owner: type
+    kind: Any
+    default: Any
+
+
+class Flags:
+    """The fields of some dataclasses under one set of names. Each that text can give is a flag of its own name.
+
+    A dataclass with required fields is given as its class. `kinds` replaces a flag's annotation where Python accepts
+    more than a flag can; None drops the flag.
     """
-    groups = [each if isinstance(each, Group) else Group(each) for each in defaults]
-    flags = [_flags(prefix, config, {**(kinds or {}), **dict.fromkeys(without)}) for config, prefix, without in groups]
-    for name, count in Counter(name for own in flags for name, _, _ in own).items():
-        if count > 1:
-            raise ConfigError(f"--{name.replace('_', '-')} is a flag of {program} already. Rename that setting.")
-    holder = dataclasses.make_dataclass("Flags", [flag for own in flags for flag in own], kw_only=True)
-    values = vars(tyro.cli(holder, prog=program, description=description, args=list(arguments)))
-    configs = []
-    for (config, prefix, _), own in zip(groups, flags, strict=True):
-        given = {name.removeprefix(prefix): values[name] for name, _, _ in own}
-        for field in dataclasses.fields(config):
-            # Checked here first, so that a number out of bounds is named by its flag.
-            flag, value = f"--{prefix}{field.name}".replace("_", "-"), given.get(field.name)
-            if isinstance(value, int | float):
-                checked(flag, value, type(value), **field.metadata.get("bounds", {}))
-            elif isinstance(value, str) and (kinds or {}).get(field.name) is JsonObject:
-                given[field.name] = json_object(flag, value)
-        configs.append(config(**given) if isinstance(config, type) else dataclasses.replace(config, **given))
-    return configs
+
+    def __init__(self, program: str, *defaults: Any, kinds: Mapping[str, Any] | None = None) -> None:
+        self._program, self._groups = program, [each if isinstance(each, Group) else Group(each) for each in defaults]
+        self.fields: dict[str, Field] = {}
+        for place, (config, prefix, without) in enumerate(self._groups):
+            for field in dataclasses.fields(config):
+                if field.init and field.name not in without:
+                    self._add(prefix + field.name, _field(place, config, field, kinds or {}))
+
+    def read(self, description: str, arguments: Sequence[str], optional: Container[str] = ()) -> dict[str, Any]:
+        """The values that `arguments` give. A required flag may be left out if it is in `optional`."""
+        flags = {name: field for name, field in self.fields.items() if field.kind is not None}
+        declarations = [(name, *_declaration(field, name in optional)) for name, field in flags.items()]
+        holder = dataclasses.make_dataclass("Flags", declarations, kw_only=True)
+        values = vars(tyro.cli(holder, prog=self._program, description=description, args=list(arguments)))
+        named, given = names_in(arguments), {}
+        for name, _, declared_as in declarations:
+            if name in named or f"no_{name}" in named or values[name] != declared_as.default:
+                given[name] = self._checked(name, values[name])
+        return given
+
+    def fill(self, values: Mapping[str, Any]) -> list[Any]:
+        """One copy of each dataclass, with the fields that `values` name."""
+        changes: list[dict[str, Any]] = [{} for _ in self._groups]
+        for name, value in values.items():
+            changes[self.fields[name].place][self.fields[name].field.name] = value
+        return [
+            config(**own) if isinstance(config, type) else dataclasses.replace(config, **own)
+            for (config, _, _), own in zip(self._groups, changes, strict=True)
+        ]
+
+    def _add(self, name: str, field: Field) -> None:
+        if name in self.fields and None not in (field.kind, self.fields[name].kind):
+            raise ConfigError(f"{flag_for(name)} is a flag of {self._program} already. Rename that setting.")
+        if name not in self.fields or field.kind is not None:
+            self.fields[name] = field
+
+    def _checked(self, name: str, value: Any) -> Any:
+        """The config checks it too, but would not name the flag."""
+        if isinstance(value, int | float):
+            checked(flag_for(name), value, type(value), **self.fields[name].field.metadata.get("bounds", {}))
+        return json_object(flag_for(name), value) if self.fields[name].kind is JsonObject else value
+
+
+def parse(
+    program: str, description: str, arguments: Sequence[str], *defaults: Any, kinds: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """One copy of each dataclass in `defaults`, with the fields that `arguments` set."""
+    flags = Flags(program, *defaults, kinds=kinds)
+    return flags.fill(flags.read(description, arguments))
+
+
+def flag_for(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def names_in(arguments: Sequence[str]) -> list[str]:
+    """The flags among `arguments`, spelt as fields are."""
+    return [each[2:].partition("=")[0].replace("-", "_") for each in arguments if each.startswith("--")]
 
 
 def json_object(flag: str, text: str | None) -> dict[str, Any] | None:
@@ -85,20 +128,22 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _flags(prefix: str, config: Any, kinds: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+def _field(place: int, config: Any, field: dataclasses.Field[Any], kinds: Mapping[str, Any]) -> Field:
     owner = config if isinstance(config, type) else type(config)
-    flags = []
-    for field in dataclasses.fields(config):
-        default = getattr(config, field.name, dataclasses.MISSING)
-        kind = kinds[field.name] if field.name in kinds else hint(owner, field.name)
-        if kind is JsonObject:
-            kind, default = str | None, None if default is None else json.dumps(default)
-        made_by_code = callable(default) or (isinstance(config, type) and callable(field.default_factory))
-        if kind is not None and field.init and not made_by_code and _is_plain(kind):
-            text = declared(owner).get(field.name, (kind, field))[1].metadata.get("help")
-            annotated = Annotated[kind, tyro.conf.arg(help=text)]  # type: ignore[valid-type]
-            flags.append((prefix + field.name, annotated, dataclasses.field(default=default)))
-    return flags
+    default = getattr(config, field.name, dataclasses.MISSING)
+    kind = kinds[field.name] if field.name in kinds else hint(owner, field.name)
+    made_by_code = callable(default) or (isinstance(config, type) and callable(field.default_factory))
+    is_flag = kind is JsonObject or (kind is not None and not made_by_code and _is_plain(kind))
+    return Field(place, declared(owner).get(field.name, (kind, field))[1], owner, kind if is_flag else None, default)
+
+
+def _declaration(flag: Field, is_optional: bool) -> tuple[Any, Any]:
+    kind, default = flag.kind, flag.default
+    if kind is JsonObject:
+        kind, default = str | None, None if default is None else json.dumps(default)
+    if is_optional and default is dataclasses.MISSING:
+        kind, default = kind | None, None
+    return Annotated[kind, tyro.conf.arg(help=flag.field.metadata.get("help"))], dataclasses.field(default=default)
 
 
 def _is_plain(kind: Any) -> bool:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from upswing import Trainer
 
 DESCRIPTION = "Go on with a run of any kind from its last checkpoint, or with every seed in a folder of runs."
-AGENTS_ONLY = "env", "algo", "wrappers", "steps", "workers", "ray_address", "device"
+AGENTS_ONLY = "env", "algo", "wrappers", "data", "steps", "workers", "ray_address", "device"
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Options:
     env: str | None = option(None, "The env again, if it was code or its name imports a module.")
     algo: str | None = option(None, "The objective again, as MODULE:CLASS, if it is your own.")
     wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
+    data: str | None = option(None, "The run's recorded episodes again, if they have moved.")
     steps: int | None = option(None, "A new target, counting the steps already taken.", at_least=1)
     workers: int | None = option(None, "Another number of Ray workers, or 0 for none.", at_least=0)
     ray_address: str | None = option(None, "The Ray cluster for the workers; a run does not keep it.")
@@ -52,7 +53,9 @@ def main(arguments: Sequence[str]) -> int:
 
     from upswing import Trainer
 
-    changes = {name: getattr(options, name) for name in ("wrappers", "workers", "ray_address", "device", "progress")}
+    changes = {
+        name: getattr(options, name) for name in ("wrappers", "data", "workers", "ray_address", "device", "progress")
+    }
     objective = None if options.algo is None else objective_class(options.algo)
     return finish(Trainer.resume(folder, options.env, objective=objective, **changes), options)
 
@@ -69,7 +72,7 @@ def finish(trainer: "Trainer", options: Options) -> int:
         trainer.close()
     env, facts = trainer.recipe.env or "", {"seed": trainer.recipe.seed, "engine": trainer.engine_name}
     if options.progress:
-        again = [*(["--env", env] if ":" in env else []), *trainer.recipe.wrapper_flags()]
+        again = [*(["--env", env or "ENV"] if ":" in env or not env else []), *trainer.recipe.wrapper_flags()]
         notice(f"Saved. Evaluate it with: {shlex.join(['upswing', 'eval', options.run, *again])}")
     if options.json:
         print_json({**trainer.metrics, "run_dir": options.run, **facts})
@@ -99,13 +102,15 @@ def _require_seeds(runs: Sequence[RunFolder], folder: Path, env: str | None) -> 
 
     if any(run.kind != "agent" or run.path.name != f"seed-{run.config.get('seed')}" for run in runs):
         raise ConfigError(f"{folder} holds runs, but is not one. Give one of them, such as {runs[0].path}.")
-    Recipe.of(runs[0]).env_to_use(env)  # Fails once here, not once for each seed.
+    if (recipe := Recipe.of(runs[0])).plays_env:
+        recipe.env_to_use(env)  # Fails once here, not once for each seed.
 
 
 def _resume_other(run: RunFolder, options: Options) -> int:
     command = "text" if run.kind == "tune" else run.kind
     if flags := [*_given(options), *["--json"] * options.json]:
-        raise ConfigError(f"{flags[0]} is for an agent's run. For this one, see: upswing {command} resume --help")
+        own = command if run.kind == "sweep" else f"{command} resume"
+        raise ConfigError(f"{flags[0]} is for an agent's run. For this one, see: upswing {own} --help")
     run.claim()
     try:
         return int(import_module(f"upswing.cli.{command}").resume(run))

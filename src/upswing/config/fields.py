@@ -126,7 +126,7 @@ def _convert(value: Any, kind: Any) -> Any:
             number = float(value)
             if kind is float or number.is_integer():
                 return kind(value)
-    elif isinstance(value, origin or kind):
+    elif kind is Any or isinstance(value, origin or kind):
         return value
     raise TypeError
 

@@ -40,6 +40,7 @@ class Options:
     precision: Precision = option("float32", "With bf16, the torch engine multiplies in 16 bits.")
     threads: int | None = option(None, "Threads to learn with.", at_least=1)
     init_from: str | None = option(None, "Start from this run's policy, and take its network as the default.")
+    data: Any = option(None, "Learn from recorded episodes alone: a Minari dataset's folder or id.")
     save_every: float | None = option(None, "Seconds between checkpoints; 15 by default, or more if slow.", at_least=0)
     eval_every: int | None = option(None, "Steps between evaluations; the best is kept as a checkpoint.", at_least=1)
     eval_episodes: int = option(20, "Episodes in each of those evaluations.", at_least=1)

@@ -33,6 +33,7 @@ OPENERS = {
     "text": "upswing.text.load",
     "tune": "upswing.text.load",
     "prompts": "upswing.prompts.load",
+    "sweep": "upswing train --config and its best.toml",
 }
 
 

@@ -55,4 +55,6 @@ PROMPTS = Layout(
     "round", "rounds", ("reward", "calls", "policy_loss", "value_loss", "grad_norm", "effective_sample_share")
 )
 
-LAYOUTS = {"agent": AGENT, "text": TEXT, "tune": TUNE, "prompts": PROMPTS}
+SWEEP = Layout(None, "trials, as they ended", ("score",))
+
+LAYOUTS = {"agent": AGENT, "text": TEXT, "tune": TUNE, "prompts": PROMPTS, "sweep": SWEEP}

@@ -79,7 +79,7 @@ def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "
         hint = f"There is: {', '.join(sorted(logged))}." if logged else "Nothing has been logged yet."
         raise RunError(f"{runs[0].path / METRICS} has no {missing!r} to draw. {hint}")
 
-    groups = _by_setting(runs)
+    groups = by_setting(runs)
     columns = 2 if len(panels) == 4 else min(COLUMNS, len(panels))
     rows, legend = math.ceil(len(panels) / columns), 0.15 + 0.25 * math.ceil(len(groups) / columns)
     width, height = 4.2 * columns, 2.8 * rows + legend
@@ -90,7 +90,7 @@ def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "
     lines: dict[str, Any] = {}
     for place, name in enumerate(panels):
         axes = result.add_subplot(grid[place])
-        _dress(axes, name, layout.x_label)
+        dress(axes, name, layout.x_label)
         for number, (label, group) in enumerate(groups.items()):
             if seeds := [curves[run][name] for run in group if name in curves[run]]:
                 lines[label] = _draw_band(axes, seeds, number)
@@ -116,7 +116,7 @@ def _thinned(points: np.ndarray) -> np.ndarray:
     return np.add.reduceat(points, edges[:-1]) / np.diff(edges)[:, None]
 
 
-def _by_setting(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
+def by_setting(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
     groups: dict[str, list[RunFolder]] = defaultdict(list)
     for run in runs:
         # Envs that were given as code have no name, so only a shared folder says that they are the same.
@@ -139,7 +139,7 @@ def _without_seed(config: Any) -> Any:
     return {key: _without_seed(value) for key, value in config.items() if key not in ("seed", "job", "cache")}
 
 
-def _dress(axes: "Axes", name: str, x_label: str) -> None:
+def dress(axes: "Axes", name: str, x_label: str) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     axes.set_title(name.replace("_", " "), loc="left", fontsize=11, y=1, parse_math=False)

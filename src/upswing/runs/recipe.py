@@ -47,6 +47,7 @@ class Recipe(Options):
             "env_kwargs": encode(dict(self.env_kwargs)),
             "wrappers": [*map(wrapper_text, self.wrappers)],
             "policies": encode(dict(self.policies) if isinstance(self.policies, Mapping) else self.policies),
+            "data": encode(self.data),
             "target_steps": self.target_steps,
             "objective": objective_to_json(self.objective),
             "network": {field.name: _saved(getattr(self.network, field.name)) for field in dataclasses.fields(Network)},
@@ -70,6 +71,7 @@ class Recipe(Options):
             content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
             content["policies"] = decode(content.get("policies"))
             content["league"] = content.get("league") and from_json(League, content["league"])
+            content["data"] = decode(content.get("data"))
             content["objective"] = objective_from_json(content["objective"], objective)
             content["interface"] = Interface.from_json(content["interface"])
             form = content["network"].get("image_form", "strided")
@@ -83,10 +85,16 @@ class Recipe(Options):
         """The keyword arguments that make a `Trainer` of this recipe."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
 
+    @property
+    def plays_env(self) -> bool:
+        """Whether training needs the env. With recorded episodes, only evaluating does."""
+        return self.data is None or bool(self.eval_every)
+
     def resume_command(self, run: RunFolder) -> str:
         config, algo = self.to_json(), objective_name(self.objective)
         needs = {
-            "env": self.env is None,
+            "env": self.env is None and self.plays_env,
+            "data": holds_code(self.data),
             "env_kwargs": holds_code(decode(config["env_kwargs"])),
             "wrappers": any(map(callable, self.wrappers)),
             "network": any(map(callable, vars(self.network).values())),
@@ -123,6 +131,8 @@ class Recipe(Options):
         return env, self.env_kwargs
 
     def _own_env(self) -> str:
+        if self.env is None and self.data:
+            raise RunError("This run learnt from recorded episodes, and names no env. Give one: --env, or env=.")
         if self.env is None:
             raise RunError(
                 "This run's env was given as code, which a run does not keep. Give it again: --env, or env=."

@@ -1,7 +1,10 @@
 """Holds back Ctrl-C and SIGTERM until the update in progress is over and saved."""
 
 import signal
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
@@ -41,3 +44,16 @@ class HeldSignals:
         if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or number
+
+
+@contextmanager
+def sigterm_as_exit() -> Iterator[None]:
+    """For work that can stop at any moment, but has subprocesses to end first."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

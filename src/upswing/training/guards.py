@@ -84,13 +84,15 @@ class Health:
                 f"forgets what it learnt and may soon reach NaN. Lower the learning rate, which is {lr:g}.",
             )
 
-    def see(self, rollout: Rollout, metrics: Mapping[str, float]) -> None:
+    def see(self, rollout: Rollout, metrics: Mapping[str, float], *, on_policy: bool = True) -> None:
         if metrics.get("effective_samples", 1) < FEW_SAMPLES:
             self.alerts.warn(
                 "few-samples",
                 f"The weights leave an effective sample size of {metrics['effective_samples']:.1%} of the replay, so "
                 "the policy imitates a few lucky steps. Raise beta, or lower max_weight.",
             )
+        if not on_policy:
+            return  # Recorded rewards never rise, however well it learns.
         # The reward for each step speaks for episodes that are long, or never end.
         latest = {**metrics, "reward": float(rollout.reward.mean(where=rollout.counted))} if not self._improved else {}
         for name in sorted({"return", "reward", "entropy"} & latest.keys()):

@@ -28,6 +28,7 @@ class Parts:
     learners: dict[str, Learner]
     rng: np.random.Generator
     ladder: Ladder | None = None
+    on_policy: bool = True  # False for recorded episodes.
     tally: Tally = field(default_factory=Tally)
     plateau: Plateau = field(default_factory=Plateau)
     has_collected: bool = False
@@ -65,7 +66,7 @@ class Parts:
         metrics = self.tally.add(steps, self.source.episodes, ended - began, _merged(learnt) | self.source.metrics)
         for name, learner in self.learners.items():
             if "loss" in learnt[name]:
-                learner.health.see(learner.rollout, metrics | learnt[name])
+                learner.health.see(learner.rollout, metrics | learnt[name], on_policy=self.on_policy)
         # In a game, one's gain is as a rule another's loss, and a mean return that stays level says nothing.
         if not self.learner.health.contested and self.plateau.is_stuck(self.source.episodes, metrics, done):
             self.plateau.warn(self.learner.health.alerts, self.tally.steps, rollout, self.learner.policy.network)
@@ -122,7 +123,8 @@ class Parts:
         restores = [learner.engine.snapshot() for learner in list(self.learners.values())[:-1]]
         try:
             return {
-                name: learner.update(learner.rollout, done, self.updates) for name, learner in self.learners.items()
+                name: learner.update(learner.rollout, done, self.updates, on_policy=self.on_policy)
+                for name, learner in self.learners.items()
             }
         except BaseException:
             for restore in restores:

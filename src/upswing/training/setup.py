@@ -28,7 +28,7 @@ from upswing.envs.protocol import Envs
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.vector import VectorEnvs
 from upswing.nn.policy import Policy
-from upswing.objectives import Objective
+from upswing.objectives import AWR, Cloning, Objective
 from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder
 from upswing.runs.recipe import Recipe
@@ -36,17 +36,20 @@ from upswing.sources.collector import Collector
 from upswing.sources.games.game import Game
 from upswing.sources.ray.worker import Assignment
 from upswing.sources.ray.workers import Workers
+from upswing.sources.recorded.source import Recorded
+from upswing.sources.recorded.store import Store
 from upswing.spaces.sides import sides_of
 from upswing.training.guards import Health
 from upswing.training.learner import Learner
+from upswing.training.offline import open_data
 from upswing.training.parts import Parts
 from upswing.training.presets import GAME, Preset, preset_for
 
 
 def settle(
     env: Any, objective: Objective | None, network: Network | None, options: Options, *, announce: bool = False
-) -> tuple[Recipe, Envs]:
-    """The recipe, and the envs that were made to learn their spaces. `announce` says what a family brings."""
+) -> tuple[Recipe, Envs | Store]:
+    """The recipe, and the envs that were made to learn their spaces, or else the data. `announce` describes them."""
     if options.processes and options.vector != "pool":
         raise ConfigError("processes is the size of a pool, but there is none. Give vector='pool', or --vector pool.")
     if options.eval_every and is_ready(env):
@@ -55,15 +58,24 @@ def settle(
         require_tensorboard()
     preset, device = preset_for(env), usable_device(options.device)
     origin = None if options.init_from is None else Recipe.of(RunFolder.open(options.init_from, "agent"), network)
-    batch, num_envs = _open_envs(env, preset.num_envs, options, announce)
-    if batch.interface.takes_turns and preset == Preset():
-        preset = GAME
-        if options.num_envs is None and not is_ready(env):
-            batch.close()
-            batch, num_envs = _open_envs(env, preset.num_envs, options, announce=False)
-    objective, network = objective or preset.objective, origin.network if origin else network or preset.network
-    if network.central_critic and batch.interface.is_team:
-        batch.measure_world()
+    batch: Envs | Store
+    if options.data is not None:
+        objective, network = objective or AWR(), origin.network if origin else network or preset.network
+        batch, options = open_data(env, objective, network, options, announce=announce)
+        num_envs = options.num_envs or 0
+    else:
+        batch, num_envs = _open_envs(env, preset.num_envs, options, announce)
+        if batch.interface.takes_turns and preset == Preset():
+            preset = GAME
+            if options.num_envs is None and not is_ready(env):
+                batch.close()
+                batch, num_envs = _open_envs(env, preset.num_envs, options, announce=False)
+        objective, network = objective or preset.objective, origin.network if origin else network or preset.network
+        if network.central_critic and batch.interface.is_team:
+            batch.measure_world()
+        if type(objective) is Cloning:
+            message = "Cloning imitates recorded actions. Without data it imitates its own, and learns nothing."
+            warnings.warn(message, UpswingWarning, stacklevel=3)
     if origin:
         origin.interface.require_fit(batch.interface)
     settled = vars(options) | {
@@ -80,13 +92,13 @@ def settle(
     return Recipe(env=name, interface=batch.interface, objective=objective, network=network, **settled), batch
 
 
-def could_use_pool(env: Any, batch: Envs, recipe: Recipe) -> bool:
+def could_use_pool(env: Any, batch: Envs | Store, recipe: Recipe) -> bool:
     """Whether Python envs take turns on one core while there are others."""
-    in_python = not (is_ready(env) or isinstance(batch, CompiledEnvs | VectorEnvs))
-    return in_python and recipe.vector == "sync" and not recipe.workers and min(batch.size, usable_cores()) > 1
+    in_python = not (is_ready(env) or isinstance(batch, CompiledEnvs | VectorEnvs | Store))
+    return in_python and recipe.vector == "sync" and not recipe.workers and min(recipe.num_envs, usable_cores()) > 1
 
 
-def assemble(env: Any, batch: Envs, recipe: Recipe, ray_address: str | None) -> tuple[Parts, str]:
+def assemble(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str | None) -> tuple[Parts, str]:
     """The parts, and the reason for their engine."""
     objective, bf16, engines = recipe.objective, _bf16(recipe), {}
     with torch.random.fork_rng(devices=[]):
@@ -104,7 +116,7 @@ def assemble(env: Any, batch: Envs, recipe: Recipe, ray_address: str | None) -> 
         )
         for name, engine in engines.items()
     }
-    parts = Parts(source, learners, rng, game and game.ladder)
+    parts = Parts(source, learners, rng, game and game.ladder, on_policy=recipe.data is None)
     if recipe.init_from is not None:
         parts.start_from(RunFolder.open(recipe.init_from, "agent"))
     return parts, reason
@@ -143,8 +155,10 @@ def _open_envs(env: Any, default: int, options: Options, announce: bool) -> tupl
 
 
 def _source(
-    env: Any, batch: Envs, recipe: Recipe, engines: Mapping[str, Engine], seed: int, ray_address: str | None
+    env: Any, batch: Envs | Store, recipe: Recipe, engines: Mapping[str, Engine], seed: int, ray_address: str | None
 ) -> Source:
+    if isinstance(batch, Store):
+        return Recorded(batch, next(iter(engines.values())), recipe.rollout_steps, recipe.num_envs, seed)
     if recipe.interface.takes_turns or recipe.league or len(engines) > 1:
         if recipe.workers:
             raise ConfigError(

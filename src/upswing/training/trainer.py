@@ -43,7 +43,9 @@ class Trainer:
     `env` is a Gymnasium id, `"module:callable"`, a callable that makes a Gymnasium or PettingZoo env, a `Task`, or a
     ready vector env. What is left as None comes from the task's preset, or else the library's defaults. With
     `run_dir`, the config, the metrics and checkpoints are saved there. `ray_address` is the cluster for `workers`.
-    The other keywords are the flags of `upswing train`.
+    With `data` it learns from recorded episodes alone: a Minari dataset, its id or its folder, or a list of dicts
+    with Minari's keys. `env` may then be None, if the data has spaces. The other keywords are the flags of
+    `upswing train`.
     """
 
     @keywords_of(Options)
@@ -88,6 +90,7 @@ class Trainer:
         objective: Objective | type[Objective] | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Wrapper] | None = None,
+        data: Any = None,
         progress: bool = True,
         workers: int | None = None,
         ray_address: str | None = None,
@@ -95,8 +98,8 @@ class Trainer:
     ) -> Self:
         """The trainer as it was at a run's last checkpoint. Its `train()` goes on to the run's target.
 
-        `env`, `network`, `objective`, `env_kwargs` and `wrappers` are needed where they held code. The objective's
-        settings stay the run's own. `workers` and `device` replace the run's.
+        `env`, `network`, `objective`, `env_kwargs`, `wrappers` and `data` are needed where they held code. The
+        objective's settings stay the run's own. `workers` and `device` replace the run's.
         """
         run = RunFolder.open(run_dir, "agent")
         run.claim()
@@ -107,11 +110,14 @@ class Trainer:
             changes = {"workers": workers, "device": device, "env_kwargs": env_kwargs, "wrappers": wrappers}
             changes = {name: value for name, value in changes.items() if value is not None}
             recipe = dataclasses.replace(recipe, **changes)  # type: ignore[arg-type]
-            env, arguments = recipe.env_to_use(env)
+            if data is not None and recipe.data is None:
+                raise ConfigError("This run learnt online. To go on from data, start a new run with init_from.")
+            env, arguments = recipe.env_to_use(env) if recipe.plays_env else (recipe.interface, recipe.env_kwargs)
             if recipe.workers and recipe.num_envs % recipe.workers:
                 raise ConfigError(f"workers must divide the run's {recipe.num_envs} envs, and {workers} does not.")
             state = run.load_to_resume()
-            options = recipe.options() | {"env_kwargs": arguments, "init_from": None if state else recipe.init_from}
+            options = recipe.options() | ({} if data is None else {"data": data})
+            options |= {"env_kwargs": arguments, "init_from": None if state else recipe.init_from}
             trainer = cls(env, recipe.objective, recipe.network, **options, ray_address=ray_address, progress=progress)
             recipe.interface.require_fit(trainer.recipe.interface)
             if state:
@@ -123,6 +129,7 @@ class Trainer:
             raise
         if isinstance(env, str) and env != recipe.env:
             changes |= {"env": env, "env_kwargs": arguments}
+        changes |= {} if data is None else {"data": trainer.recipe.data}
         trainer.recipe = dataclasses.replace(recipe, **changes)  # type: ignore[arg-type]
         trainer._unrecorded, trainer._loop = changes, trainer._loop_in(run)
         return trainer
@@ -189,11 +196,8 @@ class Trainer:
             self._aim_at(target)
             if self._progress:
                 notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
-            title, shown, parts = (
-                self.recipe.env or "training",
-                ("rating" if self._parts.ladder else "return", "entropy"),
-                self._parts,
-            )
+            title, parts = self.recipe.env or "training", self._parts
+            shown = "rating" if parts.ladder else "return", "log_likelihood", "entropy"
             stage = Stage(title, "steps", self._update, lambda: self.steps, lambda: target, shown, parts.seconds)
             self._loop.run(stage, callback=callback)
         finally:

@@ -1,0 +1,120 @@
+"""What a trainer does otherwise when it learns from recorded episodes alone."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict, Text
+
+from upswing.base.errors import ConfigError, DataError, RunError
+from upswing.base.progress import notice
+from upswing.config.network import Network
+from upswing.config.training import Options
+from upswing.envs.making import make_envs
+from upswing.objectives import IMPALA, PPO, Objective, Reinforce
+from upswing.runs.values import Code
+from upswing.sources.recorded.checks import KEYS, part_of
+from upswing.sources.recorded.datasets import folder_of, open_dataset, reading_dataset
+from upswing.sources.recorded.store import Store
+from upswing.spaces.interface import Interface
+from upswing.spaces.leaves import leaves_of
+
+IN_MEMORY = Code("episodes")  # What a run keeps of data that no folder holds.
+ROLLOUT_SIZE = 2048
+
+
+def open_data(
+    env: Any, objective: Objective, network: Network, options: Options, *, announce: bool
+) -> tuple[Store, Options]:
+    """The episodes, and the options as they settle them. `env` only gives the spaces, and may be an `Interface`."""
+    _require_sense(env, objective, options)
+    data: Any = open_dataset(options.data) if isinstance(options.data, str | PathLike) else options.data
+    if hasattr(data, "iterate_episodes"):
+        with reading_dataset(data.id):
+            count, steps, folder = data.total_episodes, data.total_steps, folder_of(data)
+        store = Store(_interface(env, options, data), _episodes_of(data), count, steps, data.id)
+    else:
+        episodes, folder = _listed(data), None
+        steps = sum(_size(part_of(episode, "rewards")) for episode in episodes)
+        store = Store(_interface(env, options, None), episodes, len(episodes), steps, "the data")
+    if announce:
+        notice(f"Data: {store.summary()}.")
+    # A memory learns only what lies within one rollout. Without one, more and shorter stretches vary more.
+    length = options.rollout_steps or (128 if network.memory else 32)
+    places = options.num_envs or max(1, ROLLOUT_SIZE // length)
+    kept = str(folder) if folder else IN_MEMORY
+    return store, dataclasses.replace(options, data=kept, rollout_steps=length, num_envs=places)
+
+
+def _require_sense(env: Any, objective: Objective, options: Options) -> None:
+    if isinstance(options.data, Code):
+        raise RunError(
+            "This run learnt from episodes that were given in code, and a run keeps no data. "
+            "Give them again: Trainer.resume(run, data=...), or --data."
+        )
+    if isinstance(objective, PPO | IMPALA | Reinforce):
+        raise ConfigError(
+            f"{type(objective).__name__} needs actions that its own policy drew, so it cannot learn from data. "
+            "Use AWR or Cloning, and then go on online with init_from."
+        )
+    if options.workers or options.vector != "sync" or options.league:
+        raise ConfigError("No env is played while learning from data, so leave out workers, vector and league.")
+    if options.eval_every and env is None:
+        raise ConfigError("eval_every needs an env to play. Give one beside the data.")
+
+
+def _episodes_of(dataset: Any) -> Iterable[Any]:
+    with reading_dataset(dataset.id):
+        yield from dataset.iterate_episodes()
+
+
+def _listed(data: Any) -> Sequence[Any]:
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise ConfigError(
+            f"data must be a Minari dataset, its id or its folder, or a list of episodes, not a {type(data).__name__}. "
+            f"Each episode is a dict of {', '.join(KEYS)}."
+        )
+    return list(data)
+
+
+def _size(rewards: Any) -> int:
+    try:
+        return len(rewards)
+    except TypeError:
+        return 0  # The checks say what is wrong with it.
+
+
+def _interface(env: Any, options: Options, dataset: Any) -> Interface:
+    if env is None and dataset is None:
+        raise ConfigError("A list of episodes does not say what its spaces are. Give the env as well.")
+    if env is None:
+        return Interface((_without_text(dataset.observation_space),), (dataset.action_space,))
+    if not isinstance(interface := env, Interface):
+        batch = make_envs(env, size=1, **options.for_envs())
+        batch.close()
+        interface = batch.interface
+    if interface.is_team:
+        raise ConfigError("Recorded episodes are one agent's, but this env has a team or several players.")
+    if dataset is not None and _form(dataset.action_space) != _form(interface.action_spaces[0]):
+        raise DataError(
+            f"{dataset.id} has the action space {dataset.action_space}, but the env has {interface.action_spaces[0]}. "
+            "Give the env that it was recorded in, or none."
+        )
+    return interface
+
+
+def _form(space: Space[Any]) -> list[Any]:
+    """What must match. A Box's bounds may differ, since each action is checked against the env's."""
+    leaves = leaves_of(space, "action")
+    return [(leaf.path, leaf.size, np.ravel(leaf.choices).tolist(), np.ravel(leaf.start).tolist()) for leaf in leaves]
+
+
+def _without_text(space: Space[Any]) -> Space[Any]:
+    words = [key for key, part in space.items() if isinstance(part, Text)] if isinstance(space, Dict) else []
+    if not (isinstance(space, Dict) and words):
+        return space
+    notice(f"The policy cannot read text, so it is not shown {' or '.join(map(repr, words))}.")
+    return Dict({key: part for key, part in space.items() if key not in words})
