@@ -109,7 +109,7 @@ def test_subprocesses_fill_a_rollout_as_one_process_does(env, vector):
         expected, got = alone.collect(), spread.collect()
         for name, array in expected.record.items():
             np.testing.assert_array_equal(got.record[name], array, name)
-        assert (got.masked, spread.episodes) == (expected.masked, alone.episodes)
+        assert (got.masked, [*spread.episodes]) == (expected.masked, [*alone.episodes])
     spread.close()
 
 
