@@ -79,6 +79,12 @@ def test_what_needs_no_guess_is_read_in_silence(tmp_path, encoding):
     assert read(tmp_path, TEXT.encode(encoding)) == TEXT
 
 
-def test_too_little_to_guess_from_asks_for_the_encoding(tmp_path):
-    with pytest.raises(DataError, match=r"cp1251 gives 'привет'.* --encoding"):
-        read(tmp_path, "привет".encode("cp1251"))
+@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "привет"), ("cp932", "text\nこんにちは\n")])
+def test_one_word_is_enough(tmp_path, encoding, text):
+    assert read(tmp_path, text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("cp1252", "café"), ("cp1251", "где находится станция метро")])
+def test_the_end_of_a_long_file_counts(tmp_path, encoding, end):
+    text = "a plain line of text\n" * 20_000 + end
+    assert read(tmp_path, text.encode(encoding), max_bytes=2**20) == text

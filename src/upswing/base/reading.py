@@ -9,13 +9,13 @@ from pathlib import Path
 from upswing.base.errors import DataError, UpswingWarning
 
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
-WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-NATIONAL = ["cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "koi8_r", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
 WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-# Rare in Western text: four bytes past ASCII in a row, a symbol inside a word, or an unusual one before another.
-NOT_WESTERN = re.compile(
-    rb"([\xa1-\xff])(?!\1)[\xa1-\xff]{3,}|(?<=[a-z])[\xb3\xb9\xbe\xbf](?=[a-z])|[\x81-\x83\x88-\x90\x98][\x80-\xff]"
-)
+# What Windows and spreadsheets save in. Old mainframes' and DOS's code pages would win on short files.
+GUESSED = (
+    "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252", "cp1253", "cp1255", "cp1256",
+    "koi8-r", "cp932", "euc-jp", "gb18030", "big5", "cp949",
+)  # fmt: skip
+WESTERN_LEAD = 0.05  # A few accents fit many encodings equally badly, and are most often Windows-1252.
 SAMPLE_BYTES = 2**16
 
 
@@ -69,28 +69,15 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def _guess_encoding(data: bytes, path: Path) -> str:
-    from charset_normalizer import from_bytes
+    import chardet
 
-    # The library's scores cannot tell a few accents from another script, so it is given only what is plausible.
-    if data.startswith(WIDE_MARKS) or b"\0" in data:
-        sample, plausible = data, WIDE
-    else:
-        start = re.search(rb"[\x80-\xff]|\Z", data).start()  # type: ignore[union-attr]
-        words = re.findall(rb"[@-\xff]+", data[max(start - 40, 0) : start + SAMPLE_BYTES])
-        sample = b" ".join(word for word in words if not word.isascii())
-        unusual = sum(len(match[0]) for match in NOT_WESTERN.finditer(sample))
-        plausible = NATIONAL if 4 * unusual > sum(byte > 127 for byte in sample) else ["cp1252"]
-    matches = list(from_bytes(sample, cp_isolation=plausible, threshold=9, preemptive_behaviour=False))
-    if not matches:
-        raise DataError(
-            f"{path} is a binary file, or text in a rare encoding. Save it as UTF-8, or name its --encoding."
-        )
-    best, *others = matches
-    rivals = [other for other in others if other.chaos <= best.chaos and other.coherence >= best.coherence]
-    if rivals and plausible is NATIONAL:
-        readings = ", ".join(f"{each.encoding} gives {_excerpt(str(each))!r}" for each in [best, *rivals])
-        raise DataError(f"{path} is not UTF-8, and fits several encodings: {readings}. Name its --encoding.")
-    return best.encoding
+    # Lines of plain ASCII are the same in all of them, and would pass for English.
+    telling = data if b"\0" in data else b"\n".join(line for line in data.splitlines() if not line.isascii()) or data
+    guesses = chardet.detect_all(telling, ignore_threshold=True, include_encodings=GUESSED, compat_names=False)
+    best = max(guesses, key=lambda guess: guess["confidence"] + WESTERN_LEAD * (guess["encoding"] == "cp1252"))
+    if best["encoding"] is None:
+        raise DataError(f"{path} is a binary file, not text. Save it as plain UTF-8.")
+    return best["encoding"]
 
 
 def _excerpt(text: str) -> str:
