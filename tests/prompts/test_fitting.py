@@ -28,6 +28,10 @@ def same_kind(question, shots):
     return float(bool(shots) and kind(shots[0]) == kind(question))
 
 
+def untimed_metrics(path):
+    return [line | {"seconds": 0} for line in RunFolder.open(path).metrics()]
+
+
 def test_each_kind_of_question_learns_its_own_example_though_it_is_not_the_nearest():
     selector = quick_fit(next_kind)
     assert (mean_reward(selector, next_kind), selector.findings) == (1, [])
@@ -197,7 +201,7 @@ def test_a_round_that_was_logged_but_not_saved_is_logged_once(tmp_path, whole_ru
     for newest in RunFolder.open(path).checkpoints("selector")[0], RunFolder.open(path).checkpoints()[0]:
         shutil.rmtree(newest)
     resume(path, Counted(next_kind, 0), encoder=encoder, progress=False)
-    assert RunFolder.open(path).metrics() == RunFolder.open(whole_run[0]).metrics()
+    assert untimed_metrics(path) == untimed_metrics(whole_run[0])
 
 
 @pytest.mark.parametrize("stop", [3, 70, -5], ids=["first round", "later round", "comparison"])
@@ -212,7 +216,7 @@ def test_an_interrupted_run_resumes_to_the_same_result_without_paying_twice(tmp_
     assert before.calls + after.calls == calls
     runs = RunFolder.open(path), RunFolder.open(tmp_path)
     torch.testing.assert_close(*(run.load("selector")["policy"] for run in runs), rtol=0, atol=0)
-    assert runs[0].metrics() == runs[1].metrics()
+    assert untimed_metrics(path) == untimed_metrics(tmp_path)
     assert len([json.loads(line) for line in (tmp_path / "rewards.jsonl").read_text().splitlines()]) == len(calls)
 
 

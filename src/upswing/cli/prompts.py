@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import Positional
 
 from upswing.base.errors import ConfigError
-from upswing.cli.flags import parse, print_json, required
+from upswing.cli.flags import Group, json_object, parse, print_json, required
 from upswing.config.fields import option
-from upswing.config.prompts import Asking, Job, Learning
+from upswing.config.prompts import Asking, Columns, Learning, Money, TrainOptions
 
 if TYPE_CHECKING:
-    from upswing.prompts import Selector
+    from upswing.prompts import Example, Plan, Report, Selector
     from upswing.runs.folder import RunFolder
 
 ACTIONS = {
     "train": "Learn a selector, and compare it with simpler ones.",
-    "select": "Print the examples that a run picks for a question.",
-    "resume": "Finish a run that stopped early, without paying for any call twice.",
+    "select": "Print the examples that a run picks for a question, or for a file of them.",
+    "eval": "Compare a run's methods on new questions or with another model.",
+    "resume": "Finish a run that stopped early, or give it more calls. No call is paid for twice.",
+    "pool": "List a run's examples, or add and remove some without training again.",
 }
 
 
@@ -30,23 +32,60 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Question:
-    run: Annotated[str, Positional] = required("The run folder.")
-    text: Annotated[str, Positional] = required("The question.")
-    candidates: tuple[int, ...] | None = option(None, "Choose only among these positions in the pool, from 0.")
-    prompt: bool = option(False, "Print the whole prompt, in the run's template.")
+class Rehearsal:
+    dry_run: bool = option(False, "Show one full prompt and the planned calls and tokens, and stop.")
 
 
 @dataclass(frozen=True)
-class Restart:
+class Run:
     run: Annotated[str, Positional] = required("The run folder.")
-    model: str | None = option(None, "The run's MODULE:CALLABLE, if its model was one.")
-    scorer: str | None = option(None, "The run's MODULE:CALLABLE, if its scorer was one.")
-    base_url: str | None = option(None, "The endpoint, if it has moved.")
+
+
+@dataclass(frozen=True)
+class Question:
+    text: Annotated[str | None, Positional] = option(None, "The question.")
+    fields: str | None = option(None, "The question's fields, as a JSON object.")
+    file: str | None = option(None, "A file of questions. Each gets one line of JSON.")
+    candidates: tuple[int, ...] | None = option(None, "Choose only among these positions in the pool, from 0.")
+    prompt: bool = option(False, "Print the whole prompt, in the run's template.")
+    messages: bool = option(False, "Print the prompt as the JSON messages of a chat request.")
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Options of the run's `Asking` that are given anew."""
+
+    model: str | None = option(None, "The run's MODULE:CALLABLE, if its model was one; for eval, any model.")
+    scorer: str | None = option(None, "The run's MODULE:CALLABLE, if its scorer was one; for eval, any scorer.")
+    base_url: str | None = option(None, "The endpoint, if it is not the run's.")
+    extra_body: str | None = option(None, "A JSON object to add to every request.")
     max_tokens: int | None = option(None, "A new limit on an answer.")
+    context: int | None = option(None, "The model's context in tokens, if it does not say.")
     concurrency: int | None = option(None, "A new number of requests at one time.")
+    batch_prompts: int | None = option(None, "Give a callable lists of so many prompts.")
     retries: int | None = option(None, "A new number of further tries.")
     timeout: float | None = option(None, "A new time-out in seconds.")
+    cache: str | None = option(None, "The SQLite file of answers, if not the one in the run folder.")
+    device: str | None = option(None, "Where a local model and the encoder run.")
+
+
+@dataclass(frozen=True)
+class Limits:
+    train_calls: int | None = option(None, "More calls for learning, counted from the run's start.", at_least=1)
+    max_calls: int | None = option(None, "A higher cap on all of the run's calls.", at_least=1)
+    max_cost: float | None = option(None, "A higher cap on the run's cost.", at_least=0)
+    patience: int | None = option(None, "Learn on until so many calls all got one reward.", at_least=1)
+
+
+@dataclass(frozen=True)
+class Trial:
+    test: str | None = option(None, "Questions with answers; the run's own held-out ones if not given.")
+
+
+@dataclass(frozen=True)
+class Edits:
+    add: str | None = option(None, "A file of examples to add.")
+    remove: tuple[int, ...] = option((), "The positions of examples to remove. The others keep theirs.")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -58,57 +97,148 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     if action not in ACTIONS:
         raise ConfigError(f"{action!r} is not an action of upswing prompts. Choose from: {', '.join(ACTIONS)}.")
-    heading = f"upswing prompts {action}", ACTIONS[action], rest
+    heading, columns = (f"upswing prompts {action}", ACTIONS[action], rest), Group(Columns(), without=("fields",))
     if action == "train":
-        return _train(*parse(*heading, Job, Asking, Learning(), Output()))
+        return _train(*parse(*heading, TrainOptions, Columns(), Asking, Money(), Rehearsal(), Learning(), Output()))
     if action == "select":
-        return _select(*parse(*heading, Question, Output()))
-    restart, output = parse(*heading, Restart, Output())
+        return _select(*parse(*heading, Run, Question(), columns, Output()))
+    if action == "eval":
+        return _evaluate(*parse(*heading, Run, Trial(), columns, Changes(), Money(), Rehearsal(), Output()))
+    if action == "pool":
+        return _edit(*parse(*heading, Run, Edits(), columns, Output()))
+    run, changes, limits, output = parse(*heading, Run, Group(Changes(), without=("extra_body",)), Limits(), Output())
+    return resume(_open(run), changes=_given(changes), limits=_given(limits), json=output.json)
 
-    from upswing.runs.folder import RunFolder
 
-    changes = {name: value for name, value in vars(restart).items() if name != "run" and value is not None}
-    return resume(RunFolder.open(restart.run, "prompts"), changes=changes, json=output.json)
-
-
-def resume(run: "RunFolder", *, changes: Mapping[str, Any] | None = None, json: bool = False) -> int:
+def resume(
+    run: "RunFolder",
+    *,
+    changes: Mapping[str, Any] | None = None,
+    limits: Mapping[str, Any] | None = None,
+    json: bool = False,
+) -> int:
     """Finish a prompt run and print its table."""
     from upswing.prompts.command import go_on
 
-    return _report(go_on(run, changes or {}), run.path, json)
+    return _conclude(go_on(run, changes or {}, limits or {}), run.path, json)
 
 
-def _train(job: Job, asking: Asking, learning: Learning, output: Output) -> int:
-    from upswing.prompts.command import train
+def _train(
+    options: TrainOptions,
+    columns: Columns,
+    asking: Asking,
+    money: Money,
+    rehearsal: Rehearsal,
+    learning: Learning,
+    output: Output,
+) -> int:
+    from upswing.prompts.command import rehearse, train
     from upswing.runs.folder import fresh_path
 
-    path = Path(job.run_dir) if job.run_dir else fresh_path("prompts")
-    return _report(train(job, asking, learning, path), path, output.json)
+    if rehearsal.dry_run:
+        return _show(rehearse(options, columns, asking, learning, money), output.json)
+    path = Path(options.run_dir) if options.run_dir else fresh_path("prompts")
+    return _conclude(train(options, columns, asking, learning, money, path), path, output.json)
 
 
-def _report(selector: "Selector", path: Path, json: bool) -> int:
+def _evaluate(
+    run: Run, trial: Trial, columns: Columns, changes: Changes, money: Money, rehearsal: Rehearsal, output: Output
+) -> int:
+    from upswing.prompts.command import evaluate
+
+    result = evaluate(_open(run), trial.test, _given(columns), _given(changes), money, dry=rehearsal.dry_run)
+    return _show(result, output.json)
+
+
+def _select(run: Run, question: Question, columns: Columns, output: Output) -> int:
+    from upswing.prompts import Template, load
+    from upswing.prompts.command import read_file
+
+    if (question.text is None and question.fields is None) == (question.file is None):
+        raise ConfigError("Give either one question, as text or with --fields, or a --file of them.")
+    selector = load(run.run)
+    template = selector.template or Template()
+    given = ({} if question.text is None else {"input": question.text}) | (
+        json_object("--fields", question.fields) or {}
+    )
+    questions: Sequence[Any] = (
+        read_file(_open(run), question.file, _given(columns), solved=False) if question.file else [given]
+    )
+    for asked, shots in zip(questions, selector.select_many(questions, candidates=question.candidates), strict=True):
+        prompt = template.prompt(asked, shots)
+        if question.messages and not output.json:
+            print_json(prompt.messages)
+        elif output.json or question.file:
+            examples = list(map(_record, shots))
+            print_json(
+                {"method": selector.method, "examples": examples, "prompt": prompt.text, "messages": prompt.messages}
+            )
+        else:
+            print(prompt.text if question.prompt else template.separator.join(map(template.shot, shots)))
+    return 0
+
+
+def _edit(run: Run, edits: Edits, columns: Columns, output: Output) -> int:
+    from upswing.prompts import load
+    from upswing.prompts.command import read_file
+
+    selector = load(run.run)
+    added = selector.add(read_file(_open(run), edits.add, _given(columns))) if edits.add else []
+    if edits.remove:
+        selector.remove(edits.remove)
+    pool, changed = selector.pool, bool(added or edits.remove)
+    if changed:
+        selector.save()
+    _list({place: pool[place] for place in (added if changed else pool) if place in pool})
+    if changed:
+        print(f"Added {len(added):,} and removed {len(set(edits.remove)):,}: the pool has {len(pool):,} examples.")
+        print(f"To see how it does now, run: upswing prompts eval {run.run}")
+    if output.json:
+        print_json([{"position": place, **_record(example)} for place, example in pool.items()])
+    return 0
+
+
+def _conclude(selector: "Selector", path: Path, json: bool) -> int:
+    from upswing.prompts import Template
+
     report = selector.report
     if report:
         print(report)
+    if selector.method == "fixed":
+        template = selector.template or Template()
+        print(f"Every question gets this set:\n\n{template.separator.join(map(template.shot, selector.fixed_set))}\n")
     print(f"It is saved in {path}.")
     if json:
         figures = dataclasses.asdict(report) | {"calls": report.calls} if report else {}
-        print_json({"run_dir": str(path), **figures, "findings": list(map(dataclasses.asdict, selector.findings))})
+        findings, fixed = list(map(dataclasses.asdict, selector.findings)), list(map(_record, selector.fixed_set))
+        print_json({"run_dir": str(path), **figures, "fixed_set": fixed, "findings": findings})
     return 0
 
 
-def _select(question: Question, output: Output) -> int:
-    from upswing.prompts import Template, load
-
-    selector = load(question.run)
-    shots, template = (
-        selector.select(question.text, candidates=question.candidates),
-        selector.template or Template(),
-    )
-    prompt = template.render(question.text, shots)
-    if output.json:
-        examples = [{"input": shot.input, "output": shot.output} for shot in shots]
-        print_json({"method": selector.method, "examples": examples, "prompt": prompt})
-    else:
-        print(prompt if question.prompt else template.separator.join(map(template.shot, shots)))
+def _show(result: "Plan | Report", json: bool) -> int:
+    print(result)
+    if json:
+        print_json(dataclasses.asdict(result) | {"calls": result.calls})
     return 0
+
+
+def _list(pool: Mapping[int, "Example"]) -> None:
+    from upswing.prompts.examples import excerpt
+
+    for place, example in pool.items():
+        print(f"{place:>5}  {excerpt(example.text, 70)} -> {excerpt(example.output, 40)}")
+
+
+def _record(example: "Example") -> dict[str, Any]:
+    extras = {name: value for name in ("fields", "metadata") if (value := getattr(example, name))}
+    return {"input": example.input, "output": example.output, **extras}
+
+
+def _open(run: Run) -> "RunFolder":
+    from upswing.runs.folder import RunFolder
+
+    return RunFolder.open(run.run, "prompts")
+
+
+def _given(options: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if value not in (None, ())}

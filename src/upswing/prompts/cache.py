@@ -4,19 +4,19 @@ import dataclasses
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from upswing.base.errors import RunError
-from upswing.prompts.models.protocol import Decoding
+from upswing.prompts.models.protocol import Decoding, Reply
 
 APPLICATION, FORMAT = int.from_bytes(b"UPSW"), 1
 
 
-def request_key(identity: Mapping[str, Any], decoding: Decoding, prompt: str) -> str:
+def request_key(identity: Mapping[str, Any], decoding: Decoding, prompt: str | Sequence[Mapping[str, str]]) -> str:
     """The same for two requests only if the model, the decoding and the prompt all are."""
     request = {"model": identity, "decoding": dataclasses.asdict(decoding), "prompt": prompt}
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
@@ -32,14 +32,18 @@ class AnswerCache:
         if path is not None and Path(path).exists():
             self.get("")
 
-    def get(self, key: str) -> str | None:
+    def get(self, key: str) -> Reply | None:
         with self._database() as database:
-            row = database.execute("SELECT answer FROM answers WHERE request = ?", (key,)).fetchone()
-        return None if row is None else str(json.loads(row[0]))
+            query = "SELECT answer, details FROM answers LEFT JOIN details USING (request) WHERE request = ?"
+            row = database.execute(query, (key,)).fetchone()
+        return None if row is None else Reply(json.loads(row[0]), **json.loads(row[1] or "{}"))
 
     def put(self, key: str, answer: str) -> None:
-        # As JSON, because a reply that was cut short can hold half a character, which SQLite refuses.
         with self._database() as database:
+            if isinstance(answer, Reply) and (answer.odds or answer.ending != "whole"):
+                details = json.dumps({"ending": answer.ending, "odds": answer.odds})
+                database.execute("INSERT OR IGNORE INTO details VALUES (?, ?)", (key, details))
+            # As JSON, because a reply that was cut short can hold half a character, which SQLite refuses.
             database.execute("INSERT OR IGNORE INTO answers VALUES (?, ?)", (key, json.dumps(answer)))
 
     def close(self) -> None:
@@ -84,5 +88,6 @@ class AnswerCache:
             raise RunError(
                 f"{self._path} has format {version}, and this Upswing reads up to {FORMAT}. Upgrade Upswing."
             )
+        run("CREATE TABLE IF NOT EXISTS details (request TEXT PRIMARY KEY, details TEXT NOT NULL)")
         run("PRAGMA journal_mode = WAL")
         run("PRAGMA synchronous = NORMAL")

@@ -5,43 +5,57 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from upswing.base.guards import Alerts
-from upswing.prompts.examples import Example, excerpt, folded
-from upswing.prompts.ledger import Ledger
-from upswing.prompts.task import Task
+from upswing.base.tables import column_key
+from upswing.prompts.calls import CallLog
+from upswing.prompts.examples import INPUT_NAMES, Example, excerpt, folded
+from upswing.prompts.splits import Splits
+from upswing.prompts.templates import Template
 
-# Calls with one and the same reward: after the first count it is said, and after the second learning stops.
-CONSTANT_WARNING, CONSTANT_STOP = 200, 1000
+CONSTANT = "constant-reward"
 COLLAPSED_SHARE, LOW_SAMPLE_SHARE = 0.95, 0.02
 
 
 def check_overlap(alerts: Alerts, splits: Mapping[str, Sequence[Example]]) -> None:
-    trained = {folded(question.input) for question in splits["train"]}
+    trained = {folded(question.text) for question in splits["train"]}
     for name in ("dev", "test"):
-        if seen := [question for question in splits[name] if folded(question.input) in trained]:
+        if seen := [question for question in splits[name] if folded(question.text) in trained]:
             alerts.warn(
                 "split-overlap",
                 f"{len(seen):,} of the {len(splits[name]):,} {name} questions are also training questions, "
-                f"such as {excerpt(seen[0].input)}. That flatters the learnt selector. "
+                f"such as {excerpt(seen[0].text)}. That flatters the learnt selector. "
                 "Remove them from one split.",
             )
 
 
-def check_rewards(alerts: Alerts, ledger: Ledger, *, finished: bool) -> bool:
-    """Warn if every reward has been the same. Returns whether further calls would be a waste."""
-    scored = [call for call, reward in ledger.known.items() if not math.isnan(reward)]
-    if not scored or ledger.varied() or not (finished or len(scored) >= CONSTANT_WARNING):
-        return False
-    alerts.warn(
-        "constant-reward",
-        f"The reward was always {ledger.known[scored[0]]:g} in the first {len(scored):,} calls, so it "
-        f"carries no information to learn from. For example, {ledger.describe(scored[0])}. Check "
-        f"the scorer and the template. Learning stops if {CONSTANT_STOP:,} calls all get the same reward.",
-    )
-    return len(scored) >= CONSTANT_STOP
+def check_braces(alerts: Alerts, template: Template, examples: Sequence[Example]) -> None:
+    columns = {column_key(name) for example in examples for name in (*example.fields, *example.metadata)}
+    if names := [name for name in template.undeclared() if column_key(name) in columns | set(INPUT_NAMES)]:
+        alerts.warn(
+            "undeclared-field",
+            f"{{{names[0]}}} in the template is text, so every prompt shows it just so. To fill it in from a column "
+            f"of that name, declare it: --fields {' '.join(names)}, or fields= of read_examples and of Template.",
+        )
+
+
+def equal_rewards(calls: CallLog) -> int:
+    """How many calls have been scored, if all got one reward, and otherwise 0."""
+    return 0 if calls.varied() else sum(not math.isnan(reward) for reward in calls.known.values())
+
+
+def check_rewards(alerts: Alerts, calls: CallLog, *, stopped: bool) -> None:
+    """Warn if every reward has been the same, which may have `stopped` learning."""
+    if count := equal_rewards(calls):
+        call = next(call for call, reward in calls.known.items() if not math.isnan(reward))
+        stop = " Learning has stopped, and few questions are compared. If all is well, resume with more patience."
+        alerts.warn(
+            CONSTANT,
+            f"The reward was always {calls.known[call]:g} in {count:,} calls, so it carries no information to learn "
+            f"from. For example, {calls.describe(call)}. Check the scorer and the template.{stop * stopped}",
+        )
 
 
 def check_weights(alerts: Alerts, metrics: Mapping[str, float]) -> None:
-    if (share := metrics.get("effective_sample_share", 1.0)) < LOW_SAMPLE_SHARE:
+    if (share := metrics.get("effective_samples", 1.0)) < LOW_SAMPLE_SHARE:
         alerts.warn(
             "low-effective-sample-size",
             f"AWR's weights leave an effective {share:.1%} of each batch in round {metrics['round']}, "
@@ -49,11 +63,11 @@ def check_weights(alerts: Alerts, metrics: Mapping[str, float]) -> None:
         )
 
 
-def check_collapse(alerts: Alerts, task: Task, favourites: Sequence[tuple[int, ...]]) -> None:
+def check_collapse(alerts: Alerts, splits: Splits, favourites: Sequence[tuple[int, ...]]) -> None:
     """`favourites` are the learnt policy's picks for the training questions."""
     ((picks, count),) = Counter(frozenset(picks) for picks in favourites).most_common(1)
-    if len(favourites) > 1 and len(task.pool) > len(picks) and count >= COLLAPSED_SHARE * len(favourites):
-        shown = ", ".join(excerpt(example.input, 40) for example in task.pool.take(sorted(picks)))
+    if len(favourites) > 1 and len(splits.pool) > len(picks) and count >= COLLAPSED_SHARE * len(favourites):
+        shown = ", ".join(excerpt(example.text, 40) for example in splits.pool.take(sorted(picks)))
         alerts.warn(
             "collapse",
             f"The policy has collapsed onto one set: {count:,} of {len(favourites):,} training questions get "

@@ -1,75 +1,107 @@
-"""Scores every method on the held-out questions, and chooses the one to keep."""
+"""Scores every method on the same held-out questions, and chooses the one to keep."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from upswing.base.progress import Progress
 from upswing.prompts.budget import Budget
+from upswing.prompts.calls import CallLog
 from upswing.prompts.fixed_set import best_fixed_set
-from upswing.prompts.ledger import BATCH, Ledger
-from upswing.prompts.methods import TITLES, Method, Methods
+from upswing.prompts.methods import SIMPLEST_FIRST, TITLES, Method, Methods
 from upswing.prompts.models.protocol import ModelError
 from upswing.prompts.policy import SelectionPolicy
 from upswing.prompts.report import Report, paired_scores
-from upswing.prompts.task import Task
+from upswing.prompts.splits import Splits
+from upswing.runs.signals import HeldSignals
+
+BATCH = 512
 
 
 def compared_methods(zero_shot: bool) -> list[Method]:
     return [method for method in TITLES if zero_shot or method != "zero-shot"]
 
 
-def picks_for(task: Task, methods: Methods, method: Method, numbers: Sequence[int]) -> list[tuple[int, ...]]:
+def picks_for(splits: Splits, methods: Methods, method: Method, numbers: Sequence[int]) -> list[tuple[int, ...]]:
     """What `method` picks for the questions with these numbers."""
     picks = []
     for start in range(0, len(numbers), BATCH):
         batch = list(numbers[start : start + BATCH])
-        texts = [task.questions[number].input for number in batch]
-        picks += methods.picks(method, texts, task.question_vectors[batch], task.offered(batch))
+        texts = [splits.questions[number].text for number in batch]
+        picks += methods.picks(method, texts, splits.question_vectors[batch], splits.offered(batch))
     return picks
 
 
+def with_fixed_set(
+    splits: Splits, calls: CallLog, policy: SelectionPolicy, budget: int, *, seed: int, progress: bool
+) -> Methods:
+    """All methods, once the best fixed set is found."""
+    favourites = picks_for(splits, Methods(policy, (), seed), "learnt", splits.numbers("train"))
+    with _watching("fixed set", budget, progress) as watch:
+        return Methods(policy, best_fixed_set(splits, calls, favourites, watch, budget=budget, seed=seed), seed)
+
+
 def compare(
-    task: Task,
-    ledger: Ledger,
-    policy: SelectionPolicy,
+    splits: Splits,
+    calls: CallLog,
+    methods: Methods,
     budget: Budget,
+    train_calls: Mapping[Method, int],
     *,
-    zero_shot: bool,
     seed: int,
     progress: bool,
-) -> tuple[Methods, Report]:
-    """Find the best fixed set, then score all methods. Only dev has a say in the choice."""
-    names = compared_methods(zero_shot)
-    train_calls, evaluation_calls = dict.fromkeys(names, 0), dict.fromkeys(names, 0)
-    train_calls["learnt"] = len(ledger.known)
-    rewards: dict[Method, np.ndarray] = {}
-    generator = np.random.default_rng(seed)
+) -> Report:
+    """Score the methods that `train_calls` names. Only dev has a say in the choice."""
+    names, generator = list(train_calls), np.random.default_rng(seed)
     # A file may be sorted, so a cap keeps a random part of a split, not its start.
-    dev = sorted(generator.permutation(task.split("dev"))[: budget.dev].tolist())
-    numbers = dev + sorted(generator.permutation(task.split("test"))[: budget.test].tolist())
+    dev = sorted(generator.permutation(splits.numbers("dev"))[: budget.dev].tolist())
+    numbers = dev + sorted(generator.permutation(splits.numbers("test"))[: budget.test].tolist())
+    wanted = {name: list(zip(numbers, picks_for(splits, methods, name, numbers), strict=True)) for name in names}
+    evaluation_calls, counted = {}, set(calls.known)
+    for name in names:
+        evaluation_calls[name] = len(set(wanted[name]) - counted)
+        counted.update(wanted[name])
+    with _watching("compare", len(names) * len(numbers), progress) as watch:
+        table = calls.rewards([call for name in names for call in wanted[name]], watch).reshape(len(names), -1)
 
-    with Progress("compare", budget.fixed + len(names) * len(numbers), unit="prompts", enabled=progress) as bar:
-        favourites = picks_for(task, Methods(policy, (), seed), "learnt", task.split("train"))
-        methods = Methods(policy, best_fixed_set(task, ledger, favourites, calls=budget.fixed, seed=seed), seed)
-        train_calls["fixed"] = len(ledger.known) - train_calls["learnt"]
-        for done, name in enumerate(names):
-            calls, before = (
-                list(zip(numbers, picks_for(task, methods, name, numbers), strict=True)),
-                len(ledger.known),
-            )
-            for end in range(BATCH, len(calls) + BATCH, BATCH):
-                ledger.rewards(calls[end - BATCH : end])
-                bar.update(budget.fixed + done * len(calls) + min(end, len(calls)), {"calls": len(ledger.known)})
-            rewards[name], evaluation_calls[name] = ledger.rewards(calls), len(ledger.known) - before
-
-    answered = ~np.isnan(np.stack(list(rewards.values()))).any(0)
-    in_dev = np.arange(len(numbers)) < len(dev)
+    answered, in_dev = ~np.isnan(table).any(0), np.arange(len(numbers)) < len(dev)
     kept = {split: mask for split, mask in {"dev": answered & in_dev, "test": answered & ~in_dev}.items() if mask.any()}
     if not kept:
-        raise ModelError("The model declined a prompt for every held-out question. Check its content filter.")
-    scores = {split: paired_scores({name: rewards[name][mask] for name in names}) for split, mask in kept.items()}
-    # A tie goes to the later method, and so to the learnt one first.
-    chosen = max(reversed(names), key=lambda name: scores["dev"][name].mean) if "dev" in scores else "learnt"
-    questions = {split: int(mask.sum()) for split, mask in kept.items()}
-    return methods, Report(scores, questions, train_calls, evaluation_calls, chosen)
+        raise ModelError("No held-out question got a whole answer under every method. Check the model's warnings.")
+    rewards = {split: dict(zip(names, table[:, mask], strict=True)) for split, mask in kept.items()}
+    best = best_methods(rewards["dev"]) if "dev" in rewards else ["learnt"]
+    return Report(
+        scores={split: paired_scores(each) for split, each in rewards.items()},
+        questions={split: int(mask.sum()) for split, mask in kept.items()},
+        train_calls=dict(train_calls),
+        evaluation_calls=evaluation_calls,
+        chosen=best[0],
+        tied=tuple(best[1:]),
+        unanswered=int((~answered).sum()),
+    )
+
+
+def best_methods(rewards: Mapping[Method, np.ndarray]) -> list[Method]:
+    """Those within one standard error of the best, question by question, with the simplest first."""
+    top = max(rewards.values(), key=np.mean)
+
+    def ties(behind: np.ndarray) -> bool:
+        error = behind.std(ddof=1) / np.sqrt(len(behind)) if len(behind) > 1 else 0.0
+        return bool(behind.mean() <= error * (1 + 1e-9))
+
+    return [method for method in SIMPLEST_FIRST if method in rewards and ties(top - rewards[method])]
+
+
+@contextmanager
+def _watching(title: str, total: int, progress: bool) -> Iterator[Callable[[int], None]]:
+    """Shows progress. After Ctrl-C or SIGTERM no request is begun, and those under way are waited for and kept."""
+    with HeldSignals() as signals, Progress(title, total, unit="prompts", enabled=progress and total > 0) as bar:
+
+        def watch(done: int) -> None:
+            if signals.received:
+                raise InterruptedError  # Leaving the block puts the signal in its place.
+            bar.update(done, {})
+
+        yield watch
+        bar.update(total, {})

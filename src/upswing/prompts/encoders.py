@@ -11,45 +11,66 @@ from torch.nn.functional import normalize
 
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.guards import require_finite
+from upswing.prompts.models.pooling import Pooling, read_pooling
 from upswing.prompts.models.pretrained import context_length, load_network, load_part
+from upswing.prompts.models.protocol import ModelError
 
 Encoder = Callable[[list[str]], Any]
 BATCH = 32
 
 
 class PretrainedEncoder:
-    """The mean of a Hugging Face encoder's last states over a text's tokens. It loads on first use."""
+    """A Hugging Face model's last states, pooled as its sentence-transformers files say. It loads on first use.
 
-    def __init__(self, name: str, device: str = "cpu") -> None:
-        self._name, self._device = name, device
+    With no such files, or without `own_pooling`, that is their mean.
+    """
+
+    def __init__(self, name: str, device: str = "cpu", *, own_pooling: bool = True) -> None:
+        self._name, self._device, self._own_pooling = name, device, own_pooling
 
     @cached_property
-    def _parts(self) -> tuple[Any, Any]:
-        return load_part("AutoTokenizer", self._name), load_network("AutoModel", self._name, self._device)
+    def _parts(self) -> tuple[Any, Any, Pooling]:
+        tokenizer, config = load_part("AutoTokenizer", self._name), load_part("AutoConfig", self._name)
+        if "T5" in type(config).__name__:
+            network = load_network("AutoModelForTextEncoding", self._name, self._device)
+        else:
+            network = load_network("AutoModel", self._name, self._device)
+            network = network.get_encoder() if config.is_encoder_decoder else network
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        if self._own_pooling:
+            tokenizer.padding_side = "right"
+        return tokenizer, network, read_pooling(self._name) if self._own_pooling else Pooling()
 
     @torch.no_grad()
     def __call__(self, texts: list[str]) -> Tensor:
-        tokenizer, network = self._parts
-        limit = context_length(network.config, tokenizer)
+        tokenizer, network, pooling = self._parts
+        limit = pooling.max_tokens or context_length(network.config, tokenizer)
         order = torch.tensor([len(text) for text in texts]).argsort(stable=True)
-        means = []
+        vectors = []
         for batch in order.split(BATCH):
-            inputs = tokenizer(
-                [texts[place] for place in batch],
-                padding=True,
-                truncation=limit is not None,
-                max_length=limit,
-                split_special_tokens=True,
-                return_tensors="pt",
-            ).to(network.device)
-            real = inputs["attention_mask"].unsqueeze(-1)
-            means.append((network(**inputs).last_hidden_state * real).sum(1) / real.sum(1).clamp(min=1))
-        return torch.cat(means).cpu()[order.argsort()]
+            try:
+                inputs = tokenizer(
+                    [pooling.prompt + texts[place] or " " for place in batch],
+                    padding=True,
+                    truncation=limit is not None,
+                    max_length=limit,
+                    split_special_tokens=True,
+                    return_tensors="pt",
+                ).to(network.device)
+                states = network(**inputs).last_hidden_state
+            except (AttributeError, TypeError, ValueError) as error:
+                cause = str(error).partition("\n")[0].rstrip(".")
+                raise ModelError(f"{self._name!r} cannot embed text: {cause}. Choose a text encoder.") from None
+            vectors.append(pooling(states.float().cpu(), inputs["attention_mask"].cpu()))
+        return torch.cat(vectors)[order.argsort()]
 
 
-def as_encoder(encoder: str | Encoder, device: str = "cpu") -> Encoder:
+def as_encoder(encoder: str | Encoder, device: str = "cpu", *, own_pooling: bool = True) -> Encoder:
     if isinstance(encoder, str):
-        return PretrainedEncoder(encoder, device)
+        return (
+            PretrainedEncoder(encoder, device) if own_pooling else PretrainedEncoder(encoder, device, own_pooling=False)
+        )
     if not callable(encoder):
         raise ConfigError(f"encoder must be a model's name or a callable, not {encoder!r}.")
     return encoder

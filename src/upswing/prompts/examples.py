@@ -1,19 +1,24 @@
 """A solved example, which is also a question with its answer."""
 
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from upswing.base.errors import ConfigError
 from upswing.config.fields import checked
 
+INPUT_NAMES, OUTPUT_NAMES = ("input", "question", "text"), ("output", "answer", "label")
+
 
 @dataclass(frozen=True)
 class Example:
-    """An input and its right output.
+    """An input and its right output. An output that is a list or a dict is kept as JSON, which `value` reads back.
 
-    `solution` is the working that a template may show, and `choices` are a multiple-choice question's
-    options. A question's `candidates` are the positions in the pool of the examples that it may be shown;
-    None means all.
+    `fields` are further named parts of the input, and `answers` further outputs that count as right. `metadata` is
+    any JSON, for a scorer to read. `solution` is the working that a template may show, and `choices` are a
+    multiple-choice question's options. A question's `candidates` are the positions in the pool of the examples that
+    it may be shown; None means all.
     """
 
     input: str
@@ -22,12 +27,60 @@ class Example:
     solution: str = ""
     choices: tuple[str, ...] = ()
     candidates: tuple[int, ...] | None = None
+    fields: Mapping[str, str] = field(default_factory=dict, hash=False)
+    answers: tuple[str, ...] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("input", "output", "solution"):
-            checked(f"Example.{name}", getattr(self, name), str)
-        object.__setattr__(self, "choices", checked("Example.choices", self.choices, tuple[str, ...]))
-        object.__setattr__(self, "candidates", positions("Example.candidates", self.candidates))
+        fields = checked("Example.fields", self.fields, Mapping)
+        answers = checked("Example.answers", self.answers, tuple | list)
+        vars(self).update(
+            input=checked("Example.input", self.input, str),
+            output=_as_text("Example.output", self.output),
+            solution=checked("Example.solution", self.solution, str),
+            choices=checked("Example.choices", self.choices, tuple[str, ...]),
+            candidates=positions("Example.candidates", self.candidates),
+            fields={
+                checked("A field's name", name, str): _as_text(f"The field {name}", fields[name]) for name in fields
+            },
+            answers=tuple(_as_text("Each of Example.answers", answer) for answer in answers),
+            metadata=json.loads(_as_text("Example.metadata", checked("Example.metadata", self.metadata, Mapping))),
+        )
+
+    @property
+    def text(self) -> str:
+        """The input and the fields as one text. Short ones come first, because an encoder cuts off the end."""
+        return "\n".join(sorted({self.input, *self.fields.values()} - {""}, key=lambda part: (len(part), part)))
+
+    @property
+    def value(self) -> Any:
+        """The output as a list or a dict if it is one, and otherwise as text."""
+        try:
+            value = json.loads(self.output)
+        except (ValueError, RecursionError):
+            return self.output
+        return value if isinstance(value, list | dict) else self.output
+
+    @property
+    def right_answers(self) -> tuple[str, ...]:
+        return (self.output, *self.answers)
+
+
+Question = str | Mapping[str, Any] | Example
+"""A question's text, or its input and fields by name."""
+
+
+def as_example(question: Question, fields: Iterable[str]) -> Example:
+    """`question` with just the named `fields`. Whatever else a mapping holds, besides an input, is passed over."""
+    if isinstance(question, Example):
+        question = {"input": question.input, **question.fields}
+    given = question if isinstance(question, Mapping) else {"input": checked("text", question, str)}
+    names = list(fields)
+    text = next((given[name] for name in INPUT_NAMES if name in given), None)
+    missing = [name for name in names if name not in given] or ([] if names or text is not None else ["input"])
+    if missing:
+        raise ConfigError(f"The question has no {missing[0]!r}. It has: {', '.join(map(str, given))}. Give it by name.")
+    return Example(text or "", "", fields={name: given[name] for name in names})
 
 
 def positions(name: str, candidates: Iterable[int] | None) -> tuple[int, ...] | None:
@@ -58,3 +111,12 @@ def folded(text: str) -> str:
 def excerpt(text: str, length: int = 80) -> str:
     """The start of `text`, quoted for a message."""
     return repr(text if len(text) <= length else text[: length - 3] + "...")
+
+
+def _as_text(name: str, value: Any) -> str:
+    if not isinstance(value, list | tuple | Mapping):
+        return str(checked(name, value, str))
+    try:
+        return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name} is saved as JSON, and cannot be: {error}.") from None

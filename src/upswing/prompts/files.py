@@ -1,14 +1,17 @@
 """Examples from a user's file."""
 
+import json
 import re
+from collections.abc import Iterable
 from os import PathLike
+from typing import Any
 
 from upswing.base.errors import DataError
-from upswing.base.tables import Record, read_table
-from upswing.prompts.examples import Example
+from upswing.base.reading import read_text
+from upswing.base.tables import MAX_BYTES, Record, column_key, is_json, parse_table
+from upswing.config.fields import checked
+from upswing.prompts.examples import INPUT_NAMES, OUTPUT_NAMES, Example
 from upswing.prompts.tabmwp import is_problem, problem_example
-
-INPUT_NAMES, OUTPUT_NAMES = ("input", "question", "text"), ("output", "answer", "label")
 
 
 def read_examples(
@@ -18,26 +21,87 @@ def read_examples(
     output_column: str | None = None,
     candidates_column: str | None = None,
     encoding: str | None = None,
+    fields: Iterable[str] = (),
+    answers_column: str | None = None,
+    solved: bool = True,
 ) -> list[Example]:
     """The examples in a JSON Lines, JSON, CSV, TSV or TabMWP file.
 
     Unless named, the input column is `input`, `question` or `text`, and the output `output`, `answer` or
-    `label`. `candidates_column` lists positions in the pool, from 0; where it is blank or absent, all are
-    offered.
+    `label`. `fields` are further columns of the input, which may stand in its place. `answers_column` lists right
+    answers, as JSON or with `|` between them; with no output, the first is that. `candidates_column` lists positions
+    in the pool, from 0; where it is blank or absent, all are offered. All other columns are metadata. Questions that are
+    not `solved` need no output.
     """
+    names = checked("fields", fields if isinstance(fields, str) else tuple(fields), tuple[str, ...])
     inputs = (input_column,) if input_column else INPUT_NAMES
     outputs = (output_column,) if output_column else OUTPUT_NAMES
+    columns = [*([inputs] if input_column or not names else []), *((name,) for name in names)]
+    if solved:
+        columns.append((*outputs, answers_column) if answers_column else outputs)
+    text = read_text(path, max_bytes=MAX_BYTES, encoding=encoding)
+    records = parse_table(text, str(path), columns)
+    # A lone number is text as the file spells it, and one in a list, an object or the metadata is a number.
+    typed = parse_table(text, str(path), columns, numbers=True) if is_json(text, str(path)) else records
+
     examples = []
-    for record in read_table(path, [inputs, outputs], encoding=encoding):
+    for record, values in zip(records, typed, strict=True):
         candidates = _candidates(record, candidates_column) if candidates_column else None
-        if input_column is None and output_column is None and is_problem(record):
+        if input_column is None and output_column is None and not names and is_problem(record):
             examples.append(problem_example(record, candidates))
+            continue
+        source, target = _present(record, inputs), _present(record, outputs)
+        answers = _answers(values, answers_column) if answers_column else []
+        if not solved:
+            output = ""
+        elif answers and (target in (None, answers_column) or record.get(target or "") in (None, "")):
+            output, *answers = answers
         else:
-            solution = record.optional_text("solution")
-            examples.append(
-                Example(record.text(*inputs), record.text(*outputs), solution=solution, candidates=candidates)
+            output = _structured(values, target) or record.text(*columns[-1])
+        used = set(
+            map(column_key, filter(None, [source, target, answers_column, candidates_column, "solution", *names]))
+        )
+        examples.append(
+            Example(
+                record.text(*inputs) if input_column or not names else record.optional_text(source or "input"),
+                output,
+                solution=record.optional_text("solution"),
+                candidates=candidates,
+                fields={name: _field(record, values, name) for name in names},
+                answers=tuple(answers),
+                metadata={
+                    name.strip(): values.get(name) for name in record.names if column_key(name) not in used | {""}
+                },
             )
+        )
     return examples
+
+
+def _present(record: Record, names: Iterable[str]) -> str | None:
+    return next((name for name in names if column_key(name) in record.values), None)
+
+
+def _structured(record: Record, name: str | None) -> str | None:
+    value = record.get(name) if name else None
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else None
+
+
+def _field(record: Record, values: Record, name: str) -> str:
+    """A field may be blank, but not absent."""
+    is_blank = _present(record, [name]) and not str(record.get(name) or "").strip()
+    return _structured(values, name) or ("" if is_blank else record.text(name))
+
+
+def _answers(record: Record, column: str) -> list[str]:
+    value: Any = record.get(column)
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise DataError(f'{record.where}: {column!r} must be JSON, as in ["a", "b"], or like a|b.') from None
+    entries = value if isinstance(value, list) else value.split("|") if isinstance(value, str) else [value]
+    cells = [Record(record.where, {"answer": entry}) for entry in entries if entry is not None and str(entry).strip()]
+    return [_structured(cell, "answer") or cell.text("answer") for cell in cells]
 
 
 def _candidates(record: Record, column: str) -> tuple[int, ...] | None:

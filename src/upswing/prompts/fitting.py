@@ -6,26 +6,33 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any
 
-from upswing.base.findings import Finding
+from upswing.base.errors import ConfigError
 from upswing.base.guards import Alerts
-from upswing.base.progress import Progress, notice
+from upswing.base.progress import notice
 from upswing.config.fields import checked
 from upswing.config.prompts import DEFAULT_ENCODER, Learning
 from upswing.prompts import checks, saving
-from upswing.prompts.budget import Budget, share_out
-from upswing.prompts.comparison import compare, compared_methods, picks_for
+from upswing.prompts.budget import Budget, run_budget
+from upswing.prompts.calls import CallLog
+from upswing.prompts.comparison import compare, compared_methods, picks_for, with_fixed_set
 from upswing.prompts.encoders import Encoder, as_encoder, embed
 from upswing.prompts.examples import Example, example_list
-from upswing.prompts.learner import Learner
-from upswing.prompts.ledger import Ledger
+from upswing.prompts.extending import extend
 from upswing.prompts.methods import Methods
+from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
 from upswing.prompts.pool import Pool
 from upswing.prompts.reward import ModelReward, Reward
-from upswing.prompts.saving import Settings
 from upswing.prompts.selector import Selector
-from upswing.prompts.task import Task
+from upswing.prompts.settings import Settings
+from upswing.prompts.spending import Meter, Prices
+from upswing.prompts.splits import Splits
+from upswing.prompts.training import SelectionTraining
+from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, require_unused
-from upswing.runs.plots import draw_run
+from upswing.runs.loop import Loop, Stage
+
+WAVE = 64  # The fewest calls in a round, so that workers have enough to do.
+MODEL_PATIENCE, OTHER_PATIENCE = 200, 1000
 
 
 def fit(
@@ -45,6 +52,10 @@ def fit(
     device: str = "cpu",
     progress: bool = True,
     notes: Mapping[str, Any] | None = None,
+    input_price: float | None = None,
+    output_price: float | None = None,
+    max_cost: float | None = None,
+    tensorboard: bool = False,
 ) -> Selector:
     """Learn which `shots` examples of `pool` to show for a question, from the rewards of `train`'s questions.
 
@@ -52,45 +63,58 @@ def fit(
     With `dev` or `test`, the learnt selector is compared with simpler ones, and with no examples if
     `zero_shot`; the best on `dev` is returned. `encoder` is a Hugging Face model's name, run on `device`, or
     a callable from a list of texts to their vectors [N, D]. With `run_dir`, the run is saved as it goes, with
-    the JSON `notes`.
+    the JSON `notes`. Prices are of a million tokens.
     """
-    settings = Settings(
-        shots=shots,
-        seed=secrets.randbelow(2**31) if seed is None else seed,
-        zero_shot=zero_shot,
-        max_calls=max_calls,
-        encoder=encoder if isinstance(encoder, str) else None,
-        learning=Learning() if learning is None else learning,
-        template=reward.template if isinstance(reward, ModelReward) else None,
-    )
-    checked("reward", reward, Reward)
     if run_dir is not None:
         require_unused(run_dir)
-    examples, encoder = Pool(example_list("pool", pool)), as_encoder(encoder, device)
-    splits = {
-        "train": example_list("train", train),
-        "dev": [] if dev is None else example_list("dev", dev),
-        "test": [] if test is None else example_list("test", test),
-    }
-    questions = [question for split in splits.values() for question in split]
-    sizes = {name: len(split) for name, split in splits.items()}
-    for question in questions:
-        examples.require_enough(question.input, question.candidates, settings.shots)
-    if isinstance(reward, ModelReward):
-        reward.check(examples, questions, settings.shots)
-    budget, alerts = _budget(settings, sizes), Alerts()
-    checks.check_overlap(alerts, splits)
+    if checked("tensorboard", tensorboard, bool):
+        if run_dir is None:
+            raise ConfigError("tensorboard needs a run_dir to write into.")
+        require_tensorboard()
+    name, encoder = encoder if isinstance(encoder, str) else None, as_encoder(encoder, device)
+    prices, alerts = Prices(input_price, output_price, max_cost), Alerts()
+    settings = _settings(reward, shots, seed, learning, name, zero_shot, max_calls, prices)
+    examples, questions, sizes, planned = _checked_plan(pool, train, dev, test, reward, settings, alerts)
+    settings = settings.scheduled(0, run_budget(settings, sizes).train)
     if progress:
-        notice(_plan(settings, budget, sizes, len(examples)))
+        cut = f" To keep to the cap, {planned.left_out:,} held-out questions are not compared." * bool(planned.left_out)
+        calls = f"{planned.calls:,} calls at most" if max_cost is None else f"a cost of {max_cost:g} at most"
+        notice(
+            f"Choosing {settings.shots} of {len(examples):,} examples, from {sizes['train']:,} training questions, "
+            f"with seed {settings.seed} and {calls}.{cut if max_cost is None else ''}"
+        )
 
-    vectors = embed(encoder, examples.texts() + [question.input for question in questions])
-    task = Task(examples, vectors[: len(examples)].clone(), questions, vectors[len(examples) :], sizes)
-    run = None if run_dir is None else saving.create_run(run_dir, settings, task, {"notes": dict(notes or {})})
+    vectors = embed(encoder, examples.texts() + [question.text for question in questions])
+    splits = Splits(examples, vectors[: len(examples)].clone(), questions, vectors[len(examples) :], sizes)
+    run = None if run_dir is None else saving.create_run(run_dir, settings, splits, notes or {})
     try:
-        return _finish(task, reward, settings, encoder, run, alerts, progress)
+        if run and tensorboard:
+            run.update_config({"tensorboard": True})
+        return _finish(splits, reward, settings, encoder, run, alerts, progress)
     finally:
         if run:
             run.release()
+
+
+def plan(
+    pool: Iterable[Example],
+    train: Iterable[Example],
+    reward: Reward,
+    *,
+    shots: int = 1,
+    dev: Iterable[Example] | None = None,
+    test: Iterable[Example] | None = None,
+    learning: Learning | None = None,
+    zero_shot: bool = False,
+    max_calls: int | None = None,
+    input_price: float | None = None,
+    output_price: float | None = None,
+    max_cost: float | None = None,
+) -> Plan:
+    """Check what `fit` checks, and say what it would send and spend. It makes no call and writes nothing."""
+    prices = Prices(input_price, output_price, max_cost)
+    settings = _settings(reward, shots, 0, learning, None, zero_shot, max_calls, prices)
+    return _checked_plan(pool, train, dev, test, reward, settings, Alerts())[-1]
 
 
 def resume(
@@ -100,26 +124,86 @@ def resume(
     encoder: str | Encoder | None = None,
     device: str = "cpu",
     progress: bool = True,
+    train_calls: int | None = None,
+    max_calls: int | None = None,
+    max_cost: float | None = None,
+    patience: int | None = None,
 ) -> Selector:
     """Finish an interrupted run, with the result that it would have had and no call made again.
 
-    A run holds no code, so `reward` is given again, and so is `encoder` if it was a callable.
+    A run holds no code, so `reward` is given again, and so is `encoder` if it was a callable. With a higher
+    `train_calls`, `max_calls`, `max_cost` or `patience`, which count from its start, a finished run learns on too.
     """
     run = RunFolder.open(run_dir, saving.KIND)
-    if saving.is_finished(run):
+    limits = {"train_calls": train_calls, "max_calls": max_calls, "max_cost": max_cost, "patience": patience}
+    if all(limit is None for limit in limits.values()) and saving.is_finished(run):
         return saving.load(run_dir, encoder=encoder, device=device)
     checked("reward", reward, Reward)
-    settings = Settings.of(run)
-    encoder = saving.run_encoder(run, settings, encoder, device)
+    encoder = saving.run_encoder(run, saving.settings_of(run), encoder, device)
     run.claim()
     try:
-        return _finish(saving.load_task(run), reward, settings, encoder, run, Alerts(), progress)
+        extend(run, limits)
+        if saving.is_finished(run):
+            return saving.load(run_dir, encoder=encoder)
+        return _finish(saving.load_splits(run), reward, saving.settings_of(run), encoder, run, Alerts(), progress)
     finally:
         run.release()
 
 
+def _settings(
+    reward: Reward,
+    shots: int,
+    seed: int | None,
+    learning: Learning | None,
+    encoder: str | None,
+    zero_shot: bool,
+    max_calls: int | None,
+    prices: Prices,
+) -> Settings:
+    """With all that the user left open filled in, so that a resumed run finds it recorded."""
+    checked("reward", reward, Reward)
+    asks = reward if isinstance(reward, ModelReward) else None
+    prices.require_tokens(asks is not None)
+    given: Learning = checked("learning", learning, Learning | None) or Learning()
+    # REINFORCE learns only from a round's own calls, so it needs them spread over all rounds.
+    wave = max(WAVE, asks.at_once if asks else 1) if given.algo == "awr" else 1
+    patience = given.patience or (MODEL_PATIENCE if asks else OTHER_PATIENCE)
+    filled = dataclasses.replace(given, round_calls=given.round_calls or wave, patience=patience)
+    seed = secrets.randbelow(2**31) if seed is None else seed
+    return Settings(shots, seed, zero_shot, max_calls, encoder, filled, asks.template if asks else None, prices)
+
+
+def _checked_plan(
+    pool: Iterable[Example],
+    train: Iterable[Example],
+    dev: Iterable[Example] | None,
+    test: Iterable[Example] | None,
+    reward: Reward,
+    settings: Settings,
+    alerts: Alerts,
+) -> tuple[Pool, list[Example], dict[str, int], Plan]:
+    """The pool, all questions in order, the sizes of the splits, and the plan."""
+    examples = Pool(example_list("pool", pool))
+    splits = {
+        "train": example_list("train", train),
+        "dev": [] if dev is None else example_list("dev", dev),
+        "test": [] if test is None else example_list("test", test),
+    }
+    questions = [question for split in splits.values() for question in split]
+    sizes = {name: len(split) for name, split in splits.items()}
+    for question in questions:
+        examples.require_enough(question.text, question.candidates, settings.shots)
+    if isinstance(reward, ModelReward):
+        checks.check_braces(alerts, reward.template, examples.examples + questions)
+        reward.check(examples, questions, settings.shots)
+    trials = sample_trials(examples, questions, settings.shots)
+    budget = run_budget(settings, sizes, Meter(settings.prices, tokens_a_call(reward, trials)).affordable())
+    checks.check_overlap(alerts, splits)
+    return examples, questions, sizes, plan_of(settings.prices, budget, sizes["dev"] + sizes["test"], reward, trials)
+
+
 def _finish(
-    task: Task,
+    splits: Splits,
     reward: Reward,
     settings: Settings,
     encoder: Encoder,
@@ -127,58 +211,63 @@ def _finish(
     alerts: Alerts,
     progress: bool,
 ) -> Selector:
-    budget, seed = _budget(settings, task.sizes), settings.seed
-    journal = run.path / saving.JOURNAL if run else None
-    ledger = Ledger(task, reward, alerts, max_calls=settings.max_calls, journal=journal)
-    learner = Learner(task, ledger, settings.learning, shots=settings.shots, calls=budget.train, seed=seed)
-    if run and run.checkpoints():
-        state = run.load()
+    expected = tokens_a_call(reward, sample_trials(splits.pool, splits.questions, settings.shots))
+    meter = Meter(settings.prices, expected, run.path / saving.TOKENS if run else None)
+    journal = run.path / saving.REWARDS if run else None
+    calls = CallLog(splits, reward, alerts, meter, max_calls=settings.max_calls, journal=journal)
+
+    def budget() -> Budget:
+        """Under a cap on cost it follows what the calls so far have cost."""
+        affordable = meter.affordable()
+        cap = None if affordable is None else max(len(calls.paid) - settings.spent_calls, 0) + affordable
+        try:
+            return run_budget(settings, splits.sizes, cap, learnt=len(calls.known))
+        except ConfigError:
+            if cap is None:
+                raise
+            raise meter.shortfall() from None
+
+    training = SelectionTraining(splits, calls, settings, lambda: budget().train, alerts)
+    _learn(training, run, progress)
+    checks.check_rewards(alerts, calls, stopped=training.is_futile())
+    methods, report, seed = Methods(training.policy, (), settings.seed), None, settings.seed
+    if calls.varied():
+        checks.check_collapse(alerts, splits, picks_for(splits, methods, "learnt", splits.numbers("train")))
+    left = budget().after_futile_learning() if training.is_futile() else budget()
+    if left.dev or left.test:
+        train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0) | {"learnt": len(calls.known)}
+        methods = with_fixed_set(splits, calls, training.policy, left.fixed, seed=seed, progress=progress)
+        train_calls["fixed"] = len(calls.known) - train_calls["learnt"]
+        report = compare(splits, calls, methods, left, train_calls, seed=seed, progress=progress)
+        report = dataclasses.replace(report, usage=meter.usage)
+    if run:
+        saving.save_selector(run, settings, methods, report, alerts.findings, meter.usage)
+        return saving.load(run.path, encoder=encoder)
+    return Selector(
+        splits.pool,
+        methods,
+        encoder,
+        template=settings.template,
+        report=report,
+        findings=alerts.findings,
+        usage=meter.usage,
+    )
+
+
+def _learn(training: SelectionTraining, run: RunFolder | None, progress: bool) -> None:
+    if run and (state := run.load_to_resume()):
         with saving.reading(run):
-            learner.load_state(state)
-        alerts.findings += [Finding(**finding) for finding in state["findings"]]
-    _learn(learner, ledger, settings.learning.rounds, run, alerts, progress)
-
-    methods, report = Methods(learner.policy, (), seed), None
-    if ledger.varied():
-        checks.check_collapse(alerts, task, picks_for(task, methods, "learnt", task.split("train")))
-    if budget.dev or budget.test:
-        methods, report = compare(
-            task, ledger, learner.policy, budget, zero_shot=settings.zero_shot, seed=seed, progress=progress
-        )
-    if run:
-        saving.save_selector(run, methods, report, alerts.findings)
-        draw_run(run)
-    return Selector(task.pool, methods, encoder, template=settings.template, report=report, findings=alerts.findings)
-
-
-def _learn(
-    learner: Learner, ledger: Ledger, rounds: int, run: RunFolder | None, alerts: Alerts, progress: bool
-) -> None:
-    if run:
-        run.rewind_metrics(learner.round)
-    with Progress("learn", rounds, unit="rounds", start=learner.round, enabled=progress) as bar:
-        while learner.round < rounds and not checks.check_rewards(alerts, ledger, finished=False):
-            metrics = learner.step()
-            checks.check_weights(alerts, metrics)
-            if run:
-                run.log(metrics)
-                run.save(learner.state() | {"findings": list(map(dataclasses.asdict, alerts.findings))}, keep=2)
-            bar.update(learner.round, {name: metrics[name] for name in ("reward", "calls")}, learner.seconds)
-    checks.check_rewards(alerts, ledger, finished=True)
-
-
-def _budget(settings: Settings, sizes: Mapping[str, int]) -> Budget:
-    methods = len(compared_methods(settings.zero_shot))
-    return share_out(
-        settings.learning, dev=sizes["dev"], test=sizes["test"], methods=methods, max_calls=settings.max_calls
+            training.load_state(state)
+    # The reward of a round is no headline: it is of draws that explore, on questions that are being learnt.
+    stage = Stage(
+        "learn",
+        "rounds",
+        training.step,
+        lambda: training.updates,
+        training.total,
+        headlines=("calls", "tokens", "cost"),
+        seconds=lambda: training.seconds,
     )
-
-
-def _plan(settings: Settings, budget: Budget, sizes: Mapping[str, int], pool: int) -> str:
-    held_out, compared = sizes["dev"] + sizes["test"], budget.dev + budget.test
-    calls = budget.train + budget.fixed + compared * len(compared_methods(settings.zero_shot))
-    cut = f" To keep to the cap, {compared:,} of {held_out:,} held-out questions are compared."
-    return (
-        f"Choosing {settings.shots} of {pool:,} examples, from {sizes['train']:,} training questions, "
-        f"with seed {settings.seed} and {calls:,} calls at most.{cut if compared < held_out else ''}"
-    )
+    Loop(training, run, progress=progress, tensorboard=bool(run and run.config.get("tensorboard")), keep=2).run(stage)
+    if run:
+        run.claim()  # The loop has let go, and the comparison is still to be written.

@@ -19,6 +19,8 @@ TITLES: dict[Method, str] = {
     "learnt": "learnt",
 }
 
+SIMPLEST_FIRST: tuple[Method, ...] = ("zero-shot", "fixed", "random", "nearest", "learnt")
+
 
 class Methods:
     """Each gives a question the same examples every time. `policy` must have finished learning."""
@@ -27,13 +29,18 @@ class Methods:
         self.policy, self.fixed, self._seed = policy, tuple(fixed), seed
         self._keys = policy.keys().detach()
 
+    def refreshed(self) -> "Methods":
+        """For a policy that has gained candidates."""
+        return Methods(self.policy, self.fixed, self._seed)
+
     def picks(self, method: Method, texts: Sequence[str], vectors: Tensor, offered: Tensor) -> list[tuple[int, ...]]:
         """Positions in the pool for questions with embeddings [B, D], out of those `offered` [B, N]."""
         shots, size = self.policy.shots, offered.shape[1]
         if method == "zero-shot":
             return [()] * len(texts)
         if method == "learnt":
-            return list(map(tuple, self.policy.draw(vectors, offered, keys=self._keys).tolist()))
+            picks = self.policy.draw(vectors, offered, phrases=self.policy.phrases(texts), keys=self._keys)
+            return list(map(tuple, picks.tolist()))
         if method == "fixed":
             return fixed_picks(self.fixed, offered, shots)
         if method == "nearest":

@@ -10,17 +10,21 @@ from upswing.prompts.examples import Example, excerpt, folded
 
 
 class Pool:
-    """A question is never offered an example with its own input, nor a second copy of an example."""
+    """A question is never offered an example with its own input, nor a second copy of an example.
 
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self.examples = list(examples)
-        firsts: dict[tuple[str, ...], int] = {}
+    An example that is `removed` keeps its position, so that lists of candidates stay true.
+    """
+
+    def __init__(self, examples: Sequence[Example], removed: Iterable[int] = ()) -> None:
+        self.examples, self.removed = list(examples), sorted(set(removed))
+        self._kept = np.ones(len(examples), dtype=bool)
+        self._kept[self.removed] = False
+        firsts: dict[tuple[object, ...], int] = {}
         self._by_input: dict[str, list[int]] = {}
         for place, example in enumerate(examples):
-            self._by_input.setdefault(folded(example.input), []).append(place)
-        self._first_copy = np.array(
-            [firsts.setdefault((e.input, e.output, e.solution), place) for place, e in enumerate(examples)]
-        )
+            self._by_input.setdefault(folded(example.text), []).append(place)
+        keys = [(e.text, e.output, e.solution, kept) for e, kept in zip(examples, self._kept, strict=True)]
+        self._first_copy = np.array([firsts.setdefault(key, place) for place, key in enumerate(keys)])
         self._distinct = self._first_copy == np.arange(len(examples))
 
     def __len__(self) -> int:
@@ -28,7 +32,7 @@ class Pool:
 
     def texts(self) -> list[str]:
         """What the encoder sees of each example. Its output often tells its kind better than its input."""
-        return [f"{example.input}\n{example.output}" for example in self.examples]
+        return [f"{example.text}\n{example.output}" for example in self.examples]
 
     def take(self, picks: Iterable[int]) -> list[Example]:
         return [self.examples[pick] for pick in picks]
@@ -47,16 +51,16 @@ class Pool:
             mask[self._first_copy[list(candidates)]] = True
         if itself := self._by_input.get(folded(text)):
             mask[itself] = False
-        return mask
+        return mask & self._kept
 
     def require_enough(self, text: str, candidates: Sequence[int] | None, shots: int) -> NDArray[np.bool_]:
         """The mask that `offered` gives, if it has `shots` examples at least."""
         mask = self.offered(text, candidates)
         if (count := int(np.count_nonzero(mask))) < shots:
             cause = f"the pool has only {count}"
-            if count < len(self):
+            if count < len(self) - len(self.removed):
                 cause = (
-                    f"the question {excerpt(text)} is offered only {count} of the pool's {len(self)} "
+                    f"the question {excerpt(text)} is offered only {count} of the pool's {len(self) - len(self.removed)} "
                     "(not itself, not copies, and none outside its candidates)"
                 )
             raise ConfigError(f"shots is {shots}, but {cause}. Use fewer shots or more examples.")

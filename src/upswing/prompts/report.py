@@ -1,12 +1,13 @@
 """Whether learning was worth it: every method on the same held-out questions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from upswing.prompts.methods import TITLES, Method
+from upswing.prompts.spending import Usage
 
 RESAMPLES = 2000
 # A bootstrap over fewer questions gives intervals that are far too narrow.
@@ -31,7 +32,8 @@ class Report:
     """`scores[split][method]` for the splits `dev` and `test`, which had `questions[split]` questions.
 
     `train_calls` went on finding each method, and `evaluation_calls` on scoring it; a call that two methods
-    share counts once, for the first. `chosen` is the method that the selector uses.
+    share counts once, for the first. `chosen` is the method that the selector uses, and `tied` are less simple ones
+    that did as well on dev. `unanswered` questions were left out. A report that `is_evaluation` chose nothing.
     """
 
     scores: dict[str, dict[Method, Score]]
@@ -39,6 +41,10 @@ class Report:
     train_calls: dict[Method, int]
     evaluation_calls: dict[Method, int]
     chosen: Method
+    tied: tuple[Method, ...] = ()
+    unanswered: int = 0
+    is_evaluation: bool = False
+    usage: Usage = field(default=Usage(), compare=False)
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
@@ -49,7 +55,14 @@ class Report:
             }
             for split, methods in saved["scores"].items()
         }
-        return cls(**{**saved, "scores": scores})
+        return cls(
+            **{
+                **saved,
+                "scores": scores,
+                "tied": tuple(saved.get("tied", ())),
+                "usage": Usage(**saved.get("usage", {})),
+            }
+        )
 
     @property
     def calls(self) -> int:
@@ -65,7 +78,7 @@ class Report:
                 "dev" if dev else "",
                 f"{split} [95%]",
                 "minus learnt [95%]",
-                "train calls",
+                "" if self.is_evaluation else "train calls",
                 "eval calls",
             ]
         ]
@@ -77,7 +90,7 @@ class Report:
                     f"{dev[method].mean:.3f}" if dev else "",
                     "{:.3f} [{:.3f}, {:.3f}]".format(score.mean, *score.interval),
                     "" if method == "learnt" else paired,
-                    f"{self.train_calls[method]:,}",
+                    "" if self.is_evaluation else f"{self.train_calls[method]:,}",
                     f"{self.evaluation_calls[method]:,}",
                 ]
             )
@@ -88,7 +101,10 @@ class Report:
         ]
         counts = " and ".join(f"{count:,} {name}" for name, count in self.questions.items())
         heading = f"Mean reward on {counts} questions, after {self.calls:,} distinct calls in all:"
-        return "\n".join([heading, "", *lines, "", self._verdict(split), self._choice()])
+        notes = [self._verdict(split), self._choice()]
+        if self.unanswered:
+            notes.append(f"Left out, for want of a whole answer under some method: {self.unanswered:,} questions.")
+        return "\n".join([heading, "", *lines, "", *notes, *([str(self.usage)] if self.usage.requests else [])])
 
     def _verdict(self, split: str) -> str:
         if self.questions[split] < FEWEST_QUESTIONS:
@@ -100,6 +116,14 @@ class Report:
         return f"On {split}, learnt selection {relation} the best other method, {TITLES[rival]}."
 
     def _choice(self) -> str:
+        if self.is_evaluation:
+            return f"The selector's method is {TITLES[self.chosen]}."
+        if self.tied:
+            *others, last = (TITLES[method] for method in (self.chosen, *self.tied))
+            return (
+                f"On dev, {', '.join(others)} and {last} tie, to within a standard error. "
+                f"The selector is the simplest of them, {TITLES[self.chosen]}, not the learnt one."
+            )
         if "dev" not in self.scores:
             return "The selector is the learnt one. With a dev split, it would be whichever does best there."
         if self.chosen == "learnt":

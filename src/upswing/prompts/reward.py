@@ -1,24 +1,36 @@
 """The reward of a set of examples: the score of a language model's answer to the prompt that they make."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from upswing.base.errors import ConfigError
-from upswing.base.guards import require_finite
+from upswing.base.guards import Alerts, require_finite
 from upswing.config.fields import checked
+from upswing.prompts.answers import THOUGHT_END, without_thoughts
 from upswing.prompts.cache import AnswerCache, request_key
 from upswing.prompts.examples import Example, excerpt
 from upswing.prompts.models.function import FunctionModel
-from upswing.prompts.models.protocol import Decoding, Model, ModelError, Prompt
+from upswing.prompts.models.protocol import Decoding, Model, ModelError, Prompt, Reply
+from upswing.prompts.oversight import Fault, Oversight
 from upswing.prompts.pool import Pool
-from upswing.prompts.scorers import Labels, Scorer, exact, numeric
+from upswing.prompts.scorers import Labels, Scorer, exact, json_match, json_overlap, numeric, plain
+from upswing.prompts.spending import Meter, Prices
 from upswing.prompts.templates import Template
 
 Reward = Callable[[Example, list[Example]], float]
 Trial = tuple[Example, list[Example]]
+SUREST = 1e-4  # Grades stop at this chance of being right, or of being wrong.
+
+
+class Outcome(NamedTuple):
+    """`grade` is the log-odds of the right label, where the model tells them. It shows how near a miss was."""
+
+    reward: float
+    grade: float | None = None
 
 
 class ModelReward:
@@ -46,50 +58,75 @@ class ModelReward:
         self._model = model
         self.template: Template = checked("template", template, Template | None) or Template()
         self._scorer: Scorer = checked("scorer", scorer, Scorer)
+        self.max_tokens: int = checked("max_tokens", max_tokens, int, at_least=1)
         self._decoding = Decoding(
-            checked("max_tokens", max_tokens, int, at_least=1),
+            self.max_tokens,
             stop=self.template.separator if self.template.separator.strip(" ") else "",
             labels=scorer.labels if isinstance(scorer, Labels) else (),
             gap=self.template.gap,
         )
         self._cache = AnswerCache(cache)
+        self.at_once: int = getattr(model, "at_once", 1)
         self.calls = 0
 
     def __call__(self, question: Example, shots: list[Example]) -> float:
         ((_, score),) = self.scores([(question, shots)])
         if score is None:
-            raise ModelError(f"The model gave no answer to {excerpt(question.input)}.")
+            raise ModelError(f"The model gave no answer to {excerpt(question.text)}.")
         return score
 
     def scores(self, trials: Sequence[Trial]) -> Iterator[tuple[int, float | None]]:
-        """Each trial's position and score. It is None where the model declines to answer."""
+        """Each trial's position and score. It is None where the model gives no whole answer."""
+        for place, outcome in self.outcomes(trials, Oversight(Alerts(), Meter(Prices())), lambda done: None):
+            yield place, outcome and outcome.reward
+
+    def outcomes(
+        self, trials: Sequence[Trial], oversight: Oversight, watch: Callable[[int], None]
+    ) -> Iterator[tuple[int, Outcome | None]]:
+        """`scores` with their grades. Before each request, `watch` is told how many are done, and may raise."""
         prompts = [self.template.prompt(*trial) for trial in trials]
-        replies: dict[Prompt, str | None] = {}
-        for prompt in dict.fromkeys(prompts):
-            if (reply := self._cache.get(self._key(prompt))) is not None:
-                replies[prompt] = reply
-        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in replies]
+        asked = {prompt: question for prompt, (question, _) in zip(prompts, trials, strict=True)}
+        replies: dict[Prompt, Reply | None] = {
+            prompt: reply for prompt in asked if (reply := self._cached(prompt)) is not None
+        }
+        new = [prompt for prompt in asked if prompt not in replies]
+
+        def sent(batch: list[Prompt]) -> Iterator[Prompt]:
+            before = len(replies)
+            for count, prompt in enumerate(batch):
+                watch(len(replies))
+                oversight.require_health()
+                oversight.meter.require_funds(under_way=count - (len(replies) - before))
+                yield prompt
+
+        # Under a cap the first request goes alone, to show what one costs.
+        first = int(oversight.meter.is_capped and not oversight.meter.usage.requests)
         try:
-            for place, reply in self._model.answers(new, self._decoding) if new else ():
-                self.calls += 1
-                replies[new[place]] = reply
-                if reply is not None:
-                    self._cache.put(self._key(new[place]), reply)
+            for batch in filter(None, [new[:first], new[first:]]):
+                for place, answer in self._model.answers(sent(batch), self._decoding):
+                    replies[batch[place]] = self._received(answer, batch[place], asked[batch[place]], oversight)
+            oversight.require_health()
         finally:
             # Answers are stored before any is scored, and scored even if a later call fails: none is lost.
             for place, (prompt, (question, _)) in enumerate(zip(prompts, trials, strict=True)):
                 if prompt in replies:
-                    yield place, self._score(replies[prompt], question)
+                    yield place, self._outcome(replies[prompt], question, oversight)
 
     def reply(self, question: Example, shots: list[Example]) -> str | None:
         """What the model said to this prompt, if it has been asked."""
-        return self._cache.get(self._key(self.template.prompt(question, shots)))
+        return self._cached(self.template.prompt(question, shots))
+
+    def count_tokens(self, question: Example, shots: Sequence[Example]) -> int:
+        return self._model.count_tokens(self.template.render(question, shots))
 
     def check(self, pool: Pool, questions: Sequence[Example], shots: int) -> None:
         """Refuse outputs that cannot be scored, and the longest possible prompt if it does not fit."""
-        if self._scorer is numeric:
-            for question in questions:
-                numeric("", question)
+        for example in pool.examples:
+            self.template.shot(example)
+        for question in questions:
+            self.template.prompt(question, [])
+            if self._scorer in (numeric, json_match, json_overlap):
+                self._scorer("", question)
         room = self._model.room(self._decoding)
         if room is None:
             return
@@ -97,12 +134,12 @@ class ModelReward:
         lengths = np.array([count(self.template.shot(example)) for example in pool.examples])
         longest_first = np.argsort(-lengths, kind="stable")
         for question in questions:
-            picks = longest_first[pool.offered(question.input, question.candidates)[longest_first]][:shots]
-            tokens = count(self.template.render(question, pool.take(picks)))
+            picks = longest_first[pool.offered(question.text, question.candidates)[longest_first]][:shots]
+            tokens = self.count_tokens(question, pool.take(picks))
             if tokens > room:
                 raise ConfigError(
-                    f"The question {excerpt(question.input)} with the longest examples, such as "
-                    f"{excerpt(pool.examples[picks[0]].input)}, makes a prompt of {tokens:,} tokens, and the "
+                    f"The question {excerpt(question.text)} with the longest examples, such as "
+                    f"{excerpt(pool.examples[picks[0]].text)}, makes a prompt of {tokens:,} tokens, and the "
                     f"model's context has room for {max(room, 0):,} beside the answer. No call was made. "
                     "Use fewer shots, shorter texts, a lower max_tokens or a model with a longer context."
                 )
@@ -110,13 +147,58 @@ class ModelReward:
     def close(self) -> None:
         self._cache.close()
 
-    def _score(self, reply: str | None, question: Example) -> float | None:
+    def _received(self, answer: str | None, prompt: Prompt, question: Example, oversight: Oversight) -> Reply | None:
+        """Count a request, and keep its answer if it has a whole one."""
+        self.calls += 1
+        reply = answer if answer is None or isinstance(answer, Reply) else Reply(answer)
+        given, count = reply.tokens if reply is not None else None, self._model.count_tokens
+        oversight.meter.record(*given or (count(prompt.text), count(reply) if reply else 0), estimated=not given)
+        kept = None if reply is None else self._answer(reply)
+        if kept is not None and kept.ending == "stump" and not self._has_ended(kept, question):
+            kept = None
+        fault: Fault | None = "unanswered" if reply is None else "cut-short" if kept is None else None
+        if kept is not None:
+            self._cache.put(self._key(prompt), kept)
+        oversight.note(question, prompt, reply, fault)
+        return kept
+
+    def _cached(self, prompt: Prompt) -> Reply | None:
+        reply = self._cache.get(self._key(prompt))
+        return None if reply is None else self._answer(reply)
+
+    def _answer(self, reply: Reply) -> Reply | None:
+        """`reply` without the model's thoughts, unless the template asks for them. None if it holds nothing else."""
+        text = reply if THOUGHT_END.search(self.template.example) else without_thoughts(reply)
+        if text is None or text == reply:
+            return None if text is None else reply
+        return Reply(text, ending=reply.ending) if text else None
+
+    def _has_ended(self, stump: str, question: Example) -> bool:
+        """Whether a reply that was cut off had given a whole answer by then, and was only running on."""
+        first, more, _ = stump.strip().partition("\n")
+        said = plain(self.template.answer_in(first))
+        options = {plain(option) for option in self._decoding.labels or question.right_answers}
+        may_go_on = not self._decoding.labels or any(option != said and option.startswith(said) for option in options)
+        return said in options and (bool(more) or not may_go_on)
+
+    def _outcome(self, reply: Reply | None, question: Example, oversight: Oversight) -> Outcome | None:
         if reply is None:
             return None
-        return judged("scorer", question, lambda: self._scorer(self.template.answer_in(reply), question))
+        reward = judged("scorer", question, lambda: self._scorer(self.template.answer_in(reply), question))
+        if reply.ending == "ran on" and reward == 0:
+            oversight.note_run_on(question, reply)
+        return Outcome(reward, _grade(reply.odds, question) if reply.odds else None)
 
     def _key(self, prompt: Prompt) -> str:
-        return request_key(self._model.identity, self._decoding, prompt.text)
+        return request_key(self._model.identity, self._decoding, prompt.messages if prompt.turns else prompt.text)
+
+
+def _grade(odds: Mapping[str, float], question: Example) -> float | None:
+    right = set(map(plain, question.right_answers))
+    if not (known := [chance for label, chance in odds.items() if plain(label) in right]):
+        return None
+    chance = min(max(math.exp(max(known)), SUREST), 1 - SUREST)
+    return round(math.log(chance / (1 - chance)), 3)
 
 
 def judged(name: str, question: Example, judge: Callable[[], Any]) -> float:
@@ -124,18 +206,18 @@ def judged(name: str, question: Example, judge: Callable[[], Any]) -> float:
     try:
         result = judge()
     except Exception as error:
-        error.add_note(f"The {name} raised this on the question {excerpt(question.input)}. It was not scored.")
+        error.add_note(f"The {name} raised this on the question {excerpt(question.text)}. It was not scored.")
         raise
     try:
         score = float(None if isinstance(result, str | bytes) else result)  # type: ignore[arg-type]
     except (TypeError, ValueError, RuntimeError):
         raise ConfigError(
-            f"The {name} returned {result!r} for {excerpt(question.input)}. It must return one number."
+            f"The {name} returned {result!r} for {excerpt(question.text)}. It must return one number."
         ) from None
     require_finite(
         score,
         lambda value, _: (
-            f"The {name} is {value} for the question {excerpt(question.input)}. "
+            f"The {name} is {value} for the question {excerpt(question.text)}. "
             "No update was made. Check it for a division by zero or a logarithm of zero."
         ),
     )

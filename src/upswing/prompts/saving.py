@@ -3,70 +3,39 @@
 config.json             `Settings`
 checkpoints/pool-*      the examples and their embeddings
 checkpoints/questions-* the splits and their embeddings
-checkpoints/last-*      the learner after a round
+checkpoints/last-*      training after a round
 checkpoints/selector-*  the finished policy, the fixed set and the report
-rewards.jsonl           one line for each call: the question's number, its picks and the reward
+checkpoints/edits-*     the examples that were added to the pool or removed from it afterwards
+rewards.jsonl           one line for each call: the question's number, its picks, the reward and any grade
+tokens.jsonl            one line for each request: its input and output tokens, and whether they are estimates
 """
 
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from upswing.base.errors import ConfigError, UpswingWarning
+from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.base.findings import Finding
-from upswing.config.fields import checked, from_json
-from upswing.config.prompts import Learning
+from upswing.config.fields import from_json
 from upswing.prompts.encoders import Encoder, as_encoder
 from upswing.prompts.examples import Example
 from upswing.prompts.methods import Methods
-from upswing.prompts.policy import SelectionPolicy
 from upswing.prompts.pool import Pool
 from upswing.prompts.report import Report
 from upswing.prompts.selector import Selector
-from upswing.prompts.task import Task
-from upswing.prompts.templates import Template
+from upswing.prompts.settings import Settings
+from upswing.prompts.spending import Usage
+from upswing.prompts.splits import Splits
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.storage import DamagedError
 
-KIND, JOURNAL = "prompts", "rewards.jsonl"
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What a run was started with, besides its data and its reward. `encoder` is None for a callable."""
-
-    shots: int
-    seed: int
-    zero_shot: bool
-    max_calls: int | None
-    encoder: str | None
-    learning: Learning
-    template: Template | None
-
-    def __post_init__(self) -> None:
-        values = {
-            "shots": checked("shots", self.shots, int, at_least=1),
-            "seed": checked("seed", self.seed, int, at_least=0, below=2**63),
-            "zero_shot": checked("zero_shot", self.zero_shot, bool),
-            "max_calls": checked("max_calls", self.max_calls, int | None, at_least=1),
-            "encoder": checked("encoder", self.encoder, str | None),
-            "learning": checked("learning", self.learning, Learning),
-        }
-        vars(self).update(values)
-
-    @classmethod
-    def of(cls, run: RunFolder) -> Self:
-        with reading(run):
-            saved = run.config["settings"]
-            template = saved["template"] and from_json(Template, saved["template"])
-            return from_json(cls, saved | {"learning": from_json(Learning, saved["learning"]), "template": template})
+KIND, REWARDS, TOKENS = "prompts", "rewards.jsonl", "tokens.jsonl"
 
 
 @contextmanager
@@ -78,55 +47,90 @@ def reading(run: RunFolder) -> Iterator[None]:
         raise DamagedError(f"{run.path / CONFIG} is damaged, or does not fit its checkpoints: {error!r}.") from None
 
 
-def create_run(path: str | PathLike[str], settings: Settings, task: Task, more: Mapping[str, Any]) -> RunFolder:
-    run = RunFolder.create(path, KIND, {"settings": dataclasses.asdict(settings), **more})
-    run.save(_examples_tree(task.pool.examples, task.pool_vectors), "pool")
-    run.save(_examples_tree(task.questions, task.question_vectors) | {"sizes": task.sizes}, "questions")
-    return run
+def settings_of(run: RunFolder) -> Settings:
+    with reading(run):
+        return Settings.from_json(run.config["settings"])
 
 
-def load_task(run: RunFolder) -> Task:
-    pool, questions = run.load("pool"), run.load("questions")
-    return Task(Pool(_examples(pool)), pool["vectors"], _examples(questions), questions["vectors"], questions["sizes"])
+def create_run(path: str | PathLike[str], settings: Settings, splits: Splits, notes: Mapping[str, Any]) -> RunFolder:
+    data = {
+        "pool": _examples_tree(splits.pool.examples, splits.pool_vectors),
+        "questions": _examples_tree(splits.questions, splits.question_vectors) | {"sizes": splits.sizes},
+    }
+    return RunFolder.create(path, KIND, {"settings": dataclasses.asdict(settings), "notes": dict(notes)}, data)
 
 
-def save_selector(run: RunFolder, methods: Methods, report: Report | None, findings: Sequence[Finding]) -> None:
+def load_splits(run: RunFolder) -> Splits:
+    pool, rest = run.load("pool"), run.load("questions")
+    return Splits(Pool(_examples(pool)), pool["vectors"], _examples(rest), rest["vectors"], rest["sizes"])
+
+
+def save_selector(
+    run: RunFolder,
+    settings: Settings,
+    methods: Methods,
+    report: Report | None,
+    findings: Sequence[Finding],
+    usage: Usage,
+) -> None:
     tree = {
         "policy": methods.policy.state_dict(),
         "fixed": methods.fixed,
         "report": report and dataclasses.asdict(report),
         "findings": list(map(dataclasses.asdict, findings)),
+        "usage": dataclasses.asdict(usage),
+        "extensions": settings.extensions,
     }
     run.save(tree, "selector")
 
 
+def newest_selector(run: RunFolder) -> dict[str, Any] | None:
+    """None if there is none that is whole. Resuming makes it again from `last` and the journal, at no cost."""
+    try:
+        return run.load("selector") if run.checkpoints("selector") else None
+    except DamagedError as error:
+        if not run.checkpoints():
+            raise
+        cause = str(error).partition(" No earlier checkpoint")[0]
+        warnings.warn(f"{cause} Resuming the run makes it again, with no new call.", UpswingWarning, stacklevel=2)
+        return None
+
+
 def is_finished(run: RunFolder) -> bool:
-    return bool(run.checkpoints("selector"))
+    tree = newest_selector(run)
+    return tree is not None and tree.get("extensions", 0) == settings_of(run).extensions
 
 
 def load(run_dir: str | PathLike[str], *, encoder: str | Encoder | None = None, device: str = "cpu") -> Selector:
     """The selector that a run saved. `encoder` is needed only if the run's was a callable."""
     run = RunFolder.open(run_dir, KIND)
-    settings, pool = Settings.of(run), run.load("pool")
+    settings, pool = settings_of(run), run.load("pool")
     encoder = run_encoder(run, settings, encoder, device)
-    tree = run.load("selector" if is_finished(run) else "last")
-    if not is_finished(run):
+    if (tree := newest_selector(run)) is None:
+        tree = run.load()
         message = f"{run.path} stopped early, so this is its policy after round {tree['round']}. Resume it."
         warnings.warn(message, UpswingWarning, stacklevel=2)
-    rank, temperature = settings.learning.rank, settings.learning.temperature
-    policy = SelectionPolicy(
-        pool["vectors"], shots=settings.shots, rank=rank, temperature=temperature, generator=torch.Generator()
-    )
+    elif tree.get("extensions", 0) < settings.extensions:
+        message = (
+            f"{run.path} has not used up the further calls that it was given, so this is its selector from before."
+        )
+        warnings.warn(f"{message} Resume it.", UpswingWarning, stacklevel=2)
     with reading(run):
+        policy = settings.policy(pool["vectors"], tree["policy"].get("vocabulary"), torch.Generator())
         policy.load_state_dict(tree["policy"])
-    return Selector(
+    edits = _Edits(run, len(pool["vectors"]))
+    selector = Selector(
         Pool(_examples(pool)),
         Methods(policy, tree.get("fixed", ()), settings.seed),
         encoder,
         template=settings.template,
         report=Report.from_json(tree["report"]) if tree.get("report") else None,
         findings=[Finding(**finding) for finding in tree["findings"]],
+        usage=Usage(**tree.get("usage", {})),
+        save_pool=edits.save,
     )
+    edits.apply(selector)
+    return selector
 
 
 def run_encoder(run: RunFolder, settings: Settings, encoder: str | Encoder | None, device: str) -> Encoder:
@@ -136,12 +140,38 @@ def run_encoder(run: RunFolder, settings: Settings, encoder: str | Encoder | Non
             f"{run.path} was trained with a callable as its encoder, and a run holds no code. "
             "In Python, pass the same one as encoder=."
         )
-    return as_encoder(encoder, device)
+    return as_encoder(encoder, device, own_pooling=settings.own_pooling)
+
+
+class _Edits:
+    """The changes to a run's pool, which had `size` examples when it was trained."""
+
+    def __init__(self, run: RunFolder, size: int) -> None:
+        self._path, self._size, self._seen = run.path.resolve(), size, run.checkpoints("edits")[:1]
+        self._saved = run.load("edits") if self._seen else None
+
+    def apply(self, selector: Selector) -> None:
+        if self._saved:
+            if added := _examples(self._saved):
+                selector.extend(added, self._saved["vectors"])
+            with warnings.catch_warnings(action="ignore", category=UpswingWarning):  # It was said when they were made.
+                selector.remove(self._saved["removed"])
+
+    def save(self, pool: Pool, vectors: Tensor) -> None:
+        run = RunFolder.open(self._path, KIND)
+        run.claim()
+        try:
+            if [path.name for path in run.checkpoints("edits")[:1]] != [path.name for path in self._seen]:
+                raise RunError(f"The pool of {run.path} has changed since this selector was loaded. Load it again.")
+            tree = _examples_tree(pool.examples[self._size :], vectors[self._size :]) | {"removed": pool.removed}
+            self._seen = [run.save(tree, "edits")]
+        finally:
+            run.release()
 
 
 def _examples_tree(examples: Sequence[Example], vectors: Tensor) -> dict[str, Any]:
-    defaults = {field.name: field.default for field in dataclasses.fields(Example)}
-    records = [{name: v for name, v in vars(example).items() if v != defaults[name]} for example in examples]
+    blank = vars(Example("", "")) | {"input": None, "output": None}
+    records = [{name: value for name, value in vars(example).items() if value != blank[name]} for example in examples]
     return {"examples": records, "vectors": vectors}
 
 

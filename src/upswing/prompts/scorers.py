@@ -1,12 +1,19 @@
-"""Scorers: `scorer(answer, question)` gives a number, and higher is better."""
+"""Scorers: `scorer(answer, question)` gives a number, and higher is better.
 
+Where a question has several right answers, each of these gives the best score against any.
+"""
+
+import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from fractions import Fraction
+from typing import Any
 
 from upswing.base.errors import ConfigError, DataError
 from upswing.config.fields import checked
+from upswing.prompts.answers import json_in
 from upswing.prompts.examples import Example, excerpt, folded
 
 Scorer = Callable[[str, Example], float]
@@ -28,19 +35,36 @@ def exact(answer: str, question: Example) -> float:
 
     Lines beyond the output's own are ignored, because a model that only continues text may run on.
     """
-    lines = answer.strip().split("\n")[: question.output.strip().count("\n") + 1]
-    return float(plain(question.output) in (plain(answer), plain("\n".join(lines))))
+    lines = answer.strip().split("\n")
+    return float(
+        any(
+            plain(output) in (plain(answer), plain("\n".join(lines[: output.strip().count("\n") + 1])))
+            for output in question.right_answers
+        )
+    )
 
 
 def numeric(answer: str, question: Example) -> float:
     """1 if the number after the last "answer is", or else the last number, equals the output."""
-    expected = read_number(question.output)
-    if expected is None:
+    expected = {read_number(output): output for output in question.right_answers}
+    if None in expected:
         raise DataError(
-            f"The output {excerpt(question.output)} of {excerpt(question.input)} is not a number. "
+            f"The output {excerpt(expected[None])} of {excerpt(question.text)} is not a number. "
             "Write it like 1234.5, 1,234.5 or 3/4, or choose another scorer."
         )
-    return float(stated_number(answer) == expected)
+    return float(stated_number(answer) in expected)
+
+
+def json_match(answer: str, question: Example) -> float:
+    """1 if the JSON in the answer is the output's. Texts compare as in `exact`; a list's order counts, a key's not."""
+    return float(_comparable(json_in(answer)) in map(_comparable, _right_values(question)))
+
+
+def json_overlap(answer: str, question: Example) -> float:
+    """The F1 score of the answer's JSON: each value counts under its keys, and a list's items in any order."""
+    expected, value = [Counter(_leaves(right)) for right in _right_values(question)], json_in(answer)
+    given = Counter(_leaves(value))
+    return 0.0 if value is None else max(2 * (given & r).total() / (given.total() + r.total()) for r in expected)
 
 
 class Labels:
@@ -55,7 +79,7 @@ class Labels:
     def __call__(self, answer: str, question: Example) -> float:
         if exact(answer, question):
             return 1.0
-        return float(plain(named_label(answer, self.labels) or "") == plain(question.output))
+        return float(plain(named_label(answer, self.labels) or "") in map(plain, question.right_answers))
 
 
 def plain(text: str) -> str:
@@ -92,6 +116,35 @@ def stated_number(answer: str) -> Fraction | None:
     concluded = NUMBER.search(conclusion(answer).rpartition("=")[2]) if CONCLUSION.search(answer) else None
     matches = [concluded] if concluded else list(NUMBER.finditer(answer))
     return _value(matches[-1]) if matches else None
+
+
+def _right_values(question: Example) -> list[Any]:
+    values = {output: json_in(output) for output in question.right_answers}
+    if wrong := [output for output, value in values.items() if value is None]:
+        raise DataError(
+            f"The output {excerpt(wrong[0])} of {excerpt(question.text)} is not a JSON list or object. To score one "
+            'value of a JSON reply, lay it out in the template, as in {"label": "{output}"}, with another scorer.'
+        )
+    return list(values.values())
+
+
+def _comparable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_comparable, value))
+    # Python takes True for 1.
+    return plain(value) if isinstance(value, str) else json.dumps(value) if isinstance(value, bool) else value
+
+
+def _leaves(value: Any, keys: tuple[str, ...] = ()) -> Iterator[Hashable]:
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from _leaves(item, (*keys, key))
+    elif isinstance(value, list) and value:
+        yield from ((keys, _comparable(item)) for item in value)
+    else:
+        yield keys, _comparable(value)
 
 
 def _value(match: re.Match[str]) -> Fraction:

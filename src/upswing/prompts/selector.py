@@ -1,30 +1,40 @@
 """What a run leaves behind: the thing that chooses examples for a new question."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from upswing.base.errors import ShapeError
+from upswing.base.errors import ConfigError, RunError, ShapeError, UpswingWarning
 from upswing.base.findings import Finding
-from upswing.base.guards import require_finite
+from upswing.base.guards import Alerts, require_finite
 from upswing.config.fields import checked
+from upswing.prompts.budget import Budget, share_out
+from upswing.prompts.calls import CallLog
+from upswing.prompts.comparison import BATCH, compare, compared_methods
 from upswing.prompts.encoders import Encoder, embed
-from upswing.prompts.examples import Example, positions
+from upswing.prompts.examples import Example, Question, as_example, example_list, excerpt, folded, positions
 from upswing.prompts.methods import Method, Methods
+from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
 from upswing.prompts.pool import Pool
 from upswing.prompts.report import Report
+from upswing.prompts.reward import ModelReward, Reward
+from upswing.prompts.spending import Meter, Prices, Usage
+from upswing.prompts.splits import Splits
 from upswing.prompts.templates import Template
 
 
 class Selector:
-    """Comes from `fit`, `resume` or `load`.
+    """Comes from `fit`, `resume` or `load`. A question is its text, or a dict of its input and fields.
 
-    `method` is how it chooses: `learnt`, unless another did better on dev. `report` is the comparison, or
-    None if no question was held out. `findings` are the run's warnings. `template` is that of its
-    `ModelReward`.
+    `method` is how it chooses: `learnt`, unless another did as well on dev. `report` is the comparison, or
+    None if no question was held out. `findings` are the run's warnings, and `usage` its tokens. `template` is that of
+    its `ModelReward`.
     """
 
     def __init__(
@@ -36,33 +46,178 @@ class Selector:
         template: Template | None,
         report: Report | None,
         findings: Sequence[Finding],
+        usage: Usage | None = None,
+        save_pool: Callable[[Pool, Tensor], None] | None = None,
     ) -> None:
-        self._pool, self._methods, self._encoder = pool, methods, encoder
-        self.template, self.report, self.findings = template, report, list(findings)
+        self._pool, self._methods, self._encoder, self._save_pool = pool, methods, encoder, save_pool
+        self.template, self.report, self.findings, self.usage = template, report, list(findings), usage or Usage()
         self.method: Method = report.chosen if report else "learnt"
+        self._fields = [name for name in pool.examples[0].fields if all(name in e.fields for e in pool.examples)]
 
-    def select(self, text: str, *, candidates: Iterable[int] | None = None) -> list[Example]:
+    @property
+    def pool(self) -> dict[int, Example]:
+        """The examples that it chooses from, by position."""
+        removed = set(self._pool.removed)
+        return {place: example for place, example in enumerate(self._pool.examples) if place not in removed}
+
+    @property
+    def fixed_set(self) -> list[Example]:
+        """The best set to show to every question. It is empty if the run held no question out."""
+        if not self._methods.fixed:
+            return []
+        offered = torch.from_numpy(self._pool.offered("\0"))[None]
+        return self._pool.take(self._methods.picks("fixed", [""], torch.zeros(0), offered)[0])
+
+    def select(self, text: Question, *, candidates: Iterable[int] | None = None) -> list[Example]:
         """The examples to show before the question `text`, in order, out of the pool or its `candidates`."""
-        text = checked("text", text, str)
-        if self.method in ("learnt", "nearest"):
-            vector = embed(self._encoder, [text])[0]
-        else:
-            vector = torch.zeros(self._methods.policy.candidates.shape[1])
-        return self.select_embedded(text, vector, candidates=candidates)
+        return self.select_many([text], candidates=candidates)[0]
+
+    def select_many(
+        self, questions: Iterable[Question], *, candidates: Iterable[int] | None = None
+    ) -> list[list[Example]]:
+        """`select` for each question, in batches. An `Example`'s own candidates hold unless `candidates` are given."""
+        if isinstance(questions, str | dict | Example):
+            raise ConfigError("select_many takes a list of questions. For one, use select.")
+        listed, shared = list(questions), positions("candidates", candidates)
+        chosen = []
+        for batch in (listed[start : start + BATCH] for start in range(0, len(listed), BATCH)):
+            texts = [self._question(question).text for question in batch]
+            needs_vectors = self.method in ("learnt", "nearest")
+            vectors = self._embed(texts) if needs_vectors else torch.zeros(0)
+            own = [question.candidates if isinstance(question, Example) else None for question in batch]
+            chosen += self._choose(texts, vectors, own if shared is None else [shared] * len(batch))
+        return chosen
 
     def select_embedded(
-        self, text: str, embedding: Tensor | ArrayLike, *, candidates: Iterable[int] | None = None
+        self, text: Question, embedding: Tensor | ArrayLike, *, candidates: Iterable[int] | None = None
     ) -> list[Example]:
         """`select` for a question whose `embedding` [D] the run's encoder has already made."""
-        policy = self._methods.policy
         vector = torch.as_tensor(embedding, dtype=torch.float32).detach().cpu()
-        if vector.shape != policy.candidates.shape[1:]:
+        self._require_shape(vector)
+        require_finite(vector.numpy(), lambda value, at: f"embedding{list(at)} is {value}. Check the encoder.")
+        texts = [self._question(text).text]
+        return self._choose(texts, normalize(vector[None], dim=1), [positions("candidates", candidates)])[0]
+
+    def prompt(self, question: Question, *, candidates: Iterable[int] | None = None) -> str:
+        """The question's whole prompt as one text, in the run's template."""
+        shots = self.select(question, candidates=candidates)
+        return (self.template or Template()).render(self._question(question), shots)
+
+    def messages(self, question: Question, *, candidates: Iterable[int] | None = None) -> list[dict[str, str]]:
+        """The question's prompt as the `messages` of a chat request, just as training would have sent it."""
+        shots = self.select(question, candidates=candidates)
+        return (self.template or Template()).messages(self._question(question), shots)
+
+    def evaluate(
+        self,
+        questions: Iterable[Example],
+        reward: Reward,
+        *,
+        max_calls: int | None = None,
+        input_price: float | None = None,
+        output_price: float | None = None,
+        max_cost: float | None = None,
+        progress: bool = True,
+    ) -> Report:
+        """Compare the run's methods on other `questions`, or under another `reward`. The selector stays as it is."""
+        listed, prices = example_list("questions", questions), Prices(input_price, output_price, max_cost)
+        names, budget, meter, _ = self._evaluation(listed, reward, max_calls, prices)
+        vectors, sizes = (
+            self._embed([question.text for question in listed]),
+            {"train": 0, "dev": 0, "test": len(listed)},
+        )
+        splits = Splits(self._pool, self._methods.policy.candidates, listed, vectors, sizes)
+        calls = CallLog(splits, reward, Alerts(), meter)
+        report = compare(splits, calls, self._methods, budget, dict.fromkeys(names, 0), seed=0, progress=progress)
+        return dataclasses.replace(report, chosen=self.method, is_evaluation=True, usage=meter.usage)
+
+    def plan_evaluation(
+        self, questions: Iterable[Example], reward: Reward, *, max_calls: int | None = None, **prices: float | None
+    ) -> Plan:
+        """What `evaluate` would send and spend."""
+        return self._evaluation(example_list("questions", questions), reward, max_calls, Prices(**prices))[-1]
+
+    def add(self, examples: Iterable[Example]) -> list[int]:
+        """Put examples at the end of the pool, with no call and no training, and return their positions."""
+        new = example_list("examples", examples)
+        for example in new:
+            self._question(example)
+        size = len(self._pool)
+        self.extend(new, self._embed(Pool(new).texts()))
+        return list(range(size, len(self._pool)))
+
+    def extend(self, examples: Sequence[Example], vectors: Tensor) -> None:
+        """`add` for examples whose unit `vectors` [M, D] the run's encoder has already made."""
+        policy, outputs = self._methods.policy, np.array([folded(example.output) for example in self._pool.examples])
+        # Each starts with the mean bias of the examples with its output, or of all if it has a new one.
+        kin = [torch.from_numpy(outputs == folded(example.output)) for example in examples]
+        bias = [policy.bias.detach()[:, same if same.any() else ~same].mean(1) for same in kin]
+        policy.add(vectors, torch.stack(bias, dim=1))
+        self._methods = self._methods.refreshed()
+        self._pool = Pool([*self._pool.examples, *examples], self._pool.removed)
+
+    def remove(self, examples: Iterable[Example | int]) -> None:
+        """Never pick these examples, or those at these positions, again. The others keep their positions."""
+        present, removed = self.pool, set[int]()
+        for each in examples:
+            if isinstance(each, Example):
+                found = {place for place, e in present.items() if (e.text, e.output) == (each.text, each.output)}
+            else:
+                found = {checked("A position", each, int)} & present.keys()
+            if not found:
+                raise ConfigError(
+                    f"The pool has no {excerpt(each.text) if isinstance(each, Example) else f'position {each}'}."
+                )
+            removed |= found
+        pool = Pool(self._pool.examples, [*self._pool.removed, *removed])
+        pool.require_enough("\0", None, self._methods.policy.shots)
+        if self.method == "fixed" and removed & set(self._methods.fixed):
+            message = "That changes the fixed set: an early example of the pool stands in. Evaluate the run again."
+            warnings.warn(message, UpswingWarning, stacklevel=2)
+        self._pool = pool
+
+    def save(self) -> None:
+        """Keep the changes to the pool in the run that this came from."""
+        if self._save_pool is None:
+            raise RunError("This selector has no run folder to save into. Give fit a run_dir.")
+        self._save_pool(self._pool, self._methods.policy.candidates)
+
+    def _evaluation(
+        self, questions: list[Example], reward: Reward, max_calls: int | None, prices: Prices
+    ) -> tuple[list[Method], Budget, Meter, Plan]:
+        checked("reward", reward, Reward)
+        prices.require_tokens(isinstance(reward, ModelReward))
+        shots = self._methods.policy.shots
+        for question in questions:
+            self._pool.require_enough(self._question(question).text, question.candidates, shots)
+        if isinstance(reward, ModelReward):
+            reward.check(self._pool, questions, shots)
+        names = list(self.report.train_calls) if self.report else compared_methods(isinstance(reward, ModelReward))
+        names = [name for name in names if self._methods.fixed or name != "fixed"]
+        trials = sample_trials(self._pool, questions, shots)
+        meter = Meter(prices, tokens_a_call(reward, trials))
+        caps = checked("max_calls", max_calls, int | None, at_least=1), meter.affordable()
+        cap = min((cap for cap in caps if cap is not None), default=None)
+        budget = share_out(None, dev=0, test=len(questions), methods=len(names), max_calls=cap)
+        return names, budget, meter, plan_of(prices, budget, len(questions), reward, trials)
+
+    def _question(self, question: Question) -> Example:
+        return as_example(question, self._fields)
+
+    def _embed(self, texts: list[str]) -> Tensor:
+        vectors = embed(self._encoder, texts)
+        self._require_shape(vectors[0])
+        return vectors
+
+    def _require_shape(self, vector: Tensor) -> None:
+        if vector.shape != (shape := self._methods.policy.candidates.shape[1:]):
             raise ShapeError(
                 f"The question's embedding has shape {list(vector.shape)}, and the run's have "
-                f"{list(policy.candidates.shape[1:])}. Use the encoder that it was trained with."
+                f"{list(shape)}. Use the encoder that it was trained with."
             )
-        require_finite(vector.numpy(), lambda value, at: f"embedding{list(at)} is {value}. Check the encoder.")
-        shots = 0 if self.method == "zero-shot" else policy.shots
-        offered = torch.from_numpy(self._pool.require_enough(text, positions("candidates", candidates), shots))
-        (picks,) = self._methods.picks(self.method, [text], normalize(vector[None], dim=1), offered[None])
-        return self._pool.take(picks)
+
+    def _choose(self, texts: list[str], vectors: Tensor, lists: Sequence[Sequence[int] | None]) -> list[list[Example]]:
+        shots = 0 if self.method == "zero-shot" else self._methods.policy.shots
+        offered = np.stack([self._pool.require_enough(*each, shots) for each in zip(texts, lists, strict=True)])
+        picks = self._methods.picks(self.method, texts, vectors, torch.from_numpy(offered))
+        return list(map(self._pool.take, picks))

@@ -1,6 +1,7 @@
 """The model, scorer and template that the command's flags describe."""
 
 import dataclasses
+import json
 import os
 import sys
 from collections import Counter
@@ -10,7 +11,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from upswing.base.errors import ConfigError
+from upswing.base.errors import ConfigError, RunError
+from upswing.base.progress import notice
+from upswing.base.reading import read_text
 from upswing.config.prompts import Asking
 from upswing.prompts.examples import Example
 from upswing.prompts.models.endpoint import BASE_URL, Endpoint
@@ -18,27 +21,33 @@ from upswing.prompts.models.function import FunctionModel
 from upswing.prompts.models.local import LocalModel
 from upswing.prompts.models.protocol import Model
 from upswing.prompts.reward import ModelReward
-from upswing.prompts.scorers import Labels, Scorer, exact, numeric, read_number
+from upswing.prompts.scorers import Labels, Scorer, exact, json_match, json_overlap, numeric, read_number
 from upswing.prompts.tabmwp import TABMWP_TEMPLATE, is_problem_example, tabmwp_match
 from upswing.prompts.templates import Template
 
 CACHE = "answers.sqlite"
-MODELS, SCORERS = "hf:NAME, openai:NAME", "auto, exact, numeric, labels, tabmwp"
+MODELS, SCORERS = "hf:NAME, openai:NAME", "auto, exact, numeric, labels, json, json-overlap, tabmwp"
 # Outputs are a closed set of labels when at most this share of them occurs only once.
 LONE_SHARE = 0.1
+MAX_BYTES = 2**20
 
 
 def settled(asking: Asking, solved: Sequence[Example]) -> Asking:
     """`asking` with the choices that depend on the pool and training questions, `solved`, filled in."""
     problems = all(map(is_problem_example, solved))
-    template = asking.template or (TABMWP_TEMPLATE if problems else Template()).example
-    scorer = asking.scorer if asking.scorer != "auto" else "tabmwp" if problems else _likely_scorer(solved)
-    max_tokens = asking.max_tokens or (512 if "{solution}" in template else 64)
+    template = asking.template or (TABMWP_TEMPLATE.example if problems else _plain_template(solved, asking.chat))
+    is_local = asking.model.startswith("hf:")
+    scorer = asking.scorer if asking.scorer != "auto" else "tabmwp" if problems else _likely_scorer(solved, is_local)
+    max_tokens = asking.max_tokens or (512 if "{solution}" in template or scorer.startswith("json") else 64)
     # A resumed run must ask the same server, whatever the environment says by then.
     from_environment = os.environ.get(BASE_URL) if asking.model.startswith("openai:") else None
     return dataclasses.replace(
         asking,
         template=template,
+        instruction=_text("instruction", asking.instruction, asking.instruction_file),
+        instruction_file=None,
+        system=_text("system", asking.system, asking.system_file),
+        system_file=None,
         scorer=scorer,
         max_tokens=max_tokens,
         base_url=asking.base_url or from_environment,
@@ -51,25 +60,58 @@ def code_options(asking: Asking) -> list[str]:
     return [name for name in is_code if is_code[name]]
 
 
-def build_reward(asking: Asking, solved: Sequence[Example], run_dir: Path) -> ModelReward:
-    """The reward for settled options. It imports whatever `code_options` lists."""
-    template = Template(_unescaped(asking.template or ""), instruction=asking.instruction)
+def build_reward(asking: Asking, solved: Sequence[Example], run_dir: Path | None) -> ModelReward:
+    """The reward for settled options. It imports whatever `code_options` lists. With no run, it is for a dry one."""
+    if run_dir and not asking.cache and (run_dir / CACHE).is_symlink():
+        raise RunError(f"{run_dir / CACHE} is a link, and a run writes only inside itself. Name the file with --cache.")
+    template = Template(
+        _unescaped(asking.template or ""),
+        instruction=asking.instruction,
+        fields=tuple(solved[0].fields),
+        system=asking.system,
+        chat=asking.chat,
+    )
     scorer = _scorer(asking.scorer, solved)
     return ModelReward(
-        _model(asking),
+        _model(asking, is_asked=run_dir is not None),
         template=template,
         scorer=scorer,
         max_tokens=asking.max_tokens or 0,
-        cache=asking.cache or run_dir / CACHE,
+        cache=run_dir and (asking.cache or run_dir / CACHE),
     )
 
 
-def _likely_scorer(solved: Sequence[Example]) -> str:
+def _plain_template(solved: Sequence[Example], chat: bool) -> str:
+    """A line for each field and the input. In a chat, the model's turn is the bare output."""
+    names = list(solved[0].fields)
+    if any(example.input and example.input not in example.fields.values() for example in solved) or not names:
+        names.append("input")
+    lines = (
+        ["{input}"] if chat and names == ["input"] else [f"{name[0].upper()}{name[1:]}: {{{name}}}" for name in names]
+    )
+    return "\n".join([*lines, "{output}" if chat else "Output: {output}"])
+
+
+def _text(name: str, text: str, file: str | None) -> str:
+    if file is None:
+        if "\\n" in text:
+            notice(f"\\n in --{name} is a backslash and an n. For several lines, use --{name}-file.")
+        return text
+    if text:
+        raise ConfigError(f"Give --{name} or --{name}-file, not both.")
+    return read_text(file, max_bytes=MAX_BYTES).strip()
+
+
+def _likely_scorer(solved: Sequence[Example], is_local: bool) -> str:
     outputs = Counter(example.output for example in solved)
     if all(read_number(output) is not None for output in outputs):
         return "numeric"
     lone = sum(count == 1 for count in outputs.values())
-    return "labels" if len(outputs) > 1 and lone <= LONE_SHARE * len(solved) else "exact"
+    is_closed = len(outputs) > 1 and lone <= LONE_SHARE * len(solved)
+    # A local model can be held to a closed set, which spares it writing JSON by itself.
+    if not (is_closed and is_local) and not any(isinstance(example.value, str) for example in solved):
+        return "json"
+    return "labels" if is_closed else "exact"
 
 
 def _unescaped(text: str) -> str:
@@ -79,27 +121,57 @@ def _unescaped(text: str) -> str:
 
 def _scorer(spec: str, solved: Sequence[Example]) -> Scorer:
     if spec == "labels":
-        return Labels(example.output for example in solved)
-    built_in = {"exact": exact, "numeric": numeric, "tabmwp": tabmwp_match}
+        return Labels(output for example in solved for output in example.right_answers)
+    built_in = {
+        "exact": exact,
+        "numeric": numeric,
+        "json": json_match,
+        "json-overlap": json_overlap,
+        "tabmwp": tabmwp_match,
+    }
     return built_in.get(spec) or _imported("--scorer", spec, SCORERS)
 
 
-def _model(asking: Asking) -> Model:
+def _model(asking: Asking, *, is_asked: bool) -> Model:
     kind, _, name = asking.model.partition(":")
+    if asking.batch_prompts and kind in ("hf", "openai"):
+        raise ConfigError(f"--batch-prompts goes with --model MODULE:CALLABLE, not with {asking.model!r}.")
     if kind == "openai" and name:
+        extra_body = _json_object(asking.extra_body)
+        if not is_asked:
+            return FunctionModel(str, name, context=asking.context)  # It counts tokens alike, and needs no key.
         return Endpoint(
             name,
             base_url=asking.base_url,
-            concurrency=asking.concurrency,
+            concurrency=asking.concurrency or 8,
             retries=asking.retries,
             timeout=asking.timeout,
             context=asking.context,
+            extra_body=extra_body,
         )
-    if asking.base_url:
-        raise ConfigError(f"--base-url goes with --model openai:NAME, not with {asking.model!r}.")
+    if asking.base_url or asking.extra_body:
+        flag = "--base-url" if asking.base_url else "--extra-body"
+        raise ConfigError(f"{flag} goes with --model openai:NAME, not with {asking.model!r}.")
     if kind == "hf" and name:
         return LocalModel(name, device=asking.device, context=asking.context)
-    return FunctionModel(_imported("--model", asking.model, MODELS), asking.model, context=asking.context)
+    function = _imported("--model", asking.model, MODELS)
+    return FunctionModel(
+        function,
+        asking.model,
+        context=asking.context,
+        concurrency=asking.concurrency or 1,
+        batch_size=asking.batch_prompts,
+    )
+
+
+def _json_object(text: str | None) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ConfigError(f"""--extra-body takes a JSON object, such as '{{"seed": 1}}', not {text!r}.""")
+    return value
 
 
 def _imported(flag: str, spec: str, others: str) -> Callable[..., Any]:

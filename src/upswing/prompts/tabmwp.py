@@ -48,11 +48,15 @@ def problem_example(record: Record, candidates: tuple[int, ...] | None) -> Examp
 
 def tabmwp_match(answer: str, question: Example) -> float:
     """1 for the right option, by its text, letter or likeness; or for the right number, to two decimals."""
-    if question.choices:
-        return float(plain(_chosen(conclusion(answer), question.choices) or "") == plain(question.output))
-    expected, given = read_number(question.output), stated_number(answer)
+    return max(_matches(answer, output, question.choices) for output in question.right_answers)
+
+
+def _matches(answer: str, output: str, choices: tuple[str, ...]) -> float:
+    if choices:
+        return float(plain(_chosen(conclusion(answer), choices) or "") == plain(output))
+    expected, given = read_number(output), stated_number(answer)
     if expected is None:
-        return float(plain(conclusion(answer)) == plain(question.output))
+        return float(plain(conclusion(answer)) == plain(output))
     return float(given is not None and round(given, 2) == round(expected, 2))
 
 

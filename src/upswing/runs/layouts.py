@@ -52,7 +52,9 @@ TUNE = Layout(
 )
 
 PROMPTS = Layout(
-    "round", "rounds", ("reward", "calls", "policy_loss", "value_loss", "grad_norm", "effective_sample_share")
+    "round",
+    "rounds",
+    ("reward", "calls", "cost", "policy_loss", "value_loss", "entropy", "grad_norm", "effective_samples"),
 )
 
 SWEEP = Layout(None, "trials, as they ended", ("score",))

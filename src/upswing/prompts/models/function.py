@@ -1,12 +1,18 @@
 """A Python callable as a language model."""
 
+import asyncio
+import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from itertools import islice
 from typing import Any
 
 from upswing.config.fields import checked
 from upswing.prompts.examples import excerpt
 from upswing.prompts.models.protocol import Decoding, ModelError, Prompt
+from upswing.prompts.models.workers import side_by_side
 
 BYTES_PER_TOKEN = 4
 
@@ -25,18 +31,69 @@ class Untokenized:
 
 
 class FunctionModel(Untokenized):
-    """`function(prompt) -> answer`. Its answers are cached under `name`: change the name when they change."""
+    """`function(prompt) -> answer`, plain or `async`. Answers are cached under `name`: change it when they change.
 
-    def __init__(self, function: Callable[[str], str], name: str, *, context: int | None = None) -> None:
+    The prompt is text, or a list of chat messages under a template with `chat`. With `batch_size`, the function takes
+    a list of that many prompts at most, and returns a list. `concurrency` calls run at a time.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        name: str,
+        *,
+        context: int | None = None,
+        concurrency: int = 1,
+        batch_size: int | None = None,
+    ) -> None:
         super().__init__(context)
         self._function, self._name = function, checked("name", name, str)
+        self._concurrency = checked("concurrency", concurrency, int, at_least=1)
+        self._batch_size: int | None = checked("batch_size", batch_size, int | None, at_least=1)
         self.identity: Mapping[str, Any] = {"function": name}
+        self.at_once = self._concurrency * (self._batch_size or 1)
 
-    def answers(self, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[tuple[int, str]]:
-        for place, prompt in enumerate(prompts):
-            answer: object = self._function(prompt.text)
+    def answers(self, prompts: Iterable[Prompt], decoding: Decoding) -> Iterator[tuple[int, str]]:
+        size, left = self._batch_size or 1, iter(prompts)
+        batches = iter(lambda: list(islice(left, size)), [])
+        # One at a time, it stays in the caller's thread: it may hold something that is tied to that.
+        alone = self._concurrency == 1
+        results = enumerate(map(self._ask, batches)) if alone else side_by_side(self._ask, batches, self._concurrency)
+        for number, answers in results:
+            yield from enumerate(answers, number * size)
+
+    def _ask(self, batch: list[Prompt]) -> list[str]:
+        given = [prompt.messages if prompt.is_chat else prompt.text for prompt in batch]
+        result = self._function(given if self._batch_size else given[0])
+        if inspect.iscoroutine(result):
+            result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        if not self._batch_size:
+            result = [result]
+        answers = list(result) if isinstance(result, Iterable) and not isinstance(result, str) else None
+        if answers is None or len(answers) != len(batch):
+            raise ModelError(
+                f"{self._name} returned {excerpt(str(result))} for a list of {len(batch)} prompts. "
+                "With a batch size, it must return a list with one answer for each."
+            )
+        for prompt, answer in zip(batch, answers, strict=True):
             if not isinstance(answer, str):
                 raise ModelError(
                     f"{self._name} returned {answer!r} for the prompt {excerpt(prompt.text)}. It must return text."
                 )
-            yield place, answer
+        return answers
+
+
+_STARTING = threading.Lock()
+
+
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """The one loop for all coroutines, since an async client is tied to the loop that first used it."""
+    with _STARTING:
+        return _started_loop()
+
+
+@cache
+def _started_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

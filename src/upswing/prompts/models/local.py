@@ -1,8 +1,9 @@
 """A `transformers` model on this machine, causal or encoder-decoder."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,19 +13,20 @@ from upswing.base.errors import ConfigError
 from upswing.config.fields import checked
 from upswing.prompts.models.decoders import CausalDecoder, EncoderDecoder, PlainDecoder, Row
 from upswing.prompts.models.pretrained import context_length, load_network, load_part
-from upswing.prompts.models.protocol import Decoding, Prompt
+from upswing.prompts.models.protocol import Decoding, ModelError, Prompt, Reply
 from upswing.prompts.models.readouts import FreeText, LabelTree, OneLabel
 
 # Bounds on one batch: its key-value cache grows with rows times tokens.
 BATCH_ROWS, BATCH_TOKENS = 64, 4096
+SORTED_PROMPTS = 512  # So many are taken at a time, and batched by their lengths.
 MARKER = "\ue000"
 
 
 class LocalModel:
     """Greedy answers from the model `name` of the Hugging Face Hub, or from a folder.
 
-    A model with a chat template gets the prompt as one user message. `context` replaces the model's own limit
-    on tokens. `fast=False` answers one prompt at a time with no key-value cache.
+    A model with a chat template gets the prompt's messages, and any other its text. `context` replaces the model's own
+    limit on tokens. `fast=False` answers one prompt at a time with no key-value cache.
     """
 
     def __init__(self, name: str, *, device: str = "cpu", context: int | None = None, fast: bool = True) -> None:
@@ -38,7 +40,7 @@ class LocalModel:
             _fuse_activations(self._network)
         self._context = context or context_length(config, self._tokenizer)
         self._chat = self._causal and bool(self._tokenizer.chat_template)
-        self._opening, self._closing = self._frame()
+        self._frames: dict[tuple[str, ...], list[list[int]]] = {}
         self._decoder = CausalDecoder(self._network) if self._causal else EncoderDecoder(self._network)
         ends = self._network.generation_config.eos_token_id
         self._ends = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
@@ -50,14 +52,19 @@ class LocalModel:
         }
 
     def count_tokens(self, text: str) -> int:
-        return len(self._opening) + len(self._spell(text)) + len(self._closing)
+        return len(self._tokens([("user", text)]))
 
     def room(self, decoding: Decoding) -> int | None:
         if self._context is None or not self._causal:
             return self._context
         return self._context - (self._tree(decoding).depth if decoding.labels else decoding.max_tokens)
 
-    def answers(self, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[tuple[int, str]]:
+    def answers(self, prompts: Iterable[Prompt], decoding: Decoding) -> Iterator[tuple[int, Reply]]:
+        left = iter(prompts)
+        for number, taken in enumerate(iter(lambda: list(islice(left, SORTED_PROMPTS)), [])):
+            yield from ((number * SORTED_PROMPTS + place, reply) for place, reply in self._answers(taken, decoding))
+
+    def _answers(self, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[tuple[int, Reply]]:
         stop = "" if self._chat or not self._causal else decoding.stop
         tree = self._tree(decoding) if decoding.labels else None
         answer_tokens = tree.depth if tree else decoding.max_tokens
@@ -78,7 +85,10 @@ class LocalModel:
             if unanswered := [rows[place] for place in batch if rows[place].readout.answer is None]:
                 with torch.inference_mode(), _logits_only_for(self._network, tree.tokens if tree else None):
                     self._decoder_for(unanswered, answer_tokens).run(unanswered)
-            yield from ((place, rows[place].readout.answer or "") for place in batch)
+            for place, row in ((place, rows[place]) for place in batch):
+                assert row.readout.answer is not None
+                row.readout.answer.tokens = len(row.prefix) + len(row.rest), row.readout.length
+                yield place, row.readout.answer
 
     def _decoder_for(self, rows: list[Row], answer_tokens: int) -> CausalDecoder | EncoderDecoder | PlainDecoder:
         padded = max(len(row.prefix) for row in rows) + max(len(row.rest) for row in rows) + 2 * answer_tokens
@@ -94,22 +104,44 @@ class LocalModel:
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """The tokens that go before and after every prompt."""
-        if self._chat:
-            message = [{"role": "user", "content": MARKER}]
-            chat = self._tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True)
-            opening, _, closing = chat.partition(MARKER)
-            return self._spell(opening, markup=True), self._spell(closing, markup=True)
+    def _tokens(self, turns: Sequence[tuple[str, str]]) -> list[int]:
+        roles = tuple(role for role, _ in turns)
+        if roles not in self._frames:
+            self._frames[roles] = self._chat_frame(roles) if self._chat else self._plain_frame()
+        opening, *closings = self._frames[roles]
+        spelt = (self._spell(text) + closing for (_, text), closing in zip(turns, closings, strict=True))
+        return opening + [token for tokens in spelt for token in tokens]
+
+    def _chat_frame(self, roles: Sequence[str]) -> list[list[int]]:
+        """The tokens before, between and after messages with these roles."""
+        messages = [{"role": role, "content": MARKER} for role in roles]
+        try:
+            parts = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            if parts.count(MARKER) != len(roles):
+                raise ValueError("it drops or repeats one")
+        except Exception as error:  # A template raises what it likes.
+            raise ModelError(
+                f"The chat template of {self._name} does not take messages of {', '.join(dict.fromkeys(roles))}: "
+                f"{error}. Put the system prompt into the instruction, or do without chat turns."
+            ) from None
+        return [self._spell(part, markup=True) for part in parts.split(MARKER)]
+
+    def _plain_frame(self) -> list[list[int]]:
+        """The tokens before and after a text."""
         bare, framed = self._spell("a"), self._tokenizer("a")["input_ids"]
         start = framed.index(bare[0])
         # An end token after a causal model's prompt would tell it that the text is over.
-        return framed[:start], [] if self._causal else framed[start + len(bare) :]
+        return [framed[:start], [] if self._causal else framed[start + len(bare) :]]
 
     def _split(self, prompt: Prompt) -> tuple[tuple[int, ...], list[int]]:
         """The prompt's tokens, cut where they part from those of its shared text, so reuse changes none."""
-        tokens = self._opening + self._spell(prompt.text) + self._closing
-        shared = self._opening + self._spell(prompt.text[: prompt.shared]) if self._causal else []
+        if self._chat and prompt.turns:
+            *earlier, (role, text) = prompt.turns
+            start = "" if prompt.is_chat else text[: prompt.shared - len(prompt.text)]
+        else:
+            earlier, role, text, start = [], "user", prompt.text, prompt.text[: prompt.shared]
+        tokens = self._tokens([*earlier, (role, text)])
+        shared = self._tokens([*earlier, (role, start)]) if self._causal else []
         cut = 0
         while cut < min(len(shared), len(tokens) - 1) and shared[cut] == tokens[cut]:
             cut += 1

@@ -1,8 +1,8 @@
 """What a language model is asked, and what it must offer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from upswing.base.errors import UpswingError
 
@@ -13,10 +13,46 @@ class ModelError(UpswingError):
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt whose first `shared` characters also begin other prompts."""
+    """A prompt whose first `shared` characters also begin other prompts.
+
+    `turns` are its roles and their texts, where it is more than one message of the user's. It `is_chat` if its
+    examples are among them.
+    """
 
     text: str
     shared: int = 0
+    turns: tuple[tuple[str, str], ...] = ()
+    is_chat: bool = False
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        return [{"role": role, "content": content} for role, content in self.turns or [("user", self.text)]]
+
+
+Ending = Literal["whole", "ran on", "stump"]
+
+
+class Reply(str):
+    """An answer, with whatever else its model tells.
+
+    `tokens` counts the prompt's and its own. At the limit on tokens, a model that ends its own turn leaves a `stump`,
+    and one that only continues text has `ran on`. `odds` bounds each label's log-probability from above.
+    """
+
+    tokens: tuple[int, int] | None
+    ending: Ending
+    odds: Mapping[str, float] | None
+
+    def __new__(
+        cls,
+        text: str,
+        tokens: tuple[int, int] | None = None,
+        ending: Ending = "whole",
+        odds: Mapping[str, float] | None = None,
+    ) -> Self:
+        reply = super().__new__(cls, text)
+        reply.tokens, reply.ending, reply.odds = tokens, ending, odds
+        return reply
 
 
 @dataclass(frozen=True)
@@ -45,10 +81,11 @@ class Model(Protocol):
     def room(self, decoding: Decoding) -> int | None:
         """The most tokens that a prompt may have, or None if that is not known."""
 
-    def answers(self, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[tuple[int, str | None]]:
+    def answers(self, prompts: Iterable[Prompt], decoding: Decoding) -> Iterator[tuple[int, str | None]]:
         """Each prompt's position and answer, in any order, as soon as it is known.
 
-        None stands for a prompt that the model declines to answer. Any other failure raises.
+        An answer may be a `Reply`. None stands for a prompt that the model declines to answer. Any other failure
+        raises. A prompt should be taken only when it is about to be sent, since `prompts` raises to call a halt.
         """
 
 

@@ -1,0 +1,98 @@
+"""The tokens that a run has used, what they cost, and a cap on that."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from upswing.base.errors import ConfigError, UpswingError
+from upswing.config.fields import checked
+from upswing.prompts.journal import Journal
+
+MARGIN = 1.03  # On the mean cost so far, for calls to come that are dearer.
+
+
+class CostError(UpswingError):
+    """Another request could pass the cap on cost."""
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Of a million tokens, in any currency, and the most that a run may spend in it."""
+
+    input_price: float | None = None
+    output_price: float | None = None
+    max_cost: float | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: checked(name, value, float | None, at_least=0) for name, value in vars(self).items()})
+        if (self.input_price is None) != (self.output_price is None):
+            raise ConfigError("Give both input_price and output_price, each for a million tokens. One may be 0.")
+        if self.max_cost is not None and not (self.input_price or self.output_price):
+            raise ConfigError("max_cost needs input_price and output_price, each for a million tokens.")
+
+    def require_tokens(self, are_counted: bool) -> None:
+        if self.input_price is not None and not are_counted:
+            raise ConfigError("Prices are of tokens, which only a ModelReward counts. With this reward, use max_calls.")
+
+    def cost(self, input_tokens: float, output_tokens: float) -> float | None:
+        if self.input_price is None or self.output_price is None:
+            return None
+        return (input_tokens * self.input_price + output_tokens * self.output_price) / 1e6
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What was sent to the model, so not what a cache held. `cost` is None without prices.
+
+    For `estimated` of the requests the model gave no count, and four bytes are taken for a token.
+    """
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated: int = 0
+    cost: float | None = None
+
+    def __str__(self) -> str:
+        about, cost = "about " if self.estimated else "", "" if self.cost is None else f", at a cost of {self.cost:.4g}"
+        tokens = f"{self.input_tokens:,} input and {self.output_tokens:,} output tokens"
+        return f"{self.requests:,} requests used {about}{tokens}{cost}."
+
+
+class Meter:
+    """Counts requests, also in the file `journal`. Until one is made, each is taken to use `expected` tokens."""
+
+    def __init__(self, prices: Prices, expected: tuple[float, float] = (0, 0), journal: Path | None = None) -> None:
+        self._prices, self._journal = prices, Journal(journal)
+        self._expected, self._dearest = prices.cost(*expected) or 0.0, 0.0
+        self.usage, self.is_capped = Usage(cost=prices.cost(0, 0)), prices.max_cost is not None
+        self._journal.replay(self._count)
+
+    def record(self, input_tokens: int, output_tokens: int, *, estimated: bool) -> None:
+        self._count(input_tokens, output_tokens, estimated)
+        self._journal.append(input_tokens, output_tokens, estimated)
+
+    def affordable(self) -> int | None:
+        """How many more requests the cap should pay for."""
+        if self._prices.max_cost is None or not self._mean():
+            return None
+        return max(int((self._prices.max_cost - (self.usage.cost or 0) - self._dearest) / (MARGIN * self._mean())), 0)
+
+    def require_funds(self, under_way: int) -> None:
+        """Refuse a request if it and those `under_way` could pass the cap."""
+        cap, spent = self._prices.max_cost, self.usage.cost or 0
+        if cap is not None and spent + under_way * self._mean() + max(self._dearest, self._mean()) > cap:
+            raise self.shortfall()
+
+    def shortfall(self) -> CostError:
+        return CostError(
+            f"Going on could pass the cap on cost, {self._prices.max_cost:g}. {self.usage} To go on, raise max_cost."
+        )
+
+    def _mean(self) -> float:
+        return (self.usage.cost or 0) / self.usage.requests if self.usage.requests else self._expected
+
+    def _count(self, input_tokens: int, output_tokens: int, estimated: bool) -> None:
+        before = self.usage
+        tokens = before.input_tokens + input_tokens, before.output_tokens + output_tokens
+        self.usage = Usage(before.requests + 1, *tokens, before.estimated + estimated, self._prices.cost(*tokens))
+        self._dearest = max(self._dearest, self._prices.cost(input_tokens, output_tokens) or 0)
