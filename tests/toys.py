@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import gymnasium
 import numpy as np
+import psutil
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from pettingzoo import ParallelEnv
@@ -202,3 +203,10 @@ class Masked(gymnasium.Env):
         if self.source == "obs":
             return {"observation": obs, "action_mask": self.mask}, {}
         return obs, {"action_mask": self.mask} if self.source == "info" else {}
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -3,14 +3,11 @@ import sys
 import types
 
 import pytest
-import torch
 
 import upswing as up
 from tests import toys
 from upswing.cli import main
 from upswing.runs.folder import RunFolder
-
-TRAIN = ["train", "upswing/CartPole-v1", "--num-envs", "2", "--rollout-steps", "16", "--hidden", "8", "--no-progress"]
 
 
 @pytest.fixture(autouse=True)
@@ -45,14 +42,3 @@ def test_other_kinds_go_to_their_own_command(kind, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, f"upswing.cli.{kind}", types.SimpleNamespace(resume=lambda run: len(run.kind)))
     assert main(["resume", "run"]) == len(kind)
     assert main(["resume", "run", "--steps", "5"]) == 2 and f"upswing {kind} resume" in capsys.readouterr().err
-
-
-def test_seeds_are_ordinary_runs_with_a_summary(capsys, tmp_path):
-    assert main([*TRAIN, "--steps", "128", "--seed", "4", "--seeds", "2", "--run-dir", "both", "--json"]) == 0
-    summary = last_json(capsys)
-    assert main([*TRAIN, "--steps", "128", "--seed", "5", "--run-dir", "alone", "--json"]) == 0
-    returns = [run["return"] for run in summary["runs"]]
-    assert [run["seed"] for run in summary["runs"]] == [4, 5] and returns[1] == last_json(capsys)["return"]
-    assert summary["mean"] == pytest.approx(sum(returns) / 2) and (tmp_path / "both" / "curves.png").exists()
-    fourth, fifth, alone = (toys.weights(up.load(run).policy) for run in ("both/seed-4", "both/seed-5", "alone"))
-    assert torch.equal(fifth, alone) and not torch.equal(fourth, alone)

@@ -10,7 +10,6 @@ from multiprocessing.reduction import ForkingPickler
 
 import gymnasium
 import numpy as np
-import psutil
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
@@ -75,13 +74,6 @@ def pids_of(trainer):
     return {int(episode.info["pid"]) for episode in trainer._parts.source.episodes}
 
 
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def run_script(folder, text):
     (folder / "script.py").write_text(textwrap.dedent(text))
     return subprocess.Popen([sys.executable, "script.py"], cwd=folder, stdout=subprocess.PIPE, text=True)
@@ -129,7 +121,7 @@ def test_subprocesses_reach_the_same_weights_pickle_nothing_and_ignore_ctrl_c(ve
     plain.step(), spread.step()
     spread.close()
     assert torch.equal(toys.weights(plain.policy), toys.weights(spread.policy))
-    assert all(map(has_ended, pids))
+    assert all(map(toys.has_ended, pids))
 
 
 def test_processes_do_not_share_the_global_random_stream():
@@ -153,7 +145,7 @@ def test_a_process_that_fails_is_named_and_the_next_rollout_has_new_ones(fault, 
     pids = {int(episode.info["pid"]) for episode in collector.episodes}
     with pytest.raises(EnvError, match=message):
         collector.collect()
-    assert all(map(has_ended, pids))
+    assert all(map(toys.has_ended, pids))
     collector.collect(), collector.close()
     assert len(collector.episodes) == 3
 
@@ -175,7 +167,7 @@ def test_dropping_a_trainer_ends_its_processes():
     collector.collect()
     pids = {int(episode.info["pid"]) for episode in collector.episodes}
     del collector
-    assert all(map(has_ended, pids))
+    assert all(map(toys.has_ended, pids))
 
 
 @pytest.mark.slow
@@ -205,9 +197,9 @@ def test_an_id_registered_at_run_time_is_found_and_no_process_outlives_a_kill(me
         pids = [int(trainer.stdout.readline()) for _ in range(2)]
         trainer.kill()
     deadline = time.monotonic() + 20
-    while not all(map(has_ended, pids)) and time.monotonic() < deadline:
+    while not all(map(toys.has_ended, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert all(map(has_ended, pids))
+    assert all(map(toys.has_ended, pids))
 
 
 def test_what_cannot_run_in_subprocesses_is_named(capsys):

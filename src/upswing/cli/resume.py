@@ -85,14 +85,16 @@ def finish_seeds(runs: Sequence[RunFolder], folder: Path, options: Options) -> i
     flags = [
         [flag, *value] if isinstance(value, tuple) else [f"{flag}={value}"] for flag, value in _given(options).items()
     ]
-    finish_runs(runs, [part for flag in flags for part in flag], progress=options.progress)
+    finish_runs(runs, [part for flag in flags for part in flag], steps=options.steps, progress=options.progress)
     summary = summarise(runs, folder)
     if options.json:
         print_json(summary)
         return 0
     for row in summary["runs"]:
-        print(f"{row['run_dir']}: return {_shown(row['return'])} after {_shown(row['steps'])} steps")
-    print(f"Mean return {_shown(summary['mean'])}, std {_shown(summary['std'])} over {len(runs)} seeds.")
+        scores = ", ".join(f"{name} {_shown(row.get(name))}" for name in summary["scores"] or ["return"])
+        print(f"{row['run_dir']}: {scores} after {_shown(row['steps'])} steps")
+    for name, spread in summary["scores"].items():
+        print(f"Mean {name} {_shown(spread['mean'])}, std {_shown(spread['std'])} over {len(runs)} seeds.")
     print(f"Curves: {summary['picture']}")
     return 0
 

@@ -10,6 +10,7 @@ from typing import Any
 from upswing.runs.storage import DamagedError, reading, writing
 
 METRICS, UNDONE = "metrics.jsonl", "metrics-undone.jsonl"
+TAIL = 2**16  # Bytes that hold a whole line, even of a game with dozens of policies.
 
 
 def append_line(path: Path, metrics: Mapping[str, Any]) -> None:
@@ -35,6 +36,16 @@ def each_line(path: Path) -> Iterator[dict[str, Any]]:
                     yield metrics
                 elif line.endswith(b"\n") and line.strip():
                     raise DamagedError(f"{path} is damaged: line {number:,} is not a JSON object. Delete that line.")
+
+
+def last_line(path: Path) -> dict[str, Any]:
+    """The last whole line, or nothing. Another process may be writing the file."""
+    with reading(path):
+        if not path.exists():
+            return {}
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - TAIL))
+            return next(filter(None, map(_parsed, reversed(file.readlines()))), {})
 
 
 def rewind(path: Path, updates: float = math.inf) -> dict[str, Any]:

@@ -122,7 +122,7 @@ class Trainer:
             recipe.interface.require_fit(trainer.recipe.interface)
             if state:
                 trainer._parts.restore(state, run)
-            else:
+            elif progress or any(run.each_metrics()):
                 notice(f"{run.path} stopped before its first checkpoint, so it starts again from step 0.")
         except BaseException:
             run.release()
