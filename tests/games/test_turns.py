@@ -1,5 +1,7 @@
 """Each player's trajectory in a turn-based game, against targets worked out by hand."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch
 import upswing as up
 from tests import toys
 from tests.games.scripted import Recording, Script
+from upswing.cli import train
+from upswing.training.presets import GAME
 
 A, B, C = range(3)
 # With a critic whose value is ten times the observation, and gamma 0.5. A row is the player, what it saw, its reward,
@@ -114,6 +118,15 @@ def test_every_objective_plays_pettingzoos_own_game(objective):
     assert np.isfinite(list(metrics.values())).all()
     assert metrics["return/player_1"] == -metrics["return/player_2"]  # An illegal move would cost its maker alone.
     assert (trainer.objective.magnet_weight > 0) == (objective is None)
+
+
+def test_the_command_gives_any_game_the_settings_for_games():
+    chosen = train.read(["pettingzoo.classic.tictactoe_v3:env", "--lr", "0.5"])
+    assert chosen.objective == dataclasses.replace(GAME.objective, lr=0.5)
+    assert (chosen.network, chosen.command.steps) == (GAME.network, GAME.steps)
+    assert train.read(["tests.games.scripted:Rivals"]).objective == up.PPO()
+    script = ["tests.games.scripted:Script", "--env-kwargs", '{"moves": []}']
+    assert train.read(script).objective == GAME.objective
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,8 @@ def finish(trainer: "Trainer", options: Options) -> int:
     env, facts = trainer.recipe.env or "", {"seed": trainer.recipe.seed, "engine": trainer.engine_name}
     if options.progress:
         again = [*(["--env", env or "ENV"] if ":" in env or not env else []), *trainer.recipe.wrapper_flags()]
-        notice(f"Saved. Evaluate it with: {shlex.join(['upswing', 'eval', options.run, *again])}")
+        against = ["--opponent", "random"] if trainer.recipe.interface.takes_turns or trainer.recipe.league else []
+        notice(f"Saved. Evaluate it with: {shlex.join(['upswing', 'eval', options.run, *against, *again])}")
     if options.json:
         print_json({**trainer.metrics, "run_dir": options.run, **facts})
     return 0

@@ -25,7 +25,7 @@ from upswing.config.training import Options
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.base import ScheduleName
 from upswing.runs.values import holds_code
-from upswing.training.presets import DEFAULT_TASK, Preset, preset_for
+from upswing.training.presets import DEFAULT_TASK, GAME, Preset, preset_for
 
 KINDS = {  # Where Python takes more than a flag can.
     "lr_schedule": ScheduleName,
@@ -129,7 +129,7 @@ def trusting_flags(settings: Mapping[str, Any]) -> list[str]:
 def resolve(settings: Mapping[str, Any], command: type[C]) -> Choices[C]:
     """`settings` on top of their env's preset."""
     env = settings.get("env") or (None if settings.get("data") else DEFAULT_TASK)
-    preset = preset_for(env)
+    preset = preset_for(env) if settings.get("data") else _preset_of(env, settings.get("env_kwargs"))
     if settings.get("init_from"):
         inherited = _network_of(settings["init_from"])
         preset = dataclasses.replace(preset, network=inherited, comm=inherited.comm or preset.comm)
@@ -188,6 +188,15 @@ def _refuse_if_anothers(name: str, called: str, algo: str, flags: Flags) -> None
     owners = [other for other, kind in OBJECTIVES.items() if name in declared(kind)]
     if owners and name not in flags.fields:
         raise ConfigError(f"{called} is not an option of {algo}. It needs --algo {' or '.join(owners)}.")
+
+
+def _preset_of(env: Any, arguments: Mapping[str, Any] | None) -> Preset:
+    """A game of the user's is known by nothing but what its `module:callable` makes."""
+    if (preset := preset_for(env)) != Preset() or ":" not in env:
+        return preset
+    from upswing.envs.making import takes_turns
+
+    return GAME if takes_turns(env, arguments or {}) else preset
 
 
 def _network_of(run_dir: str) -> Network:

@@ -10,8 +10,8 @@ from upswing.cli import settings as shared
 from upswing.config.fields import option
 
 DESCRIPTION = (
-    "Train an agent. A built-in or standard task brings tuned settings in place of the defaults shown, and each "
-    "flag changes one of them. With --algo NAME, this page lists that objective's flags."
+    "Train an agent. A built-in task, a standard one or a turn-based game brings tuned settings in place of the "
+    "defaults shown, and each flag changes one of them. With --algo NAME, this page lists that objective's flags."
 )
 
 

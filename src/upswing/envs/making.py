@@ -3,6 +3,7 @@
 import functools
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from upswing.envs.statistics import running_statistics
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.tasks.gymnasium_form import TaskEnv
 from upswing.envs.tasks.rules import Rules
+from upswing.envs.tasks.task import TurnTask
 from upswing.envs.team import TeamEnvs
 from upswing.envs.turns import TurnEnvs
 from upswing.envs.vector import VectorEnvs
@@ -41,6 +43,14 @@ def make_env(source: Any, arguments: Mapping[str, Any] | None = None, preparatio
     """One Gymnasium env, vector env or PettingZoo env. Without a `preparation` it is raw, whatever its family."""
     env = _make_prepared(source, arguments or {}, preparation)
     return env.env() if isinstance(env, Rules) else env
+
+
+def takes_turns(source: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether `source` gives a turn-based game. One env is made, to see."""
+    if isinstance(env := _make(source, arguments), Rules):
+        return isinstance(env, TurnTask)
+    with closing(env):
+        return hasattr(env, "agent_iter")
 
 
 def make_envs(
