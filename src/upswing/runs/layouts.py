@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 MOST_PANELS = 18
 NEVER_DRAWN = "updates", "seconds", "lr"
+EACH_POLICYS = {"return", "entropy"}  # Where a run has several policies, its other metrics are drawn only as means.
 
 
 class Layout(NamedTuple):
@@ -23,7 +24,10 @@ class Layout(NamedTuple):
         if self.others is None:
             return list(self.panels)
         known, groups = {*self.panels, *self.others, *NEVER_DRAWN, self.x}, tuple(o for o in self.others if "/" in o)
-        added = [name for name in logged if name not in known and not name.startswith(groups)]
+        names = list(logged)
+        policies = [name.removesuffix("lr") for name in names if name.endswith("/lr")]
+        known |= {f"{policy}{name}" for policy in policies for name in known - EACH_POLICYS}
+        added = [name for name in names if name not in known and not name.startswith(groups)]
         return [*self.panels, *added[:MOST_PANELS]]
 
 
@@ -34,7 +38,7 @@ AGENT = Layout(
      "grad_norm", "policy_lag"),
     ("episodes", "steps_per_second", "policy_loss", "value_loss", "loss", "clip_fraction", "effective_samples",
      "entropy_weight", "epochs", "action_std", "league_size", "policy_lag_max", "worker_seconds", "worker_restarts",
-     "info/"),
+     "magnet_kl", "info/", "return/"),
 )  # fmt: skip
 
 TEXT = Layout(
