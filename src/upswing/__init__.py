@@ -5,12 +5,12 @@ Importing it registers the built-in tasks with Gymnasium. All else is imported o
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from upswing.base.errors import UpswingError, UpswingWarning
 from upswing.config.league import League
 from upswing.config.network import CommNet, GTrXL, Network
-from upswing.envs import tasks as _tasks
 from upswing.objectives import AWR, IMPALA, PPO, Cloning, Objective, Reinforce
 
 if TYPE_CHECKING:
@@ -59,7 +59,15 @@ _HOMES = {
 }
 _MODULES = {"compat", "doctor", "losses", "nn", "prompts", "returns", "text"}
 
-_tasks.register()
+
+def _register_tasks() -> None:
+    """The doctor also runs where a user's script does, which may be with an old Gymnasium or with none."""
+    gymnasium = import_module("gymnasium") if find_spec("gymnasium") else None
+    if gymnasium is not None and not gymnasium.__version__.startswith(("0.", "1.0")):
+        import_module("upswing.envs.tasks").register()
+
+
+_register_tasks()
 
 
 def __getattr__(name: str) -> Any:

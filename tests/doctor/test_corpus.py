@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.doctor.test_loops import EDITS
 from upswing.doctor.report import CAUSAL_ORDER
 from upswing.doctor.script import run_script
 
@@ -43,4 +44,5 @@ def test_a_healthy_script_has_no_finding(path):
 
 def test_each_code_has_several_scripts():
     codes = [marked_fault(path)[0] for path in FAULTY]
+    codes += [code for edits in EDITS.values() for edit in edits for code in edit[0].split()]
     assert min(map(codes.count, CAUSAL_ORDER)) >= 2

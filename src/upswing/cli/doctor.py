@@ -1,66 +1,60 @@
-"""`upswing doctor`: run a script under watch, or check an env."""
+"""`upswing doctor`: run a script under watch, or check an env.
 
+It runs in users' own environments, so it imports nothing but torch and the standard library.
+"""
+
+import argparse
 import dataclasses
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from upswing.base.errors import ConfigError
-from upswing.cli.flags import parse, print_json
-from upswing.config.fields import option
+from upswing.config.fields import checked
 
-DESCRIPTION = """Run an unmodified PyTorch script and name the cause of its faults, or check an env.
-
-Usage: upswing doctor [OPTIONS] SCRIPT.py [ARGS]. All that follows the script is the script's own.
-
-Exits with 0 if nothing was found, 1 with findings, 2 on bad input, 3 after an unexplained crash."""
+DESCRIPTION = "Run an unmodified PyTorch script and name the cause of its faults, or check an env."
+EXITS = "Exits with 0 if nothing was found, 1 with findings, 2 on bad input, 3 after an unexplained crash."
 EXIT_CODES = {"finished": 0, "crashed": 3, "interrupted": 130}
 
 
-@dataclass(frozen=True)
-class Options:
-    env: str | None = option(None, "Check this env instead of a script: a Gymnasium id, or module:callable.")
-    updates: int | None = option(None, "Stop the script after this many optimizer steps.")
-    report: Path | None = option(None, "Also write the findings to this file, as JSON.")
-    json: bool = option(False, "End the output with the findings as one line of JSON.")
-
-
 def main(arguments: Sequence[str]) -> int:
-    flags, command = _split(arguments)
-    (options,) = parse("upswing doctor", DESCRIPTION, flags, Options())
+    options = _parser().parse_args(arguments)
+    command = options.script[options.script[:1] == ["--"] :]
     if bool(command) == (options.env is not None):
         raise ConfigError("Give one thing to examine: upswing doctor SCRIPT.py, or upswing doctor --env ENV.")
+    updates = checked("--updates", options.updates, int | None, at_least=1)
     if options.report is not None:
         _require_writable(options.report)
 
     if command:
         from upswing.doctor.script import run_script
 
-        outcome = run_script(Path(command[0]), command[1:], updates=options.updates)
+        outcome = run_script(Path(command[0]), command[1:], updates=updates)
         report, ending = outcome.report, outcome.ending
     else:
         from upswing.doctor import check_env
 
         report, ending = check_env(options.env), "finished"
 
-    findings = [dataclasses.asdict(finding) for finding in report.findings]
+    result = dataclasses.asdict(report)
     print(f"\n{report}", flush=True)
     if options.report is not None:
-        options.report.write_text(json.dumps(findings, indent=2) + "\n", encoding="utf-8")
+        options.report.write_text(json.dumps(result["findings"], indent=2) + "\n", encoding="utf-8")
     if options.json:
-        print_json({"findings": findings, "notes": report.notes, "ending": ending})
-    return 1 if findings else EXIT_CODES[ending]
+        print(json.dumps({**result, "ending": ending}))
+    return 1 if report.findings else EXIT_CODES[ending]
 
 
-def _split(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
-    """Our flags, and the script with its arguments."""
-    place = 0
-    while place < len(arguments) and arguments[place].startswith("-"):
-        if arguments[place] == "--":
-            return arguments[:place], arguments[place + 1 :]
-        place += 2 if arguments[place] in ("--env", "--updates", "--report") else 1
-    return arguments[:place], arguments[place:]
+def _parser() -> argparse.ArgumentParser:
+    usage = "upswing doctor [OPTIONS] SCRIPT.py [ARGS]"
+    parser = argparse.ArgumentParser("upswing doctor", usage, DESCRIPTION, EXITS, allow_abbrev=False)
+    add = parser.add_argument
+    add("script", nargs=argparse.REMAINDER, help="The script. All that follows it is the script's own.")
+    add("--env", help="Check this env instead of a script: a Gymnasium id, or module:callable.")
+    add("--updates", type=int, metavar="N", help="Stop the script after this many optimizer steps.")
+    add("--report", type=Path, metavar="FILE", help="Also write the findings to this file, as JSON.")
+    add("--json", action=argparse.BooleanOptionalAction, help="End the output with the report as one line of JSON.")
+    return parser
 
 
 def _require_writable(path: Path) -> None:

@@ -1,10 +1,33 @@
-"""Names the cause of a fault in your own training loop, env or memory cell."""
+"""Names the cause of a fault in your own training loop, env or memory cell.
 
+`watch` needs only torch. The checks need the rest of Upswing's dependencies, and are imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from upswing.base.errors import MissingExtraError
 from upswing.base.findings import Finding
-from upswing.doctor.envs import check_env
-from upswing.doctor.memory import check_memory
-from upswing.doctor.probes import ProbeEnv, check_algorithm
 from upswing.doctor.report import Report
 from upswing.doctor.watching import watch
 
+if TYPE_CHECKING:
+    from upswing.doctor.envs import check_env
+    from upswing.doctor.memory import check_memory
+    from upswing.doctor.probes import ProbeEnv, check_algorithm
+
 __all__ = ["Finding", "ProbeEnv", "Report", "check_algorithm", "check_env", "check_memory", "watch"]
+
+_HOMES = {"check_env": "envs", "check_memory": "memory", "ProbeEnv": "probes", "check_algorithm": "probes"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'upswing.doctor' has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"upswing.doctor.{_HOMES[name]}"), name)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{name} needs Upswing's own dependencies, Gymnasium 1.1 or later among them ({error}). "
+            "`watch` and `upswing doctor SCRIPT.py` work without them."
+        ) from error

@@ -12,9 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.optim import Optimizer
 
 from upswing.doctor import roles
+from upswing.doctor.naming import paths
 from upswing.doctor.operations import COPIES, VIEWS
 from upswing.doctor.provenance import Node, Owner, Role, Weight
-from upswing.doctor.sites import Site, frames, is_library
+from upswing.doctor.sites import Site
 
 REMEMBERED_OPERATIONS = 100_000
 REMEMBERED_EXPORTS = 8192
@@ -24,9 +25,13 @@ REMEMBERED_WEIGHTS = 4096
 class Ledger:
     def __init__(self, on_adopt: Callable[[Node, Tensor], None]) -> None:
         self.time = 0  # goes up after each backward pass and each step
+        self.acted_at = -1  # the time of an env's latest step
+        self.rewards_differ = False  # between the episodes of an env, or the steps of its only one
+        self.gradient_turned = False  # the script changes a gradient's sign by hand
         self.no_grad_site: Site | None = None
         self.last_exports: dict[tuple[Site, Role | None], Node] = {}
         self.owners: WeakKeyDictionary[Optimizer, Owner] = WeakKeyDictionary()
+        self.on_new_weight: Callable[[], None] = lambda: None
         self._on_adopt = on_adopt
         # Keyed by id, since a tensor's own attributes would be pickled and copied along with it.
         self._nodes: dict[int, tuple[ref[Any], Node]] = {}
@@ -60,6 +65,7 @@ class Ledger:
             node = Weight(tensor, site)
             self._weights.append(node)
             self.bind(tensor, node)
+            self.on_new_weight()
         return node
 
     def weights(self) -> list[Weight]:
@@ -82,6 +88,10 @@ class Ledger:
             if parent.derived:
                 node.derived = True
                 fed = fed or parent.live
+                if (reading := parent.reading) is not None and (
+                    node.reading is None or reading.rank > node.reading.rank
+                ):
+                    node.reading = reading
             if parent.noise is not None and node.noise is None:
                 node.noise = parent.noise
         if isinstance(result, Tensor):
@@ -142,15 +152,12 @@ class Ledger:
         return () if None in found else tuple({node: None for node in found if node is not None})
 
     def name_weights(self, weight: Weight, layer: nn.Module | None = None) -> None:
-        """At a weight's first use, name it and its siblings after the outermost module that is running."""
+        """At a weight's first use, name it and the rest of its model."""
         weight.used = True
-        calls = [frame for frame in frames() if frame.f_code is nn.Module._call_impl.__code__]
-        module = calls[-1].f_locals["self"] if calls else layer
-        if module is not None and weight.is_parameter:
-            prefix = _global_name(module) or type(module).__name__
-            for name, parameter in module.named_parameters():
+        if weight.is_parameter and (tensor := weight.tensor()) is not None:
+            for name, parameter in paths(tensor, layer):
                 sibling = self.weight(parameter, weight.site)
-                sibling.name, sibling.used = f"{prefix}.{name}", True
+                sibling.name, sibling.used = name, True
 
     def _adopt(self, tensor: Tensor, site: Site, former: Node | None) -> Node:
         _require_values(tensor)
@@ -172,12 +179,6 @@ def _require_values(tensor: Tensor) -> None:
     """Asking a fake tensor for a value does not fail, but changes the program that is being exported."""
     if type(tensor) is FakeTensor:
         raise TypeError("tensors that are being exported hold no values")
-
-
-def _global_name(module: nn.Module) -> str | None:
-    """The user's own name for the module, by which a message can tell two `Sequential`s apart."""
-    scopes = (frame.f_globals for frame in frames() if not is_library(frame.f_code.co_filename))
-    return next((name for name, value in next(scopes, {}).items() if value is module), None)
 
 
 def _ends(tensor: Tensor) -> tuple[float, ...]:

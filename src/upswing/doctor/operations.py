@@ -41,6 +41,7 @@ PRODUCTS = names("mul multiply dot matmul")
 DIFFERENCES = names("sub subtract rsub")
 # The result never falls when an input rises.
 RISING = names("exp clamp clip clamp_min clamp_max min max minimum maximum where masked_fill masked_select")
+CLAMPS = names("clamp clip")
 RECURRENT = names("RNN LSTM GRU RNNCell LSTMCell GRUCell")
 LAYERS = RECURRENT | names("""
     linear bilinear addmm baddbmm matmul mm bmm mv einsum embedding conv1d conv2d conv3d conv_transpose1d

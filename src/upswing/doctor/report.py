@@ -13,7 +13,19 @@ CAUSAL_ORDER = (
     "state-shape",
     "wrong-scale",
     "softmax-axis",
+    "stale-observation",
+    "state-survives-reset",
+    "wrong-action",
+    "time-reversed",
+    "misplaced-cut",
+    "credit-leak",
+    "truncation-as-end",
+    "discount-mismatch",
+    "value-target",
+    "mispaired",
+    "zero-advantage",
     "broadcast",
+    "missing-log",
     "detached-graph",
     "no-gradient",
     "leaky-target",
@@ -21,23 +33,44 @@ CAUSAL_ORDER = (
     "not-optimized",
     "stale-gradient",
     "wrong-sign",
+    "constant-ratio",
+    "broken-clip",
+    "entropy-sign",
     "train-mode",
     "non-finite",
+    "zero-gradient",
 )
+# A finding is dropped beside one that accounts for it. Advice on both could undo itself.
+STANDSTILL = ("zero-advantage", "detached-graph", "no-gradient", "not-optimized", "weights-overwritten")
+ACCOUNTED_FOR_BY = {
+    "constant-ratio": STANDSTILL,
+    "zero-gradient": (*STANDSTILL, "softmax-axis", "broken-clip", "constant-ratio", "non-finite"),
+    "zero-advantage": ("no-gradient", "broken-clip"),
+    "broken-clip": ("missing-log",),
+    "mispaired": ("broadcast",),
+}
+PARTS = ("estimator", "clip", "target", "ends", "truncations")
 
 
 @dataclass
 class Report:
-    """What a check found, root cause first. `notes` say what it could not explain or could not look at."""
+    """What a check found, root cause first. `notes` say what it could not explain or could not look at.
+
+    Of a watched loop, `recognised` says what it was seen to compute, and `unchecked` which checks could not be made.
+    """
 
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    recognised: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         count = len(self.findings)
         headline = {0: "no findings.", 1: "1 finding."}.get(count, f"{count} findings, root cause first.")
         parts = [f"Upswing doctor: {headline}", *map(_show, self.findings)]
-        return "\n\n".join([*parts, *(textwrap.fill(note, 100) for note in self.notes)])
+        recognised = [f"Recognised: {', '.join(self.recognised)}."] if self.recognised else []
+        remarks = [*recognised, *(f"Not checked: {what}" for what in self.unchecked), *self.notes]
+        return "\n\n".join([*parts, *(textwrap.fill(remark, 100) for remark in remarks)])
 
     def _repr_pretty_(self, printer: object, cycle: bool) -> None:
         printer.text(str(self))  # type: ignore[attr-defined]
@@ -59,8 +92,21 @@ class Casebook:
     def __init__(self) -> None:
         self._findings: dict[tuple[str, Site], Finding] = {}
         self._withdrawn: set[str] = set()
+        self._unless: dict[tuple[str, Site], tuple[str, ...]] = {}
+        self._recognised: dict[str, str] = {}
+        self.unchecked: list[str] = []
 
-    def add(self, code: str, site: Site, message: str, *, explains: BaseException | None = None) -> None:
+    def add(
+        self,
+        code: str,
+        site: Site,
+        message: str,
+        *,
+        explains: BaseException | None = None,
+        unless: tuple[str, ...] = (),
+    ) -> None:
+        """The finding is dropped if the run has one of the codes in `unless`."""
+        self._unless.setdefault((code, site), unless + ACCOUNTED_FOR_BY.get(code, ()))
         self._findings.setdefault((code, site), Finding(code, message, *site))
         if explains is not None:
             self.explain(explains)
@@ -79,8 +125,16 @@ class Casebook:
         """Drop a code whose findings prove harmless, or follow from another and are mended with it."""
         self._withdrawn.add(code)
 
+    def recognise(self, part: str, words: str) -> None:
+        """Say what a part of the algorithm, one of `PARTS`, was seen to be."""
+        self._recognised.setdefault(part, words)
+
+    def recognised(self) -> list[str]:
+        return [self._recognised[part] for part in PARTS if part in self._recognised]
+
     def findings(self) -> list[Finding]:
-        kept = (finding for finding in self._findings.values() if finding.code not in self._withdrawn)
+        dropped = {key for key, causes in self._unless.items() if key[0] in self._withdrawn or self.has(*causes)}
+        kept = (finding for key, finding in self._findings.items() if key not in dropped)
         return sorted(kept, key=lambda finding: CAUSAL_ORDER.index(finding.code))
 
 

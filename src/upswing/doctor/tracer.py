@@ -11,11 +11,13 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from upswing.doctor import operations as ops
+from upswing.doctor.calls import Call
 from upswing.doctor.operations import tensors_in
 from upswing.doctor.panel import Panel
 from upswing.doctor.provenance import Node, Role, Weight, lineage
-from upswing.doctor.rules.rule import Call, Rule
+from upswing.doctor.rules.rule import Rule
 from upswing.doctor.sites import Site, current_site
+from upswing.doctor.tape import Tape
 from upswing.doctor.updates import Updates
 
 PARAMETERS = {"probs": Role.PROBABILITIES, "logits": Role.LOG_PROBABILITIES, "loc": None, "scale": None}
@@ -39,6 +41,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.panel, self.ledger, self.rules = panel, panel.ledger, panel.rules
         self.updates = Updates(panel, self, on_update)
+        self._tape = Tape(self.ledger)
         self._plans: dict[Any, Plan] = {}
 
     def __torch_function__(
@@ -62,7 +65,7 @@ class Tracer(TorchFunctionMode):
         return Plan(op, in_place, run, before, [rule for rule in self.rules if op in rule.after_ops])
 
     def trace(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        call = Call(plan.op, plan.in_place, args, kwargs, current_site(3))
+        call = Call(plan.op, plan.in_place, func, args, kwargs, current_site(3))
         afterwards: Sequence[Callable[[], None]] = ()
         try:
             call.inputs = self._inputs(call)
@@ -159,6 +162,14 @@ class Tracer(TorchFunctionMode):
             for operand in call.args:
                 if not isinstance(operand, Tensor):
                     node.number = float(operand)
+        if node.derived:
+            for parent in parents:
+                if parent.entry is not None:
+                    self._tape.extend(call, node, result)
+                    break
+            else:
+                if node.live and (node.role is not None or op in ("entropy", "mul")):
+                    self._tape.begin(call, node, result)
         for rule in plan.after:
             rule.after(call, node, result)
         return node

@@ -7,6 +7,7 @@ from upswing.config.fields import checked
 from upswing.doctor import patches
 from upswing.doctor.panel import Panel
 from upswing.doctor.report import Casebook, Report, is_explained
+from upswing.doctor.taps import tapped
 from upswing.doctor.tracer import Tracer
 from upswing.doctor.updates import Updates
 
@@ -41,6 +42,7 @@ def watch(*, updates: int | None = None) -> Iterator[Report]:
     def conclude(*, complete: bool) -> None:
         panel.tell("finish", complete=complete)
         report.findings = casebook.findings()
+        report.recognised, report.unchecked = casebook.recognised(), casebook.unchecked
         if panel.lapse:
             report.notes.append(f"Some operations could not be inspected ({panel.lapse}).")
         if not (tracer.updates.backwards or report.findings):
@@ -48,6 +50,7 @@ def watch(*, updates: int | None = None) -> Iterator[Report]:
 
     try:
         with ExitStack() as stack:
+            panel.ledger.on_new_weight = stack.enter_context(tapped(panel.tell_env_call))
             patches.install(tracer, stack)
             yield report
     except _Enough:

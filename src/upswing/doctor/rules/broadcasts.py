@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
-import numpy as np
+import torch
 
+from upswing.doctor.calls import Call
 from upswing.doctor.operations import COPIES, DIFFERENCES, DISTANCES, SUMS, names
 from upswing.doctor.provenance import Node, Role, Weight, ancestors, lineage
-from upswing.doctor.rules.rule import Backward, Call, Rule
+from upswing.doctor.rules.rule import Backward, Rule
 
 BINARY = DIFFERENCES | DISTANCES | names("add mul div log_prob")
 # Pairs built on purpose go through something else: a softmax, a kernel, a hinge, a mask or a choice among them.
@@ -72,7 +73,7 @@ def _pair(node: Node) -> tuple[Node, Node] | None:
 
 
 def _joint_shape(vector: Node, column: Node) -> tuple[int, ...]:
-    return np.broadcast_shapes(vector.shape, column.shape)
+    return torch.broadcast_shapes(vector.shape, column.shape)
 
 
 def _joins_natural_pairs(node: Node, wide: tuple[int, ...]) -> bool:

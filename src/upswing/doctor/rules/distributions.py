@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from upswing.doctor.calls import Call
 from upswing.doctor.operations import COPIES, LAYERS, PICKS, SOFTMAXES, names
 from upswing.doctor.provenance import Node, Role, lineage
-from upswing.doctor.rules.rule import Call, Rule
+from upswing.doctor.rules.rule import Rule
 
 WANT_LOGITS = SOFTMAXES | names("cross_entropy gumbel_softmax")
 WANT_LOG_PROBABILITIES = names("nll_loss kl_div")

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from upswing.doctor import operations as ops
+from upswing.doctor.calls import Call
 from upswing.doctor.provenance import Node, Weight, ancestors
 from upswing.doctor.rules import poisons
+from upswing.doctor.rules.feedback import Feedback, loop_through
 from upswing.doctor.rules.poisons import Poison, is_finite
-from upswing.doctor.rules.rule import Backward, Call, Rule, Step
+from upswing.doctor.rules.rule import Backward, Rule, Step
 from upswing.doctor.sites import Site
 
 # Finite inputs give these finite results, so they are checked only when an input is spoilt.
@@ -51,6 +53,8 @@ class NonFinite(Rule):
         self._shown: tuple[Poison, Site] | None = None
         self._runaway: Poison | None = None
         self._last_loss: Node | None = None
+        self._feedback: Feedback | None = None
+        self._first_peaks: dict[Weight, float] = {}
 
     def after(self, call: Call, node: Node, result: Any) -> None:
         poison = None
@@ -77,6 +81,7 @@ class NonFinite(Rule):
             self._blame(backward.loss.poison, backward.site, "the loss")
 
     def step(self, step: Step) -> None:
+        self._first_peaks |= {weight: poisons.peak(tensor) for weight, tensor in step.weights if weight.steps == 1}
         self._check_gradients([tensor.grad for _, tensor in step.weights], step.site)
 
     def write(self, call: Call, weight: Weight, tensor: Tensor) -> None:
@@ -100,7 +105,10 @@ class NonFinite(Rule):
             if call.op in STEEP and node.live and (steep := poisons.infinite_slope(call)):
                 self._steep[call.site] = steep
         elif result.isfinite().all():
-            self._sizes.setdefault((call.site, call.op), deque(maxlen=256)).append(poisons.peak(result))
+            sizes = self._sizes.setdefault((call.site, call.op), deque(maxlen=256))
+            sizes.append(poisons.peak(result))
+            if call.op in ops.LAYERS and len(sizes) < 4 and self._feedback is None and self._weights_are_calm():
+                self._feedback = loop_through(node)
         elif inherited is not None and inherited.is_mask:
             node.poison = poisons.spoilt_mask(call, inherited) if result.isnan().any() else inherited
         else:
@@ -108,6 +116,11 @@ class NonFinite(Rule):
             spoils_model = call.op in ops.LAYERS or (call.op in ops.SOFTMAXES and result.isnan().any())
             if spoils_model and node.derived:
                 self._blame(node.poison, call.site, f"`{call.op}`")
+
+    def _weights_are_calm(self) -> bool:
+        """Whether training has left the weights about as large as they began."""
+        now = (poisons.peak(tensor) for weight, tensor in self.ledger.living_weights() if weight in self._first_peaks)
+        return max(now, default=0) <= 2 * max(self._first_peaks.values(), default=0)
 
     def _overflow(self, call: Call) -> Poison:
         # A ReLU can swallow the first -inf of a growing value, which then overflows again somewhere else.
@@ -132,10 +145,16 @@ class NonFinite(Rule):
         used = [] if self.casebook.has("non-finite") else list(ancestors([self._last_loss], lambda node: node.live))
         causes = [node.poison for node in used if node.poison is not None and not node.poison.is_mask]
         causes += (self._steep[node.site] for node in used if node.op in STEEP and node.site in self._steep)
-        unknown = Poison(site, "A derivative overflows.", "torch.autograd.detect_anomaly() will show which.")
+        unknown = Poison(
+            site, "A derivative overflows.", "torch.autograd.detect_anomaly() will show which.", is_overflow=True
+        )
         self._blame(causes[0] if causes else unknown, site, "the gradient of a finite loss")
 
     def _blame(self, poison: Poison, site: Site, victim: str) -> None:
+        # Training would blame its own divergence, which is only the effect of a state that grew first.
+        feedback = self._feedback if poison.is_overflow and self._first_peaks else None
+        if feedback is not None and (sizes := self._sizes[feedback.key])[-1] > 10 * sizes[0]:
+            poison = poisons.runaway_state(feedback.site, list(sizes))
         # The same line may already be known to take the log of a log-probability.
         if not self.casebook.has("non-finite") and not self.casebook.has_at(poison.site, "wrong-scale"):
             effect = f"It reaches {victim} on {site.seen_from(poison.site)}, and spoils all that is computed from it."

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
+from upswing.doctor.calls import Call
 from upswing.doctor.ledger import Ledger
 from upswing.doctor.provenance import Node, Owner, Weight, describe, lineage
-from upswing.doctor.rules.rule import Call, Rule, Step
+from upswing.doctor.rules.rule import Rule, Step
 from upswing.doctor.sites import Site
 
 # In a run that was cut short, a step may merely not have been due yet.

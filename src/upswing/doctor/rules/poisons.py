@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from upswing.doctor.calls import Call
 from upswing.doctor.operations import CONSTANTS, CONVERSIONS, SOFTMAXES, names
 from upswing.doctor.provenance import Weight
-from upswing.doctor.rules.rule import Call
 from upswing.doctor.sites import Site
 
 FILLS = CONSTANTS | names("masked_fill where fill setitem index_fill scatter pad")
@@ -44,7 +44,7 @@ def origin(call: Call, result: Tensor) -> Poison | None:
         return arrival(site, result)
     for weight in call.inputs:
         if isinstance(weight, Weight) and (tensor := weight.tensor()) is not None and not is_finite(tensor):
-            return Poison(site, f"{weight.name} holds an inf or a NaN.", "Lower the learning rate.")
+            return Poison(site, f"{weight.name} holds an inf or a NaN.", "Lower the learning rate.", is_overflow=True)
     known = _domain_error(call, values) if values else None
     return known and Poison(site, *known)
 
@@ -71,10 +71,7 @@ def overflow(call: Call, growth: Sequence[float], weights: Sequence[tuple[Weight
     largest = max(map(peak, call.tensors()), default=math.nan)
     why = f"`{call.op}` is the first operation to overflow, on values as large as {largest:.2g}."
     if growth:
-        last = len(growth) - 1
-        rate = (growth[-1] / growth[0]) ** (1 / last)
-        shown = ", ".join(f"{growth[place]:.1e}" for place in sorted({last * part // 3 for part in range(4)}))
-        why += f" They had been growing about {rate:.3g}x a pass for {len(growth)} passes: {shown}."
+        why += f" They had been {_growing(growth)}."
     size, name = max(((peak(tensor), weight.name) for weight, tensor in weights if weight.steps), default=(0, ""))
     if size > DIVERGED:
         remedy = f"Training has diverged: {name} has reached {size:.2g}. Lower the learning rate, or clip the gradient."
@@ -86,6 +83,21 @@ def overflow(call: Call, growth: Sequence[float], weights: Sequence[tuple[Weight
             "average what is summed; otherwise scale the inputs down."
         )
     return Poison(call.site, why, remedy, is_overflow=True)
+
+
+def runaway_state(site: Site, growth: Sequence[float]) -> Poison:
+    why = (
+        "The state that is made here is fed back into itself with nothing to bound it. It was large before the "
+        f"weights had moved, and went on {_growing(growth)}, until something overflowed."
+    )
+    remedy = "No step size prevents that. Bound the state with tanh or layer norm, and average what is summed."
+    return Poison(site, why, remedy, is_overflow=True)
+
+
+def _growing(sizes: Sequence[float]) -> str:
+    last = len(sizes) - 1
+    shown = ", ".join(f"{sizes[place]:.1e}" for place in sorted({last * part // 3 for part in range(4)}))
+    return f"growing about {(sizes[-1] / sizes[0]) ** (1 / last):.3g}x a pass for {len(sizes)} passes: {shown}"
 
 
 def infinite_slope(call: Call) -> Poison | None:

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from upswing.doctor.calls import Call
 from upswing.doctor.operations import DIFFERENCES, DISTRIBUTIONS, DRAWS, LAYERS, PRODUCTS, is_binary
 from upswing.doctor.provenance import Node, Role, Weight, graph, lineage, terms
 from upswing.doctor.roles import SURPRISES, factors, residual
-from upswing.doctor.rules.rule import Backward, Call, Rule, Step
+from upswing.doctor.rules.rule import Backward, Rule, Step
 from upswing.doctor.sites import Site
 
 ACTING = DRAWS | {"rsample", "numpy", "tolist"}
@@ -82,8 +83,7 @@ class PolicyLoss(Rule):
 
     def step(self, step: Step) -> None:
         if self._pending is not None and any(weight in self._pending.weights for weight, _ in step.weights):
-            groups = step.optimizer.param_groups
-            self._judge(self._pending, ascends=any(g.get("maximize") or g.get("lr", 1) < 0 for g in groups))
+            self._judge(self._pending, ascends=step.ascends)
 
     def write(self, call: Call, weight: Weight, tensor: Tensor) -> Callable[[], None] | None:
         """Without an optimizer, the way that a weight moves tells descent from ascent."""
@@ -100,13 +100,15 @@ class PolicyLoss(Rule):
 
     def before(self, call: Call) -> None:
         """Turning the gradient round by hand is one more way to ascend."""
-        if self._pending is not None and call.inputs and lineage(call.inputs[0])[-1].op == "grad":
+        if call.inputs and not call.inputs[0].live and lineage(call.inputs[0])[-1].op == "grad":
             factor = call.argument(1, "other")
-            self._acquitted |= call.op == "neg" or (isinstance(factor, int | float) and factor < 0)
+            self.ledger.gradient_turned |= call.op == "neg" or (isinstance(factor, int | float) and factor < 0)
 
     def finish(self, *, complete: bool) -> None:
+        if self._acquitted or self.ledger.gradient_turned:
+            return
         for site, sites in self._descents.items():
-            if not self._acquitted and not any(self._factors[other].negative for other in sites):
+            if not any(self._factors[other].negative for other in sites):
                 self.report(
                     "wrong-sign",
                     site,

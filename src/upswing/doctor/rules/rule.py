@@ -8,29 +8,14 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
+from upswing.doctor.calls import Call
 from upswing.doctor.ledger import Ledger
 from upswing.doctor.provenance import Node, Weight, graph
 from upswing.doctor.report import Casebook
 from upswing.doctor.roles import factors
 from upswing.doctor.sites import Site
-
-
-@dataclass(slots=True)
-class Call:
-    """One operation. `inputs` has a node for each tensor among its arguments, in order."""
-
-    op: str
-    in_place: bool
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    site: Site
-    inputs: tuple[Node, ...] = ()
-
-    def argument(self, place: int, name: str, default: Any = None) -> Any:
-        return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
-
-    def tensors(self) -> list[Tensor]:
-        return [value.detach() for value in (*self.args, *self.kwargs.values()) if isinstance(value, Tensor)]
+from upswing.doctor.tape import PolicyTerm
+from upswing.doctor.taps import EnvCall
 
 
 @dataclass
@@ -49,6 +34,10 @@ class Backward:
         return graph(self.loss)
 
     @cached_property
+    def term(self) -> PolicyTerm | None:
+        return self.loss.entry and PolicyTerm(self.loss.entry)
+
+    @cached_property
     def products(self) -> list[tuple[Node, Node, Node | None]]:
         """Products of a log-probability, with their factors. One speaks for all of its kind on its line."""
         kinds = {(node.site, pair[1] and pair[1].live): (node, *pair) for node in self.graph if (pair := factors(node))}
@@ -62,6 +51,10 @@ class Step:
     optimizer: Optimizer
     site: Site
     weights: list[tuple[Weight, Tensor]]
+
+    @property
+    def ascends(self) -> bool:
+        return any(group.get("maximize") or group.get("lr", 1) < 0 for group in self.optimizer.param_groups)
 
 
 class Rule:
@@ -98,6 +91,9 @@ class Rule:
 
     def step(self, step: Step) -> None:
         """An optimizer steps."""
+
+    def env_call(self, call: EnvCall) -> None:
+        """An env has been reset, stepped or asked for an observation."""
 
     def crashed(self, error: Exception) -> None:
         """An error has ended the run."""

@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from upswing.doctor.calls import Call
 from upswing.doctor.operations import RECURRENT
-from upswing.doctor.rules.rule import Call, Rule
+from upswing.doctor.rules.rule import Rule
 
 
 class States(Rule):

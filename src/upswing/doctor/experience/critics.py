@@ -1,0 +1,89 @@
+"""What each head with one output predicts, and what it is trained towards."""
+
+from collections import deque
+from typing import Any
+
+from torch import Tensor
+
+from upswing.doctor import operations as ops
+from upswing.doctor.calls import Call
+from upswing.doctor.experience.fingerprints import numbers
+from upswing.doctor.experience.journal import Move
+from upswing.doctor.experience.rounds import Critic, Round
+from upswing.doctor.provenance import Node, Weight, lineage
+
+HEADS = ops.names("linear matmul")
+SQUARES = ops.names("pow square mul abs")
+RESHAPES = ops.COPIES | ops.names("cat concat stack vstack hstack")
+
+
+class Critics:
+    OPERATIONS = HEADS | SQUARES | ops.DISTANCES | {"sub"}
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[Weight, int, int, list[int], list[float]]] = deque(maxlen=64)
+        self._differences: dict[Node, tuple[Call, int, Weight]] = {}
+
+    def see(self, call: Call, node: Node, result: Any, round: Round, *, is_wanted: bool) -> None:
+        if call.op in HEADS:
+            if node.shape[-1:] == (1,) and (head := _head(node)) and (rows := node.reading.rows(result.numel())):
+                values = result.detach().flatten().tolist()
+                self._latest.append((head, head.steps, node.reading.rank[0], rows[0], values))
+                round.add_values(head, head.steps, rows[0], values)
+        elif not (node.live and is_wanted and node.role is None):
+            return
+        elif call.op in SQUARES:
+            is_square = self._differences and (call.op != "mul" or len(set(call.inputs)) < len(call.inputs))
+            if is_square and (found := self._differences.pop(lineage(call.inputs[0], RESHAPES)[-1], None)):
+                self._regress(*found, round)
+        elif len(call.inputs) == 2 and len(call.args) >= 2:
+            for side, given in enumerate(call.inputs):
+                if given.live and given.reading is not None and (head := _head(lineage(given, RESHAPES)[-1])):
+                    if call.op != "sub":
+                        self._regress(call, side, head, round)
+                    else:
+                        # It is a regression only if it is squared. Python numbers and in-place forms have no target.
+                        self._keep(node, call, side, head)
+                    return
+
+    def name_states(self, moves: list[Move], known: set[int]) -> None:
+        """A team's critic may see more than any agent does. What it read as they acted stands for their steps."""
+        for _, _, clock, keys, _ in self._latest:
+            if clock == moves[0].clock and len(keys) in (1, len(moves)) and keys[0] not in known:
+                for move, key in zip(moves, keys * len(moves), strict=False):
+                    if key != move.key and key not in move.other_keys:
+                        move.other_keys += (key,)
+
+    def carry_over(self, round: Round) -> None:
+        """A round is known to be over only at the next one's first step, whose values have been computed by then."""
+        for head, version, _, keys, values in self._latest:
+            if version == head.steps:
+                round.add_values(head, version, keys, values)
+        self._differences.clear()
+
+    def _keep(self, node: Node, call: Call, side: int, head: Weight) -> None:
+        if not call.in_place:
+            args = tuple(value.detach() if isinstance(value, Tensor) else value for value in call.args[:2])
+            self._differences[node] = Call("sub", False, call.function, args, {}, call.site, call.inputs), side, head
+            if len(self._differences) > 4096:
+                del self._differences[next(iter(self._differences))]
+
+    def _regress(self, call: Call, side: int, head: Weight, round: Round) -> None:
+        values, targets = numbers(call.args[side]).ravel(), numbers(call.args[1 - side]).ravel()
+        if not round.moves or len(values) != len(targets) or not len(values):
+            return
+        if head not in round.critics:
+            round.critics[head] = Critic(call.inputs[1 - side], call.site)
+        critic = round.critics[head]
+        critic.is_alone &= critic.loss_site == call.site
+        if critic.loss_site == call.site and len(critic.targets) < len(round.moves):
+            moves = round.tie(call.inputs[side].reading, len(values))
+            for move, target, value in zip(moves, targets.tolist(), values.tolist(), strict=True):
+                if move is not None:
+                    critic.targets.setdefault(move, (target, value))
+
+
+def _head(node: Node) -> Weight | None:
+    if node.op not in HEADS or node.shape[-1:] != (1,):
+        return None
+    return next((parent for parent in node.parents if isinstance(parent, Weight)), None)

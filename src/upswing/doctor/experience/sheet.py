@@ -1,0 +1,158 @@
+"""A round as arrays, with one entry for each step and NaN for whatever was not seen."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from upswing.doctor.experience.fingerprints import Numbers
+from upswing.doctor.experience.journal import Move
+from upswing.doctor.experience.rounds import Critic, Lesson, Policy, Round
+from upswing.doctor.provenance import Node
+
+
+class Values(NamedTuple):
+    """A critic's value of each step's observation, of the next step's, and of the one that the step led to."""
+
+    own: Numbers
+    following: Numbers
+    final: Numbers
+
+
+@dataclass
+class Sheet:
+    reward: Numbers
+    team_reward: Numbers
+    terminated: Numbers
+    truncated: Numbers
+    abandoned: Numbers
+    idle: Numbers
+    sure: Numbers
+    stream: Numbers
+    next: Numbers  # the index of the stream's next step in this round, or -1
+    weights: dict[str, Numbers]  # the advantages, as read in several ways
+    values: dict[tuple[Node, bool], Values]  # by head, and by whether it had stepped since acting
+    targets: dict[Node, Numbers]
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    @cached_property
+    def ended(self) -> Numbers:
+        return self.terminated | self.truncated | self.abandoned
+
+    @cached_property
+    def previous(self) -> Numbers:
+        previous = np.full(len(self), -1)
+        previous[self.next[self.next >= 0]] = np.flatnonzero(self.next >= 0)
+        return previous
+
+    def runs(self, *, by_episode: bool) -> list[Numbers]:
+        """The indices of each unbroken run of steps."""
+        runs = []
+        starts = (self.previous < 0) | (by_episode & (self.ended | self.idle)[self.previous])
+        for place in np.flatnonzero(starts):
+            run = [place]
+            while (place := self.next[place]) >= 0 and not starts[place]:
+                run.append(place)
+            runs.append(np.array(run))
+        return runs
+
+    @classmethod
+    def of(cls, round: Round, policy: Policy) -> Self:
+        streams = {move.stream for move in policy.taught}
+        moves = [move for move in round.moves if move.stream in streams]
+        place = {move: index for index, move in enumerate(moves)}
+
+        def column(name: str) -> Numbers:
+            return np.array([getattr(move, name) for move in moves])
+
+        values = {}
+        for head, versions in round.values.items():
+            for is_later, table in enumerate(versions.values()):
+                if not np.isnan((found := _values(moves, table)).own).all():
+                    values[head, bool(is_later)] = found
+        critics = {head: critic for head, critic in round.critics.items() if (head, False) in values}
+        targets = {head: _targets(moves, critic)[0] for head, critic in critics.items()}
+        return cls(
+            *map(column, ("reward", "team_reward", "terminated", "truncated", "abandoned", "is_idle", "is_sure")),
+            np.array([move.stream.number for move in moves]),
+            np.array([place.get(move.next, -1) for move in moves]),  # type: ignore[arg-type]
+            _weights(policy.lessons, place, [(*_targets(moves, c), values[h, False].own) for h, c in critics.items()]),
+            dict(sorted(values.items(), key=lambda item: item[0][0] not in critics)),
+            targets,
+        )
+
+    @classmethod
+    def joined(cls, sheets: list["Sheet"]) -> Self:
+        """Rounds that are too short to tell anything alone."""
+
+        def join(parts: list[Any]) -> Any:
+            if isinstance(parts[0], dict):
+                return {key: join([part[key] for part in parts]) for key in parts[0] if all(key in p for p in parts)}
+            return (
+                Values(*map(np.concatenate, zip(*parts, strict=True)))
+                if isinstance(parts[0], Values)
+                else np.concatenate(parts)
+            )
+
+        whole = cls(*(join([getattr(sheet, field.name) for sheet in sheets]) for field in fields(cls)))
+        offsets = np.cumsum([0, *map(len, sheets)])
+        whole.next = np.where(whole.next < 0, -1, whole.next + np.repeat(offsets[:-1], np.diff(offsets)))
+        return whole
+
+
+def at(array: Numbers, index: Numbers) -> Numbers:
+    return np.where(index >= 0, array[index], np.nan)
+
+
+def slope_between(cause: Numbers, effect: Numbers) -> float:
+    """The slope, if `effect` is `cause` shifted and scaled, as standardising does. Otherwise 0."""
+    if len(cause) < 4 or not np.isfinite([cause, effect]).all() or not np.ptp(cause) > 0 or not np.ptp(effect) > 0:
+        return 0.0
+    x, y = cause - cause.mean(), effect - effect.mean()
+    slope = x @ y / (x @ x)
+    rounding = 1e-5 * (np.abs(effect).max() + abs(slope) * np.abs(cause).max())
+    is_telling = len(np.unique(cause)) > 3 and rounding < 0.01 * y.std()
+    return float(slope) if is_telling and np.abs(y - slope * x).max() < rounding else 0.0
+
+
+def _values(moves: list[Move], table: dict[int, float]) -> Values:
+    def find(*keys: int | None) -> float:
+        return next((table[key] for key in keys if key in table), np.nan)
+
+    own = [find(move.key, *move.other_keys, *move.shown) for move in moves]
+    following, final = [], []
+    for move in moves:
+        after = move.next
+        seen = (after.key, *after.other_keys, *after.shown) if after else ()
+        goes_on = not (move.terminated or move.truncated or move.abandoned) or (after is not None and after.is_idle)
+        following.append(find(*seen, *(move.final if goes_on else move.stream.shown)))
+        final.append(following[-1] if goes_on else find(*move.final))
+    return Values(np.array(own), np.array(following), np.array(final))
+
+
+def _targets(moves: list[Move], critic: Critic) -> tuple[Numbers, Numbers]:
+    targets, met = np.array([critic.targets.get(move, (np.nan, np.nan)) for move in moves]).T
+    return targets, met
+
+
+def _weights(lessons: list[Lesson], place: dict[Move, int], critics: list[tuple[Numbers, ...]]) -> dict[str, Numbers]:
+    """Each pass may have a scale of its own. Undo a mean, a sum, or a standardisation whose input is known."""
+    weights = {name: np.full(len(place), np.nan) for name in ("raw", "mean", "sum")}
+    for lesson in reversed(lessons):
+        rows = np.array([place[move] for move in lesson.moves])
+        kept = (lesson.weights != 0) | np.array([not move.is_idle for move in lesson.moves])
+        rows, weight = rows[kept], lesson.weights[kept]
+        weights["mean"][rows], weights["sum"][rows] = weight * len(kept), weight
+        options = [] if lesson.raw is None else [(lesson.raw[kept], lesson.raw[kept])]
+        for target, met, own in critics:
+            options += [((target - value)[rows], (target - own)[rows]) for value in (own, met)]
+        for cause, advantage in options:
+            if slope := slope_between(cause, weight):
+                weights["raw"][rows] = np.sign(slope) * advantage
+                break
+    if len(lessons) == 1 and np.isnan(weights["raw"]).all():
+        weights["raw"] = weights["mean"]
+    return weights

@@ -1,0 +1,83 @@
+"""`entropy-sign`: the loss of a policy falls as its entropy does."""
+
+from upswing.doctor.operations import COPIES, DISTRIBUTIONS
+from upswing.doctor.provenance import Node, Weight, graph, lineage, terms
+from upswing.doctor.rules.rule import Backward, Rule, Step
+from upswing.doctor.sites import Site
+from upswing.doctor.tape import Entry, PolicyTerm
+
+
+class Entropies(Rule):
+    def start(self) -> None:
+        self._punished: Site | None = None
+        self._acquitted = False
+
+    def backward(self, backward: Backward) -> None:
+        term = backward.term if backward.examined and backward.is_plain and not self._acquitted else None
+        # Learning from data without labels punishes entropy on purpose.
+        if term is None or not (self.ledger.acted_at >= 0 or (term.scores and backward.products)):
+            return
+        for root in term.roots:
+            if root.is_entropy or _scores_own_draw(root):
+                push = term.weights[root] * (1 if root.is_entropy else -1)
+                self._acquitted |= bool((push > 0).any())
+                if (push < 0).any():
+                    self._punished = self._punished or _joins_loss(root, term)
+        if term.scores and (site := _punished_spread(backward)):
+            self._punished = self._punished or site
+
+    def step(self, step: Step) -> None:
+        self._acquitted |= step.ascends
+
+    def finish(self, *, complete: bool) -> None:
+        if self._punished is not None and not (self._acquitted or self.ledger.gradient_turned):
+            self.report(
+                "entropy-sign",
+                self._punished,
+                "The loss rises with the policy's entropy, so the bonus is a penalty: the policy is pushed to "
+                "be sure of itself, and stops exploring early. Subtract the entropy from the loss. Written by "
+                "hand it is -(p * log(p)).sum(), with its minus sign.",
+            )
+
+
+def _scores_own_draw(root: Entry) -> bool:
+    """The log-probability of a reparameterised draw estimates minus the entropy."""
+    if root.node.op != "log_prob" or len(root.node.parents) != 2:
+        return False
+    distribution, value = root.node.parents
+    draw = lineage(value)[-1]
+    return draw.op == "rsample" and draw.live and distribution.op in DISTRIBUTIONS and distribution in draw.parents
+
+
+def _joins_loss(root: Entry, term: PolicyTerm) -> Site:
+    """The line on which the entropy is first added to something else."""
+    reached = {root}
+    for entry in term.entries:
+        if reached.intersection(entry.inputs):
+            reached.add(entry)
+            others = [each for each in entry.inputs if each not in reached]
+            if entry.node.op in ("add", "sub") and any(_holds_score(each) for each in others):
+                return entry.node.site
+    return root.node.site
+
+
+def _holds_score(entry: Entry) -> bool:
+    while entry.inputs:
+        entry = entry.inputs[0]
+    return not entry.is_entropy
+
+
+def _punished_spread(backward: Backward) -> Site | None:
+    """A Gaussian's entropy by hand is its log standard deviation. A KL divergence has one too, beside a quotient."""
+    parts = list(terms(backward.loss))
+    if any(node.op == "div" and len(node.parents) == 2 and node.parents[1].live for node, _ in parts):
+        return None
+    scales = {_origin(node) for node in backward.graph if node.op == "exp" and node.role is None}
+    signs = {sign for node, sign in parts if isinstance(node, Weight) and node in scales}
+    if signs != {1} or any(node.is_source for node, _ in parts):
+        return None
+    return backward.loss.site if any(node.is_source for node in graph(backward.loss)) else None
+
+
+def _origin(exponential: Node) -> Node:
+    return lineage(exponential, COPIES | {"exp"})[-1]
