@@ -157,6 +157,13 @@ EDITS = {
         ("credit-leak", "0.8 * goes_on", "0.8"),
         ("time-reversed", "advantages[::-1]", "advantages"),
         ("broken-clip", "torch.min", "torch.max"),
+        (
+            "constant-ratio",
+            "/ old[rows]",
+            "/ pi(features).softmax(-1).gather(1, a[rows, None])[:, 0].detach()",
+            "split(32)",
+            "split(16)",
+        ),
         ("stale-observation", "env.reset()[0] if done else after", "(env.reset(), after)[1] if done else after"),
     ],
     "team": [

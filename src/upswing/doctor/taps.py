@@ -70,6 +70,7 @@ def _tap_family(base: type, stack: ExitStack) -> None:
             if type(method) is type(tap) and not hasattr(method, "is_tap"):
                 stack.callback(setattr, kind, name, method)
                 setattr(kind, name, _tap(method, name))
+        subclass: type
         for subclass in type.__subclasses__(kind):
             tap(subclass)
 
@@ -97,7 +98,8 @@ def _call(method: Callable[..., Any], name: str, env: Any, args: tuple[Any, ...]
     listener = _thread.listener
     if listener is None:
         return method(env, *args, **kwargs)
-    kind = _kind(type(env))
+    family: type = type(env)
+    kind = _kind(family)
     _thread.listener = None
     try:
         mover = getattr(env, "agent_selection", None) if kind == "turns" and name == "step" else None

@@ -185,7 +185,9 @@ class Journal:
     def _keys(self, call: EnvCall, observations: Any) -> dict[Any, Keys]:
         if call.kind == "parallel":
             spaces = call.env.observation_space
-            return {name: observation_keys(seen, 1, spaces(name))[0] for name, seen in observations.items()}
+            # A team's critic may be shown all observations side by side.
+            joint = observation_keys(observations, 1, None)[0][:1]
+            return {name: observation_keys(seen, 1, spaces(name))[0] + joint for name, seen in observations.items()}
         rows = call.env.num_envs if call.kind == "vector" else 1
         return dict(enumerate(observation_keys(observations, rows, _space(call))))
 

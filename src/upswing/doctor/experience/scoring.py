@@ -98,7 +98,7 @@ class Scoring:
         samples.given.append(move.action[0])
         samples.former.append(np.nan if move.former_action is None else move.former_action[0])
         samples.draws.append([*(draw[0] for draw in draws), np.nan, np.nan][:2])
-        samples.mean.append(policy.argmax() if is_discrete else policy[0])
+        samples.mean.append(float(policy.argmax()) if is_discrete else policy[0])
         if not is_discrete and ratio is not None and abs(ratio - 1) > 1e-3 and len(draws) == 1:
             is_clipped = len(draws[0]) == len(action) and _is_clipped(draws[0], action)
             self._counts["clipped" if is_clipped else "other ratio"] += 1

@@ -118,8 +118,8 @@ class Search:
 
     def _sound_signals(self) -> Iterator[Numbers]:
         sheet = self._sheet
-        for head, target in sheet.targets.items() if self._head is None else ():
-            if np.isfinite(advantage := target - sheet.values[head, False].own).all():
+        for critic, target in sheet.targets.items() if self._head is None else ():
+            if np.isfinite(advantage := target - sheet.values[critic, False].own).all():
                 yield advantage
         gamma, lam = np.array(list(product(GAMMAS, LAMBDAS))).T
         for head, values in [self._critics[0], *self._critics[1:][-1:]]:

@@ -76,7 +76,13 @@ class Sheet:
         critics = {head: critic for head, critic in round.critics.items() if (head, False) in values}
         targets = {head: _targets(moves, critic)[0] for head, critic in critics.items()}
         return cls(
-            *map(column, ("reward", "team_reward", "terminated", "truncated", "abandoned", "is_idle", "is_sure")),
+            column("reward"),
+            column("team_reward"),
+            column("terminated"),
+            column("truncated"),
+            column("abandoned"),
+            column("is_idle"),
+            column("is_sure"),
             np.array([move.stream.number for move in moves]),
             np.array([place.get(move.next, -1) for move in moves]),  # type: ignore[arg-type]
             _weights(policy.lessons, place, [(*_targets(moves, c), values[h, False].own) for h, c in critics.items()]),

@@ -108,9 +108,7 @@ class Evidence:
     def report(self, casebook: Casebook) -> None:
         """Advantages and targets mostly come from one loop, so each kind of fault is named once."""
         found: list[tuple[Site, Verdict]] = []
-        slip = (
-            None if self.counts["fitted"] or self.faults else max(self.slips, key=self.slips.__getitem__, default=None)
-        )
+        slip = self.slips.most_common(1)[0][0] if self.slips and not (self.counts["fitted"] or self.faults) else None
         if slip is not None:
             code, message = SLIPS[slip]
             found.append((self.loss_site if slip == "shuffled" else self.site, (code, message.format(self.name))))
