@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,14 @@ class Leaf:
     start: Any
     columns: slice
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.space.shape)
+
+    @cached_property
+    def is_shifted(self) -> bool:
+        """Whether any of its choices are not counted from 0."""
+        return bool(np.any(self.start))
 
     def pick(self, value: Any) -> Any:
         """This leaf's part of a value of the whole space."""

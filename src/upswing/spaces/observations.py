@@ -87,7 +87,7 @@ class ObservationLayout:
         return (pixels if self.is_image(leaf) else rows)[..., leaf.columns]
 
     def is_image(self, leaf: Leaf) -> bool:
-        return any(leaf is image for image in self.images)
+        return bool(self.images) and any(leaf is image for image in self.images)
 
     def write(self, obs: Any, rows: np.ndarray, pixels: np.ndarray, slot: int = 0) -> None:
         """Copy `obs` into `rows` and `pixels`. Any axes before their last are a batch, which `obs` has too."""
@@ -118,7 +118,7 @@ class ObservationLayout:
             if self.is_image(leaf):
                 _write_pixels(leaf, value, pixels[..., leaf.columns])
             else:
-                rows[..., leaf.columns] = value if leaf.choices is None else value.astype(np.float64) - leaf.start
+                rows[..., leaf.columns] = value.astype(np.float64) - leaf.start if leaf.is_shifted else value
 
     def blank(self, rows: np.ndarray) -> None:
         """Clear all but the agent's id, which never changes."""
