@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Discrete
 
 import upswing as up
 from tests import toys
+from tests.pairs import features
 from tests.training import isolated
 from upswing.base.errors import ConfigError, EnvError, GuardError
 from upswing.runs.folder import RunFolder
@@ -148,3 +149,9 @@ def test_impala_outlives_a_killed_worker_and_reports_an_envs_errors(cluster, tmp
         except GuardError:  # The other worker's rollout was already under way.
             trainer.train(10**9)
     trainer.close()
+
+
+@pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
+@pytest.mark.parametrize("row", [r for r in features.covering_rows() if r["source"] == "workers"], ids=features.label)
+def test_workers_combine_with_every_other_feature(row, cluster, tmp_path):
+    features.try_out(row, tmp_path)
