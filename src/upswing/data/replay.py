@@ -13,7 +13,8 @@ class Replay:
 
     def __init__(self, policy: Policy, like: Rollout, capacity: int) -> None:
         envs = like.envs * math.ceil(capacity / (like.steps * like.envs))
-        self._past = Rollout(policy, like.steps, envs, float_pixels=like.pixels.dtype.kind == "f", world=False)
+        float_pixels = like.pixels.dtype.kind == "f"
+        self._past = Rollout(policy, like.steps, envs, agents=like.agents, float_pixels=float_pixels, world=False)
         self._past.valid[:] = False
         self._next = 0
 
