@@ -88,7 +88,7 @@ def converted(name: str, value: Any, field: Field) -> Any:
 
 
 def unknown_key(key: str, known: Iterable[str], where: object) -> ConfigError:
-    names = {name: name for name in known}
+    names = {name: name for name in (*known, *SECTIONS)}
     names |= {alias: name for alias, name in ALIASES.items() if name in names}
     close = difflib.get_close_matches(key.lower(), names, n=1, cutoff=0.5)
     advice = f"Did you mean {names[close[0]]!r}?" if close else "The keys are the flags of: upswing train --help"

@@ -15,7 +15,7 @@ from upswing.base.extras import require
 from upswing.base.progress import format_number, notice
 from upswing.cli import settings as shared
 from upswing.cli.configs import as_toml, read_table, settings_of
-from upswing.cli.flags import print_json
+from upswing.cli.flags import names_in, print_json
 from upswing.config.fields import hint, option
 from upswing.runs.folder import CONFIG, RunFolder, fresh_path, require_unused
 from upswing.runs.signals import sigterm_as_exit
@@ -54,7 +54,10 @@ def main(arguments: Sequence[str]) -> int:
         raise ConfigError("A sweep scores each trial by playing it, so give the env beside --data.")
     fixed = {name: value for name, value in given.items() if name not in (*CONDUCT, "run_dir", "space", "seed")}
     if command.space is None:
-        space = {name: axis for name, axis in stock_space(objective).items() if name not in fixed}
+        # A run's config has every setting, so it is only where the search starts.
+        stock = stock_space(objective)
+        held = names_in(arguments) if stock.keys() <= fixed.keys() else fixed
+        space = {name: axis for name, axis in stock.items() if name not in held}
     else:
         space = dict(command.space) if isinstance(command.space, Mapping) else read_table(Path(command.space))
         space = {name.replace("-", "_"): axis for name, axis in space.get("space", space).items()}
@@ -108,7 +111,7 @@ def _finish(config: Mapping[str, Any], folder: Path, run: RunFolder | None = Non
         try:
             run.update_config(config)
             if command.progress:
-                notice(f"Searching {', '.join(space)} in {jobs} processes. Seed: {config['seed']}.")
+                notice(f"Searching {', '.join(space)}, {jobs} at a time. Seed: {config['seed']}.")
             search = Search(run, space, plan_for, crew, prune=command.prune, progress=command.progress)
             search.search(command.trials)
             finalists = search.confirm(command.finalists, command.seeds)

@@ -16,7 +16,7 @@ from upswing.base.progress import Progress
 from upswing.runs.folder import RunFolder
 from upswing.runs.values import encode
 from upswing.sweeps.crew import Crew, Report
-from upswing.sweeps.space import Axis
+from upswing.sweeps.space import Axis, grid
 from upswing.sweeps.trial import Plan
 
 FRESH_SEEDS = 1_000_000  # Trial n has the seed plus n. Those for confirming start this far on.
@@ -94,10 +94,11 @@ class Search:
         return sorted(complete, key=lambda line: (line["score"], line["pace"]), reverse=True)
 
     def search(self, count: int) -> None:
-        """Run those of the first `count` trials that have not ended."""
+        """Run those of the first `count` trials that have not ended. If they are enough for every draw, each is made."""
+        draws = grid(self._space, count)
         waiting = sorted(set(range(count)) - {line["trial"] for line in self.trials})
         with Progress("searching", count, unit="trials", start=count - len(waiting), enabled=self._progress) as display:
-            for number, outcome in self._outcomes(waiting, self._ask):
+            for number, outcome in self._outcomes(waiting, lambda number: self._ask(number, draws)):
                 asked = self._asked.pop(number)
                 line = {"trial": number, "seed": self._seed + number, "settings": encode(self.settings(asked.params))}
                 self._run.log(line := line | outcome | {"drawn": asked.params})
@@ -142,7 +143,9 @@ class Search:
     def count(self, state: str) -> int:
         return sum(line["state"] == state for line in self.trials)
 
-    def _ask(self, number: int) -> tuple[dict[str, Any], int]:
+    def _ask(self, number: int, draws: Sequence[Mapping[str, int]]) -> tuple[dict[str, Any], int]:
+        if number < len(draws):
+            self._study.enqueue_trial(draws[number])
         self._asked[number] = self._study.ask(self._distributions)
         return self.settings(self._asked[number].params), self._seed + number
 

@@ -1,5 +1,6 @@
 """The values that a sweep tries for each setting."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping
@@ -72,6 +73,14 @@ class Range:
 
 
 Axis = Choices | Range
+
+
+def grid(space: Mapping[str, Axis], most: int) -> list[dict[str, int]]:
+    """Every draw that `space` allows, unless there are more than `most`."""
+    counts = [len(axis.values) for axis in space.values() if isinstance(axis, Choices)]
+    if len(counts) < len(space) or math.prod(counts) > most:
+        return []
+    return [dict(zip(space, places, strict=True)) for places in itertools.product(*map(range, counts))]
 
 
 def stock_space(objective: Objective) -> dict[str, Any]:

@@ -109,8 +109,8 @@ def _rows(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
         rows = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         rows = np.array(None)
-    if rows.dtype == object and rows.ndim:
-        return _rows(name, rows.tolist(), shape) if _fit(rows.flat[0], shape) else _name_misfit(name, value, shape)
+    if rows.dtype == object and rows.ndim and isinstance(value, np.ndarray):
+        return _rows(name, rows.tolist(), shape)
     if rows.ndim == 0 or rows.dtype.kind not in "biuf" or (len(rows) and not _fit(rows[0], shape)):
         return _name_misfit(name, value, shape)
     return rows.reshape(len(rows), *shape)

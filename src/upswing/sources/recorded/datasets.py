@@ -109,9 +109,13 @@ def _new(folder: Path, id: str, env: Env[Any, Any]) -> Any:
 
 
 def _id_for(out: Path) -> str:
-    """Minari's ids end in a version."""
-    name = re.sub(r"[^-\w]+", "-", out.resolve().name)
-    return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
+    """Minari's ids end in a version. Among its own datasets, an id is the path from their folder."""
+    out = out.resolve()
+    name = re.sub(r"[^-\w]+", "-", out.name)
+    if not re.fullmatch(r".+-v\d+", name):
+        return f"{name}-v0"
+    home = _minari().storage.get_dataset_path().resolve()
+    return out.relative_to(home).as_posix() if out.is_relative_to(home) else name
 
 
 def _data_folder(path: Path) -> Path | None:
