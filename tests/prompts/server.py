@@ -6,13 +6,15 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def completion(content, finish_reason="stop"):
+def completion(content, finish_reason="stop", *, tokens=None, logprobs=None, **message):
     choice = {
         "index": 0,
-        "message": {"role": "assistant", "content": content},
+        "message": {"role": "assistant", "content": content, **message},
         "finish_reason": finish_reason,
+        "logprobs": logprobs,
     }
-    return 200, {"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]}, {}
+    usage = tokens and {"prompt_tokens": tokens[0], "completion_tokens": tokens[1]}
+    return 200, {"id": "1", "object": "chat.completion", "model": "m", "choices": [choice], "usage": usage}, {}
 
 
 def failure(status, message="no", code=None, **headers):
@@ -21,6 +23,8 @@ def failure(status, message="no", code=None, **headers):
 
 class Server(ThreadingHTTPServer):
     """Replies with each entry of `script` in turn, then with `reply`: a reply, or a function to make one."""
+
+    request_queue_size = 128
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)

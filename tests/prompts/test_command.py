@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +29,7 @@ def write(name, examples):
 def toy_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("upswing.prompts.encoders.PretrainedEncoder", lambda name, device: toys.encoder)
+    monkeypatch.setattr("upswing.prompts.encoders.PretrainedEncoder", lambda *_, **__: toys.encoder)
     for name, examples in {"pool": toys.POOL, "train": toys.TRAIN, "dev": toys.DEV}.items():
         write(name, examples)
 
@@ -36,6 +38,7 @@ def last_json(capsys):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_end_to_end_with_a_real_model_and_encoder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     things = {"animal": ["dog", "horse", "sheep", "tiger"], "fruit": ["apple", "pear", "mango", "plum"]}
@@ -136,3 +139,75 @@ def test_help_does_not_import_torch():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "--pool" in result.stdout
+
+
+COPYING = "--model=tests.prompts.toys:copying_model"
+
+
+def test_a_dry_run_shows_a_prompt_and_the_bill_and_needs_no_key(toy_files, server, monkeypatch, capsys):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    Path("rules.txt").write_text("One word.\nNo more.\n")
+    flags = ["--instruction-file=rules.txt", r"--system=a\nb", "--input-price=1", "--output-price=2", "--max-calls=90"]
+    assert main([*TRAIN, "--model=openai:m", *flags, "--dry-run"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("--- system ---\na\\nb\n--- user ---\nOne word.\nNo more.\n\nInput: ")
+    assert re.search(r"Calls: 90 at most.*\nTokens: about [\d,]+ input, and 5,760 output.*\nCost: ", out)
+    assert not server.requests
+    assert not Path("run").exists()
+
+
+@pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
+def test_a_chat_with_fields_and_json_is_sent_as_select_prints_it(toy_files, server, capsys):
+    for name in ("pool", "train"):
+        rows = [{"title": e.input, "body": f"{e.input} and more", "output": [e.output]} for e in toys.examples(name, 9)]
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    server.reply = lambda request: completion(f"```json\n{request['messages'][-2]['content']}\n```")
+    flags = ["--fields", "title", "body", "--chat", "--system=Tag it.", '--extra-body={"seed": 3}', "--json"]
+    assert main([*TRAIN, "--model=openai:m", *flags]) == 0
+    assert last_json(capsys)["scores"]["test"]["nearest"]["mean"] == 1
+    fields = json.dumps({"title": "bee train 1", "body": "bee train 1 and more"})
+    assert main(["prompts", "select", "run", "--fields", fields, "--messages"]) == 0
+    messages = last_json(capsys)
+    assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
+    assert [message["content"] for message in messages[2:]] == [
+        '["bee"]',
+        "Title: bee train 1\nBody: bee train 1 and more",
+    ]
+    assert {"model": "m", "messages": messages, "temperature": 0, "max_tokens": 512, "seed": 3} in server.requests
+
+
+def test_a_finished_run_is_evaluated_edited_and_given_more_calls(toy_files, server, capsys):
+    assert main([*TRAIN, COPYING, "--train-calls=40"]) == 0
+    write("new", toys.TEST)
+    server.reply = completion("ant")
+    assert main(["prompts", "eval", "run", "--test=new.jsonl", "--model=openai:other", "--json"]) == 0
+    result = last_json(capsys)
+    assert (result["scores"]["test"]["learnt"]["mean"], result["calls"]) == (1 / 3, len(server.requests))
+    write("more", [Example("cat new", "cat")])
+    assert main(["prompts", "pool", "run", "--add=more.jsonl", "--remove", "2", "5"]) == 0
+    assert main(["prompts", "resume", "run", COPYING, "--train-calls=60", "--json"]) == 0
+    assert last_json(capsys)["train_calls"]["learnt"] == 60
+    Path("asked.csv").write_text("question\ncat one\nbee two\n")
+    assert main(["prompts", "select", "run", "--file=asked.csv"]) == 0
+    first, second = (json.loads(line)["examples"][0] for line in capsys.readouterr().out.splitlines())
+    assert (first["input"], second["output"]) == ("cat new", "bee")
+
+
+@pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
+def test_the_fixed_set_is_shown_when_it_wins(toy_files, server, capsys):
+    server.reply = lambda request: completion(
+        prompt_of(request).split("Input: ")[-1][:3] if "bee pool 4" in prompt_of(request) else "no"
+    )
+    assert main([*TRAIN, "--dev=dev.jsonl", "--model=openai:m"]) == 0
+    assert "Every question gets this set:\n\nInput: bee pool 4\nOutput: bee\n" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
+def test_a_run_makes_no_file_outside_itself_on_its_own_word(toy_files, server, capsys):
+    server.reply = failure(429, code="insufficient_quota")
+    assert main([*TRAIN, "--model=openai:m", "--cache=elsewhere/a.sqlite"]) == 2
+    shutil.rmtree("elsewhere")
+    server.reply = completion("ant")
+    assert main(["resume", "run"]) == 0
+    assert "unless you give --cache again" in capsys.readouterr().err
+    assert not Path("elsewhere").exists()

@@ -1,5 +1,9 @@
 import json
+import re
 import shutil
+import signal
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +11,7 @@ import pytest
 import torch
 
 from tests.prompts.toys import (
+    BRIEF,
     DEV,
     POOL,
     QUICK,
@@ -38,6 +43,7 @@ def test_each_kind_of_question_learns_its_own_example_though_it_is_not_the_neare
     assert mean_reward(quick_fit(next_kind, learning=replace(QUICK, rounds=0)), next_kind) == 0
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_it_too():
     assert mean_reward(quick_fit(next_kind, learning=None), next_kind) == 1
 
@@ -266,3 +272,40 @@ def test_every_setting_has_an_effect(tmp_path, change):
 
     short = replace(QUICK, rounds=2, updates=3)
     assert not torch.equal(key("changed", replace(short, **change)), key("plain", short))
+
+
+def test_progress_shows_calls_and_no_reward(capsys):
+    quick_fit(next_kind, learning=BRIEF, progress=True)
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("learn")]
+    assert lines[-1].startswith("learn 3/3 rounds | calls ")
+    assert not any(re.search(r"nan|reward [\d.]+(?!\d*%)", line) for line in lines)
+
+
+def test_sigterm_waits_for_the_round_and_saves_it(tmp_path):
+    def reward(question, shots):
+        signal.raise_signal(signal.SIGTERM)
+        return next_kind(question, shots)
+
+    with pytest.raises(SystemExit):
+        quick_fit(reward, run_dir=tmp_path)
+    assert RunFolder.open(tmp_path).load()["round"] == 1
+
+
+def test_a_run_is_locked_to_its_end_and_logs_to_tensorboard(tmp_path):
+    claim, refusals = f"from upswing.runs.folder import RunFolder; RunFolder.open({str(tmp_path)!r}).claim()", []
+
+    def reward(question, shots):
+        if question in DEV and not refusals:
+            refusals.append(subprocess.run([sys.executable, "-c", claim], capture_output=True, text=True, check=False))
+        return next_kind(question, shots)
+
+    quick_fit(reward, dev=DEV, learning=BRIEF, run_dir=tmp_path, tensorboard=True)
+    assert "Another process is writing" in refusals[0].stderr
+    assert any(b"policy_loss" in path.read_bytes() for path in tmp_path.rglob("events.*"))
+
+
+def test_a_damaged_selector_is_made_again_with_no_call(tmp_path, whole_run):
+    path = shutil.copytree(whole_run[0], tmp_path / "run")
+    (RunFolder.open(path).checkpoints("selector")[0] / "tensors.safetensors").write_bytes(b"")
+    with pytest.warns(UpswingWarning, match="Resuming the run makes it again"):
+        assert resume(path, Counted(next_kind, 0), encoder=encoder, progress=False).report == whole_run[2].report

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from upswing.prompts.comparison import best_methods
 from upswing.prompts.report import Report, paired_scores
 
 
@@ -25,3 +26,15 @@ def test_the_verdict_follows_the_paired_interval(learnt, nearest, verdict):
     rewards = {"random": np.zeros(len(learnt)), "nearest": np.array(nearest), "learnt": np.array(learnt)}
     calls = dict.fromkeys(rewards, 0)
     assert verdict in str(Report({"test": paired_scores(rewards)}, {"test": len(learnt)}, calls, calls, "learnt"))
+
+
+def test_a_tie_on_dev_is_said_and_goes_to_the_simplest():
+    fixed = np.array([1.0, 0.0] * 50)
+    nearly, clearly = np.roll(fixed, 1), fixed.copy()
+    nearly[0] = clearly[1:21] = 1
+    assert best_methods({"fixed": fixed, "learnt": clearly}) == ["learnt"]
+    rewards = {"random": fixed * 0, "fixed": fixed, "learnt": nearly}
+    (chosen, *tied), calls = best_methods(rewards), dict.fromkeys(rewards, 0)
+    said = str(Report({"dev": paired_scores(rewards)}, {"dev": 100}, calls, calls, chosen, tuple(tied)))
+    assert "best fixed set and learnt tie" in said
+    assert "the simplest of them, best fixed set" in said

@@ -1,14 +1,19 @@
+import math
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from tests.prompts.server import completion, prompt_of
-from tests.prompts.toys import DEV, POOL, TRAIN, copying_model, quick_fit
+from tests.prompts.toys import DEV, KINDS, POOL, TRAIN, copying_model, examples, quick_fit
 from upswing.base.errors import ConfigError, DataError, RunError, UpswingWarning
-from upswing.prompts import Endpoint, Example, FunctionModel, ModelError, ModelReward, Template, numeric
+from upswing.base.guards import Alerts
+from upswing.prompts import Endpoint, Example, FunctionModel, Labels, ModelError, ModelReward, Template, numeric, plan
 from upswing.prompts.cache import AnswerCache, request_key
 from upswing.prompts.models.protocol import Decoding
+from upswing.prompts.oversight import Oversight
+from upswing.prompts.spending import Meter, Prices
 
 
 def test_only_the_same_full_request_is_answered_from_the_cache(tmp_path):
@@ -73,7 +78,7 @@ def test_a_declined_prompt_is_left_out_and_not_scored_as_wrong(server):
 
 def test_a_model_that_declines_everything_stops_the_run(server):
     server.reply = completion(None)
-    with pytest.raises(ModelError, match=r"no content for (\d+) of \1 prompts"):
+    with pytest.warns(UpswingWarning), pytest.raises(ModelError, match=r"no content for (\d+) of \1 prompts"):
         quick_fit(ModelReward(Endpoint("m", base_url=server.url, retries=0)))
 
 
@@ -90,3 +95,57 @@ def test_outputs_that_cannot_be_scored_are_named_before_any_call():
     with pytest.raises(DataError, match="'ant' of 'ant train 0' is not a number"):
         quick_fit(reward)
     assert reward.calls == 0
+
+
+@pytest.mark.parametrize("reply", ["<think>Is it a bee?\n\nNo.</think>\n\nant", "Is it a bee?</think>ant"])
+def test_thoughts_are_neither_scored_nor_kept(server, reply):
+    server.reply = completion(reply)
+    reward = ModelReward(Endpoint("m"))
+    assert (reward(TRAIN[0], []), reward(TRAIN[1], []), reward.reply(TRAIN[0], [])) == (1, 0, "ant")
+
+
+@pytest.mark.parametrize("reply", [completion("I think it is an", "length"), completion("<think>It is an ant")])
+def test_a_stump_is_reported_and_neither_scored_nor_kept(server, reply):
+    server.script, server.reply = [reply], completion("ant")
+    reward = ModelReward(Endpoint("m"))
+    with pytest.warns(UpswingWarning, match="cut short.*Raise max_tokens"):
+        assert list(reward.scores([(TRAIN[0], [])])) == [(0, None)]
+    assert reward(TRAIN[0], []) == 1
+
+
+def test_a_model_that_is_always_cut_short_stops_the_run_at_once(server):
+    server.reply = completion("Let me see", "length")
+    with pytest.warns(UpswingWarning), pytest.raises(ModelError, match=r"cut short.*'Let me see'.*Raise max_tokens"):
+        quick_fit(ModelReward(Endpoint("m", concurrency=2)))
+    assert len(server.requests) < 10
+
+
+def test_a_server_that_cuts_long_prompts_is_named(server):
+    server.reply = completion("ant", tokens=(2048, 1))
+    with pytest.warns(UpswingWarning, match="counted 2,048 tokens .* cut prompts short"):
+        ModelReward(Endpoint("m"))(Example("word " * 5000, "ant"), [])
+
+
+def test_an_endpoint_s_log_probabilities_grade_a_miss_and_outlast_the_cache(server, tmp_path):
+    top = [{"token": "b", "logprob": math.log(0.7)}, {"token": " Ant", "logprob": math.log(0.2)}]
+    server.script = [completion("bee", logprobs={"content": [{"top_logprobs": top}]})]
+    for calls in (1, 0):
+        with closing(ModelReward(Endpoint("m"), scorer=Labels(KINDS), cache=tmp_path / "a.sqlite")) as reward:
+            oversight = Oversight(Alerts(), Meter(Prices()))
+            ((_, outcome),) = reward.outcomes([(TRAIN[0], [])], oversight, lambda done: None)
+        assert (*outcome, reward.calls) == (0, pytest.approx(math.log(0.2 / 0.8), abs=1e-3), calls)
+
+
+def test_a_model_that_is_always_wrong_is_stopped_after_200_calls():
+    reward = ModelReward(lambda prompt: "hmm")
+    with pytest.warns(UpswingWarning, match=r"always 0 in 200 calls.*the model said 'hmm'.*Learning has stopped"):
+        selector = quick_fit(reward, shots=3, learning=None, test=examples("test", 300))
+    assert (selector.report.train_calls["learnt"], selector.report.train_calls["fixed"]) == (200, 0)
+    assert reward.calls <= 240
+
+
+def test_braces_that_match_a_column_are_pointed_out():
+    pool = [replace(example, metadata={"Topic": "insects"}) for example in POOL]
+    reward = ModelReward(copying_model, template=Template("{topic} {x} {input}\nOutput: {output}"))
+    with pytest.warns(UpswingWarning, match=r"\{topic\} in the template is text.*--fields topic,"):
+        assert plan(pool, TRAIN, reward).messages[0]["content"].startswith("{topic} {x} ")

@@ -1,7 +1,7 @@
 import pytest
 
 from upswing.base.errors import DataError
-from upswing.prompts import Example, Labels, exact, numeric, tabmwp_match
+from upswing.prompts import Example, Labels, exact, json_match, json_overlap, numeric, tabmwp_match
 
 
 @pytest.mark.parametrize(
@@ -82,3 +82,29 @@ def test_labels(answer, output, score):
 )
 def test_tabmwp(answer, output, choices, score):
     assert tabmwp_match(answer, Example("", output, choices=choices)) == score
+
+
+@pytest.mark.parametrize(
+    ("answer", "match", "overlap"),
+    [
+        ('{"who": ["Ann", "Bo"], "n": 1}', 1, 1),
+        ('Sure:\n```json\n{"n": 1.0, "who": ["ann", "BO"]}\n```', 1, 1),
+        ('{"who": ["Bo", "Ann"], "n": 1}', 0, 1),
+        ('{"who": ["Ann", "Bo"], "n": true}', 0, 2 / 3),
+        ('{"who": ["Ann"]}', 0, 1 / 2),
+        ('{"who": ["Ann", "Bo"], "n": ', 0, 0),
+        ("Ann and Bo", 0, 0),
+    ],
+)
+def test_json_is_scored_by_its_values(answer, match, overlap):
+    question = Example("q", {"who": ["Ann", "Bo"], "n": 1})
+    assert (json_match(answer, question), json_overlap(answer, question)) == (match, pytest.approx(overlap))
+
+
+@pytest.mark.parametrize(
+    ("scorer", "outputs"),
+    [(exact, "abc"), (numeric, "123"), (Labels(["x", "y", "z"]), "xyz"), (json_match, ["[1]", "[2]", "[3]"])],
+)
+def test_any_right_answer_counts(scorer, outputs):
+    question = Example("q", outputs[0], answers=[outputs[1]])
+    assert [scorer(answer, question) for answer in outputs] == [1, 1, 0]

@@ -1,6 +1,7 @@
 """A small task: texts of a few kinds, whose first word is the kind."""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from upswing.prompts import Example, Learning, fit
 
 KINDS = ("ant", "bee", "cat")
 QUICK = Learning(rounds=12, episodes=48, updates=8, batch_size=32, lr=0.01, rank=4, fixed_calls=120)
+BRIEF = replace(QUICK, rounds=3, updates=1, fixed_calls=20)
 
 
 def kind(example):

@@ -89,7 +89,7 @@ def _path_to_marker(tree: Any) -> list[str | int] | None:
     return [] if tree == MARKER else None
 
 
-def _value_at(tree: Any, path: Sequence[str | int]) -> Any:
+def _value_at(tree: Any, path: Sequence[Any]) -> Any:
     try:
         for key in path:
             tree = tree[key] if isinstance(tree, list | dict) else None

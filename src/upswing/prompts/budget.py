@@ -47,10 +47,10 @@ def share_out(learning: Learning | None, *, dev: int, test: int, methods: int, m
     questions = min(dev + test, max(max_calls // 2, max_calls - wanted) // methods)
     fewest_dev, fewest_test = min(dev, FEWEST_QUESTIONS), min(test, FEWEST_QUESTIONS)
     if questions < fewest_dev + fewest_test:
+        least = (2 if learning else 1) * methods * (fewest_dev + fewest_test)
         raise ConfigError(
             f"The cap allows {max_calls:,} calls, which cannot pay for {'learning and for ' * bool(learning)}a "
-            f"comparison of {methods} methods. No call was made. "
-            f"Allow at least {(2 if learning else 1) * methods * (fewest_dev + fewest_test)} with max_calls or max_cost."
+            f"comparison of {methods} methods. No call was made. Allow at least {least} with max_calls or max_cost."
         )
     kept_dev = min(max(questions * dev // max(dev + test, 1), fewest_dev), questions - fewest_test)
     left = min(max_calls - methods * questions, wanted)

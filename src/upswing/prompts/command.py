@@ -210,7 +210,6 @@ def _resumable(path: Path, asking: Asking) -> Iterator[None]:
     except (ModelError, CostError, KeyboardInterrupt, SystemExit) as error:
         if (path / CONFIG).is_file():
             command = _command("resume", path, asking, [*code_options(asking), *["cache"] * bool(asking.cache)])
-            notice(
-                f"Every answer so far is saved. To go on, run: {command}{' --max-cost MORE' * isinstance(error, CostError)}"
-            )
+            more = " --max-cost MORE" if isinstance(error, CostError) else ""
+            notice(f"Every answer so far is saved. To go on, run: {command}{more}")
         raise

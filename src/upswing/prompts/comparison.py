@@ -70,7 +70,7 @@ def compare(
     if not kept:
         raise ModelError("No held-out question got a whole answer under every method. Check the model's warnings.")
     rewards = {split: dict(zip(names, table[:, mask], strict=True)) for split, mask in kept.items()}
-    best = best_methods(rewards["dev"]) if "dev" in rewards else ["learnt"]
+    best: list[Method] = best_methods(rewards["dev"]) if "dev" in rewards else ["learnt"]
     return Report(
         scores={split: paired_scores(each) for split, each in rewards.items()},
         questions={split: int(mask.sum()) for split, mask in kept.items()},

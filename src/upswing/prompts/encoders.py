@@ -68,9 +68,7 @@ class PretrainedEncoder:
 
 def as_encoder(encoder: str | Encoder, device: str = "cpu", *, own_pooling: bool = True) -> Encoder:
     if isinstance(encoder, str):
-        return (
-            PretrainedEncoder(encoder, device) if own_pooling else PretrainedEncoder(encoder, device, own_pooling=False)
-        )
+        return PretrainedEncoder(encoder, device, own_pooling=own_pooling)
     if not callable(encoder):
         raise ConfigError(f"encoder must be a model's name or a callable, not {encoder!r}.")
     return encoder

@@ -30,13 +30,14 @@ def read_examples(
     Unless named, the input column is `input`, `question` or `text`, and the output `output`, `answer` or
     `label`. `fields` are further columns of the input, which may stand in its place. `answers_column` lists right
     answers, as JSON or with `|` between them; with no output, the first is that. `candidates_column` lists positions
-    in the pool, from 0; where it is blank or absent, all are offered. All other columns are metadata. Questions that are
-    not `solved` need no output.
+    in the pool, from 0; where it is blank or absent, all are offered. All other columns are metadata. Questions that
+    are not `solved` need no output.
     """
     names = checked("fields", fields if isinstance(fields, str) else tuple(fields), tuple[str, ...])
     inputs = (input_column,) if input_column else INPUT_NAMES
     outputs = (output_column,) if output_column else OUTPUT_NAMES
-    columns = [*([inputs] if input_column or not names else []), *((name,) for name in names)]
+    columns: list[tuple[str, ...]] = [inputs] if input_column or not names else []
+    columns += [(name,) for name in names]
     if solved:
         columns.append((*outputs, answers_column) if answers_column else outputs)
     text = read_text(path, max_bytes=MAX_BYTES, encoding=encoding)

@@ -235,7 +235,8 @@ def _finish(
         checks.check_collapse(alerts, splits, picks_for(splits, methods, "learnt", splits.numbers("train")))
     left = budget().after_futile_learning() if training.is_futile() else budget()
     if left.dev or left.test:
-        train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0) | {"learnt": len(calls.known)}
+        train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0)
+        train_calls["learnt"] = len(calls.known)
         methods = with_fixed_set(splits, calls, training.policy, left.fixed, seed=seed, progress=progress)
         train_calls["fixed"] = len(calls.known) - train_calls["learnt"]
         report = compare(splits, calls, methods, left, train_calls, seed=seed, progress=progress)

@@ -17,7 +17,7 @@ class SelectionPolicy(nn.Module):
         score = (1 + gain[k]) q.c + (q query[k] + w words + e earlier).(c key) + bias[k, c]
 
     w marks the question's phrases. `key`, `gain` and `bias` start at zero, where the policy is nearest neighbour.
-    The bias alone can hold a fixed set. Each pick is a softmax of score / temperature over the candidates that are left.
+    The bias alone can hold a fixed set. Each pick is a softmax of score / temperature over the candidates left.
     """
 
     candidates: Tensor

@@ -58,9 +58,9 @@ class Pool:
         mask = self.offered(text, candidates)
         if (count := int(np.count_nonzero(mask))) < shots:
             cause = f"the pool has only {count}"
-            if count < len(self) - len(self.removed):
+            if count < (size := len(self) - len(self.removed)):
                 cause = (
-                    f"the question {excerpt(text)} is offered only {count} of the pool's {len(self) - len(self.removed)} "
+                    f"the question {excerpt(text)} is offered only {count} of the pool's {size} "
                     "(not itself, not copies, and none outside its candidates)"
                 )
             raise ConfigError(f"shots is {shots}, but {cause}. Use fewer shots or more examples.")

@@ -129,7 +129,7 @@ class SelectionTraining:
         left, wave = max(self._budget() - len(self._calls.known), 0), self._learning.round_calls or 1
         share = math.ceil(2 * left / (self._rounds.stop - self.updates + 1))
         if self._learning.patience and wave > 1 and not self._calls.varied():
-            share = min(share, max(self._learning.patience - len(self._calls.known), 1))
+            left = min(left, max(self._learning.patience - checks.equal_rewards(self._calls), 1))
         return min(left, wave * math.ceil(share / wave))
 
     def _spending(self) -> dict[str, float]:

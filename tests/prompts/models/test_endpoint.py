@@ -22,7 +22,15 @@ def test_a_request_carries_the_prompt_the_limit_and_the_key(server):
 
 
 @pytest.mark.parametrize(
-    "fault", [*map(failure, (408, 409, 429, 500, 503)), completion(None), (200, {}, {}), (200, b"<html>", {})]
+    "fault",
+    [
+        *map(failure, (408, 409, 429, 500, 503)),
+        completion(None),
+        completion("half an ans", "error"),
+        failure(200, "overloaded"),
+        (200, {}, {}),
+        (200, b"<html>", {}),
+    ],
 )
 def test_a_passing_fault_is_tried_again(server, fault):
     server.script = [fault, fault]
@@ -30,8 +38,9 @@ def test_a_passing_fault_is_tried_again(server, fault):
     assert len(server.requests) == 3
 
 
-def test_retry_after_is_honoured(server):
-    server.script = [failure(429, Retry_After=0.3)]
+@pytest.mark.parametrize("header", [{"Retry_After": 0.3}, {"retry_after_ms": 300}])
+def test_retry_after_is_honoured(server, header):
+    server.script = [failure(429, **header)]
     assert ask(server, "a") == ["A"]
     assert server.times[1] - server.times[0] >= 0.3
 
@@ -59,6 +68,7 @@ def test_a_lasting_fault_raises_after_the_last_try(server):
     [
         (failure(429, code="insufficient_quota"), "no quota left"),
         (failure(404), "Check the base URL"),
+        (failure(200, "No such deployment", code=404), "status 200, 'No such deployment'"),
         (completion(None, "length"), "Raise max_tokens"),
     ],
 )
@@ -69,11 +79,38 @@ def test_a_permanent_fault_is_not_tried_again_and_stops_the_other_prompts(server
     assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize(("reply", "tries"), [(completion(None), 2), (completion(None, "content_filter"), 1)])
-def test_lasting_null_content_is_no_answer(server, reply, tries):
+@pytest.mark.parametrize(
+    ("reply", "tries"),
+    [
+        (completion(None), 2),
+        (completion("half an ans", "error"), 2),
+        (completion(None, "content_filter"), 1),
+        (completion("half an ans", "content_filter"), 1),
+        (completion(None, refusal="I would rather not"), 1),
+        (failure(400, "The prompt was filtered", code="content_filter"), 1),
+    ],
+)
+def test_a_reply_that_stays_empty_or_is_filtered_is_no_answer(server, reply, tries):
     server.reply = reply
     assert ask(server, "a", retries=1) == [None]
     assert len(server.requests) == tries
+
+
+def test_extra_body_joins_the_request_and_the_identity(server):
+    ask(server, "a", extra_body={"temperature": 1, "response_format": {"type": "json_object"}})
+    assert (server.requests[0]["temperature"], server.requests[0]["response_format"]) == (1, {"type": "json_object"})
+    assert (
+        Endpoint("m").identity == {"endpoint": server.url, "model": "m"} != Endpoint("m", extra_body={"n": 1}).identity
+    )
+    with pytest.raises(ConfigError, match="may not set 'stream'"):
+        Endpoint("m", extra_body={"stream": True})
+
+
+def test_a_reply_has_its_tokens_and_not_its_reasoning(server):
+    parts = [{"type": "thinking", "thinking": "hmm"}, {"type": "text", "text": "yes"}]
+    server.script = [completion("no", tokens=(11, 3), reasoning_content="yes, or"), completion(parts)]
+    first, second = ask(server, "a", "b", concurrency=1)
+    assert (first, first.tokens, second, second.tokens) == ("no", (11, 3), "yes", None)
 
 
 def test_options_that_the_server_refuses_are_replaced(server):

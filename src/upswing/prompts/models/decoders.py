@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from upswing.prompts.models.pretrained import library
 from upswing.prompts.models.readouts import Readout
@@ -157,8 +158,7 @@ class EncoderDecoder:
 
     def run(self, rows: Sequence[Row]) -> None:
         network, cache = self._network, None
-        tokens, mask = _padded([[*row.prefix, *row.rest] for row in rows], network.device, left=False)
-        encoded = network.get_encoder()(input_ids=tokens, attention_mask=mask).last_hidden_state
+        encoded, mask = self._encode([[*row.prefix, *row.rest] for row in rows])
         readouts = [row.readout for row in rows]
         for readout in readouts:
             readout.unread.insert(0, network.generation_config.decoder_start_token_id)
@@ -176,6 +176,16 @@ class EncoderDecoder:
             ready = [not readout.unread for readout in readouts]
             readouts, going = _choose(readouts, output.logits[:, -1], cache, ready)
             encoded, mask = encoded[going], mask[going]
+
+    def _encode(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        """States [B, T, H] and their mask [B, T]."""
+        tokens, mask = _padded(prompts, self._network.device, left=False)
+        states: dict[int, Tensor] = {}
+        for group in _alike(prompts):
+            part = group, slice(len(prompts[group[-1]]))
+            output = self._network.get_encoder()(input_ids=tokens[part], attention_mask=mask[part])
+            states.update(zip(group, output.last_hidden_state, strict=True))
+        return pad_sequence([states[row] for row in range(len(prompts))], batch_first=True), mask
 
 
 def _alike(pieces: Sequence[Sequence[int]]) -> Iterator[list[int]]:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-Request, Result = TypeVar("Request"), TypeVar("Result")
+Request = TypeVar("Request")
+Result = TypeVar("Result")
 
 
 def side_by_side(
