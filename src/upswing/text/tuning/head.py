@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from upswing.text import softmax
+from upswing.text.tuning.weights import onednn_takes
 
 CHUNK_LOGITS = 2**23
 FEW_ROWS = 64
@@ -25,7 +26,7 @@ class Head:
             return features.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         # GPT-2's logits lie near -100, where bf16 counts in halves. So their mean goes before they are rounded.
         weight, offset = self._layer.weight, -(features * self._mean_row).sum(-1)
-        if len(features) <= FEW_ROWS and weight.is_cpu and torch.backends.mkldnn.is_available():
+        if len(features) <= FEW_ROWS and weight.is_cpu and onednn_takes(weight.dtype):
             # oneDNN rearranges the second matrix of a product. With few rows, that had better be the small one.
             product = torch.ops.mkldnn._linear_pointwise(weight, features.contiguous(), offset, "none", [], "").T
         else:

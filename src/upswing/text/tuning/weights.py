@@ -20,10 +20,14 @@ DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
 
 def best_precision(device: torch.device) -> str:
     """bf16 where the hardware computes in it. On a CPU, torch reaches those instructions only through oneDNN."""
-    is_reached = device.type != "cpu" or (
-        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    is_reached = device.type != "cpu" or onednn_takes(torch.bfloat16)
     return "bf16" if has_bf16(device) and is_reached else "float32"
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def with_adapters(model: Any, rank: int) -> Any:
