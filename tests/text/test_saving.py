@@ -1,4 +1,4 @@
-"""`format-1` is a run as the first release saved it. Every later one must open it: never write it again."""
+"""`format-1` and `format-2` are runs as releases saved them. Later ones must open them: never write them again."""
 
 import shutil
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from upswing import text
 from upswing.runs.folder import RunFolder
 
-FIRST = Path(__file__).with_name("format-1")
+FIRST, SECOND = Path(__file__).with_name("format-1"), Path(__file__).with_name("format-2")
 
 
 def test_the_first_format_opens():
@@ -23,3 +23,10 @@ def test_the_first_format_resumes(tmp_path):
     run = shutil.copytree(FIRST, tmp_path / "run")
     assert text.resume(run, rounds=3, progress=False).nll(["a b é"]) != text.load(FIRST).nll(["a b é"])
     assert [line["step"] for line in RunFolder.open(run).metrics()] == [1, 2, 3, 1, 1, 2, 3]
+
+
+def test_a_steered_run_of_two_layers_opens_and_resumes(tmp_path):
+    run = shutil.copytree(SECOND, tmp_path / "run")
+    before = text.load(run)
+    assert (before.nll(["a b é"]), before.pretrained.nll(["a b é"])) == pytest.approx((1.3155, 1.3700), abs=1e-4)
+    assert text.resume(run, reward=len, rounds=3, progress=False).nll(["a b é"]) != before.nll(["a b é"])

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 PICTURE = "curves.png"
 FORMATS = (".png", ".svg")
 MOST_POINTS, COLUMNS = 400, 3
+QUOTES, QUOTE_HEIGHT, QUOTE_LETTERS = 5, 0.24, 50  # Samples under the panels, inches for each, and letters a column.
 
 Curves = dict[str, np.ndarray]  # For each metric its points `[n, 2]`, each an x and a value.
 
@@ -38,7 +39,9 @@ def plot(
     if out.suffix.lower() not in FORMATS:
         raise ConfigError(f"Cannot draw {out}: the name must end in {' or '.join(FORMATS)}.")
     data = io.BytesIO()
-    figure(find_runs(paths), metrics).savefig(data, format=out.suffix[1:].lower())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # Any script.
+        figure(find_runs(paths), metrics).savefig(data, format=out.suffix[1:].lower())
     write_bytes(out, data.getvalue())
     return out
 
@@ -64,7 +67,7 @@ def find_runs(paths: Iterable[str | PathLike[str]]) -> list[RunFolder]:
 
 
 def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "Figure":
-    """One panel for each metric that any of the runs logged."""
+    """One panel for each metric that any of the runs logged. Under a lone run of text stand some of its samples."""
     from matplotlib.figure import Figure  # Not pyplot, which would pick a backend for the user's whole program.
 
     if len(kinds := sorted({run.kind for run in runs})) != 1:
@@ -82,10 +85,14 @@ def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "
     groups = by_setting(runs)
     columns = 2 if len(panels) == 4 else min(COLUMNS, len(panels))
     rows, legend = math.ceil(len(panels) / columns), 0.15 + 0.25 * math.ceil(len(groups) / columns)
-    width, height = 4.2 * columns, 2.8 * rows + legend
+    quotes = _quotes(runs[0], QUOTE_LETTERS * columns) if len(runs) == 1 and "sample" in logged else []
+    below = QUOTE_HEIGHT * len(quotes)
+    width, height = 4.2 * columns, 2.8 * rows + legend + below
     result = Figure((width, height), dpi=100)
+    for place, quote in enumerate(quotes):
+        result.text(0.7 / width, (below - QUOTE_HEIGHT * (place + 0.5)) / height, quote, fontsize=9, parse_math=False)
     # Fixed margins: matplotlib's own layout would draw everything twice.
-    margins = {"left": 0.7 / width, "right": 1 - 0.25 / width, "bottom": 0.55 / height}
+    margins = {"left": 0.7 / width, "right": 1 - 0.25 / width, "bottom": (0.55 + below) / height}
     grid = result.add_gridspec(rows, columns, top=1 - (legend + 0.3) / height, wspace=0.22, hspace=0.45, **margins)
     lines: dict[str, Any] = {}
     for place, name in enumerate(panels):
@@ -109,6 +116,17 @@ def read_curves(run: RunFolder, layout: Layout) -> Curves:
             if isinstance(value := line.get(name), int | float) and math.isfinite(value):
                 points[name].extend((x, value))
     return {name: _thinned(np.frombuffer(flat).reshape(-1, 2)) for name, flat in points.items()}
+
+
+def _quotes(run: RunFolder, letters: int) -> list[str]:
+    """Samples from the first to the last, each with its place on the axis."""
+    lines = [line for line in run.each_metrics() if isinstance(line.get("sample"), str)]
+    quotes = []
+    for place in np.linspace(0, len(lines) - 1, min(len(lines), QUOTES)).round().astype(int):
+        line = lines[place]
+        prompt = f"{str(line['prompt'])[-letters // 3 :]!r} \u2192 " if line.get("prompt") else ""
+        quotes.append(f"{line.get('updates', place + 1):,}:  {prompt}{line['sample']!r}"[:letters])
+    return quotes
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:

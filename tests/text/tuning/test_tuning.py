@@ -1,8 +1,10 @@
 import json
 import math
+import re
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import transformers
 from upswing import UpswingWarning, cli, text
 from upswing.base.errors import ConfigError, DataError, GuardError, RunError
 from upswing.runs.folder import RunFolder
+from upswing.runs.plots import figure
 
 pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 
@@ -208,6 +211,23 @@ def test_the_command_tunes_resumes_and_samples(folder, tmp_path, monkeypatch, ca
     assert samples["samples"] == text.load("run").sample("d", 3, seed=1)
 
 
+def test_the_picture_has_the_curves_and_the_samples(tune, tmp_path):
+    tune(count_b, steps=7, run_dir=tmp_path)
+    picture, lines = figure([RunFolder.open(tmp_path)]), logged(tmp_path)
+    assert {"reward", "kl", "length"} <= {axes.get_title("left") for axes in picture.axes}
+    for quote, line in (picture.texts[0], lines[0]), (picture.texts[-1], lines[-1]):
+        assert quote.get_text() == f"{line['updates']}:  {line['prompt']!r} → {line['sample']!r}"
+
+
+def test_the_manuals_code_runs_on_a_tiny_model(folder, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs" / "tuning.md").read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    exec(re.sub(r'"(distilbert|HuggingFaceTB)/.*?"', lambda _: repr(str(folder)), code), names := {})
+    assert {"reward/right", "reward/short"} <= names["tuned"].metrics.keys()
+
+
+@pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("options", [{}, {"precision": "auto", "lora_rank": 4, "lr": 0.03}])
 def test_it_learns_on_cuda_and_goes_on_with_a_cpu(tune, tmp_path, options):
