@@ -1,4 +1,4 @@
-"""The default generator on COCO captions, against Texygen's SeqGAN row, and what the two anchors prevent.
+"""A generator of 64 on COCO captions, against Texygen's SeqGAN row, and what the two anchors prevent.
 
     python benchmarks/text_coco.py TRAIN TEST [--plot coco.png]
 
@@ -19,6 +19,7 @@ from upswing.text.corpus import read_corpus, read_lines
 
 SAMPLES, TEMPERATURES = 10_000, (0.7, 0.8, 0.9, 1.0)
 TEXYGEN = "BLEU 0.745 0.498 0.294 0.180, self-BLEU 0.950 0.840 0.670 0.489"
+CONFIG = text.SeqGAN(size=64, mle_average=0, group_by_length=False, completions=4)
 
 # A discriminator that stops learning, against a generator that learns fast, is a sure way to collapse.
 RECKLESS = {"discriminator_steps": 0, "lr": 1e-2, "completions": 0}
@@ -49,7 +50,7 @@ def main() -> None:
     flags = parser.parse_args()
     torch.set_num_threads(1)
 
-    config, references = text.SeqGAN(), tokenised(flags.test)
+    config, references = CONFIG, tokenised(flags.test)
     trunk = Trunk(read_corpus(tokenised(flags.train), config, seed=flags.seed, alerts=Alerts()), config, flags.seed)
     generator, seconds = trunk.branch()
     print(f"Training: {seconds:.0f} CPU s. {SAMPLES:,} samples against {len(references):,} references.")

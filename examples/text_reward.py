@@ -29,7 +29,7 @@ if __name__ == "__main__":
     names = ["".join(parts) for parts in itertools.product(STARTS, MIDDLES, ENDS)]
     config = text.SeqGAN(tokens="char", size=32, discriminator="none", rounds=150, lr=1e-2, completions=2)
     anchored = text.fit(names, config, reward=ends_in_a, kl_weight=0.1, seed=0, progress=False)
-    free = text.fit(names, config, reward=ends_in_a, seed=0, progress=False)
+    free = text.fit(names, config, reward=ends_in_a, kl_weight=0, repeat_penalty=0, seed=0, progress=False)
     describe("pretrained", anchored.pretrained)
     describe("KL anchor", anchored)
     describe("no anchor", free)

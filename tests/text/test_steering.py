@@ -62,6 +62,15 @@ def test_the_model_grows_with_the_text_unless_its_size_is_given():
     assert shape(molecules, size=32) == (1, 32, 0)
 
 
+def test_completions_are_the_default_only_where_they_are_quick():
+    def completions(corpus, has_reward=False, **options):
+        return settled(SeqGAN(**options), corpus, has_reward=has_reward).completions
+
+    short, long = corpus_of(100, 5, 30), corpus_of(9500, 31, 30)
+    assert (completions(short), completions(short, has_reward=True)) == (4, 0)
+    assert (completions(long), completions(long, completions=2)) == (0, 2)
+
+
 def test_dropout_is_for_pretraining_alone(lines, small):
     plain, dropped = (
         text.fit(lines, small, layers=2, generator_dropout=rate, rounds=0, seed=0, progress=False) for rate in (0, 0.5)
@@ -183,6 +192,7 @@ def test_the_softmax_of_other_devices_agrees_with_the_kernel(monkeypatch):
     torch.testing.assert_close(results(), kernels)
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("discriminator", ["cnn", "gru", "generator"])
 def test_it_learns_on_cuda_and_opens_on_a_cpu(lines, small, tmp_path, discriminator):

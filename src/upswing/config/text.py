@@ -68,7 +68,8 @@ class SeqGAN:
     lr: float | None = option(None, "Their learning rate. By default 0.001, or 0.0015 with a reward.", above=0)
     completions: int | None = option(
         None,
-        "Monte Carlo completions of each prefix. 0 gives one reward per sequence, and is the default with a reward.",
+        "Monte Carlo completions of each prefix. 0 gives one reward per sequence. By default 4, or 0 with a reward "
+        "or where they would be slow.",
         at_least=0,
         at_most=1024,
     )

@@ -20,7 +20,9 @@ WITH_REWARD = {"discriminator": "none", "rounds": 200, "lr": 1.5e-3}
 WITHOUT_REWARD = {"discriminator": "cnn", "rounds": 100, "lr": 1e-3}
 SMALL_TEXT = 40_000  # Tokens. Below this a generator gains nothing from growing.
 OFTEN = 1_000  # With this many uses of the mean token, as with characters, structure is the hard part, not words.
-PRETRAINING_WORK = 1.7e12  # Weights x tokens x epochs: about three minutes of one core.
+PRETRAINING_WORK = 1.7e12  # Weights x tokens x epochs: three to five minutes of one core.
+COMPLETING_WORK = 1e10  # Weights x tokens that a round's completions write: about half a second.
+COMPLETIONS = 4
 
 
 def settled(config: SeqGAN, corpus: Corpus, *, has_reward: bool) -> SeqGAN:
@@ -41,7 +43,9 @@ def settled(config: SeqGAN, corpus: Corpus, *, has_reward: bool) -> SeqGAN:
         mle_lr=min(0.01, round(1.2 / size, 4)),
         **(WITH_REWARD if has_reward else WITHOUT_REWARD),
     )
-    return _filled(config, completions=0 if has_reward or config.discriminator == "generator" else 4)
+    written = COMPLETIONS * config.round_size * (tokens / len(corpus.train)) ** 2 / 2
+    pays = not has_reward and config.discriminator != "generator" and weights * written <= COMPLETING_WORK
+    return _filled(config, completions=COMPLETIONS if pays else 0)
 
 
 def _filled(config: SeqGAN, **values: Any) -> SeqGAN:
