@@ -43,3 +43,13 @@ def test_an_unknown_column_is_asked_for(tmp_path):
     with pytest.raises(DataError, match=r"'first', 'second'\. Name the one to use with --column"):
         read_prompts(tmp_path / "rows.csv")
     assert read_prompts(tmp_path / "rows.csv", column="second")[0][:2] == ("b", {"first": "a"})
+
+
+def test_spaces_around_a_value_count_only_where_they_can_be_seen(tmp_path):
+    (tmp_path / "rows.csv").write_text('prompt,answer\n"Q: a\nA:\n",5 \nb ,6\n')
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "b ", "answer": " 6"}')
+    assert [row[:2] for row in read_prompts(tmp_path / "rows.csv")] == [
+        ("Q: a\nA:\n", {"answer": "5"}),
+        ("b", {"answer": "6"}),
+    ]
+    assert read_prompts(tmp_path / "rows.jsonl")[0][:2] == ("b ", {"answer": " 6"})

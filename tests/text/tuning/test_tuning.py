@@ -101,6 +101,14 @@ def test_a_faulty_reward_names_its_text_and_loses_nothing(tune, tmp_path, fault,
     assert same(text.resume(tmp_path, reward=count_b, progress=False), tune(count_b, steps=4))
 
 
+def test_without_a_folder_the_error_carries_the_model(tune):
+    answers = iter([0, 1] * 12)
+    with pytest.raises(GuardError, match=r"after step 2 is this exception's \.tuned") as caught:
+        tune(lambda prompt, completion: next(answers, math.nan))
+    answers = iter([0, 1] * 12)
+    assert same(caught.value.tuned, tune(lambda prompt, completion: next(answers), steps=2))
+
+
 def test_rewards_get_their_columns_and_add_up_by_weight(tune):
     rows, seen = [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": 5}], []
 
@@ -198,7 +206,7 @@ def test_the_command_tunes_resumes_and_samples(folder, tmp_path, monkeypatch, ca
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "rows.csv").write_text("Question;Answer\na b;c\nd;a\n")
-    (tmp_path / "checks.py").write_text("def right(prompt, completion, Answer): return Answer in completion")
+    (tmp_path / "checks.py").write_text("def right(prompt, completion, answer): return answer in completion")
     start = "text", "tune", str(folder), "rows.csv", "--steps", "2", "--max-new-tokens", "4", "--run-dir", "run"
     assert "Give a reward" in command(*start, code=2).err
     output = command(*start, "--reward", "checks:right", "--tensorboard", "--json")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from upswing.base.errors import DataError
 from upswing.base.reading import read_text
-from upswing.base.tables import plain_spelling
+from upswing.base.tables import is_json, plain_spelling
 from upswing.text.files import MAX_BYTES, read_column
 
 NAMES = ("prompt", "messages", "question", "input", "text")
@@ -85,16 +85,20 @@ def _from_file(path: str, column: str | None, encoding: str | None) -> list[Prom
         lines = enumerate(map(str.strip, text.split("\n")), start=1)
         return [Prompt(plain_spelling(line), {}, f"{path}, line {number:,},") for number, line in lines if line]
     rows, column = table
-    prompts = []
+    # The spaces around a prompt matter to a model. JSON shows them, and in a spreadsheet they are an accident.
+    prompts, padding = [], "" if is_json(text, path) else " \t"
+
+    def tidy(value: Any) -> Any:
+        return plain_spelling(value).strip(padding) if isinstance(value, str) else value
+
     for row in rows:
-        others = {name.strip(): row.get(name) for name in row.names if name.strip() not in ("", column)}
-        content = row.get(column)
+        others = {name.strip(): tidy(row.get(name)) for name in row.names if name.strip() not in ("", column)}
+        content = tidy(row.get(column))
         if isinstance(content, str) and not content.strip() and not others:
             continue
         if not isinstance(content, list):
-            checked_text = row.text(column)
-            # The line ends and spaces around a prompt matter to a model.
-            content = plain_spelling(content) if isinstance(content, str) else checked_text
+            spelt = row.text(column)  # It refuses a blank one, and spells out a number.
+            content = content if isinstance(content, str) else spelt
         prompts.append(Prompt(content, others, f"{row.where},"))
     return prompts
 

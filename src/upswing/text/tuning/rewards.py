@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from upswing.base.errors import ConfigError
+from upswing.base.tables import column_key
 from upswing.text.corpus import Lines
 from upswing.text.scores import call_on_all, call_on_each
 from upswing.text.tuning.prompts import Prompt
@@ -85,6 +86,7 @@ def describe(reward: Any) -> dict[str, Any]:
 class FunctionScorer:
     """Calls a function with the prompt, the completion, and by keyword whichever columns it takes.
 
+    The parameter `right_answer` takes the column "Right answer" too.
     One with a parameter named `completions` is batched: it gets a list for each of these, and returns a list.
     """
 
@@ -102,7 +104,11 @@ class FunctionScorer:
         offered = [
             name for name in dict.fromkeys([*columns, "truncated"]) if isinstance(name, str) and name not in taken
         ]
-        self._keywords = [name for name in (*self._by_name, *offered) if takes_any or name in parameters]
+        self._keywords = {name: name for name in (*self._by_name, *offered) if takes_any or name in parameters}
+        by_key = {column_key(name): name for name in offered}
+        for name in parameters:
+            if name not in (*taken, *self._keywords) and column_key(name) in by_key:
+                self._keywords[name] = by_key[column_key(name)]
         try:
             signature.bind(*[None] * (0 if self._by_name else 2), **dict.fromkeys(self._keywords))
         except TypeError as error:
@@ -116,7 +122,8 @@ class FunctionScorer:
         columns: dict[str, list[Any]] = {"truncated": list(scored.truncated)}
         columns |= {name: [prompt.columns[name] for prompt in scored.prompts] for name in scored.prompts[0].columns}
         columns |= dict(zip(self._by_name, pair, strict=False))
-        arguments, keywords = () if self._by_name else pair, {name: columns[name] for name in self._keywords}
+        arguments = () if self._by_name else pair
+        keywords = {parameter: columns[name] for parameter, name in self._keywords.items()}
         if self._is_batched:
             return call_on_all(lambda: self._function(*arguments, **keywords), scored.names())
         return call_on_each(

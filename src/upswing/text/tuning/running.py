@@ -170,20 +170,30 @@ def _finish(tuner: Tuner, run: RunFolder | None, progress: bool, callback: Callb
         latest.append(tuner.step())
         return latest[0]
 
+    def result() -> TunedModel:
+        model, findings, run_dir = tuner.finished_model(), tuner.alerts.findings, run.path if run else None
+        return TunedModel(model, tuner.tokenizer, tuner.config, metrics=latest[0], findings=findings, run_dir=run_dir)
+
     stage = Stage(
         "tuning", "steps", step, lambda: tuner.updates, lambda: tuner.config.steps, HEADLINES, tuner.stopwatch.read
     )
     needs_code = run and any(each["kind"] == "function" for each in run.config["rewards"])
-    Loop(
+    loop = Loop(
         tuner,
         run,
         progress=progress,
         tensorboard=bool(run and run.config["tensorboard"]),
         keep=KEPT_CHECKPOINTS,
         resume_hint=resume_with_reward(run) if run and needs_code else None,
-    ).run(stage, callback=callback)
-    facts = {"metrics": latest[0], "findings": tuner.alerts.findings, "run_dir": run.path if run else None}
-    tuned = TunedModel(tuner.finished_model(), tuner.tokenizer, tuner.config, **facts)  # type: ignore[arg-type]
+    )
+    try:
+        loop.run(stage, callback=callback)
+    except BaseException as error:
+        if run is None and tuner.updates and tuner.can_save_after(error):
+            vars(error)["tuned"] = result()
+            error.add_note(f"There is no run_dir. The model after step {tuner.updates:,} is this exception's .tuned.")
+        raise
+    tuned = result()
     if run:
         _export(tuned, run)
     return tuned

@@ -12,7 +12,7 @@ from upswing.text import softmax
 from upswing.text.tuning.head import CHUNK_LOGITS, Head
 from upswing.text.tuning.readers import CachedReader, PlainReader, Reader
 
-TRIAL_PROMPTS, TRIAL_ROWS, TRIAL_TOKENS = [[3, 1, 2, 1], [2]], [1, 0, 1], [[1, 2], [3, 3], [2, 1]]
+TRIAL_PROMPTS, TRIAL_ROWS, TRIAL_TOKENS = [[2, 0, 2, 1], [2]], [1, 0, 1], [[1, 2], [2, 2], [0, 1]]
 
 
 class Completions(NamedTuple):
@@ -137,7 +137,7 @@ class Writer:
     def _split(self) -> tuple[nn.Module, Head]:
         """The body and the output layer apart, unless the model does more to its logits, such as capping them."""
         body, layer = self.model.base_model, self.model.get_output_embeddings()
-        tokens = torch.tensor([[1, 2, 3], [1, 2, 1]], device=self._device)
+        tokens = torch.tensor([[1, 2, 2], [1, 2, 1]], device=self._device)
         options = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
         logits = self.model(**options)[0]
         if not _agree(logits[0, :2], logits[1, :2], tolerance=1e-4):
