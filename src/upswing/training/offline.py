@@ -24,6 +24,7 @@ from upswing.spaces.leaves import leaves_of
 
 IN_MEMORY = Code("episodes")  # What a run keeps of data that no folder holds.
 ROLLOUT_SIZE = 2048
+EPISODES_AT_ONCE = 256  # Until its file is closed, HDF5 keeps about 30 kB for each episode that it has read.
 
 
 def open_data(
@@ -68,7 +69,8 @@ def _require_sense(env: Any, objective: Objective, options: Options) -> None:
 
 def _episodes_of(dataset: Any) -> Iterable[Any]:
     with reading_dataset(dataset.id):
-        yield from dataset.iterate_episodes()
+        for first in range(0, len(dataset), EPISODES_AT_ONCE):
+            yield from dataset.iterate_episodes(dataset.episode_indices[first : first + EPISODES_AT_ONCE])
 
 
 def _listed(data: Any) -> Sequence[Any]:
