@@ -20,8 +20,10 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from workloads import WORKLOADS, make_trainer
 
 import upswing as up
-from upswing.engines.native.buffers import buffer
-from upswing.kernels.matmul import matmul
+from upswing.engines.native.graph.arrays import product
+from upswing.engines.native.graph.lowering import lower
+from upswing.engines.native.graph.nodes import Leaf
+from upswing.kernels.compile import aligned
 from upswing.kernels.program import Program
 
 TURN, EPISODES = 5, 50
@@ -100,9 +102,10 @@ def product_peak():
     """The best rate of a float32 matrix product on this core, from NumPy's BLAS or from Upswing's own kernel."""
     rates = []
     for size in (64, 128, 256, 512):
-        a, b, out, product = buffer(size, size), buffer(size, size), buffer(size, size), Program()
-        product.add(matmul, a, b, out, out)
-        rates.append(2 * size**3 / min(median_seconds(product.run, functools.partial(np.matmul, a.copy(), b.copy()))))
+        arrays = {name: aligned(size * size).reshape(size, size) for name in ("a", "b", "out")}
+        once = lower({"out": product(Leaf("a", (size, size)), Leaf("b", (size, size)))}, {}).link(arrays).body
+        ours, blas = median_seconds(Program(*[once] * 10).run, functools.partial(np.matmul, *arrays.values()))
+        rates.append(2 * size**3 / min(ours / 10, blas))
     return max(rates)
 
 

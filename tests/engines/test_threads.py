@@ -11,14 +11,15 @@ import upswing as up
 from tests import toys
 from tests.engines.test_native import CASES, LOSSES, random_targets
 from upswing.data.draws import Passes
-from upswing.engines.native import crew, engine
-from upswing.kernels import elementwise, handover
+from upswing.engines.native import actor, blocks, crew, engine, optimizer
+from upswing.kernels import adam, handover
 from upswing.kernels.program import Program
 
 
 @pytest.fixture(autouse=True)
 def share_even_small_work(monkeypatch):
-    monkeypatch.setattr(engine, "LEAST_SHARE", 1)
+    for module in (actor, blocks, optimizer):
+        monkeypatch.setattr(module, "LEAST_SHARE", 100)
 
 
 @pytest.mark.parametrize("case", ["mlp", "mixed", "embedding", "lstm", "lstm shared", "team", "comm", "comm lstm"])
@@ -38,31 +39,39 @@ def test_threads_find_what_one_does(case, threads, envs):
     torch.testing.assert_close(toys.weights(many.policy), toys.weights(one.policy), atol=3e-5, rtol=0)
 
 
+needs_posix = pytest.mark.skipif(not crew.CAN_HELP, reason="needs POSIX")
+
+
+@needs_posix
 @pytest.mark.parametrize("memory", [None, "lstm"])
 def test_results_do_not_depend_on_whether_the_helper_comes(memory, monkeypatch):
-    def train():
-        trainer = up.Trainer("upswing/CartPole-v1", up.PPO(), up.Network(memory=memory), seed=0, threads=2)
-        losses = [trainer.step()["value_loss"] for _ in range(5)]
-        return losses, toys.weights(trainer.policy).tolist()
+    def train(until):
+        network = up.Network(memory=memory)
+        trainer = toys.trainer("upswing/CartPole-v1", None, network, num_envs=16, engine="native", threads=2)
+        (helper,), losses = trainer._parts.learner.engine._setting.crew._helpers, []
+        while not until(len(losses), helper.post[handover.SERVED]):
+            losses.append(trainer.step()["value_loss"])
+        return helper.post[handover.SERVED], losses, toys.weights(trainer.policy).tolist()
 
-    helped = train()
+    served, *helped = train(lambda updates, served: served >= 20 or updates == 3000)
+    assert served >= 20
     monkeypatch.setattr(crew.Helper, "wake", lambda helper: None)
-    assert train() == helped
+    assert train(lambda updates, _: updates == len(helped[0])) == (0, *helped)
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_yield"), reason="needs POSIX")
+@needs_posix
 def test_a_helper_does_an_offered_job_exactly_once():
-    helper, ones, sums = crew.Helper(), np.ones((1, 3), np.float32), np.zeros((1, 3), np.float32)
+    helper, rows = crew.Helper(), np.float32([[0, 0, 0], [1, 1, 1]])
     job, offer, collect = Program(), Program(), Program()
-    job.add(elementwise.add, sums, ones, sums)
-    offer.add(handover.offer, helper.post, offer.as_call(job))
+    job.add(adam.add_up, rows, np.zeros(1))
+    offer.add(handover.offer, helper.post, offer.as_call(job), np.zeros(1, np.int64))
     collect.add(handover.collect, helper.post)
     offer.run()
     for _ in range(6000):
-        if sums.any():
+        if rows.all():
             break
         helper.wake()
         time.sleep(0.01)
-    assert sums.any()
+    assert rows.all()
     collect.run()
-    assert_array_equal(sums, ones)
+    assert_array_equal(rows, 1)

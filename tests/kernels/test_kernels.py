@@ -10,11 +10,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
-from upswing.kernels import categorical, elementwise, functions
+from upswing.base.errors import ShapeError
+from upswing.kernels import adam, functions
 from upswing.kernels.compile import kernel
-from upswing.kernels.matmul import matmul, matmul_pair, row_dots
 from upswing.kernels.program import PerStep, Program
 from upswing.kernels.samples import moments, permutations
 from upswing.kernels.transpose import transpose
@@ -25,32 +26,6 @@ def run(call, *arguments):
     program = Program()
     program.add(call, *arguments)
     program.run()
-
-
-@given(st.integers(1, 19), st.integers(1, 300), st.integers(1, 70), st.booleans())
-def test_products_equal_addmm_and_write_nothing_past_a_row(rows, depth, columns, transposed):
-    rng = np.random.default_rng(rows)
-    a, b, start = (
-        rng.standard_normal(shape, np.float32) for shape in ((rows, depth), (depth, columns), (rows, columns))
-    )
-    expected = torch.addmm(*map(torch.from_numpy, (start, a, b)))
-    for call, left, right in ((matmul, a.T.copy().T if transposed else a, b), (row_dots, a, b.T.copy())):
-        fenced = np.full((rows + 1, columns + 3), 7, np.float32)
-        fenced[:rows, :columns] = start
-        run(call, left, right, fenced[:rows, :columns], fenced[:rows, :columns])
-        assert_allclose(fenced[:rows, :columns], expected, atol=1e-4)
-        assert (fenced[rows] == 7).all()
-        assert (fenced[:, columns:] == 7).all()
-
-
-@pytest.mark.parametrize("rows", [1, 2])
-def test_the_product_for_a_pair_of_rows_equals_the_general_one(rows):
-    rng, shapes = np.random.default_rng(0), ((rows, 37), (37, 4 * LANES), (rows, 4 * LANES))
-    a, b, out = (rng.standard_normal(shape, np.float32) for shape in shapes)
-    expected = out.copy()
-    run(matmul, a, b, expected, expected)
-    run(matmul_pair, a, b, out, out)
-    assert_array_equal(out, expected)
 
 
 @given(st.integers(1, 40), st.integers(1, 40))
@@ -85,41 +60,41 @@ def test_the_logarithm_of_small_numbers_is_good_to_rounding():
     assert_allclose(x, expected, rtol=5e-7)
 
 
-@pytest.mark.parametrize(
-    ("function", "exact", "atol"),
-    [(functions.exp, torch.exp, 1e-37), (functions.tanh, torch.tanh, 0), (functions.sigmoid, torch.sigmoid, 2e-7)],
-)
-def test_elementary_functions_are_good_to_rounding(function, exact, atol):
+def test_the_exponential_is_good_to_rounding():
     @kernel
     def apply(x):
         for j in range(0, x.shape[1], LANES):
-            store(x, 0, j, function(load(x, 0, j)))
+            store(x, 0, j, functions.exp(load(x, 0, j)))
 
     x = np.float32([[*np.linspace(-87, 88, 20001), *np.geomspace(1e-20, 1, 99), -np.inf, -1e30, np.nan]])
-    expected = exact(torch.from_numpy(x).double())
+    expected = torch.from_numpy(x).double().exp()
     apply(x)
-    assert_allclose(x, expected, rtol=5e-7, atol=atol)
-
-
-def test_draws_follow_the_probabilities_and_avoid_illegal_choices():
-    probabilities, count = np.array([0, 0.5, 0, 0.2, 0.3, 0]), 1000
-    logits = np.tile(np.where(probabilities > 0, np.log(probabilities + 1e-99) + 3, categorical.ILLEGAL), (count, 1))
-    uniform = np.linspace(0, np.nextafter(np.float32(1), 0), count, dtype=np.float32)
-    logits, summary, action = logits.astype(np.float32), np.zeros((count, 3), np.float32), np.zeros(count, np.float32)
-    run(categorical.summarise, logits, summary)
-    run(categorical.draw, logits, summary, uniform, action)
-    counts = np.bincount(action.astype(int), minlength=6)
-    assert_allclose(counts, count * probabilities, atol=1.5)
-    assert not counts[probabilities == 0].any()
+    assert_allclose(x, expected, rtol=5e-7, atol=1e-37)
 
 
 def test_a_loop_in_a_program_walks_its_steps_in_order():
-    rows = np.arange(12, dtype=np.float32).reshape(4, 1, 3)
+    rows = np.arange(12, dtype=np.float32).reshape(4, 3)
     expected, body, program = rows[::-1].cumsum(0)[::-1], Program(), Program()
-    body.add(elementwise.add, PerStep(rows), PerStep(rows[1:]), PerStep(rows))
+    body.add(adam.add_up, PerStep(sliding_window_view(rows, 2, 0, writeable=True).swapaxes(1, 2)), np.zeros(1))
     program.repeat(body, range(2, -1, -1))
     program.run()
     assert_array_equal(rows, expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        (np.zeros((5, 3), np.float32).T, "contiguous rows"),
+        (np.zeros((3, 10), np.float32)[:, ::2], "contiguous rows"),
+        (PerStep(np.zeros((2, 3, 5), np.float32)[..., ::-1]), "contiguous rows"),
+        (np.zeros((3, 5), np.dtype(np.float32).newbyteorder()), "byte order"),
+        (np.zeros(61, np.uint8)[1:].view(np.float32).reshape(3, 5), "aligned"),
+        (torch.zeros(3, 5), "is a Tensor"),
+    ],
+)
+def test_an_array_that_a_kernel_would_misread_is_refused(rows, cause):
+    with pytest.raises(ShapeError, match=f"Argument 1 of the kernel add_up .*{cause}"):
+        Program().add(adam.add_up, rows, np.zeros(1))
 
 
 def python(code, **environment):
@@ -141,29 +116,30 @@ print(len(compiles.buffer))
     assert (second.stdout, second.stderr) == ("0\n", "")
 
 
-PRODUCT = """
+BOTH_KINDS = """
 import numpy as np
-from upswing.kernels import elementwise, matmul, vector
-a, b, out = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((5, 7), (7, 43), (5, 43)))
-expected = np.tanh(out + a @ b)
-matmul.matmul(a, b, out, out)
-elementwise.tanh(out)
-np.testing.assert_allclose(out, expected, atol=1e-5)
+from upswing.kernels import transpose, vector
+from upswing.engines.native.graph import arrays, lowering, nodes
+x, y, z = np.random.default_rng(0).standard_normal((3, 11, 11), np.float32)
+transpose.transpose(x, y)
+square = arrays.product(*[nodes.Leaf("y", y.shape)] * 2)
+lowering.lower({"z": square}, {}).link({"y": y, "z": z}).body.run()
+np.testing.assert_allclose(z, x.T @ x.T, atol=1e-5)
 print(vector.LANES)
 """
 
 
 def test_a_generic_cpu_gets_the_same_results_and_a_notice_of_compiling(tmp_path):
-    done = python(PRODUCT, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
+    done = python(BOTH_KINDS, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
     assert done.stdout == "8\n"
     assert done.stderr.count("Compiling kernels") == 1
 
 
 def test_a_read_only_install_caches_in_the_users_folder(tmp_path):
     package = tmp_path / "site" / "upswing"
-    shutil.copytree(Path(elementwise.__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(adam.__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "kernels" / "__pycache__").touch()  # Unlike permissions, a file in the way stops root too.
     where = {"PYTHONPATH": str(package.parent), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
-    first, second = (python(PRODUCT, NUMBA_CACHE_DIR="", **where) for _ in range(2))
+    first, second = (python(BOTH_KINDS, NUMBA_CACHE_DIR="", **where) for _ in range(2))
     assert "Compiling kernels" in first.stderr
     assert second.stderr == ""

@@ -1,13 +1,13 @@
 """Which engine runs a policy, and why."""
 
-import itertools
-
 import torch
 
 from upswing.base.errors import ConfigError
-from upswing.config.network import EngineName, Network
+from upswing.config.network import EngineName
+from upswing.engines.fallback import FallbackEngine
 from upswing.engines.interface import Engine
 from upswing.engines.native.engine import NativeEngine
+from upswing.engines.native.graph.rules import UnsupportedError
 from upswing.engines.torch.engine import TorchEngine
 from upswing.nn.policy import Policy
 
@@ -27,16 +27,17 @@ def make_engine(
         if name == "native":
             raise ConfigError("The native engine works in float32. For precision='bf16', use engine='auto' or 'torch'.")
         return TorchEngine(policy, max_grad_norm, bf16=True), "for bf16"
-    obstacle = _obstacle(policy)
-    if name == "native" and obstacle:
-        raise ConfigError(f"The native engine cannot run {obstacle}. Use engine='auto' or 'torch'.")
     if name == "torch":
         return TorchEngine(policy, max_grad_norm), "as asked"
-    if obstacle:
-        return TorchEngine(policy, max_grad_norm), f"native cannot run {obstacle}"
-    if name == "auto" and _is_wide(policy.network):
+    if name == "native":
+        return NativeEngine(policy, max_grad_norm, threads), "as asked"
+    if _is_wide(policy):
         return TorchEngine(policy, max_grad_norm), "quicker on layers this wide"
-    return NativeEngine(policy, max_grad_norm, threads), "as asked" if name == "native" else "stock layers on a CPU"
+    try:
+        native = NativeEngine(policy, max_grad_norm, threads)
+    except UnsupportedError as error:
+        return TorchEngine(policy, max_grad_norm), f"native cannot run {error.what}"
+    return FallbackEngine(native, lambda: TorchEngine(policy, max_grad_norm)), "compiled for this CPU"
 
 
 def engine_like(engine: Engine, policy: Policy) -> Engine:
@@ -53,22 +54,7 @@ def usable_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def _is_wide(network: Network) -> bool:
+def _is_wide(policy: Policy) -> bool:
     """With memory, torch's loop over time costs more than its products save."""
-    return not network.memory and any(a * b > WIDE_LAYER for a, b in itertools.pairwise(network.hidden))
-
-
-def _obstacle(policy: Policy) -> str | None:
-    network, comm = policy.network, policy.network.comm
-    obstacles = {
-        f"on the device {policy.return_scale.device}": not policy.return_scale.is_cpu,
-        "your own encoder": network.encoder,
-        "your own memory": callable(network.memory),
-        "GTrXL": network.gtrxl,
-        "a central critic": network.central_critic,
-        "a CNN": policy.inputs.layout.images,
-        "CommNet with weights per agent": comm and (comm.fully_connected or not comm.share_agents),
-        "CommNet with encoded messages": comm and (comm.symbols or {comm.encoder, comm.decoder} != {"identity"}),
-        "CommNet with a range or neighbours": comm and (comm.neighbours or comm.range is not None),
-    }
-    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+    layers = (module for module in policy.modules() if isinstance(module, torch.nn.Linear))
+    return not policy.network.memory and any(layer.in_features * layer.out_features > WIDE_LAYER for layer in layers)

@@ -8,18 +8,32 @@ import math
 from upswing.kernels.compile import Array, kernel
 from upswing.kernels.vector import LANES, load, splat, sqrt, store, total
 
-LR, BETA1, BETA2, EPS, MAX_NORM, STEPS, NORM, SCALE, STEP_SIZE, CORRECTION = range(10)
-CONTROL_SIZE = 10
+LR, BETA1, BETA2, EPS, MAX_NORM, STEPS, NORM, NORMS, SCALE, STEP_SIZE, CORRECTION = range(11)
+CONTROL_SIZE = 11
 TINY = 1e-30  # Keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
 
 
 @kernel
-def begin(gradient: Array, control: Array) -> None:
-    """Measure the whole gradient, and work out this step's factors in the float64 array `control`."""
-    squares = splat(0.0)
-    for j in range(0, gradient.shape[1], LANES):
-        squares += load(gradient, 0, j) * load(gradient, 0, j)
-    control[NORM] = math.sqrt(total(squares))
+def add_up(gradients: Array, squares: Array) -> None:
+    """Add the other rows of `gradients` to the first, and leave its sum of squares in `squares[0]`."""
+    sums = splat(0.0)
+    for j in range(0, gradients.shape[1], LANES):
+        g = load(gradients, 0, j)
+        for i in range(1, len(gradients)):
+            g += load(gradients, i, j)
+            store(gradients, 0, j, g)
+        sums += g * g
+    squares[0] = total(sums)
+
+
+@kernel
+def begin(squares: Array, control: Array) -> None:
+    """From the sums of squares of the gradient's parts, work out this step's factors in the float64 `control`."""
+    whole = 0.0
+    for part in range(len(squares)):
+        whole += squares[part]
+    control[NORM] = math.sqrt(whole)
+    control[NORMS] += control[NORM]
     if math.isfinite(control[NORM]):
         control[STEPS] += 1
         control[SCALE] = min(1.0, control[MAX_NORM] / (control[NORM] + 1e-6))

@@ -94,36 +94,3 @@ def weighted_sum(logits: Array, action: Array, weight: Array, summary: Array, d_
         d_logits[i, choice] += weight[i]
         result += weight[i] * (logits[i, choice] - summary[i, PEAK] - math.log(mass_sum))
     return result
-
-
-@kernel
-def draw(logits: Array, summary: Array, uniform: Array, action: Array) -> None:
-    """The first choice whose cumulative probability passes `uniform [N]`. It is never an illegal one."""
-    for i in range(logits.shape[0]):
-        left, choice = uniform[i], 0
-        for j in range(logits.shape[1]):
-            probability = math.exp(logits[i, j] - summary[i, PEAK] - summary[i, LOG_SUM])
-            if probability > 0:
-                left, choice = left - probability, j
-                if left < 0:
-                    break
-        action[i] = choice
-
-
-@kernel
-def most_likely(logits: Array, action: Array) -> None:
-    for i in range(logits.shape[0]):
-        choice = 0
-        for j in range(1, logits.shape[1]):
-            if logits[i, j] > logits[i, choice]:
-                choice = j
-        action[i] = choice
-
-
-@kernel
-def forbid(legal: Array, index: Array, logits: Array) -> None:
-    """Rule out the choices that are false in `legal[index]`."""
-    for i in range(logits.shape[0]):
-        for j in range(logits.shape[1]):
-            if not legal[index[i], j]:
-                logits[i, j] = ILLEGAL

@@ -63,6 +63,14 @@ class Kernel:
             numba.config.BOUNDSCHECK = before
 
     @functools.cached_property
+    def reads_vectors(self) -> bool:
+        """Whether it, or a kernel that it calls, takes the rows of its float32 matrices to be contiguous."""
+        function = self.function
+        used = [function.__globals__.get(name) for name in function.__code__.co_names]
+        used += [cell.cell_contents for cell in function.__closure__ or ()]
+        return any(getattr(each, "reads_vectors", False) is True for each in used if each is not self)
+
+    @functools.cached_property
     def _for_python(self) -> Any:
         return self._compile(functools.partial(numba.njit, nogil=True))
 
@@ -90,6 +98,12 @@ class Kernel:
         return copy
 
 
+def aligned(size: int) -> Array:
+    """Float32 zeros that begin on a cache line."""
+    raw = np.zeros(size + 16, np.float32)
+    return raw[-raw.__array_interface__["data"][0] // 4 % 16 :][:size]
+
+
 def kernel(function: Callable[..., Any]) -> Kernel:
     """Compile a function that allocates nothing: it writes into the arrays that it is given."""
     return Kernel(function)
@@ -107,16 +121,17 @@ def _fingerprint(module: str) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
+@functools.cache
+def explain_wait() -> None:
+    """Say once that a kernel was not in the cache."""
+    notice("Compiling kernels for this machine. Later runs load them from a cache.")
+
+
 class _FirstCompile(event.Listener):
-    """Explains the wait, once, when a kernel is not in the cache."""
-
-    told = False
-
     def on_start(self, started: Any) -> None:
         compiled = getattr(started.data["dispatcher"].py_func, "kernel", None)
-        if not self.told and isinstance(compiled, Kernel) and compiled.cacheable:
-            self.told = True
-            notice("Compiling kernels for this machine. Later runs load them from a cache.")
+        if isinstance(compiled, Kernel) and compiled.cacheable:
+            explain_wait()
 
     def on_end(self, ended: Any) -> None:
         pass

@@ -47,18 +47,3 @@ def log_of_small(x: Vector) -> Vector:
     s = (x - 1.0) / (x + 1.0)
     z = s * s
     return halvings * math.log(2) + s * (2.0 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9)))))
-
-
-@inline
-def tanh(x: Vector) -> Vector:
-    """A minimax ratio of polynomials on [-8.3, 8.3], past which tanh rounds to 1."""
-    x = clamp(x, -8.3, 8.3)
-    z = x * x
-    above = 1.0 + z * (0.134283542 + z * (3.55208442e-3 + z * (2.15552973e-5 + z * 1.4711416e-8)))
-    below = 1.0 + z * (0.467616819 + z * (2.60911274e-2 + z * (3.37866463e-4 + z * 8.32128495e-7)))
-    return x * above / below
-
-
-@inline
-def sigmoid(x: Vector) -> Vector:
-    return 0.5 + 0.5 * tanh(0.5 * x)

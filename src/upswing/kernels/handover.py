@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from upswing.kernels.compile import Array, inline, kernel
 from upswing.kernels.program import invoke
 
-STATE, ENTRY, WORDS, CROWDED = range(4)
+STATE, ENTRY, WORDS, STEP, CROWDED, SERVED = range(6)
 POST_SIZE = 32  # Long enough that two posts never share a cache line.
 EMPTY, OFFERED, TAKEN = range(3)
 PATIENCE = 4_000_000  # Nanoseconds that a helper waits for another job.
@@ -49,14 +49,14 @@ def _nanoseconds(_: Any, clock: Any) -> Any:
 
 @inline
 def _do(post: Array) -> None:
-    invoke(post[ENTRY], post[WORDS], 0)
+    invoke(post[ENTRY], post[WORDS], post[STEP])
     _move(post, TAKEN, EMPTY)
 
 
 @kernel
-def offer(post: Array, job: Array) -> None:
-    """`job` is one call, as `Program.as_call` gives it."""
-    post[ENTRY], post[WORDS] = job[0], np.int64(job.ctypes.data) + 16
+def offer(post: Array, job: Array, step: Array) -> None:
+    """`job` is one call, as `Program.as_call` gives it, to be made at `step[0]`."""
+    post[ENTRY], post[WORDS], post[STEP] = job[0], np.int64(job.ctypes.data) + 16, step[0]
     _move(post, EMPTY, OFFERED)
 
 
@@ -76,6 +76,7 @@ def serve(post: Array, wall_clock: int, thread_clock: int) -> None:
     on_core, missed = _nanoseconds(thread_clock), 0
     while now - last_job < PATIENCE and missed <= STALL:
         if _move(post, OFFERED, TAKEN):
+            post[SERVED] += 1
             _do(post)
             last_job = _nanoseconds(wall_clock)
         else:

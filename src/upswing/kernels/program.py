@@ -10,7 +10,7 @@ is its address, how far that moves with each step, its shape and its strides.
 import ctypes
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,7 +19,7 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from upswing.base.errors import ConfigError
+from upswing.base.errors import ConfigError, ShapeError
 from upswing.kernels.compile import Array, Kernel, kernel
 
 ENTRY = types.void(types.CPointer(types.int64), types.int64)
@@ -35,10 +35,12 @@ class PerStep(NamedTuple):
 class Program:
     """Calls to replay. It keeps their arguments alive, and sees whatever is written into those arrays."""
 
-    def __init__(self) -> None:
+    def __init__(self, *parts: "Program") -> None:
         self._words: list[int] = []
         self._arguments: list[Any] = []
         self._table = np.empty(0, np.int64)
+        for part in parts:
+            self.extend(part)
 
     def __reduce__(self) -> NoReturn:
         """A copy would go on writing to the original's addresses."""
@@ -48,10 +50,16 @@ class Program:
         )
 
     def add(self, call: Kernel, *arguments: Array | PerStep | int | float | np.random.Generator) -> None:
+        for number, argument in enumerate(arguments, 1):
+            if fault := _fault(call, argument.array[0, ...] if isinstance(argument, PerStep) else argument):
+                raise ShapeError(f"Argument {number} of the kernel {call.function.__name__} {fault}.")
         codes, words = zip(*map(_encode, arguments), strict=True)
-        row = [word for argument in words for word in argument]
-        self._words += [_entry(call, " ".join(codes)).address, len(row) + 2, *row]
-        self._arguments.append(arguments)
+        self.add_words(_entry(call, " ".join(codes)).address, [word for each in words for word in each], arguments)
+
+    def add_words(self, entry: int, words: Sequence[int], owners: object) -> None:
+        """Add a call of the function at `entry`. `owners` hold the memory that `words` point to."""
+        self._words += [entry, len(words) + 2, *words]
+        self._arguments.append(owners)
 
     def add_per_step(self, call: Kernel, *arrays: Array) -> None:
         self.add(call, *map(PerStep, arrays))
@@ -60,15 +68,19 @@ class Program:
         self._words += other._words
         self._arguments.append(other)
 
-    def repeat(self, body: "Program", steps: range) -> None:
-        """Add a loop that runs `body`, as it is now, once for each of `steps`."""
-        self.add(_replay, np.array(body._words, np.int64), steps.start, steps.stop, steps.step)
+    def repeat(self, body: "Program", steps: range | PerStep) -> None:
+        """Add a loop that runs `body`, as it is now, for each of `steps`: a range, or rows of its three numbers."""
+        bounds = np.array([steps.start, steps.stop, steps.step]) if isinstance(steps, range) else steps
+        self.add(_repeat, np.array(body._words, np.int64), bounds)
         self._arguments.append(body)
 
-    def as_call(self, other: "Program") -> Array:
-        """The words of one call that runs `other`, which this program keeps alive."""
-        call = Program()
-        call.repeat(other, range(1))
+    def as_call(self, other: "Program", steps: int | None = None) -> Array:
+        """The words of one call that runs `other`, which this program keeps alive.
+
+        It runs step 0, or with `steps` whichever one below that it is called at.
+        """
+        call, first = Program(), np.arange(steps or 0)
+        call.repeat(other, PerStep(np.stack([first, first + 1, np.ones_like(first)], 1)) if steps else range(1))
         self._arguments.append(call)
         return np.array(call._words, np.int64)
 
@@ -79,10 +91,22 @@ class Program:
         _replay(self._table, start, stop, 1)
 
 
+def _fault(call: Kernel, argument: Any) -> str | None:
+    if not isinstance(argument, np.ndarray):
+        is_known = isinstance(argument, int | float | np.integer | np.random.Generator)
+        return None if is_known else f"is a {type(argument).__name__}, and neither an array nor a number"
+    if argument.dtype.kind not in "biuf" or not argument.dtype.isnative or not argument.flags.aligned:
+        return f"must hold aligned numbers in this machine's byte order, and has the dtype {argument.dtype.str}"
+    is_matrix = argument.dtype == np.float32 and argument.ndim > 1 and argument.size and argument.shape[-1] > 1
+    if call.reads_vectors and is_matrix and argument.strides[-1] != argument.itemsize:
+        return f"must have contiguous rows, and has the shape {argument.shape} with the strides {argument.strides}"
+    return None
+
+
 def _encode(argument: Any) -> tuple[str, list[int]]:
     """An argument's type code and its words."""
     if isinstance(argument, PerStep):
-        code, words = _encode(argument.array[0])
+        code, words = _encode(argument.array[0, ...])
         words[1] = argument.array.strides[0]
         return code, words
     if isinstance(argument, np.ndarray):
@@ -170,3 +194,8 @@ def _replay(table: Array, start: int, stop: int, stride: int) -> None:
         while row < len(table):
             invoke(table[row], first + 8 * (row + 2), step)
             row += table[row + 1]
+
+
+@kernel
+def _repeat(table: Array, bounds: Array) -> None:
+    _replay(table, bounds[0], bounds[1], bounds[2])

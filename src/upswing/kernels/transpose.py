@@ -1,4 +1,4 @@
-"""Transposes, in tiles that stay in registers. The plain twin is `elementwise.copy`."""
+"""Transposes, in tiles that stay in registers. The plain twin is `out[:] = x.T`."""
 
 from typing import Any
 
@@ -33,6 +33,9 @@ def _transpose_tile(_: Any, x: Any, i: Any, j: Any, out: Any) -> Any:
             builder.store(row, pointer, align=4)
 
     return types.void(x, types.intp, types.intp, out), build
+
+
+_transpose_tile.reads_vectors = True
 
 
 @kernel

@@ -171,16 +171,6 @@ def load_or(_: Any, array: Any, i: Any, j: Any, fill: Any) -> Any:
 
 
 @intrinsic
-def load_whole(_: Any, array: Any, i: Any, j: Any) -> Any:
-    """As `load`, for an inner loop that knows that a whole vector fits."""
-
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return builder.load(_locate(context, builder, array, *given)[0], align=4)
-
-    return (VECTOR(array, types.intp, types.intp), build) if _is_matrix(array) else None
-
-
-@intrinsic
 def store(_: Any, array: Any, i: Any, j: Any, x: Any) -> Any:
     """`array[i, j : j + LANES] = x`, as far as the row goes."""
 
@@ -194,3 +184,7 @@ def store(_: Any, array: Any, i: Any, j: Any, x: Any) -> Any:
                 _llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
 
     return (types.void(array, types.intp, types.intp, VECTOR), build) if _is_matrix(array) else None
+
+
+for _each in (load, load_or, store):
+    _each.reads_vectors = True

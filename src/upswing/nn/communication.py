@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.tensors import require_shape
 from upswing.config.network import CommNet
-from upswing.nn import heads
+from upswing.nn import heads, loops
 from upswing.nn.recurrent import Memory, State
 
 NONLINEARITIES = {"tanh": nn.Tanh, "relu": nn.ReLU, "none": nn.Identity}
@@ -86,24 +86,20 @@ class Communication(nn.Module):
         `state` is the last output and then the memory's own, with rows `[B * A]`. The first hop speaks from that
         output plus the input, so a single hop carries both what an agent remembers and what it sees.
         """
-        hidden, inner = state[0], state[1:]
-        outputs, speeches = [], []
-        for t, own in enumerate(self.entry(x)):
-            starts, now = (
-                start[t].flatten(),
-                Channel._make(part if part is None else part[t] for part in channel),
-            )
-            inner = memory.reset(inner, starts)
-            hidden = own + hidden.masked_fill(starts[:, None], 0).reshape(own.shape)
-            said = []
+        given = {name: part for name, part in channel._asdict().items() if part is not None}
+
+        def step(now: State, state: State) -> tuple[State, State]:
+            own, starts, heard = now[0], now[1].flatten(), Channel(**dict(zip(given, now[2:], strict=True)))
+            inner = memory.reset(state[1:], starts)
+            hidden, said = own + state[0].masked_fill(starts[:, None], 0).reshape(own.shape), []
             for hop in range(self.config.hops):
-                mixed, speech = self._hop(hop, hidden.reshape(own.shape), own, now)
+                mixed, speech = self._hop(hop, hidden.reshape(own.shape), own, heard)
                 hidden, inner = memory(mixed.flatten(0, 1), inner)
                 said.append(speech)
-            outputs.append(hidden.reshape(own.shape))
-            speeches.append(_summed(said))
-        spoken = Speech(*map(torch.stack, zip(*filter(None, speeches), strict=True))) if self.config.symbols else None
-        return torch.stack(outputs), (hidden, *inner), spoken
+            return (hidden.reshape(own.shape), *(_summed(said) or ())), (hidden, *inner)
+
+        (outputs, *spoken), state = loops.scan(step, (self.entry(x), start, *given.values()), state)
+        return outputs, state, Speech(*spoken) if spoken else None
 
     def _hop(self, number: int, hidden: Tensor, own: Tensor, channel: Channel) -> tuple[Tensor, Speech | None]:
         hop = self.hops[number % len(self.hops)]

@@ -43,7 +43,7 @@ class Inputs(nn.Module):
         choice = rows[:, self.layout.discrete].long()
         one_hot = rows.new_zeros(rows.shape[0], self.one_hot_size)
         known = (choice >= 0) & (choice < self.choices)
-        one_hot = one_hot.scatter(1, self.choices.cumsum(0) - self.choices + choice * known, known.to(rows.dtype))
+        one_hot = one_hot.scatter_add(1, self.choices.cumsum(0) - self.choices + choice * known, known.to(rows.dtype))
         return torch.cat([one_hot, real], 1)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from upswing.nn import loops
+
 State = tuple[Tensor, ...]
 MAX_PADDING = 6  # Past this much padding for each real step, a plain loop is quicker than torch's fused cell.
 
@@ -53,11 +55,13 @@ class Memory(nn.Module, ABC):
 
         Row n forgets everything before step t where `start[t, n]` is true.
         """
-        outputs = []
-        for t, step in enumerate(x):
-            y, state = self(step, state if start is None else self.reset(state, start[t]))
-            outputs.append(y)
-        return torch.stack(outputs), state
+
+        def step(now: State, state: State) -> tuple[State, State]:
+            y, state = self(now[0], self.reset(state, *now[1:]) if now[1:] else state)
+            return (y,), state
+
+        (y,), state = loops.scan(step, (x,) if start is None else (x, start), state)
+        return y, state
 
     def outputs(self, x: Tensor, state: State, start: Tensor) -> Tensor:
         """`scan` without the last state, which some memories can do faster."""

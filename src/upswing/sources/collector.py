@@ -62,7 +62,7 @@ class Collector:
         if rollout.world.size:
             rollout.obs[0, ..., rollout.observations.world] = rollout.world[0, :, None]
         _PLAYERS[self.batch.identity] = self
-        self._whole: Program | None = None
+        self._whole: dict[Program, Program] = {}  # An actor gets a new program when the policy changes.
 
     def reseed(self, seed: int) -> None:
         """The same, and draw actions from a fresh random stream."""
@@ -143,12 +143,10 @@ class Collector:
         self._memory = None
 
     def _play_compiled(self, act: Program, batch: CompiledEnvs) -> None:
-        if self._whole is None:
-            self._whole = Program()
-            for part in (act, batch.program, self._look_back or Program()):
-                self._whole.extend(part)
+        if act not in self._whole:
+            self._whole = {act: Program(act, batch.program, self._look_back or Program())}
         began = time.perf_counter()
-        self._whole.run(0, self.rollout.steps)
+        self._whole[act].run(0, self.rollout.steps)
         self._spend("play", time.perf_counter() - began)
 
     def _play(self) -> None:

@@ -1,1 +1,1 @@
-"""The `native` engine: the stock layers as recorded kernel calls, with hand-written backward passes."""
+"""The `native` engine: it records what the policy and the loss do, and replays that as generated kernels."""

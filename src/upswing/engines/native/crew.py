@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from upswing.kernels import handover
-from upswing.kernels.program import Program
+from upswing.kernels.program import PerStep, Program
 
 CAN_HELP = hasattr(time, "CLOCK_THREAD_CPUTIME_ID")  # Where POSIX's clocks are missing, one thread does every part.
 SHORTEST_REST, LONGEST_REST = 0.001, 1.0  # In seconds.
@@ -44,13 +44,18 @@ class Crew:
     """Each part of the work has its own buffers, so results never depend on which thread got to it."""
 
     def __init__(self, size: int) -> None:
+        self.size = size
         self._helpers = [Helper() for _ in range(size - 1 if CAN_HELP else 0)]
 
-    def side_by_side(self, parts: Sequence[Program]) -> Program:
-        """A program that runs all of `parts`: the first ones on helpers, and the last itself."""
+    def side_by_side(self, parts: Sequence[Program], steps: int | None = None) -> Program:
+        """A program that runs all of `parts`: the first ones on helpers, and the last itself.
+
+        If the parts depend on the step, give the number of `steps`.
+        """
+        step = PerStep(np.arange(steps)[:, None]) if steps else np.zeros(1, np.int64)
         program, posts = Program(), [helper.post for helper in self._helpers[: len(parts) - 1]]
         for post, part in zip(posts, parts, strict=False):
-            program.add(handover.offer, post, program.as_call(part))
+            program.add(handover.offer, post, program.as_call(part, steps), step)
         for part in parts[len(posts) :]:
             program.extend(part)
         for post in posts:

@@ -1,73 +1,64 @@
-"""Cuts the work into blocks that fit the cache, deals them out to threads, and keeps a recorded pass for each shape."""
+"""Keeps a recording for each shape of work, for as long as the policy stays as it was recorded."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.data.rollout import Rollout
+from upswing.base.progress import notice
+from upswing.data.rollout import Rollout, flat
 from upswing.engines.interface import SameParameters
 from upswing.engines.native.actor import NativeActor
-from upswing.engines.native.buffers import Weights
+from upswing.engines.native.blocks import Block, Cut
 from upswing.engines.native.crew import Crew
-from upswing.engines.native.fused_loss import LOG_PROB, VALUE, FusedLoss, stock_term
+from upswing.engines.native.graph.recording import Recording
+from upswing.engines.native.graph.rules import UnsupportedError
+from upswing.engines.native.learning import SAMPLE, RecordedLearning, Setting, SplitLearning
+from upswing.engines.native.losses import require_separable
+from upswing.engines.native.obstacles import GLOBAL_HOOKS, require_plain
 from upswing.engines.native.optimizer import Adam
-from upswing.engines.native.own_loss import OwnLoss
-from upswing.engines.native.passes import Pass
-from upswing.kernels import elementwise, inputs
-from upswing.kernels.program import PerStep, Program
+from upswing.engines.native.passes import Pass, Work, record
+from upswing.engines.native.sweeps import Sweep, fitted
+from upswing.engines.native.watch import Watch
+from upswing.engines.native.weights import Weights
+from upswing.engines.torch.engine import steps_at
+from upswing.kernels import adam
+from upswing.kernels.compile import Array
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 
-BLOCK_ROWS = 64  # Slots in a block without memory. Every thread's activations then stay in the cache.
-SEQUENCE_ROWS = 8  # Sequences in a block with memory.
-LEAST_SHARE = 500_000  # Slots times weights. Less than this is not worth another thread's while.
-PADDING = -1  # The slot that fills a block up. It counts for nothing.
-
-
-class Learning(NamedTuple):
-    """A program that sums the gradient over the index `slots [blocks, T, N]`, in so many `shares`."""
-
-    program: Program
-    slots: np.ndarray
-    shares: int
-
-
-class Reading(NamedTuple):
-    """A pass over some envs' part of an index. It gives one score, in `result`, for each of `slots [blocks, T, N]`."""
-
-    envs: slice
-    opening: Program
-    block: Program
-    slots: np.ndarray
-    result: np.ndarray
+CHECK_PERIOD = 64  # Updates between comparisons with the module itself. One with a user's code is compared at each.
+TOLERANCE = 1e-3
 
 
 class NativeEngine:
+    """Any method raises `UnsupportedError`, having changed nothing, if the policy can no longer be recorded."""
+
     name = "native"
 
     def __init__(self, policy: Policy, max_grad_norm: float | None = None, threads: int = 1) -> None:
-        self.policy, self._same_parameters = policy, SameParameters(policy)
-        # A gradient and transposes for each thread's share. The first also takes the sum.
-        self._weights = [Weights(policy) for _ in range(threads)]
-        self._adam, self._crew = Adam(self._weights[0], max_grad_norm), Crew(threads)
-        self._passes: dict[tuple[Any, ...], tuple[np.ndarray, list[Program]]] = {}
-        self._losses: dict[tuple[Any, ...], FusedLoss | OwnLoss] = {}
-        self._learning: dict[tuple[Any, ...], Learning] = {}
-        self._readings: dict[tuple[Rollout, int], list[Reading]] = {}
-        self._reading_programs: dict[tuple[Rollout, int, int], Program] = {}
+        self.policy, self._same_parameters, self._max_grad_norm = policy, SameParameters(policy), max_grad_norm
+        require_plain(policy)
+        weights = Weights(policy)
+        self._setting = Setting(policy, Watch(policy), weights, Adam(weights, max_grad_norm), Crew(threads))
+        self._readings: dict[Hashable, Sweep] = {}
+        self._lessons: dict[Rollout, Lesson] = {}
+        self._fits = itertools.count()
+        self.loss_obstacle: str | None = None
+        trial = Rollout(policy, 2, 1)
+        record(weights, lambda each: _reading(each, policy, trial, trial.slots[:2], {}, None), self._setting.watch)
 
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> NativeActor:
-        return NativeActor(self.policy, self._weights[0], rollout, noise)
+        return NativeActor(self._current, rollout, noise)
 
     def values(self, rollout: Rollout, index: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._read(rollout, index, VALUE))
+        return self._read(rollout, index, "value")
 
     def log_probs(self, rollout: Rollout) -> Tensor:
-        return torch.from_numpy(self._read(rollout, rollout.slots[: rollout.steps], LOG_PROB))
+        return self._read(rollout, rollout.slots[: rollout.steps], "log_prob")
 
     def fit(
         self,
@@ -77,121 +68,157 @@ class NativeEngine:
         targets: Mapping[str, Tensor],
         lr: float,
     ) -> Mapping[str, Tensor | float]:
-        if (key := (rollout, term := stock_term(objective, targets))) not in self._losses:
-            self._losses[key] = FusedLoss(rollout, *term) if term else OwnLoss(rollout)
-        loss = self._losses[key]
-        loss.load(objective, targets)
-        norms = [self._descend(rollout, index, loss, lr) for index in minibatches]
-        return {**loss.take_means(), "grad_norm": sum(norms) / len(norms)}
-
-    def _descend(self, rollout: Rollout, index: np.ndarray, loss: FusedLoss | OwnLoss, lr: float) -> float:
-        if (key := (rollout, loss, index.shape)) not in self._learning:
-            self._learning[key] = self._plan_learning(rollout, loss, *index.shape)
-        program, slots, shares = self._learning[key]
-        count, steps, width = slots.shape
-        rows = index.reshape(steps, -1)
-        if (missing := count * width - rows.shape[1]) > 0:
-            rows = np.concatenate([rows, np.full((steps, missing), PADDING)], 1)
-        slots[:] = rows.reshape(steps, count, width).swapaxes(0, 1)
-        self._crew.wake(shares)
-        if isinstance(loss, OwnLoss):
-            program.run()
-            loss.differentiate(index)
-        else:
-            loss.share_out(index)
-        program.run()
-        return self._adam.step(lr)
+        setting, lesson = self._current(), (rollout, minibatches, objective, targets, lr)
+        if next(self._fits) % CHECK_PERIOD and not setting.watch.has_users_code:
+            return self._fit(*lesson)[0]
+        expected, restore = self._sample(rollout, minibatches[0]), self._saved()
+        for _ in range(2):
+            means, found = self._fit(*lesson)
+            if _agree(found, expected):
+                return means
+            restore()
+            self._start_over()
+        raise UnsupportedError("a module that differs from its own recording, as one does that looks across its batch")
 
     def snapshot(self) -> Callable[[], None]:
         self._same_parameters.require()
-        saved = [(array, array.copy()) for array in self._adam.changes]
+        self._current()
+        return self._saved()
+
+    def state(self) -> Mapping[str, Mapping[str, Any]]:
+        return self._setting.adam.state()
+
+    def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        self._setting.adam.load_state(state)
+
+    def _current(self) -> Setting:
+        if self._setting.watch.has_changed() or any(GLOBAL_HOOKS):
+            self._start_over()
+        self._setting.weights.pull()
+        return self._setting
+
+    def _start_over(self) -> None:
+        require_plain(self.policy)
+        setting = self._setting._replace(watch=Watch(self.policy))
+        known = [(name, id(setting.weights.named[name]), array.shape) for name, array in zip(setting.weights.named, setting.weights.arrays, strict=True)]
+        if known != [(name, id(weight), weight.shape) for name, weight in self.policy.named_parameters()]:
+            weights, state = Weights(self.policy), setting.adam.state()
+            # A weight keeps its moments under a new name, such as a parametrization gives it.
+            names = {id(weight): name for name, weight in setting.weights.named.items()}
+            kept = {name: state[names[id(weight)]] for name, weight in weights.named.items() if id(weight) in names}
+            setting = setting._replace(weights=weights, adam=Adam(weights, self._max_grad_norm))
+            setting.adam.load_state({name: parts for name, parts in kept.items() if parts["mean"].shape == weights.named[name].shape})
+        self._setting, self._readings, self._lessons = setting, {}, {}
+
+    def _saved(self) -> Callable[[], None]:
+        weights, saved = self._setting.weights, self._setting.adam.saved()
 
         def restore() -> None:
             for array, value in saved:
                 array[...] = value
+            weights.push()
 
         return restore
 
-    def state(self) -> Mapping[str, Mapping[str, Any]]:
-        return self._adam.state()
+    def _read(self, rollout: Rollout, index: np.ndarray, score: str) -> Tensor:
+        setting, shape = self._current(), index.shape
+        if not rollout.state:
+            index = index.reshape(1, -1, rollout.agents)
+        # A few lengths serve all, since a step that is added at the end changes none before it.
+        more = len(index) - rollout.steps
+        steps = rollout.steps + max(4, 2 ** (more - 1).bit_length()) if more > 0 else len(index)
+        cut = Cut.of(self.policy, rollout, steps, index.shape[1], setting.crew.size)
+        if (key := (rollout, score, cut)) not in self._readings:
+            example, arrays = fitted(index, *cut.shape[:2]), dict[Hashable, Array]()
+            work = Pass(setting.weights, lambda each: _reading(each, self.policy, rollout, example, arrays, score), setting.watch)
+            self._readings[key] = Sweep(work, cut, setting.crew, lambda _: arrays)
+        sweep = self._readings[key]
+        sweep.load([index])
+        sweep.run()
+        return torch.from_numpy(sweep.result(score)[: len(index), : index.shape[1]].reshape(shape).copy())
 
-    def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
-        self._adam.load_state(state)
+    def _fit(
+        self,
+        rollout: Rollout,
+        minibatches: Sequence[np.ndarray],
+        objective: Objective,
+        targets: Mapping[str, Tensor],
+        lr: float,
+    ) -> tuple[Mapping[str, Tensor | float], Array]:
+        setting = self._setting
+        lesson = self._lessons.get(rollout)
+        if lesson is None or not lesson.suits(objective, targets):
+            self._lessons[rollout] = lesson = Lesson(setting, rollout, objective, targets, lesson)
+            if lesson.obstacle and not self.loss_obstacle:
+                notice(f"The loss runs in torch, since the native engine cannot run {lesson.obstacle}.")
+            self.loss_obstacle = lesson.obstacle
+        columns = max(index.shape[1] for index in minibatches)
+        learning = lesson.learning(Cut.of(self.policy, rollout, len(minibatches[0]), columns, setting.crew.size), minibatches[0])
+        lesson.load(targets)
+        control = setting.adam.control
+        control[adam.LR], control[adam.NORMS] = lr, 0
+        try:
+            means = learning.fit(minibatches, objective, targets)
+        finally:
+            setting.weights.push()
+        return {**means, "grad_norm": control.item(adam.NORMS) / len(minibatches)}, learning.sample()
 
-    def _shares(self, steps: int, columns: int, agents: int) -> int:
-        return max(1, min(len(self._weights), columns, steps * columns * agents * self.policy.size // LEAST_SHARE))
+    @torch.no_grad()
+    def _sample(self, rollout: Rollout, index: np.ndarray) -> Array:
+        outputs, value, *_ = self.policy(*steps_at(rollout, torch.tensor(index[:SAMPLE, :SAMPLE].copy())), carry=False)
+        return torch.cat([value[..., None], outputs], -1).numpy()
 
-    def _plan_learning(
-        self, rollout: Rollout, loss: FusedLoss | OwnLoss, steps: int, columns: int, agents: int
-    ) -> Learning:
-        shares = self._shares(steps, columns, agents)
-        widest = max(1, (SEQUENCE_ROWS if rollout.state else BLOCK_ROWS) // agents)
-        width = math.ceil(columns / (shares * math.ceil(columns / (shares * widest))))
-        count = math.ceil(columns / width)
-        if (key := (rollout, loss, steps, width)) not in self._passes:
-            most = math.ceil(rollout.log_prob.size / (steps * width * agents))
-            self._passes[key] = np.zeros((most, steps, width * agents), np.int64), []
-        slots, passes = self._passes[key]
-        passes += [self._record_learning(rollout, loss, slots, share) for share in range(len(passes), shares)]
 
-        parts = [Program() for _ in range(shares)]
-        for share, (part, weights) in enumerate(zip(parts, self._weights, strict=False)):
-            part.add(elementwise.clear, weights.gradient)
-            part.extend(weights.refresh)
-            part.repeat(passes[share], range(share, count, shares))
-            part.extend(weights.settle)
-        program, total = self._crew.side_by_side(parts), self._weights[0].gradient
-        for weights in self._weights[1:shares]:
-            program.add(elementwise.add, total, weights.gradient, total)
-        return Learning(program, slots[:count], shares)
+class Lesson:
+    """One objective on one rollout, with arrays for its targets."""
 
-    def _record_learning(self, rollout: Rollout, loss: FusedLoss | OwnLoss, slots: np.ndarray, share: int) -> Program:
-        work = Pass(self.policy, self._weights[share], rollout, slots)
-        work.outputs()
-        work.score()
-        work.value()
-        work.backward(loss, share)
-        return work.after_loading_state()
+    def __init__(
+        self, setting: Setting, rollout: Rollout, objective: Objective, targets: Mapping[str, Tensor], last: "Lesson | None"
+    ) -> None:
+        self._setting, self._rollout, self._objective, self._watch = setting, rollout, objective, Watch(objective)
+        self._form, self._learning = self._form_of(targets), dict[Cut, RecordedLearning | SplitLearning]()
+        kinds = {name: target.float() if target.is_floating_point() else target for name, target in targets.items()}
+        self._targets = {name: flat(target.numpy(force=True)).copy() for name, target in kinds.items()}
+        self.obstacle: str | None = None
+        if last and last.obstacle and type(last._objective) is type(objective):
+            self.obstacle, self._learning = last.obstacle, last._learning
+            return
+        try:
+            require_separable(setting.weights, rollout, objective, self._targets, setting.watch, self._watch)
+        except UnsupportedError as error:
+            self.obstacle = error.what
 
-    def _read(self, rollout: Rollout, index: np.ndarray, score: int) -> np.ndarray:
-        """One score along a whole index: in stretches of time with memory, and in any order without."""
-        if (rollout, score) not in self._readings:
-            shares = self._shares(*rollout.log_prob.shape)
-            self._readings[rollout, score] = [self._record_reading(rollout, score, k, shares) for k in range(shares)]
-        readings = self._readings[rollout, score]
-        if (key := (rollout, score, len(index))) not in self._reading_programs:
-            parts = [Program() for _ in readings]
-            for part, reading in zip(parts, readings, strict=True):
-                part.extend(reading.opening)
-                part.repeat(reading.block, range(math.ceil(index[:, reading.envs].size / reading.slots[0].size)))
-            self._reading_programs[key] = self._crew.side_by_side(parts)
+    def suits(self, objective: Objective, targets: Mapping[str, Tensor]) -> bool:
+        if self.obstacle:
+            return type(objective) is type(self._objective)
+        return objective is self._objective and self._form_of(targets) == self._form and not self._watch.has_changed()
 
-        pieces = [index[:, reading.envs] for reading in readings]
-        for reading, piece in zip(readings, pieces, strict=True):
-            slots = reading.slots.reshape(-1)
-            slots[: piece.size], slots[piece.size :] = piece.ravel(), PADDING
-        self._crew.wake(len(readings))
-        self._reading_programs[key].run()
-        results = zip(readings, pieces, strict=True)
-        return np.concatenate([reading.result[: piece.size].reshape(piece.shape) for reading, piece in results], 1)
+    def load(self, targets: Mapping[str, Tensor]) -> None:
+        for name, rows in () if self.obstacle else self._targets.items():
+            rows[...] = targets[name].numpy(force=True).reshape(rows.shape)
 
-    def _record_reading(self, rollout: Rollout, score: int, share: int, shares: int) -> Reading:
-        envs = slice(rollout.envs * share // shares, rollout.envs * (share + 1) // shares)
-        team, first_row, weights = rollout.agents, rollout.slots[0, envs].ravel(), self._weights[share]
-        everyone = len(first_row)
-        shape = (max(1, BLOCK_ROWS // everyone), everyone) if rollout.state else (1, max(1, BLOCK_ROWS // team) * team)
-        slots = np.zeros((math.ceil(rollout.slots[:, envs].size / math.prod(shape)), *shape), np.int64)
-        result = np.zeros((len(slots), 1, slots[0].size), np.float32)
-        work = Pass(self.policy, weights, rollout, slots)
-        if score == VALUE:
-            work.value()
-        else:
-            work.outputs()
-            work.score()
-        work.program.add(elementwise.copy_rows, work.scores[score, None], PerStep(result))
-        work.carry_state()
-        opening = Program()
-        opening.extend(weights.refresh)
-        for part, (first, _) in work.state().items():
-            opening.add(inputs.gather, rollout.state[part], first_row, first)
-        return Reading(envs, opening, work.program, slots, result.reshape(-1))
+    def learning(self, cut: Cut, example: Array) -> RecordedLearning | SplitLearning:
+        if cut not in self._learning:
+            given = self._setting, self._rollout, cut, example
+            self._learning[cut] = SplitLearning(*given) if self.obstacle else RecordedLearning(*given, self._objective, self._targets, self._watch)
+        return self._learning[cut]
+
+    def _form_of(self, targets: Mapping[str, Tensor]) -> Any:
+        return self._rollout.masked, [(name, target.shape, target.dtype) for name, target in targets.items()]
+
+
+def _reading(
+    recording: Recording, policy: Policy, rollout: Rollout, example: Array, arrays: dict[Hashable, Array], score: str | None
+) -> Work:
+    scores = Block(recording, rollout, example, arrays).scores(policy, act=score != "value", value=score != "log_prob")
+    return Work({name: recording.result(getattr(scores, name)) for name in ([score] if score else ["log_prob", "value"])})
+
+
+def _agree(found: Array, expected: Array) -> bool:
+    """In most rows, since rounding may tip a comparison inside a module. Each output is held to its own scale."""
+    steps, columns = np.minimum(found.shape[:2], expected.shape[:2])
+    found, expected = (each[:steps, :columns].reshape(-1, each.shape[-1]) for each in (found, expected))
+    usable = np.abs(expected) < 1e29  # Neither NaN nor an illegal choice.
+    sizes = np.abs(expected, where=usable, out=np.zeros_like(expected))
+    scale = np.maximum(np.r_[sizes[:, 0].max(), np.full(sizes.shape[1] - 1, sizes[:, 1:].max())], 1e-2)
+    return bool((usable & ~(np.abs(found - expected) <= TOLERANCE * scale)).any(1).mean() < 0.5)

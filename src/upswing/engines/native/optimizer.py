@@ -1,63 +1,67 @@
-"""Adam, in place on the policy's own weights."""
+"""Adam, in place on the engine's copy of the weights."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
-from upswing.engines.native.buffers import Weights, buffer
-from upswing.kernels import adam, elementwise
+from upswing.engines.native.crew import Crew
+from upswing.engines.native.graph.buffers import LINE
+from upswing.engines.native.weights import Weights
+from upswing.kernels import adam
+from upswing.kernels.compile import Array, aligned
 from upswing.kernels.program import Program
+
+LEAST_SHARE = 8192  # Fewer weights than this are not worth another thread's while.
 
 
 class Adam:
     def __init__(self, weights: Weights, max_grad_norm: float | None) -> None:
         self._weights = weights
-        self._moments = {"mean": buffer(*weights.gradient.shape), "square": buffer(*weights.gradient.shape)}
-        self._control = np.zeros(adam.CONTROL_SIZE)
-        self._control[[adam.BETA1, adam.BETA2, adam.EPS, adam.MAX_NORM]] = (
-            *ADAM_BETAS,
-            ADAM_EPS,
-            max_grad_norm or math.inf,
-        )
-        # Every array that a step writes to.
-        self.changes = [*map(weights.value, weights.parameters.values()), *self._moments.values(), self._control]
-        self._programs: dict[tuple[bool, ...], Program] = {}
+        self._moments = {"mean": aligned(len(weights.row)), "square": aligned(len(weights.row))}
+        self._gradients = np.empty((0, 0), np.float32)
+        self.control = np.zeros(adam.CONTROL_SIZE)
+        self.control[[adam.BETA1, adam.BETA2, adam.EPS, adam.MAX_NORM]] = *ADAM_BETAS, ADAM_EPS, max_grad_norm or math.inf
 
-    def step(self, lr: float) -> float:
-        """Step along the weights' gradient, if it is finite, and return its norm before clipping."""
-        weights = self._weights
-        trainable = tuple([parameter.requires_grad for parameter in weights.parameters.values()])
-        if trainable not in self._programs:
-            self._programs[trainable] = self._record()
-        self._control[adam.LR] = lr
-        self._programs[trainable].run()
-        return self._control.item(adam.NORM)
+    def record(self, trained: Collection[str], shares: int, crew: Crew) -> tuple[list[dict[str, Array]], Program]:
+        """Where each thread leaves its gradients of the `trained` weights, and a program that steps along their sum."""
+        weights, size = self._weights, len(self._weights.row)
+        if len(self._gradients) < shares:
+            self._gradients = aligned(shares * size).reshape(shares, size)
+        gradients, count = self._gradients[:shares], max(1, min(shares, size // LEAST_SHARE))
+        edges = [size // LINE * k // count * LINE for k in range(count + 1)]
+        sums, updates, runs = [Program() for _ in range(count)], [Program() for _ in range(count)], self._runs(trained)
+        squares = np.zeros((count, len(runs), LINE // 2))  # A cache line each.
+        for (k, (low, high)), (j, run) in itertools.product(enumerate(itertools.pairwise(edges)), enumerate(runs)):
+            if (part := slice(max(low, run.start), min(high, run.stop))).start < part.stop:
+                sums[k].add(adam.add_up, gradients[:, part], squares[k, j])
+                rows = (row[None, part] for row in (weights.row, gradients[0], *self._moments.values()))
+                updates[k].add(adam.update, *rows, self.control)
+        program = crew.side_by_side(sums)
+        program.add(adam.begin, squares.reshape(-1), self.control)
+        program.extend(crew.side_by_side(updates))
+        return [dict(zip(weights.named, weights.parts(row), strict=True)) for row in gradients], program
+
+    def saved(self) -> list[tuple[Array, Array]]:
+        """Every array that a step writes to, with a copy."""
+        return [(array, array.copy()) for array in (self._weights.row, *self._moments.values(), self.control)]
 
     def state(self) -> dict[str, dict[str, Any]]:
-        moments, steps = {key: row.copy() for key, row in self._moments.items()}, self._control[adam.STEPS]
-        return {
-            name: {key: self._weights.part(row, parameter) for key, row in moments.items()} | {"steps": float(steps)}
-            for name, parameter in self._weights.parameters.items()
-        }
+        means, squares = (self._weights.parts(row.copy()) for row in self._moments.values())
+        rows, steps = zip(self._weights.named, means, squares, strict=True), float(self.control[adam.STEPS])
+        return {name: {"mean": mean, "square": square, "steps": steps} for name, mean, square in rows}
 
     def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
-        for name, parts in state.items():
-            for key, row in self._moments.items():
-                self._weights.part(row, self._weights.parameters[name])[...] = np.asarray(parts[key])
-        self._control[adam.STEPS] = max(float(parts["steps"]) for parts in state.values())
+        for key, row in self._moments.items():
+            for name, part in zip(self._weights.named, self._weights.parts(row), strict=True):
+                part[...] = np.asarray(state[name][key]) if name in state else 0
+        self.control[adam.STEPS] = max((float(parts["steps"]) for parts in state.values()), default=0)
 
-    def _record(self) -> Program:
-        weights, program, updates = self._weights, Program(), Program()
-        for parameter in weights.parameters.values():
-            parts = (weights.part(row, parameter) for row in (weights.gradient, *self._moments.values()))
-            rows = [array.reshape(1, -1, copy=False) for array in (weights.value(parameter), *parts)]
-            if parameter.requires_grad:
-                updates.add(adam.update, *rows, self._control)
-            else:
-                program.add(elementwise.clear, rows[1])
-        program.add(adam.begin, weights.gradient, self._control)
-        program.extend(updates)
-        return program
+    def _runs(self, trained: Collection[str]) -> list[slice]:
+        """The stretches of the row that hold trained weights."""
+        spans = zip(self._weights.named, self._weights.spans, strict=True)
+        groups = [[*group] for is_in, group in itertools.groupby(spans, lambda each: each[0] in trained) if is_in]
+        return [slice(group[0][1].start, group[-1][1].stop) for group in groups]

@@ -1,176 +1,125 @@
-"""A whole policy over one block of slots, as a program. The plain twin is `Policy.forward` under autograd."""
+"""A pass is some torch code, recorded and lowered. This is where a recording is checked for side effects."""
+
+import io
+import random
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+from torch.distributions import Distribution
 
-from upswing.data.rollout import Rollout, flat
-from upswing.engines.native.buffers import Weights, buffer, merged
-from upswing.engines.native.choices import Choices
-from upswing.engines.native.cores import Conversation, Recurrence
-from upswing.engines.native.fused_loss import ENTROPY, LOG_PROB, VALUE, FusedLoss
-from upswing.engines.native.layers import Dense, Features, Stack
-from upswing.engines.native.own_loss import OwnLoss
-from upswing.kernels import categorical, elementwise, gaussian, inputs
+from upswing.engines.native.graph.gradients import gradients
+from upswing.engines.native.graph.lowering import lower
+from upswing.engines.native.graph.nodes import Fill, Leaf, Node, Piece, Place, signature, walk
+from upswing.engines.native.graph.plans import Linked, Plan
+from upswing.engines.native.graph.recording import Recording
+from upswing.engines.native.graph.rules import UnsupportedError
+from upswing.engines.native.graph.windows import Window
+from upswing.engines.native.watch import Watch
+from upswing.engines.native.weights import Mirror, Weights
 from upswing.kernels.compile import Array
-from upswing.kernels.program import PerStep, Program
-from upswing.nn.policy import Policy, Trunk
-from upswing.nn.recurrent import GatedCell
+from upswing.kernels.program import PerStep
 
-SPARSE = 4  # With more choices than this to a column, summing embeddings beats multiplying by one-hot rows.
+MOST_PLANS = 64
+
+_plans: dict[Hashable, Plan] = {}  # Agents, and recordings that differ only in their numbers, share these.
+
+
+class Work(NamedTuple):
+    """Each block `writes` arrays, and adds to the numbers in `sums`, and to the gradient of `sum(loss * weight)`."""
+
+    writes: Mapping[Hashable, Node]
+    sums: Mapping[Hashable, Node] = {}
+    loss: Node | None = None
+    weight: Node | None = None
+
+
+Describe = Callable[[Recording], Work]
 
 
 class Pass:
-    """Builds `program`, whose step k works on the slots `blocks[k]`, which are `[T, N]`.
+    """Besides its writes and inputs, `link` needs an array for each of `sums`, and `("gradient", name)` for weights."""
 
-    Ask for what is needed, in order: `outputs` and then `choose` or `score`, `value`, and `backward`.
-    """
+    def __init__(self, weights: Weights, describe: Describe, *watches: Watch) -> None:
+        recording, work = record(weights, describe, *watches)
+        sums = {**work.sums, **{("fault", place): count for place, count in recording.faults.items()}}
+        self.shapes, self.sums = {name: node.shape for name, node in work.writes.items()}, list(sums)
+        self.plan = _planned(work._replace(sums=sums))
+        self.kept, self._weights = Mirror(recording.kept), weights
+        self._arrays: dict[Hashable, Array] = {
+            **{("weight", name): array for name, array in zip(weights.named, weights.arrays, strict=True)},
+            **{("kept", k): array for k, array in enumerate(self.kept.arrays)},
+            **{("constant", k): array for k, array in enumerate(recording.constants)},
+        }
 
-    def __init__(self, policy: Policy, weights: Weights, rollout: Rollout, blocks: Array) -> None:
-        self.program = Program()
-        self._policy, self._weights, self._rollout, self._blocks = policy, weights, rollout, blocks
-        self._index = PerStep(blocks.reshape(len(blocks), -1, copy=False))
-        self._shape = blocks.shape[1:]
-        self._trunks: dict[Trunk, tuple[Stack, Recurrence | Conversation | None]] = {}
-        self._heads: list[tuple[Dense, Trunk]] = []
-        self.scores = buffer(3, blocks[0].size)
-        self._features = self._gather_features()
-        self._start = self._gather_flags(rollout.start) if rollout.state else np.zeros(self._shape, np.bool_)
-        self._present = self._gather_flags(rollout.valid) if rollout.comm else self._start
+    def link(self, arrays: Mapping[Hashable, Array | PerStep], arena: Array | None = None) -> Linked:
+        return self.plan.link({**self._arrays, **arrays}, arena)
 
-    def trunk(self, trunk: Trunk) -> Stack | Recurrence | Conversation:
-        """Run a trunk, once however often it is asked for, and return its last stage."""
-        if trunk not in self._trunks:
-            program, weights, cell = self.program, self._weights, trunk.memory
-            assert cell is None or isinstance(cell, GatedCell)
-            dense = Stack(weights, trunk.dense, self._features, None)
-            dense.forward(program)
-            given = dense.output, dense.d_output, self._start
-            core: Recurrence | Conversation | None = None
-            if trunk.comm:
-                core = Conversation(program, weights, trunk.comm, cell, *given, self._present, self._rollout.agents)
-            elif cell:
-                core = Recurrence(program, weights, cell, *given)
-            self._trunks[trunk] = dense, core
-        dense, core = self._trunks[trunk]
-        return core or dense
+    def pull(self) -> tuple[int, int]:
+        """Read the buffers again. The result changes whenever they or the weights have."""
+        self.kept.pull()
+        return self._weights.version, self.kept.version
 
-    def state(self) -> dict[int, tuple[Array, Array]]:
-        """Where memory enters and leaves the trunks that are run, by its place in the policy's state."""
-        parts: dict[int, tuple[Array, Array]] = {}
-        for trunk, (_, core) in self._trunks.items():
-            if core:
-                offset = 0 if trunk is self._policy.actor else len(core.first)
-                parts |= dict(enumerate(zip(core.first, core.last, strict=True), offset))
-        return parts
+    def check(self, sums: Array) -> None:
+        """Raise as torch would have, if `sums [..., len(self.sums)]` count an index out of range."""
+        for k, name in enumerate(self.sums):
+            if isinstance(name, tuple) and sums[..., k].any():
+                raise IndexError(f"An index is out of range ({name[1]}). Is a table smaller than the codes in it need?")
 
-    def carry_state(self) -> None:
-        """Let each block go on from the one before it."""
-        for first, last in self.state().values():
-            self.program.add(elementwise.copy_rows, last, first)
 
-    def value(self) -> Array:
-        """`[T * N]`, which is also in the scores."""
-        self._critic = self._head(self._policy.value_head, self._policy.critic or self._policy.actor)
-        self.program.add(elementwise.copy, merged(self._critic.output).T, self.scores[VALUE, None])
-        return self.scores[VALUE]
+def record(weights: Weights, describe: Describe, *watches: Watch) -> tuple[Recording, Work]:
+    recording = Recording(weights.named)
+    try:
+        with _without_side_effects(watches), recording.running():
+            return recording, describe(recording)
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"code that raises {type(error).__name__} when it is recorded: {error}") from error
 
-    def outputs(self) -> None:
-        """Run the action head, and rule out illegal choices."""
-        layout = self._rollout.actions
-        self._actor = self._head(self._policy.action_head.linear, self._policy.actor)
-        outputs = merged(self._actor.output)
-        self._mean = outputs[:, layout.logit_count :]
-        if (logits := outputs[:, : layout.logit_count]).size:
-            self.program.add(categorical.forbid, flat(self._rollout.legal), self._index, logits)
-        self._choices = [Choices(self.program, logits[:, part]) for part in layout.logit_slices]
 
-    def choose(self, action: Array, noise: Array | None) -> None:
-        """Write `action [blocks, N, width]`, drawn with `noise` of that shape or greedily, and score it."""
-        program, real = self.program, self._rollout.actions.real
-        for column, each in enumerate(self._choices):
-            if noise is None:
-                program.add(categorical.most_likely, each.logits, PerStep(action[..., column]))
-            else:
-                drawn = PerStep(noise[..., column]), PerStep(action[..., column])
-                program.add(categorical.draw, each.logits, each.summary, *drawn)
-        if self._mean.size and noise is None:
-            program.add(elementwise.copy, self._mean, PerStep(action[..., real]))
-        elif self._mean.size and noise is not None:
-            drawn = PerStep(noise[..., real]), PerStep(action[..., real])
-            program.add(gaussian.draw, self._mean, self._log_std(), *drawn)
-        self.score()
+def used_constants(recording: Recording, results: list[Node]) -> list[Any]:
+    names = (node.name for node in walk(results) if isinstance(node, Leaf) and isinstance(node.name, tuple))
+    return [recording.constants[k].tolist() for kind, k in names if kind == "constant"]
 
-    def score(self) -> None:
-        """Put the log-probability of the rollout's action, and the entropy, in the scores."""
-        program, sums = self.program, (self.scores[LOG_PROB], self.scores[ENTROPY])
-        self._action = buffer(self._rollout.actions.width, self.scores.shape[1]).T
-        program.add(inputs.gather, flat(self._rollout.action), self._index, self._action)
-        program.add(elementwise.clear, self.scores[:VALUE])
-        for column, each in enumerate(self._choices):
-            program.add(categorical.pick, each.logits, each.summary, self._action[:, column], *sums)
-        if self._mean.size:
-            action = self._action[:, self._rollout.actions.real]
-            program.add(gaussian.score, self._mean, self._log_std(), action, *sums)
 
-    def backward(self, loss: FusedLoss | OwnLoss, thread: int) -> None:
-        """Add this block's share of the loss's gradient to the weights' gradient."""
-        program, layout, weights = self.program, self._rollout.actions, self._weights
-        derivatives = buffer(*self.scores.shape)
-        loss.record(program, self._index, self.scores, derivatives, thread)
-        slopes, d_outputs = (derivatives[LOG_PROB], derivatives[ENTROPY]), merged(self._actor.d_output)
-        for column, (part, each) in enumerate(zip(layout.logit_slices, self._choices, strict=True)):
-            each.backward(program, self._action[:, column], *slopes, d_outputs[:, part])
-        if (log_std := self._policy.action_head.log_std) is not None:
-            results = d_outputs[:, layout.logit_count :], weights.part(weights.gradient, log_std)
-            given = self._mean, self._log_std(), self._action[:, layout.real]
-            program.add(gaussian.score_backward, *given, *slopes, *results)
-        if isinstance(loss, OwnLoss):
-            loss.record_outputs(program, self._index, merged(self._actor.output), d_outputs)
-        program.add(elementwise.copy, derivatives[VALUE, None], merged(self._critic.d_output).T)
+@contextmanager
+def _without_side_effects(watches: tuple[Watch, ...]) -> Iterator[None]:
+    """A replay would not repeat them."""
+    printed, dice, validates = io.StringIO(), _dice(), Distribution._validate_args
+    Distribution.set_default_validate_args(False)  # Those checks read values. The guards find a NaN all the same.
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:
+        Distribution.set_default_validate_args(validates)
+        sys.stdout.write(printed.getvalue()) if printed.tell() else None
+        changed = [watch.undo() for watch in watches if watch.has_changed()]
+    if changed:
+        raise UnsupportedError(f"a side effect on {changed[0]}")
+    if printed.tell():
+        raise UnsupportedError("code that prints")
+    if _dice() != dice:
+        raise UnsupportedError("code that draws from Python's or NumPy's random numbers")
 
-        for trunk, (dense, core) in reversed(self._trunks.items()):
-            for number, head in enumerate(head for head, source in self._heads if source is trunk):
-                head.backward(program, merged, (core or dense).d_output, add=number > 0)
-                head.learn(program)
-            if core:
-                core.backward(program)
-            dense.backward(program)
 
-    def after_loading_state(self) -> Program:
-        """`program`, with each block starting from the rollout's first state."""
-        whole = Program()
-        for part, (first, _) in self.state().items():
-            whole.add(inputs.gather, self._rollout.state[part], PerStep(self._blocks[:, 0]), first)
-        whole.extend(self.program)
-        return whole
+def _dice() -> tuple[Any, ...]:
+    _, key, *rest = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), np.asarray(key).tobytes(), *rest
 
-    def _head(self, linear: nn.Linear, trunk: Trunk) -> Dense:
-        head = Dense(self._weights, linear, None, self.trunk(trunk).output)
-        head.forward(self.program, merged)
-        self._heads.append((head, trunk))
-        return head
 
-    def _log_std(self) -> Array:
-        assert self._policy.action_head.log_std is not None
-        return self._weights.value(self._policy.action_head.log_std)
-
-    def _gather_features(self) -> Array | Features:
-        module, layout, obs = self._policy.inputs, self._rollout.observations, flat(self._rollout.obs)
-        hot = np.zeros((*self._shape, len(layout.choices)), np.int64)
-        sparse = bool(self._policy.network.hidden) and module.one_hot_size > SPARSE * len(layout.choices)
-        features = buffer(*self._shape, module.output_size - sparse * module.one_hot_size)
-        marks, numbers = np.split(merged(features), [0 if sparse else module.one_hot_size], -1)
-        if hot.size:
-            self.program.add(inputs.find_hot, obs[:, layout.discrete], self._index, layout.choices, merged(hot))
-        if marks.size:
-            self.program.add(elementwise.clear, marks)
-            self.program.add(inputs.mark, merged(hot), marks)
-        if numbers.size:
-            statistics = self._weights.value(module.mean), self._weights.value(module.scale), module.clip
-            self.program.add(inputs.normalise, obs[:, layout.real], self._index, *statistics, numbers)
-        return Features(hot, features) if sparse else features
-
-    def _gather_flags(self, source: Array) -> Array:
-        flags = np.zeros(self._shape, np.bool_)
-        self.program.add(inputs.gather, source.reshape(-1, 1), self._index, flags.reshape(-1, 1))
-        return flags
+def _planned(work: Work) -> Plan:
+    roots = [*work.writes.values(), *work.sums.values(), *filter(None, (work.loss, work.weight))]
+    key = tuple(work.writes), tuple(work.sums), signature(roots)
+    if (plan := _plans.pop(key, None)) is None:
+        sums: dict[Hashable, Place] = {name: Place((), [Piece(node, Window((), ()))]) for name, node in work.sums.items()}
+        if work.loss:
+            found = gradients(work.loss, work.weight or Fill(1, work.loss.shape))
+            sums |= {("gradient", leaf.name[1]): gradient for leaf, gradient in found.items()}  # type: ignore[index]
+        plan = lower(work.writes, sums)
+    _plans[key] = plan
+    if len(_plans) > MOST_PLANS:
+        del _plans[next(iter(_plans))]
+    return plan

@@ -112,11 +112,8 @@ class TorchEngine:
 
     def run(self, rollout: Rollout, placed: Placed, *, act: bool = True, value: bool = True) -> Outputs:
         """The policy along an index whose first row, if there is memory, is in the rollout's first."""
-        names = shown_names(rollout, masks=act)
-        shown = {name: _take(rollout, getattr(rollout, name), placed.index) for name in names}
-        state = tuple(rollout.tensor(part, self.device)[placed.index[0].flatten()] for part in rollout.state)
-        steps = as_steps(rollout, shown)._replace(packing=placed.packing)
-        return self.forward(steps, state, act=act, value=value, carry=False)
+        steps, state = steps_at(rollout, placed.index, masks=act)
+        return self.forward(steps._replace(packing=placed.packing), state, act=act, value=value, carry=False)
 
     def forward(self, steps: Steps, state: State, **wanted: bool) -> Outputs:
         with torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext():
@@ -134,6 +131,12 @@ class TorchEngine:
         if outputs.speech is None:
             return log_prob, entropy
         return log_prob + outputs.speech.log_prob, entropy + outputs.speech.entropy
+
+
+def steps_at(rollout: Rollout, index: Tensor, *, masks: bool = True) -> tuple[Steps, State]:
+    shown = {name: _take(rollout, getattr(rollout, name), index) for name in shown_names(rollout, masks=masks)}
+    state = tuple(rollout.tensor(part, index.device)[index[0].flatten()] for part in rollout.state)
+    return as_steps(rollout, shown), state
 
 
 def _take(rollout: Rollout, array: np.ndarray, index: Tensor) -> Tensor:

@@ -1,10 +1,9 @@
 """An objective's loss under autograd, for whichever engine gave the scores."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,11 +79,16 @@ class TorchLoss:
 
 def read_slots(rollout: Rollout, name: str, slots: Tensor) -> Any:
     """The `observation`, the `action` or the `legal` choices at `slots [...]`, as an objective sees them."""
+    return read_field(rollout, name, lambda field: flat(rollout.tensor(getattr(rollout, field), slots.device))[slots])
 
-    def take(array: np.ndarray) -> Tensor:
-        taken = flat(rollout.tensor(array, slots.device))[slots]
+
+def read_field(rollout: Rollout, name: str, rows: Callable[[str], Tensor]) -> Any:
+    """The same from `rows(field)`, the samples' rows of the rollout's array of that name."""
+
+    def take(field: str) -> Tensor:
+        taken = rows(field)
         return taken.nan_to_num(0.0, 0.0, 0.0) if taken.is_floating_point() else taken
 
     if name == "observation":
-        return nested_observations(rollout.observations, take(rollout.obs), take(rollout.pixels))
-    return nested_actions(rollout.actions, take(rollout.action)) if name == "action" else take(rollout.legal)
+        return nested_observations(rollout.observations, take("obs"), take("pixels"))
+    return nested_actions(rollout.actions, take("action")) if name == "action" else take("legal")

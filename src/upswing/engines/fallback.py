@@ -1,0 +1,96 @@
+"""What `engine="auto"` gives: the native engine for as long as it can run the policy, and then torch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from upswing.base.progress import notice
+from upswing.data.rollout import Rollout
+from upswing.engines.interface import Actor, Engine
+from upswing.engines.native.graph.rules import UnsupportedError
+from upswing.kernels.program import Program
+from upswing.objectives.base import Objective
+
+Result = TypeVar("Result")
+
+
+class FallbackEngine:
+    def __init__(self, first: Engine, make_second: Callable[[], Engine]) -> None:
+        self.current, self._make_second, self.policy, self.name = first, make_second, first.policy, first.name
+
+    def attempt(self, work: Callable[[Engine], Result]) -> Result:
+        try:
+            return work(self.current)
+        except UnsupportedError as error:
+            notice(f"Engine: torch from here on (native cannot run {error.what}).")
+        second = self._make_second()
+        second.load_state(self.current.state())
+        self.current, self.name = second, second.name
+        return work(second)
+
+    def actor(self, rollout: Rollout, noise: np.ndarray | None) -> Actor:
+        return FallbackActor(self, rollout, noise)
+
+    def values(self, rollout: Rollout, index: np.ndarray) -> Tensor:
+        return self.attempt(lambda engine: engine.values(rollout, index))
+
+    def log_probs(self, rollout: Rollout) -> Tensor:
+        return self.attempt(lambda engine: engine.log_probs(rollout))
+
+    def fit(
+        self,
+        rollout: Rollout,
+        minibatches: Sequence[np.ndarray],
+        objective: Objective,
+        targets: Mapping[str, Tensor],
+        lr: float,
+    ) -> Mapping[str, Tensor | float]:
+        return self.attempt(lambda engine: engine.fit(rollout, minibatches, objective, targets, lr))
+
+    def snapshot(self) -> Callable[[], None]:
+        restore_own, engine = self.attempt(lambda engine: engine.snapshot()), self.current
+
+        def restore() -> None:
+            restore_own()
+            if self.current is not engine:
+                self.current.load_state(engine.state())
+
+        return restore
+
+    def state(self) -> Mapping[str, Mapping[str, Any]]:
+        return self.current.state()
+
+    def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        self.current.load_state(state)
+
+
+class FallbackActor:
+    """It changes engine only between rollouts."""
+
+    def __init__(self, engine: FallbackEngine, rollout: Rollout, noise: np.ndarray | None) -> None:
+        self._fallback, self._given = engine, (rollout, noise)
+        self._engine, self._actor = engine.current, engine.current.actor(rollout, noise)
+        self.program: Program | None = None
+
+    def begin(self) -> None:
+        self._fallback.attempt(self._begin_on)
+        self.program = self._actor.program
+
+    def act(self, t: int) -> None:
+        self._actor.act(t)
+
+    def memory(self) -> list[np.ndarray]:
+        return self._actor.memory()
+
+    def set_memory(self, state: Sequence[np.ndarray]) -> None:
+        self._actor.set_memory(state)
+
+    def end(self) -> list[np.ndarray]:
+        return self._actor.end()
+
+    def _begin_on(self, engine: Engine) -> None:
+        if engine is not self._engine:
+            self._engine, self._actor = engine, engine.actor(*self._given)
+        self._actor.begin()

@@ -1,0 +1,88 @@
+"""An objective's loss as part of the recording, where it is made of operations that treat each sample by itself."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from upswing.data.rollout import Rollout, flat
+from upswing.engines.native.graph.arrays import mean, reshape
+from upswing.engines.native.graph.nodes import Leaf, Map, Node, Reduce, View, broadcast, is_filled
+from upswing.engines.native.graph.recording import Recording
+from upswing.engines.native.graph.rows import keeps_rows_apart
+from upswing.engines.native.graph.rules import UnsupportedError
+from upswing.engines.native.passes import Work, record, used_constants
+from upswing.engines.native.watch import Watch
+from upswing.engines.native.weights import Weights
+from upswing.engines.torch.loss import Scores, read_field
+from upswing.kernels.compile import Array
+from upswing.kernels.scan import MAX_LOG_RATIO
+from upswing.objectives.base import Objective
+from upswing.objectives.samples import RULED_OUT, Samples, Targets
+
+Rows = Callable[[Hashable, Array], Tensor]  # The samples' rows of an array that has one for each slot.
+TRIAL_SIZES = 13, 17
+
+
+def record_loss(
+    recording: Recording, rollout: Rollout, objective: Objective, scores: Scores, targets: Mapping[str, Array], rows: Rows
+) -> dict[Hashable, Node]:
+    """Each sample's `loss`, `entropy` and `kl`, and all that the loss logs, `[N]`. The twin is `TorchLoss`."""
+
+    def field(name: str) -> Tensor:
+        return rows(name, flat(getattr(rollout, name)))
+
+    samples = Samples(
+        *scores._replace(outputs=scores.outputs.clamp(min=RULED_OUT) if rollout.masked else scores.outputs),
+        old_log_prob=field("log_prob"),
+        targets=Targets({name: rows(("target", name), target) for name, target in targets.items()}),
+        read=lambda name: read_field(rollout, name, field),
+    )
+    log_ratio = (scores.log_prob - samples.old_log_prob).clamp(max=MAX_LOG_RATIO)
+    own = {"kl": recording.result(log_ratio.expm1() - log_ratio), "entropy": recording.result(scores.entropy)}
+    loss, count = objective.loss(samples), len(log_ratio)
+    if not (isinstance(loss, Tensor) and loss.shape == (count,) and loss.requires_grad):
+        raise UnsupportedError("a result that is not one loss for each sample")
+    logged = {name: _by_sample(recording.result(value), count) for name, value in samples.logged.items()}
+    return {**own, **logged, "loss": recording.result(loss)}
+
+
+def require_separable(
+    weights: Weights, rollout: Rollout, objective: Objective, targets: Mapping[str, Array], *watches: Watch
+) -> None:
+    """Blocks are smaller than minibatches, so a loss may look neither across its samples nor at their number."""
+
+    def constants(count: int) -> list[Any]:
+        inputs: list[Node] = []
+
+        def describe(recording: Recording) -> Work:
+            def rows(name: Hashable, array: Array, learns: bool = False) -> Tensor:
+                example = torch.from_numpy(array.take(np.arange(count), 0, mode="wrap")).requires_grad_(learns)
+                inputs.append(Leaf(None, tuple(example.shape), learns=learns))
+                return recording.given(example.clone(), inputs[-1])
+
+            width = rollout.actions.logit_count + rollout.actions.real.stop - rollout.actions.real.start
+            scores = Scores(*(rows(None, np.zeros(shape, np.float32), True) for shape in (1, 1, 1, (1, width))))
+            return Work(record_loss(recording, rollout, objective, scores, targets, rows))
+
+        recording, work = record(weights, describe, *watches)
+        if not keeps_rows_apart(list(work.writes.values()), inputs, count):
+            raise UnsupportedError("statistics over the minibatch")
+        return used_constants(recording, list(work.writes.values()))
+
+    if constants(TRIAL_SIZES[0]) != constants(TRIAL_SIZES[1]):
+        raise UnsupportedError("numbers that depend on the minibatch's size")
+
+
+def _by_sample(logged: Node, count: int) -> Node:
+    """Only its mean is kept, so where that was taken already, what it was taken of serves as well."""
+    inner = logged.source if isinstance(logged, View) and logged.size == logged.source.size == 1 else logged
+    if inner.size == 1 and isinstance(inner, Map) and inner.name == "multiply":
+        summed, factor = inner.inputs
+        if isinstance(summed, Reduce) and summed.name == "add" and is_filled(factor, 1 / summed.source.size):
+            logged = summed.source
+    if logged.shape[:1] == (count,):
+        return mean(reshape(logged, (count, logged.size // count)), 1)
+    return broadcast(mean(logged), (count,))

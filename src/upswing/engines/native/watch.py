@@ -1,0 +1,171 @@
+"""Notices when anything that a recording may have read in Python has changed: a layer, a hook, an attribute."""
+
+import dis
+import functools
+import itertools
+import operator
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from upswing.base.sites import is_users, place
+
+DEPTH = 6  # Objects further than this from a module or a function are not watched,
+MOST_ITEMS = 2000  # nor are the items of a longer list, or more than this many samples of an array.
+NOT_RECORDED = "__init__", "__post_init__", "targets", "draw"
+_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_MISSING = object()
+
+
+class Watch:
+    """It holds all that it compares by identity, so that nothing new can pass for something old.
+
+    It follows modules, containers and the user's own objects, and the globals and closures of the user's functions.
+    """
+
+    def __init__(self, root: object) -> None:
+        self._seen: dict[int, object] = {}
+        self._containers: list[tuple[str, Any, Any]] = []  # A name, the container, and a copy of it.
+        self._variables: list[tuple[str, Any]] = []  # A name, and the namespace or the cell that holds it.
+        self._tensors: list[Tensor] = []
+        self._arrays: list[tuple[str, Any]] = []
+        self._code: list[CodeType] = []
+        self._visit(root, "", 0)
+        filled = [container for _, container, _ in self._containers if container]
+        self._empty = [container for _, container, _ in self._containers if not container]
+        self._views = [each.values() if isinstance(each, dict) else each for each in filled]
+        self._objects, self._values = self._objects_now(), self._values_now()
+
+    @property
+    def has_users_code(self) -> bool:
+        return bool(self._code)
+
+    def has_changed(self) -> bool:
+        now = self._objects_now()
+        is_same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
+        return not is_same or any(self._empty) or self._values_now() != self._values
+
+    def undo(self) -> str:
+        """Put containers and variables back as they were, and name one that had changed."""
+        names = []
+        for name, container, before in self._containers:
+            if isinstance(container, dict):
+                keys = [key for key in {**before, **container} if container.get(key, _MISSING) is not before.get(key)]
+                names += [name or str(key) for key in keys]
+            elif keys := list(map(id, container)) != list(map(id, before)):
+                names.append(name)
+            if keys:
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(before)
+        for (name, holder), before in zip(self._variables, self._objects, strict=False):
+            if _variable(name, holder) is not before:
+                names.append(name)
+                if isinstance(holder, CellType):
+                    holder.cell_contents = before
+                elif isinstance(holder, dict) and before is not _MISSING:
+                    holder[name] = before
+        pairs = zip(self._arrays, self._values_now(), self._values, strict=False)
+        names += [name for (name, _), now, before in pairs if now != before]
+        name = names[0] if names else "a tensor"
+        return f"{name} ({where})" if (where := self._line_of(name)) else name
+
+    def _objects_now(self) -> list[Any]:
+        return [*itertools.starmap(_variable, self._variables), *itertools.chain.from_iterable(self._views)]
+
+    def _values_now(self) -> list[Any]:
+        hooks = [bool(each._backward_hooks or each._post_accumulate_grad_hooks) for each in self._tensors]
+        return [*(_contents(array) for _, array in self._arrays), *map(_traits, self._tensors), hooks]
+
+    def _visit(self, value: Any, name: str, depth: int) -> None:
+        if id(value) in self._seen or depth > DEPTH or isinstance(value, str | int | float | None):
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            self._tensors.append(value)
+        elif isinstance(value, np.ndarray | np.random.Generator):
+            self._arrays.append((name, value))
+        elif isinstance(value, dict | list | set | deque | tuple):
+            self._visit_items(value, name, depth)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value, depth)
+        elif isinstance(value, type):
+            self._visit_class(value, depth)
+        else:
+            for part in _parts(value):
+                self._visit(part, "", 0 if isinstance(value, nn.Module) else depth)
+
+    def _visit_items(self, container: Any, name: str, depth: int) -> None:
+        if not isinstance(container, tuple):
+            self._containers.append((name, container, dict(container) if isinstance(container, dict) else [*container]))
+        if len(container) <= MOST_ITEMS:
+            for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+                is_member = key in ("_parameters", "_buffers", "_modules")
+                self._visit(item, "" if is_member else name or str(key), depth + 1)
+
+    def _visit_class(self, kind: type, depth: int) -> None:
+        for each in (each for each in kind.__mro__ if is_users(each.__module__)):
+            for name, member in vars(each).items():
+                if name not in NOT_RECORDED and (callable(member) or not name.startswith("__")):
+                    self._variables.append((name, vars(each)))
+                    self._visit(member, name, depth + 1)
+
+    def _visit_function(self, function: FunctionType, depth: int) -> None:
+        variables: list[tuple[str, Any]] = [*zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)]
+        if is_users(function.__globals__.get("__name__")):
+            self._code += (code := list(_nested(function.__code__)))
+            names = {name for each in code for name in each.co_names}
+            spaces = [function.__globals__]
+            modules = [value for name in names if isinstance(value := spaces[0].get(name), ModuleType)]
+            spaces += [vars(module) for module in modules if is_users(module.__name__)]
+            variables += [(name, space) for space in spaces for name in sorted(names) if name in space]
+            self._visit(function.__defaults__, function.__name__, depth + 1)
+        else:  # A library's wrapper, perhaps of the user's function.
+            variables = [each for each in variables if isinstance(_variable(*each), FunctionType)]
+        self._variables += variables
+        for name, holder in variables:
+            self._visit(_variable(name, holder), name, depth + 1)
+
+    def _line_of(self, name: str) -> str | None:
+        uses = [(code, each) for code in self._code for each in dis.get_instructions(code) if each.argval == name]
+        for code, use in sorted(uses, key=lambda use: not use[1].opname.startswith("STORE")):
+            if use.positions and use.positions.lineno:
+                return place(code.co_filename, use.positions.lineno)
+        return None
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, property | staticmethod | classmethod):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    is_open = isinstance(value, nn.Module | SimpleNamespace | Namespace) or is_users(type(value).__module__)
+    return [getattr(value, "__dict__", None), type(value)] if is_open else []
+
+
+def _variable(name: str, holder: Any) -> Any:
+    if not isinstance(holder, CellType):
+        return holder.get(name, _MISSING)
+    with suppress(ValueError):
+        return holder.cell_contents
+    return _MISSING
+
+
+def _contents(array: np.ndarray | np.random.Generator) -> Any:
+    if isinstance(array, np.random.Generator):
+        return repr(array.bit_generator.state)
+    return array.flat[:: 1 + array.size // MOST_ITEMS].tobytes()
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
