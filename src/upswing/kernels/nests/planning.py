@@ -140,7 +140,7 @@ class _Nest:
             self._sizes = self._sizes[: len(self._loads[0].strides)] + formula.sizes
             return REDUCE, formula.name, self._number(formula.operand, True)
         if not isinstance(formula, Load):
-            return float(formula)
+            return repr(float(formula))
         for k, load in enumerate(self._loads):
             if k and load == formula and self._is_reduced[k] == is_reduced:
                 return k

@@ -23,7 +23,8 @@ NEUTRAL = {"add": 0.0, "maximum": -math.inf}
 REDUCE = "reduce"
 ROW, LANE, DEPTH = range(3)
 
-# A float stands for itself, an int for that operand, and a tuple for an operation's name and its terms.
+# An int stands for that operand, and a tuple for an operation's name and its terms. A number is spelt out as text,
+# since as a key 1.0 would equal operand 1.
 Term = Any
 Point = tuple[int, int, int]  # A row, a lane and a depth.
 
@@ -184,8 +185,8 @@ class _Writer:
 
     def _value(self, term: Term, point: Point, width: int, along: int) -> Lanes:
         """`term` at `width` points, from `point` on along the lanes or the depth."""
-        if isinstance(term, float):
-            return self.code.constant(term, width)
+        if isinstance(term, str):
+            return self.code.constant(float(term), width)
         if isinstance(term, int):
             key: Any = term, width, along, *(at * self._varies(term, axis) for axis, at in enumerate(point))
         elif term[0] == REDUCE:

@@ -99,6 +99,9 @@ class Recording(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if self._paused:
             return func(*args, **kwargs)
+        if func._can_decompose():  # As a rule autograd has done this. `reshape`, say, is then a view or a copy.
+            with self:
+                return func.decompose(*args, **kwargs)
         tensors = [each for each in _flattened([*args, *kwargs.values()]) if isinstance(each, Tensor) and each.numel()]
         if name == "lift_fresh" and tensors:
             self._storages.add(tensors[0], "constant")
@@ -233,7 +236,7 @@ class Recording(TorchDispatchMode):
         name, before = func.overloadpacket.__name__, self._decomposing
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
             self.refuse("code that depends on a tensor's value, as `if`, `assert` and `.item()` do")
-        parts = decomposition_table.get(func) or (func.decompose if func._can_decompose() else None)
+        parts = decomposition_table.get(func)
         if parts is None or torch.Tag.dynamic_output_shape in func.tags or name == before:
             self.refuse(f"the operation {before or name}")
 

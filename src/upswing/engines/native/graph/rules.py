@@ -172,6 +172,11 @@ def var(x: Node, dim: Axes = None, *, correction: float | None = None, keepdim: 
 
 
 @rule
+def var_mean(x: Node, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    return var(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim)
+
+
+@rule
 def linalg_vector_norm(x: Node, order: float = 2, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Node:
     if order not in (1, 2, math.inf):
         raise UnsupportedError(f"a norm of order {order}")
@@ -253,6 +258,14 @@ def _scaled_dot_product_flash_attention_for_cpu(
 def native_layer_norm(x: Node, shape: Sequence[int], weight: Node | None, bias: Node | None, eps: float) -> Any:
     centred = x - mean(x, axes := range(-len(shape), 0), True)
     return centred * (1 / sqrt(mean(centred * centred, axes, True) + eps)) * (weight or 1) + (bias or 0), None, None
+
+
+@rule
+def native_group_norm(x: Node, weight: Node | None, bias: Node | None, *sizes: Any) -> Any:
+    count, channels, area, groups, eps = sizes
+    grouped = reshape(x, (count, groups, channels // groups * area))
+    y = reshape(native_layer_norm(grouped, grouped.shape[2:], None, None, eps)[0], x.shape)
+    return move(move(y, 1, -1) * (weight or 1) + (bias or 0), -1, 1), None, None
 
 
 @rule

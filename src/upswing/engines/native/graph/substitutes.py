@@ -38,6 +38,12 @@ def _embedding_bag(index: Tensor, weight: Tensor, *arguments: Any, **options: An
     return functional.embedding_bag(index, weight, *arguments, **options)
 
 
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """torch's own clamps the norms behind autograd's back."""
+    a, b = (functional.normalize(each, dim=dim, eps=eps) for each in torch.broadcast_tensors(x1, x2))
+    return (a * b).sum(dim)
+
+
 def _set_item(tensor: Tensor, key: Any, value: Any) -> None:
     if isinstance(key, Tensor) and key.dtype == torch.bool and isinstance(value, int | float):
         tensor.masked_fill_(key.reshape(*key.shape, *[1] * (tensor.ndim - key.ndim)), value)
@@ -57,6 +63,7 @@ def _lstm(*arguments: Any) -> Any:
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.one_hot: _one_hot,
     functional.embedding_bag: _embedding_bag,
+    functional.cosine_similarity: _cosine_similarity,
     Tensor.__setitem__: _set_item,
     torch.lstm: _lstm,
 }
