@@ -13,15 +13,13 @@ from measure import print_head, print_row, use_one_core
 from workloads import WORKLOADS, make_trainer
 
 from upswing.engines.native.engine import NativeEngine
-from upswing.objectives import learner
 from upswing.sources import collector
-from upswing.training import guards, update
+from upswing.training import guards, learner
 
 GUARDS = [
     (collector, "check_rollout"),
-    (learner, "require_finite"),
     (NativeEngine, "snapshot"),
-    (update, "policy_shift"),
+    (learner, "policy_shift"),
     (guards.Health, "see"),
 ]
 
@@ -51,5 +49,5 @@ def share(work, updates=320):
 if __name__ == "__main__":
     use_one_core()
     print_head("Workload", "Time in the guards")
-    for name, work in WORKLOADS.items():
-        print_row(f"`{name}`", f"{share(work):.1%}")
+    for name in ("mlp", "lstm", "pendulum"):
+        print_row(f"`{name}`", f"{share(WORKLOADS[name]):.1%}")

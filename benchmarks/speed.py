@@ -126,7 +126,7 @@ def draw(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["mlp", "lstm", "pendulum"])
     parser.add_argument("--jax-python", help="the Python of a virtual environment that has Rejax")
     parser.add_argument("--chart", help="a picture to write")
     options = parser.parse_args()

@@ -1,8 +1,11 @@
-"""The three PPO workloads on which speed is measured."""
+"""The PPO workloads on which speed is measured."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 
 import gymnasium
+import numpy as np
+from torch import nn
 
 import upswing as up
 
@@ -13,9 +16,68 @@ def stateless_cartpole():
     return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], gymnasium.spaces.Box(-high, high))
 
 
+class Frames(gymnasium.Env):
+    """Costs next to nothing. It shows one of 16 fixed frames, and pays for the action that goes with that frame."""
+
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def __init__(self, shape, dtype, high):
+        self.observation_space = gymnasium.spaces.Box(0, high, shape, dtype)
+        self.frames = np.random.default_rng(0).integers(0, high + 1, (16, *shape)).astype(dtype)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.order, self.age = self.np_random.integers(16, size=101).tolist(), 0
+        return self.frames[self.order[0]], {}
+
+    def step(self, action):
+        reward, self.age = float(action == self.order[self.age] % 4), self.age + 1
+        return self.frames[self.order[self.age]], reward, self.age == 100, False, {}
+
+
+class BoardTrunk(nn.Sequential):
+    def __init__(self, space):
+        super().__init__(nn.Conv2d(4, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 8 * 8, 128), nn.ReLU())
+
+
+class NatureCNN(nn.Sequential):
+    def __init__(self, space):
+        super().__init__(
+            *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(64 * 7 * 7, 512), nn.ReLU()),
+        )
+
+    def forward(self, frames):
+        return super().forward(frames / 255)
+
+
+class OwnTrunk(nn.Sequential):
+    """The stock dense layers, as a user would write them."""
+
+    def __init__(self, space):
+        super().__init__(nn.Linear(space.shape[0], 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
+
+
+class OwnCell(nn.Module):
+    """The same for the stock GRU."""
+
+    output_size = 64
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.cell = nn.GRUCell(input_size, 64)
+
+    def initial_state(self):
+        return (self.cell.bias_hh.new_zeros(64),)
+
+    def forward(self, x, state):
+        output = self.cell(x, state[0])
+        return output, (output,)
+
+
 @dataclass(frozen=True)
 class Workload:
-    task: str
+    task: str | None  # The compiled twin of `python_env`, if there is one.
     python_env: object
     network: up.Network
     envs: int
@@ -42,10 +104,37 @@ WORKLOADS = {
     "pendulum": Workload(
         "upswing/Pendulum-v1", "Pendulum-v1", up.Network(activation="relu"), 4, 1024, 2, 16, 75, gamma=0.9
     ),
+    "wide": Workload("upswing/CartPole-v1", "CartPole-v1", up.Network((128, 128)), 4096, 32, 2, 4, 10),
+    "board": Workload(
+        None,
+        functools.partial(Frames, (4, 10, 10), np.float32, 1),
+        up.Network((), encoder=BoardTrunk, shared=True),
+        *(16, 128, 4, 4, 20),
+    ),
+    "atari": Workload(
+        None,
+        functools.partial(Frames, (4, 84, 84), np.uint8, 255),
+        up.Network((), encoder=NatureCNN, shared=True),
+        *(8, 128, 4, 4, 6),
+        lr=2.5e-4,
+    ),
 }
 
 
-def make_trainer(work, env=None, engine="native", threads=1):
+def with_network(name, **changes):
+    return replace(WORKLOADS[name], network=replace(WORKLOADS[name].network, **changes))
+
+
+# The same work with other networks.
+WORKLOADS |= {
+    "own trunk": with_network("mlp", hidden=(), encoder=OwnTrunk),
+    "own cell": with_network("lstm", memory=OwnCell),
+    **{memory: with_network("lstm", memory=memory) for memory in ("gru", "mingru", "gtrxl")},
+}
+
+
+def make_trainer(work, env=None, engine="native", threads=1, **options):
     objective = up.PPO(work.lr, work.gamma, epochs=work.epochs, minibatches=work.minibatches, anneal_to=1)
     sizes = {"num_envs": work.envs, "rollout_steps": work.rollout_steps}
-    return up.Trainer(env or work.task, objective, work.network, **sizes, seed=0, engine=engine, threads=threads)
+    options = {"seed": 0, "engine": engine, "threads": threads, **sizes, **options}
+    return up.Trainer(env or work.task or work.python_env, objective, work.network, **options)

@@ -129,6 +129,9 @@ def random_rollout(made, steps, envs, seed=0):
     layout, actions = rollout.observations, rollout.actions
     rollout.obs[:] = rng.normal(size=rollout.obs.shape)
     rollout.obs[..., layout.discrete] = rng.integers(-1, layout.choices, rollout.obs[..., layout.discrete].shape)
+    rollout.pixels[:] = rng.integers(2 + 254 * (rollout.pixels.dtype == np.uint8), size=rollout.pixels.shape)
+    rollout.position[:] = rng.normal(size=rollout.position.shape)
+    rollout.neighbours[:] = rng.random(rollout.neighbours.shape) < 0.7
     rollout.start[:] = rng.random(rollout.start.shape) < 0.25
     rollout.valid[:] = rng.random(rollout.valid.shape) < 0.8
     rollout.action[:] = rng.normal(size=rollout.action.shape)
@@ -140,6 +143,8 @@ def random_rollout(made, steps, envs, seed=0):
         np.put_along_axis(rollout.legal[:steps, ..., part], rollout.action[..., column, None].astype(int), True, -1)
     for part in rollout.state:
         part[:] = rng.normal(size=part.shape)
+    if made.network.gtrxl:  # Which places in the cache are filled.
+        rollout.state[0][:] = rollout.state[0] > 0
     if made.network.comm and rollout.state:  # The last output and a stock cell's first part are always equal.
         for first in range(0, len(rollout.state), len(made.actor.initial_state())):
             rollout.state[first][:] = rollout.state[first + 1]

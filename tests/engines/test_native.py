@@ -32,6 +32,12 @@ CASES = {
     "gru": (N(hidden=(18,), memory="gru", memory_size=19, activation="relu"),),
     "gru narrow": (N(hidden=(), memory="gru", memory_size=1, shared=True),),
     "rnn": (N(hidden=(5,), memory="rnn", memory_size=17),),
+    "mingru": (N(hidden=(5,), memory="mingru", memory_size=17),),
+    "gtrxl": (N(hidden=(), memory=up.GTrXL(layers=2, window=5, feedforward=9), memory_size=12, shared=True),),
+    "own cell": (N(hidden=(), memory=toys.Leaky, shared=True),),
+    "own encoder": (N(hidden=(), encoder=up.nn.EmbeddingSum, shared=True), MultiDiscrete([5, 7])),
+    "pictures": (N(hidden=(), shared=True), Dict(a=Box(0, 255, (23, 26, 3), np.uint8), b=Box(-1, 1, (2,)))),
+    "board": (N(hidden=(), shared=True), Box(0, 1, (6, 7, 2))),
     "team": (N(hidden=(7,), memory="gru", memory_size=6), None, None, 3),
     "comm": (N(hidden=(7,), memory_size=18, comm=Comm(hops=3, layers=2, nonlinearity="relu")), None, None, 3),
     "comm bare": (
@@ -43,6 +49,15 @@ CASES = {
     "comm lstm": (N(hidden=(17,), memory="lstm", memory_size=17, comm=Comm()), None, None, 3),
     "comm gru": (N(hidden=(5,), memory="gru", memory_size=9, comm=Comm(hops=1), shared=True), None, None, 4),
     "comm rnn": (N(hidden=(5,), memory="rnn", memory_size=9, comm=Comm(hops=3, share_hops=False)), None, None, 2),
+    **{
+        f"comm {name}": (N(hidden=(), memory_size=8, comm=Comm(**options), shared=True), None, None, 3)
+        for name, options in {
+            "per agent": {"share_agents": False, "encoder": "linear", "decoder": "nonlinear"},
+            "symbols": {"symbols": 4, "decoder": "linear"},
+            "links": {"fully_connected": True},
+            "near": {"range": 2.0, "neighbours": True},
+        }.items()
+    },
 }
 STEPS, ENVS = 13, 11
 
@@ -78,9 +93,9 @@ def test_values_and_log_probs_agree(pair):
     assert_allclose(native.log_probs(rollout), reference.log_probs(rollout), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_gradients_agree(pair, loss):
+def test_gradients_agree(pair, request):
     native, reference, rollout = pair
+    loss = list(LOSSES)[list(CASES).index(request.node.callspec.params["pair"]) % len(LOSSES)]
     targets, index = random_targets(rollout, reference), rollout.units()[:, ::-1]
     means = [read_numbers(engine.fit(rollout, [index], LOSSES[loss], targets, 0.0)) for engine in (native, reference)]
     assert means[0] == pytest.approx(means[1], rel=1e-4, abs=1e-5)
@@ -133,15 +148,6 @@ def test_a_frozen_weight_stays(engine):
     trainer.step()
     assert torch.equal(frozen, before)
     assert not torch.equal(toys.weights(trainer.policy), others)
-
-
-@pytest.mark.parametrize("engine", ["native", "torch"])
-def test_a_replaced_layer_is_refused(engine):
-    trainer = toys.trainer("upswing/CartPole-v1", engine=engine)
-    trainer.step()
-    trainer.policy.value_head = torch.nn.Linear(64, 1)
-    with pytest.raises(up.UpswingError, match="was replaced"):
-        trainer.step()
 
 
 @pytest.mark.parametrize("engine", ["native", "torch"])

@@ -9,12 +9,14 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 from tests.engines.graphs import Given, assert_agrees, natively
 from upswing.nn.loops import scan
 
 X, PICTURES = (3, 5, 19), (2, 4, 9, 11)
+RECTIFIERS = "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "hardswish"
+SQUASHES = "softsign", "logsigmoid", "hardtanh", "hardsigmoid", "tanhshrink"
 
 
 def written_in_place(x, y):
@@ -56,8 +58,7 @@ OPERATIONS = {
     "mixes": (lambda x, y: torch.lerp(x, y, y.sigmoid()) + torch.addcmul(x, x, y, value=2), X, X),
     **{
         name: (lambda x, name=name: getattr(F, name)(x * torch.tensor([1.0, 5, 200])[:, None, None]), X)
-        for name in "relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign logsigmoid".split()
-        + "hardtanh hardswish hardsigmoid tanhshrink".split()
+        for name in (*RECTIFIERS, *SQUASHES)
     },
     "gelu by tanh": (lambda x: F.gelu(x, approximate="tanh"), X),
     "prelu and glu": (lambda x, a: F.glu(F.prelu(x, a)[..., 1:]), X, (5,)),
@@ -103,7 +104,11 @@ OPERATIONS = {
     "embedding": (lambda w, y: F.embedding(choice(y), w, padding_idx=4), (19, 21), (30, 19)),
     "embedding bag": (lambda w, y: F.embedding_bag(choice(y), w), (19, 21), X),
     "one-hot": (lambda w, y: F.one_hot(choice(y), 19).float().flatten(0, 1) @ w, (19, 21), X),
-    "scatter": (lambda x, y: x.scatter(2, choice(y)[..., None], y[..., :1]).scatter_add(1, y.detach().abs().long(), y), X, X),
+    "scatter": (
+        lambda x, y: x.scatter(2, choice(y)[..., None], y[..., :1]).scatter_add(1, y.detach().abs().long(), y),
+        X,
+        X,
+    ),
     "in place": (written_in_place, X, X),
     "no gradient": (lambda x: x * x.detach() + torch.no_grad()(torch.exp)(x) + x.data, X),
     "a loop": (two_states, X, (19, 19), (5, 19)),
@@ -155,7 +160,10 @@ def random_layer(rng, length, width):
             lambda: across(nn.Conv1d(width, out, kernel, rng.randint(1, 2), rng.randint(0, 1))),
             lambda: across(rng.choice([nn.MaxPool1d, nn.AvgPool1d])(kernel)),
             lambda: Calling(nn.Conv2d(2, rng.choice([2, 4]), 3, rng.randint(1, 2), 1), as_picture),
-            lambda: Calling(rng.choice([nn.LSTM, nn.GRU, nn.RNN])(width, out), lambda rnn, x: rnn(x[:, :3].transpose(0, 1))[0].transpose(0, 1)),
+            lambda: Calling(
+                rng.choice([nn.LSTM, nn.GRU, nn.RNN])(width, out),
+                lambda rnn, x: rnn(x[:, :3].transpose(0, 1))[0].transpose(0, 1),
+            ),
             lambda: Calling(nn.GRUCell(width, width), lambda cell, x: x * cell(x[:, 0], x[:, -1])[:, None]),
             lambda: Calling(nn.MultiheadAttention(width, 2, batch_first=True), lambda heads, x: heads(x, x, x)[0]),
             lambda: nn.TransformerEncoderLayer(width, 2, out, layer_norm_eps=0.01, batch_first=True),
@@ -178,7 +186,9 @@ def test_a_random_module_agrees_with_autograd(seed):
 
 def test_an_index_out_of_range_raises_as_it_does_in_torch():
     with pytest.raises(IndexError, match=r"out of range \(test_rules.py, line \d+\)"):
-        natively(Given(lambda table, index: F.embedding(index, table), (4, 3)), [torch.tensor([1, 4])], torch.ones(2, 3))
+        natively(
+            Given(lambda table, index: F.embedding(index, table), (4, 3)), [torch.tensor([1, 4])], torch.ones(2, 3)
+        )
 
 
 @pytest.mark.slow
@@ -186,7 +196,9 @@ def test_an_index_out_of_range_raises_as_it_does_in_torch():
 @pytest.mark.parametrize(("cpu", "features", "width"), [("nehalem", "+sse4.2", 4), ("haswell", "+avx,+avx2,+fma", 8)])
 def test_narrower_vectors_give_the_same_results(cpu, features, width):
     """Arm's are 128 bits wide. The other tests run at this machine's own width."""
-    code = "import sys, pytest; from upswing.kernels.nests import machine; print(machine.WIDTH); sys.exit(pytest.main())"
+    code = (
+        "import sys, pytest; from upswing.kernels.nests import machine; print(machine.WIDTH); sys.exit(pytest.main())"
+    )
     chosen = "agrees_with_autograd or good_to_rounding or transpose"
     done = subprocess.run(
         [sys.executable, "-c", code, "-q", "-o", "addopts=", "-k", chosen, __file__, "tests/kernels"],

@@ -1,5 +1,4 @@
 import copy
-import os
 import time
 
 import numpy as np

@@ -12,6 +12,7 @@ from upswing.nn.recurrent import GRU, LSTM, RNN, Memory
 MEMORIES = {
     "lstm": up.Network(memory="lstm", memory_size=6),
     "gru": up.Network(hidden=(), memory="gru", memory_size=6, shared=True),
+    "mingru": up.Network(memory="mingru", memory_size=6),
     "rnn": up.Network(memory="rnn", memory_size=6),
     "gtrxl": up.Network(memory=up.GTrXL(layers=2, window=3), memory_size=6),
     "own": up.Network(memory=toys.Leaky),

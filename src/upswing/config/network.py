@@ -8,7 +8,7 @@ from upswing.base.errors import ConfigError
 from upswing.config.fields import option, validate
 
 EngineName = Literal["auto", "native", "torch"]
-MemoryName = Literal["lstm", "gru", "rnn", "gtrxl"]
+MemoryName = Literal["lstm", "gru", "mingru", "rnn", "gtrxl"]
 ImageForm = Literal["fitted", "strided"]
 
 

@@ -6,40 +6,12 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from upswing.base.errors import ConfigError
 from upswing.data.rollout import Rollout
 from upswing.kernels.program import Program
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 
 ADAM_BETAS, ADAM_EPS = (0.9, 0.999), 1e-5
-
-
-class SameParameters:
-    """An engine trains the parameters that it was made with, and would pass over new ones in silence."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._known = policy, list(policy.parameters())
-        self._note_members()
-
-    def require(self) -> None:
-        if self._members() == self._noted:  # Much quicker than walking the modules.
-            return
-        if list(map(id, self._policy.parameters())) != list(map(id, self._known)):
-            raise ConfigError(
-                "A layer or parameter of the policy was replaced after the trainer was made, and would never be "
-                "trained. Change weights in place, as load_state_dict does by default, or give Network your own "
-                "modules."
-            )
-        self._note_members()
-
-    def _note_members(self) -> None:
-        self._modules = list(self._policy.modules())  # Kept alive, so that nothing else can take their ids.
-        self._tables = [table for module in self._modules for table in (module._modules, module._parameters)]
-        self._noted = self._members()
-
-    def _members(self) -> list[int]:
-        return [id(member) for table in self._tables for member in table.values()]
 
 
 class Actor(Protocol):

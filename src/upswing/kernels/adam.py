@@ -8,8 +8,7 @@ import math
 from upswing.kernels.compile import Array, kernel
 from upswing.kernels.vector import LANES, load, splat, sqrt, store, total
 
-LR, BETA1, BETA2, EPS, MAX_NORM, STEPS, NORM, NORMS, SCALE, STEP_SIZE, CORRECTION = range(11)
-CONTROL_SIZE = 11
+LR, BETA1, BETA2, EPS, MAX_NORM, NORM, NORMS, SCALE = range(CONTROL_SIZE := 8)
 TINY = 1e-30  # Keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
 
 
@@ -27,30 +26,26 @@ def add_up(gradients: Array, squares: Array) -> None:
 
 
 @kernel
-def begin(squares: Array, control: Array) -> None:
-    """From the sums of squares of the gradient's parts, work out this step's factors in the float64 `control`."""
+def begin(squares: Array, control: Array, steps: Array, is_trained: Array) -> None:
+    """From the sums of squares of the gradient's parts, work out its scale in `control`, and count the step."""
     whole = 0.0
     for part in range(len(squares)):
         whole += squares[part]
     control[NORM] = math.sqrt(whole)
     control[NORMS] += control[NORM]
     if math.isfinite(control[NORM]):
-        control[STEPS] += 1
         control[SCALE] = min(1.0, control[MAX_NORM] / (control[NORM] + 1e-6))
-        control[STEP_SIZE] = control[LR] / (1 - control[BETA1] ** control[STEPS])
-        control[CORRECTION] = 1 / (1 - control[BETA2] ** control[STEPS])
+        for k in range(len(steps)):
+            steps[k] += is_trained[k]
 
 
 @kernel
-def update(weight: Array, gradient: Array, mean: Array, square: Array, control: Array) -> None:
-    """Move one weight array, unless any part of the whole gradient is not finite."""
+def update(weight: Array, gradient: Array, mean: Array, square: Array, steps: Array, control: Array) -> None:
+    """Take step number `steps[0]` of one weight array, unless any part of the whole gradient is not finite."""
     if not math.isfinite(control[NORM]):
         return
-    scale, step_size, correction = (
-        splat(control[SCALE]),
-        splat(control[STEP_SIZE]),
-        splat(control[CORRECTION]),
-    )
+    scale, step_size = splat(control[SCALE]), splat(control[LR] / (1 - control[BETA1] ** steps[0]))
+    correction = splat(1 / (1 - control[BETA2] ** steps[0]))
     rate1, rate2, eps = splat(1 - control[BETA1]), splat(1 - control[BETA2]), splat(control[EPS])
     for j in range(0, weight.shape[1], LANES):
         g, first, second = scale * load(gradient, 0, j), load(mean, 0, j), load(square, 0, j)

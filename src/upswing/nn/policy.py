@@ -15,12 +15,12 @@ from upswing.nn.heads import ActionHead, dense
 from upswing.nn.inputs import Inputs, StockEncoder, UserEncoder
 from upswing.nn.nesting import flat_observations, nested_distribution
 from upswing.nn.protocols import UserMemory
-from upswing.nn.recurrent import GRU, LSTM, RNN, GatedCell, Memory, Packing, State
+from upswing.nn.recurrent import GRU, LSTM, RNN, GatedCell, Memory, MinGRU, Packing, State
 from upswing.spaces.actions import ActionLayout
 from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK, ObservationLayout
 
-CELLS = {"lstm": LSTM, "gru": GRU, "rnn": RNN}
+CELLS = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU, "rnn": RNN}
 EMBEDDING_STD = 0.2
 
 

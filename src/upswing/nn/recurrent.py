@@ -161,3 +161,33 @@ class RNN(GatedCell):
 
     def _fused(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return torch.rnn_tanh(x, state[0], self._weights, *FUSED)
+
+
+class MinGRU(Memory):
+    """The minimal GRU of Feng et al. (2024): `h' = (1 - z) h + z (W x + b)`, with `z = sigmoid(U x + c)`.
+
+    No product involves the state, so a sequence's products are all taken at once.
+    """
+
+    def __init__(self, input_size: int, size: int) -> None:
+        super().__init__()
+        self.output_size, self.project = size, nn.Linear(input_size, 2 * size)
+        with torch.no_grad():  # Units start by remembering for between 1 and 20 steps.
+            self.project.bias[:size] = torch.linspace(-3, 3, size)
+
+    def initial_state(self) -> State:
+        return (self.project.bias.new_zeros(self.output_size),)
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        y, state = self.scan(x[None], state)
+        return y[0], state
+
+    def scan(self, x: Tensor, state: State, start: Tensor | None = None) -> tuple[Tensor, State]:
+        def step(now: State, state: State) -> tuple[State, State]:
+            previous = self.reset(state, now[2]) if now[2:] else state
+            output = previous[0].lerp(now[1], now[0])
+            return (output,), (output,)
+
+        gate, candidate = self.project(x).to(state[0].dtype).chunk(2, -1)
+        (y,), state = loops.scan(step, (gate.sigmoid(), candidate, *(() if start is None else (start,))), state)
+        return y, state

@@ -17,6 +17,7 @@ from upswing.engines.torch.transfers import read_numbers
 from upswing.objectives import Objective
 from upswing.training.blame import blame, check_policy_is_trained
 from upswing.training.guards import Health, check_rescoring, policy_shift
+from upswing.training.layers import SameLayers
 from upswing.training.magnet import Magnet
 from upswing.training.normalisers import Normalisers
 from upswing.training.novelty import FADE, first_visits
@@ -40,6 +41,7 @@ class Learner:
         self.normalisers, self.health = Normalisers(self.policy, objective.gamma, rollout), health or Health()
         self.rollout, capacity = rollout, objective.draw().replay_steps
         self._replay = Replay(self.policy, rollout, capacity) if capacity else None
+        self.layers = SameLayers(self.policy)
         self._magnet = Magnet(engine) if objective.magnet_weight else None
 
     def update(self, rollout: Rollout, done: float, earlier: int, *, on_policy: bool = True) -> dict[str, float]:
@@ -96,6 +98,8 @@ class Learner:
 
     def for_acting(self) -> dict[str, Any]:
         """The part of `state` that acting and exporting need. `masked` says whether the env has ever given a mask."""
+        self.layers.require_trainable()
+        self.layers.require_savable()
         return {"policy": self.policy.state_dict(), "masked": self.rollout.masked}
 
     def state(self) -> dict[str, Any]:

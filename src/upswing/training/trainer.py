@@ -245,6 +245,10 @@ class Trainer:
     def _update(self) -> dict[str, float]:
         recipe, before = self.recipe, self.steps
         done = min(1.0, before / recipe.objective.anneal_steps) if recipe.objective.anneal_steps else 0.0
+        for learner in self._parts.learners.values():
+            learner.layers.require_trainable()
+            if self._loop.folder:  # Now, and not when there is work to lose.
+                learner.layers.require_savable()
         try:
             with torch_threads(recipe.threads, self._parts.learner.policy):
                 metrics = self._parts.update(done)

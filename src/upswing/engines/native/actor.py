@@ -25,6 +25,7 @@ class NativeActor:
         self._current, self._rollout, self._noise = current, rollout, noise
         self._state = [np.zeros(part.shape, np.float32) for part in rollout.state]
         self._setting: Setting | None = None
+        self._versions: list[tuple[int, int]] = []
         self.program: Program | None = None
 
     def begin(self) -> None:
@@ -61,7 +62,10 @@ class NativeActor:
         envs, agents = rollout.envs, rollout.agents
         self._shares = max(1, min(setting.crew.size, envs, envs * agents * policy.size // LEAST_SHARE))
         count = self._shares * math.ceil(envs / (self._shares * max(1, BLOCK_ROWS // agents)))
-        blocks = [slice(first, min(first + math.ceil(envs / count), envs)) for first in range(0, envs, math.ceil(envs / count))]
+        blocks = [
+            slice(first, min(first + math.ceil(envs / count), envs))
+            for first in range(0, envs, math.ceil(envs / count))
+        ]
         sizes = {block.stop - block.start: block for block in blocks}
         self._passes = {size: self._record(setting, block) for size, block in sizes.items()}
         names = next(iter(self._passes.values())).sums
@@ -79,7 +83,7 @@ class NativeActor:
                 self._closing.extend(linked.closing)
             parts[share].extend(linked.body)
         self.program = self._step = setting.crew.side_by_side(parts, rollout.steps)
-        self._setting, self._versions = setting, list[tuple[int, int]]()
+        self._setting, self._versions = setting, []
 
     def _arrays(self, envs: slice) -> dict[Hashable, Array | PerStep]:
         rollout, rows = self._rollout, slice(envs.start * self._rollout.agents, envs.stop * self._rollout.agents)
@@ -98,7 +102,9 @@ class NativeActor:
                 return recording.given(torch.from_numpy(array.copy()), Leaf(name, array.shape, dtype))
 
             arrays = {name: each.array[:1] for name, each in self._arrays(envs).items() if isinstance(each, PerStep)}
-            shown = {str(name): given(name, row, row.dtype.str[1:]) for name, row in arrays.items() if name != "symbols"}
+            shown = {
+                str(name): given(name, row, row.dtype.str[1:]) for name, row in arrays.items() if name != "symbols"
+            }
             rows, noise = slice((envs.stop - envs.start) * rollout.agents), shown.get("noise")
             state = tuple([given(("state", k), part[rows], "f4") for k, part in enumerate(rollout.state)])
             for_symbols = noise[..., rollout.actions.width :] if noise is not None and rollout.symbols.size else None

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from upswing.base.progress import notice
-from upswing.data.rollout import Rollout, flat
-from upswing.engines.interface import SameParameters
+from upswing.data.rollout import Rollout
 from upswing.engines.native.actor import NativeActor
 from upswing.engines.native.blocks import Block, Cut
 from upswing.engines.native.crew import Crew
 from upswing.engines.native.graph.recording import Recording
 from upswing.engines.native.graph.rules import UnsupportedError
-from upswing.engines.native.learning import SAMPLE, RecordedLearning, Setting, SplitLearning
-from upswing.engines.native.losses import require_separable
+from upswing.engines.native.learning import SAMPLE, Setting
+from upswing.engines.native.lessons import Lesson
 from upswing.engines.native.obstacles import GLOBAL_HOOKS, require_plain
 from upswing.engines.native.optimizer import Adam
 from upswing.engines.native.passes import Pass, Work, record
@@ -40,7 +39,7 @@ class NativeEngine:
     name = "native"
 
     def __init__(self, policy: Policy, max_grad_norm: float | None = None, threads: int = 1) -> None:
-        self.policy, self._same_parameters, self._max_grad_norm = policy, SameParameters(policy), max_grad_norm
+        self.policy, self._max_grad_norm = policy, max_grad_norm
         require_plain(policy)
         weights = Weights(policy)
         self._setting = Setting(policy, Watch(policy), weights, Adam(weights, max_grad_norm), Crew(threads))
@@ -81,7 +80,6 @@ class NativeEngine:
         raise UnsupportedError("a module that differs from its own recording, as one does that looks across its batch")
 
     def snapshot(self) -> Callable[[], None]:
-        self._same_parameters.require()
         self._current()
         return self._saved()
 
@@ -100,14 +98,9 @@ class NativeEngine:
     def _start_over(self) -> None:
         require_plain(self.policy)
         setting = self._setting._replace(watch=Watch(self.policy))
-        known = [(name, id(setting.weights.named[name]), array.shape) for name, array in zip(setting.weights.named, setting.weights.arrays, strict=True)]
-        if known != [(name, id(weight), weight.shape) for name, weight in self.policy.named_parameters()]:
-            weights, state = Weights(self.policy), setting.adam.state()
-            # A weight keeps its moments under a new name, such as a parametrization gives it.
-            names = {id(weight): name for name, weight in setting.weights.named.items()}
-            kept = {name: state[names[id(weight)]] for name, weight in weights.named.items() if id(weight) in names}
+        if not setting.weights.are_of(self.policy):  # Only an agent gets this far, since a trainer refuses.
+            weights = Weights(self.policy)
             setting = setting._replace(weights=weights, adam=Adam(weights, self._max_grad_norm))
-            setting.adam.load_state({name: parts for name, parts in kept.items() if parts["mean"].shape == weights.named[name].shape})
         self._setting, self._readings, self._lessons = setting, {}, {}
 
     def _saved(self) -> Callable[[], None]:
@@ -130,7 +123,11 @@ class NativeEngine:
         cut = Cut.of(self.policy, rollout, steps, index.shape[1], setting.crew.size)
         if (key := (rollout, score, cut)) not in self._readings:
             example, arrays = fitted(index, *cut.shape[:2]), dict[Hashable, Array]()
-            work = Pass(setting.weights, lambda each: _reading(each, self.policy, rollout, example, arrays, score), setting.watch)
+            work = Pass(
+                setting.weights,
+                lambda each: _reading(each, self.policy, rollout, example, arrays, score),
+                setting.watch,
+            )
             self._readings[key] = Sweep(work, cut, setting.crew, lambda _: arrays)
         sweep = self._readings[key]
         sweep.load([index])
@@ -146,15 +143,13 @@ class NativeEngine:
         lr: float,
     ) -> tuple[Mapping[str, Tensor | float], Array]:
         setting = self._setting
-        lesson = self._lessons.get(rollout)
-        if lesson is None or not lesson.suits(objective, targets):
-            self._lessons[rollout] = lesson = Lesson(setting, rollout, objective, targets, lesson)
-            if lesson.obstacle and not self.loss_obstacle:
-                notice(f"The loss runs in torch, since the native engine cannot run {lesson.obstacle}.")
-            self.loss_obstacle = lesson.obstacle
-        columns = max(index.shape[1] for index in minibatches)
-        learning = lesson.learning(Cut.of(self.policy, rollout, len(minibatches[0]), columns, setting.crew.size), minibatches[0])
-        lesson.load(targets)
+        if rollout not in self._lessons:
+            self._lessons[rollout] = Lesson(setting, rollout)
+        lesson = self._lessons[rollout]
+        lesson.prepare(objective, targets)
+        if lesson.obstacle and not self.loss_obstacle:
+            notice(f"The loss runs in torch, since the native engine cannot run {lesson.obstacle}.")
+        self.loss_obstacle, learning = lesson.obstacle, lesson.learning(minibatches)
         control = setting.adam.control
         control[adam.LR], control[adam.NORMS] = lr, 0
         try:
@@ -169,49 +164,18 @@ class NativeEngine:
         return torch.cat([value[..., None], outputs], -1).numpy()
 
 
-class Lesson:
-    """One objective on one rollout, with arrays for its targets."""
-
-    def __init__(
-        self, setting: Setting, rollout: Rollout, objective: Objective, targets: Mapping[str, Tensor], last: "Lesson | None"
-    ) -> None:
-        self._setting, self._rollout, self._objective, self._watch = setting, rollout, objective, Watch(objective)
-        self._form, self._learning = self._form_of(targets), dict[Cut, RecordedLearning | SplitLearning]()
-        kinds = {name: target.float() if target.is_floating_point() else target for name, target in targets.items()}
-        self._targets = {name: flat(target.numpy(force=True)).copy() for name, target in kinds.items()}
-        self.obstacle: str | None = None
-        if last and last.obstacle and type(last._objective) is type(objective):
-            self.obstacle, self._learning = last.obstacle, last._learning
-            return
-        try:
-            require_separable(setting.weights, rollout, objective, self._targets, setting.watch, self._watch)
-        except UnsupportedError as error:
-            self.obstacle = error.what
-
-    def suits(self, objective: Objective, targets: Mapping[str, Tensor]) -> bool:
-        if self.obstacle:
-            return type(objective) is type(self._objective)
-        return objective is self._objective and self._form_of(targets) == self._form and not self._watch.has_changed()
-
-    def load(self, targets: Mapping[str, Tensor]) -> None:
-        for name, rows in () if self.obstacle else self._targets.items():
-            rows[...] = targets[name].numpy(force=True).reshape(rows.shape)
-
-    def learning(self, cut: Cut, example: Array) -> RecordedLearning | SplitLearning:
-        if cut not in self._learning:
-            given = self._setting, self._rollout, cut, example
-            self._learning[cut] = SplitLearning(*given) if self.obstacle else RecordedLearning(*given, self._objective, self._targets, self._watch)
-        return self._learning[cut]
-
-    def _form_of(self, targets: Mapping[str, Tensor]) -> Any:
-        return self._rollout.masked, [(name, target.shape, target.dtype) for name, target in targets.items()]
-
-
 def _reading(
-    recording: Recording, policy: Policy, rollout: Rollout, example: Array, arrays: dict[Hashable, Array], score: str | None
+    recording: Recording,
+    policy: Policy,
+    rollout: Rollout,
+    example: Array,
+    arrays: dict[Hashable, Array],
+    score: str | None,
 ) -> Work:
     scores = Block(recording, rollout, example, arrays).scores(policy, act=score != "value", value=score != "log_prob")
-    return Work({name: recording.result(getattr(scores, name)) for name in ([score] if score else ["log_prob", "value"])})
+    return Work(
+        {name: recording.result(getattr(scores, name)) for name in ([score] if score else ["log_prob", "value"])}
+    )
 
 
 def _agree(found: Array, expected: Array) -> bool:

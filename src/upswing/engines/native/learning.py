@@ -38,6 +38,14 @@ class Setting(NamedTuple):
     crew: Crew
 
 
+class Loss(NamedTuple):
+    """An objective as it is recorded, and the arrays that its targets are copied to, with a row for each slot."""
+
+    objective: Objective
+    targets: Mapping[str, Array]
+    watch: Watch
+
+
 class Learning:
     """What the two ways to learn share. A block's `share` is each slot's weight in the mean, or 0."""
 
@@ -80,7 +88,7 @@ class Learning:
             else:
                 share[:] = valid[sweep.blocks["slots"][span]]
                 share[-1, :, (index.shape[1] - 1) % width + 1 :] = 0
-                share /= (count := np.count_nonzero(share)) or 1
+                share /= (count := int(np.count_nonzero(share))) or 1
             seen += count
         return seen
 
@@ -88,9 +96,7 @@ class Learning:
 class RecordedLearning(Learning):
     """With the loss in the recording."""
 
-    def __init__(
-        self, setting: Setting, rollout: Rollout, cut: Cut, example: Array, objective: Objective, targets: Mapping[str, Array], watch: Watch
-    ) -> None:
+    def __init__(self, setting: Setting, rollout: Rollout, cut: Cut, example: Array, loss: Loss) -> None:
         super().__init__(setting, rollout, cut, example)
 
         def describe(recording: Recording) -> Work:
@@ -101,12 +107,17 @@ class RecordedLearning(Learning):
             flats = (part.flatten(0, 2) for part in scores)
             scores = Scores(*(part.where(counts.view(-1, *[1] * (part.ndim - 1)), 0) for part in flats))
             found = record_loss(
-                recording, rollout, objective, scores, targets, lambda *named: block.rows(*named).flatten(0, 2)
+                recording,
+                rollout,
+                loss.objective,
+                scores,
+                loss.targets,
+                lambda *named: block.rows(*named).flatten(0, 2),
             )
             sums = {name: total(where(share, each, 0)) for name, each in found.items()}
             return Work(writes, sums, found["loss"], share)
 
-        self._descend_on(describe, {}, watch)
+        self._descend_on(describe, {}, loss.watch)
 
     def fit(self, minibatches: Sequence[Array], *_: object) -> Mapping[str, float]:
         count = self._load(minibatches)
@@ -135,7 +146,9 @@ class SplitLearning(Learning):
         return self._sample
 
     @torch.enable_grad()
-    def fit(self, minibatches: Sequence[Array], objective: Objective, targets: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def fit(
+        self, minibatches: Sequence[Array], objective: Objective, targets: Mapping[str, Tensor]
+    ) -> Mapping[str, Tensor]:
         loss, weights = TorchLoss(self._rollout, objective, targets), self._setting.weights
         self._setting.policy.zero_grad()
         for index in minibatches:
@@ -147,7 +160,10 @@ class SplitLearning(Learning):
             blocks, span = self._sweep.blocks, self._sweep.spans[0]
             counted = blocks["share"][span] > 0
             scores = torch.from_numpy(self._scoring.blocks["scores"][span][counted]).requires_grad_()
-            loss(Scores(*scores[:, :3].unbind(1), scores[:, 3:]), torch.from_numpy(blocks["slots"][span][counted])).backward()
+            loss(
+                Scores(scores[:, 0], scores[:, 1], scores[:, 2], scores[:, 3:]),
+                torch.from_numpy(blocks["slots"][span][counted]),
+            ).backward()
             if any(weight.grad is not None for weight in weights.tensors):
                 raise UnsupportedError("a loss that uses the policy's weights itself, and cannot be recorded")
             blocks["slopes"][span] = 0

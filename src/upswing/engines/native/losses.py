@@ -27,8 +27,13 @@ TRIAL_SIZES = 13, 17
 
 
 def record_loss(
-    recording: Recording, rollout: Rollout, objective: Objective, scores: Scores, targets: Mapping[str, Array], rows: Rows
-) -> dict[Hashable, Node]:
+    recording: Recording,
+    rollout: Rollout,
+    objective: Objective,
+    scores: Scores,
+    targets: Mapping[str, Array],
+    rows: Rows,
+) -> dict[Any, Node]:
     """Each sample's `loss`, `entropy` and `kl`, and all that the loss logs, `[N]`. The twin is `TorchLoss`."""
 
     def field(name: str) -> Tensor:

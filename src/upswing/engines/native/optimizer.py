@@ -20,11 +20,12 @@ LEAST_SHARE = 8192  # Fewer weights than this are not worth another thread's whi
 
 class Adam:
     def __init__(self, weights: Weights, max_grad_norm: float | None) -> None:
-        self._weights = weights
+        self._weights, self._steps = weights, np.zeros(len(weights.named))
         self._moments = {"mean": aligned(len(weights.row)), "square": aligned(len(weights.row))}
         self._gradients = np.empty((0, 0), np.float32)
         self.control = np.zeros(adam.CONTROL_SIZE)
-        self.control[[adam.BETA1, adam.BETA2, adam.EPS, adam.MAX_NORM]] = *ADAM_BETAS, ADAM_EPS, max_grad_norm or math.inf
+        self.control[[adam.BETA1, adam.BETA2, adam.EPS]] = *ADAM_BETAS, ADAM_EPS
+        self.control[adam.MAX_NORM] = max_grad_norm or math.inf
 
     def record(self, trained: Collection[str], shares: int, crew: Crew) -> tuple[list[dict[str, Array]], Program]:
         """Where each thread leaves its gradients of the `trained` weights, and a program that steps along their sum."""
@@ -32,36 +33,32 @@ class Adam:
         if len(self._gradients) < shares:
             self._gradients = aligned(shares * size).reshape(shares, size)
         gradients, count = self._gradients[:shares], max(1, min(shares, size // LEAST_SHARE))
+        is_trained = np.array([name in trained for name in weights.named])
         edges = [size // LINE * k // count * LINE for k in range(count + 1)]
-        sums, updates, runs = [Program() for _ in range(count)], [Program() for _ in range(count)], self._runs(trained)
-        squares = np.zeros((count, len(runs), LINE // 2))  # A cache line each.
-        for (k, (low, high)), (j, run) in itertools.product(enumerate(itertools.pairwise(edges)), enumerate(runs)):
-            if (part := slice(max(low, run.start), min(high, run.stop))).start < part.stop:
-                sums[k].add(adam.add_up, gradients[:, part], squares[k, j])
+        sums, updates = [Program() for _ in range(count)], [Program() for _ in range(count)]
+        squares = np.zeros((count, len(is_trained)))
+        for k, j in itertools.product(range(count), np.flatnonzero(is_trained)):
+            part = slice(max(edges[k], weights.spans[j].start), min(edges[k + 1], weights.spans[j].stop))
+            if part.start < part.stop:
+                sums[k].add(adam.add_up, gradients[:, part], squares[k, j:])
                 rows = (row[None, part] for row in (weights.row, gradients[0], *self._moments.values()))
-                updates[k].add(adam.update, *rows, self.control)
+                updates[k].add(adam.update, *rows, self._steps[j:], self.control)
         program = crew.side_by_side(sums)
-        program.add(adam.begin, squares.reshape(-1), self.control)
+        program.add(adam.begin, squares.reshape(-1), self.control, self._steps, is_trained)
         program.extend(crew.side_by_side(updates))
         return [dict(zip(weights.named, weights.parts(row), strict=True)) for row in gradients], program
 
     def saved(self) -> list[tuple[Array, Array]]:
         """Every array that a step writes to, with a copy."""
-        return [(array, array.copy()) for array in (self._weights.row, *self._moments.values(), self.control)]
+        return [(array, array.copy()) for array in (self._weights.row, *self._moments.values(), self._steps)]
 
     def state(self) -> dict[str, dict[str, Any]]:
         means, squares = (self._weights.parts(row.copy()) for row in self._moments.values())
-        rows, steps = zip(self._weights.named, means, squares, strict=True), float(self.control[adam.STEPS])
-        return {name: {"mean": mean, "square": square, "steps": steps} for name, mean, square in rows}
+        rows = zip(self._weights.named, means, squares, self._steps.tolist(), strict=True)
+        return {name: {"mean": mean, "square": square, "steps": steps} for name, mean, square, steps in rows}
 
     def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         for key, row in self._moments.items():
             for name, part in zip(self._weights.named, self._weights.parts(row), strict=True):
                 part[...] = np.asarray(state[name][key]) if name in state else 0
-        self.control[adam.STEPS] = max((float(parts["steps"]) for parts in state.values()), default=0)
-
-    def _runs(self, trained: Collection[str]) -> list[slice]:
-        """The stretches of the row that hold trained weights."""
-        spans = zip(self._weights.named, self._weights.spans, strict=True)
-        groups = [[*group] for is_in, group in itertools.groupby(spans, lambda each: each[0] in trained) if is_in]
-        return [slice(group[0][1].start, group[-1][1].stop) for group in groups]
+        self._steps[:] = [float(state[name]["steps"]) if name in state else 0 for name in self._weights.named]

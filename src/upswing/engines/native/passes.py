@@ -44,7 +44,8 @@ class Pass:
 
     def __init__(self, weights: Weights, describe: Describe, *watches: Watch) -> None:
         recording, work = record(weights, describe, *watches)
-        sums = {**work.sums, **{("fault", place): count for place, count in recording.faults.items()}}
+        sums = dict(work.sums)
+        sums.update((("fault", place), count) for place, count in recording.faults.items())
         self.shapes, self.sums = {name: node.shape for name, node in work.writes.items()}, list(sums)
         self.plan = _planned(work._replace(sums=sums))
         self.kept, self._weights = Mirror(recording.kept), weights
@@ -106,7 +107,7 @@ def _without_side_effects(watches: tuple[Watch, ...]) -> Iterator[None]:
 
 
 def _dice() -> tuple[Any, ...]:
-    _, key, *rest = np.random.get_state()  # noqa: NPY002
+    _, key, *rest = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), *rest
 
 
@@ -114,7 +115,9 @@ def _planned(work: Work) -> Plan:
     roots = [*work.writes.values(), *work.sums.values(), *filter(None, (work.loss, work.weight))]
     key = tuple(work.writes), tuple(work.sums), signature(roots)
     if (plan := _plans.pop(key, None)) is None:
-        sums: dict[Hashable, Place] = {name: Place((), [Piece(node, Window((), ()))]) for name, node in work.sums.items()}
+        sums: dict[Hashable, Place] = {
+            name: Place((), [Piece(node, Window((), ()))]) for name, node in work.sums.items()
+        }
         if work.loss:
             found = gradients(work.loss, work.weight or Fill(1, work.loss.shape))
             sums |= {("gradient", leaf.name[1]): gradient for leaf, gradient in found.items()}  # type: ignore[index]

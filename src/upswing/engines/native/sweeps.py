@@ -64,7 +64,9 @@ class Sweep:
         if ends[-1] > len(self.blocks["slots"]) or len(counts) > len(self._bounds):
             self._link(int(ends[-1]) + len(counts), len(counts))
         self._counts, self.spans = counts, [slice(end - n, end) for end, n in zip(ends.tolist(), counts, strict=True)]
-        self._bounds[: len(counts)] = [[(each.start + k, each.stop, shares) for k in range(shares)] for each in self.spans]
+        self._bounds[: len(counts)] = [
+            [(each.start + k, each.stop, shares) for k in range(shares)] for each in self.spans
+        ]
 
     def _link(self, blocks: int, rounds: int) -> None:
         shares, work, parts = self.cut.shares, self.work, []

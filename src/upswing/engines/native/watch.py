@@ -58,8 +58,9 @@ class Watch:
             if isinstance(container, dict):
                 keys = [key for key in {**before, **container} if container.get(key, _MISSING) is not before.get(key)]
                 names += [name or str(key) for key in keys]
-            elif keys := list(map(id, container)) != list(map(id, before)):
-                names.append(name)
+            else:
+                keys = [name] * (list(map(id, container)) != list(map(id, before)))
+                names += keys
             if keys:
                 container.clear()
                 (container.update if isinstance(container, dict | set) else container.extend)(before)
@@ -116,7 +117,9 @@ class Watch:
                     self._visit(member, name, depth + 1)
 
     def _visit_function(self, function: FunctionType, depth: int) -> None:
-        variables: list[tuple[str, Any]] = [*zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)]
+        variables: list[tuple[str, Any]] = [
+            *zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        ]
         if is_users(function.__globals__.get("__name__")):
             self._code += (code := list(_nested(function.__code__)))
             names = {name for each in code for name in each.co_names}

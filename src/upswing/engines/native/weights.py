@@ -49,6 +49,12 @@ class Weights(Mirror):
         self.named = dict(module.named_parameters())
         super().__init__(list(self.named.values()))
 
+    def are_of(self, module: nn.Module) -> bool:
+        known = [
+            (name, id(each), copy.shape) for (name, each), copy in zip(self.named.items(), self.arrays, strict=True)
+        ]
+        return known == [(name, id(each), each.shape) for name, each in module.named_parameters()]
+
 
 def _are_equal(copy: Tensor, tensor: Tensor) -> bool:
     return copy.equal(tensor) if copy.numel() < FEW else np.array_equal(copy.numpy(), tensor.numpy(force=True))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from upswing.data.rollout import Rollout, flat
-from upswing.engines.interface import ADAM_BETAS, ADAM_EPS, SameParameters
+from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
 from upswing.engines.torch.actor import TorchActor
 from upswing.engines.torch.loss import Scores, TorchLoss
 from upswing.engines.torch.optimizer import GuardedAdam
@@ -38,7 +38,7 @@ class TorchEngine:
 
     def __init__(self, policy: Policy, max_grad_norm: float | None = None, *, bf16: bool = False) -> None:
         self.policy, self.device, self.bf16 = policy, policy.return_scale.device, bf16
-        self._parameters, self._same_parameters = list(policy.parameters()), SameParameters(policy)
+        self._parameters = list(policy.parameters())
         self._adam = GuardedAdam(policy, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPS, max_grad_norm=max_grad_norm)
 
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> TorchActor:
@@ -71,7 +71,6 @@ class TorchEngine:
         return loss.means() | {"grad_norm": torch.stack(norms).mean()}
 
     def snapshot(self) -> Callable[[], None]:
-        self._same_parameters.require()
         saved, state = {weight: weight.detach().clone() for weight in self._parameters}, self.state()
 
         def restore() -> None:

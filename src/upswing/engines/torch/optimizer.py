@@ -26,15 +26,8 @@ class GuardedAdam:
         max_grad_norm: float | None = None,
     ) -> None:
         self.lr, self._betas, self._eps, self._max_norm = lr, betas, eps, max_grad_norm
-        self._parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self._state = {
-            name: {
-                "mean": torch.zeros_like(weight),
-                "square": torch.zeros_like(weight),
-                "steps": weight.new_zeros((), dtype=torch.float32),
-            }
-            for name, weight in self._parameters.items()
-        }
+        self._parameters = dict(module.named_parameters())
+        self._state = {name: _fresh(weight) for name, weight in self._parameters.items() if weight.requires_grad}
 
     def step(self, loss: Tensor) -> float:
         """Take one step down `loss`, and return the gradient's norm before clipping."""
@@ -58,6 +51,8 @@ class GuardedAdam:
     def apply_unless_broken(self) -> Tensor:
         """The same without waiting for the device: if the norm is not finite, no step is taken."""
         gradients = {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
+        for name in [name for name in gradients if name not in self._state]:  # Frozen until now.
+            self._state[name] = _fresh(self._parameters[name])
         norm = nn.utils.get_total_norm(gradients.values()).float()
         excess = ((norm + 1e-6) / self._max_norm).clamp(min=1) if self._max_norm else None
         # The function behind torch.optim.Adam: the class takes over a second to import torch's compiler.
@@ -86,9 +81,16 @@ class GuardedAdam:
         return {name: {key: part.clone() for key, part in parts.items()} for name, parts in self._state.items()}
 
     def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        for name in [name for name in self._parameters if name in state and name not in self._state]:
+            self._state[name] = _fresh(self._parameters[name])
         for name, parts in self._state.items():
             for key, part in parts.items():
-                part.copy_(torch.as_tensor(state[name][key]))
+                part.copy_(torch.as_tensor(state[name][key] if name in state else 0))
+
+
+def _fresh(weight: Tensor) -> dict[str, Tensor]:
+    steps = weight.new_zeros((), dtype=torch.float32)
+    return {"mean": torch.zeros_like(weight), "square": torch.zeros_like(weight), "steps": steps}
 
 
 def blame_gradient(gradients: Iterable[tuple[str, Any]]) -> NoReturn:

@@ -7,9 +7,9 @@ FLOAT, FLOAT_BYTES = "f4", 4
 
 
 class Lookup(NamedTuple):
-    """Moves an address by `stride` times the number that `index` holds, which is kept below `limit`."""
+    """Moves an address by `stride` times the number that `at` holds, which is kept below `limit`."""
 
-    index: "Load"
+    at: "Load"
     stride: int
     limit: int
 
@@ -51,20 +51,12 @@ def parts(formula: Formula) -> Iterator[Formula]:
     yield formula
     if isinstance(formula, Load):
         for lookup in formula.lookups:
-            yield lookup.index
+            yield lookup.at
     elif isinstance(formula, Apply):
         for operand in formula.operands:
             yield from parts(operand)
     elif isinstance(formula, Reduce):
         yield from parts(formula.operand)
-
-
-def loads(formula: Formula) -> list[Load]:
-    return [part for part in parts(formula) if isinstance(part, Load)]
-
-
-def reduction(formula: Formula) -> Reduce | None:
-    return next((part for part in parts(formula) if isinstance(part, Reduce)), None)
 
 
 def moved(formula: Formula, move: Callable[[Load], Load]) -> Formula:
@@ -80,5 +72,5 @@ def moved(formula: Formula, move: Callable[[Load], Load]) -> Formula:
 
 def moved_load(load: Load, move: Callable[[Load], Load]) -> Load:
     if load.lookups:
-        load = load._replace(lookups=tuple(each._replace(index=move(each.index)) for each in load.lookups))
+        load = load._replace(lookups=tuple(each._replace(at=move(each.at)) for each in load.lookups))
     return move(load)

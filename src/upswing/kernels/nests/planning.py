@@ -15,7 +15,10 @@ UNROLLED = 4  # A reduction's innermost axis needs no loop up to this length.
 CACHED_DEPTH = 256  # A longer reduction is cut into pieces where it can be, so that its operands stay in the cache.
 # Rough costs of one vector's worth, in cycles.
 LOAD_COST, LANE_COST, FOLD_COST = 0.25, 1.0, 3.0
-OPERATION_COSTS = dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"), 16.0) | {"multiply": 0.5, "add": 0.5}
+OPERATION_COSTS = dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"), 16.0) | {
+    "multiply": 0.5,
+    "add": 0.5,
+}
 
 # Copies the array with these sizes into this order of axes, so many of which make its rows, and gives the copy.
 Pack = Callable[[Load, tuple[int, ...], Sequence[int], int], Load]
@@ -51,7 +54,7 @@ def plan(
     accumulates: bool = False,
     ordered: Sequence[int] = (),
 ) -> list[Call]:
-    """The calls that write `formula` to `target`, or add it. Along the `ordered` axes it may read what it has written."""
+    """The calls that write `formula` to `target`, or add it. Along `ordered` axes it may read what it wrote."""
     nest = _Nest(shape, formula, target, ordered, may_pack=pack is not None)
     lanes, dot = nest.choose()
     if pack and (copies := nest.packed(dot or lanes, pack)):
@@ -62,14 +65,21 @@ def plan(
 
 class _Nest:
     def __init__(
-        self, shape: tuple[int, ...], formula: Formula, target: Load | None, ordered: Sequence[int], may_pack: bool = True
+        self,
+        shape: tuple[int, ...],
+        formula: Formula,
+        target: Load | None,
+        ordered: Sequence[int],
+        may_pack: bool = True,
     ) -> None:
         self._loads = [target or Load(0, (0,) * len(shape))]
         self._lookups: list[tuple[tuple[int, int, int], ...]] = [()]
         self._is_reduced, self._sizes, self._may_pack = [False], shape, may_pack
         self._lookups[0] = self._number_lookups(self._loads[0], False)
         self._term = self._number(formula, False)
-        self._values = [k for k, load in enumerate(self._loads) if k and all(k != each[0] for row in self._lookups for each in row)]
+        self._values = [
+            k for k, load in enumerate(self._loads) if k and all(k != each[0] for row in self._lookups for each in row)
+        ]
 
         self._inner_cost = sum(_cost(part.operand) + 0.5 for part in parts(formula) if isinstance(part, Reduce))
         self._outer_cost = _cost(formula) - self._inner_cost + 1
@@ -87,7 +97,9 @@ class _Nest:
     def choose(self) -> tuple[Axis, Axis | None]:
         """The axis of the lanes, and the one along which the reduction has its vectors, if that is another."""
         # The last of equals wins, which keeps features innermost.
-        options = itertools.product(sorted(self._kept, key=lambda axis: axis.members)[::-1] or [self._unit], [None, *self._reduced])
+        options = itertools.product(
+            sorted(self._kept, key=lambda axis: axis.members)[::-1] or [self._unit], [None, *self._reduced]
+        )
         return min(options, key=lambda option: self._estimate(*option))
 
     def packed(self, axis: Axis, pack: Pack) -> dict[Load, Load]:
@@ -110,7 +122,10 @@ class _Nest:
         depth = reduced[-1] if reduced else self._unit
         if dot:
             length = min(WIDTH, SUMS)
-            depth_loops, unrolled = [*reduced[:-1], *([dot.in_steps_of(WIDTH)] if dot.size >= WIDTH else [])], dot.size % WIDTH
+            depth_loops, unrolled = (
+                [*reduced[:-1], *([dot.in_steps_of(WIDTH)] if dot.size >= WIDTH else [])],
+                dot.size % WIDTH,
+            )
         elif depth.size <= UNROLLED:
             depth_loops, unrolled = reduced[:-1], depth.size
         else:
@@ -118,14 +133,20 @@ class _Nest:
         shared = [axis for axis in around if reduced and not self._reuses(axis, lanes)]
         around = [axis for axis in around if axis not in shared]
 
-        for (first_row, down, tall), (first_lane, across, long) in itertools.product(_pieces(rows, height), _pieces(lanes, length)):
+        for (first_row, down, tall), (first_lane, across, long) in itertools.product(
+            _pieces(rows, height), _pieces(lanes, length)
+        ):
             # In a product, one strip of the operand that is read as vectors stays in the cache for all of the rows.
             loops = [*shared, across, *around, down] if reduced else [*around, across]
             loops = [axis for axis in outermost + loops if axis.size > 1]
             words, operands = [], []
             for k, load in enumerate(self._loads):
                 words += [load.address + first_row * rows.strides[k] + first_lane * lanes.strides[k], load.step]
-                strides = rows.strides[k] * (tall > 1), lanes.strides[k] * (long > 1), depth.strides[k] * (unrolled > 1 or bool(dot))
+                strides = (
+                    rows.strides[k] * (tall > 1),
+                    lanes.strides[k] * (long > 1),
+                    depth.strides[k] * (unrolled > 1 or bool(dot)),
+                )
                 operands.append(Operand(load.dtype, strides, self._lookups[k], any(load.strides), self._is_reduced[k]))
             for axis in loops + depth_loops:
                 words += [axis.size, *axis.strides]
@@ -151,7 +172,7 @@ class _Nest:
         return len(self._loads) - 1
 
     def _number_lookups(self, load: Load, is_reduced: bool) -> tuple[tuple[int, int, int], ...]:
-        return tuple([(self._number(each.index, is_reduced), each.stride, each.limit) for each in load.lookups])
+        return tuple([(self._number(each.at, is_reduced), each.stride, each.limit) for each in load.lookups])
 
     def _coalesced(self, axes: Sequence[Axis]) -> list[Axis]:
         """Without axes of one point, and with neighbours made one where every operand runs on from one to the next.
@@ -176,7 +197,11 @@ class _Nest:
         """How far a step along `axis` goes in the target, or without one in the other operands of the last sum."""
         if self._loads[0].address:
             return axis.strides[0]
-        outer = [k for k in self._values if not self._is_reduced[k] and all(self._loads[k].strides[each] for each in self._long)]
+        outer = [
+            k
+            for k in self._values
+            if not self._is_reduced[k] and all(self._loads[k].strides[each] for each in self._long)
+        ]
         return axis.strides[outer[0]] if outer else 0
 
     def _reach(self, axis: Axis) -> int:
@@ -209,25 +234,36 @@ class _Nest:
         """Cycles for each value of the result."""
         along = dot or lanes
         inner = self._inner_cost + sum(self._access_cost(k, along) for k in self._values if self._is_reduced[k])
-        outer = self._outer_cost + sum(self._access_cost(k, lanes) for k in (0, *self._values) if not self._is_reduced[k])
+        outer = self._outer_cost + sum(
+            self._access_cost(k, lanes) for k in (0, *self._values) if not self._is_reduced[k]
+        )
         depth = math.prod(axis.size for axis in self._reduced)
         return outer * _vectors_each(lanes) + depth * inner * _vectors_each(along) + FOLD_COST * bool(dot)
 
     def _reuses(self, axis: Axis, lanes: Axis) -> bool:
         """Whether a vector that the reduction loads serves every point along `axis`."""
-        return any(self._is_reduced[k] and lanes.strides[k] and not axis.strides[k] and not self._jumps(k, axis) for k in self._values)
+        return any(
+            self._is_reduced[k] and lanes.strides[k] and not axis.strides[k] and not self._jumps(k, axis)
+            for k in self._values
+        )
 
     def _tile_shape(self, lanes: Axis, around: Sequence[Axis]) -> tuple[Axis, int, int]:
         """The axis of the rows, their number, and the number of lanes."""
         vectors = math.ceil(lanes.size / WIDTH)
-        is_plain = self._inner_cost <= 1 and not any(self._is_scattered(k, lanes) for k in self._values if self._is_reduced[k])
+        is_plain = self._inner_cost <= 1 and not any(
+            self._is_scattered(k, lanes) for k in self._values if self._is_reduced[k]
+        )
         if not is_plain:
             return self._unit, 1, WIDTH
         best, most = (math.inf, self._unit, 1, 1), SUMS
         for rows in [*around[::-1], self._unit]:
             reuses = self._reuses(rows, lanes)
             for wide in range(min(vectors, IN_FLIGHT), 0, -1):
-                tallest = min(rows.size, most // wide, (REGISTERS - 1 - wide) // wide, 12) if reuses else min(rows.size, IN_FLIGHT // wide)
+                tallest = (
+                    min(rows.size, most // wide, (REGISTERS - 1 - wide) // wide, 12)
+                    if reuses
+                    else min(rows.size, IN_FLIGHT // wide)
+                )
                 for tall in range(tallest, tallest // 2, -1):
                     cost = _tiling_cost(rows.size, tall, vectors, wide) / rows.size * (1 if reuses else 1.5)
                     best = min(best, (cost, rows, tall, wide), key=lambda option: option[0])

@@ -71,7 +71,9 @@ class _Writer:
         self._known: dict[Any, Lanes] = {}
         self._reduced: dict[Point, Lanes] = {}
         emit = self.code.emit
-        self._addresses = [emit(f"add i64 {self._word()}, {emit(f'mul i64 {self._word()}, %step')}") for _ in tile.operands]
+        self._addresses = [
+            emit(f"add i64 {self._word()}, {emit(f'mul i64 {self._word()}, %step')}") for _ in tile.operands
+        ]
         loops = [self._loop_words() for _ in range(tile.loops + tile.depth_loops)]
         self._depth_loops = loops[tile.loops :]
         self._vectors = [
@@ -170,16 +172,23 @@ class _Writer:
         firsts = [count, *(self._addresses[k] for k in movers), *(each.numbers for each in carried)]
         code.lines += [f"br label %{label}", f"{label}:"]
         top, self._block, self._known = len(code.lines), label, {}
-        left, *names = (code.emit(f"phi {kind} [{first}, %{entered}]") for kind, first in zip(kinds, firsts, strict=True))
+        left, *names = (
+            code.emit(f"phi {kind} [{first}, %{entered}]") for kind, first in zip(kinds, firsts, strict=True)
+        )
         addresses = dict(enumerate(self._addresses)) | dict(zip(movers, names, strict=False))
         self._addresses = list(addresses.values())
-        results = body([Lanes(code, name, each.width) for name, each in zip(names[len(movers) :], carried, strict=True)])
+        results = body(
+            [Lanes(code, name, each.width) for name, each in zip(names[len(movers) :], carried, strict=True)]
+        )
 
         addresses |= {k: code.emit(f"add i64 {addresses[k]}, {strides[k]}") for k in movers}
         nexts = [code.emit(f"add i64 {left}, -1"), *(addresses[k] for k in movers), *(each.numbers for each in results)]
         for line, following in enumerate(nexts, top):
             code.lines[line] += f", [{following}, %{self._block}]"
-        code.lines += [f"br i1 {code.emit(f'icmp ne i64 {nexts[0]}, 0')}, label %{label}, label %{label}.end", f"{label}.end:"]
+        code.lines += [
+            f"br i1 {code.emit(f'icmp ne i64 {nexts[0]}, 0')}, label %{label}, label %{label}.end",
+            f"{label}.end:",
+        ]
         self._addresses, self._block, self._known = list(addresses.values()), f"{label}.end", {}
         return results
 
@@ -195,7 +204,9 @@ class _Writer:
             values = [self._value(each, point, width, along) for each in term[1:]]
             key = term[0], *values
         if key not in self._known:
-            self._known[key] = self._load(term, point, width, along) if isinstance(term, int) else OPERATIONS[term[0]](*values)
+            self._known[key] = (
+                self._load(term, point, width, along) if isinstance(term, int) else OPERATIONS[term[0]](*values)
+            )
         return self._known[key]
 
     def _varies(self, k: int, axis: int) -> bool:

@@ -158,7 +158,9 @@ def pad(x: Node, margins: Sequence[tuple[int, int]], value: float = 0) -> Node:
     margins = [(0, 0)] * (len(x.shape) - len(margins)) + list(margins)
     for axis, (before, after) in enumerate(margins):
         x = narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    shape = tuple([size + max(before, 0) + max(after, 0) for size, (before, after) in zip(x.shape, margins, strict=True)])
+    shape = tuple(
+        [size + max(before, 0) + max(after, 0) for size, (before, after) in zip(x.shape, margins, strict=True)]
+    )
     strides = row_major(shape)
     offset = sum(max(before, 0) * stride for (before, _), stride in zip(margins, strides, strict=True))
     return overwrite(Fill(value, shape), Window.of(zip(x.shape, strides, strict=True), offset), x)
@@ -213,7 +215,9 @@ def _reach(picks: Sequence[Pick]) -> int:
 def _piece_times(piece: Piece, b: Node) -> Node:
     (count, length), width = piece.window.shape, b.shape[1]
     window = Window.of([(count, 0), (width, 1), (length, piece.window.strides[1] * width)], piece.window.offset * width)
-    picks = [Pick(broadcast(unsqueeze(at, 1), window.shape), stride * width, limit) for at, stride, limit in piece.picks]
+    picks = [
+        Pick(broadcast(unsqueeze(at, 1), window.shape), stride * width, limit) for at, stride, limit in piece.picks
+    ]
     return total(unsqueeze(piece.value, 1) * view(b, window, picks), -1)
 
 

@@ -10,10 +10,23 @@ from typing import NamedTuple, TypeVar
 
 from upswing.engines.native.graph.buffers import SYMBOL, arrange, plain, span, spread
 from upswing.engines.native.graph.fusion import STEADY, Stage, stage_of, stored
-from upswing.engines.native.graph.nodes import Delay, Fill, Leaf, Map, Node, Pick, Piece, Place, Reduce, Running, View
-from upswing.engines.native.graph.nodes import needs, walk
+from upswing.engines.native.graph.nodes import (
+    Delay,
+    Fill,
+    Leaf,
+    Map,
+    Node,
+    Pick,
+    Piece,
+    Place,
+    Reduce,
+    Running,
+    View,
+    needs,
+    walk,
+)
 from upswing.engines.native.graph.plans import Plan, Repeat
-from upswing.engines.native.graph.recurrence import Loop, loops
+from upswing.engines.native.graph.recurrence import loops
 from upswing.engines.native.graph.windows import Shape, TangledError, Window, cut, follow
 from upswing.kernels.nests import formulas, planning
 from upswing.kernels.nests.formulas import FLOAT, FLOAT_BYTES, Apply, Formula, Load, Lookup

@@ -24,10 +24,10 @@ class Node:
 
     def __init__(self, shape: Shape, inputs: Sequence["Node"], form: Hashable = None) -> None:
         self.shape, self.size, self.inputs, self.form = shape, math.prod(shape), tuple(inputs), form
-        self.learns = any(each.learns for each in inputs)
-        self.steady = all(each.steady for each in inputs)
+        self.learns: bool = any(each.learns for each in inputs)
+        self.steady: bool = all(each.steady for each in inputs)
         self.serial = next(_serials)
-        self.derived: dict[Hashable, Any] = {}
+        self.derived: dict[Any, Any] = {}
 
     def __add__(self, other: "Operand") -> "Node":
         return apply("add", self, other)
@@ -168,7 +168,7 @@ def walk(roots: Iterable[Node]) -> list[Node]:
     return sorted(seen, key=lambda node: node.serial)
 
 
-def signature(roots: Sequence[Node]) -> Hashable:
+def signature(roots: Sequence[Node]) -> tuple[Any, ...]:
     """Equal for two graphs that compute the same from the same leaves."""
     places = {node: place for place, node in enumerate(walk(roots))}
     rows = [(type(node), node.shape, node.form, *[places[each] for each in needs(node)]) for node in places]

@@ -83,7 +83,7 @@ def _share_memory(
     uses = [sorted(lasting), *(sorted(_used([call])) for call in body)]
     last = {number: moment for moment, used in enumerate(uses) for number in used if number not in lasting}
     offsets: dict[int, int] = {}
-    free, end = defaultdict(list), 0
+    free, end = defaultdict[int, list[int]](list), 0
     for moment, used in enumerate(uses):
         buffers = {number: size for number in used if isinstance(size := symbols[number], int)}
         for number, size in buffers.items():

@@ -83,7 +83,7 @@ class Recording(TorchDispatchMode):
         while waiting:
             if (step := waiting.pop()) is not None and step not in self._differentiated:
                 if isinstance(step, torch.autograd.function.BackwardCFunction):
-                    function = step._forward_cls  # type: ignore[attr-defined]
+                    function = step._forward_cls
                     self.refuse(f"the autograd.Function {function.__name__}", place_of(function.forward))
                 self._differentiated.add(step)
                 waiting += [each for each, _ in step.next_functions]
@@ -300,7 +300,9 @@ class Recording(TorchDispatchMode):
     def sees(self, tensors: Sequence[Any]) -> bool:
         """Whether any of them is a tensor whose values may differ the next time."""
         found = (each for each in _flattened(tensors) if isinstance(each, Tensor) and each.numel() and address(each))
-        return not self._paused and any(getattr(self._storages.find(each), "origin", "") != "constant" for each in found)
+        return not self._paused and any(
+            getattr(self._storages.find(each), "origin", "") != "constant" for each in found
+        )
 
 
 class _Functions(TorchFunctionMode):

@@ -60,7 +60,7 @@ def over_time(results: Sequence[Node], sequences: Mapping[Node, Node], steps: in
 
 def loops(nodes: Sequence[Node]) -> dict[Node, Loop]:
     """The loop of each node that lies on a cycle."""
-    users, found = defaultdict(list), {}
+    users, found = defaultdict(list), dict[Node, Loop]()
     for node in nodes:
         for each in needs(node):
             users[each].append(node)

@@ -135,7 +135,7 @@ def rule(function: Rule) -> Rule:
 def pow_(x: Operand, exponent: Operand) -> Operand:
     if isinstance(x, Node) and exponent in (1, 2, 3, 4, 0.5, -0.5, -1, -2):
         assert not isinstance(exponent, Node)
-        power = sqrt(x) if abs(exponent) == 0.5 else math.prod([x] * int(abs(exponent)))  # type: ignore[type-var]
+        power = sqrt(x) if abs(exponent) == 0.5 else math.prod([x] * int(abs(exponent)))
         return power if exponent > 0 else 1 / power
     return apply("power", x, exponent)
 

@@ -32,9 +32,11 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 def _embedding_bag(index: Tensor, weight: Tensor, *arguments: Any, **options: Any) -> Tensor:
     fold = {"sum": torch.sum, "mean": torch.mean}.get(options.get("mode", "mean"))
-    is_plain = all(value is None or value is False for key, value in options.items() if key not in ("mode", "norm_type"))
+    is_plain = all(
+        value is None or value is False for key, value in options.items() if key not in ("mode", "norm_type")
+    )
     if fold and is_plain and index.ndim == 2 and not arguments:
-        return fold(functional.embedding(index, weight), 1)  # type: ignore[operator]
+        return fold(functional.embedding(index, weight), 1)
     return functional.embedding_bag(index, weight, *arguments, **options)
 
 

@@ -1,0 +1,67 @@
+"""One objective on one rollout: whether its loss can be recorded, and whether that recording still holds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from upswing.data.rollout import Rollout, flat
+from upswing.engines.native.blocks import Cut
+from upswing.engines.native.graph.rules import UnsupportedError
+from upswing.engines.native.learning import Loss, RecordedLearning, Setting, SplitLearning
+from upswing.engines.native.losses import require_separable
+from upswing.engines.native.watch import Watch
+from upswing.kernels.compile import Array
+from upswing.objectives.base import Objective
+
+RESTLESS = 4  # A loss that had to be recorded for this many updates running is quicker in torch.
+
+
+class Lesson:
+    """If there is an `obstacle`, the loss runs in torch, between the policy's two passes."""
+
+    def __init__(self, setting: Setting, rollout: Rollout) -> None:
+        self._setting, self._rollout = setting, rollout
+        self._learning: dict[Cut, RecordedLearning | SplitLearning] = {}
+        self._form: Any = None
+        self._recordings_running = 0
+        self._entropy_weight = torch.zeros((), dtype=torch.float32)
+        self.obstacle: str | None = None
+
+    def prepare(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
+        settings = dict(vars(objective))
+        if objective.entropy_schedule != "constant":  # As a tensor, it can change without a new recording.
+            settings["entropy_weight"] = self._entropy_weight.fill_(objective.entropy_weight)
+        shapes = [(name, target.shape, target.dtype) for name, target in targets.items()]
+        form = type(objective), self._rollout.masked, shapes, [(name, id(value)) for name, value in settings.items()]
+        if self.obstacle and form[0] is self._form[0]:
+            return
+        if form != self._form or self._loss.watch.has_changed():
+            self._record(objective.with_settings(**settings), targets)
+            self._form = form
+        else:
+            self._recordings_running = 0
+        for name, rows in () if self.obstacle else self._loss.targets.items():
+            rows[...] = targets[name].numpy(force=True).reshape(rows.shape)
+
+    def learning(self, minibatches: Sequence[Array]) -> RecordedLearning | SplitLearning:
+        setting, example = self._setting, minibatches[0]
+        columns = max(index.shape[1] for index in minibatches)
+        cut = Cut.of(setting.policy, self._rollout, len(example), columns, setting.crew.size)
+        if cut not in self._learning:
+            given = setting, self._rollout, cut, example
+            self._learning[cut] = SplitLearning(*given) if self.obstacle else RecordedLearning(*given, self._loss)
+        return self._learning[cut]
+
+    def _record(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
+        arrays = {name: flat(target.numpy(force=True)).copy() for name, target in targets.items()}
+        self._loss, self._learning, self.obstacle = Loss(objective, arrays, Watch(objective)), {}, None
+        self._recordings_running += 1
+        try:
+            if self._recordings_running == RESTLESS:
+                raise UnsupportedError("numbers in Python that change with every update")
+            setting = self._setting
+            require_separable(setting.weights, self._rollout, objective, arrays, setting.watch, self._loss.watch)
+        except UnsupportedError as error:
+            self.obstacle = error.what
