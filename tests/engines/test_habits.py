@@ -50,11 +50,9 @@ def transposed_in_memory(weight):
 def stepped_by_sgd(policy):
     policy.zero_grad()
     policy.distribution(OBSERVATION[None])[1].sum().backward()
-    torch.optim.sgd.sgd(
-        *zip(*[(each.data, each.grad, None) for each in policy.parameters() if each.grad is not None], strict=True),
-        **dict.fromkeys(("weight_decay", "momentum", "dampening", "nesterov", "maximize"), False),
-        lr=1e-4,
-    )
+    with torch.no_grad():
+        for weight in policy.parameters():
+            weight -= 0 if weight.grad is None else 1e-4 * weight.grad
 
 
 HABITS = {

@@ -51,8 +51,13 @@ class GuardedAdam:
     def apply_unless_broken(self) -> Tensor:
         """The same without waiting for the device: if the norm is not finite, no step is taken."""
         gradients = {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
-        for name in [name for name in gradients if name not in self._state]:  # Frozen until now.
-            self._state[name] = _fresh(self._parameters[name])
+        for name in gradients:
+            weight, parts = self._parameters[name], self._state.get(name)
+            # It was frozen until now, or has a new layout. The fused step would pair the wrong entries.
+            if parts is None or parts["mean"].stride() != weight.stride():
+                self._state[name] = _fresh(weight)
+                for key, part in (parts or {}).items():
+                    self._state[name][key].copy_(part)
         norm = nn.utils.get_total_norm(gradients.values()).float()
         excess = ((norm + 1e-6) / self._max_norm).clamp(min=1) if self._max_norm else None
         # The function behind torch.optim.Adam: the class takes over a second to import torch's compiler.
