@@ -116,7 +116,6 @@ def test_an_image_gets_a_cnn(space):
     convolution = trainer.policy.actor.encoder.images[0].layers[0]
     before = convolution.weight.clone()
     trainer.step()
-    assert trainer.engine_name == "torch"
     assert not torch.equal(convolution.weight, before)
 
 

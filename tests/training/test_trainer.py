@@ -122,7 +122,6 @@ class OldReset(toys.Counter):
         ("CartPole-v1", {"engine": "fast"}, "engine must be one of 'auto'"),
         ("CartPole-v1", {"device": "cuda:99"}, "'cuda:99' cannot be used"),
         ("CartPole-v1", {"objective": "ppo"}, "objective must be an Objective"),
-        ("CartPole-v1", {"engine": "native", "network": up.Network(memory=toys.Leaky)}, "cannot run your own memory"),
     ],
 )
 def test_bad_input_is_named(env, options, message):

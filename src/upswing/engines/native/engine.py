@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from upswing.engines.native.weights import Weights
 from upswing.engines.torch.engine import steps_at
 from upswing.kernels import adam
 from upswing.kernels.compile import Array
+from upswing.kernels.program import Program
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 
@@ -49,6 +50,9 @@ class NativeEngine:
         self.loss_obstacle: str | None = None
         trial = Rollout(policy, 2, 1)
         record(weights, lambda each: _reading(each, policy, trial, trial.slots[:2], {}, None), self._setting.watch)
+
+    def __reduce__(self) -> NoReturn:
+        Program().__reduce__()
 
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> NativeActor:
         return NativeActor(self._current, rollout, noise)
