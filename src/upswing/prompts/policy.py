@@ -8,7 +8,8 @@ from torch.nn.functional import embedding_bag
 
 from upswing.prompts.words import look_up
 
-WORD_SCALE = 3.0  # A phrase is in few questions, so its weights take few steps.
+WORD_SCALE = 0.3  # Phrases could learn the training questions by heart, so they learn slowly.
+NOISE, DROPPED_PHRASES = 0.06, 0.3
 
 
 class SelectionPolicy(nn.Module):
@@ -53,6 +54,16 @@ class SelectionPolicy(nn.Module):
     def phrases(self, texts: Sequence[str]) -> Tensor:
         """What the other methods take as `phrases` [B, L] for these questions."""
         return torch.zeros(len(texts), 0) if self.vocabulary is None else look_up(self.vocabulary, texts)
+
+    def blurred(
+        self, questions: Tensor, phrases: Tensor, spread: float, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Questions like these: with noise on embeddings [B, D] of this `spread`, and without some of their phrases."""
+        questions = questions + NOISE * spread * torch.randn(questions.shape, generator=generator)
+        if self.vocabulary is not None:
+            dropped = torch.rand(phrases.shape, generator=generator) < DROPPED_PHRASES
+            phrases = phrases.masked_fill(dropped, len(self.vocabulary))
+        return questions, phrases
 
     def add(self, candidates: Tensor, bias: Tensor) -> None:
         """Append candidates [M, D] with their `bias` [K, M]."""

@@ -12,7 +12,8 @@ from upswing.prompts.examples import Example, excerpt, folded
 class Pool:
     """A question is never offered an example with its own input, nor a second copy of an example.
 
-    An example that is `removed` keeps its position, so that lists of candidates stay true.
+    An example that is `removed` keeps its position, so that lists of candidates stay true. `available` masks
+    those that are neither removed nor copies.
     """
 
     def __init__(self, examples: Sequence[Example], removed: Iterable[int] = ()) -> None:
@@ -25,7 +26,7 @@ class Pool:
             self._by_input.setdefault(folded(example.text), []).append(place)
         keys = [(e.text, e.output, e.solution, kept) for e, kept in zip(examples, self._kept, strict=True)]
         self._first_copy = np.array([firsts.setdefault(key, place) for place, key in enumerate(keys)])
-        self._distinct = self._first_copy == np.arange(len(examples))
+        self.available = (self._first_copy == np.arange(len(examples))) & self._kept
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -40,7 +41,7 @@ class Pool:
     def offered(self, text: str, candidates: Sequence[int] | None = None) -> NDArray[np.bool_]:
         """A mask [N] of the examples that the question `text` may be shown."""
         if candidates is None:
-            mask = self._distinct.copy()
+            mask = self.available.copy()
         elif max(candidates, default=0) >= len(self):
             raise ConfigError(
                 f"The question {excerpt(text)} lists candidate {max(candidates)}, "

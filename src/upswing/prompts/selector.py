@@ -65,7 +65,7 @@ class Selector:
         """The best set to show to every question. It is empty if the run held no question out."""
         if not self._methods.fixed:
             return []
-        offered = torch.from_numpy(self._pool.offered("\0"))[None]
+        offered = torch.from_numpy(self._pool.available)[None]
         return self._pool.take(self._methods.picks("fixed", [""], torch.zeros(0), offered)[0])
 
     def select(self, text: Question, *, candidates: Iterable[int] | None = None) -> list[Example]:

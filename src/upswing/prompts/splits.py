@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -33,5 +34,15 @@ class Splits:
 
     def offered(self, numbers: Iterable[int]) -> Tensor:
         """A mask [B, N] of the examples that each of these questions may be shown."""
-        questions = (self.questions[number] for number in numbers)
-        return torch.from_numpy(np.stack([self.pool.offered(q.text, q.candidates) for q in questions]))
+        listed, narrowed = list(numbers), self._narrowed
+        mask = np.tile(self.pool.available, (len(listed), 1))
+        for row, number in enumerate(listed):
+            if number in narrowed:
+                mask[row] = self.pool.offered(self.questions[number].text, self.questions[number].candidates)
+        return torch.from_numpy(mask)
+
+    @cached_property
+    def _narrowed(self) -> set[int]:
+        """The questions that may not be shown all that is available."""
+        masks = (self.pool.offered(question.text, question.candidates) for question in self.questions)
+        return {number for number, mask in enumerate(masks) if not np.array_equal(mask, self.pool.available)}

@@ -17,7 +17,7 @@ from upswing.losses import awr_weights, effective_sample_share, policy_loss
 from upswing.prompts import checks
 from upswing.prompts.calls import Call, CallLog
 from upswing.prompts.exploring import Explorer
-from upswing.prompts.imagination import Imagination
+from upswing.prompts.imagination import Imagination, Imagined
 from upswing.prompts.settings import Settings
 from upswing.prompts.splits import Splits
 from upswing.prompts.words import common_phrases
@@ -39,6 +39,7 @@ class SelectionTraining:
         texts = [question.text for question in splits.examples("train")]
         self.policy = settings.policy(splits.pool_vectors, common_phrases(texts, learning.phrases), self._generator)
         self._phrases = self.policy.phrases(texts)
+        self._spread = float(splits.question_vectors[: len(texts)].var(0, correction=0).sum().sqrt())
         self._optimizer = GuardedAdam(
             self.policy, lr=learning.lr, betas=learning.betas, eps=learning.eps, max_grad_norm=learning.max_grad_norm
         )
@@ -156,10 +157,11 @@ class SelectionTraining:
     def _update(self, batch: Tensor) -> dict[str, float]:
         learning, policy = self._learning, self.policy
         numbers, positions = self._replay[batch, 0], self._replay[batch, 1:]
-        log_prob, entropy = policy(*self._inputs(numbers, positions))
+        questions, offered = self._splits.question_vectors[numbers], self._splits.offered(numbers.tolist())
+        log_prob, entropy = policy(questions, offered, positions, self._phrases[numbers])
         # Standardised rewards let one learning rate suit scores of any scale.
         spread, mean = torch.std_mean(self._replay_rewards, correction=0)
-        value = policy.value(self._splits.question_vectors[numbers])
+        value = policy.value(questions)
         error = ((self._replay_rewards[batch] - mean) / spread).float() - value
         advantage = error.detach()
         if learning.advantage_range:
@@ -171,9 +173,7 @@ class SelectionTraining:
 
         acting = policy_loss(log_prob, weight)
         if self._imagination and self._imagination.is_ready:
-            numbers, positions, weights = self._imagination.episodes(learning.imagined)
-            log_probs = policy.log_probs(*self._inputs(numbers, positions)).nan_to_num(neginf=0.0)
-            imagined = -(weights * log_probs).sum((1, 2)).mean() * weight.mean()
+            imagined = self._imagined_loss(self._imagination.episodes(learning.imagined)) * weight.mean()
             acting = REAL_SHARE * acting + (1 - REAL_SHARE) * imagined
         value_loss, mean_entropy = error.square().mean(), entropy.mean()
         loss = acting + learning.value_weight * value_loss + learning.entropy_weight * -mean_entropy
@@ -184,6 +184,10 @@ class SelectionTraining:
             figures |= {"loss": loss, "policy_loss": acting, "value_loss": value_loss, "entropy": mean_entropy}
             return {name: float(figure) for name, figure in figures.items()} | {"grad_norm": float(grad_norm)}
 
-    def _inputs(self, numbers: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        questions, offered = self._splits.question_vectors[numbers], self._splits.offered(numbers.tolist())
-        return questions, offered, positions, self._phrases[numbers]
+    def _imagined_loss(self, episodes: Imagined) -> Tensor:
+        """The questions are blurred, so that what suits each is learnt for its neighbours too."""
+        numbers, positions, weights = episodes
+        sharp = self._splits.question_vectors[numbers], self._phrases[numbers]
+        questions, phrases = self.policy.blurred(*sharp, self._spread, self._generator)
+        log_probs = self.policy.log_probs(questions, self._splits.offered(numbers.tolist()), positions, phrases)
+        return -(weights * log_probs.nan_to_num(neginf=0.0)).sum((1, 2)).mean()
