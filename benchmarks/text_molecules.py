@@ -1,14 +1,12 @@
 """The small generator on molecules, on its defaults: valid strings, and then steering toward drug-likeness (QED).
 
-    python benchmarks/text_molecules.py train.txt [--seeds 0 1 2] [--keep FOLDER]
+    python benchmarks/text_molecules.py train.txt [--seeds 0 1 2] [--mle-epochs N]
 
 The file has one SMILES string a line. It needs rdkit. Samples are distinct if their molecules are, however spelt.
-`--keep FOLDER` saves the pretraining for another call.
 """
 
 import argparse
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +14,6 @@ import torch
 from measure import print_head, print_row
 from rdkit import Chem, RDLogger
 from rdkit.Chem import QED
-from text_discriminator import pretrained
 
 from upswing import text
 
@@ -49,18 +46,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("train", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--mle-epochs", type=int)
     flags = parser.parse_args()
     torch.set_num_threads(1)
 
     print_head("", "Seed", "CPU seconds", "Calls of the reward", "Valid", "Distinct", "Copied", "Mean QED of the valid")
-    with tempfile.TemporaryDirectory() as scratch:
-        for seed in flags.seeds:
-            began, qed.calls = time.process_time(), 0
-            start = pretrained(flags.train, Path(flags.keep or scratch, f"molecules-{seed}"), seed, tokens="char")
-            report("pretrained", seed, start, began)
-            began = time.process_time()
-            report("steered", seed, text.steer(start, qed, seed=seed, progress=False), began)
+    for seed in flags.seeds:
+        began, qed.calls = time.process_time(), 0
+        fitted = text.fit(flags.train, tokens="char", mle_epochs=flags.mle_epochs, seed=seed, progress=False)
+        report("adversarial", seed, fitted, began)
+        report("pretrained", seed, fitted.pretrained, began)
+        began = time.process_time()
+        report("steered", seed, text.steer(fitted.pretrained, qed, seed=seed, progress=False), began)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def sums():
     def succeeds(rows, completions):
         return [completion.strip() == row["answer"] for row, completion in zip(rows, completions, strict=True)]
 
-    options = {"steps": 20, "max_new_tokens": 12, "chat": True}
+    options = {"steps": 12, "max_new_tokens": 12, "chat": True}
     return "HuggingFaceTB/SmolLM2-135M-Instruct", rows, reward, succeeds, options
 
 

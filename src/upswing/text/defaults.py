@@ -20,7 +20,7 @@ WITH_REWARD = {"discriminator": "none", "rounds": 200, "lr": 1.5e-3}
 WITHOUT_REWARD = {"discriminator": "cnn", "rounds": 100, "lr": 1e-3}
 SMALL_TEXT = 40_000  # Tokens. Below this a generator gains nothing from growing.
 OFTEN = 1_000  # With this many uses of the mean token, as with characters, structure is the hard part, not words.
-PRETRAINING_WORK = 1.7e12  # Weights x tokens x epochs: three to five minutes of one core.
+PRETRAINING_WORK = 1.25e12  # Weights x tokens x epochs: two to four minutes of one core.
 COMPLETING_WORK = 1e10  # Weights x tokens that a round's completions write: about half a second.
 COMPLETIONS = 4
 
