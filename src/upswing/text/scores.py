@@ -2,14 +2,18 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.base.errors import ConfigError
+from upswing.base.errors import ConfigError, GuardError
+from upswing.base.findings import Finding
 from upswing.base.guards import require_finite
+
+LARGEST = 1e18  # A gradient is in float32, and its square must fit.
 
 
 def call_on_each(call: Callable[[int], Any], names: Sequence[str]) -> Tensor:
@@ -31,7 +35,7 @@ def call_on_all(call: Callable[[], Any], names: Sequence[str]) -> Tensor:
     except Exception as error:
         error.add_note(f"The reward raised this on one of {len(names):,} texts:\n  " + "\n  ".join(names[:64]))
         raise
-    if not hasattr(answers, "__len__") or getattr(answers, "ndim", 1) != 1 or len(answers) != len(names):
+    if not hasattr(answers, "__len__") or getattr(answers, "ndim", 1) == 0 or len(answers) != len(names):
         raise ConfigError(
             f"The reward got {len(names):,} texts and returned {answers!r:.60}. "
             "A batched reward must return one number for each."
@@ -48,12 +52,16 @@ def _numbers(answers: Any, names: Sequence[str]) -> Tensor:
             "Check it for a division by zero or a log of zero."
         ),
     )
+    if abs(values[row := int(abs(values).argmax())]) > LARGEST:
+        message = f"The reward is {values[row]:.3g} for {names[row]}, too large to learn from. No update was made."
+        raise GuardError(Finding("non-finite", f"{message} Scale it down, or take its log."))
     return torch.from_numpy(values)
 
 
 def _number(answer: Any, name: str) -> float:
     if isinstance(answer, Tensor | np.ndarray | np.generic) and answer.reshape(-1).shape == (1,):
         answer = answer.item()
-    if not isinstance(answer, numbers.Real):
-        raise ConfigError(f"The reward returned {answer!r:.60} for {name}. It must return one number.")
+    if not isinstance(answer, numbers.Real | Decimal):
+        advice = " If it takes a list of texts, set batched_reward." if isinstance(answer, list) else ""
+        raise ConfigError(f"The reward returned {answer!r:.60} for {name}. It must return one number.{advice}")
     return float(answer)

@@ -101,6 +101,19 @@ def test_a_faulty_reward_names_its_text_and_loses_nothing(tune, tmp_path, fault,
     assert same(text.resume(tmp_path, reward=count_b, progress=False), tune(count_b, steps=4))
 
 
+def test_a_reward_too_large_for_float32_is_named(tune):
+    with pytest.raises(GuardError, match=r"The reward is 3e\+38 for '.*' after '.*', too large"):
+        tune(lambda prompt, completion: 3e38)
+
+
+def test_a_tuned_model_is_tuned_further_on_rows_in_any_case(tune):
+    def column_of_counts(completions, word):
+        return torch.tensor([[each.split().count(word[0])] for each in completions])
+
+    first = tune(count_b, steps=2)
+    assert mean_b(tune(column_of_counts, [{"Prompt": "a", "Word": "b"}], model=first, steps=10)) > mean_b(first) + 0.5
+
+
 def test_without_a_folder_the_error_carries_the_model(tune):
     answers = iter([0, 1] * 12)
     with pytest.raises(GuardError, match=r"after step 2 is this exception's \.tuned") as caught:
@@ -179,6 +192,7 @@ def test_collapse_is_named(tune):
         ({"reward": lambda prompt, completion, answer: 0}, ConfigError, "answer"),
         ({"reward": "sst2"}, ConfigError, "text.Classifier"),
         ({"reward_weights": (1, 2)}, ConfigError, "reward_weights"),
+        ({"tokenizer": "./nowhere"}, ConfigError, "no such folder"),
         ({"group_size": 1}, ConfigError, "at least 2"),
         ({"beta": 0.1}, ConfigError, "no option 'beta'"),
     ],

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from upswing.base.errors import DataError
 from upswing.base.reading import read_text
-from upswing.base.tables import is_json, plain_spelling
+from upswing.base.tables import column_key, is_json, plain_spelling
 from upswing.text.files import MAX_BYTES, read_column
 
 NAMES = ("prompt", "messages", "question", "input", "text")
@@ -106,7 +106,8 @@ def _from_file(path: str, column: str | None, encoding: str | None) -> list[Prom
 def _from_entry(entry: Any, column: str | None, where: str) -> Prompt:
     if not isinstance(entry, Mapping):
         return Prompt(entry, {}, where)
-    name = next((name for name in ([column] if column else NAMES) if name in entry), None)
+    spelt = {column_key(str(name)): name for name in entry}
+    name = next((spelt[key] for key in ([column_key(str(column))] if column else NAMES) if key in spelt), None)
     if name is None:
         raise DataError(
             f"{where} has no {column or NAMES[0]!r}. It has: {', '.join(map(str, entry))}. Name the one to use with "

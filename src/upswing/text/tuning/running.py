@@ -77,6 +77,8 @@ def tune(
         require_tensorboard()
     if run_dir is not None:
         require_unused(run_dir)
+    if isinstance(model, TunedModel):
+        model, tokenizer = model.model, tokenizer or model.tokenizer
     rows, source = read_prompts(prompts, column=column, encoding=encoding), ModelSource(model, tokenizer)
     tuner, run = Tuner(source, rows, rewards, config, seed=seed, device=device), None
     if run_dir is not None:

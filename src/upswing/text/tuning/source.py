@@ -37,6 +37,8 @@ def without_bars() -> Iterator[None]:
 
 def from_pretrained(loader: str, name: str, **options: Any) -> Any:
     """What the class `loader`, such as `AutoTokenizer`, finds under `name`. No code that is stored there runs."""
+    if (name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
+        raise ConfigError(f"Cannot load {name!r}: there is no such folder.")
     try:
         with without_bars():
             return getattr(transformers(), loader).from_pretrained(name, trust_remote_code=False, **options)
