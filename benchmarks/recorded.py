@@ -20,18 +20,23 @@ from measure import cpu_seconds, print_head, print_row, use_one_core
 import upswing as up
 from upswing.sources.recorded.datasets import write_dataset
 
-HOPPER, MIDDLING, EVERY, EPISODES = "Hopper-v5", 1500, 20_000, 40
+HOPPER, MIDDLING, EVERY, EPISODES = "Hopper-v5", 1500, 10, 30
 LENGTH = 1000
 
 
 def record_hopper(folder, seed=0):
-    """Sampled episodes of one PPO run, at every 20k steps until its return is middling."""
-    teacher = up.Trainer(HOPPER, up.PPO(lr=4e-4, anneal_to=1), seed=seed, progress=False)
-    while teacher.metrics.get("return", 0) < MIDDLING:
-        teacher.train(teacher.steps + EVERY)
+    """Sampled episodes of one run of the preset, at every tenth update until they are middling."""
+    teacher = up.Trainer(HOPPER, seed=seed, progress=False)
+
+    def record(metrics):
+        if metrics["updates"] % EVERY:
+            return False
         played = up.record(teacher.agent(), HOPPER, folder, episodes=EPISODES, seed=teacher.steps, append=True)
         mean = statistics.fmean(episode["rewards"].sum() for episode in played)
         print(f"After {teacher.steps:,} steps, the recorded episodes return {mean:,.0f}.", flush=True)
+        return mean > MIDDLING
+
+    teacher.train(1_000_000, callback=record)
 
 
 def hopper(folder, seeds, samples):
