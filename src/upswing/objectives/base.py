@@ -55,6 +55,7 @@ class Objective(ABC):
     team_reward: float = option(0.0, "In a team: 0 trains on own reward, 1 on the mean.", at_least=0, at_most=1)
     magnet_weight: float = option(0.0, "In a game: the pull towards an earlier self, so that play settles.", at_least=0)
     magnet_every: int = option(100, "Updates after which that earlier self is replaced.", at_least=1)
+    uniform_weight: float = option(0.0, "In a game: a pull towards uniform play, so no move dies out.", at_least=0)
 
     def __post_init__(self) -> None:
         validate(self)

@@ -18,7 +18,7 @@ from upswing.objectives import Objective
 from upswing.training.blame import blame, check_policy_is_trained
 from upswing.training.guards import Health, check_rescoring, policy_shift
 from upswing.training.layers import SameLayers
-from upswing.training.magnet import Magnet
+from upswing.training.magnet import Magnet, pull_to_uniform
 from upswing.training.normalisers import Normalisers
 from upswing.training.novelty import FADE, first_visits
 from upswing.training.targets import explained_variance, targets_of, transitions
@@ -70,6 +70,8 @@ class Learner:
                     steps.reward += bonus * steps.reward.new_tensor(first_visits(samples))
                 if self._magnet:
                     self._magnet.pull(steps, samples, objective, earlier)
+                if objective.uniform_weight:
+                    pull_to_uniform(steps, samples, objective.uniform_weight)
                 targets = targets_of(objective, steps)
                 epochs = objective.draw().indexes(samples, self._rng)
                 if earlier == 0:

@@ -1,21 +1,24 @@
-"""A pull towards an earlier self, which lets self-play settle where it would otherwise circle.
+"""Two pulls on a player, each paid as a reward: towards an earlier self, and towards uniform play.
 
-Each move pays `magnet_weight * (log magnet(a) - log policy(a))` besides its reward, as in R-NaD (Perolat et al. 2022).
-The game with those rewards has one equilibrium, to which gradient steps converge. Moving the magnet there, again and
-again, leads to an equilibrium of the game itself.
+The first lets self-play settle where it would otherwise circle. Each move pays `magnet_weight * (log magnet(a) - log
+policy(a))` besides its reward, as in R-NaD (Perolat et al. 2022). The game with those rewards has one equilibrium, to
+which gradient steps converge. Moving the magnet there, again and again, leads to an equilibrium of the game itself.
 """
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from upswing.base.errors import ConfigError
 from upswing.data.rollout import Rollout
 from upswing.engines.choice import engine_like
 from upswing.engines.interface import Engine
 from upswing.objectives import Objective
 from upswing.objectives.samples import Transitions
 
-MOST_PULL = 5.0  # In nats. A move that the magnet has ruled out would otherwise swamp all rewards.
+MOST_PULL = 5.0  # A move that was all but ruled out would otherwise swamp all rewards.
 
 
 class Magnet:
@@ -35,3 +38,19 @@ class Magnet:
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._engine.policy.load_state_dict(state)
+
+
+def pull_to_uniform(steps: Transitions, rollout: Rollout, weight: float) -> None:
+    """Add `weight * (uniform(a) / policy(a) - 1)` to the rewards of `steps`.
+
+    Its mean is 0, so values stay true, and its policy gradient is that of `-weight * KL(uniform || policy)`. A move
+    that is worse by `gap` then keeps a chance of about `uniform(a) * weight / gap`, where an entropy bonus leaves it
+    `exp(-gap / weight)`. So the other players go on learning their replies to it.
+    """
+    layout = rollout.actions
+    if layout.real.stop > layout.real.start:
+        raise ConfigError("uniform_weight needs discrete actions, and this env has a Box. Set it to 0.")
+    legal = rollout.legal[: rollout.steps]
+    log_choices = sum(np.log(legal[..., logits].sum(-1).clip(1)) for logits in layout.logit_slices)
+    odds = (-steps.old_log_prob - steps.reward.new_tensor(log_choices)).exp()
+    steps.reward = steps.reward + (weight * (odds - 1)).clamp(max=MOST_PULL).where(steps.valid, 0)
