@@ -39,11 +39,11 @@ class Preset:
 REMEMBERING = Network(hidden=(64,), memory="lstm", shared=True)
 
 
-def _junction(steps: int) -> Preset:
-    # With a shorter horizon, cars learn to avoid collisions by never moving.
-    objective = PPO(lr=3e-3, gamma=0.97, lam=0.8, epochs=1, minibatches=16, entropy_weight=0.03, anneal_to=0.02)
-    network = Network(hidden=(64,), activation="relu", shared=True)
-    return Preset(objective, network, 128, 32, steps, CommNet(nonlinearity="relu"))
+def _junction(steps: int, num_envs: int = 64) -> Preset:
+    # A collision follows its cause at once, so lam is low. With a lower gamma, cars avoid it by never moving.
+    objective = PPO(lr=4e-3, gamma=0.98, lam=0.5, epochs=1, minibatches=16, entropy_weight=0.2, anneal_to=0.02)
+    network = Network(hidden=(128,), activation="relu", memory_size=32, shared=True)
+    return Preset(objective, network, num_envs, 16, steps, CommNet(nonlinearity="relu"))
 
 
 # For any turn-based game. A falling entropy bonus and the magnet keep self-play from circling.
@@ -77,11 +77,12 @@ PRESETS = {
         Network(hidden=(64,), shared=True),
         num_envs=256,
         rollout_steps=8,
-        steps=1_500_000,
+        steps=800_000,
+        comm=CommNet(hops=4),
     ),
-    "upswing/TrafficJunctionEasy-v0": _junction(1_500_000),
-    "upswing/TrafficJunctionMedium-v0": _junction(2_500_000),
-    "upswing/TrafficJunctionHard-v0": _junction(6_000_000),
+    "upswing/TrafficJunctionEasy-v0": _junction(1_000_000),
+    "upswing/TrafficJunctionMedium-v0": _junction(3_000_000),
+    "upswing/TrafficJunctionHard-v0": _junction(6_000_000, num_envs=128),
 }
 
 FAMILY_PRESETS = {
