@@ -53,7 +53,7 @@ def test_examples_come_and_go_without_training_and_the_run_keeps_that(run):
         assert each.evaluate(TEST, next_kind, progress=False).scores["test"]["learnt"].mean == 1
 
 
-@pytest.mark.parametrize(("gone", "message"), [([9], "no position 9"), (range(6), "the pool has only 0")])
+@pytest.mark.parametrize(("gone", "message"), [([9], "no position 9"), (range(6), "would leave 0")])
 def test_a_removal_that_cannot_be_changes_nothing(run, gone, message):
     selector = load(run, encoder=encoder)
     with pytest.raises(ConfigError, match=message):

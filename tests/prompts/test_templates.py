@@ -42,6 +42,8 @@ def test_only_declared_fields_are_filled_in():
     assert Template("{input} {claim} {output}").shot(PAIR) == " {claim} yes"
     with pytest.raises(ConfigError, match="no 'claim'"):
         template.render({"premise": "A"}, [])
+    with pytest.raises(ConfigError, match="no 'input'"):
+        Template("{claim} {input} {output}", fields=("claim",)).render({"claim": "B", "query": "Why?"}, [])
 
 
 def test_a_system_prompt_is_a_message_of_its_own():

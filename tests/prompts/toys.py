@@ -19,7 +19,8 @@ def kind(example):
 def encoder(texts):
     """A corner for each kind, plus a little noise that depends on the text alone."""
     noise = [np.random.default_rng(zlib.crc32(text.encode())).normal(size=5) for text in texts]
-    return np.array([np.eye(5)[KINDS.index(text.split()[0])] for text in texts]) + 0.05 * np.array(noise)
+    kinds = [next(KINDS.index(word) for word in text.split() if word in KINDS) for text in texts]
+    return np.eye(5)[kinds] + 0.05 * np.array(noise)
 
 
 def examples(name, count):
@@ -37,6 +38,10 @@ def next_kind(question, shots):
 def copying_model(prompt):
     """Repeats the output of the last example."""
     return prompt.rpartition("Output: ")[2].partition("\n")[0] if "Output: " in prompt else "no idea"
+
+
+def copying_chat(messages):
+    return messages[-2]["content"]
 
 
 def quick_fit(reward, pool=POOL, train=TRAIN, **options):

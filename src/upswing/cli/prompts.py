@@ -158,12 +158,11 @@ def _select(run: Run, question: Question, columns: Columns, output: Output) -> i
         raise ConfigError("Give either one question, as text or with --fields, or a --file of them.")
     selector = load(run.run)
     template = selector.template or Template()
-    given = ({} if question.text is None else {"input": question.text}) | (
-        json_object("--fields", question.fields) or {}
-    )
-    questions: Sequence[Any] = (
-        read_file(_open(run), question.file, _given(columns), solved=False) if question.file else [given]
-    )
+    if question.file:
+        questions: Sequence[Any] = read_file(_open(run), question.file, _given(columns), solved=False)
+    else:
+        text = {} if question.text is None else {"input": question.text}
+        questions = [text | (json_object("--fields", question.fields) or {})]
     for asked, shots in zip(questions, selector.select_many(questions, candidates=question.candidates), strict=True):
         prompt = template.prompt(asked, shots)
         if question.messages and not output.json:

@@ -80,10 +80,9 @@ class CallLog:
         question, shots = self._trial(call)
         said = ""
         if isinstance(self._reward, ModelReward) and (reply := self._reward.reply(question, shots)) is not None:
-            answer = self._reward.template.answer_in(reply)
-            said = f"; the model said {excerpt(reply, 200)}" + f", read as {excerpt(answer)}" * (
-                answer != reply.strip()
-            )
+            said = f"; the model said {excerpt(reply, 200)}"
+            if (answer := self._reward.template.answer_in(reply)) != reply.strip():
+                said += f", read as {excerpt(answer)}"
         shown = ", ".join(excerpt(shot.text, 40) for shot in shots) or "nothing"
         return f"{excerpt(question.text)}, shown {shown}, expects {excerpt(question.output)}{said}"
 

@@ -33,7 +33,8 @@ def check_braces(alerts: Alerts, template: Template, examples: Sequence[Example]
         alerts.warn(
             "undeclared-field",
             f"{{{names[0]}}} in the template is text, so every prompt shows it just so. To fill it in from a column "
-            f"of that name, declare it: --fields {' '.join(names)}, or fields= of read_examples and of Template.",
+            f"of that name, declare it: --fields {' '.join([*template.fields, *names])}, "
+            "or fields= of read_examples and of Template.",
         )
 
 
@@ -50,7 +51,7 @@ def check_rewards(alerts: Alerts, calls: CallLog, *, stopped: bool) -> None:
         alerts.warn(
             CONSTANT,
             f"The reward was always {calls.known[call]:g} in {count:,} calls, so it carries no information to learn "
-            f"from. For example, {calls.describe(call)}. Check the scorer and the template.{stop * stopped}",
+            f"from. For example, {calls.describe(call)}. Check the scorer and the template.{stop if stopped else ''}",
         )
 
 

@@ -110,10 +110,8 @@ def read_file(run: RunFolder, file: str, changes: Mapping[str, Any], *, solved: 
     """The examples of `file`, whose columns are named as the run's own were, but for `changes`."""
     with saving.reading(run):
         saved = run.config["notes"].get("columns", {}) | {"encoding": None}
-    fields = saving.load_splits(run).pool.examples[0].fields
-    return read_examples(
-        file, **vars(from_json(Columns, saved | {"fields": list(fields)} | dict(changes))), solved=solved
-    )
+    saved["fields"] = list(saving.load_splits(run).pool.examples[0].fields)
+    return read_examples(file, **vars(from_json(Columns, saved | dict(changes))), solved=solved)
 
 
 def _arguments(options: TrainOptions, splits: Mapping[str, Any], learning: Learning, money: Money) -> dict[str, Any]:
@@ -131,11 +129,9 @@ def _saved_asking(run: RunFolder, advice: str) -> Asking:
             raise RunError(f"{run.path} was started from Python, and a run holds no code. {advice}")
         saved = from_json(Asking, run.config["notes"]["asking"])
     # The first release recorded a concurrency for callables too, but never called one from a thread.
-    return (
-        saved
-        if "batch_prompts" in run.config["notes"]["asking"] or "model" not in code_options(saved)
-        else dataclasses.replace(saved, concurrency=1)
-    )
+    if "model" in code_options(saved) and "batch_prompts" not in run.config["notes"]["asking"]:
+        return dataclasses.replace(saved, concurrency=1)
+    return saved
 
 
 def _asking_again(run: RunFolder, saved: Asking, changes: Mapping[str, Any], action: str) -> Asking:

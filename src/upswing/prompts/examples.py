@@ -1,7 +1,7 @@
 """A solved example, which is also a question with its answer."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -70,17 +70,27 @@ Question = str | Mapping[str, Any] | Example
 """A question's text, or its input and fields by name."""
 
 
-def as_example(question: Question, fields: Iterable[str]) -> Example:
-    """`question` with just the named `fields`. Whatever else a mapping holds, besides an input, is passed over."""
+def as_example(question: Question, needed: Iterable[str]) -> Example:
+    """`question` with its input and just the `needed` fields, among which `input` may be. The rest is passed over."""
+    names = list(needed)
+    fields = [name for name in names if name != "input"]
     if isinstance(question, Example):
-        question = {"input": question.input, **question.fields}
+        if question.fields.keys() == set(fields):
+            return question
+        question = {**question.fields, "input": question.input}
     given = question if isinstance(question, Mapping) else {"input": checked("text", question, str)}
-    names = list(fields)
     text = next((given[name] for name in INPUT_NAMES if name in given), None)
-    missing = [name for name in names if name not in given] or ([] if names or text is not None else ["input"])
-    if missing:
-        raise ConfigError(f"The question has no {missing[0]!r}. It has: {', '.join(map(str, given))}. Give it by name.")
-    return Example(text or "", "", fields={name: given[name] for name in names})
+    if missing := [name for name in names if (text is None if name == "input" else name not in given)]:
+        form = json.dumps(dict.fromkeys(names, "..."), ensure_ascii=False)
+        raise ConfigError(f"The question has no {missing[0]!r}. Give its parts by name, as a dict or --fields: {form}")
+    return Example("" if text is None else text, "", fields={name: given[name] for name in fields})
+
+
+def part_names(examples: Sequence[Example]) -> list[str]:
+    """The fields that all examples have, and `input` unless those stand in its place."""
+    names = [name for name in examples[0].fields if all(name in example.fields for example in examples)]
+    has_input = not names or any(each.input not in ("", *each.fields.values()) for each in examples)
+    return [*names, "input"] if has_input else names
 
 
 def positions(name: str, candidates: Iterable[int] | None) -> tuple[int, ...] | None:

@@ -59,9 +59,8 @@ def read_examples(
             output, *answers = answers
         else:
             output = _structured(values, target) or record.text(*columns[-1])
-        used = set(
-            map(column_key, filter(None, [source, target, answers_column, candidates_column, "solution", *names]))
-        )
+        read = source, target, answers_column, candidates_column, "solution", *names
+        used = {"", *map(column_key, filter(None, read))}
         examples.append(
             Example(
                 record.text(*inputs) if input_column or not names else record.optional_text(source or "input"),
@@ -70,9 +69,7 @@ def read_examples(
                 candidates=candidates,
                 fields={name: _field(record, values, name) for name in names},
                 answers=tuple(answers),
-                metadata={
-                    name.strip(): values.get(name) for name in record.names if column_key(name) not in used | {""}
-                },
+                metadata={name.strip(): values.get(name) for name in record.names if column_key(name) not in used},
             )
         )
     return examples
@@ -89,8 +86,7 @@ def _structured(record: Record, name: str | None) -> str | None:
 
 def _field(record: Record, values: Record, name: str) -> str:
     """A field may be blank, but not absent."""
-    is_blank = _present(record, [name]) and not str(record.get(name) or "").strip()
-    return _structured(values, name) or ("" if is_blank else record.text(name))
+    return _structured(values, name) or ("" if record.is_blank(name) else record.text(name))
 
 
 def _answers(record: Record, column: str) -> list[str]:

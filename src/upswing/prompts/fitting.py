@@ -77,12 +77,13 @@ def fit(
     examples, questions, sizes, planned = _checked_plan(pool, train, dev, test, reward, settings, alerts)
     settings = settings.scheduled(0, run_budget(settings, sizes).train)
     if progress:
-        cut = f" To keep to the cap, {planned.left_out:,} held-out questions are not compared." * bool(planned.left_out)
         calls = f"{planned.calls:,} calls at most" if max_cost is None else f"a cost of {max_cost:g} at most"
         notice(
             f"Choosing {settings.shots} of {len(examples):,} examples, from {sizes['train']:,} training questions, "
-            f"with seed {settings.seed} and {calls}.{cut if max_cost is None else ''}"
+            f"with seed {settings.seed} and {calls}."
         )
+        if planned.left_out and max_cost is None:
+            notice(f"To keep to the cap, {planned.left_out:,} held-out questions are not compared.")
 
     vectors = embed(encoder, examples.texts() + [question.text for question in questions])
     splits = Splits(examples, vectors[: len(examples)].clone(), questions, vectors[len(examples) :], sizes)
@@ -234,6 +235,8 @@ def _finish(
     if calls.varied():
         checks.check_collapse(alerts, splits, picks_for(splits, methods, "learnt", splits.numbers("train")))
     left = budget().after_futile_learning() if training.is_futile() else budget()
+    if progress and not training.is_futile() and (meter.is_capped or settings.extensions):
+        _tell_cuts(left, settings.learning.train_calls, splits.sizes["dev"] + splits.sizes["test"])
     if left.dev or left.test:
         train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0)
         train_calls["learnt"] = len(calls.known)
@@ -253,6 +256,15 @@ def _finish(
         findings=alerts.findings,
         usage=meter.usage,
     )
+
+
+def _tell_cuts(budget: Budget, train_calls: int, held_out: int) -> None:
+    """For a cap whose effect was not known at the start."""
+    if (compared := budget.dev + budget.test) < held_out or budget.train < train_calls:
+        notice(
+            f"The cap allows {budget.train:,} of the {train_calls:,} calls for learning, and {compared:,} of the "
+            f"{held_out:,} held-out questions. For more, resume with a higher cap."
+        )
 
 
 def _learn(training: SelectionTraining, run: RunFolder | None, progress: bool) -> None:

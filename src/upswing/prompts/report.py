@@ -55,14 +55,8 @@ class Report:
             }
             for split, methods in saved["scores"].items()
         }
-        return cls(
-            **{
-                **saved,
-                "scores": scores,
-                "tied": tuple(saved.get("tied", ())),
-                "usage": Usage(**saved.get("usage", {})),
-            }
-        )
+        parts = {"scores": scores, "tied": tuple(saved.get("tied", ())), "usage": Usage(**saved.get("usage", {}))}
+        return cls(**{**saved, **parts})
 
     @property
     def calls(self) -> int:
@@ -72,16 +66,8 @@ class Report:
     def __str__(self) -> str:
         split = "test" if "test" in self.scores else "dev"
         dev = self.scores.get("dev", {}) if split == "test" else {}
-        rows = [
-            [
-                "method",
-                "dev" if dev else "",
-                f"{split} [95%]",
-                "minus learnt [95%]",
-                "" if self.is_evaluation else "train calls",
-                "eval calls",
-            ]
-        ]
+        trained = "" if self.is_evaluation else "train calls"
+        rows = [["method", "dev" if dev else "", f"{split} [95%]", "minus learnt [95%]", trained, "eval calls"]]
         for method, score in self.scores[split].items():
             paired = "{:+.3f} [{:+.3f}, {:+.3f}]".format(score.difference, *score.difference_interval)
             rows.append(

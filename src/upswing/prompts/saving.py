@@ -111,10 +111,8 @@ def load(run_dir: str | PathLike[str], *, encoder: str | Encoder | None = None, 
         message = f"{run.path} stopped early, so this is its policy after round {tree['round']}. Resume it."
         warnings.warn(message, UpswingWarning, stacklevel=2)
     elif tree.get("extensions", 0) < settings.extensions:
-        message = (
-            f"{run.path} has not used up the further calls that it was given, so this is its selector from before."
-        )
-        warnings.warn(f"{message} Resume it.", UpswingWarning, stacklevel=2)
+        message = f"{run.path} has not used up its further calls, so this is its selector from before. Resume it."
+        warnings.warn(message, UpswingWarning, stacklevel=2)
     with reading(run):
         policy = settings.policy(pool["vectors"], tree["policy"].get("vocabulary"), torch.Generator())
         policy.load_state_dict(tree["policy"])
@@ -153,7 +151,7 @@ class _Edits:
     def apply(self, selector: Selector) -> None:
         if self._saved:
             if added := _examples(self._saved):
-                selector.extend(added, self._saved["vectors"])
+                selector.add_embedded(added, self._saved["vectors"])
             with warnings.catch_warnings(action="ignore", category=UpswingWarning):  # It was said when they were made.
                 selector.remove(self._saved["removed"])
 

@@ -18,7 +18,7 @@ from upswing.prompts.budget import Budget, share_out
 from upswing.prompts.calls import CallLog
 from upswing.prompts.comparison import BATCH, compare, compared_methods
 from upswing.prompts.encoders import Encoder, embed
-from upswing.prompts.examples import Example, Question, as_example, example_list, excerpt, folded, positions
+from upswing.prompts.examples import Example, Question, as_example, example_list, excerpt, folded, part_names, positions
 from upswing.prompts.methods import Method, Methods
 from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
 from upswing.prompts.pool import Pool
@@ -52,7 +52,7 @@ class Selector:
         self._pool, self._methods, self._encoder, self._save_pool = pool, methods, encoder, save_pool
         self.template, self.report, self.findings, self.usage = template, report, list(findings), usage or Usage()
         self.method: Method = report.chosen if report else "learnt"
-        self._fields = [name for name in pool.examples[0].fields if all(name in e.fields for e in pool.examples)]
+        self._parts = part_names(pool.examples)
 
     @property
     def pool(self) -> dict[int, Example]:
@@ -122,10 +122,8 @@ class Selector:
         """Compare the run's methods on other `questions`, or under another `reward`. The selector stays as it is."""
         listed, prices = example_list("questions", questions), Prices(input_price, output_price, max_cost)
         names, budget, meter, _ = self._evaluation(listed, reward, max_calls, prices)
-        vectors, sizes = (
-            self._embed([question.text for question in listed]),
-            {"train": 0, "dev": 0, "test": len(listed)},
-        )
+        vectors = self._embed([question.text for question in listed])
+        sizes = {"train": 0, "dev": 0, "test": len(listed)}
         splits = Splits(self._pool, self._methods.policy.candidates, listed, vectors, sizes)
         calls = CallLog(splits, reward, Alerts(), meter)
         report = compare(splits, calls, self._methods, budget, dict.fromkeys(names, 0), seed=0, progress=progress)
@@ -143,10 +141,10 @@ class Selector:
         for example in new:
             self._question(example)
         size = len(self._pool)
-        self.extend(new, self._embed(Pool(new).texts()))
+        self.add_embedded(new, self._embed(Pool(new).texts()))
         return list(range(size, len(self._pool)))
 
-    def extend(self, examples: Sequence[Example], vectors: Tensor) -> None:
+    def add_embedded(self, examples: Sequence[Example], vectors: Tensor) -> None:
         """`add` for examples whose unit `vectors` [M, D] the run's encoder has already made."""
         policy, outputs = self._methods.policy, np.array([folded(example.output) for example in self._pool.examples])
         # Each starts with the mean bias of the examples with its output, or of all if it has a new one.
@@ -170,7 +168,8 @@ class Selector:
                 )
             removed |= found
         pool = Pool(self._pool.examples, [*self._pool.removed, *removed])
-        pool.require_enough("\0", None, self._methods.policy.shots)
+        if (left := pool.available.sum()) < (shots := self._methods.policy.shots):
+            raise ConfigError(f"That would leave {left} distinct examples, and a prompt takes {shots}. Add some first.")
         if self.method == "fixed" and removed & set(self._methods.fixed):
             message = "That changes the fixed set: an early example of the pool stands in. Evaluate the run again."
             warnings.warn(message, UpswingWarning, stacklevel=2)
@@ -202,7 +201,7 @@ class Selector:
         return names, budget, meter, plan_of(prices, budget, len(questions), reward, trials)
 
     def _question(self, question: Question) -> Example:
-        return as_example(question, self._fields)
+        return as_example(question, self._parts)
 
     def _embed(self, texts: list[str]) -> Tensor:
         vectors = embed(self._encoder, texts)

@@ -17,7 +17,7 @@ from upswing.prompts.templates import Template
 
 # What the first release did, which its runs keep.
 FIRST_LEARNING = {"imagined": 0, "phrases": 0, "round_calls": 1, "patience": 1000}
-FEWEST_ROUNDS, CALLS_A_ROUND = 20, 30
+FEWEST_ROUNDS, CALLS_A_ROUND = 12, 30
 
 
 @dataclass(frozen=True)

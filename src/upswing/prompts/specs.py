@@ -15,7 +15,7 @@ from upswing.base.errors import ConfigError, RunError
 from upswing.base.progress import notice
 from upswing.base.reading import read_text
 from upswing.config.prompts import Asking
-from upswing.prompts.examples import Example
+from upswing.prompts.examples import Example, part_names
 from upswing.prompts.models.endpoint import BASE_URL, Endpoint
 from upswing.prompts.models.function import FunctionModel
 from upswing.prompts.models.local import LocalModel
@@ -83,12 +83,10 @@ def build_reward(asking: Asking, solved: Sequence[Example], run_dir: Path | None
 
 def _plain_template(solved: Sequence[Example], chat: bool) -> str:
     """A line for each field and the input. In a chat, the model's turn is the bare output."""
-    names = list(solved[0].fields)
-    if any(example.input and example.input not in example.fields.values() for example in solved) or not names:
-        names.append("input")
-    lines = (
-        ["{input}"] if chat and names == ["input"] else [f"{name[0].upper()}{name[1:]}: {{{name}}}" for name in names]
-    )
+    names = part_names(solved)
+    if chat and names == ["input"]:
+        return "{input}\n{output}"
+    lines = [f"{name[0].upper()}{name[1:]}: {{{name}}}" for name in names]
     return "\n".join([*lines, "{output}" if chat else "Output: {output}"])
 
 

@@ -51,7 +51,7 @@ class Template:
         return self.prompt(question, shots).messages
 
     def prompt(self, question: Question, shots: Sequence[Example]) -> Prompt:
-        question = as_example(question, [name for name in self._asking[1::2] if name != "input"])
+        question = as_example(question, self._asking[1::2])
         opening = "".join(part + self.separator for part in [*filter(None, [self.instruction]), *map(self.shot, shots)])
         # Models spell a word together with the space before it, so a prompt must not end in one.
         text = opening + _filled([*self._asking[:-1], self._asking[-1].rstrip(" ")], question)
