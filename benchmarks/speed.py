@@ -26,6 +26,7 @@ from upswing.engines.native.graph.nodes import Leaf
 from upswing.kernels.compile import aligned
 from upswing.kernels.program import Program
 
+SMALL = "mlp", "lstm", "pendulum"
 TURN, EPISODES = 5, 50
 
 
@@ -47,11 +48,26 @@ class DenseFirst(BaseFeaturesExtractor):
         return self.layer(obs).tanh()
 
 
+class Given(BaseFeaturesExtractor):
+    """The workload's own encoder."""
+
+    def __init__(self, space, encoder):
+        module = encoder(space)
+        super().__init__(space, module(torch.zeros(1, *space.shape)).shape[1])
+        self.module = module
+
+    def forward(self, obs):
+        return self.module(obs)
+
+
 class StableBaselines:
-    def __init__(self, work):
+    def __init__(self, work, device="cpu"):
         self.work, self.steps = work, work.envs * work.rollout_steps
         activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[work.network.activation]
-        kind, policy, shape = PPO, "MlpPolicy", {"activation_fn": activation}
+        kind, policy, shape = PPO, "MlpPolicy", {"activation_fn": activation, "net_arch": list(work.network.hidden)}
+        if encoder := work.network.encoder:
+            shape |= {"features_extractor_class": Given, "features_extractor_kwargs": {"encoder": encoder}}
+            shape |= {"normalize_images": False}  # The encoder does.
         if work.network.memory:
             kind, policy = RecurrentPPO, "MlpLstmPolicy"
             shape = {"features_extractor_class": DenseFirst, "lstm_hidden_size": 64, "net_arch": []}
@@ -66,7 +82,7 @@ class StableBaselines:
             gamma=work.gamma,
             policy_kwargs=shape,
             seed=0,
-            device="cpu",
+            device=device,
         )
 
     def update(self):
@@ -126,7 +142,7 @@ def draw(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["mlp", "lstm", "pendulum"])
+    parser.add_argument("--only", nargs="+", choices=SMALL, default=SMALL)
     parser.add_argument("--jax-python", help="the Python of a virtual environment that has Rejax")
     parser.add_argument("--chart", help="a picture to write")
     options = parser.parse_args()

@@ -8,7 +8,7 @@ from upswing.config.network import GTrXL
 from upswing.nn.recurrent import Memory, State
 
 RECENCY = 2.0
-CHUNK = 128  # Longer sequences go through in pieces, so that attention's cost stays linear in T.
+CHUNK = 64  # Longer sequences go through in pieces, so that attention's cost stays linear in T.
 
 
 class GatedTransformer(Memory):
@@ -42,18 +42,15 @@ class GatedTransformer(Memory):
 
     def _attend(self, x: Tensor, state: State, start: Tensor) -> tuple[Tensor, State]:
         """`x [N, T, size]` and `start [N, T]`. Keys are the cached window followed by these T steps."""
-        window, steps = self.config.window, x.shape[1]
+        steps = x.shape[1]
         # Episodes are numbered from the one in the cache. An empty place in the cache is in episode -1.
         episode = start.long().cumsum(1)
         key_episode = torch.cat([state[0].long() - 1, episode], 1)
-        place = torch.arange(window + steps, device=x.device)
-        distance = place[window:, None] - place
-        visible = (episode[:, :, None] == key_episode[:, None]) & (distance >= 0) & (distance <= window)
-        barred = torch.where(visible, 0.0, -torch.inf)[:, None]
+        barred = (episode[:, :, None] != key_episode[:, None])[:, None]
 
         caches = []
         for i, block in enumerate(self.blocks):
-            x, keys, values = block(x, state[1 + 2 * i], state[2 + 2 * i], distance.clamp(0, window), barred)
+            x, keys, values = block(x, state[1 + 2 * i], state[2 + 2 * i], barred)
             caches += [keys[:, :, steps:], values[:, :, steps:]]
         return x, ((key_episode[:, steps:] == episode[:, -1:]).to(x.dtype), *caches)
 
@@ -87,17 +84,26 @@ class Block(nn.Module):
             Gate(size, config.gate_bias),
         )
 
-    def forward(self, x: Tensor, keys: Tensor, values: Tensor, distance: Tensor, barred: Tensor) -> State:
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor, barred: Tensor) -> State:
         """`x [N, T, size]` and caches `[N, heads, window, _]` to the output and the caches with T steps added."""
         query, key, value = self.project(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         keys, values = torch.cat([keys, key], 2), torch.cat([values, value], 2)
         scale = query.shape[-1] ** -0.5
-        by_distance = (query * scale) @ self.distance_keys + self.distance_bias
+        by_distance = (query * scale) @ self.distance_keys.flip(2) + self.distance_bias.flip(2)
         by_content = ((query + self.content_bias) * scale) @ keys.transpose(2, 3)
-        scores = by_content + by_distance.gather(3, distance.expand(by_content.shape)) + barred
+        scores = (by_content + _by_key(by_distance)).masked_fill(barred, -torch.inf)
         heard = self.merge((scores.softmax(-1) @ values).transpose(1, 2).flatten(2))
         x = self.attention_gate(x, functional.relu(heard))
         return self.feedforward_gate(x, functional.relu(self.feedforward(x))), keys, values
+
+
+def _by_key(scores: Tensor) -> Tensor:
+    """`[..., T, window + 1]` to `[..., T, window + T]`: row t moves t places on, and the rest is out of its sight."""
+    steps, width = scores.shape[-2:]
+    if steps == 1:
+        return scores
+    padded = functional.pad(scores, (0, steps), value=-torch.inf)
+    return padded.flatten(-2)[..., :-steps].unflatten(-1, (steps, width + steps - 1))
 
 
 class Gate(nn.Module):

@@ -19,6 +19,8 @@ from upswing.nn.policy import Policy
 
 BLOCK_ROWS = 64  # Slots in a block without memory. Every thread's activations then stay in the cache.
 SEQUENCE_ROWS = 8  # Sequences in a block with memory.
+LARGE_POLICY = 100_000  # With more weights than this, blocks are twice as large: each goes over all of them.
+LARGE_PICTURE = 4096  # Pixels. With more, the activations outweigh the weights.
 LEAST_SHARE = 500_000  # Slots times weights. Less than this is not worth another thread's while.
 
 
@@ -33,7 +35,8 @@ class Cut(NamedTuple):
         """It depends on nothing else, so that a resumed run adds in the same order. There are few widths."""
         agents = rollout.agents
         shares = max(1, min(threads, columns, steps * columns * agents * policy.size // LEAST_SHARE))
-        widest = max(1, (SEQUENCE_ROWS if rollout.state else BLOCK_ROWS) // agents)
+        rows = BLOCK_ROWS * (1 + (policy.size > LARGE_POLICY and rollout.observations.pixel_count < LARGE_PICTURE))
+        widest = max(1, (SEQUENCE_ROWS if rollout.state else rows) // agents)
         width = math.ceil(columns / (shares * math.ceil(columns / (shares * widest))))
         if width > (unit := max(1, widest // 4)) and not rollout.state:
             width = math.ceil(width / unit) * unit

@@ -9,10 +9,10 @@ import numpy as np
 
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
 from upswing.engines.native.crew import Crew
-from upswing.engines.native.graph.buffers import LINE
 from upswing.engines.native.weights import Weights
 from upswing.kernels import adam
 from upswing.kernels.compile import Array, aligned
+from upswing.kernels.nests.formulas import LINE
 from upswing.kernels.program import Program
 
 LEAST_SHARE = 8192  # Fewer weights than this are not worth another thread's while.

@@ -3,15 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from upswing.engines.native.graph.buffers import LINE
-from upswing.kernels.compile import Array, aligned
-
-FEW = 2048  # Past this many numbers NumPy compares them sooner than torch does.
+from upswing.kernels.compile import Array
+from upswing.kernels.nests.formulas import FLOAT_BYTES, LINE
 
 
 class Mirror:
@@ -21,10 +20,16 @@ class Mirror:
         self.tensors, self.version = list(tensors), 0
         ends = list(itertools.accumulate(math.ceil(each.numel() / LINE) * LINE for each in tensors))
         self.spans = [slice(first, first + each.numel()) for first, each in zip([0, *ends], tensors, strict=False)]
-        self.row = aligned(max(ends, default=0))
-        self.arrays = self.parts(self.row)
+        # A bytearray can compare any part of itself with an array, at the speed of memcmp.
+        self._bytes = bytearray(FLOAT_BYTES * (max(ends, default=0) + LINE))
+        whole = np.frombuffer(self._bytes, np.float32)
+        first = -whole.ctypes.data // FLOAT_BYTES % LINE
+        self.row = whole[first : first - LINE]
+        self.arrays, self._offsets = self.parts(self.row), [FLOAT_BYTES * (first + span.start) for span in self.spans]
         with torch.inference_mode(False):
             self._copies = [torch.from_numpy(array) for array in self.arrays]
+        self._places: list[Any] = []
+        self._views: list[Array | None] = []
         self.pull()
 
     def parts(self, row: Array) -> list[Array]:
@@ -32,10 +37,12 @@ class Mirror:
         return [row[span].reshape(tensor.shape) for span, tensor in zip(self.spans, self.tensors, strict=True)]
 
     def pull(self) -> None:
-        if not all(map(_are_equal, self._copies, self.tensors)):
-            with torch.no_grad():
-                torch._foreach_copy_(self._copies, self.tensors)
-            self.version += 1
+        if (places := [(each.data_ptr(), each.is_contiguous()) for each in self.tensors]) != self._places:
+            self._places, self._views = places, list(map(_plain_view, self.tensors))  # The old ones may dangle.
+        for view, offset, copy, tensor in zip(self._views, self._offsets, self._copies, self.tensors, strict=True):
+            if not (copy.equal(tensor) if view is None else self._bytes.startswith(view.data, offset)):
+                copy.copy_(tensor.detach())
+                self.version += 1
 
     @torch.no_grad()
     def push(self) -> None:
@@ -56,5 +63,5 @@ class Weights(Mirror):
         return known == [(name, id(each), each.shape) for name, each in module.named_parameters()]
 
 
-def _are_equal(copy: Tensor, tensor: Tensor) -> bool:
-    return copy.equal(tensor) if copy.numel() < FEW else np.array_equal(copy.numpy(), tensor.numpy(force=True))
+def _plain_view(tensor: Tensor) -> Array | None:
+    return tensor.detach().numpy() if tensor.dtype == torch.float32 and tensor.is_contiguous() else None

@@ -27,6 +27,10 @@ class Code:
         self.lines.append(f"{name} = {instruction}")
         return name
 
+    def prefetch(self, pointer: str) -> None:
+        self.declarations.add("declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)")
+        self.lines.append(f"call void @llvm.prefetch.p0i8(i8* {pointer}, i32 0, i32 3, i32 1)")
+
     def constant(self, value: float, width: int) -> "Lanes":
         bits = struct.pack(">d", np.float32(value)).hex()
         return Lanes(self, _repeated(f"float 0x{bits}", width), width)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 FLOAT, FLOAT_BYTES = "f4", 4
+LINE = 16  # Floats in a cache line.
 
 
 class Lookup(NamedTuple):

@@ -2,26 +2,32 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
-from upswing.kernels.nests.formulas import FLOAT, Apply, Formula, Load, Reduce, moved, parts
+from upswing.kernels.nests.formulas import FLOAT, FLOAT_BYTES, Apply, Formula, Load, Reduce, moved, parts
 from upswing.kernels.nests.machine import REGISTERS, WIDTH
 from upswing.kernels.nests.tiles import REDUCE, Operand, Term, Tile
 
 SUMS = 3 * REGISTERS // 4  # The registers that a tile may fill with running sums.
 IN_FLIGHT = 8  # With fewer sums than this, each multiply-add waits for the one before it.
 UNROLLED = 4  # A reduction's innermost axis needs no loop up to this length.
-CACHED_DEPTH = 256  # A longer reduction is cut into pieces where it can be, so that its operands stay in the cache.
+CACHED_DEPTH = 1024 // WIDTH  # A longer reduction is cut into pieces where it can be, so that they stay in the cache.
+NEAR, CACHED = 2**14, 2**18  # Bytes that stay in the first cache, and in the second, while others stream through.
 # Rough costs of one vector's worth, in cycles.
 LOAD_COST, LANE_COST, FOLD_COST = 0.25, 1.0, 3.0
-OPERATION_COSTS = dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"), 16.0) | {
-    "multiply": 0.5,
-    "add": 0.5,
-}
+SLOW = "exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"
+OPERATION_COSTS = {"multiply": 0.5, "add": 0.5, **dict.fromkeys(SLOW, 16.0)}
 
-# Copies the array with these sizes into this order of axes, so many of which make its rows, and gives the copy.
-Pack = Callable[[Load, tuple[int, ...], Sequence[int], int], Load]
+
+class Packer(Protocol):
+    """Makes copies of an operand that are quicker to read."""
+
+    def reordered(self, load: Load, sizes: tuple[int, ...], order: Sequence[int], run: int) -> Load:
+        """With its axes in `order`. The last `run` of them make its rows."""
+
+    def streamed(self, address: int, axes: Sequence[tuple[int, int]]) -> int:
+        """The address of weights laid end to end, in the order in which loops of these sizes and strides meet them."""
 
 
 class Call(NamedTuple):
@@ -49,18 +55,19 @@ def plan(
     shape: tuple[int, ...],
     formula: Formula,
     target: Load,
-    pack: Pack | None,
+    packer: Packer | None,
     *,
     accumulates: bool = False,
     ordered: Sequence[int] = (),
 ) -> list[Call]:
     """The calls that write `formula` to `target`, or add it. Along `ordered` axes it may read what it wrote."""
-    nest = _Nest(shape, formula, target, ordered, may_pack=pack is not None)
+    nest = _Nest(shape, formula, target, ordered, may_pack=packer is not None)
     lanes, dot = nest.choose()
-    if pack and (copies := nest.packed(dot or lanes, pack)):
+    if packer and (copies := nest.packed(lanes, dot, packer)):
         formula = moved(formula, lambda load: copies.get(load, load))
-        return plan(shape, formula, target, None, accumulates=accumulates, ordered=ordered)
-    return list(nest.calls(lanes, dot, accumulates))
+        nest = _Nest(shape, formula, target, ordered, may_pack=False)
+        lanes, dot = nest.choose()
+    return list(nest.calls(lanes, dot, accumulates, packer))
 
 
 class _Nest:
@@ -102,56 +109,89 @@ class _Nest:
         )
         return min(options, key=lambda option: self._estimate(*option))
 
-    def packed(self, axis: Axis, pack: Pack) -> dict[Load, Load]:
+    def packed(self, lanes: Axis, dot: Axis | None, packer: Packer) -> dict[Load, Load]:
         """Copies of the reduction's operands that would otherwise be gathered lane by lane, again and again."""
-        wanted = [k for k in self._values if self._is_scattered(k, axis) and self._packing_cost(k, axis) < 1]
+        axis = dot or lanes
+        wanted = {k for k in self._values if self._is_scattered(k, axis) and self._packing_cost(k, axis) < 1}
+        if self._disordered or dot or wanted - self._streamable(lanes):
+            wanted |= self._disordered
+        else:
+            return {}  # `calls` will stream them from where they are.
         others = [each for each in (*self._kept, *self._reduced) if each is not axis]
         order = [member for each in (*others, axis) for member in each.members]
-        runs = {k: len(axis.members) * bool(axis.strides[k]) for k in sorted({*wanted, *self._disordered})}
-        return {self._loads[k]: pack(self._loads[k], self._sizes, order, run) for k, run in runs.items()}
+        runs = {k: len(axis.members) * bool(axis.strides[k]) for k in sorted(wanted)}
+        return {self._loads[k]: packer.reordered(self._loads[k], self._sizes, order, run) for k, run in runs.items()}
 
-    def calls(self, lanes: Axis, dot: Axis | None, accumulates: bool) -> Iterator[Call]:
+    def calls(self, lanes: Axis, dot: Axis | None, accumulates: bool, packer: Packer | None) -> Iterator[Call]:
         around = [axis for axis in self._kept if axis is not lanes]
         reduced = [axis for axis in self._reduced if axis is not dot] + ([dot] if dot else [])
+        streams = self._streamable(lanes) if packer and not dot else set()
+        streams = {k for k in streams if self._is_scattered(k, lanes) or self._bytes(k) > NEAR}
         outermost = list(self._ordered)
-        if accumulates and not dot and isinstance(self._term, tuple) and self._term[:2] == (REDUCE, "add"):
+        if accumulates and not (dot or streams) and isinstance(self._term, tuple) and self._term[:2] == (REDUCE, "add"):
             pieces, reduced = _cut(reduced)
             outermost += pieces
-        rows, height, length = self._tile_shape(lanes, around) if reduced and not dot else (self._unit, 1, WIDTH)
-        around = [axis for axis in around if axis is not rows]
-        depth = reduced[-1] if reduced else self._unit
         if dot:
-            length = min(WIDTH, SUMS)
-            depth_loops, unrolled = (
-                [*reduced[:-1], *([dot.in_steps_of(WIDTH)] if dot.size >= WIDTH else [])],
-                dot.size % WIDTH,
-            )
-        elif depth.size <= UNROLLED:
-            depth_loops, unrolled = reduced[:-1], depth.size
+            rows, height, length = self._unit, 1, min(WIDTH, SUMS)
+            depth_loops = [*reduced[:-1], *[dot.in_steps_of(WIDTH)] * (dot.size >= WIDTH)]
+            depth = dot._replace(size=dot.size % WIDTH)
         else:
-            depth_loops, unrolled = reduced, 1
-        shared = [axis for axis in around if reduced and not self._reuses(axis, lanes)]
-        around = [axis for axis in around if axis not in shared]
+            rows, height, length = self._tile_shape(lanes, around, streams) if reduced else self._turn(lanes, around)
+            is_short = bool(reduced) and reduced[-1].size <= UNROLLED
+            depth_loops, depth = (reduced[:-1], reduced[-1]) if is_short else (reduced, self._unit)
+        around = [axis for axis in around if axis is not rows]
 
         for (first_row, down, tall), (first_lane, across, long) in itertools.product(
             _pieces(rows, height), _pieces(lanes, length)
         ):
-            # In a product, one strip of the operand that is read as vectors stays in the cache for all of the rows.
-            loops = [*shared, across, *around, down] if reduced else [*around, across]
-            loops = [axis for axis in outermost + loops if axis.size > 1]
-            words, operands = [], []
-            for k, load in enumerate(self._loads):
-                words += [load.address + first_row * rows.strides[k] + first_lane * lanes.strides[k], load.step]
-                strides = (
-                    rows.strides[k] * (tall > 1),
-                    lanes.strides[k] * (long > 1),
-                    depth.strides[k] * (unrolled > 1 or bool(dot)),
-                )
-                operands.append(Operand(load.dtype, strides, self._lookups[k], any(load.strides), self._is_reduced[k]))
-            for axis in loops + depth_loops:
-                words += [axis.size, *axis.strides]
-            form = tall, long, len(loops), len(depth_loops), unrolled, bool(dot), bool(dot and dot.size >= WIDTH)
-            yield Call(Tile(self._term, tuple(operands), accumulates, *form), words)
+            loops = [axis for axis in outermost + self._in_order(lanes, across, around, down) if axis.size > 1]
+            axes = [*loops, *depth_loops, depth, rows._replace(size=tall), lanes._replace(size=long)]
+            firsts = zip(self._loads, rows.strides, lanes.strides, strict=True)
+            addresses = [load.address + first_row * row + first_lane * lane for load, row, lane in firsts]
+            for k in sorted(streams):
+                assert packer
+                addresses[k], axes = _streamed(k, addresses[k], axes, packer)
+            words = [
+                word for address, load in zip(addresses, self._loads, strict=True) for word in (address, load.step)
+            ]
+            words += [word for axis in axes[:-3] for word in (axis.size, *axis.strides)]
+            form = tall, long, len(loops), len(depth_loops), depth.size, bool(dot), bool(dot and dot.size >= WIDTH)
+            fetches = bool(depth_loops) and not dot and self._bytes(0) > 2 * NEAR
+            yield Call(Tile(self._term, self._operands(*axes[-3:], bool(dot)), accumulates, *form, fetches), words)
+
+    def _operands(self, depth: Axis, rows: Axis, lanes: Axis, dot: bool) -> tuple[Operand, ...]:
+        """A stride that is never taken is left out, so that more nests share their code."""
+        taken = zip((rows, lanes, depth), (rows.size > 1, lanes.size > 1, depth.size > 1 or dot), strict=True)
+        strides = zip(*[[stride * is_taken for stride in axis.strides] for axis, is_taken in taken], strict=True)
+        each = zip(self._loads, strides, self._lookups, self._is_reduced, strict=True)
+        return tuple([Operand(load.dtype, by, lookups, any(load.strides), inner) for load, by, lookups, inner in each])
+
+    def _in_order(self, lanes: Axis, across: Axis, around: list[Axis], down: Axis) -> list[Axis]:
+        """The loops around a tile."""
+        if not self._reduced:
+            return [*around, down, across]
+        if (weights := self._streamable(lanes)) and sum(map(self._bytes, weights)) <= CACHED:
+            return sorted([*around, down, across], key=self._reach, reverse=True)  # All else is met once, in order.
+        # One strip of the operand that is read as vectors stays in the cache for all of the rows.
+        shared = [axis for axis in around if not self._reuses(axis, lanes)]
+        return [*shared, across, *[axis for axis in around if axis not in shared], down]
+
+    def _streamable(self, lanes: Axis) -> set[int]:
+        """The weights that a reduction reads as vectors."""
+        loads = {k: self._loads[k] for k in self._values if self._is_reduced[k] and lanes.strides[k]}
+        return {k for k, load in loads.items() if load.steady and load.dtype == FLOAT and not load.lookups}
+
+    def _bytes(self, k: int) -> int:
+        sizes = zip(self._sizes, self._loads[k].strides, strict=False)
+        return FLOAT_BYTES * math.prod(size for size, stride in sizes if stride)
+
+    def _turn(self, lanes: Axis, around: Sequence[Axis]) -> tuple[Axis, int, int]:
+        """The tile of a nest with no reduction: a square if it is to be transposed, and otherwise one vector."""
+        for k in self._values if self._outer_cost <= 4 and lanes.size >= WIDTH else ():
+            for rows in around if self._is_scattered(k, lanes) and not self._lookups[k] else ():
+                if rows.size >= WIDTH and rows.strides[k] and rows.strides[0] and not self._is_scattered(k, rows):
+                    return rows, WIDTH, WIDTH
+        return self._unit, 1, WIDTH
 
     def _number(self, formula: Formula, is_reduced: bool) -> Term:
         """The formula with its loads replaced by their places among the operands."""
@@ -183,7 +223,8 @@ class _Nest:
         for axis in (axis for axis in axes if axis.size > 1):
             strides = enumerate(zip(result[-1].strides, axis.strides, strict=True)) if result else ()
             breaks = {k: outer and inner for k, (outer, inner) in strides if outer != inner * axis.size}
-            if result and all(moves and self._is_free(k) for k, moves in breaks.items()):
+            is_long = axis.size % (4 * WIDTH) == 0  # Then there is too little to gain.
+            if result and all(moves and self._is_free(k) and not is_long for k, moves in breaks.items()):
                 self._disordered.update(breaks)
                 outer = result.pop()
                 axis = Axis(outer.size * axis.size, axis.strides, outer.members + axis.members)
@@ -228,7 +269,8 @@ class _Nest:
     def _access_cost(self, k: int, axis: Axis) -> float:
         if not self._is_scattered(k, axis):
             return LOAD_COST
-        return LOAD_COST + LANE_COST * min(axis.size, WIDTH) * (1 + self._jumps(k, axis)) * self._packing_cost(k, axis)
+        lanes = min(axis.size, WIDTH) * (1 + self._jumps(k, axis) + 0.1 * (k == 0))
+        return LOAD_COST + LANE_COST * lanes * self._packing_cost(k, axis)
 
     def _estimate(self, lanes: Axis, dot: Axis | None) -> float:
         """Cycles for each value of the result."""
@@ -238,7 +280,9 @@ class _Nest:
             self._access_cost(k, lanes) for k in (0, *self._values) if not self._is_reduced[k]
         )
         depth = math.prod(axis.size for axis in self._reduced)
-        return outer * _vectors_each(lanes) + depth * inner * _vectors_each(along) + FOLD_COST * bool(dot)
+        cycles = outer * _vectors_each(lanes) + depth * inner * _vectors_each(along) + FOLD_COST * bool(dot)
+        # Arrays that meet later are the likelier to agree in layout if each keeps its last axis innermost.
+        return cycles * (1 if self._loads[0].address or set(self._long[-1:]) <= set(lanes.members) else 1.08)
 
     def _reuses(self, axis: Axis, lanes: Axis) -> bool:
         """Whether a vector that the reduction loads serves every point along `axis`."""
@@ -247,11 +291,11 @@ class _Nest:
             for k in self._values
         )
 
-    def _tile_shape(self, lanes: Axis, around: Sequence[Axis]) -> tuple[Axis, int, int]:
+    def _tile_shape(self, lanes: Axis, around: Sequence[Axis], streams: set[int]) -> tuple[Axis, int, int]:
         """The axis of the rows, their number, and the number of lanes."""
         vectors = math.ceil(lanes.size / WIDTH)
         is_plain = self._inner_cost <= 1 and not any(
-            self._is_scattered(k, lanes) for k in self._values if self._is_reduced[k]
+            self._is_scattered(k, lanes) for k in self._values if self._is_reduced[k] and k not in streams
         )
         if not is_plain:
             return self._unit, 1, WIDTH
@@ -270,12 +314,23 @@ class _Nest:
         return best[1], best[2], best[3] * WIDTH
 
 
+def _streamed(k: int, address: int, axes: Sequence[Axis], packer: Packer) -> tuple[int, list[Axis]]:
+    """Operand k's address and the axes, once it is a copy that these axes read straight through."""
+    address = packer.streamed(address, [(axis.size, axis.strides[k]) for axis in axes if axis.strides[k]])
+    result, stride = [], FLOAT_BYTES
+    for axis in reversed(axes):
+        own = stride * bool(axis.strides[k])
+        result.append(axis._replace(strides=(*axis.strides[:k], own, *axis.strides[k + 1 :])))
+        stride = own * axis.size or stride
+    return address, result[::-1]
+
+
 def _tiling_cost(rows: int, tall: int, vectors: int, wide: int) -> float:
     """Cycles for one turn of the reduction in all tiles. Tiles of another shape at the edges count a little more."""
     heights = [(rows // tall, tall), (rows % tall > 0, rows % tall)]
     widths = [(vectors // wide, wide), (vectors % wide > 0, vectors % wide)]
-    cost = sum(m * n * (max(h * w, IN_FLIGHT) + 0.3 * h + 0.5 * w) for m, h in heights for n, w in widths)
-    return cost * (1.03 if rows % tall or vectors % wide else 1)
+    cost = sum(m * n * (max(h * w, IN_FLIGHT + 1) + 0.3 * h + 0.5 * w) for m, h in heights for n, w in widths)
+    return cost * (1.06 if vectors % wide else 1.02 if rows % tall else 1)
 
 
 def _cost(formula: Formula) -> float:

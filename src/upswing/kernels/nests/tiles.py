@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from upswing.kernels.nests.arithmetic import OPERATIONS, Code, Lanes
-from upswing.kernels.nests.formulas import FLOAT, FLOAT_BYTES
+from upswing.kernels.nests.formulas import FLOAT, FLOAT_BYTES, LINE
 from upswing.kernels.nests.machine import WIDTH
 
 KINDS = {"f4": "float", "f8": "double", "b1": "i8", "u1": "i8", "i4": "i32", "i8": "i64"}
@@ -56,6 +56,7 @@ class Tile(NamedTuple):
     depth: int
     dot: bool
     has_whole_vectors: bool
+    fetches: bool  # Whether to ask the cache, before the reduction, for what is needed after it.
 
 
 def source(tile: Tile, name: str) -> str:
@@ -68,7 +69,7 @@ class _Writer:
     def __init__(self, tile: Tile) -> None:
         self.code, self._tile, self._block = Code(), tile, "entry"
         self._word_count = itertools.count()
-        self._known: dict[Any, Lanes] = {}
+        self._known: dict[Any, Any] = {}
         self._reduced: dict[Point, Lanes] = {}
         emit = self.code.emit
         self._addresses = [
@@ -91,6 +92,10 @@ class _Writer:
 
     def _compute(self, carried: list[Lanes]) -> list[Lanes]:
         tile = self._tile
+        for k, operand in enumerate(tile.operands if tile.fetches else ()):
+            if operand.strides[ROW] and not operand.is_reduced and self._is_contiguous(k, LANE):
+                for row, lane in itertools.product(range(tile.rows), range(0, tile.lanes, LINE)):
+                    self.code.prefetch(self._pointer("i8", *self._locate(k, (row, lane, 0))))
         if reduction := _reduction_in(tile.term):
             results = (self._dots if tile.dot else self._columns)(*reduction[1:])
             self._reduced = {point: result for (point, _), result in zip(self._vectors, results, strict=True)}
@@ -221,6 +226,9 @@ class _Writer:
 
     def _load(self, k: int, point: Point, width: int, along: int) -> Lanes:
         code, dtype = self.code, self._tile.operands[k].dtype
+        is_square = self._tile.rows == width == WIDTH and not self._tile.operands[k].is_reduced
+        if is_square and along == LANE and self._varies(k, LANE) and self._is_contiguous(k, ROW):
+            return self._transposed(k, point[LANE])[point[ROW]]
         element = KINDS[dtype]
         kind = f"<{width} x {element}>"
         if self._is_contiguous(k, along):
@@ -235,6 +243,19 @@ class _Writer:
         if dtype != FLOAT:
             vector = code.emit(f"{CONVERSIONS[dtype]} {kind} {vector} to <{width} x float>")
         return Lanes(code, vector, width)
+
+    def _transposed(self, k: int, first: int) -> list[Lanes]:
+        """The rows of a square whose columns are contiguous. Each round interleaves one half with the other."""
+        if (key := ("square", k, first)) not in self._known:
+            vectors, half = [self._load(k, (0, first + lane, 0), WIDTH, ROW) for lane in range(WIDTH)], WIDTH // 2
+            for _ in range(half.bit_length()):
+                vectors = [
+                    a.shuffle(b, [low + lane // 2 + lane % 2 * WIDTH for lane in range(WIDTH)])
+                    for a, b in zip(vectors[:half], vectors[half:], strict=True)
+                    for low in (0, half)
+                ]
+            self._known[key] = vectors
+        return self._known[key]
 
     def _store(self, value: Lanes, point: Point) -> None:
         if value.width > 1 and not self._is_contiguous(0, LANE):

@@ -5,9 +5,8 @@ import math
 from collections.abc import Sequence
 
 from upswing.engines.native.graph.windows import Shape, Window, row_major
-from upswing.kernels.nests.formulas import FLOAT_BYTES
+from upswing.kernels.nests.formulas import FLOAT_BYTES, LINE
 
-LINE = 16  # Floats in a cache line.
 SYMBOL = 2**48  # The addresses of one symbol.
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from upswing.engines.native.graph.buffers import SYMBOL, arrange, plain, span, spread
+from upswing.engines.native.graph.buffers import SYMBOL, arrange, plain, span
 from upswing.engines.native.graph.fusion import STEADY, Stage, stage_of, stored
 from upswing.engines.native.graph.nodes import (
     Delay,
@@ -25,6 +25,7 @@ from upswing.engines.native.graph.nodes import (
     needs,
     walk,
 )
+from upswing.engines.native.graph.packing import Packing
 from upswing.engines.native.graph.plans import Plan, Repeat
 from upswing.engines.native.graph.recurrence import loops
 from upswing.engines.native.graph.windows import Shape, TangledError, Window, cut, follow
@@ -74,7 +75,7 @@ class _Lowering:
         self._homes: dict[Node, Home] = {node: self._given(node) for node in nodes if isinstance(node, Leaf)}
         self._reserved: dict[Node, Home] = {}
         self._copies: dict[Hashable, Home] = {}
-        self._packs: dict[Hashable, Load] = {}
+        self._packs: dict[Hashable, int] = {}
         self._done: set[Node] = set()
 
         # Each piece of a sum is added as soon as it can be, while its operands are still in the cache.
@@ -171,8 +172,9 @@ class _Lowering:
         """The one in which `lead` is the quickest to write, if every piece can be written to it."""
 
         def innermost(points: Window, nest: Nest) -> tuple[Window, tuple[int, ...]]:
-            formula, in_time = self._formula(lead.value, points, nest), isinstance(stage, tuple)
-            return follow(points, lead.window), planning.best_innermost(points.shape, formula, [0] * in_time)
+            formula, written = self._formula(lead.value, points, nest), follow(points, lead.window)
+            barred = sorted({*written.overlapping(), *[0] * isinstance(stage, tuple)})
+            return written, planning.best_innermost(points.shape, formula, barred)
 
         try:
             layout = arrange(shape, *self._untangled(lead.value.shape, stage, innermost))
@@ -296,33 +298,19 @@ class _Lowering:
             formula, target = formulas.moved(formula, _stepped), formulas.moved_load(target, _stepped)
             shape, ordered = shape[1:], [axis - 1 for axis in ordered]
 
-        def pack(load: Load, sizes: Shape, order: Sequence[int], run: int) -> Load:
-            return self._pack(load, sizes, order, run, STEADY if load.steady else stage)
+        packer = Packing(self._calls[stage], self._calls[STEADY], self._reserve, self._packs)
+        self._calls[stage] += planning.plan(shape, formula, target, packer, accumulates=accumulates, ordered=ordered)
 
-        self._calls[stage] += planning.plan(shape, formula, target, pack, accumulates=accumulates, ordered=ordered)
-
-    def _pack(self, load: Load, sizes: Shape, order: Sequence[int], run: int, stage: Stage) -> Load:
-        """A copy of what `load` reads, with its axes in `order`. The last `run` of them make its rows."""
-        order = [axis for axis in order if load.strides[axis]]
-        axes = [(each.limit, each.stride) for each in load.lookups] + [(sizes[k], load.strides[k]) for k in order]
-        shape, strides = (tuple(each) for each in zip(*axes, strict=True))
-        layout = Window(shape, tuple(spread(shape, run)))
-        if (key := (load.address, load.step, strides, layout, stage)) not in self._packs:
-            self._packs[key] = copy = Load(self._buffer(layout).address, layout.strides)
-            self._calls[stage] += planning.plan(shape, Load(load.address, strides, step=load.step), copy, None)
-        count = len(load.lookups)
-        moved = dict(zip(order, layout.strides[count:], strict=True))
-        lookups = [each._replace(stride=stride) for each, stride in zip(load.lookups, layout.strides, strict=False)]
-        strides = tuple([moved.get(axis, 0) for axis in range(len(load.strides))])
-        return Load(self._packs[key].address, strides, lookups=tuple(lookups), steady=load.steady)
+    def _reserve(self, layout: Window) -> int:
+        self._symbols.append(span(layout))
+        return (len(self._symbols) - 1) * SYMBOL
 
     def _buffer(self, layout: Window, stage: Stage = None, *, whole: bool = True, steps: Shape = ()) -> Home:
         """In a loop it holds one step at a time, unless it must be there `whole` afterwards."""
         if isinstance(stage, tuple) and not whole:
             assert layout.shape[:1] == steps
             layout = layout._replace(strides=(0, *layout.strides[1:]))
-        self._symbols.append(span(layout))
-        return Home((len(self._symbols) - 1) * SYMBOL, layout, steady=stage == STEADY)
+        return Home(self._reserve(layout), layout, steady=stage == STEADY)
 
     def _given(self, leaf: Leaf) -> Home:
         self._symbols.append(Leaf(leaf.name, leaf.shape, leaf.dtype))

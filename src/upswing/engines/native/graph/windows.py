@@ -1,5 +1,6 @@
 """Strided views of an array whose entries are numbered in row-major order."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -42,6 +43,12 @@ class Window(NamedTuple):
     def by_stride(self) -> list[int]:
         """The axes, from the longest stride to the shortest."""
         return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+
+    def overlapping(self) -> set[int]:
+        """The axes that walk over each other's entries, as a convolution's places and offsets do."""
+        moving = [(axis, size, stride) for axis, (size, stride) in enumerate(self.axes) if stride]
+        pairs = itertools.permutations(moving, 2)
+        return {k for (a, size, stride), (b, _, other) in pairs if stride <= other < size * stride for k in (a, b)}
 
     def covers(self, size: int) -> bool:
         """Whether it meets each of `size` entries exactly once."""

@@ -1,0 +1,69 @@
+"""Other networks on one core: users' modules and memories against stock ones, and CNNs against Stable-Baselines3.
+
+The two sides of a row take turns. Memory is the peak of a process of its own, above what its imports took.
+
+    python benchmarks/networks.py [--only "own trunk" board ...]
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+
+from measure import cpu_seconds, print_head, print_row, use_one_core
+from speed import StableBaselines
+from workloads import WORKLOADS, make_trainer
+
+PEER = "Stable-Baselines3"
+AGAINST = {"own trunk": "mlp", "own cell": "gru", "gtrxl": "lstm", "mingru": "gru", "board": PEER, "atari": PEER}
+LEAST_TURNS, SECONDS = 3, 4
+
+
+def updater(name, side):
+    """One update of the workload `name`, or of what it is measured against."""
+    if side == PEER:
+        return StableBaselines(WORKLOADS[name]).update
+    return make_trainer(WORKLOADS[side], engine="auto").step
+
+
+def serve(name, side, pipe):
+    use_one_core()
+    before, update = peak_megabytes(), updater(name, side)
+    while pipe.recv():
+        pipe.send((cpu_seconds(update), peak_megabytes() - before))
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+
+def race(name):
+    """Both sides' seconds for each update after the first, and their memory."""
+    context, pipes = multiprocessing.get_context("fork"), []
+    for side in (name, AGAINST[name]):
+        ours, theirs = context.Pipe()
+        context.Process(target=serve, args=(name, side, theirs)).start()
+        pipes.append(ours)
+    turns = []
+    while len(turns) <= LEAST_TURNS or sum(seconds for turn in turns[1:] for seconds, _ in turn) < SECONDS:
+        turns.append([pipe.send(True) or pipe.recv() for pipe in pipes])
+    for pipe in pipes:
+        pipe.send(False)
+    return [[seconds for seconds, _ in turn] for turn in turns[1:]], [memory for _, memory in turns[-1]]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=AGAINST, default=list(AGAINST))
+    names = parser.parse_args().only
+    print_head("Workload", "Steps/s", "MB", "Against", "Steps/s", "MB", "Ratio")
+    for name in names:
+        (times, memory), work = race(name), WORKLOADS[name]
+        ours, theirs = (work.envs * work.rollout_steps / statistics.median(each) for each in zip(*times, strict=True))
+        ratio = statistics.median(other / own for own, other in times)
+        figures = [f"{figure:,.0f}" for figure in (ours, memory[0], theirs, memory[1])]
+        print_row(f"`{name}`", *figures[:2], AGAINST[name], *figures[2:], f"{ratio:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
