@@ -57,6 +57,7 @@ UNRECORDABLE = {
     "indexing by a mask": lambda _, x: x + 0 * x[x > 0].sum(),
     "the random operation": lambda _, x: x + 0 * torch.randn_like(x),
     "the operation sort": lambda _, x: x.sort(1).values,
+    "a pool's indexes": lambda _, x: x + nn.functional.max_pool1d(x, 1, return_indices=True)[1],
     "in float64": lambda _, x: x.double().tanh().float(),
     "changes a tensor that outlives": lambda module, x: x + 0 * module.total.add_(1),
     "a side effect on seen": lambda module, x: module.seen.append(1) or x,

@@ -1,9 +1,12 @@
 import copy
+import shutil
+import threading
 import time
 
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 from numpy.testing import assert_allclose, assert_array_equal
 
 import upswing as up
@@ -11,7 +14,9 @@ from tests import toys
 from tests.engines.test_native import CASES, LOSSES, random_targets
 from upswing.data.draws import Passes
 from upswing.engines.native import actor, blocks, crew, engine, optimizer
+from upswing.envs import Task
 from upswing.kernels import adam, handover
+from upswing.kernels.compile import kernel
 from upswing.kernels.program import Program
 
 
@@ -41,21 +46,40 @@ def test_threads_find_what_one_does(case, threads, envs):
 needs_posix = pytest.mark.skipif(not crew.CAN_HELP, reason="needs POSIX")
 
 
+@kernel
+def wait_for_helper(post):
+    """In the place of `collect`, which would take the job back on a busy machine."""
+    while not handover._move(post, handover.EMPTY, handover.EMPTY):
+        handover._yield_core()
+
+
 @needs_posix
 @pytest.mark.parametrize("memory", [None, "lstm"])
 def test_results_do_not_depend_on_whether_the_helper_comes(memory, monkeypatch):
-    def train(until):
-        network = up.Network(memory=memory)
-        trainer = toys.trainer("upswing/CartPole-v1", None, network, num_envs=16, engine="native", threads=2)
-        (helper,), losses = trainer._parts.learner.engine._setting.crew._helpers, []
-        while not until(len(losses), helper.post[handover.SERVED]):
-            losses.append(trainer.step()["value_loss"])
+    def train(helps):
+        network = up.Network((8,), memory=memory, memory_size=8)
+        trainer = toys.trainer(
+            "upswing/CartPole-v1", up.PPO(epochs=1), network, num_envs=16, engine="native", threads=2
+        )
+        (helper,), done = trainer._parts.learner.engine._setting.crew._helpers, threading.Event()
+
+        def serve():
+            while helps and not done.is_set():
+                helper._serve.run()
+
+        threading.Thread(target=serve).start()
+        try:
+            losses = [trainer.step()["value_loss"] for _ in range(3)]
+        finally:
+            done.set()
         return helper.post[handover.SERVED], losses, toys.weights(trainer.policy).tolist()
 
-    served, *helped = train(lambda updates, served: served >= 20 or updates == 3000)
-    assert served >= 20
     monkeypatch.setattr(crew.Helper, "wake", lambda helper: None)
-    assert train(lambda updates, _: updates == len(helped[0])) == (0, *helped)
+    unserved, *alone = train(helps=False)
+    monkeypatch.setattr(handover, "collect", wait_for_helper)
+    served, *helped = train(helps=True)
+    assert unserved == 0 and served >= 3 * 8
+    assert helped == alone
 
 
 @needs_posix
@@ -74,3 +98,40 @@ def test_a_helper_does_an_offered_job_exactly_once():
     assert rows.all()
     collect.run()
     assert_array_equal(rows, 1)
+
+
+def lottery(limit):
+    """Each step shows its draw, and raises if that is over `limit`."""
+
+    def reset(state, obs, rng):
+        obs[0] = rng.random()
+
+    def step(state, action, obs, rng):
+        obs[0] = rng.random()
+        if obs[0] > limit:
+            raise ValueError("unlucky")
+        return 1.0, obs[0] < 0.2
+
+    return Task(Box(0, 1, (1,)), Discrete(2), (0.0,), reset, step)
+
+
+def test_each_threads_envs_have_draws_of_their_own_and_resume_exactly(tmp_path):
+    task, network = lottery(2.0), up.Network((8,), previous_action=True)
+    trainer = toys.trainer(task, None, network, num_envs=13, threads=3, run_dir=tmp_path)
+    trainer.train(208)
+    resumed = up.Trainer.resume(shutil.copytree(tmp_path, tmp_path / "copy"), env=task)
+    seen = []
+    for each in (trainer, resumed):
+        each.step()
+        seen.append((rollout := each._parts.source.rollout).obs[:9].copy())
+    assert len(trainer._parts.source.batch._groups) == 3
+    assert_array_equal(*seen)
+    assert len(np.unique(seen[0][..., rollout.observations.real])) == 9 * 13
+    remembered = rollout.obs[1:9, ..., rollout.observations.previous_choices]
+    assert_array_equal(remembered, np.where(rollout.start[1:9, ..., None], -1, rollout.action))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_error_in_any_threads_envs_is_traced(seed):
+    with pytest.raises(up.UpswingError, match="unlucky"):
+        toys.trainer(lottery(0.995), None, up.Network((8,)), num_envs=13, threads=3, seed=seed).train(5000)

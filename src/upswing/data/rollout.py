@@ -1,5 +1,6 @@
 """The record of T steps in B envs with A agent slots each."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -73,6 +74,13 @@ class Rollout:
         self.first_env = 0  # The number that messages give env 0, where this is a part of a wider rollout.
         self.table_seats: np.ndarray | None = None  # `[B, 2]`: in a game, the true env and first agent of each.
         self._uploads: dict[int, Tensor] | None = None
+
+    def part(self, envs: slice) -> "Rollout":
+        """Views of the time-major arrays for some of the envs, for kernels to write to."""
+        part = copy.copy(self)
+        vars(part).update({name: getattr(self, name)[:, envs] for name in {*self.record, "slots"} - self.fields.keys()})
+        part.envs = part.slots.shape[1]
+        return part
 
     def add_field(self, name: str, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
         """A further array `[T, B, A, *shape]`, which workers, the replay and checkpoints carry to the objective."""

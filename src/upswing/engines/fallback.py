@@ -8,9 +8,8 @@ from torch import Tensor
 
 from upswing.base.progress import notice
 from upswing.data.rollout import Rollout
-from upswing.engines.interface import Actor, Engine
+from upswing.engines.interface import Actor, Compiled, Engine
 from upswing.engines.native.graph.rules import UnsupportedError
-from upswing.kernels.program import Program
 from upswing.objectives.base import Objective
 
 Result = TypeVar("Result")
@@ -72,11 +71,11 @@ class FallbackActor:
     def __init__(self, engine: FallbackEngine, rollout: Rollout, noise: np.ndarray | None) -> None:
         self._fallback, self._given = engine, (rollout, noise)
         self._engine, self._actor = engine.current, engine.current.actor(rollout, noise)
-        self.program: Program | None = None
+        self.compiled: Compiled | None = None
 
     def begin(self) -> None:
         self._fallback.attempt(self._begin_on)
-        self.program = self._actor.program
+        self.compiled = self._actor.compiled
 
     def act(self, t: int) -> None:
         self._actor.act(t)

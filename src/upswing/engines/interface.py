@@ -14,10 +14,19 @@ from upswing.objectives.base import Objective
 ADAM_BETAS, ADAM_EPS = (0.9, 0.999), 1e-5
 
 
-class Actor(Protocol):
-    """Plays the steps of one rollout. `program`, if there is one, does what `act` does."""
+class Compiled(Protocol):
+    """Acting with no Python between the steps. `groups` divide the envs among threads."""
 
-    program: Program | None
+    groups: Sequence[slice]
+
+    def play(self, follows: Sequence[Program] = ()) -> None:
+        """Act at every step, and then run that step of the program that follows, for each group."""
+
+
+class Actor(Protocol):
+    """Plays the steps of one rollout. `compiled` is known after `begin`."""
+
+    compiled: Compiled | None
 
     def begin(self) -> None:
         """Take up the policy's weights and the rollout's `state` as they are now."""

@@ -1,7 +1,7 @@
 """Fills a rollout, again and again, from where the last one stopped."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,7 +10,7 @@ import numpy as np
 from upswing.base.errors import UpswingError
 from upswing.data.rollout import Rollout
 from upswing.data.source import Episode, Episodes
-from upswing.engines.interface import Acting
+from upswing.engines.interface import Acting, Compiled
 from upswing.envs.protocol import Envs, mean_numbers
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.kernels import episodes
@@ -62,7 +62,7 @@ class Collector:
         if rollout.world.size:
             rollout.obs[0, ..., rollout.observations.world] = rollout.world[0, :, None]
         _PLAYERS[self.batch.identity] = self
-        self._whole: dict[Program, Program] = {}  # An actor gets a new program when the policy changes.
+        self._groups: Sequence[slice] = ()  # Those that `_follows` were made for.
 
     def reseed(self, seed: int) -> None:
         """The same, and draw actions from a fresh random stream."""
@@ -81,8 +81,8 @@ class Collector:
         if self._noise is not None:
             draw_noise(self._noise, rollout, self.rng)
         self._actor.begin()
-        if isinstance(self.batch, CompiledEnvs) and self._actor.program:
-            self._play_compiled(self._actor.program, self.batch)
+        if isinstance(self.batch, CompiledEnvs) and self._actor.compiled:
+            self._play_compiled(self._actor.compiled, self.batch)
         else:
             self._play()
         memory = self._actor.end()
@@ -142,11 +142,13 @@ class Collector:
         rollout.begin_next()
         self._memory = None
 
-    def _play_compiled(self, act: Program, batch: CompiledEnvs) -> None:
-        if act not in self._whole:
-            self._whole = {act: Program(act, batch.program, self._look_back or Program())}
+    def _play_compiled(self, actor: Compiled, batch: CompiledEnvs) -> None:
+        if actor.groups != self._groups:
+            looks = (record_look_back(self.rollout.part(envs)) or Program() for envs in actor.groups)
+            self._groups, self._follows = actor.groups, list(map(Program, batch.divide(actor.groups), looks))
         began = time.perf_counter()
-        self._whole[act].run(0, self.rollout.steps)
+        batch.seed_groups()
+        actor.play(self._follows)
         self._spend("play", time.perf_counter() - began)
 
     def _play(self) -> None:

@@ -1,5 +1,6 @@
 """Acting on the native engine."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from upswing.data.rollout import Rollout
+from upswing.engines.interface import Compiled
 from upswing.engines.native.blocks import BLOCK_ROWS, LEAST_SHARE
+from upswing.engines.native.crew import Crew
 from upswing.engines.native.graph.nodes import Leaf
 from upswing.engines.native.graph.recording import Recording
 from upswing.engines.native.learning import Setting
@@ -17,16 +20,35 @@ from upswing.engines.torch.steps import as_steps, shown_names
 from upswing.kernels.compile import Array
 from upswing.kernels.program import PerStep, Program
 
+LEAST_ROWS = 4  # Fewer would leave a product waiting for its weights.
+
+
+class GroupedActs:
+    """Each thread takes its own envs through every step, and waits for no other."""
+
+    def __init__(self, groups: Sequence[slice], acts: Sequence[Program], crew: Crew, steps: int) -> None:
+        self.groups, self._acts, self._crew, self._steps = groups, acts, crew, steps
+        self._follows: Sequence[Program] | None = None
+
+    def play(self, follows: Sequence[Program] = ()) -> None:
+        if follows != self._follows:
+            games = [Program() for _ in self._acts]
+            for game, *calls in itertools.zip_longest(games, self._acts, follows, fillvalue=Program()):
+                game.repeat(Program(*calls), range(self._steps))
+            self._follows, self._whole = follows, self._crew.side_by_side(games)
+        self._crew.wake(len(self._acts))
+        self._whole.run()
+
 
 class NativeActor:
-    """Step t of its program plays the rollout's row t, a block of envs at a time. `current` gives the setting."""
+    """Each thread has a group of envs, which it takes a block at a time. `current` gives the setting."""
 
     def __init__(self, current: Callable[[], Setting], rollout: Rollout, noise: np.ndarray | None) -> None:
         self._current, self._rollout, self._noise = current, rollout, noise
         self._state = [np.zeros(part.shape, np.float32) for part in rollout.state]
         self._setting: Setting | None = None
         self._versions: list[tuple[int, int]] = []
-        self.program: Program | None = None
+        self.compiled: Compiled | None = None
 
     def begin(self) -> None:
         if (setting := self._current()) is not self._setting:
@@ -38,10 +60,11 @@ class NativeActor:
             self._opening.run()
         if self._rollout.symbols.size:
             self._rollout.symbols[:] = -1
-        setting.crew.wake(self._shares)
         self.set_memory(self._rollout.state)
 
     def act(self, t: int) -> None:
+        if self._hands > 1:
+            self._crew.wake(self._hands)
         self._step.run(t, t + 1)
 
     def memory(self) -> list[np.ndarray]:
@@ -58,32 +81,33 @@ class NativeActor:
         return self.memory()
 
     def _link(self, setting: Setting) -> None:
-        rollout, policy = self._rollout, setting.policy
-        envs, agents = rollout.envs, rollout.agents
-        self._shares = max(1, min(setting.crew.size, envs, envs * agents * policy.size // LEAST_SHARE))
-        count = self._shares * math.ceil(envs / (self._shares * max(1, BLOCK_ROWS // agents)))
-        blocks = [
-            slice(first, min(first + math.ceil(envs / count), envs))
-            for first in range(0, envs, math.ceil(envs / count))
-        ]
-        sizes = {block.stop - block.start: block for block in blocks}
+        rollout, self._crew = self._rollout, setting.crew
+        work = rollout.envs * rollout.agents * setting.policy.size
+        shares = min(self._crew.size, rollout.envs * rollout.agents // LEAST_ROWS, work * rollout.steps // LEAST_SHARE)
+        groups = _divided(slice(0, rollout.envs), shares)
+        most = max(1, BLOCK_ROWS // rollout.agents)
+        blocks = [_divided(envs, math.ceil((envs.stop - envs.start) / most)) for envs in groups]
+        sizes = {block.stop - block.start: block for block in itertools.chain(*blocks)}
         self._passes = {size: self._record(setting, block) for size, block in sizes.items()}
         names = next(iter(self._passes.values())).sums
-        self._sums = np.zeros((len(blocks), len(names)), np.float32)
+        self._sums = np.zeros((rollout.envs, len(names)), np.float32)
         self._refresh, self._opening, self._closing = Program(), Program(), Program()
-        parts, arenas = [Program() for _ in range(self._shares)], dict[Hashable, Array]()
-        for number, block in enumerate(blocks):
-            key = share, size = number % self._shares, block.stop - block.start
-            sums = {name: self._sums[number, k, ...] for k, name in enumerate(names)}
-            linked = self._passes[size].link({**self._arrays(block), **sums}, arenas.get(key))
-            if key not in arenas:
-                arenas[key] = linked.arena
-                self._refresh.extend(linked.refresh)
-                self._opening.extend(linked.opening)
-                self._closing.extend(linked.closing)
-            parts[share].extend(linked.body)
-        self.program = self._step = setting.crew.side_by_side(parts, rollout.steps)
-        self._setting, self._versions = setting, []
+        acts = [Program() for _ in groups]
+        for act, own in zip(acts, blocks, strict=True):
+            arenas: dict[int, Array] = {}
+            for block in own:
+                sums = {name: self._sums[block.start, k, ...] for k, name in enumerate(names)}
+                size = block.stop - block.start
+                linked = self._passes[size].link({**self._arrays(block), **sums}, arenas.get(size))
+                if size not in arenas:
+                    arenas[size] = linked.arena
+                    self._refresh.extend(linked.refresh)
+                    self._opening.extend(linked.opening)
+                    self._closing.extend(linked.closing)
+                act.extend(linked.body)
+        self._hands = len(acts) if work >= len(acts) * LEAST_SHARE else 1
+        self._step = self._crew.side_by_side(acts, rollout.steps) if self._hands > 1 else Program(*acts)
+        self._setting, self._versions, self.compiled = setting, [], GroupedActs(groups, acts, self._crew, rollout.steps)
 
     def _arrays(self, envs: slice) -> dict[Hashable, Array | PerStep]:
         rollout, rows = self._rollout, slice(envs.start * self._rollout.agents, envs.stop * self._rollout.agents)
@@ -118,3 +142,9 @@ class NativeActor:
             return Work({name: recording.result(tensor) for name, tensor in results.items()})
 
         return Pass(setting.weights, describe, setting.watch)
+
+
+def _divided(envs: slice, count: int) -> list[slice]:
+    """Into at most `count` parts. All but the last are of one size, so that two recordings serve."""
+    size = math.ceil((envs.stop - envs.start) / max(1, count))
+    return [slice(first, min(first + size, envs.stop)) for first in range(envs.start, envs.stop, size)]

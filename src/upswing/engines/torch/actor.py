@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from upswing.data.rollout import Rollout
+from upswing.engines.interface import Compiled
 from upswing.engines.torch.steps import as_steps, shown_names
 from upswing.engines.torch.transfers import download, upload
-from upswing.kernels.program import Program
 from upswing.nn.policy import Outputs, Policy
 
 
 class TorchActor:
-    program: Program | None = None
+    compiled: Compiled | None = None
 
     def __init__(
         self, policy: Policy, forward: Callable[..., Outputs], rollout: Rollout, noise: np.ndarray | None

@@ -1,6 +1,7 @@
 """A batch of one task, stepped by kernels. The plain twin is the task's `env()`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,14 @@ from upswing.envs.tasks.snapshot import Snapshot
 from upswing.envs.tasks.steps import Steps, interface_of
 from upswing.kernels.program import Program
 from upswing.kernels.stepping import NOBODY, RAISED, STUCK
+
+
+class Group(NamedTuple):
+    """Envs that one thread steps."""
+
+    steps: Steps
+    program: Program
+    rng: np.random.Generator
 
 
 class CompiledEnvs:
@@ -49,12 +58,28 @@ class CompiledEnvs:
         self._steps.begin(plainly)
         self._raise_first(plainly, "before the first step")
         self.program = self._compile()
+        self._groups = [Group(self._steps, self.program, self._rng)]
         if (fault := self._steps.first_fault()) is not None:
             raise self._explain(fault[2], rollout.at_row(0, fault[1]))
         self._keep_start()
 
     def step(self, rollout: Rollout, t: int) -> None:
         self.program.run(t, t + 1)
+
+    def divide(self, groups: Sequence[slice]) -> list[Program]:
+        """A `program` for each group, for threads to run side by side. Call `seed_groups` before each rollout."""
+        self._groups = []
+        for envs in groups:
+            rng = np.random.default_rng(0) if self._groups else self._rng
+            steps, compiling = self._steps.part(envs, rng), Compiling(self.task, self._snapshots)
+            steps.step(compiling)
+            self._groups.append(Group(steps, compiling.program, rng))
+        return [group.program for group in self._groups]
+
+    def seed_groups(self) -> None:
+        """From the first group's random stream, so that this is the only one that a checkpoint needs."""
+        for group in self._groups[1:]:
+            group.rng.bit_generator.state = np.random.PCG64(self._rng.integers(2**63)).state
 
     def finish(self, rollout: Rollout) -> None:
         """What Python must do once the rollout's steps have run."""
@@ -108,9 +133,11 @@ class CompiledEnvs:
         """Compiled code keeps no traceback, so play the rollout's actions again, and step t in plain Python."""
         self.load_state(self._start)
         rollout.clear()
-        self.program.run(0, t)
+        self.seed_groups()
         plainly = Plainly(self.task, t)
-        self._steps.step(plainly)
+        for group in self._groups:
+            group.program.run(0, t)
+            group.steps.step(plainly)
         return plainly
 
     def _raise_first(self, plainly: Plainly, when: str) -> None:

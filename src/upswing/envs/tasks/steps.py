@@ -40,6 +40,12 @@ class Steps:
         self.action = np.zeros(rollout.action.shape[1:])
         self.info = np.zeros((rollout.steps, rollout.envs, len(task.info)))
 
+    def part(self, envs: slice, rng: np.random.Generator) -> "Steps":
+        """The same for some of the envs, which draw from `rng`."""
+        part = Steps(self._task, self._rollout.part(envs), self._states[envs], self._ages[envs], self._limit, rng)
+        part._outcome, part.action, part.info = self._outcome[:, envs], self.action[envs], self.info[:, envs]
+        return part
+
     def begin(self, run: Runner) -> None:
         """Start every env in row 0. These calls are for step 0 alone."""
         self._obs[0], self._rollout.valid[0], self._rollout.start[0] = 0, False, True

@@ -10,9 +10,8 @@ from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
 from upswing.config.network import Network
 from upswing.data.rollout import Rollout
-from upswing.engines.interface import Engine
+from upswing.engines.interface import Compiled, Engine
 from upswing.envs.protocol import Envs
-from upswing.kernels.program import Program
 from upswing.nn.policy import Policy
 from upswing.sources.checks import check_rollout
 from upswing.sources.collector import Collector
@@ -85,7 +84,7 @@ class Table(Collector):
 class _Players:
     """To the collector, all stages are one engine and one actor. Its `policy` only lays the rollout out."""
 
-    program: Program | None = None
+    compiled: Compiled | None = None
     collector: Collector
 
     def __init__(self, interface: Interface, networks: Sequence[Network]) -> None:

@@ -140,8 +140,8 @@ class Recorded:
         for part, latest in zip(self.rollout.state, self._memory, strict=False):
             part[:] = latest
         self._actor.begin()
-        if self._actor.program:
-            self._actor.program.run(0, self.rollout.steps)
+        if self._actor.compiled:
+            self._actor.compiled.play()
         else:
             for t in range(self.rollout.steps):
                 self._actor.act(t)

@@ -139,9 +139,11 @@ class Recording(TorchDispatchMode):
             nodes = RULES[name](*given, **options)
         except UnsupportedError as error:
             self.refuse(error.what)
-        for tensor, node in zip(results, [nodes] if isinstance(nodes, Node) else nodes, strict=False):
+        for tensor, node in zip(results, [nodes] if isinstance(nodes, Node) else nodes, strict=True):
             if node is not None:
                 self._store(tensor, node, name, args, writes)
+            elif tensor is not None and tensor.numel():
+                self._storages.add(tensor, "unknown")
         if name in INDEXING and (name == "embedding" or _place(users_only=True)):
             self._watch_indexes(nodes, began)
         return result
@@ -183,6 +185,8 @@ class Recording(TorchDispatchMode):
             return Fill(0, tuple(tensor.shape))
         if (storage := self._storage(tensor)).origin == "constant":
             return self._constant(tensor.numpy(force=True))
+        if storage.origin == "unknown":
+            self.refuse("a further result of an operation, such as a pool's indexes")
         is_tracked = self._decomposing or (tensor.requires_grad and torch.is_grad_enabled())
         return storage.read(tensor) if is_tracked else detach(storage.read(tensor))
 

@@ -10,8 +10,8 @@ from upswing.engines.native.graph.arrays import overwrite
 from upswing.engines.native.graph.nodes import Fill, Node, view
 from upswing.engines.native.graph.windows import Window
 
-# From the inputs; from nothing but plain numbers; or kept somewhere between calls, as a weight is.
-Origin = Literal["computed", "constant", "kept"]
+# From the inputs; from nothing but plain numbers; kept somewhere between calls, as a weight is; or not recorded.
+Origin = Literal["computed", "constant", "kept", "unknown"]
 
 
 class Storage:
