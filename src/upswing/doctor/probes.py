@@ -1,7 +1,7 @@
 """Tiny envs whose true values are known. Each tests one part of an algorithm, so a failure names that part."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from upswing.base.errors import ConfigError
 from upswing.base.findings import Finding
 from upswing.doctor.report import Report
+from upswing.doctor.watching import watch
 
 GAMMA = 0.5  # Far from 1, so that a discount left out or applied twice shows.
-TOLERANCE = 0.2
 STATES = np.eye(4, dtype=np.float32)
 
 Observation = NDArray[np.float32]
@@ -27,7 +27,7 @@ class Episode:
 
     states: tuple[int, ...]
     rewards: tuple[float, ...] = ()
-    values: tuple[float, ...] = ()
+    values: tuple[float | None, ...] = ()  # None where a value is too noisy to ask for
     answer: int | None = None
 
 
@@ -37,6 +37,9 @@ class Probe:
     advice: str
     builds_on: str | None = None
     truncates: bool = False
+    forks: bool = False  # the first action picks the episode, and the last of them is the best
+    tolerance: float = 0.2
+    watched_for: tuple[str, ...] = ()  # faults that no final answer gives away, so that training is watched
 
 
 PROBES = {
@@ -58,10 +61,36 @@ PROBES = {
         builds_on="discount",
         truncates=True,
     ),
+    "hindsight": Probe(
+        (Episode((0, 1, 3), (2, 0, 0), (None, 0)), Episode((0, 2, 3), (-2, 0, 0), (None, 0))),
+        "That state shows what luck the step before had, and nothing more is to come. So the past has got into "
+        "its value: run the returns from the last step to the first, and reverse the list afterwards.",
+        builds_on="discount",
+        tolerance=0.5,
+    ),
     "policy": Probe(
         (Episode((0,), answer=0), Episode((1,), answer=1)),
         "Each episode is one step, whose observation shows the right action. Check the sign of the policy "
         "loss, and that each advantage meets the log-probability of its own action.",
+    ),
+    "pairing": Probe(
+        tuple(Episode((state,), answer=answer) for state, answer in enumerate((1, 0, 0, 1))),
+        "The policy probe can be passed by luck, and this one has four cases. Check that advantages, actions and "
+        "observations are flattened and shuffled alike, with one index.",
+        builds_on="policy",
+    ),
+    "credit": Probe(
+        (Episode((0, 2, 2), (0, 0, 0)), Episode((0, 1, 3), (-0.5, 3, -1))),
+        "That action earns -0.5, 3 and then -1, and the other nothing. Check that each action is credited with "
+        "the rewards after it: run the returns from the last step to the first, and reverse the list afterwards.",
+        builds_on="pairing",
+        forks=True,
+    ),
+    "update": Probe(
+        (Episode((0, 1, 2, 3, 1, 2, 3, 1), answer=0), Episode((1, 2, 0, 3, 2, 0, 3, 0), answer=1)),
+        "It was seen by watching the agent train.",
+        builds_on="credit",
+        watched_for=("time-reversed", "mispaired", "constant-ratio", "broken-clip"),
     ),
     "memory": Probe(
         (Episode((0, 2, 3), answer=0), Episode((1, 2, 3), answer=1)),
@@ -73,7 +102,7 @@ PROBES = {
 
 
 class ProbeEnv(gym.Env[Observation, Any]):
-    """One of `value`, `discount`, `time-limit`, `policy` and `memory`. All have 4 inputs and 2 actions."""
+    """The env of the probe with this name. All have 4 inputs and 2 actions."""
 
     def __init__(self, name: str) -> None:
         self._probe = _probe(name)
@@ -90,6 +119,8 @@ class ProbeEnv(gym.Env[Observation, Any]):
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        if self._probe.forks and not self._time:
+            self._episode = self._probe.episodes[int(np.asarray(action).item())]
         episode, truncates = self._episode, self._probe.truncates
         self._time += 1
         ended = self._time == len(episode.states)
@@ -97,17 +128,21 @@ class ProbeEnv(gym.Env[Observation, Any]):
             reward = float(episode.rewards[self._time - 1])
         else:
             reward = (1.0 if action == episode.answer else -1.0) if ended else 0.0
+        if self._probe.watched_for:
+            reward += self.np_random.normal(0, 0.3)
         return self._observe(), reward, ended and not truncates, ended and truncates, {}
 
     def _observe(self) -> Observation:
         states = self._episode.states
-        return STATES[states[min(self._time, len(states) - 1)]].copy()
+        # Where no two steps are alike, a watcher can tell which one each sample is.
+        brightness = self.np_random.uniform(0.5, 1) if self._probe.watched_for else 1
+        return STATES[states[min(self._time, len(states) - 1)]] * np.float32(brightness)
 
 
 def check_algorithm(
     train: Callable[[Callable[[], ProbeEnv], float], Predict],
     *,
-    probes: Sequence[str] = ("value", "discount", "time-limit", "policy"),
+    probes: Sequence[str] = ("value", "discount", "time-limit", "hindsight", "policy", "pairing", "credit", "update"),
 ) -> Report:
     """Train on each probe and compare with the truth. A finding's code is `probe-` and the probe's name.
 
@@ -124,6 +159,14 @@ def check_algorithm(
             report.notes.append(f"The {name} probe was skipped, as it builds on the {probe.builds_on} probe.")
             failed.add(name)
             continue
+        if probe.watched_for:
+            with watch() as seen:
+                train(partial(ProbeEnv, name), GAMMA)
+            faults = [finding for finding in seen.findings if finding.code in probe.watched_for]
+            report.findings += (
+                replace(fault, code=f"probe-{name}", message=f"{fault.message} {probe.advice}") for fault in faults[:1]
+            )
+            continue
         mistakes = list(_mistakes(probe, train(partial(ProbeEnv, name), GAMMA)))
         if None in mistakes:
             report.notes.append(f"The {name} probe does not apply, as the agent gives no value.")
@@ -135,15 +178,19 @@ def check_algorithm(
 
 def _mistakes(probe: Probe, predict: Predict) -> Iterator[str | None]:
     """A sentence for each wrong answer, and None for each value that the agent does not have."""
+    if probe.forks and (action := int(predict([STATES[0].copy()])[0])) != (best := len(probe.episodes) - 1):
+        yield f"On the first step the agent takes action {action}, but should take {best}."
     for episode in probe.episodes:
         seen = [STATES[state].copy() for state in episode.states]
         if episode.answer is not None and (action := int(predict(seen)[0])) != episode.answer:
             yield f"After seeing {seen[0].tolist()} the agent takes action {action}, but should take {episode.answer}."
         for time, truth in enumerate(episode.values):
+            if truth is None:
+                continue
             value = predict(seen[: time + 1])[1]
             if value is None:
                 yield None
-            elif not abs(float(value) - truth) <= TOLERANCE:
+            elif not abs(float(value) - truth) <= probe.tolerance:
                 yield f"The value of {seen[time].tolist()} is {float(value):.2f}, but should be {truth:.2f}."
 
 
