@@ -55,6 +55,32 @@ def reinforce():
         descend(optimizer, -(torch.stack(scores) * torch.arange(len(scores), 0, -1)).mean())
 
 
+def ppo():
+    """Four envs, GAE in torch and shuffled minibatches, so that every check of the env is made."""
+    envs, actor, critic = gym.make_vec("CartPole-v1", 4, vectorization_mode="sync"), mlp(2), mlp(1)
+    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], 3e-4)
+    now = torch.tensor(envs.reset(seed=0)[0])
+    for _ in range(8):
+        steps, advantages, trace = [], torch.zeros(128, 4), 0
+        with torch.no_grad():
+            for _ in range(128):
+                choice = Categorical(logits=actor(now))
+                action = choice.sample()
+                after, reward, ended = map(torch.tensor, envs.step(action.numpy())[:3])
+                steps.append((now, action, choice.log_prob(action), critic(now)[:, 0], reward.float(), ~ended))
+                now = after
+            seen, action, old, value, reward, alive = map(torch.stack, zip(*steps, strict=True))
+            following = torch.cat([value[1:], critic(now).T])
+            for t in reversed(range(128)):
+                advantages[t] = trace = reward[t] - value[t] + 0.99 * alive[t] * (following[t] + 0.95 * trace)
+        batch = [part.flatten(0, 1) for part in (seen, action, old, advantages, advantages + value)]
+        for rows in (rows for _ in range(4) for rows in torch.randperm(512).split(128)):
+            seen, action, old, advantage, target = (part[rows] for part in batch)
+            ratio = (Categorical(logits=actor(seen)).log_prob(action) - old).exp()
+            gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+            descend(optimizer, ((critic(seen)[:, 0] - target).square() - gain).mean())
+
+
 def seconds(loop, context):
     torch.manual_seed(0)
     start = time.process_time()
@@ -68,6 +94,7 @@ LOOPS = {
     "regression, Adam, batch 32": lambda: regression(torch.optim.Adam),
     "policy gradient, Adam, batch 32": batched_policy_gradient,
     "REINFORCE on CartPole, batch 1": reinforce,
+    "PPO on CartPole, 4 envs": ppo,
 }
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -106,3 +107,24 @@ def test_an_env_is_checked(capsys):
 def test_bad_input_exits_2(arguments, words, capsys):
     assert main(["doctor", *arguments]) == 2
     assert words in capsys.readouterr().err
+
+
+BARE = """
+import sys, types
+sys.modules.update(dict.fromkeys(["numba", "tyro", "rich", "safetensors", "matplotlib", "charset_normalizer"]))
+sys.modules["gymnasium"] = {gymnasium}
+from upswing.cli import main
+sys.exit(main(["doctor", sys.argv[1]]))
+"""
+OLD = (
+    "types.ModuleType('gymnasium'); vars(sys.modules['gymnasium']).update(__version__='0.29.1', __spec__=sys.__spec__)"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gymnasium", ["None", OLD], ids=["no gymnasium", "old gymnasium"])
+def test_it_needs_only_torch(gymnasium):
+    command = [sys.executable, "-c", BARE.format(gymnasium=gymnasium), CORPUS / "faulty" / "stale_gradient.py"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "[stale-gradient]" in done.stdout

@@ -46,3 +46,10 @@ def test_each_code_has_several_scripts():
     codes = [marked_fault(path)[0] for path in FAULTY]
     codes += [code for edits in EDITS.values() for edit in edits for code in edit[0].split()]
     assert min(map(codes.count, CAUSAL_ORDER)) >= 2
+
+
+@pytest.mark.parametrize(("name", "blames_the_rate"), [("carried_state", False), ("divergence_with_state", True)])
+def test_a_runaway_state_is_told_from_divergence(name, blames_the_rate):
+    torch.manual_seed(0)
+    (finding,) = run_script(CORPUS / "faulty" / f"non_finite_{name}.py").report.findings
+    assert ("learning rate" in finding.message, "fed back" in finding.message) == (blames_the_rate, not blames_the_rate)

@@ -35,9 +35,9 @@ class Node:
     number: float | None = None  # a Python number among the operands
     odd_axis: int | None = None  # the axis of a softmax, if it is not the last
     poison: Any = None  # set by the non-finite rule on values that hold an inf or a NaN
+    is_column = False  # the last output of a wider layer
     entry: Any = None  # its place on the tape
     reading: Any = None  # the latest inputs of a network that this depends on
-    index: Any = None  # the rows that it picks from its parent
     noise: "Node | None" = None  # the latest dropout or batch norm that this depends on
 
     def __init__(self, op: str, site: Site, parents: tuple["Node", ...], time: int) -> None:

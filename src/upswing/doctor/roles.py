@@ -19,8 +19,9 @@ LOGS = {Role.PROBABILITIES: Role.LOG_PROBABILITIES, Role.CHOSEN: Role.SCORE}
 PICKED = {Role.PROBABILITIES: Role.CHOSEN, Role.LOG_PROBABILITIES: Role.SCORE}
 KEEPERS = COPIES | JOINS | PICKS | (RISING - {"exp", "max", "min"}) | {"add", "div"}
 CARRIERS = MONOTONE | PICKS
+SCORERS = frozenset({"log_prob", "log_sigmoid", "fused_scores"})
 SQUARES = frozenset({"pow", "square"})
-OPERATIONS = CARRIERS | CROSS_ENTROPIES | MAKERS.keys() | SQUARES | {"log", "log_prob", "log_sigmoid"}
+OPERATIONS = CARRIERS | CROSS_ENTROPIES | MAKERS.keys() | SQUARES | SCORERS | {"log"}
 # The scores that are minus a log-probability, up to a constant.
 SURPRISES = CROSS_ENTROPIES | SQUARES
 
@@ -31,7 +32,7 @@ def assign(node: Node, args: tuple[Any, ...]) -> None:
         return
     if op in MAKERS:
         node.role = MAKERS[op]
-    elif op in ("log_prob", "log_sigmoid") or op in CROSS_ENTROPIES or (op == "log" and _is_logistic(node)):
+    elif op in SCORERS or op in CROSS_ENTROPIES or (op == "log" and _is_logistic(node)):
         node.role, node.is_source = Role.SCORE, True
     elif (parent := _leading_parent(node)) is not None:
         node.role = _inherit(node, parent, args)

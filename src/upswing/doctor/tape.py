@@ -27,7 +27,7 @@ ENTRY_SIZE = 128  # what an entry counts as, beside its numbers
 
 UNREPEATABLE = ops.DRAWS | ops.RANDOM | ops.DISTRIBUTIONS | ops.RECURRENT | ops.names("rsample normal dropout log_prob")
 # What may lie between a difference of log-probabilities and its exponential.
-BEFORE_EXP = ops.COPIES | ops.SUMS | ops.CLAMPS | ops.names("mul div neg")
+BEFORE_EXP = ops.COPIES | ops.SUMS | ops.CLAMPS | ops.names("mul div neg where masked_fill")
 
 
 @dataclass(eq=False)
@@ -219,13 +219,13 @@ def _scored(call: Call) -> tuple[Tensor | None, Tensor | None]:
         action = call.argument(1, "value")
     elif call.op == "gather":
         action = call.argument(2, "index")
-    elif call.op in ("cross_entropy", "nll_loss"):
+    elif call.op in ("cross_entropy", "nll_loss", "fused_scores"):
         action = call.argument(1, "target")
     elif call.op == "getitem":
         action = call.args[1][-1] if isinstance(call.args[1], tuple) else call.args[1]
     else:
         return None, None
-    role = Role.LOG_PROBABILITIES if call.op == "cross_entropy" else call.inputs[0].role
+    role = Role.LOG_PROBABILITIES if call.op in ("cross_entropy", "fused_scores") else call.inputs[0].role
     return torch.as_tensor(action).detach(), policy_of(call.args[0], role)
 
 

@@ -1,7 +1,7 @@
 """Sees every operation, enters it in the ledger, and tells the rules that care about it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -147,6 +147,9 @@ class Tracer(TorchFunctionMode):
             # `to`, `float` and the like hand back their input when there is nothing to do.
             if not args or result is not args[0] or call.kwargs.get("inplace"):
                 self._record_one(plan, call, result)
+        elif op == "fused_scores":  # Upswing's own, which gives log-probabilities and entropies
+            self._record_one(plan, call, result[0])
+            self._record_one(plan, replace(call, op="entropy"), result[1])
         elif isinstance(result, list | tuple):
             for tensor in tensors_in(result):
                 self._record_one(plan, call, tensor)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from upswing.base.errors import ShapeError
 from upswing.base.tensors import is_plain_memory, require_shape, require_tensors
@@ -46,7 +47,7 @@ def log_prob_and_entropy(
         if action_mask is not None:
             _require_legal(action, action_mask, valid)
     if logits.dtype == torch.float32 and is_plain_memory(logits) and is_plain_memory(action):
-        picked, entropy = _Fused.apply(logits, action)
+        picked, entropy = fused_scores(logits, action)
     else:
         picked, entropy = plain_scores(logits if valid is None else logits.where(valid[..., None], 0), action)
     return (picked, entropy) if valid is None else (picked.where(valid, 0), entropy.where(valid, 0))
@@ -60,6 +61,13 @@ def weighted_log_prob(logits: Tensor, action: Tensor, weight: np.ndarray) -> Ten
     choices = _rows(action.long())
     _require_in_range(choices.reshape(action.shape), logits.shape[-1])
     return _FusedSum.apply(logits, choices, np.ascontiguousarray(weight, np.float32).reshape(-1))
+
+
+def fused_scores(logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    """The fused pass, which a function mode such as the doctor's sees as one operation."""
+    if has_torch_function_variadic(logits, action):
+        return handle_torch_function(fused_scores, (logits, action), logits, action)
+    return _Fused.apply(logits, action)
 
 
 def plain_scores(logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,10 @@
 """`stale-observation` and `state-survives-reset`: what the policy is given when it acts."""
 
 from collections import Counter
+from itertools import islice
 
 from upswing.doctor.experience.journal import Move, Stream
+from upswing.doctor.provenance import ancestors
 from upswing.doctor.report import Casebook
 from upswing.doctor.sites import Site
 
@@ -29,9 +31,11 @@ class Acting:
         carried = bool(move.decision.fed_back or (reading.carried and reading.carried[move.row]))
         previous = self._previous.get(move.stream)
         self._previous[move.stream] = move.key, move.shown, move.final, carried
-        if move.shown:
+        if move.final:
             counts["steps"] += 1
-            counts["seen before"] += move.shown[0] in self._observations
+            counts["seen before"] += move.final[0] in self._observations
+        if move.is_sure and move.key in self._observations and move.key not in move.shown and _also_sees(move):
+            move.is_sure = False
         if previous is not None and move.is_sure and not move.is_idle:
             key, shown, final, carried_before = previous
             when = "later" if move.age else "first"
@@ -98,3 +102,9 @@ class Acting:
                 else "After step(), go on from its observation."
             ),
         )
+
+
+def _also_sees(move: Move) -> bool:
+    """Whether the policy has read the new observation too, as it does where each frame has its own pass."""
+    nodes = islice(ancestors([move.decision.node], lambda node: node.derived), 256)
+    return any(node.reading is not None and not set(move.shown).isdisjoint(node.reading.keys) for node in nodes)

@@ -43,7 +43,7 @@ def _quietly() -> Iterator[None]:
 
 
 class Audit(Rule):
-    after_ops = Reader.OPERATIONS | Decisions.OPERATIONS | Critics.OPERATIONS | SPREADS
+    after_ops = Reader.OPERATIONS | Decisions.OPERATIONS | Critics.OPERATIONS | SPREADS | ops.CONVERSIONS
 
     def start(self) -> None:
         self._journal, self._reader, self._decisions = Journal(), Reader(), Decisions()
@@ -64,7 +64,10 @@ class Audit(Rule):
         if op in Reader.OPERATIONS:
             self._reader.time = self.ledger.time
             self._reader.follow(call, node, result)
-        if node.reading is None:
+        if op in ops.CONVERSIONS:
+            if not self._is_learnt and result.numel() == len(self._round.moves) > 8:
+                self._round.columns.append(numbers(result).ravel())
+        elif node.reading is None:
             if op in SPREADS and call.inputs:
                 self._unstandardised.append(call.args[0].detach().clone())
         elif op in Decisions.OPERATIONS:

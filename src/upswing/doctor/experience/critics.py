@@ -18,15 +18,17 @@ RESHAPES = ops.COPIES | ops.names("cat concat stack vstack hstack")
 
 
 class Critics:
-    OPERATIONS = HEADS | SQUARES | ops.DISTANCES | {"sub"}
+    OPERATIONS = HEADS | SQUARES | ops.DISTANCES | {"sub", "getitem"}
 
     def __init__(self) -> None:
         self._latest: deque[tuple[Weight, int, int, list[int], list[float]]] = deque(maxlen=64)
         self._differences: dict[Node, tuple[Call, int, Weight]] = {}
 
     def see(self, call: Call, node: Node, result: Any, round: Round, *, is_wanted: bool) -> None:
-        if call.op in HEADS:
-            if node.shape[-1:] == (1,) and (head := _head(node)) and (rows := node.reading.rows(result.numel())):
+        if call.op == "getitem" and _takes_a_column(call):
+            node.is_column = True
+        if call.op in HEADS or call.op == "getitem":
+            if (head := _head(node)) and (rows := node.reading.rows(result.numel())):
                 values = result.detach().flatten().tolist()
                 self._latest.append((head, head.steps, node.reading.rank[0], rows[0], values))
                 round.add_values(head, head.steps, rows[0], values)
@@ -38,7 +40,11 @@ class Critics:
                 self._regress(*found, round)
         elif len(call.inputs) == 2 and len(call.args) >= 2:
             for side, given in enumerate(call.inputs):
-                if given.live and given.reading is not None and (head := _head(lineage(given, RESHAPES)[-1])):
+                if (
+                    given.live
+                    and given.reading is not None
+                    and (head := next(filter(None, map(_head, lineage(given, RESHAPES))), None))
+                ):
                     if call.op != "sub":
                         self._regress(call, side, head, round)
                     else:
@@ -83,7 +89,21 @@ class Critics:
                     critic.targets.setdefault(move, (target, value))
 
 
+def _takes_a_column(call: Call) -> bool:
+    """Whether it is the last output of a wider layer, where some models keep the value beside the logits."""
+    layer, index = call.inputs[0], call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+    if (
+        layer.op not in HEADS
+        or (width := layer.shape[-1]) < 3
+        or not (len(index) == len(layer.shape) or index[0] is ...)
+    ):
+        return False
+    return type(index[-1]) in (int, slice) and range(width)[index[-1]] in (width - 1, range(width - 1, width))
+
+
 def _head(node: Node) -> Weight | None:
-    if node.op not in HEADS or node.shape[-1:] != (1,):
+    if node.is_column and node.parents:
+        node = node.parents[0]
+    elif node.op not in HEADS or node.shape[-1:] != (1,):
         return None
     return next((parent for parent in node.parents if isinstance(parent, Weight)), None)

@@ -23,6 +23,7 @@ REMEMBERED_DECISIONS = 256
 class Decision:
     """A forward pass that something was drawn from. Failing that, one whose result left PyTorch."""
 
+    node: Node
     reading: Reading
     site: Site
     time: int
@@ -48,7 +49,7 @@ class Decisions:
             return
         last = self._pending[-1] if self._pending else None
         if last is None or last.reading is not node.reading:
-            last = Decision(node.reading, call.site, time, False, None, fed_back, rows=len(node.reading.keys))
+            last = Decision(node, node.reading, call.site, time, False, None, fed_back, rows=len(node.reading.keys))
             self._pending.append(last)
         if (is_sampler or is_table) and not last.is_draw and call.args:
             last.is_draw, last.site = True, call.site

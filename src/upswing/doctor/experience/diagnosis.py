@@ -2,16 +2,18 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 
 from upswing.doctor.experience.fingerprints import Numbers
 from upswing.doctor.experience.origins import where_made
-from upswing.doctor.experience.recurrence import Law, error, is_near
+from upswing.doctor.experience.recurrence import GAMMAS, LAMBDAS, Law, error, is_near
 from upswing.doctor.experience.rounds import Critic, Policy
-from upswing.doctor.experience.search import Match, Search
+from upswing.doctor.experience.search import ENOUGH_FOR_A_SLIP, Match, Search
 from upswing.doctor.experience.sheet import Sheet, slope_between
 from upswing.doctor.experience.verdicts import WRONG_SIGN, Evidence
+from upswing.doctor.experience.windows import find_window
 from upswing.doctor.provenance import Node
 from upswing.doctor.report import Casebook
 
@@ -39,10 +41,14 @@ class Diagnosis:
 
     @property
     def is_understood(self) -> bool:
-        return bool(self.advantages.counts["fitted"] or self.advantages.slips)
+        return bool(self.advantages.counts["fitted"] or self.advantages.slips or self.advantages.faults)
 
     def report(self, casebook: Casebook, *, descends: bool) -> None:
         advantages, counts = self.advantages, self.advantages.counts
+        # A lambda that is annealed may pass such a number once.
+        for odd, count in advantages.odd_traces.items():
+            if 2 * count > counts["fitted"]:
+                advantages.faults.setdefault("odd trace", odd)
         critics = [each for each in self.targets.values() if each.is_baseline or len(self.targets) == 1]
         # Targets are mostly made of the advantages, and share their slip.
         for evidence in (advantages,) if advantages.slips and not counts["fitted"] else (advantages, *critics):
@@ -51,7 +57,10 @@ class Diagnosis:
             casebook.add("wrong-sign", advantages.loss_site, WRONG_SIGN)
         if advantages.description is None:
             return
-        casebook.recognise("estimator", advantages.description[1])
+        words = advantages.description[1]
+        casebook.recognise(
+            "estimator", words.replace("discounted", f"{advantages.window}-step") if advantages.window else words
+        )
         for evidence in critics:
             if evidence.description and not evidence.faults:
                 casebook.recognise("target", evidence.description[1])
@@ -77,7 +86,15 @@ class Diagnosis:
 
     def _examine(self, sheet: Sheet) -> bool:
         """Whether the advantages were understood."""
-        match = self._search(Search(sheet), self.advantages)
+        match = Search(sheet).as_it_stands()
+        if match is None and not self.advantages.slips and self.sheets["unfitted"] < FULL_SEARCHES:
+            if sign := _sign_of_totals(sheet):
+                self.advantages.describe("each episode's whole return", 0)
+                self.advantages.counts.update(["fitted", "right sign" if sign > 0 else "wrong sign"])
+                self.sheets["fitted"] += 1
+                return True
+            sheet = self._simplified(sheet)
+        match = self._search(Search(sheet), self.advantages, match)
         targets = {}
         for head in sheet.targets:
             critic = self._critics[head]
@@ -98,10 +115,28 @@ class Diagnosis:
             _judge_advantages(sheet, match, targets.get(match.head), self.advantages)  # type: ignore[arg-type]
         return match is not None
 
-    def _search(self, search: Search, evidence: Evidence) -> Match | None:
-        match = search.as_it_stands()
-        if match is not None:
-            evidence.count_ends(match.ends.count(), is_monte_carlo=not _bootstraps(match.law))
+    def _simplified(self, sheet: Sheet) -> Sheet:
+        """Whole returns in place of windows, or else one episode alone, if each has a scale of its own."""
+        if (window := find_window(sheet)) is not None:
+            self.advantages.window = window.steps
+            if window.is_discounted_once:
+                self.advantages.faults.setdefault("window", (window.steps, window.reach))
+            return window.sheet
+        episodes = sheet.runs(by_episode=True)
+        if len(episodes) > 1 and len(longest := max(episodes, key=len)) > ENOUGH_FOR_A_SLIP:
+            search = Search(alone := sheet.only(longest))
+            if search.as_it_stands() or (search.with_a_slip() and not Search(sheet).with_a_slip()):
+                return alone
+        return sheet
+
+    def _search(self, search: Search, evidence: Evidence, found: Match | None = None) -> Match | None:
+        match = found or search.as_it_stands()
+        if match is not None and match.slip is not None:
+            evidence.slips[match.slip] += 1
+        elif match is not None:
+            evidence.count_ends(
+                match.ends.count(), is_monte_carlo=not (_bootstraps(match.law) or self.advantages.window)
+            )
         elif search.had_enough and evidence.counts["searches"] < FULL_SEARCHES and not evidence.counts["fitted"]:
             evidence.counts["searches"] += 1
             match = search.with_a_slip()
@@ -124,7 +159,7 @@ def _judge_advantages(sheet: Sheet, match: Match, target: Match | None, evidence
     sign = match.ends.reward_sign()
     if is_near(law.d, 1) and not (law.a[0] or law.c[0]) and is_near(law.level, 0):
         evidence.describe("each episode's whole return", 0)
-        sign = _sign_of_totals(sheet, match.signal)
+        sign = _sign_of_totals(sheet)
     elif law.c[0] > 0 > law.b[0] and gamma[0] > 1 and _is_round(1 / gamma):
         evidence.slips["values swapped"] += 1
         evidence.counts["fitted"] -= 1
@@ -135,6 +170,8 @@ def _judge_advantages(sheet: Sheet, match: Match, target: Match | None, evidence
         evidence.faults.setdefault("gamma", (gamma[0],))
     elif not gamma[0] > 1 + error(gamma):
         evidence.describe(_name(law), float(np.nan_to_num(error(gamma), nan=1e-3)))
+    if odd := _odd_trace(law):
+        evidence.odd_traces[odd] += 1
     if law.c[0] and not gamma[0]:
         evidence.counts["myopic"] += 1
     # A critic of the negated reward means that the script has turned a cost into a reward.
@@ -147,10 +184,30 @@ def _judge_advantages(sheet: Sheet, match: Match, target: Match | None, evidence
         evidence.counts["right sign" if sign > 0 or of_target < 0 else "wrong sign"] += law.steps
 
 
-def _sign_of_totals(sheet: Sheet, signal: Numbers) -> int:
-    episodes = [run for run in sheet.runs(by_episode=True) if sheet.ended[run[-1]] and np.isfinite(signal[run[0]])]
-    totals = np.array([sheet.reward[run].sum() for run in episodes])
-    return int(np.sign(slope_between(totals, signal[[run[0] for run in episodes]])))
+def _odd_trace(law: Law) -> tuple[float, ...] | None:
+    """A lambda of many digits is no setting, if the trace's decay is a usual lambda times another usual gamma."""
+    if not (law.b[0] and law.c[0] and law.d[0] and _is_round(law.gamma)) or error(law.d) > 1e-4:
+        return None
+    if _is_round(lam := law.d / law.gamma) or lam[0] > 1:
+        return None
+    usual = (pair for pair in product(GAMMAS[::-1], LAMBDAS) if is_near(law.d, pair[0] * pair[1]))
+    gamma = round(law.gamma[0], 3)
+    return next(((gamma, other * lam, other, lam, other * lam / gamma) for other, lam in usual), None)
+
+
+def _sign_of_totals(sheet: Sheet) -> int:
+    """If all steps of an episode have one weight, whether that rises (1) or falls (-1) with its return. Else 0."""
+    signal = sheet.weights["raw"]
+    episodes = [run for run in sheet.runs(by_episode=True) if sheet.ended[run[-1]] and np.isfinite(signal[run]).all()]
+    if not episodes or any(np.ptp(signal[run]) > 1e-5 * np.abs(signal[run[0]]) for run in episodes):
+        return 0
+    weights, lengths = signal[[run[0] for run in episodes]], np.array([*map(len, episodes)])
+    for gamma in GAMMAS[::-1]:
+        totals = np.array([sheet.reward[run] @ gamma ** np.arange(len(run)) for run in episodes])
+        # The log-probabilities of an episode may be averaged.
+        if slope := slope_between(totals, weights) or slope_between(totals, weights * lengths):
+            return int(np.sign(slope))
+    return 0
 
 
 def _judge_target(sheet: Sheet, head: Node, match: Match | None, evidence: Evidence) -> None:
@@ -175,7 +232,8 @@ def _judge_target(sheet: Sheet, head: Node, match: Match | None, evidence: Evide
 
 def _compare_discounts(advantages: Law, targets: Law, evidence: Evidence) -> None:
     first, second = advantages.gamma, targets.gamma
-    if is_near(targets.c, -1) and _is_round(first) and _is_round(second) and abs(first[0] - second[0]) > 5e-4:
+    is_setting = _is_round(second) or (error(second) < 2e-4 and is_near(second, advantages.d))
+    if is_near(targets.c, -1) and _is_round(first) and is_setting and abs(first[0] - second[0]) > 5e-4:
         evidence.faults.setdefault("discounts" if second[0] else "rewards", (first[0], second[0]))
 
 

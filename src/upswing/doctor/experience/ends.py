@@ -5,18 +5,19 @@ from collections import Counter
 import numpy as np
 
 from upswing.doctor.experience.fingerprints import Numbers
-from upswing.doctor.experience.recurrence import Law, Series, error
+from upswing.doctor.experience.recurrence import GAMMAS, Law, Series, error
 from upswing.doctor.experience.sheet import Sheet, at
 
 Anchor = tuple[Numbers, Numbers]  # the weight of a reward, and the signal that stands for an advantage of 0
 
 
 class Ends:
-    def __init__(self, sheet: Sheet, series: Series, final_value: Numbers, law: Law) -> None:
+    def __init__(self, sheet: Sheet, series: Series, final_value: Numbers, strays: Numbers, law: Law) -> None:
         self._sheet, self._series, self._final, self._law = sheet, series, final_value, law
         self._known = np.isfinite(series.signal + series.value)
         self._spread = np.nanstd(series.signal)
         self._anchors = self._usual_anchors()
+        self._final = self._with_strays(strays)
 
     def count(self) -> Counter[str]:
         """How many steps of each kind there are, and how many of them were treated in each way."""
@@ -43,6 +44,9 @@ class Ends:
         if self._law.b[0]:
             undiscounted = self._fits(rows, series.next_value / self._law.gamma[0])
             counts["last steps undiscounted"] = (undiscounted & ~goes_on & ~cut).sum()
+        elif self._law.c[0] and not self._law.d[0]:
+            ahead = [self._fits(rows, reach=gamma * series.next_value) for gamma in GAMMAS]
+            counts["last steps ahead"] = (~cut & max(ahead, key=np.sum)).sum()
 
         inside = self._known & ~sheet.ended & np.isfinite(series.next_signal)
         for side, neighbour in (("late", sheet.previous), ("early", sheet.next)):
@@ -53,6 +57,10 @@ class Ends:
                 {f"steps {side}": len(rows), f"cuts {side}": (broken & self._fits(rows, anchors=anchors)).sum()}
             )
         return counts
+
+    def are_cut(self) -> bool:
+        counts = self.count()
+        return 2 * counts["terminations cut"] >= counts["terminations"]
 
     def reward_sign(self) -> int:
         """1 if the signal rises with the reward, -1 if it falls, and 0 if the steps do not tell."""
@@ -66,6 +74,16 @@ class Ends:
         signs = [np.sign(a[0]) for a, _ in map(self._anchor_at, rows[~self._leaks(rows)][:32]) if abs(a[0]) > error(a)]
         return int(signs[0]) if len(set(signs)) == 1 else 0
 
+    def _with_strays(self, strays: Numbers) -> Numbers:
+        """A final observation that the script transforms is not known again, but its value is among the strays."""
+        final = self._final.copy()
+        rows = np.flatnonzero(self._known & self._sheet.ended & np.isnan(final))[:16]
+        rows = rows[~self._is_cut(rows)]
+        for value in strays[:64] if len(rows) and self._law.b[0] else ():
+            guess = np.full(len(final), value)
+            final[rows[self._fits(rows, guess) | self._fits(rows, guess, self._series.next_signal)]] = value
+        return final
+
     def _is_cut(self, rows: Numbers) -> Numbers:
         return self._fits(rows)
 
@@ -76,7 +94,10 @@ class Ends:
         traces = [self._fits(rows, value, carried) for value in (None, series.next_value, self._final)]
         # Equal neighbours carry nothing that could be told from a cut.
         leaks = np.any(traces, axis=0) & (carried != series.signal)[rows] & bool(self._law.d[0])
-        return leaks | (self._fits(rows, series.next_value) & bool(self._law.b[0]))
+        # A loop may have added the final value to the reward, as a bootstrap.
+        for value in (series.next_value, series.next_value + self._final) if self._law.b[0] else ():
+            leaks |= self._fits(rows, value) & (np.nan_to_num(value - self._final, nan=1) != 0)[rows]
+        return leaks
 
     def _through_idle_steps(self) -> Numbers:
         """The next signal. A step that only resets an env may be left out of the loss, yet pass credit on."""
@@ -97,14 +118,20 @@ class Ends:
         value: Numbers | None = None,
         trace: Numbers | None = None,
         anchors: list[Anchor] | None = None,
+        reach: Numbers | None = None,
     ) -> Numbers:
-        """Whether the rule holds with this next value and this next signal, where None is a cut."""
+        """Whether the rule holds with this next value and this next signal, where None is a cut.
+
+        `reach` is a discounted value that the rule has no term for.
+        """
         law, series, fits = self._law, self._series, np.zeros(len(rows), bool)
         if not len(rows):
             return fits
         common = law.level + law.c * series.value[rows, None] - series.signal[rows, None]
         if value is not None and law.b[0]:
             common = common + law.b * value[rows, None]
+        if reach is not None:
+            common = common - law.c * reach[rows, None]
         for weight, zero in anchors or self._anchors:
             miss = common + weight * (series.reward[rows, None] - law.usual_reward)
             miss = miss + law.d * (zero if trace is None or not law.d[0] else trace[rows, None])

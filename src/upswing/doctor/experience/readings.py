@@ -1,7 +1,8 @@
 """Which observation each row of a tensor was computed from."""
 
 import math
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any
@@ -24,6 +25,8 @@ MASKS = ops.names("mul where setitem copy masked_fill")
 REMEMBERED_KEYS = 200_000
 REMEMBERED_STATES = 4096
 
+Pick = tuple[int, Any]  # the length of a buffer, and the indices that were taken from it
+
 
 @dataclass(eq=False)
 class Reading:
@@ -34,7 +37,7 @@ class Reading:
     rank: tuple[int, ...]  # of two that meet, the higher passes on
     model: Node | None  # the first layer's weight
     site: Site
-    picked: tuple[int, Any] | None = None  # the length of the buffer that the rows came from, and their indices
+    picks: Sequence[Pick] = ()  # the latest, any of which may have drawn these rows from a buffer
     carried: list[bool] | None = None  # for each row, whether its state is one that an earlier step left
     state_site: Site | None = None
 
@@ -59,6 +62,7 @@ class Reader:
         self.known: set[int] = set()  # the keys of observations, and of what was acted on
         self.fed_back: Site | None = None  # where a cell that is written by hand has taken its old state
         self._serials = count()
+        self._picks: deque[Pick] = deque(maxlen=8)
         self._states: dict[int, None] = {}
 
     def know(self, keys: Iterable[Any]) -> None:
@@ -74,7 +78,7 @@ class Reader:
         elif node.reading is not None and self._is_current(node):
             self._move(call, node)
         elif call.op == "getitem" and not isinstance(index := call.args[1], int | tuple | None) and node.shape:
-            node.index = len(call.args[0]), index if isinstance(index, slice) else torch.as_tensor(index).clone()
+            self._picks.appendleft((len(call.args[0]), index if isinstance(index, slice) else _indices(index)))
 
     def _is_current(self, node: Node) -> bool:
         """Whether the node belongs to a forward pass that is under way, and not to what an earlier one left."""
@@ -92,14 +96,14 @@ class Reader:
             self._enter_recurrent(call, node, result, data, given)
         elif given.reading is None or not self._is_current(given):
             axes = 0 if call.op == "embedding" else data.dim() - 1 if call.op == "batch_norm" else 1
-            node.reading = self._read(call, data, given, CONVOLUTIONS.get(call.op, axes))
+            node.reading = self._read(call, data, CONVOLUTIONS.get(call.op, axes))
         if call.op in ("linear", "matmul") and node.shape[-1:] != (1,) and self._is_state(given):
             self.fed_back = call.site
 
     def _enter_recurrent(self, call: Call, node: Node, result: Tensor, data: Tensor, given: Node) -> None:
         """This is called for the output and for each part of the new state."""
         if given.reading is None or not self._is_current(given):
-            given.reading = self._read(call, data, given, 1)
+            given.reading = self._read(call, data, 1)
         reading = node.reading = given.reading
         reading.state_site, rows = call.site, len(reading.keys)
         state = [part for part in ops.tensors_in([call.argument(2, "hx")]) if part.shape[-2:-1] in ((rows,), ())]
@@ -125,14 +129,12 @@ class Reader:
         masks = (step for step in nearby if step.op in MASKS)
         return all(step.op == "mul" and step.number != 0 and all(p.derived for p in step.parents) for step in masks)
 
-    def _read(self, call: Call, data: Tensor, given: Node, axes: int) -> Reading:
+    def _read(self, call: Call, data: Tensor, axes: int) -> Reading:
         rows = math.prod(data.shape[: data.dim() - axes])
         keys = row_keys(data, rows)
         rank = self.clock, self.time, keys[0] in self.known, data.numel() // rows, next(self._serials)
         model = next((parent for parent in call.inputs if isinstance(parent, Weight)), None)
-        line = lineage(given, ops.COPIES | {"div", "sub", "mul", "clamp", "one_hot"})
-        picked = next((step.index for step in line if step.index is not None), None)
-        return Reading(keys, [self.clock] * rows, rank, model, call.site, picked)
+        return Reading(keys, [self.clock] * rows, rank, model, call.site, self._picks)
 
     def _join(self, call: Call, node: Node) -> None:
         if not node.derived or not call.inputs or len(call.inputs) != len(call.args[0]):
@@ -148,7 +150,7 @@ class Reader:
         """An observation may enter a network beside its state, or beside its last action."""
         pairs = list(zip(call.inputs, call.args[0], strict=True))
         readings = [parent.reading for parent, _ in pairs if parent.reading and self._is_current(parent)]
-        readings += (self._read(call, data, parent, 1) for parent, data in pairs if not parent.derived and data.numel())
+        readings += (self._read(call, data, 1) for parent, data in pairs if not parent.derived and data.numel())
         node.reading = max(readings, key=lambda reading: reading.rank, default=node.reading)
         if any(map(self._is_state, call.inputs)):
             self.fed_back = call.site
@@ -169,7 +171,12 @@ class Reader:
         elif order and len(order) <= rows:
             keys, clocks = [reading.keys[row] for row in order], [reading.clocks[row] for row in order]
             rank = (*reading.rank[:-1], next(self._serials))
-            node.reading = replace(reading, keys=keys, clocks=clocks, rank=rank, picked=None, carried=None)
+            node.reading = replace(reading, keys=keys, clocks=clocks, rank=rank, picks=(), carried=None)
+
+
+def _indices(index: Any) -> Tensor:
+    index = torch.as_tensor(index)
+    return index.flatten().nonzero() if index.dtype == torch.bool else index.clone()
 
 
 def _joined(parts: list[Any], outer: int) -> Reading | None:
@@ -181,7 +188,7 @@ def _joined(parts: list[Any], outer: int) -> Reading | None:
         for name in ("keys", "clocks")
     )
     latest = max(parts, key=lambda part: part.rank)
-    return replace(latest, keys=keys, clocks=clocks, rank=(*latest.rank, 1), picked=None, carried=None)
+    return replace(latest, keys=keys, clocks=clocks, rank=(*latest.rank, 1), picks=(), carried=None)
 
 
 def _state_keys(state: Tensor, rows: int) -> list[int]:

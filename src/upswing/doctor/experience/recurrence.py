@@ -20,6 +20,9 @@ LEAST_SHARE = 0.6  # of the steps. The rest may be the ends of segments, which t
 MOST_EQUATIONS = 384
 TRIALS = 32
 VARIANTS = 16
+# The usual settings.
+GAMMAS = (0.5, 0.8, 0.9, 0.95, 0.96, 0.97, 0.98, 0.99, 0.995, 0.997, 0.999, 1.0)
+LAMBDAS = (0.0, 0.8, 0.9, 0.92, 0.95, 0.97, 0.98, 1.0)
 
 
 class Series(NamedTuple):

@@ -1,12 +1,12 @@
 """One round of a loop: the steps that it takes, and then what it learns from them."""
 
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from upswing.doctor.experience.fingerprints import Numbers
 from upswing.doctor.experience.journal import Move
-from upswing.doctor.experience.readings import Reading
+from upswing.doctor.experience.readings import Pick, Reading
 from upswing.doctor.provenance import Node
 from upswing.doctor.sites import Site
 
@@ -42,6 +42,7 @@ class Round:
         self.policies: dict[Node | None, Policy] = {}
         self.critics: dict[Node, Critic] = {}
         self.values: dict[Node, dict[int, dict[int, float]]] = {}  # by head, by its count of steps, by key
+        self.columns: deque[Numbers] = deque(maxlen=12)  # what came into PyTorch with one number for each step
         self._by_key: dict[int, list[Move]] = {}
 
     def add(self, move: Move) -> None:
@@ -67,7 +68,7 @@ class Round:
         options = [self._by_key.get(key, []) for key in keys]
         if all(len(moves) < 2 for moves in options):
             return [moves[0] if moves else None for moves in options]
-        in_order = self._in_order(keys, reading.picked) if len(set(clocks)) == 1 else None
+        in_order = self._in_order(keys, reading.picks) if len(set(clocks)) == 1 else None
         if in_order and (clocks[0] > self.moves[-1].clock or all(move.clock == clocks[0] for move in in_order)):
             return [*in_order]
         # A row that was computed while acting is known by its time. Rows of one time come in their order.
@@ -80,9 +81,9 @@ class Round:
             tied.append(moves[0] if moves else None)
         return tied
 
-    def _in_order(self, keys: list[int], picked: tuple[int, Any] | None) -> list[Move] | None:
+    def _in_order(self, keys: list[int], picks: Sequence[Pick]) -> list[Move] | None:
         """Where observations recur, the rows may be the latest steps in some plain order, or picked from those."""
-        for length, index in filter(None, [picked, (len(keys), slice(None))]):
+        for length, index in (*picks, (len(keys), slice(None))):
             rows = list(range(length))[index] if isinstance(index, slice) else index.flatten().tolist()
             for moves in (self.moves, [move for move in self.moves if not move.is_idle]):
                 by_time = moves[-length:]

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 
 from upswing.doctor.experience.ends import Ends
 from upswing.doctor.experience.fingerprints import Numbers
-from upswing.doctor.experience.recurrence import Law, Series, equations, error, fit
+from upswing.doctor.experience.recurrence import GAMMAS, LAMBDAS, Law, Series, equations, error, fit, is_near
 from upswing.doctor.experience.sheet import Sheet, Values, at, slope_between
 from upswing.doctor.provenance import Node
 
 ENOUGH_FOR_A_SLIP = 10
-GAMMAS = (0.5, 0.8, 0.9, 0.95, 0.96, 0.97, 0.98, 0.99, 0.995, 0.997, 0.999, 1.0)
-LAMBDAS = (0.0, 0.8, 0.9, 0.92, 0.95, 0.97, 0.98, 1.0)
 
 
 @dataclass(frozen=True)
@@ -47,12 +45,20 @@ class Search:
         blank = np.zeros(len(sheet))
         self._signals = _distinct([*sheet.weights.values()]) if head is None else [sheet.targets[head]]
         critics = [(key[0], values) for key, values in sheet.values.items() if head in (None, key[0])][:3]
-        self._critics = critics if head else [*critics, (None, Values(blank, blank, blank))]
+        self._critics = critics if head else [*critics, (None, Values(blank, blank, blank, blank[:0]))]
         self._rewards = _distinct([sheet.reward, sheet.team_reward, sheet.reward.clip(-1, 1), np.sign(sheet.reward)])
 
     def as_it_stands(self) -> Match | None:
-        matches = self._matches(Layout(None, self._own, self._own, self._sheet.next), self._rewards)
-        return next((match for match in matches if _discounts(match.law)), None)
+        layout = Layout(None, self._own, self._own, self._sheet.next)
+        # What passes for scaled rewards might be the returns themselves, which would leave no term for the future.
+        scaled = (each for each in self._matches(layout, self._sheet.scaled) if each.law.b[0] or each.law.d[0])
+        match = next(
+            (each for each in chain(self._matches(layout, self._rewards), scaled) if _discounts(each.law)), None
+        )
+        # Within an episode, the sum of the past is minus that of the future, plus a constant.
+        if match is not None and is_near(match.law.d, 1) and match.ends.reward_sign() < 0 and not match.ends.are_cut():
+            return self.with_a_slip()
+        return match
 
     def with_a_slip(self) -> Match | None:
         for layout in self._slips():
@@ -95,9 +101,8 @@ class Search:
             table = equations(series, usable)
             self.had_enough |= len(table) >= ENOUGH_FOR_A_SLIP
             if (law := fit(table)) is not None:
-                yield Match(
-                    law, Ends(sheet, series, values.final, law), signal, head if law.c[0] else None, layout.slip
-                )
+                ends = Ends(sheet, series, values.final, values.strays, law)
+                yield Match(law, ends, signal, head if law.c[0] else None, layout.slip)
 
     def _slips(self) -> Iterator[Layout]:
         sheet, own = self._sheet, self._own

@@ -1,6 +1,6 @@
 """A round as arrays, with one entry for each step and NaN for whatever was not seen."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +18,7 @@ class Values(NamedTuple):
     own: Numbers
     following: Numbers
     final: Numbers
+    strays: Numbers  # the values of inputs that are no step's, in no order
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Sheet:
     weights: dict[str, Numbers]  # the advantages, as read in several ways
     values: dict[tuple[Node, bool], Values]  # by head, and by whether it had stepped since acting
     targets: dict[Node, Numbers]
+    scaled: list[Numbers]  # what may be the rewards, on a scale that drifts
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -58,6 +60,12 @@ class Sheet:
                 run.append(place)
             runs.append(np.array(run))
         return runs
+
+    def only(self, steps: Numbers) -> Self:
+        """With the advantages and targets of all other steps taken for unseen."""
+        unseen = np.where(np.isin(np.arange(len(self)), steps), 0, np.nan)
+        weights = {name: weight + unseen for name, weight in self.weights.items()}
+        return replace(self, weights=weights, targets={head: each + unseen for head, each in self.targets.items()})
 
     @classmethod
     def of(cls, round: Round, policy: Policy) -> Self:
@@ -88,6 +96,7 @@ class Sheet:
             _weights(policy.lessons, place, [(*_targets(moves, c), values[h, False].own) for h, c in critics.items()]),
             dict(sorted(values.items(), key=lambda item: item[0][0] not in critics)),
             targets,
+            [each for each in round.columns if _is_rescaled(each, column("reward"))][:2],
         )
 
     @classmethod
@@ -95,6 +104,8 @@ class Sheet:
         """Rounds that are too short to tell anything alone."""
 
         def join(parts: list[Any]) -> Any:
+            if isinstance(parts[0], list):
+                return []
             if isinstance(parts[0], dict):
                 return {key: join([part[key] for part in parts]) for key in parts[0] if all(key in p for p in parts)}
             return (
@@ -136,7 +147,16 @@ def _values(moves: list[Move], table: dict[int, float]) -> Values:
         goes_on = not (move.terminated or move.truncated or move.abandoned) or (after is not None and after.is_idle)
         following.append(find(*seen, *(move.final if goes_on else move.stream.shown)))
         final.append(following[-1] if goes_on else find(*move.final))
-    return Values(np.array(own), np.array(following), np.array(final))
+    strays = set(table.values()).difference(own, final)
+    return Values(np.array(own), np.array(following), np.array(final), np.array(sorted(strays)))
+
+
+def _is_rescaled(column: Numbers, reward: Numbers) -> bool:
+    """Whether it is the rewards times a positive factor that changes, but slowly, as a running normaliser's does."""
+    if len(column) != len(reward) or not np.array_equal(np.sign(column), np.sign(reward)):
+        return False
+    factor = np.log(column[reward != 0] / reward[reward != 0])
+    return len(factor) > 8 and np.ptp(factor) > 1e-5 and np.median(np.abs(np.diff(factor))) < 0.02
 
 
 def _targets(moves: list[Move], critic: Critic) -> tuple[Numbers, Numbers]:

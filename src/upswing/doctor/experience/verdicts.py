@@ -58,6 +58,17 @@ FAULTS = {
         "The next value is discounted by {0:.4g}, but the next advantage by {1:.4g}, which is more. No lambda does "
         "that. Use gamma for the one and gamma * lambda for the other.",
     ),
+    "odd trace": (
+        "discount-mismatch",
+        "The next value is discounted by {0:.4g} and the next advantage by {1:.4g}, which is {2:.4g} * {3:.4g}. So the "
+        "TD error and the running sum have different gammas, and lambda is in effect {4:.4g}. Use gamma for the one "
+        "and gamma * lambda for the other.",
+    ),
+    "window": (
+        "discount-mismatch",
+        "The return adds up {0} rewards, but the value that follows them is discounted by {1:.4g}, as if it came one "
+        "step later. Multiply it by gamma ** {0}.",
+    ),
     "gamma": ("discount-mismatch", "The next value is multiplied by {0:.4g}, and a discount is at most 1."),
     "discounts": (
         "discount-mismatch",
@@ -94,8 +105,10 @@ class Evidence:
     loss_site: Site  # where they meet their samples
     counts: Counter[str] = field(default_factory=Counter)
     slips: Counter[str] = field(default_factory=Counter)
+    odd_traces: Counter[tuple[float, ...]] = field(default_factory=Counter)
     faults: dict[str, tuple[float, ...]] = field(default_factory=dict)
     description: tuple[float, str] | None = None  # the most exact so far, after its error
+    window: int | None = None  # the steps of an n-step return
     is_baseline: bool = False
 
     def describe(self, words: str, error: float) -> None:
@@ -132,7 +145,8 @@ class Evidence:
         interruptions = self.most("interruptions leak", "interruptions")
         bootstraps = counts["bootstraps"] or counts["last steps bootstrapped"]
         side = next((side for side in ("late", "early") if self.most(f"cuts {side}", f"steps {side}")), None)
-        if side and (terminations or interruptions):
+        sound = counts["terminations cut"] + counts["truncations cut"] + counts["truncations bootstrapped"]
+        if side and (terminations or interruptions or (counts[f"cuts {side}"] > 1 and not sound)):
             yield "misplaced-cut", (
                 f"The {name} are cut one step {side}, at {self.most(f'cuts {side}', f'steps {side}')} episode ends: "
                 f"an episode's last step takes credit from what follows it, and the step "
@@ -167,6 +181,11 @@ class Evidence:
             yield "misplaced-cut", (
                 f"At {share} ends of a rollout the episode goes on, but the {name} take the future for 0, as if it "
                 "had ended. Bootstrap from the value of the next observation."
+            )  # fmt: skip
+        if counts["last steps ahead"] > 1:
+            yield "time-reversed", (
+                f"At the end of a rollout the {name} take in the future, and at no other step, as when each "
+                "reads a next entry that is not written yet. Run the loop from the last step to the first."
             )  # fmt: skip
         if share := self.most("last steps undiscounted", "last steps", 2):
             yield "discount-mismatch", (

@@ -15,7 +15,7 @@ from upswing.doctor import operations as ops
 from upswing.doctor.calls import Call
 from upswing.doctor.provenance import Node, Weight, ancestors
 from upswing.doctor.rules import poisons
-from upswing.doctor.rules.feedback import Feedback, loop_through
+from upswing.doctor.rules.feedback import Feedback
 from upswing.doctor.rules.poisons import Poison, is_finite
 from upswing.doctor.rules.rule import Backward, Rule, Step
 from upswing.doctor.sites import Site
@@ -53,8 +53,7 @@ class NonFinite(Rule):
         self._shown: tuple[Poison, Site] | None = None
         self._runaway: Poison | None = None
         self._last_loss: Node | None = None
-        self._feedback: Feedback | None = None
-        self._first_peaks: dict[Weight, float] = {}
+        self._feedback = Feedback()
 
     def after(self, call: Call, node: Node, result: Any) -> None:
         poison = None
@@ -81,7 +80,7 @@ class NonFinite(Rule):
             self._blame(backward.loss.poison, backward.site, "the loss")
 
     def step(self, step: Step) -> None:
-        self._first_peaks |= {weight: poisons.peak(tensor) for weight, tensor in step.weights if weight.steps == 1}
+        self._feedback.see_step(step.weights)
         self._check_gradients([tensor.grad for _, tensor in step.weights], step.site)
 
     def write(self, call: Call, weight: Weight, tensor: Tensor) -> None:
@@ -101,14 +100,13 @@ class NonFinite(Rule):
         if call.op == "setitem" and call.inputs[0].poison is None:
             result = torch.as_tensor(call.args[2])  # The rest of a buffer may be large, or not written yet.
         total = result.item() if result.numel() == 1 else result.detach().sum().item()
+        if call.op in ops.LAYERS:
+            self._feedback.see_layer(call, node, is_large=not -LARGE < total < LARGE)
         if -LARGE < total < LARGE:
             if call.op in STEEP and node.live and (steep := poisons.infinite_slope(call)):
                 self._steep[call.site] = steep
         elif result.isfinite().all():
-            sizes = self._sizes.setdefault((call.site, call.op), deque(maxlen=256))
-            sizes.append(poisons.peak(result))
-            if call.op in ops.LAYERS and len(sizes) < 4 and self._feedback is None and self._weights_are_calm():
-                self._feedback = loop_through(node)
+            self._sizes.setdefault((call.site, call.op), deque(maxlen=256)).append(poisons.peak(result))
         elif inherited is not None and inherited.is_mask:
             node.poison = poisons.spoilt_mask(call, inherited) if result.isnan().any() else inherited
         else:
@@ -116,11 +114,6 @@ class NonFinite(Rule):
             spoils_model = call.op in ops.LAYERS or (call.op in ops.SOFTMAXES and result.isnan().any())
             if spoils_model and node.derived:
                 self._blame(node.poison, call.site, f"`{call.op}`")
-
-    def _weights_are_calm(self) -> bool:
-        """Whether training has left the weights about as large as they began."""
-        now = (poisons.peak(tensor) for weight, tensor in self.ledger.living_weights() if weight in self._first_peaks)
-        return max(now, default=0) <= 2 * max(self._first_peaks.values(), default=0)
 
     def _overflow(self, call: Call) -> Poison:
         # A ReLU can swallow the first -inf of a growing value, which then overflows again somewhere else.
@@ -152,9 +145,8 @@ class NonFinite(Rule):
 
     def _blame(self, poison: Poison, site: Site, victim: str) -> None:
         # Training would blame its own divergence, which is only the effect of a state that grew first.
-        feedback = self._feedback if poison.is_overflow and self._first_peaks else None
-        if feedback is not None and (sizes := self._sizes[feedback.key])[-1] > 10 * sizes[0]:
-            poison = poisons.runaway_state(feedback.site, list(sizes))
+        if poison.is_overflow and (runaway := self._feedback.runaway()):
+            poison = poisons.runaway_state(*runaway)
         # The same line may already be known to take the log of a log-probability.
         if not self.casebook.has("non-finite") and not self.casebook.has_at(poison.site, "wrong-scale"):
             effect = f"It reaches {victim} on {site.seen_from(poison.site)}, and spoils all that is computed from it."

@@ -87,17 +87,20 @@ def overflow(call: Call, growth: Sequence[float], weights: Sequence[tuple[Weight
 
 def runaway_state(site: Site, growth: Sequence[float]) -> Poison:
     why = (
-        "The state that is made here is fed back into itself with nothing to bound it. It was large before the "
-        f"weights had moved, and went on {_growing(growth)}, until something overflowed."
+        "The state that is made here is fed back into itself with nothing to bound it. It grows even at the first "
+        f"weights, and went on until something overflowed: {_shown(growth)}."
     )
     remedy = "No step size prevents that. Bound the state with tanh or layer norm, and average what is summed."
     return Poison(site, why, remedy, is_overflow=True)
 
 
 def _growing(sizes: Sequence[float]) -> str:
-    last = len(sizes) - 1
-    shown = ", ".join(f"{sizes[place]:.1e}" for place in sorted({last * part // 3 for part in range(4)}))
-    return f"growing about {(sizes[-1] / sizes[0]) ** (1 / last):.3g}x a pass for {len(sizes)} passes: {shown}"
+    rate = (sizes[-1] / sizes[0]) ** (1 / (len(sizes) - 1))
+    return f"growing about {rate:.3g}x a pass for {len(sizes)} passes: {_shown(sizes)}"
+
+
+def _shown(sizes: Sequence[float]) -> str:
+    return ", ".join(f"{sizes[place]:.1e}" for place in sorted({(len(sizes) - 1) * part // 3 for part in range(4)}))
 
 
 def infinite_slope(call: Call) -> Poison | None:

@@ -40,6 +40,7 @@ class Ratios(Rule):
         self._drawn_at = -1
         self._rate = 0.0
         self._ascends = False
+        self._one_side = 0.0  # the clip, from a batch whose advantages all have one sign
         self._faults: list[tuple[Site, str, tuple[str, ...]]] = []
 
     def after(self, call: Call, node: Node, result: Any) -> None:
@@ -65,6 +66,8 @@ class Ratios(Rule):
             self._clamps.clear()
 
     def finish(self, *, complete: bool) -> None:
+        if self._one_side and not self._faults:
+            self.casebook.recognise("clip", f"clip {self._one_side:g}")
         for site, message, unless in self._faults:
             # Ascent turns every advantage round, and with it the side that must hold.
             if not (unless and (self._ascends or self.ledger.gradient_turned)):
@@ -123,7 +126,13 @@ class Ratios(Rule):
         site = choices[0] if choices else clamp[0] if clamp else site
         meant = clamp is not None and (bool(choices) or 0.4 < min(clamp[1:]) <= max(clamp[1:]) < 2)
         rises, falls = flows(FAR_ABOVE, good), flows(FAR_BELOW, bad)
-        if clamp and False in (flows(1.0, good), flows(1.0, bad)):
+        if clamp and clamp[1] > clamp[2]:
+            self._blame(
+                clamp[0],
+                f"The clip's lower bound, {clamp[1]:g}, is above its upper one, {clamp[2]:g}, so it always gives "
+                "the upper one, and many samples are never learnt from.",
+            )
+        elif clamp and False in (flows(1.0, good), flows(1.0, bad)):
             self._blame(
                 clamp[0],
                 f"The clip, from {clamp[1]:g} to {clamp[2]:g}, silences samples even at a ratio of 1, where the "
@@ -152,8 +161,15 @@ class Ratios(Rule):
             )
         elif rises is False and falls is False:
             above, below = edge(good, FAR_ABOVE), edge(bad, FAR_BELOW)
+            if choices and not min(above, below):
+                self._blame(site, "The clip silences samples even at a ratio of 1, so they are never learnt from.")
+                return
             same = abs(above - below) < 0.002
             self.casebook.recognise("clip", f"clip {above:g}" if same else f"clip {below:g} below and {above:g} above")
+        elif rises is False and not bad.any():
+            self._one_side = edge(good, FAR_ABOVE)
+        elif falls is False and not good.any():
+            self._one_side = edge(bad, FAR_BELOW)
 
     def _blame(self, site: Site, what: str, *, unless: tuple[str, ...] = ()) -> None:
         self._faults.append((site, f"{what} {REMEDY}", unless))
