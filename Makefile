@@ -4,7 +4,7 @@ PEERS := $(VENV)-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo quick test lint bench
+.PHONY: demo quick test lint reference bench
 
 demo: $(VENV)/.core
 	$(BIN)/upswing train
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.dev
+	$(BIN)/python docs/reference.py
 
 bench: $(VENV)/.bench $(PEERS)/.installed
 	$(BIN)/python benchmarks/speed.py --jax-python $(PEERS)/bin/python --chart docs/images/speed.png
