@@ -56,9 +56,8 @@ def entry(name, thing, bases):
         yield f"`{signature(name, thing)}`"
     elif dataclasses.is_dataclass(thing) and not any("help" in field.metadata for field in dataclasses.fields(thing)):
         yield "Fields: " + ", ".join(f"`{field.name}`" for field in dataclasses.fields(thing) if field.repr) + "."
-    elif inspect.isclass(thing) and inspect.isfunction(vars(thing).get("__init__")):
-        if not dataclasses.is_dataclass(thing) and "_is_protocol" not in vars(thing):
-            yield f"`{signature(name, thing.__init__)}`"
+    elif inspect.isfunction(vars(thing).get("__init__")) and not dataclasses.is_dataclass(thing):
+        yield f"`{signature(name, thing.__init__)}`"
     yield inspect.getdoc(thing)
     if dataclasses.is_dataclass(thing):
         shared = next((base for base in thing.__mro__[1:] if base in bases and dataclasses.is_dataclass(base)), None)
