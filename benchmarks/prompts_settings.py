@@ -1,6 +1,6 @@
 """What the main settings are worth on BANKING77's dev split, in seconds and with no language model.
 
-    python benchmarks/prompts_settings.py FOLDER
+    python benchmarks/prompts_settings.py FOLDER [--seeds 0 1 2]
 
 The reward is 1 when the example has the question's label, because distilgpt2 nearly always copies that label.
 """
@@ -15,8 +15,13 @@ from upswing.config.prompts import DEFAULT_ENCODER
 from upswing.prompts import Example, Learning, fit, read_examples
 from upswing.prompts.encoders import PretrainedEncoder
 
-SEEDS = (0, 1, 2)
-CHANGES = [{}, {"beta": 1.0}, {"algo": "reinforce"}, {"rounds": 0}]
+CHANGES = [
+    {"train_calls": 2500},
+    {"train_calls": 400},
+    {"train_calls": 2500, "imagined": 0, "phrases": 0},
+    {"train_calls": 2500, "algo": "reinforce"},
+    {"rounds": 0},
+]
 
 
 def same_label(question: Example, shots: list[Example]) -> float:
@@ -26,9 +31,10 @@ def same_label(question: Example, shots: list[Example]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    pool, train, dev = (read_examples(folder / f"{split}.jsonl") for split in ("pool", "train", "dev"))
+    pool, train, dev = (read_examples(options.folder / f"{split}.jsonl") for split in ("pool", "train", "dev"))
     pretrained, embedded = PretrainedEncoder(DEFAULT_ENCODER), {}
 
     def encoder(texts: list[str]) -> torch.Tensor:
@@ -38,13 +44,13 @@ def main() -> None:
 
     for change in CHANGES:
         learning, scores = Learning(**change, fixed_calls=0), []
-        for seed in SEEDS:
+        for seed in options.seeds:
             selector = fit(
                 pool, train, same_label, dev=dev, learning=learning, encoder=encoder, seed=seed, progress=False
             )
             scores.append(100 * selector.report.scores["dev"]["learnt"].mean)
         print(
-            f"{change or 'defaults'}: {statistics.mean(scores):.1f}% ({min(scores):.1f} to {max(scores):.1f})",
+            f"{change}: {statistics.mean(scores):.1f}% ({min(scores):.1f} to {max(scores):.1f})",
             flush=True,
         )
 

@@ -2,7 +2,7 @@
 
     python benchmarks/prompts_tasks.py {banking77,trec} FOLDER [--seeds 0 1 2] [--keep RUNS] [THE COMMAND'S FLAGS]
 
-FOLDER holds pool.jsonl, train.jsonl, dev.jsonl and test.jsonl; docs/prompts-measured.md says how they are made. All
+FOLDER holds pool.jsonl, train.jsonl, dev.jsonl and test.jsonl; docs/prompts-learning.md says how they are made. All
 seeds share one cache of answers, so only a first run with a new cache shows the full time. Counts of calls
 ignore it.
 """
