@@ -1,6 +1,6 @@
 """Learning from recorded episodes: AWR against cloning on Hopper, and memory at 10M steps. One core.
 
-python benchmarks/recorded.py hopper [--folder DIR] [--seeds 3] [--samples 1000000]
+python benchmarks/recorded.py hopper [--folder DIR] [--seeds 3] [--samples 300000]
 python benchmarks/recorded.py memory [--steps 10000000]
 """
 
@@ -24,7 +24,7 @@ HOPPER, MIDDLING, EVERY, EPISODES = "Hopper-v5", 1500, 10, 30
 LENGTH = 1000
 
 
-def record_hopper(folder, seed=0):
+def record_hopper(folder, seed=1):
     """Sampled episodes of one run of the preset, at every tenth update until they are middling."""
     teacher = up.Trainer(HOPPER, seed=seed, progress=False)
 
@@ -92,7 +92,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["hopper", "memory"])
     parser.add_argument("--folder", type=Path, help="Keep Hopper's episodes here, or take them from here.")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--samples", type=int, default=1_000_000)
+    parser.add_argument("--samples", type=int, default=300_000)
     parser.add_argument("--steps", type=int, default=10_000_000)
     arguments = parser.parse_args()
     use_one_core()
