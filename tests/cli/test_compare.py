@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import upswing as up
 from tests import toys
 from tests.cli.test_train_and_eval import run
 from upswing.runs.comparison import estimate, iqm
@@ -78,3 +79,11 @@ def test_what_does_not_compare_is_said(capsys, tmp_path, group):
 def test_runs_can_be_scored_by_playing(capsys, tmp_path):
     toys.trainer("tests.toys:Counter", env_kwargs={"length": 7}, run_dir=tmp_path).save()
     assert compared(capsys, tmp_path, "--episodes", 2, "--env", "tests.toys:Counter")[0]["iqm"] == 7
+
+
+def test_a_game_is_scored_against_a_random_opponent(capsys, tmp_path):
+    trainer = toys.trainer("upswing/ConnectFour-v0", run_dir=tmp_path)
+    trainer.save()
+    assert "plays against itself" in run(capsys, "compare", tmp_path)[2]
+    score = up.evaluate(trainer.agent(), "upswing/ConnectFour-v0", episodes=10, opponent="random").mean
+    assert compared(capsys, tmp_path, "--episodes", 10)[0]["iqm"] == score

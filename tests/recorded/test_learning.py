@@ -1,6 +1,8 @@
 import functools
+import gc
 import shutil
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +162,11 @@ def test_a_saved_run_acts_and_resumes_as_it_did(tmp_path):
     trainer = up.Trainer.resume(shutil.copytree(FIXTURE, tmp_path / "run"), data=data, progress=False)
     assert (trainer.steps, type(trainer.objective)) == (24, up.Cloning)
     assert trainer.train()["log_likelihood"] == pytest.approx(-0.65478, rel=1e-3)
+
+
+def test_the_trainer_lets_go_of_a_list():
+    data = cues(3)
+    rewards, trainer = weakref.ref(data[0]["rewards"]), offline(Cue, data)
+    del data
+    gc.collect()
+    assert rewards() is None and trainer.step()["steps"] == 24

@@ -75,14 +75,25 @@ def _score(run: RunFolder, last: Mapping[str, float], metric: str, options: Opti
         from upswing import evaluate, load
         from upswing.runs.recipe import Recipe
 
-        env, arguments = Recipe.of(run).env_to_use(options.env)
-        return evaluate(load(run.path), env, episodes=options.episodes, env_kwargs=arguments).mean
+        env, arguments = (recipe := Recipe.of(run)).env_to_use(options.env)
+        return evaluate(
+            load(run.path), env, episodes=options.episodes, env_kwargs=arguments, opponent=recipe.opponent
+        ).mean
+    if metric == "return" and not options.metric and _is_game(run):
+        raise RunError(
+            f"{run.path} plays against itself, so its return says nothing of its strength. "
+            "Give --episodes N to play a random opponent, or use upswing match."
+        )
     if metric not in last:
         hint = (
             f"Give --episodes N to play it, or a --metric: {', '.join(sorted(last))}." if last else "Resume it first."
         )
         raise RunError(f"{run.path} has logged no {metric!r}. {hint}")
     return last[metric]
+
+
+def _is_game(run: RunFolder) -> bool:
+    return bool(run.config.get("league") or run.config.get("interface", {}).get("takes_turns"))
 
 
 def _warn_if_unfair(groups: Mapping[str, Group], logged: Mapping[RunFolder, Mapping[str, float]]) -> None:

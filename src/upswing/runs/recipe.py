@@ -5,7 +5,7 @@ import inspect
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from upswing.base.errors import ConfigError, RunError
 from upswing.base.progress import notice
@@ -84,6 +84,11 @@ class Recipe(Options):
     def options(self) -> dict[str, Any]:
         """The keyword arguments that make a `Trainer` of this recipe."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+
+    @property
+    def opponent(self) -> Literal["random"] | None:
+        """Whom a policy is scored against. In a game, its return against itself says nothing."""
+        return "random" if (self.interface.takes_turns and self.interface.slots > 1) or self.league else None
 
     @property
     def plays_env(self) -> bool:

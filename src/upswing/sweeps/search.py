@@ -94,7 +94,7 @@ class Search:
         return sorted(complete, key=lambda line: (line["score"], line["pace"]), reverse=True)
 
     def search(self, count: int) -> None:
-        """Run those of the first `count` trials that have not ended. If they are enough for every draw, each is made."""
+        """Run those of the first `count` trials that have not ended. A small enough space is tried in full."""
         draws = grid(self._space, count)
         waiting = sorted(set(range(count)) - {line["trial"] for line in self.trials})
         with Progress("searching", count, unit="trials", start=count - len(waiting), enabled=self._progress) as display:

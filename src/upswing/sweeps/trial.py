@@ -64,7 +64,7 @@ def run_trial(plan: Plan, seed: int, should_stop: Callable[[int, float], bool]) 
 
 def _needs_evaluating(trainer: "Trainer") -> bool:
     """Recorded episodes give no return of the policy's own, and a game's says nothing where both sides learn."""
-    return trainer.recipe.data is not None or trainer.recipe.interface.takes_turns
+    return trainer.recipe.data is not None or trainer.recipe.opponent is not None
 
 
 def _score(trainer: "Trainer", plan: Plan) -> float:
@@ -72,7 +72,7 @@ def _score(trainer: "Trainer", plan: Plan) -> float:
     from upswing.training.examiner import LEAST_PATIENCE
 
     recipe, usual = trainer.recipe, trainer.metrics.get("episode_length", MAX_EPISODE_STEPS)
-    how: dict[str, Any] = {"opponent": "random"} if recipe.interface.takes_turns else {}
+    how: dict[str, Any] = {"opponent": recipe.opponent}
     how |= {"episodes": recipe.eval_episodes, "seed": recipe.seed, "env_kwargs": recipe.env_kwargs}
     patience = min(MAX_EPISODE_STEPS, max(10 * LEAST_PATIENCE, int(10 * usual)))
     return evaluate(trainer.agent(), plan.env, max_episode_steps=patience, **how).mean

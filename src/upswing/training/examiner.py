@@ -28,9 +28,7 @@ class Examiner:
         """
         recipe = self._recipe
         how: dict[str, Any] = {"episodes": recipe.eval_episodes, "seed": recipe.seed, "env_kwargs": recipe.env_kwargs}
-        how["opponent"] = (
-            "random" if (recipe.interface.takes_turns and recipe.interface.slots > 1) or recipe.league else None
-        )
+        how["opponent"] = recipe.opponent
         try:
             return {"eval_return": evaluate(agent, self._env, max_episode_steps=self._patience, **how).mean}
         except EndlessEpisodeError:

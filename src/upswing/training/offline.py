@@ -110,7 +110,7 @@ def _interface(env: Any, options: Options, dataset: Any) -> Interface:
 
 def _form(space: Space[Any]) -> list[Any]:
     """What must match. A Box's bounds may differ, since each action is checked against the env's."""
-    leaves = leaves_of(space, "action")
+    leaves: Any = leaves_of(space, "action")
     return [(leaf.path, leaf.size, np.ravel(leaf.choices).tolist(), np.ravel(leaf.start).tolist()) for leaf in leaves]
 
 

@@ -94,7 +94,7 @@ def _pick(value: Any, path: Path, name: str) -> Any:
     if not path:
         return value
     try:
-        if isinstance(value, np.ndarray) and value.ndim > 1:
+        if isinstance(value, np.ndarray) and value.ndim > 1 and isinstance(path[0], int):
             return _pick(value[:, path[0]], path[1:], name)
         if isinstance(value, list | np.ndarray) and isinstance(value[0], Mapping | tuple):
             return _pick([step[path[0]] for step in value], path[1:], name)
@@ -192,7 +192,7 @@ def _refuse(name: str, rows: np.ndarray, bad: np.ndarray, advice: str) -> None:
 def _length(nest: Any) -> int:
     if isinstance(nest, Mapping | tuple) and nest:
         return _length(next(iter(nest.values())) if isinstance(nest, Mapping) else nest[0])
-    return len(nest) if isinstance(nest, list) or getattr(nest, "ndim", 0) else 0
+    return len(nest) if isinstance(nest, list) or getattr(nest, "shape", None) else 0
 
 
 def _at(nest: Any, step: int) -> Any:

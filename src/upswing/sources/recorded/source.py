@@ -36,6 +36,7 @@ class Recorded:
         self.seconds = {"read": 0.0}
         self._actor = engine.actor(rollout, None) if rollout.state else None
         self._checksum = store.checksum()
+        self._memory: list[np.ndarray] = []
         self.reseed(seed)
 
     def collect(self, progress: float = 0.0) -> Rollout:
@@ -72,7 +73,7 @@ class Recorded:
     def reseed(self, seed: int) -> None:
         self._rng = np.random.default_rng([seed, 1])
         self._places = self._spread()
-        self._memory: list[np.ndarray] = []
+        self._memory = []
 
     def close(self) -> None:
         """The episodes are in memory, so no file is open."""
