@@ -45,7 +45,7 @@ def reinforce():
     """One observation at a time: the most operations for the least arithmetic."""
     env, policy = gym.make("CartPole-v1"), mlp(2)
     optimizer = torch.optim.Adam(policy.parameters())
-    for episode in range(50):
+    for episode in range(100):
         observation, scores, done = env.reset(seed=episode)[0], [], False
         while not done:
             choice = Categorical(logits=policy(torch.from_numpy(observation)))
@@ -60,7 +60,7 @@ def ppo():
     envs, actor, critic = gym.make_vec("CartPole-v1", 4, vectorization_mode="sync"), mlp(2), mlp(1)
     optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], 3e-4)
     now = torch.tensor(envs.reset(seed=0)[0])
-    for _ in range(8):
+    for _ in range(16):
         steps, advantages, trace = [], torch.zeros(128, 4), 0
         with torch.no_grad():
             for _ in range(128):

@@ -22,6 +22,9 @@ RECOGNISED = {
     "team": "GAE, gamma 0.95, lambda 0.9",
     "replayed_lstm": "discounted returns, gamma 0.9, cut at terminations",
     "turns": "discounted returns, gamma 0.9",
+    "sliding_window": "5-step returns less a baseline, gamma 0.9, returns as value targets, bootstrapped",
+    "padded_episodes": "discounted returns, gamma 1, cut at terminations",
+    "own_normalisers": "GAE, gamma 0.97, lambda 0.9, lambda-returns as value targets, cut at terminations",
 }
 
 STANDARDISE = "(advantage - advantage.mean()) / (advantage.std() + 1e-8)"
@@ -58,6 +61,9 @@ EDITS = {
         ("time-reversed", "GAMMA * following * alive - values[t]", "GAMMA * values[t] * alive - following"),
         ("truncation-as-end", '"sync"', '"sync", max_episode_steps=15'),
         ("discount-mismatch", "GAMMA * following", "0.9 * following"),
+        ("discount-mismatch", "GAMMA * LAMBDA", "LAMBDA"),
+        ("", "0.99, 0.95", "0.993, 0.9371"),
+        ("broken-clip", "clamp(0.8, 1.2)", "clamp(1.2, 0.8)"),
         ("value-target", "advantages + values", "advantages"),
         ("value-target", "advantages + values", "values"),
         ("value-target", "advantages + values", "rewards"),
@@ -175,6 +181,18 @@ EDITS = {
         ("state-survives-reset", "first, starts)", "first, starts * (torch.arange(T) == 0)[:, None])"),
         ("misplaced-cut", "1 - dones[t]", "1 - starts[t]"),
     ],
+    "sliding_window": [
+        ("discount-mismatch", "0.9**n", "0.9"),
+        ("truncation-as-end", "n].item()", "n].item() * (t + n < 40)"),
+        ("wrong-sign", "square() - policy", "square() + policy"),
+    ],
+    "padded_episodes": [
+        ("", "reward.flip(1).cumsum(1).flip(1)", "reward.sum(1, keepdim=True) * reward"),
+        ("wrong-sign", "reward.flip(1).cumsum(1).flip(1)", "reward.sum(1, keepdim=True) * reward", "(-Cat", "(Cat"),
+        ("wrong-sign", "(-Cat", "(Cat"),
+        ("time-reversed", "reward.flip(1).cumsum(1).flip(1)", "reward.cumsum(1)"),
+    ],
+    "own_normalisers": [("credit-leak", "*ends, gamma", "ends[1], ends[1], gamma")],
     "turns": [("time-reversed", "reversed([", "(["), ("wrong-sign", "loss - score", "loss + score")],
 }
 

@@ -26,6 +26,8 @@ class Ledger:
     def __init__(self, on_adopt: Callable[[Node, Tensor], None]) -> None:
         self.time = 0  # goes up after each backward pass and each step
         self.acted_at = -1  # the time of an env's latest step
+        self.is_resting = False  # the loop acts, in a round that is like those already seen
+        self.has_rested = False  # so that what was computed without gradient may have no history
         self.rewards_differ = False  # between the episodes of an env, or the steps of its only one
         self.gradient_turned = False  # the script changes a gradient's sign by hand
         self.no_grad_site: Site | None = None

@@ -1,6 +1,7 @@
 """Lets the tracer see what a `TorchFunctionMode` cannot, for as long as it watches."""
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -69,6 +70,10 @@ def install(tracer: Tracer, stack: ExitStack) -> None:
     replace(torch, "compile", compile_for_later)
     if "torch._dynamo" in sys.modules:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+    # The ledger's many small objects would set off full collections, each a walk of all that torch has imported.
+    young, middle, old = gc.get_threshold()
+    stack.callback(gc.set_threshold, young, middle, old)
+    gc.set_threshold(young, middle, 10 * old)
     stack.enter_context(tracer)
     stack.callback(tracer.updates.resume)  # in case a step raises
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from upswing.doctor import operations as ops
@@ -15,6 +16,7 @@ from upswing.doctor.calls import Call
 from upswing.doctor.operations import tensors_in
 from upswing.doctor.panel import Panel
 from upswing.doctor.provenance import Node, Role, Weight, lineage
+from upswing.doctor.rules.non_finite import SAFE, is_alarming
 from upswing.doctor.rules.rule import Rule
 from upswing.doctor.sites import Site, current_site
 from upswing.doctor.tape import Tape
@@ -22,6 +24,7 @@ from upswing.doctor.updates import Updates
 
 PARAMETERS = {"probs": Role.PROBABILITIES, "logits": Role.LOG_PROBABILITIES, "loc": None, "scale": None}
 SOURCELESS = ops.CONSTANTS | ops.RANDOM
+ACTING = ops.LAYERS | ops.names("layer_norm exp expand expand_as softplus")  # what a policy does with its weights
 BOOKKEEPING = ops.VIEWS | ops.EXPORTS | SOURCELESS | {"grad", "set_grad", "clone", "deepcopy"}
 
 
@@ -65,6 +68,12 @@ class Tracer(TorchFunctionMode):
         return Plan(op, in_place, run, before, [rule for rule in self.rules if op in rule.after_ops])
 
     def trace(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        if self.ledger.is_resting and not torch.is_grad_enabled():
+            # What is done to a weight's values must be seen whole, since it may be written back.
+            if plan.op not in ACTING and any(isinstance(value, Parameter) for value in tensors_in(args[:2])):
+                self.ledger.is_resting = False
+            elif not plan.in_place:
+                return self._glance(plan, func, args, kwargs)
         call = Call(plan.op, plan.in_place, func, args, kwargs, current_site(3))
         afterwards: Sequence[Callable[[], None]] = ()
         try:
@@ -87,6 +96,27 @@ class Tracer(TorchFunctionMode):
         except Exception as lapse:
             self.panel.note(lapse)
         return result
+
+    def _glance(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        """Record the operation only if it raises, or if its result is on the way to an overflow."""
+        self.ledger.has_rested = True
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.panel.tell("failed", self._wake(plan, func, args, kwargs), error)
+            raise
+        try:
+            if plan.op not in SAFE and plan.op not in ops.EXPORTS and is_alarming(result):
+                self._record(plan, self._wake(plan, func, args, kwargs), result)
+        except Exception as lapse:
+            self.panel.note(lapse)
+        return result
+
+    def _wake(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Call:
+        self.ledger.is_resting = False
+        call = Call(plan.op, False, func, args, kwargs, current_site(3))
+        call.inputs = self.panel.guarded(self._inputs, call) or ()
+        return call
 
     def _inputs(self, call: Call) -> tuple[Node, ...]:
         op = call.op

@@ -54,6 +54,10 @@ class Acting:
                 self._sites.setdefault("survived", move.decision.fed_back or reading.state_site)
         self._observations.update(move.shown, move.final)
 
+    def forget_streams(self) -> None:
+        """Some of their steps have gone unseen."""
+        self._previous.clear()
+
     def report(self, casebook: Casebook) -> None:
         self._report_stale(casebook)
         survived, starts = self._counts["survived"], self._counts["first"]

@@ -23,6 +23,7 @@ from upswing.doctor.experience.readings import Reader
 from upswing.doctor.experience.rounds import Lesson, Policy, Round
 from upswing.doctor.experience.scoring import Scoring
 from upswing.doctor.experience.sheet import Sheet, slope_between
+from upswing.doctor.experience.shifts import Shifts
 from upswing.doctor.provenance import Node
 from upswing.doctor.rules.rule import Backward, Rule, Step
 from upswing.doctor.tape import Entry, PolicyTerm
@@ -30,9 +31,7 @@ from upswing.doctor.taps import EnvCall
 
 SPREADS = ops.names("std var std_mean var_mean mean")
 LONGEST_ROUND = 2**17  # steps
-FIRST_SHEETS = 12  # are all examined. After them, one round in EXAMINE_EVERY, and those with a truncation.
-EXAMINE_EVERY = 31
-ENOUGH_ENDS = 8
+PATIENCE = 400  # backward passes, after which a loop with no policy term is taken to have none
 
 
 @contextmanager
@@ -49,16 +48,16 @@ class Audit(Rule):
         self._journal, self._reader, self._decisions = Journal(), Reader(), Decisions()
         self._acting, self._scoring, self._critics = Acting(), Scoring(), Critics()
         self._round = Round()
-        self._rounds = 0
+        self._shifts, self._passes = Shifts(), 0
         self._is_learnt = False  # the policy has begun to learn from this round
-        self._is_examined = True
+        self._follows = self._follows_next = True
         self._diagnoses: dict[Node | None, Diagnosis] = {}
         self._unstandardised: deque[Tensor] = deque(maxlen=6)
         self._stepped_at = -1
         self._descends = self._ascends = self._has_policy_term = False
 
     def after(self, call: Call, node: Node, result: Any) -> None:
-        if not self._journal.clock:
+        if not (self._journal.clock and (self._follows or self._follows_next)):
             return
         op = call.op
         if op in Reader.OPERATIONS:
@@ -73,43 +72,52 @@ class Audit(Rule):
         elif op in Decisions.OPERATIONS:
             self._decisions.see(call, node, result, self.ledger.time, self._reader.fed_back)
         elif op in Critics.OPERATIONS:
-            self._critics.see(call, node, result, self._round, is_wanted=not self._is_learnt or self._is_examined)
+            self._critics.see(call, node, result, self._round)
         elif op in SPREADS and not node.live:
             self._unstandardised.append(call.args[0].detach().clone())
 
     def env_call(self, call: EnvCall) -> None:
         journal, reader = self._journal, self._reader
         moves = journal.enter(call)
-        reader.know(journal.shown)
         if moves:
             self.ledger.acted_at, self.ledger.rewards_differ = self.ledger.time, journal.rewards_differ
-            self._decisions.match(moves, self.ledger.time, in_order=call.kind in ("single", "vector"))
-            moves = [move for move in moves if move.decision is not None]
-        if moves:
-            if call.kind == "parallel":
-                self._critics.name_states(moves, reader.known)
-            if self._is_learnt or len(self._round.moves) > LONGEST_ROUND:
-                self._close()
-            reader.know([move.key for move in moves])
-            for move in moves:
-                self._acting.see(move)
-                self._round.add(move)
+            self._shifts.see(moves)
+        if self._follows or self._follows_next:
+            reader.know(journal.shown)
+            self._act(call, moves)
+        elif moves and self._is_learnt:
+            self._close()
+        self.ledger.is_resting = not (self._follows or self._is_learnt)
         if call.method != "observe":
             reader.clock, reader.fed_back = journal.clock, None
 
+    def _act(self, call: EnvCall, moves: list[Move]) -> None:
+        if not moves:
+            return
+        self._decisions.match(moves, self.ledger.time, in_order=call.kind in ("single", "vector"))
+        moves = [move for move in moves if move.decision is not None]
+        if moves and call.kind == "parallel":
+            self._critics.name_states(moves, self._reader.known)
+        if (self._is_learnt and (moves or not self._follows)) or len(self._round.moves) > LONGEST_ROUND:
+            self._close()
+        self._reader.know([move.key for move in moves])
+        for move in moves if self._follows else ():
+            self._acting.see(move)
+            self._round.add(move)
+
     def backward(self, backward: Backward) -> None:
-        if backward.loss.entry is None or not backward.is_plain:
-            return
-        self._has_policy_term |= backward.examined and bool(
-            backward.term and backward.term.scores and backward.products
-        )
-        if not self._round.moves or not (term := backward.term) or not term.scores:
-            return
-        if not self._is_learnt:
-            self._is_learnt, self._is_examined = True, self._is_wanted()
-        if self._is_examined and sum(len(policy.taught) for policy in self._round.policies.values()) < len(
-            self._round.moves
-        ):
+        self.ledger.is_resting = False
+        self._passes += 1
+        term = backward.term if self._follows and backward.is_plain else None
+        has_scores = bool(term and term.scores) if self._follows else backward.loss.entry is not None
+        self._has_policy_term |= has_scores and backward.examined and bool(backward.products)
+        ends_round = has_scores and (self._round.moves or not self._follows or self._passes > PATIENCE)
+        if not self._is_learnt and (ends_round or (self._passes > PATIENCE and not self._has_policy_term)):
+            counts = (each.advantages.counts for each in self._diagnoses.values())
+            self._is_learnt = True
+            self._follows_next = self._shifts.wants_next(each for each in counts if each["fitted"])
+        taught = sum(len(policy.taught) for policy in self._round.policies.values())
+        if term and has_scores and taught < len(self._round.moves):
             self._learn(backward, term)
 
     def step(self, step: Step) -> None:
@@ -149,22 +157,6 @@ class Audit(Rule):
         if not any(diagnosis.sheets for diagnosis in self._diagnoses.values()):
             return "too few samples in the loss could be tied to steps that follow one another."
         return "they follow no rule that the doctor knows. That is no fault: V-trace and AWR follow none either."
-
-    def _is_wanted(self) -> bool:
-        self._rounds += 1
-        diagnoses = self._diagnoses.values()
-        if self._rounds % EXAMINE_EVERY == 0 or (self._rounds < 400 and not diagnoses):
-            return True
-        if any(diagnosis.sheets.total() < FIRST_SHEETS for diagnosis in diagnoses) and self._rounds < 400:
-            return True
-        counts = [diagnosis.advantages.counts for diagnosis in diagnoses if diagnosis.advantages.counts["fitted"]]
-        wanted = [kind for kind in ("terminations", "truncations") if any(each[kind] < ENOUGH_ENDS for each in counts)]
-        ends = any(
-            move.terminated if kind == "terminations" else move.truncated
-            for kind in wanted
-            for move in self._round.moves
-        )
-        return ends or any(diagnosis.is_pooling for diagnosis in diagnoses)
 
     def _learn(self, backward: Backward, term: PolicyTerm) -> None:
         round = self._round
@@ -208,6 +200,9 @@ class Audit(Rule):
 
     def _close(self) -> None:
         round, self._round, self._is_learnt = self._round, Round(), False
+        if not self._follows:
+            self._acting.forget_streams()
+        self._follows = self._follows_next
         self._critics.carry_over(self._round)
         for model, policy in round.policies.items():
             if model not in self._diagnoses:

@@ -24,7 +24,7 @@ class Critics:
         self._latest: deque[tuple[Weight, int, int, list[int], list[float]]] = deque(maxlen=64)
         self._differences: dict[Node, tuple[Call, int, Weight]] = {}
 
-    def see(self, call: Call, node: Node, result: Any, round: Round, *, is_wanted: bool) -> None:
+    def see(self, call: Call, node: Node, result: Any, round: Round) -> None:
         if call.op == "getitem" and _takes_a_column(call):
             node.is_column = True
         if call.op in HEADS or call.op == "getitem":
@@ -32,7 +32,7 @@ class Critics:
                 values = result.detach().flatten().tolist()
                 self._latest.append((head, head.steps, node.reading.rank[0], rows[0], values))
                 round.add_values(head, head.steps, rows[0], values)
-        elif not (node.live and is_wanted and node.role is None):
+        elif not (node.live and node.role is None):
             return
         elif call.op in SQUARES:
             is_square = self._differences and (call.op != "mul" or len(set(call.inputs)) < len(call.inputs))

@@ -36,10 +36,6 @@ class Diagnosis:
         return cls(Evidence("advantages", policy.site, policy.loss_site))
 
     @property
-    def is_pooling(self) -> bool:
-        return bool(self._pool)
-
-    @property
     def is_understood(self) -> bool:
         return bool(self.advantages.counts["fitted"] or self.advantages.slips or self.advantages.faults)
 

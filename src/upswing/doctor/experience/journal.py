@@ -20,6 +20,7 @@ Keys = tuple[int, ...]
 class Stream:
     number: int
     choices: int | None  # of a Discrete action
+    limit: float  # on an episode's steps, as far as the env's spec tells
     shown: Keys = ()  # the current observation
     stepped_at: int = 0  # by the journal's clock
     last: "Move | None" = None
@@ -203,8 +204,14 @@ class Journal:
             space = getattr(call.env, "single_action_space" if call.kind == "vector" else "action_space", None)
             space = space(name) if callable(space) else space
             self._count += 1
-            streams[name] = Stream(self._count, int(space.n) if type(space).__name__ == "Discrete" else None)  # type: ignore[union-attr]
+            choices = int(space.n) if type(space).__name__ == "Discrete" else None  # type: ignore[union-attr]
+            spec = getattr(_first_env(call), "spec", None)
+            streams[name] = Stream(self._count, choices, getattr(spec, "max_episode_steps", None) or np.inf)
         return streams[name]
+
+
+def _first_env(call: EnvCall) -> Any:
+    return getattr(call.env.unwrapped, "envs", [call.env])[0] if call.kind == "vector" else call.env
 
 
 def _space(call: EnvCall) -> Any:

@@ -158,7 +158,7 @@ class Reader:
     def _move(self, call: Call, node: Node) -> None:
         """Do to the rows' numbers what was done to the tensor."""
         source, reading = call.args[0], call.inputs[0].reading
-        if reading is None or (rows := len(reading.keys)) == 1:
+        if reading is None or (rows := len(reading.keys)) == 1 or (len(source) == rows and _keeps_rows(call)):
             return
         leading = next((n for n in range(source.dim() + 1) if math.prod(source.shape[:n]) == rows), None)
         if leading is None:
@@ -172,6 +172,12 @@ class Reader:
             keys, clocks = [reading.keys[row] for row in order], [reading.clocks[row] for row in order]
             rank = (*reading.rank[:-1], next(self._serials))
             node.reading = replace(reading, keys=keys, clocks=clocks, rank=rank, picks=(), carried=None)
+
+
+def _keeps_rows(call: Call) -> bool:
+    """Whether it is plainly `x[:, ...]`."""
+    first = call.args[1][0] if call.op == "getitem" and type(call.args[1]) is tuple and call.args[1] else None
+    return type(first) is slice and first == slice(None)
 
 
 def _indices(index: Any) -> Tensor:

@@ -12,7 +12,7 @@ KEEPERS = COPIES | {"cat", "stack", "setitem", "neg", "prod", "clamp"}
 
 class MissingLogs(Rule):
     def backward(self, backward: Backward) -> None:
-        term = backward.term if backward.examined else None
+        term = backward.term if backward.examined and not self.ledger.has_rested else None
         if term is None or not term.scores or self.casebook.has("missing-log"):
             return
         kinds: dict[Entry, str] = {}  # "log" or "probability", for as long as an entry is just that

@@ -39,8 +39,22 @@ class _Written:
         return op not in UNWRITTEN
 
 
+def is_alarming(result: Any) -> bool:
+    """Whether it is a tensor of numbers that are large or not finite."""
+    if not isinstance(result, Tensor) or not result.is_floating_point():
+        return False
+    # For a few numbers, Python's own sum is several times faster.
+    if (count := result.numel()) == 1:
+        total = result.item()
+    elif count <= 32 and result.dim() <= 2:
+        total = sum(result.tolist()) if result.dim() == 1 else sum(map(sum, result.tolist()))
+    else:
+        total = (result.detach() if result.requires_grad else result).sum().item()
+    return not -LARGE < total < LARGE
+
+
 def inspect_adopted(node: Node, tensor: Tensor) -> None:
-    if tensor.is_floating_point() and not is_finite(tensor):
+    if is_alarming(tensor) and not is_finite(tensor):
         node.poison = poisons.arrival(node.site, tensor)
 
 
@@ -99,10 +113,10 @@ class NonFinite(Rule):
     def _inspect(self, call: Call, node: Node, result: Tensor, inherited: Poison | None) -> None:
         if call.op == "setitem" and call.inputs[0].poison is None:
             result = torch.as_tensor(call.args[2])  # The rest of a buffer may be large, or not written yet.
-        total = result.item() if result.numel() == 1 else result.detach().sum().item()
+        is_large = is_alarming(result)
         if call.op in ops.LAYERS:
-            self._feedback.see_layer(call, node, is_large=not -LARGE < total < LARGE)
-        if -LARGE < total < LARGE:
+            self._feedback.see_layer(call, node, is_large=is_large)
+        if not is_large:
             if call.op in STEEP and node.live and (steep := poisons.infinite_slope(call)):
                 self._steep[call.site] = steep
         elif result.isfinite().all():

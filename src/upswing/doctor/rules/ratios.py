@@ -166,9 +166,9 @@ class Ratios(Rule):
                 return
             same = abs(above - below) < 0.002
             self.casebook.recognise("clip", f"clip {above:g}" if same else f"clip {below:g} below and {above:g} above")
-        elif rises is False and not bad.any():
+        elif rises is False and not (bad.any() or self._one_side):
             self._one_side = edge(good, FAR_ABOVE)
-        elif falls is False and not good.any():
+        elif falls is False and not (good.any() or self._one_side):
             self._one_side = edge(bad, FAR_BELOW)
 
     def _blame(self, site: Site, what: str, *, unless: tuple[str, ...] = ()) -> None:

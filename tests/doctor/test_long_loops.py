@@ -1,0 +1,82 @@
+"""After its first rounds a loop is only glanced at, and what first happens later must still be named."""
+
+import gymnasium as gym
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Categorical
+
+from upswing.doctor import watch
+from upswing.doctor.experience import shifts
+
+
+class Walk(gym.Env):
+    """Episodes of 7 steps at first, and endless ones later."""
+
+    observation_space, action_space = gym.spaces.Box(-9, 9, (3,)), gym.spaces.Discrete(2)
+    episodes = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episodes, self.age = self.episodes + 1, 0
+        return self.np_random.normal(size=3).astype("float32"), {}
+
+    def step(self, action):
+        self.age += 1
+        after = self.np_random.normal(size=3).astype("float32")
+        return after, self.np_random.normal(), self.episodes < 24 and self.age == 7, False, {}
+
+
+def train(*, rounds, limit=1000, spoil=lambda round, x: x, average=False):
+    torch.manual_seed(0)
+    env = gym.make(gym.envs.registration.EnvSpec("Walk", Walk, max_episode_steps=limit))
+    actor, critic, slow = nn.Linear(3, 2), nn.Linear(3, 1), nn.Linear(3, 2).requires_grad_(False)
+    optimizer = torch.optim.SGD([*actor.parameters(), *critic.parameters()], 1e-3)
+    now = torch.tensor(env.reset(seed=0)[0])
+    for round in range(rounds):
+        steps, gains = [], []
+        with torch.no_grad():
+            for _ in range(24):
+                action = Categorical(logits=actor(spoil(round, now))).sample()
+                after, reward, terminated, truncated, _ = env.step(action.item())
+                steps.append((now, action, reward, terminated or truncated))
+                now = torch.tensor(env.reset()[0] if terminated or truncated else after)
+            gain = critic(now).item()
+            for old, new in zip(slow.parameters(), actor.parameters(), strict=True) if average else ():
+                old.copy_(0.9 * old + 0.1 * new)
+                slow(now)
+        for _, _, reward, ended in reversed(steps):
+            gains.insert(0, gain := reward + 0.9 * gain * (not ended))
+        x, action = (torch.stack([step[part] for step in steps]) for part in (0, 1))
+        advantage = torch.tensor(gains) - critic(x)[:, 0]
+        optimizer.zero_grad()
+        (advantage.square() - Categorical(logits=actor(x)).log_prob(action) * advantage.detach()).mean().backward()
+        optimizer.step()
+
+
+@pytest.fixture(autouse=True)
+def _rest_early(monkeypatch):
+    monkeypatch.setattr(shifts, "FIRST_STEPS", 0)
+
+
+def test_a_late_truncation_is_examined():
+    with watch() as report:
+        train(rounds=10, limit=60)
+    assert [finding.code for finding in report.findings] == ["truncation-as-end"]
+
+
+def test_a_late_nan_in_acting_is_named_where_it_is_made():
+    def spoil(round, x):
+        return (x.abs() - (round == 5) * 9).sqrt()
+
+    with pytest.raises(ValueError, match="logits"), watch() as report:
+        train(rounds=6, spoil=spoil)
+    assert [(finding.code, finding.line) for finding in report.findings] == [
+        ("non-finite", spoil.__code__.co_firstlineno + 1)
+    ]
+
+
+def test_an_average_of_weights_in_a_late_round_is_no_fault():
+    with watch() as report:
+        train(rounds=10, average=True)
+    assert (report.findings, report.notes, report.unchecked) == ([], [], [])
