@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.engines.graphs import Given, assert_agrees, natively
+from upswing.kernels.nests import machine
 from upswing.nn.loops import scan
 
 X, PICTURES = (3, 5, 19), (2, 4, 9, 11)
@@ -79,6 +80,7 @@ OPERATIONS = {
     "batch norm": (lambda x, w, b: F.batch_norm(x, b.detach(), w.detach().exp(), w, b), PICTURES, (4,), (4,)),
     "linear": (F.linear, (7, 2, 37), (70, 37), (70,)),
     "deep product": (torch.mm, (13, 1030), (1030, 33)),
+    "wide product": (lambda x, w: (x @ w).tanh() @ w.T, (70, 300), (300, 260)),
     "products": (lambda x, y, v: x @ y.mT + (x @ v)[..., None] + v @ v, X, X, (19,)),
     "einsum": (lambda x, w: torch.einsum("bai,aoi->boa", x, w), X, (5, 7, 19)),
     "attention": (lambda q, k: F.scaled_dot_product_attention(q, k, k * 2, is_causal=True), PICTURES, PICTURES),
@@ -191,19 +193,29 @@ def test_an_index_out_of_range_raises_as_it_does_in_torch():
         )
 
 
+# The tiles of the widest are planned here even without AVX-512, and LLVM then halves their vectors.
+WIDTHS = {
+    4: {"NUMBA_CPU_NAME": "nehalem", "NUMBA_CPU_FEATURES": "+sse4.2"},
+    8: {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"},
+    16: {},
+}
+AT_WIDTH = """
+import sys, pytest
+from upswing.kernels.nests import machine
+if {width} == 16:
+    machine.WIDTH, machine.REGISTERS = 16, 32
+assert machine.WIDTH == {width}
+sys.exit(pytest.main())
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86 with AVX2")
-@pytest.mark.parametrize(("cpu", "features", "width"), [("nehalem", "+sse4.2", 4), ("haswell", "+avx,+avx2,+fma", 8)])
-def test_narrower_vectors_give_the_same_results(cpu, features, width):
+@pytest.mark.parametrize("width", [width for width in WIDTHS if width != machine.WIDTH])
+def test_other_vector_widths_give_the_same_results(width):
     """Arm's are 128 bits wide. The other tests run at this machine's own width."""
-    code = (
-        "import sys, pytest; from upswing.kernels.nests import machine; print(machine.WIDTH); sys.exit(pytest.main())"
-    )
     chosen = "agrees_with_autograd or good_to_rounding or transpose"
-    done = subprocess.run(
-        [sys.executable, "-c", code, "-q", "-o", "addopts=", "-k", chosen, __file__, "tests/kernels"],
-        env=os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stdout.split()[0]) == (0, str(width)), done.stdout
+    arguments = "-q", "-o", "addopts=", "-k", chosen, __file__, "tests/kernels"
+    command = [sys.executable, "-c", AT_WIDTH.format(width=width), *arguments]
+    done = subprocess.run(command, env=os.environ | WIDTHS[width], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

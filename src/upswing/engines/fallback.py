@@ -49,7 +49,7 @@ class FallbackEngine:
         return self.attempt(lambda engine: engine.fit(rollout, minibatches, objective, targets, lr))
 
     def snapshot(self) -> Callable[[], None]:
-        restore_own, engine = self.attempt(lambda engine: engine.snapshot()), self.current
+        restore_own, engine = self.current.snapshot(), self.current
 
         def restore() -> None:
             restore_own()

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -46,10 +47,12 @@ class NativeEngine:
         self._setting = Setting(policy, Watch(policy), weights, Adam(weights, max_grad_norm), Crew(threads))
         self._readings: dict[Hashable, Sweep] = {}
         self._lessons: dict[Rollout, Lesson] = {}
+        self._restores: WeakValueDictionary[int, Callable[[], None]] = WeakValueDictionary()  # To share their copies.
         self._fits = itertools.count()
         self.loss_obstacle: str | None = None
-        trial = Rollout(policy, 2, 1)
-        record(weights, lambda each: _reading(each, policy, trial, trial.slots[:2], {}, None), self._setting.watch)
+        if policy.network.encoder or callable(policy.network.memory) or self._setting.watch.has_users_code:
+            trial, watch = Rollout(policy, 2, 1), self._setting.watch  # So that a refusal comes at once.
+            record(weights, lambda each: _reading(each, policy, trial, trial.slots[:2], {}, None), watch)
 
     def __reduce__(self) -> NoReturn:
         Program().__reduce__()
@@ -84,7 +87,7 @@ class NativeEngine:
         raise UnsupportedError("a module that differs from its own recording, as one does that looks across its batch")
 
     def snapshot(self) -> Callable[[], None]:
-        self._current()
+        self._setting.weights.pull()
         return self._saved()
 
     def state(self) -> Mapping[str, Mapping[str, Any]]:
@@ -92,6 +95,7 @@ class NativeEngine:
 
     def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         self._setting.adam.load_state(state)
+        self._restores.clear()
 
     def _current(self) -> Setting:
         if self._setting.watch.has_changed() or any(GLOBAL_HOOKS):
@@ -104,17 +108,22 @@ class NativeEngine:
         setting = self._setting._replace(watch=Watch(self.policy))
         if not setting.weights.are_of(self.policy):  # Only an agent gets this far, since a trainer refuses.
             weights = Weights(self.policy)
+            self._restores.clear()
             setting = setting._replace(weights=weights, adam=Adam(weights, self._max_grad_norm))
         self._setting, self._readings, self._lessons = setting, {}, {}
 
     def _saved(self) -> Callable[[], None]:
-        weights, saved = self._setting.weights, self._setting.adam.saved()
+        weights = self._setting.weights
+        if restore_same := self._restores.get(weights.version):
+            return restore_same
+        saved = self._setting.adam.saved()
 
         def restore() -> None:
             for array, value in saved:
                 array[...] = value
             weights.push()
 
+        self._restores[weights.version] = restore
         return restore
 
     def _read(self, rollout: Rollout, index: np.ndarray, score: str) -> Tensor:

@@ -1,5 +1,6 @@
 """A pass is some torch code, recorded and lowered. This is where a recording is checked for side effects."""
 
+import gc
 import io
 import random
 import sys
@@ -39,9 +40,22 @@ class Work(NamedTuple):
 Describe = Callable[[Recording], Work]
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A graph is many small objects, and the collector would go over all of torch's again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Pass:
     """Besides its writes and inputs, `link` needs an array for each of `sums`, and `("gradient", name)` for weights."""
 
+    @_uncollected()
     def __init__(self, weights: Weights, describe: Describe, *watches: Watch) -> None:
         recording, work = record(weights, describe, *watches)
         sums = dict(work.sums)

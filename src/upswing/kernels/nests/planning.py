@@ -59,15 +59,19 @@ def plan(
     *,
     accumulates: bool = False,
     ordered: Sequence[int] = (),
+    ahead: int = 0,
 ) -> list[Call]:
-    """The calls that write `formula` to `target`, or add it. Along `ordered` axes it may read what it wrote."""
+    """The calls that write `formula` to `target`, or add it. Along `ordered` axes it may read what it wrote.
+
+    In a loop over time, the next step is `ahead` of this one.
+    """
     nest = _Nest(shape, formula, target, ordered, may_pack=packer is not None)
     lanes, dot = nest.choose()
     if packer and (copies := nest.packed(lanes, dot, packer)):
         formula = moved(formula, lambda load: copies.get(load, load))
         nest = _Nest(shape, formula, target, ordered, may_pack=False)
         lanes, dot = nest.choose()
-    return list(nest.calls(lanes, dot, accumulates, packer))
+    return list(nest.calls(lanes, dot, accumulates, packer, ahead))
 
 
 class _Nest:
@@ -122,7 +126,9 @@ class _Nest:
         runs = {k: len(axis.members) * bool(axis.strides[k]) for k in sorted(wanted)}
         return {self._loads[k]: packer.reordered(self._loads[k], self._sizes, order, run) for k, run in runs.items()}
 
-    def calls(self, lanes: Axis, dot: Axis | None, accumulates: bool, packer: Packer | None) -> Iterator[Call]:
+    def calls(
+        self, lanes: Axis, dot: Axis | None, accumulates: bool, packer: Packer | None, ahead: int
+    ) -> Iterator[Call]:
         around = [axis for axis in self._kept if axis is not lanes]
         reduced = [axis for axis in self._reduced if axis is not dot] + ([dot] if dot else [])
         streams = self._streamable(lanes) if packer and not dot else set()
@@ -156,7 +162,7 @@ class _Nest:
             ]
             words += [word for axis in axes[:-3] for word in (axis.size, *axis.strides)]
             form = tall, long, len(loops), len(depth_loops), depth.size, bool(dot), bool(dot and dot.size >= WIDTH)
-            fetches = bool(depth_loops) and not dot and self._bytes(0) > 2 * NEAR
+            fetches = ahead or (0 if depth_loops and not dot and self._bytes(0) > 2 * NEAR else None)
             yield Call(Tile(self._term, self._operands(*axes[-3:], bool(dot)), accumulates, *form, fetches), words)
 
     def _operands(self, depth: Axis, rows: Axis, lanes: Axis, dot: bool) -> tuple[Operand, ...]:
@@ -164,7 +170,12 @@ class _Nest:
         taken = zip((rows, lanes, depth), (rows.size > 1, lanes.size > 1, depth.size > 1 or dot), strict=True)
         strides = zip(*[[stride * is_taken for stride in axis.strides] for axis, is_taken in taken], strict=True)
         each = zip(self._loads, strides, self._lookups, self._is_reduced, strict=True)
-        return tuple([Operand(load.dtype, by, lookups, any(load.strides), inner) for load, by, lookups, inner in each])
+        return tuple(
+            [
+                Operand(load.dtype, by, lookups, any(load.strides), inner, bool(load.step))
+                for load, by, lookups, inner in each
+            ]
+        )
 
     def _in_order(self, lanes: Axis, across: Axis, around: list[Axis], down: Axis) -> list[Axis]:
         """The loops around a tile."""
@@ -279,6 +290,7 @@ class _Nest:
         outer = self._outer_cost + sum(
             self._access_cost(k, lanes) for k in (0, *self._values) if not self._is_reduced[k]
         )
+        inner *= max(1, min(WIDTH, IN_FLIGHT) / lanes.size) if dot else 1  # Each lane has one running sum.
         depth = math.prod(axis.size for axis in self._reduced)
         cycles = outer * _vectors_each(lanes) + depth * inner * _vectors_each(along) + FOLD_COST * bool(dot)
         # Arrays that meet later are the likelier to agree in layout if each keeps its last axis innermost.
@@ -329,8 +341,8 @@ def _tiling_cost(rows: int, tall: int, vectors: int, wide: int) -> float:
     """Cycles for one turn of the reduction in all tiles. Tiles of another shape at the edges count a little more."""
     heights = [(rows // tall, tall), (rows % tall > 0, rows % tall)]
     widths = [(vectors // wide, wide), (vectors % wide > 0, vectors % wide)]
-    cost = sum(m * n * (max(h * w, IN_FLIGHT + 1) + 0.3 * h + 0.5 * w) for m, h in heights for n, w in widths)
-    return cost * (1.06 if vectors % wide else 1.02 if rows % tall else 1)
+    cost = sum(m * n * (max(h * w, IN_FLIGHT + 0.5) + 0.3 * h + 0.5 * w) for m, h in heights for n, w in widths)
+    return cost * (1.1 if vectors % wide else 1.02 if rows % tall else 1)
 
 
 def _cost(formula: Formula) -> float:

@@ -37,6 +37,7 @@ class Operand(NamedTuple):
     lookups: tuple[tuple[int, int, int], ...]
     moves: bool  # In the loops around the tile.
     is_reduced: bool
+    steps: bool  # With each step of the program.
 
 
 class Tile(NamedTuple):
@@ -56,7 +57,7 @@ class Tile(NamedTuple):
     depth: int
     dot: bool
     has_whole_vectors: bool
-    fetches: bool  # Whether to ask the cache, before the reduction, for what is needed after it.
+    fetches: int | None  # Asks the cache early for what is used outside the reduction, so many steps ahead.
 
 
 def source(tile: Tile, name: str) -> str:
@@ -72,9 +73,9 @@ class _Writer:
         self._known: dict[Any, Any] = {}
         self._reduced: dict[Point, Lanes] = {}
         emit = self.code.emit
-        self._addresses = [
-            emit(f"add i64 {self._word()}, {emit(f'mul i64 {self._word()}, %step')}") for _ in tile.operands
-        ]
+        firsts, self._steps = zip(*[(self._word(), self._word()) for _ in tile.operands], strict=True)
+        pairs = zip(firsts, self._steps, strict=True)
+        self._addresses = [emit(f"add i64 {first}, {emit(f'mul i64 {step}, %step')}") for first, step in pairs]
         loops = [self._loop_words() for _ in range(tile.loops + tile.depth_loops)]
         self._depth_loops = loops[tile.loops :]
         self._vectors = [
@@ -92,16 +93,23 @@ class _Writer:
 
     def _compute(self, carried: list[Lanes]) -> list[Lanes]:
         tile = self._tile
-        for k, operand in enumerate(tile.operands if tile.fetches else ()):
-            if operand.strides[ROW] and not operand.is_reduced and self._is_contiguous(k, LANE):
-                for row, lane in itertools.product(range(tile.rows), range(0, tile.lanes, LINE)):
-                    self.code.prefetch(self._pointer("i8", *self._locate(k, (row, lane, 0))))
+        for k, operand in enumerate(() if tile.fetches is None else tile.operands):
+            is_new = operand.steps if tile.fetches else operand.strides[ROW]
+            if is_new and not operand.is_reduced and self._is_contiguous(k, LANE):
+                self._fetch(k)
         if reduction := _reduction_in(tile.term):
             results = (self._dots if tile.dot else self._columns)(*reduction[1:])
             self._reduced = {point: result for (point, _), result in zip(self._vectors, results, strict=True)}
         for point, width in self._vectors:
             self._store(self._value(tile.term, point, width, LANE), point)
         return carried
+
+    def _fetch(self, k: int) -> None:
+        emit, tile = self.code.emit, self._tile
+        ahead = emit(f"mul i64 {self._steps[k]}, {tile.fetches}")
+        for row, lane in itertools.product(range(tile.rows), range(0, tile.lanes, LINE)):
+            address, offset = self._locate(k, (row, lane, 0))
+            self.code.prefetch(self._pointer("i8", emit(f"add i64 {address}, {ahead}"), offset))
 
     def _columns(self, name: str, term: Term) -> list[Lanes]:
         """Each lane reduces for itself, as in a matrix product."""

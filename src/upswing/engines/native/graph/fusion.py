@@ -41,6 +41,12 @@ def stored(nodes: Sequence[Node], results: Iterable[Node], loops: Mapping[Node, 
         if isinstance(node, Leaf | Fill):
             continue
         escapes = any(stages[path[0]] is not stages[node] for path in uses)
+        if (
+            isinstance(node, Map)
+            and stages[node] is None
+            and not any(isinstance(_viewed(each), Reduce) for each in node.inputs)
+        ):
+            escapes = False  # A loop that asks for each value once may as well compute it, unless a product can.
         if isinstance(node, Map | Reduce | View):
             is_kept = _viewed(node) is node and (escapes or node in looked_up or sum(uses.values()) > node.size)
         else:

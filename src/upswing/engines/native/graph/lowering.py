@@ -294,12 +294,16 @@ class _Lowering:
         accumulates: bool = False,
         ordered: Sequence[int] = (),
     ) -> None:
+        ahead = 0
         if isinstance(stage, tuple):  # The first axis is time, which the loop around the call walks.
             formula, target = formulas.moved(formula, _stepped), formulas.moved_load(target, _stepped)
             shape, ordered = shape[1:], [axis - 1 for axis in ordered]
+            ahead = -1 if any(isinstance(node, Delay) and node.backward for node in stage) else 1
 
         packer = Packing(self._calls[stage], self._calls[STEADY], self._reserve, self._packs)
-        self._calls[stage] += planning.plan(shape, formula, target, packer, accumulates=accumulates, ordered=ordered)
+        self._calls[stage] += planning.plan(
+            shape, formula, target, packer, accumulates=accumulates, ordered=ordered, ahead=ahead
+        )
 
     def _reserve(self, layout: Window) -> int:
         self._symbols.append(span(layout))

@@ -69,6 +69,7 @@ class Recording(TorchDispatchMode):
                 yield
         finally:
             LOOP.reset(loop)
+            self._storages, self._differentiated = Storages(), set()  # They hold every tensor that was made.
             if self._refusal:  # Even if the user's code caught it.
                 raise self._refusal from None
 
