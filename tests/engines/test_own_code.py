@@ -11,6 +11,7 @@ from torch import nn
 
 import upswing as up
 from tests import toys
+from upswing.engines import choice
 from upswing.engines.native import passes
 
 SETTINGS = {"gain": 1.0}
@@ -95,6 +96,14 @@ def test_a_module_that_a_replay_would_not_repeat_learns_as_on_torch(after, cause
 def test_a_global_that_changes_is_followed(monkeypatch):
     trainers = [make(lambda _, x: x * SETTINGS["gain"], engine) for engine in ("native", "torch")]
     assert_learn_alike(trainers, lambda trainer: monkeypatch.setitem(SETTINGS, "gain", 1 + trainer.steps / 16))
+
+
+def test_auto_leaves_a_module_that_never_stays_the_same_to_torch(monkeypatch, capsys):
+    monkeypatch.setattr(choice, "PATIENCE", 2)
+    trainers = [make(lambda module, x: x * module.calls, engine) for engine in ("auto", "torch")]
+    assert_learn_alike(trainers, lambda each: setattr(each.policy.actor.encoder.module, "calls", 1 + each.steps / 9), 4)
+    assert "changes with every update" in capsys.readouterr().err
+    assert trainers[0].engine_name == "torch"
 
 
 def test_a_change_that_no_bookkeeping_sees_is_caught_before_it_is_learnt_from(monkeypatch):

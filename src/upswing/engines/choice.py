@@ -12,6 +12,7 @@ from upswing.engines.torch.engine import TorchEngine
 from upswing.nn.policy import Policy
 
 WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of BLAS win.
+PATIENCE = 20  # Updates running for which a policy is recorded anew. Each costs more than torch's whole update.
 
 
 def make_engine(
@@ -34,7 +35,7 @@ def make_engine(
     if _is_wide(policy):
         return TorchEngine(policy, max_grad_norm), "quicker on layers this wide"
     try:
-        native = NativeEngine(policy, max_grad_norm, threads)
+        native = NativeEngine(policy, max_grad_norm, threads, patience=PATIENCE)
     except UnsupportedError as error:
         return TorchEngine(policy, max_grad_norm), f"native cannot run {error.what}"
     return FallbackEngine(native, lambda: TorchEngine(policy, max_grad_norm)), "compiled for this CPU"

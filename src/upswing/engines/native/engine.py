@@ -1,6 +1,7 @@
 """Keeps a recording for each shape of work, for as long as the policy stays as it was recorded."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -36,11 +37,16 @@ TOLERANCE = 1e-3
 
 
 class NativeEngine:
-    """Any method raises `UnsupportedError`, having changed nothing, if the policy can no longer be recorded."""
+    """Any method raises `UnsupportedError`, having changed nothing, if the policy can no longer be recorded.
+
+    It also gives up on a policy that has changed before more than `patience` updates running.
+    """
 
     name = "native"
 
-    def __init__(self, policy: Policy, max_grad_norm: float | None = None, threads: int = 1) -> None:
+    def __init__(
+        self, policy: Policy, max_grad_norm: float | None = None, threads: int = 1, *, patience: float = math.inf
+    ) -> None:
         self.policy, self._max_grad_norm = policy, max_grad_norm
         require_plain(policy)
         weights = Weights(policy)
@@ -48,6 +54,7 @@ class NativeEngine:
         self._readings: dict[Hashable, Sweep] = {}
         self._lessons: dict[Rollout, Lesson] = {}
         self._restores: WeakValueDictionary[int, Callable[[], None]] = WeakValueDictionary()  # To share their copies.
+        self._patience, self._changes_running = patience, 0
         self._fits = itertools.count()
         self.loss_obstacle: str | None = None
         if policy.network.encoder or callable(policy.network.memory) or self._setting.watch.has_users_code:
@@ -75,6 +82,9 @@ class NativeEngine:
         lr: float,
     ) -> Mapping[str, Tensor | float]:
         setting, lesson = self._current(), (rollout, minibatches, objective, targets, lr)
+        self._changes_running = 0 if self._lessons else self._changes_running + 1
+        if self._changes_running > self._patience:
+            raise UnsupportedError("a module that changes with every update as fast as torch can")
         if next(self._fits) % CHECK_PERIOD and not setting.watch.has_users_code:
             return self._fit(*lesson)[0]
         expected, restore = self._sample(rollout, minibatches[0]), self._saved()

@@ -5,7 +5,7 @@ import io
 import random
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +17,14 @@ from upswing.engines.native.graph.nodes import Fill, Leaf, Node, Piece, Place, s
 from upswing.engines.native.graph.plans import Linked, Plan
 from upswing.engines.native.graph.recording import Recording
 from upswing.engines.native.graph.rules import UnsupportedError
-from upswing.engines.native.graph.windows import Window
+from upswing.engines.native.graph.windows import TangledError, Window
 from upswing.engines.native.watch import Watch
 from upswing.engines.native.weights import Mirror, Weights
 from upswing.kernels.compile import Array
 from upswing.kernels.program import PerStep
 
 MOST_PLANS = 64
+MOST_NODES = 20_000  # Lowering more would take minutes.
 
 _plans: dict[Hashable, Plan] = {}  # Agents, and recordings that differ only in their numbers, share these.
 
@@ -87,7 +88,8 @@ class Pass:
 def record(weights: Weights, describe: Describe, *watches: Watch) -> tuple[Recording, Work]:
     recording = Recording(weights.named)
     try:
-        with _without_side_effects(watches), recording.running():
+        is_own = any(watch.has_users_code for watch in watches)
+        with _without_side_effects(watches) if is_own else nullcontext(), recording.running():
             return recording, describe(recording)
     except UnsupportedError:
         raise
@@ -128,6 +130,8 @@ def _dice() -> tuple[Any, ...]:
 def _planned(work: Work) -> Plan:
     roots = [*work.writes.values(), *work.sums.values(), *filter(None, (work.loss, work.weight))]
     key = tuple(work.writes), tuple(work.sums), signature(roots)
+    if len(key[-1]) > MOST_NODES:
+        raise UnsupportedError(f"a graph of over {MOST_NODES:,} nodes, as a long loop in Python makes")
     if (plan := _plans.pop(key, None)) is None:
         sums: dict[Hashable, Place] = {
             name: Place((), [Piece(node, Window((), ()))]) for name, node in work.sums.items()
@@ -135,7 +139,10 @@ def _planned(work: Work) -> Plan:
         if work.loss:
             found = gradients(work.loss, work.weight or Fill(1, work.loss.shape))
             sums |= {("gradient", leaf.name[1]): gradient for leaf, gradient in found.items()}  # type: ignore[index]
-        plan = lower(work.writes, sums)
+        try:
+            plan = lower(work.writes, sums)
+        except (TangledError, RecursionError) as error:
+            raise UnsupportedError("views that it cannot lay out in memory") from error
     _plans[key] = plan
     if len(_plans) > MOST_PLANS:
         del _plans[next(iter(_plans))]

@@ -122,12 +122,13 @@ class Watch:
         ]
         if is_users(function.__globals__.get("__name__")):
             self._code += (code := list(_nested(function.__code__)))
-            names = {name for each in code for name in each.co_names}
-            spaces = [function.__globals__]
-            modules = [value for name in names if isinstance(value := spaces[0].get(name), ModuleType)]
-            spaces += [vars(module) for module in modules if is_users(module.__name__)]
-            variables += [(name, space) for space in spaces for name in sorted(names) if name in space]
-            self._visit(function.__defaults__, function.__name__, depth + 1)
+            steps = (step for each in code for step in dis.get_instructions(each) if step.opname.endswith("_GLOBAL"))
+            variables += [(name, function.__globals__) for name in sorted({step.argval for step in steps})]
+            attributes = sorted({name for each in code for name in each.co_names})
+            for module in itertools.starmap(_variable, [*variables]):
+                if isinstance(module, ModuleType) and is_users(module.__name__):
+                    variables += [(name, vars(module)) for name in attributes if name in vars(module)]
+            self._visit((function.__defaults__, function.__kwdefaults__), function.__name__, depth + 1)
         else:  # A library's wrapper, perhaps of the user's function.
             variables = [each for each in variables if isinstance(_variable(*each), FunctionType)]
         self._variables += variables

@@ -56,7 +56,7 @@ def _compiler() -> tuple[Any, Any, bytes]:
     machine = target.create_target_machine(cpu, _FEATURES, opt=2, reloc=relocation, jit=True)
     here = Path(__file__).parent
     sources = (path.read_bytes() for path in (here / "arithmetic.py", here / "tiles.py", here.parent / "functions.py"))
-    stamp = _digest(b"".join(sources) + repr((target.triple, cpu, _FEATURES, llvm.llvm_version_info)).encode())
+    stamp = _digest(b"".join(sources) + repr((target.triple, cpu, _FEATURES, WIDTH, llvm.llvm_version_info)).encode())
     return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine), stamp
 
 
