@@ -34,6 +34,9 @@ class Acting:
         if move.final:
             counts["steps"] += 1
             counts["seen before"] += move.final[0] in self._observations
+        # Among a list of envs, a row that holds this env's last observation is this env's.
+        if previous is not None and move.decision.is_draw and move.key in previous[1] and move.key not in move.shown:
+            move.is_sure = True
         if move.is_sure and move.key in self._observations and move.key not in move.shown and _also_sees(move):
             move.is_sure = False
         if previous is not None and move.is_sure and not move.is_idle:

@@ -40,11 +40,7 @@ class Critics:
                 self._regress(*found, round)
         elif len(call.inputs) == 2 and len(call.args) >= 2:
             for side, given in enumerate(call.inputs):
-                if (
-                    given.live
-                    and given.reading is not None
-                    and (head := next(filter(None, map(_head, lineage(given, RESHAPES))), None))
-                ):
+                if given.live and given.reading is not None and (head := _head_behind(given)):
                     if call.op != "sub":
                         self._regress(call, side, head, round)
                     else:
@@ -83,10 +79,19 @@ class Critics:
         critic = round.critics[head]
         critic.is_alone &= critic.loss_site == call.site
         if critic.loss_site == call.site and len(critic.targets) < len(round.moves):
-            moves = round.tie(call.inputs[side].reading, len(values))
+            is_buffer = lineage(call.inputs[side], RESHAPES)[-1].op == "setitem"
+            moves = round.valued(head, values) if is_buffer else round.tie(call.inputs[side].reading, len(values))
             for move, target, value in zip(moves, targets.tolist(), values.tolist(), strict=True):
                 if move is not None:
                     critic.targets.setdefault(move, (target, value))
+
+
+def _head_behind(node: Node) -> Weight | None:
+    """The head whose values these are, reshaped, joined or written into a buffer."""
+    line = lineage(node, RESHAPES)
+    if line[-1].op == "setitem" and line[-1].parents:
+        line = lineage(line[-1].parents[-1], RESHAPES)
+    return next(filter(None, map(_head, line)), None)
 
 
 def _takes_a_column(call: Call) -> bool:
@@ -102,6 +107,8 @@ def _takes_a_column(call: Call) -> bool:
 
 
 def _head(node: Node) -> Weight | None:
+    if node.op == "getitem" and node.parents and isinstance(table := node.parents[0], Weight):
+        return table if len(table.shape) == 1 and node.reading is not None else None
     if node.is_column and node.parents:
         node = node.parents[0]
     elif node.op not in HEADS or node.shape[-1:] != (1,):

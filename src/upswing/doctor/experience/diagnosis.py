@@ -165,7 +165,8 @@ def _judge_advantages(sheet: Sheet, match: Match, target: Match | None, evidence
     elif law.c[0] and gamma[0] > 1 + error(gamma) and _is_round(gamma):
         evidence.faults.setdefault("gamma", (gamma[0],))
     elif not gamma[0] > 1 + error(gamma):
-        evidence.describe(_name(law), float(np.nan_to_num(error(gamma), nan=1e-3)))
+        words = _name(law) + ("" if law.is_universal else " (at most steps)")
+        evidence.describe(words, float(np.nan_to_num(error(gamma), nan=1e-3)))
     if odd := _odd_trace(law):
         evidence.odd_traces[odd] += 1
     if law.c[0] and not gamma[0]:

@@ -27,7 +27,7 @@ class Ends:
             self._anchors += self._agreed_anchors(rows)
         cut = self._is_cut(rows)
         counts.update({"terminations": len(rows), "terminations cut": cut.sum()})
-        counts["terminations leak"] = (~cut & (self._leaks(rows) | self._fits(rows, self._final))).sum()
+        self._count_leaks(counts, "terminations", rows, ~cut & (self._leaks(rows) | self._fits(rows, self._final)))
 
         rows = np.flatnonzero(self._known & (sheet.truncated | sheet.abandoned))
         cut, goes_on, by_env = self._is_cut(rows), self._fits(rows, self._final), sheet.truncated[rows]
@@ -35,7 +35,7 @@ class Ends:
         counts["truncations cut"] = (by_env & cut & ~goes_on & self._has_value(rows)).sum()
         counts["truncations bootstrapped"] = (by_env & goes_on & ~cut).sum()
         counts["interruptions"] = len(rows)
-        counts["interruptions leak"] = (~cut & ~goes_on & self._leaks(rows)).sum()
+        self._count_leaks(counts, "interruptions", rows, ~cut & ~goes_on & self._leaks(rows))
 
         rows = np.flatnonzero(self._known & ~sheet.ended & ~sheet.idle & (sheet.next < 0))
         cut, goes_on = self._is_cut(rows), self._fits(rows, series.next_value)
@@ -73,6 +73,10 @@ class Ends:
         rows = np.flatnonzero(self._known & self._sheet.terminated)
         signs = [np.sign(a[0]) for a, _ in map(self._anchor_at, rows[~self._leaks(rows)][:32]) if abs(a[0]) > error(a)]
         return int(signs[0]) if len(set(signs)) == 1 else 0
+
+    def _count_leaks(self, counts: Counter[str], kind: str, rows: Numbers, leaks: Numbers) -> None:
+        """An episode that ends with its rollout may have nothing after it to take in."""
+        counts[f"{kind} leak"], counts[f"open {kind}"] = leaks.sum(), (leaks | (self._sheet.next[rows] >= 0)).sum()
 
     def _with_strays(self, strays: Numbers) -> Numbers:
         """A final observation that the script transforms is not known again, but its value is among the strays."""

@@ -73,6 +73,8 @@ class Reader:
     def follow(self, call: Call, node: Node, result: Any) -> None:
         if call.op in FIRST_LAYERS:
             self._enter_layer(call, node, result)
+        elif call.op == "getitem" and isinstance(call.inputs[0], Weight):
+            self._enter_table(call, node)
         elif call.op in JOINERS:
             self._join(call, node)
         elif node.reading is not None and self._is_current(node):
@@ -97,8 +99,17 @@ class Reader:
         elif given.reading is None or not self._is_current(given):
             axes = 0 if call.op == "embedding" else data.dim() - 1 if call.op == "batch_norm" else 1
             node.reading = self._read(call, data, CONVOLUTIONS.get(call.op, axes))
+        elif given.reading.model is None:  # It was read where it was joined to a state.
+            given.reading.model = next((parent for parent in call.inputs if isinstance(parent, Weight)), None)
         if call.op in ("linear", "matmul") and node.shape[-1:] != (1,) and self._is_state(given):
             self.fed_back = call.site
+
+    def _enter_table(self, call: Call, node: Node) -> None:
+        """A tabular policy or critic is a weight that is indexed by the state."""
+        if isinstance(index := call.args[1], int | np.integer | Tensor) and (states := torch.as_tensor(index)).numel():
+            reading = self._read(call, states, 0)
+            if self.known.issuperset(reading.keys):
+                node.reading = replace(reading, rank=(*reading.rank[:2], False, 0, reading.rank[-1]))
 
     def _enter_recurrent(self, call: Call, node: Node, result: Tensor, data: Tensor, given: Node) -> None:
         """This is called for the output and for each part of the new state."""

@@ -50,6 +50,7 @@ class Law:
     rewards_vary: bool
     noise: float
     steps: int
+    is_universal: bool  # nearly all steps obey it. Under V-trace only those with an importance weight of 1 do.
 
     @property
     def gamma(self) -> Numbers:
@@ -105,7 +106,7 @@ def fit(table: Numbers) -> Law | None:
         return None
     coefficients = np.zeros((5, 1 + VARIANTS))
     coefficients[[0, *columns]] = np.column_stack([best, variants])
-    return Law(*coefficients, usual, bool(np.ptp(rows[:, 1])), noise, len(rows))  # type: ignore[call-arg]
+    return Law(*coefficients, usual, bool(np.ptp(rows[:, 1])), noise, len(rows), len(rows) >= 0.9 * len(table))  # type: ignore[call-arg]
 
 
 def _varying(table: Numbers) -> list[int]:

@@ -81,6 +81,15 @@ class Round:
             tied.append(moves[0] if moves else None)
         return tied
 
+    def valued(self, head: Node, values: Numbers) -> list[Move | None]:
+        """The step that has each of these values, or None where several have."""
+        steps: dict[float, set[Move]] = {}
+        for table in self.values.get(head, {}).values():
+            for key, value in table.items():
+                steps.setdefault(value, set()).update(self._by_key.get(key, ()))
+        found = (steps.get(value, ()) for value in values.tolist())
+        return [next(iter(moves)) if len(moves) == 1 else None for moves in found]
+
     def _in_order(self, keys: list[int], picks: Sequence[Pick]) -> list[Move] | None:
         """Where observations recur, the rows may be the latest steps in some plain order, or picked from those."""
         for length, index in (*picks, (len(keys), slice(None))):

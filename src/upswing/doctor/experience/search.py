@@ -64,6 +64,10 @@ class Search:
         for layout in self._slips():
             for match in self._matches(layout, self._rewards[:1]):
                 law, sign = match.law, match.ends.reward_sign() or -np.sign(match.law.c[0])
+                if layout.slip in ("shifted", "shifted rewards") and not law.is_universal:
+                    continue
+                if layout.slip == "shifted rewards" and not law.a[0]:
+                    continue
                 if _discounts(law) and sign > 0 and (law.d[0] or (law.c[0] and layout.source is self._sheet.next)):
                     return match
         return None
@@ -116,7 +120,8 @@ class Search:
         if not sheet.sure.all():
             return
         if len(set(sheet.stream)) > 1:
-            yield Layout("across streams", own, own, np.append(own[1:], -1))
+            for slip in ("across streams", "across envs"):
+                yield Layout(slip, own, own, np.append(own[1:], -1))
         for neighbour in (sheet.next, sheet.previous):
             yield Layout("shifted", neighbour, own, sheet.next)
             yield Layout("shifted rewards", own, neighbour, sheet.next)
@@ -129,9 +134,11 @@ class Search:
         gamma, lam = np.array(list(product(GAMMAS, LAMBDAS))).T
         for head, values in [self._critics[0], *self._critics[1:][-1:]]:
             final = np.where(sheet.terminated, 0, np.nan_to_num(values.final))
-            for future in _distinct([final, np.where(sheet.ended, 0, final)]):
+            rewards = _distinct([sheet.reward, sheet.team_reward])
+            rewards += [reward / len(set(sheet.stream)) for reward in rewards[1:]]
+            for future, reward in product(_distinct([final, np.where(sheet.ended, 0, final)]), rewards):
                 signals = np.zeros((len(sheet) + 1, len(gamma)))
-                signals[:-1] = (sheet.reward - values.own)[:, None] + gamma * future[:, None]
+                signals[:-1] = (reward - values.own)[:, None] + gamma * future[:, None]
                 for step in np.flatnonzero(~sheet.ended)[::-1]:
                     signals[step] += gamma * lam * signals[sheet.next[step]]
                 signals = signals[:-1] + (values.own[:, None] if self._head else 0)

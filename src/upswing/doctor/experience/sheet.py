@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from upswing.doctor.experience.fingerprints import Numbers
+from upswing.doctor.experience.fingerprints import Numbers, numbers
 from upswing.doctor.experience.journal import Move
 from upswing.doctor.experience.rounds import Critic, Lesson, Policy, Round
 from upswing.doctor.provenance import Node
@@ -90,7 +90,7 @@ class Sheet:
             column("truncated"),
             column("abandoned"),
             column("is_idle"),
-            column("is_sure"),
+            column("is_sure") | (not all(move.is_sure for move in moves) and all(map(_was_drawn, moves))),
             np.array([move.stream.number for move in moves]),
             np.array([place.get(move.next, -1) for move in moves]),  # type: ignore[arg-type]
             _weights(policy.lessons, place, [(*_targets(moves, c), values[h, False].own) for h, c in critics.items()]),
@@ -149,6 +149,14 @@ def _values(moves: list[Move], table: dict[int, float]) -> Values:
         final.append(following[-1] if goes_on else find(*move.final))
     strays = set(table.values()).difference(own, final)
     return Values(np.array(own), np.array(following), np.array(final), np.array(sorted(strays)))
+
+
+def _was_drawn(move: Move) -> bool:
+    """Whether the row that was taken for this step's drew the action that the env got."""
+    decision = move.decision
+    if not decision.draws or move.action is None or decision.draws[0].numel() != decision.rows * len(move.action):
+        return False
+    return np.array_equal(numbers(decision.draws[0]).reshape(decision.rows, -1)[move.row], move.action)
 
 
 def _is_rescaled(column: Numbers, reward: Numbers) -> bool:

@@ -30,6 +30,11 @@ SLIPS = {
         "The {} run along the flattened batch, so each env takes credit from another env's step. Compute them "
         "along the time axis, before flattening.",
     ),
+    "across envs": (
+        "credit-leak",
+        "The running sum of the {} goes from one env to the next, so each takes credit from another env's step. "
+        "Run it along the time axis.",
+    ),
     "shifted": (
         "mispaired",
         "The {} are sound, but each is paired with the step next to its own. Check the slices, and the order in "
@@ -141,8 +146,8 @@ class Evidence:
 
     def _ends(self) -> Iterator[Verdict]:
         counts, name = self.counts, self.name
-        terminations = self.most("terminations leak", "terminations")
-        interruptions = self.most("interruptions leak", "interruptions")
+        terminations = self.most("terminations leak", "open terminations")
+        interruptions = self.most("interruptions leak", "open interruptions")
         bootstraps = counts["bootstraps"] or counts["last steps bootstrapped"]
         side = next((side for side in ("late", "early") if self.most(f"cuts {side}", f"steps {side}")), None)
         sound = counts["terminations cut"] + counts["truncations cut"] + counts["truncations bootstrapped"]

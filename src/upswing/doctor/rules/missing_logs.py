@@ -22,6 +22,8 @@ class MissingLogs(Rule):
                 kinds[entry] = "probability" if entry.node.role is Role.CHOSEN else "log"
             elif op in KEEPERS | SUMS and kind:
                 kinds[entry] = kind
+            elif op in ("add", "radd") and len(entry.inputs) == len(entry.node.parents) and kind == "log":
+                kinds[entry] = kinds.get(entry.inputs[-1], "")  # The parts of one action.
             elif (op, kind) in (("exp", "log"), ("log", "probability")):
                 kinds[entry] = "probability" if op == "exp" else "log"
             elif kind and len(entry.node.parents) == 2 and (fault := self._fault(entry, kind, term)):

@@ -1,5 +1,6 @@
 """`broken-clip` and `constant-ratio`: the ratio of new to old probabilities, and what bounds it."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -48,8 +49,10 @@ class Ratios(Rule):
             self._drawn_at = self.ledger.time
         elif node.live and node.entry is not None and len(self._clamps) < 64:
             low, high = call.argument(1, "min"), call.argument(2, "max")
-            if (ratio := _ratio_behind(node.entry)) is not None and low is not None and high is not None:
-                self._clamps[ratio] = call.site, _number(low), _number(high)
+            if (ratio := _ratio_behind(node.entry)) is not None:
+                bounds = call.site, _number(low, -math.inf), _number(high, math.inf)
+                if ratio not in self._clamps or math.isfinite(bounds[2] - bounds[1]):
+                    self._clamps[ratio] = bounds
 
     def step(self, step: Step) -> None:
         self._ascends |= step.ascends
@@ -123,6 +126,9 @@ class Ratios(Rule):
         if good.any() and bad.any():
             self._judged.add(site)
         choices = [entry.node.site for entry in term.entries if _is_choice(entry)]
+        # One bound alone truncates an importance weight. It is half a clip only where two terms are compared.
+        if clamp and math.isinf(clamp[2] - clamp[1]) and not (choices and any(0.5 < x < 1.5 for x in clamp[1:])):
+            clamp = None
         site = choices[0] if choices else clamp[0] if clamp else site
         meant = clamp is not None and (bool(choices) or 0.4 < min(clamp[1:]) <= max(clamp[1:]) < 2)
         rises, falls = flows(FAR_ABOVE, good), flows(FAR_BELOW, bad)
@@ -206,7 +212,9 @@ def _is_choice(entry: Entry) -> bool:
     return is_extreme and entry.follows_ratio and len(entry.node.parents) == 2
 
 
-def _number(bound: Any) -> float:
+def _number(bound: Any, default: float) -> float:
+    if bound is None:
+        return default
     return float(bound.flatten()[0] if isinstance(bound, Tensor) else bound)
 
 
