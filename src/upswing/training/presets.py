@@ -1,6 +1,6 @@
 """Tuned settings for each built-in task and each family of standard tasks, and the defaults for every other env."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from upswing.config import families
@@ -65,8 +65,33 @@ GAME = Preset(
 )
 
 PRESETS = {
-    "upswing/ConnectFour-v0": GAME,
-    "upswing/LeducPoker-v0": GAME,
+    # Nothing is hidden, so there is no magnet. The discount makes it take a win at once, and the entropy keeps it
+    # meeting the positions that weak play leads to.
+    "upswing/ConnectFour-v0": Preset(
+        PPO(lr=4e-3, gamma=0.92, lam=0.6, epochs=1, entropy_weight=0.13, anneal_to=0),
+        replace(GAME.network, shared=True),
+        num_envs=256,
+        rollout_steps=16,
+        steps=10_000_000,
+    ),
+    # Under an entropy bonus the rare hands go unlearnt, and those are the ones that a best response seeks.
+    "upswing/LeducPoker-v0": Preset(
+        PPO(
+            lr=2e-3,
+            gamma=1.0,
+            lam=0.8,
+            epochs=1,
+            minibatches=2,
+            anneal_to=0,
+            magnet_weight=0.2,
+            magnet_every=250,
+            uniform_weight=0.03,
+        ),
+        replace(GAME.network, hidden=(64, 64)),
+        num_envs=512,
+        rollout_steps=24,
+        steps=40_000_000,
+    ),
     "upswing/StatelessCartPole-v0": Preset(
         PPO(lr=2e-3, gamma=0.995, epochs=6, anneal_to=0), REMEMBERING, 32, 64, 300_000
     ),
