@@ -12,7 +12,39 @@ import statistics
 
 from measure import cpu_seconds, print_head, print_row, use_one_core
 from speed import StableBaselines
-from workloads import WORKLOADS, make_trainer
+from torch import nn
+from workloads import WORKLOADS, make_trainer, with_network
+
+
+class OwnTrunk(nn.Sequential):
+    """The stock dense layers, as a user would write them."""
+
+    def __init__(self, space):
+        super().__init__(nn.Linear(space.shape[0], 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
+
+
+class OwnCell(nn.Module):
+    """The same for the stock GRU."""
+
+    output_size = 64
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.cell = nn.GRUCell(input_size, 64)
+
+    def initial_state(self):
+        return (self.cell.bias_hh.new_zeros(64),)
+
+    def forward(self, x, state):
+        output = self.cell(x, state[0])
+        return output, (output,)
+
+
+WORKLOADS |= {
+    "own trunk": with_network("mlp", hidden=(), encoder=OwnTrunk),
+    "own cell": with_network("lstm", memory=OwnCell),
+    **{memory: with_network("lstm", memory=memory) for memory in ("gru", "mingru", "gtrxl")},
+}
 
 PEER = "Stable-Baselines3"
 AGAINST = {"own trunk": "mlp", "own cell": "gru", "gtrxl": "lstm", "mingru": "gru", "board": PEER, "atari": PEER}

@@ -10,12 +10,15 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import torch
-from measure import print_head, print_row
+from measure import cpu_seconds, print_head, print_row
 from workloads import WORKLOADS, make_trainer
 
-TURNS, TURN_SECONDS = 40, 0.25
+from upswing.kernels.program import Program
+
+SECONDS, TURN_SECONDS = 4, 0.25
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def speeds(work):
     steps, seconds = [0, 0], [0.0, 0.0]
     for trainer in trainers:
         trainer.step()
-    for _ in range(TURNS):
+    while min(seconds) < SECONDS:
         for k, trainer in enumerate(trainers):
             before, began = trainer.steps, time.perf_counter()
             while time.perf_counter() - began < TURN_SECONDS:
@@ -44,22 +47,39 @@ def speeds(work):
 
 def weights_after_training(work):
     trainer = make_trainer(work, threads=2)
-    for _ in range(20):
+    while trainer.steps < 40_000:
         trainer.step()
     return torch.nn.utils.parameters_to_vector(trainer.policy.parameters())
+
+
+def serial_share(work, updates=5):
+    """The share of an update on one thread that is outside the calls which further threads would divide."""
+    trainer, spent = make_trainer(work), []
+
+    def timed(program, *steps, run=Program.run):
+        spent.append(cpu_seconds(lambda: run(program, *steps)))
+
+    trainer.step()
+    with patch.object(Program, "run", timed):
+        whole = cpu_seconds(lambda: [trainer.step() for _ in range(updates)])
+    return 1 - sum(spent) / whole
 
 
 def main():
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])
     print_head("Workload", "Other core", "One thread, steps/s", "Two threads", "Ratio", "Same weights again")
-    for name in ("mlp", "lstm"):
+    for name in ("mlp", "lstm", "wide"):
         work, first = WORKLOADS[name], weights_after_training(WORKLOADS[name])
         for label, load in (("free", nullcontext), ("busy", busy_core)):
             with load():
                 (one, two), again = speeds(work), weights_after_training(work)
             same = "yes" if torch.equal(first, again) else "no"
             print_row(f"`{name}`", label, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}x", same)
+    print_head("Workload", "Serial share", "Worked out for 16 cores")
+    for name in ("mlp", "lstm", "wide"):
+        serial = serial_share(WORKLOADS[name])
+        print_row(f"`{name}`", f"{serial:.1%}", f"{1 / (serial + (1 - serial) / 16):.1f}x" if name == "wide" else "")
 
 
 if __name__ == "__main__":

@@ -51,30 +51,6 @@ class NatureCNN(nn.Sequential):
         return super().forward(frames / 255)
 
 
-class OwnTrunk(nn.Sequential):
-    """The stock dense layers, as a user would write them."""
-
-    def __init__(self, space):
-        super().__init__(nn.Linear(space.shape[0], 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
-
-
-class OwnCell(nn.Module):
-    """The same for the stock GRU."""
-
-    output_size = 64
-
-    def __init__(self, input_size):
-        super().__init__()
-        self.cell = nn.GRUCell(input_size, 64)
-
-    def initial_state(self):
-        return (self.cell.bias_hh.new_zeros(64),)
-
-    def forward(self, x, state):
-        output = self.cell(x, state[0])
-        return output, (output,)
-
-
 @dataclass(frozen=True)
 class Workload:
     task: str | None  # The compiled twin of `python_env`, if there is one.
@@ -123,14 +99,6 @@ WORKLOADS = {
 
 def with_network(name, **changes):
     return replace(WORKLOADS[name], network=replace(WORKLOADS[name].network, **changes))
-
-
-# The same work with other networks.
-WORKLOADS |= {
-    "own trunk": with_network("mlp", hidden=(), encoder=OwnTrunk),
-    "own cell": with_network("lstm", memory=OwnCell),
-    **{memory: with_network("lstm", memory=memory) for memory in ("gru", "mingru", "gtrxl")},
-}
 
 
 def make_trainer(work, env=None, engine="native", threads=1, **options):
