@@ -94,10 +94,13 @@ def test_values_and_log_probs_agree(pair):
 
 
 def test_gradients_agree(pair, request):
-    native, reference, rollout = pair
-    loss = list(LOSSES)[list(CASES).index(request.node.callspec.params["pair"]) % len(LOSSES)]
+    case = list(CASES).index(request.node.callspec.params["pair"])
+    assert_gradients_agree(*pair, list(LOSSES.values())[case % len(LOSSES)])
+
+
+def assert_gradients_agree(native, reference, rollout, objective):
     targets, index = random_targets(rollout, reference), rollout.units()[:, ::-1]
-    means = [read_numbers(engine.fit(rollout, [index], LOSSES[loss], targets, 0.0)) for engine in (native, reference)]
+    means = [read_numbers(engine.fit(rollout, [index], objective, targets, 0.0)) for engine in (native, reference)]
     assert means[0] == pytest.approx(means[1], rel=1e-4, abs=1e-5)
     # After one step from zero, Adam's mean is a tenth of the clipped gradient.
     for name, expected in reference.state().items():

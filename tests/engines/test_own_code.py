@@ -98,6 +98,12 @@ def test_a_global_that_changes_is_followed(monkeypatch):
     assert_learn_alike(trainers, lambda trainer: monkeypatch.setitem(SETTINGS, "gain", 1 + trainer.steps / 16))
 
 
+def test_settings_in_slots_are_followed():
+    settings = dataclasses.make_dataclass("Settings", ["gain"], namespace={"__module__": __name__}, slots=True)(1.0)
+    trainers = [make(lambda _, x: x * settings.gain, engine) for engine in ("native", "torch")]
+    assert_learn_alike(trainers, lambda trainer: setattr(settings, "gain", 1 + trainer.steps / 2))
+
+
 def test_auto_leaves_a_module_that_never_stays_the_same_to_torch(monkeypatch, capsys):
     monkeypatch.setattr(choice, "PATIENCE", 2)
     trainers = [make(lambda module, x: x * module.calls, engine) for engine in ("auto", "torch")]
@@ -149,6 +155,15 @@ def test_a_loss_whose_numbers_keep_changing_is_followed_and_then_left_to_torch(m
     trainers = [make(None, engine, objective) for engine in ("native", "torch")]
     assert_learn_alike(trainers, lambda trainer: monkeypatch.setitem(SETTINGS, "gain", 2 + trainer.steps / 16), 6)
     assert "change with every update" in trainers[0]._parts.learner.engine.loss_obstacle
+
+
+def test_a_loss_that_reads_its_trainers_progress_is_followed():
+    trainers = []
+    for engine in ("native", "torch"):
+        term = lambda samples, k=len(trainers): (trainers[k].steps > 16) * samples.value.square()  # noqa: E731, B008
+        trainers.append(make(None, engine, with_term(term)))
+    assert_learn_alike(trainers, updates=4)
+    assert trainers[0]._parts.learner.engine.loss_obstacle is None
 
 
 def test_an_entropy_schedule_is_followed_with_no_new_recording(monkeypatch):

@@ -10,7 +10,7 @@ from upswing.data.rollout import Rollout, flat
 from upswing.engines.native.blocks import Cut
 from upswing.engines.native.graph.rules import UnsupportedError
 from upswing.engines.native.learning import Loss, RecordedLearning, Setting, SplitLearning
-from upswing.engines.native.losses import require_separable
+from upswing.engines.native.losses import Probe, require_separable
 from upswing.engines.native.watch import Watch
 from upswing.kernels.compile import Array
 from upswing.objectives.base import Objective
@@ -25,6 +25,7 @@ class Lesson:
         self._setting, self._rollout = setting, rollout
         self._learning: dict[Cut, RecordedLearning | SplitLearning] = {}
         self._form: Any = None
+        self._probe: Probe | None = None
         self._recordings_running = 0
         self._entropy_weight = torch.zeros((), dtype=torch.float32)
         self.obstacle: str | None = None
@@ -37,7 +38,7 @@ class Lesson:
         form = type(objective), self._rollout.masked, shapes, [(name, id(value)) for name, value in settings.items()]
         if self.obstacle and form[0] is self._form[0]:
             return
-        if form != self._form or self._loss.watch.has_changed():
+        if form != self._form or self._loss.watch.has_changed() or (self._probe and not self._probe.agrees()):
             self._record(objective.with_settings(**settings), targets)
             self._form = form
         else:
@@ -61,7 +62,8 @@ class Lesson:
         try:
             if self._recordings_running == RESTLESS:
                 raise UnsupportedError("numbers in Python that change with every update")
-            setting = self._setting
-            require_separable(setting.weights, self._rollout, objective, arrays, setting.watch, self._loss.watch)
+            given = self._setting.weights, self._rollout, objective, arrays, self._setting.watch, self._loss.watch
+            require_separable(*given)
+            self._probe = Probe(*given) if self._loss.watch.has_users_code else None
         except UnsupportedError as error:
             self.obstacle = error.what

@@ -13,17 +13,19 @@ from upswing.engines.native.graph.nodes import Leaf, Map, Node, Reduce, View, br
 from upswing.engines.native.graph.recording import Recording
 from upswing.engines.native.graph.rows import keeps_rows_apart
 from upswing.engines.native.graph.rules import UnsupportedError
-from upswing.engines.native.passes import Work, record, used_constants
+from upswing.engines.native.passes import Pass, Work, record, used_constants
 from upswing.engines.native.watch import Watch
 from upswing.engines.native.weights import Weights
 from upswing.engines.torch.loss import Scores, read_field
 from upswing.kernels.compile import Array
+from upswing.kernels.program import Program
 from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.objectives.base import Objective
 from upswing.objectives.samples import RULED_OUT, Samples, Targets
 
 Rows = Callable[[Hashable, Array], Tensor]  # The samples' rows of an array that has one for each slot.
 TRIAL_SIZES = 13, 17
+PROBE_SIZE, TOLERANCE = 32, 2e-5
 
 
 def record_loss(
@@ -35,16 +37,7 @@ def record_loss(
     rows: Rows,
 ) -> dict[Any, Node]:
     """Each sample's `loss`, `entropy` and `kl`, and all that the loss logs, `[N]`. The twin is `TorchLoss`."""
-
-    def field(name: str) -> Tensor:
-        return rows(name, flat(getattr(rollout, name)))
-
-    samples = Samples(
-        *scores._replace(outputs=scores.outputs.clamp(min=RULED_OUT) if rollout.masked else scores.outputs),
-        old_log_prob=field("log_prob"),
-        targets=Targets({name: rows(("target", name), target) for name, target in targets.items()}),
-        read=lambda name: read_field(rollout, name, field),
-    )
+    samples = _samples(rollout, scores, targets, rows)
     log_ratio = (scores.log_prob - samples.old_log_prob).clamp(max=MAX_LOG_RATIO)
     own = {"kl": recording.result(log_ratio.expm1() - log_ratio), "entropy": recording.result(scores.entropy)}
     loss, count = objective.loss(samples), len(log_ratio)
@@ -68,7 +61,7 @@ def require_separable(
                 inputs.append(Leaf(None, tuple(example.shape), learns=learns))
                 return recording.given(example.clone(), inputs[-1])
 
-            width = rollout.actions.logit_count + rollout.actions.real.stop - rollout.actions.real.start
+            width = _output_count(rollout)
             scores = Scores(*(rows(None, np.zeros(shape, np.float32), True) for shape in (1, 1, 1, (1, width))))
             return Work(record_loss(recording, rollout, objective, scores, targets, rows))
 
@@ -79,6 +72,52 @@ def require_separable(
 
     if constants(TRIAL_SIZES[0]) != constants(TRIAL_SIZES[1]):
         raise UnsupportedError("numbers that depend on the minibatch's size")
+
+
+class Probe:
+    """Runs a user's loss and its recording on a few made-up samples. It finds changes that no `Watch` can see."""
+
+    def __init__(
+        self, weights: Weights, rollout: Rollout, objective: Objective, targets: Mapping[str, Array], *watches: Watch
+    ) -> None:
+        first, rng = dict[Hashable, Array](), np.random.default_rng(0)
+
+        def rows(name: Hashable, array: Array) -> Tensor:
+            if name not in first:
+                first[name] = array.take(np.arange(PROBE_SIZE), 0, mode="wrap")
+            return torch.from_numpy(first[name])
+
+        noise = torch.from_numpy(rng.random((PROBE_SIZE, 3 + _output_count(rollout)), np.float32))
+        log_prob = rows("log_prob", flat(rollout.log_prob)) + noise[:, 0] - 0.5
+        scores = Scores(log_prob, noise[:, 1], noise[:, 2], noise[:, 3:])
+        self._in_torch = lambda: objective.loss(_samples(rollout, scores, targets, rows))
+        self._work = Pass(weights, lambda recording: Work({"loss": recording.result(self._in_torch())}), *watches)
+        self._loss = np.zeros(PROBE_SIZE, np.float32)
+        unread = {name: np.zeros((), np.float32) for name in self._work.sums}
+        self._program = Program(*self._work.link({"loss": self._loss, **unread})[:4])
+
+    @torch.no_grad()
+    def agrees(self) -> bool:
+        self._work.pull()
+        self._program.run()
+        expected = self._in_torch().numpy()
+        return not (np.abs(self._loss - expected) > TOLERANCE * (1 + np.abs(expected))).any()
+
+
+def _samples(rollout: Rollout, scores: Scores, targets: Mapping[str, Array], rows: Rows) -> Samples:
+    def field(name: str) -> Tensor:
+        return rows(name, flat(getattr(rollout, name)))
+
+    return Samples(
+        *scores._replace(outputs=scores.outputs.clamp(min=RULED_OUT) if rollout.masked else scores.outputs),
+        old_log_prob=field("log_prob"),
+        targets=Targets({name: rows(("target", name), target) for name, target in targets.items()}),
+        read=lambda name: read_field(rollout, name, field),
+    )
+
+
+def _output_count(rollout: Rollout) -> int:
+    return rollout.actions.logit_count + rollout.actions.real.stop - rollout.actions.real.start
 
 
 def _by_sample(logged: Node, count: int) -> Node:

@@ -8,7 +8,16 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -32,7 +41,7 @@ class Watch:
     def __init__(self, root: object) -> None:
         self._seen: dict[int, object] = {}
         self._containers: list[tuple[str, Any, Any]] = []  # A name, the container, and a copy of it.
-        self._variables: list[tuple[str, Any]] = []  # A name, and the namespace or the cell that holds it.
+        self._variables: list[tuple[str, Any]] = []  # A name, and the namespace, cell or object that holds it.
         self._tensors: list[Tensor] = []
         self._arrays: list[tuple[str, Any]] = []
         self._code: list[CodeType] = []
@@ -98,6 +107,9 @@ class Watch:
         elif isinstance(value, type):
             self._visit_class(value, depth)
         else:
+            for slot in _slots(type(value)):
+                self._variables.append((slot, value))
+                self._visit(_variable(slot, value), slot, depth + 1)
             for part in _parts(value):
                 self._visit(part, "", 0 if isinstance(value, nn.Module) else depth)
 
@@ -154,9 +166,16 @@ def _parts(value: Any) -> list[Any]:
     return [getattr(value, "__dict__", None), type(value)] if is_open else []
 
 
+def _slots(kind: type) -> list[str]:
+    members = (member for each in kind.__mro__ if is_users(each.__module__) for member in vars(each).values())
+    return [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
+
+
 def _variable(name: str, holder: Any) -> Any:
-    if not isinstance(holder, CellType):
+    if isinstance(holder, dict | MappingProxyType):
         return holder.get(name, _MISSING)
+    if not isinstance(holder, CellType):
+        return getattr(holder, name, _MISSING)
     with suppress(ValueError):
         return holder.cell_contents
     return _MISSING

@@ -99,6 +99,9 @@ RULES: dict[str, Rule] = {
     "rsqrt": lambda x: 1 / sqrt(x),
     "log2": lambda x: log(x) / math.log(2),
     "log10": lambda x: log(x) / math.log(10),
+    "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
+    "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
+    "tan": lambda x: apply("sin", x) / apply("cos", x),
     "minimum": lambda a, b: -maximum(-a, -b),
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * tanh(softplus(x)),
@@ -162,6 +165,16 @@ def gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":
         return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     return x * (apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+
+
+@rule
+def prod(x: Node, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Node:
+    """Half by half, which keeps the gradient right where a factor is 0."""
+    y = reshape(x, (x.size,)) if dim is None else move(x, dim, -1)
+    while (half := math.ceil(y.shape[-1] / 2)) < y.shape[-1]:
+        y = arrays.pad(y, [(0, y.shape[-1] % 2)], 1)
+        y = arrays.narrow(y, -1, 0, half) * arrays.narrow(y, -1, half, half)
+    return move(y, -1, dim) if keepdim and dim is not None else reshape(y, y.shape[:-1])
 
 
 @rule

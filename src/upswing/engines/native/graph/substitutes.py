@@ -40,6 +40,10 @@ def _embedding_bag(index: Tensor, weight: Tensor, *arguments: Any, **options: An
     return functional.embedding_bag(index, weight, *arguments, **options)
 
 
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear((input1[..., None] * input2[..., None, :]).flatten(-2), weight.flatten(1), bias)
+
+
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """torch's own clamps the norms behind autograd's back."""
     a, b = (functional.normalize(each, dim=dim, eps=eps) for each in torch.broadcast_tensors(x1, x2))
@@ -65,6 +69,7 @@ def _lstm(*arguments: Any) -> Any:
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.one_hot: _one_hot,
     functional.embedding_bag: _embedding_bag,
+    functional.bilinear: _bilinear,
     functional.cosine_similarity: _cosine_similarity,
     Tensor.__setitem__: _set_item,
     torch.lstm: _lstm,
