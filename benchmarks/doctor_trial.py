@@ -39,5 +39,5 @@ if __name__ == "__main__":
             verdict = ("named" if code in codes else "missed") if code else ("false alarm" if codes else "silent")
             counts[verdict if outcome.ending == "finished" else outcome.ending] += 1
             remark = ", ".join(codes or outcome.report.recognised) or "not checked"
-            print(f"{path.stem:<24}{fault:<22}{verdict:<13}{remark}", flush=True)
+            print(f"{path.stem:<24}{fault:<32}{verdict:<13}{remark}", flush=True)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))

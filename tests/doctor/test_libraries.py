@@ -3,6 +3,8 @@
 import pytest
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from upswing.doctor import watch
 
@@ -28,3 +30,13 @@ def test_stable_baselines(algorithm, env, options):
     with watch() as report:
         algorithm(policy, env, seed=0, policy_kwargs={"net_arch": [16]}, **options).learn(96)
     assert (report.findings, report.notes) == ([], [])
+
+
+@pytest.mark.parametrize("wrap", [lambda envs: envs, VecNormalize, lambda envs: VecFrameStack(envs, 2)])
+@pytest.mark.parametrize(("algorithm", "options"), [(PPO, ROLLOUT), (A2C, {})])
+def test_stable_baselines_at_both_kinds_of_end(algorithm, options, wrap):
+    with watch() as report:
+        envs = wrap(make_vec_env("CartPole-v1", 3, seed=0, env_kwargs={"max_episode_steps": 19}))
+        algorithm("MlpPolicy", envs, seed=0, policy_kwargs={"net_arch": [16]}, **options).learn(280)
+    assert (report.findings, report.notes) == ([], [])
+    print("REC", report.recognised, report.unchecked)

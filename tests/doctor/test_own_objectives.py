@@ -6,6 +6,7 @@ import pytest
 
 import upswing as up
 from upswing.doctor import check_algorithm, watch
+from upswing.doctor.probes import PROBES
 
 OBJECTIVES = {
     "ppo": partial(up.PPO, epochs=2, minibatches=2),
@@ -31,7 +32,7 @@ def test_it_passes_the_probes(objective):
 
         return predict
 
-    report = check_algorithm(train, probes=["value", "discount", "time-limit", "policy", "memory"])
+    report = check_algorithm(train, probes=list(PROBES))
     assert (report.findings, report.notes) == ([], [])
 
 
@@ -44,3 +45,12 @@ def test_the_torch_engine_has_no_finding(objective, env, memory):
             96
         )
     assert (report.findings, report.notes) == ([], [])
+
+
+@pytest.mark.parametrize("engine", ["torch", "native"])
+def test_both_kinds_of_end_have_no_finding(engine):
+    options = {"env_kwargs": {"max_episode_steps": 19}, "num_envs": 3, "rollout_steps": 32, "engine": engine}
+    with watch() as report:
+        up.Trainer("CartPole-v1", OBJECTIVES["ppo"](), up.Network(hidden=(8,)), **options, **QUIET).train(288)
+    assert report.findings == []
+    print("REC", report.recognised, report.unchecked, report.notes)

@@ -5,8 +5,7 @@ import pytest
 
 from upswing.base.errors import ConfigError
 from upswing.doctor import ProbeEnv, check_algorithm
-
-ALL = ("value", "discount", "time-limit", "policy", "memory")
+from upswing.doctor.probes import PROBES
 
 
 def tabular(mistake=None):
@@ -52,7 +51,7 @@ def tabular(mistake=None):
     ],
 )
 def test_the_broken_part_is_named(mistake, codes):
-    assert [finding.code for finding in check_algorithm(tabular(mistake), probes=ALL).findings] == codes
+    assert [finding.code for finding in check_algorithm(tabular(mistake), probes=list(PROBES)).findings] == codes
 
 
 def test_an_unknown_probe_is_refused():

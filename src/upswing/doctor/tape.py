@@ -221,6 +221,9 @@ def _scored(call: Call) -> tuple[Tensor | None, Tensor | None]:
         action = call.argument(2, "index")
     elif call.op in ("cross_entropy", "nll_loss", "fused_scores"):
         action = call.argument(1, "target")
+    elif call.op in ("binary_cross_entropy", "binary_cross_entropy_with_logits"):
+        given = call.argument(0, "input").detach()
+        return call.argument(1, "target").detach(), given.sigmoid() if call.op.endswith("logits") else given
     elif call.op == "getitem":
         action = call.args[1][-1] if isinstance(call.args[1], tuple) else call.args[1]
     else:

@@ -49,7 +49,7 @@ class Acting:
                     counts["old first"] += not move.age
                 if move.key == key or move.key in (shown if move.age else (*shown, *final)):
                     self._count(f"stale {when}", move)
-            elif move.key == key or move.key in shown:
+            elif move.key == key or move.key in (shown if move.age else (*shown, *final)):
                 counts[f"unchanged {when}"] += 1
             # A vector env's idle step belongs to neither episode, so a reset on either side of it will do.
             if not move.age and carried and (carried_before or not move.follows_idle):

@@ -1,6 +1,7 @@
 """What a loop does where its rule has to break: at the ends of episodes and of rollouts."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 
@@ -26,8 +27,11 @@ class Ends:
         if 2 * (self._is_cut(rows) | self._leaks(rows)).sum() < len(rows):
             self._anchors += self._agreed_anchors(rows)
         cut = self._is_cut(rows)
+        leaks = self._leaks(rows) | self._fits(rows, self._final)
+        if not (cut.any() or leaks.any()):
+            leaks = self._leaks_beside_a_penalty(rows)
         counts.update({"terminations": len(rows), "terminations cut": cut.sum()})
-        self._count_leaks(counts, "terminations", rows, ~cut & (self._leaks(rows) | self._fits(rows, self._final)))
+        self._count_leaks(counts, "terminations", rows, ~cut & leaks)
 
         rows = np.flatnonzero(self._known & (sheet.truncated | sheet.abandoned))
         cut, goes_on, by_env = self._is_cut(rows), self._fits(rows, self._final), sheet.truncated[rows]
@@ -102,6 +106,21 @@ class Ends:
         for value in (series.next_value, series.next_value + self._final) if self._law.b[0] else ():
             leaks |= self._fits(rows, value) & (np.nan_to_num(value - self._final, nan=1) != 0)[rows]
         return leaks
+
+    def _leaks_beside_a_penalty(self, rows: Numbers) -> Numbers:
+        """The script may change each last reward by one amount, so that only the differences between ends tell."""
+        law, series, none = self._law, self._series, np.zeros(len(self._final))
+        own = series.signal[rows, None] - law.c * series.value[rows, None]
+        for value, trace in product((none, series.next_value, self._final), (none, self._through_idle_steps())):
+            taken = law.b * value[rows, None] + law.d * trace[rows, None]
+            known = np.flatnonzero(np.isfinite(taken[:, 0]))
+            if len(known) >= 3:
+                gap = own - taken - (own - taken)[known[0]]
+                tolerance = error(gap) + 12 * law.noise
+                agree = np.abs(gap[:, 0]) <= tolerance
+                if agree.sum() >= 3 and np.ptp(taken[agree, 0]) > 100 * tolerance[agree].max():
+                    return agree
+        return np.zeros(len(rows), bool)
 
     def _through_idle_steps(self) -> Numbers:
         """The next signal. A step that only resets an env may be left out of the loss, yet pass credit on."""

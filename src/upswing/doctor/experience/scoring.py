@@ -86,6 +86,8 @@ class Scoring:
 
     def _keep(self, score: Entry, move: Move, action: Numbers, policy: Numbers, ratio: float | None) -> None:
         is_discrete = move.stream.choices is not None
+        if move.stream.choices == 2 and len(policy) == 1:
+            policy = np.append(1 - policy, policy)
         if (
             move.action is None
             or len(move.action) != len(action)

@@ -64,6 +64,8 @@ def _pair(node: Node) -> tuple[Node, Node] | None:
     if node.op not in BINARY or len(node.parents) != 2:
         return None
     first, second = node.parents
+    if first.op in ("MultivariateNormal", "Dirichlet"):
+        return None  # The last axis of its value is that of one draw.
     if first.op == "Normal" and first.parents:
         first = first.parents[0]
     for vector, column in ((first, second), (second, first)):
