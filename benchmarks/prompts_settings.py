@@ -15,11 +15,13 @@ from upswing.config.prompts import DEFAULT_ENCODER
 from upswing.prompts import Example, Learning, fit, read_examples
 from upswing.prompts.encoders import PretrainedEncoder
 
+PLAIN = {"imagined": 0, "phrases": 0, "round_calls": 1}
 CHANGES = [
     {"train_calls": 2500},
     {"train_calls": 400},
-    {"train_calls": 2500, "imagined": 0, "phrases": 0},
-    {"train_calls": 2500, "algo": "reinforce"},
+    PLAIN,
+    PLAIN | {"beta": 1.0},
+    PLAIN | {"algo": "reinforce"},
     {"rounds": 0},
 ]
 
