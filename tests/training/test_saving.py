@@ -46,7 +46,7 @@ def test_saves_come_after_the_first_update_then_every_15_seconds_or_at_2_percent
         def monotonic():
             return Clock.now
 
-    def save(*_):
+    def save(*_, keep):
         saves.append(training.metrics["updates"])
         Clock.now += cost
 

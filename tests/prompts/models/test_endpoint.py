@@ -46,7 +46,7 @@ def test_retry_after_is_honoured(server, header):
 
 
 def test_a_very_long_pause_stops_the_run(server):
-    server.script = [failure(429, Retry_After="Fri, 01 Jan 2100 00:00:00 GMT")]
+    server.reply = failure(429, Retry_After="Fri, 01 Jan 2100 00:00:00 GMT")
     with pytest.raises(ModelError, match="asks for a pause"):
         ask(server, "a")
 
