@@ -74,7 +74,7 @@ def connect_four(seeds):
         print_row("Connect Four", *cost, f"wins {wins:.1%} against random; {points:.1%} of the points from the search")
 
 
-def tag(seeds, steps=60_000):
+def tag(seeds, steps=40_000):
     """Each side's return against the early other side: as it was then, after a tenth of the steps, and as it ends."""
     for seed in seeds:
         objective = dataclasses.replace(TAG_PPO, anneal_steps=steps)
@@ -82,7 +82,7 @@ def tag(seeds, steps=60_000):
         seconds, early = cpu_seconds(lambda t=trainer: t.train(steps // 10)), trainer.agent()
         seconds += cpu_seconds(lambda t=trainer: t.train(steps))
         then, now = (
-            up.evaluate(agent, TAG, episodes=300, opponent=early).by_agent for agent in (early, trainer.agent())
+            up.evaluate(agent, TAG, episodes=200, opponent=early).by_agent for agent in (early, trainer.agent())
         )
         gains = (f"{side} {then[names[0]]:.1f} to {now[names[0]]:.1f}" for side, names in SIDES.items())
         print_row("simple_tag", seed, f"{steps:,}", round(seconds), ", ".join(gains))

@@ -26,7 +26,7 @@ TASKS = {
 PARTICLES = {
     "spread": (
         "mpe2.simple_spread_v4:parallel_env",
-        100_000,
+        60_000,
         {"central critic": up.Network(central_critic=True), "own critic": up.Network()},
     ),
     "reference": (
@@ -71,7 +71,7 @@ def compare_particles(name, seeds, charts):
             trainer = up.Trainer(env, PARTICLE_PPO, network, rollout_steps=50, seed=seed, progress=False)
             seconds, curve = train(trainer, steps)
             returns.append([metrics["return"] for metrics in curve])
-            played = up.evaluate(trainer.agent(), env, episodes=300)
+            played = up.evaluate(trainer.agent(), env, episodes=200)
             fit = np.mean([metrics["explained_variance"] for metrics in curve[-10:]])
             result = f"{played.mean:.1f}, with {fit:.0%} of the variance explained"
             print_row(name, label, seed, f"{steps:,}", round(seconds), result, "")

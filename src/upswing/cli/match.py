@@ -49,7 +49,11 @@ def main(arguments: Sequence[str]) -> int:
         print_json(dataclasses.asdict(match))
         return 0
     low, high = map(format_number, match.return_interval)
-    print(f"{options.first} against {options.second}: {match.wins:,} won, {match.draws:,} drawn, {match.losses:,} lost")
+    first, second = (
+        run if checkpoint == "last" else f"{run} ({checkpoint})"
+        for run, checkpoint in ((options.first, options.checkpoint), (options.second, options.opponent_checkpoint))
+    )
+    print(f"{first} against {second}: {match.wins:,} won, {match.draws:,} drawn, {match.losses:,} lost")
     print("points {:.1%} (95% interval {:.1%} to {:.1%})".format(match.score, *match.score_interval))
     print(f"mean return {format_number(match.mean_return)} (95% interval {low} to {high})")
     for name, mean in match.by_agent.items():
