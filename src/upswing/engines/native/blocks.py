@@ -36,7 +36,10 @@ class Cut(NamedTuple):
         agents = rollout.agents
         shares = max(1, min(threads, columns, steps * columns * agents * policy.size // LEAST_SHARE))
         rows = BLOCK_ROWS * (1 + (policy.size > LARGE_POLICY and rollout.observations.pixel_count < LARGE_PICTURE))
-        widest = max(1, (SEQUENCE_ROWS if rollout.state else rows) // agents)
+        if rollout.state:  # GTrXL takes a sequence's steps at once, so a long one fills a block by itself.
+            is_parallel = policy.network.gtrxl and not rollout.comm
+            rows = min(SEQUENCE_ROWS, 2 * BLOCK_ROWS // steps) if is_parallel else SEQUENCE_ROWS
+        widest = max(1, rows // agents)
         width = math.ceil(columns / (shares * math.ceil(columns / (shares * widest))))
         if width > (unit := max(1, widest // 4)) and not rollout.state:
             width = math.ceil(width / unit) * unit

@@ -163,10 +163,11 @@ class _Nest:
             words += [word for axis in axes[:-3] for word in (axis.size, *axis.strides)]
             form = tall, long, len(loops), len(depth_loops), depth.size, bool(dot), bool(dot and dot.size >= WIDTH)
             fetches = ahead or (0 if depth_loops and not dot and self._bytes(0) > 2 * NEAR else None)
-            yield Call(Tile(self._term, self._operands(*axes[-3:], bool(dot)), accumulates, *form, fetches), words)
+            yield Call(Tile(self._term, self._operands(axes[-3:], bool(dot)), accumulates, *form, fetches), words)
 
-    def _operands(self, depth: Axis, rows: Axis, lanes: Axis, dot: bool) -> tuple[Operand, ...]:
+    def _operands(self, tile: Sequence[Axis], dot: bool) -> tuple[Operand, ...]:
         """A stride that is never taken is left out, so that more nests share their code."""
+        depth, rows, lanes = tile
         taken = zip((rows, lanes, depth), (rows.size > 1, lanes.size > 1, depth.size > 1 or dot), strict=True)
         strides = zip(*[[stride * is_taken for stride in axis.strides] for axis, is_taken in taken], strict=True)
         each = zip(self._loads, strides, self._lookups, self._is_reduced, strict=True)

@@ -171,7 +171,7 @@ def walk(roots: Iterable[Node]) -> list[Node]:
 def signature(roots: Sequence[Node]) -> tuple[Any, ...]:
     """Equal for two graphs that compute the same from the same leaves."""
     places = {node: place for place, node in enumerate(walk(roots))}
-    rows = [(type(node), node.shape, node.form, *[places[each] for each in needs(node)]) for node in places]
+    rows: list[Any] = [(type(node), node.shape, node.form, *[places[each] for each in needs(node)]) for node in places]
     return *rows, *[places[root] for root in roots]
 
 
