@@ -129,7 +129,8 @@ FAMILY_PRESETS = {
         steps=1_000_000,
     ),
     families.MINATAR: Preset(
-        PPO(lr=1e-3, epochs=3, entropy_weight=0.01, anneal_to=0),
+        # With less entropy and smaller steps, Breakout settles on a score of 6.
+        PPO(lr=3e-3, lam=0.9, epochs=3, entropy_weight=0.04, anneal_to=0),
         Network((), "relu", shared=True),
         num_envs=32,
         rollout_steps=64,
@@ -142,8 +143,9 @@ FAMILY_PRESETS = {
         steps=10_000_000,
     ),
     families.POPGYM: Preset(
-        PPO(lr=2e-3, lam=0.5, epochs=2, entropy_weight=0.02),
-        Network((), memory=GTrXL(window=104), shared=True),
+        PPO(lr=2e-3, lam=0.5, epochs=2, entropy_weight=0.02, anneal_to=0),
+        # Where the critic shares the trunk, a solved task is lost again and again.
+        Network((), memory=GTrXL(window=104)),
         num_envs=32,
         rollout_steps=64,
         steps=1_500_000,
