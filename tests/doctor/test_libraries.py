@@ -39,4 +39,4 @@ def test_stable_baselines_at_both_kinds_of_end(algorithm, options, wrap):
         envs = wrap(make_vec_env("CartPole-v1", 3, seed=0, env_kwargs={"max_episode_steps": 19}))
         algorithm("MlpPolicy", envs, seed=0, policy_kwargs={"net_arch": [16]}, **options).learn(280)
     assert (report.findings, report.notes) == ([], [])
-    print("REC", report.recognised, report.unchecked)
+    assert wrap is VecNormalize or report.recognised[-2:] == ["cut at terminations", "bootstrapped at truncations"]

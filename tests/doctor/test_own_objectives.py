@@ -17,6 +17,7 @@ OBJECTIVES = {
 QUIET = {"seed": 0, "progress": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_it_passes_the_probes(objective):
     def train(make_env, gamma):
@@ -53,4 +54,3 @@ def test_both_kinds_of_end_have_no_finding(engine):
     with watch() as report:
         up.Trainer("CartPole-v1", OBJECTIVES["ppo"](), up.Network(hidden=(8,)), **options, **QUIET).train(288)
     assert report.findings == []
-    print("REC", report.recognised, report.unchecked, report.notes)
