@@ -37,18 +37,27 @@ class Mirror:
         return [row[span].reshape(tensor.shape) for span, tensor in zip(self.spans, self.tensors, strict=True)]
 
     def pull(self) -> None:
-        if (places := [(each.data_ptr(), each.is_contiguous()) for each in self.tensors]) != self._places:
-            self._places, self._views = places, list(map(_plain_view, self.tensors))  # The old ones may dangle.
-        for view, offset, copy, tensor in zip(self._views, self._offsets, self._copies, self.tensors, strict=True):
+        rows = zip(self._current_views(), self._offsets, self._copies, self.tensors, strict=True)
+        for view, offset, copy, tensor in rows:
             if not (copy.equal(tensor) if view is None else self._bytes.startswith(view.data, offset)):
                 copy.copy_(tensor.detach())
                 self.version += 1
 
-    @torch.no_grad()
     def push(self) -> None:
         """After `row` was written."""
-        torch._foreach_copy_(self.tensors, self._copies)
+        for view, array, tensor in zip(self._current_views(), self.arrays, self.tensors, strict=True):
+            if view is None:
+                tensor.detach().copy_(torch.from_numpy(array))
+            else:
+                view[...] = array
+        torch.autograd.graph.increment_version(self.tensors)
         self.version += 1
+
+    def _current_views(self) -> list[Array | None]:
+        """Those from before dangle if torch has moved a tensor since."""
+        if (places := [(each.data_ptr(), each.is_contiguous()) for each in self.tensors]) != self._places:
+            self._places, self._views = places, list(map(_plain_view, self.tensors))
+        return self._views
 
 
 class Weights(Mirror):
