@@ -38,11 +38,11 @@ def sentiment():
     """No held-out prompt names a thing that a training prompt does."""
     rows = [{"prompt": opening.format(thing)} for thing in THINGS for opening in OPENINGS]
 
-    def succeeds(rows, completions):
+    def positive(rows, completions):
         return [answer["label"] == "POSITIVE" for answer in pipeline("text-classification", SST2)(completions)]
 
     options = {"steps": 40, "max_new_tokens": 24}
-    return "distilbert/distilgpt2", rows, text.Classifier(SST2, "positive"), succeeds, options
+    return "distilbert/distilgpt2", rows, text.Classifier(SST2, "positive"), [positive], options
 
 
 def sums():
@@ -50,16 +50,22 @@ def sums():
     random.Random(0).shuffle(pairs)
     rows = [{"prompt": f"What is {a} + {b}? Reply with the number only.", "answer": str(a + b)} for a, b in pairs]
 
+    def last_number(completion):
+        return "".join(re.findall(r"\d+", completion)[-1:])
+
     def reward(prompt, completion, answer):
         """Half for ending on the right number, and half for how little else there is."""
-        last = "".join(re.findall(r"\d+", completion)[-1:])
+        last = last_number(completion)
         return (last == answer) / 2 + len(last) / max(len(completion.strip()), 1) / 2
 
-    def succeeds(rows, completions):
+    def right(rows, completions):
+        return [last_number(completion) == row["answer"] for row, completion in zip(rows, completions, strict=True)]
+
+    def right_and_bare(rows, completions):
         return [completion.strip() == row["answer"] for row, completion in zip(rows, completions, strict=True)]
 
-    options = {"steps": 12, "max_new_tokens": 12, "chat": True}
-    return "HuggingFaceTB/SmolLM2-135M-Instruct", rows, reward, succeeds, options
+    options = {"steps": 6, "max_new_tokens": 12, "chat": True}
+    return "HuggingFaceTB/SmolLM2-135M-Instruct", rows, reward, [right, right_and_bare], options
 
 
 def main():
@@ -67,17 +73,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--run-dir")
     flags = parser.parse_args()
     torch.set_num_threads(1)
 
-    (name, rows, reward, succeeds, options), began = tasks[flags.task](), time.process_time()
+    (name, rows, reward, checks, options), began = tasks[flags.task](), time.process_time()
     rewards = []
 
     def has_learnt(metrics):
         rewards.append(metrics["reward"])
         return sum(rewards[-3:]) / 3 >= ENOUGH
 
+    options["steps"] = flags.steps or options["steps"]
     options |= {"seed": flags.seed, "run_dir": flags.run_dir, "callback": has_learnt}
     tuned = text.tune(name, rows[HELD_OUT:], reward, **options)
     print(f"{len(rewards)} steps took {time.process_time() - began:.0f} CPU seconds.")
@@ -85,13 +93,13 @@ def main():
     held_out, length, tokenizer = rows[:HELD_OUT], options["max_new_tokens"], tuned.tokenizer
     ids = encode(read_prompts(held_out), tokenizer, tuned.model.config, chat="chat" in options, room=length)
     start = Writer(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer)
-    print_head("", f"Success in {HELD_OUT * EACH}", "KL", "Different texts", "The first three")
+    print_head("", *(check.__name__ for check in checks), "KL", "Different texts", "The first three")
     for title, writer in (("before", start), ("after", Writer(tuned.model, tokenizer))):
         written = writer.write(ids, EACH, length, 1.0, np.random.default_rng(0))
         kl = 0 if writer is start else (written.log_prob - start.log_prob(written, 1.0, at_once=512)).sum(0).mean()
         texts = writer.texts(written)
-        success = statistics.mean(succeeds([held_out[owner] for owner in written.owner], texts))
-        print_row(title, f"{success:.1%}", f"{kl:.2f}", len(set(texts)), texts[: 3 * EACH : EACH])
+        shares = [statistics.mean(check([held_out[owner] for owner in written.owner], texts)) for check in checks]
+        print_row(title, *(f"{share:.1%}" for share in shares), f"{kl:.2f}", len(set(texts)), texts[: 3 * EACH : EACH])
 
 
 if __name__ == "__main__":
