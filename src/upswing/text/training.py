@@ -65,7 +65,7 @@ class GeneratorTraining:
         self.average = copy.deepcopy(self.generator) if config.mle_average and config.mle_epochs else None
         self.lagged = copy.deepcopy(self.generator) if config.completion_lag else None
         learners = (self.generator, self.discriminator, self.generator)
-        rates = (self.config.mle_lr, self.config.discriminator_lr, self.config.lr)
+        rates: tuple[Any, ...] = (config.mle_lr, config.discriminator_lr, config.lr)
         self.optimizers = {
             phase: GuardedAdam(module, lr=lr, max_grad_norm=config.max_grad_norm)
             for phase, module, lr in zip(PHASES, learners, rates, strict=True)
