@@ -63,9 +63,9 @@ class SeqGAN:
     discriminator_epochs: int = option(2, "Epochs of the discriminator's pretraining.", at_least=0)
     discriminator_steps: int = option(2, "Updates of the discriminator in each round.", at_least=0)
 
-    rounds: int | None = option(None, "Updates on generated text. By default 100, or 200 with a reward.", at_least=0)
+    rounds: int | None = option(None, "Updates on generated text. By default 20 to 200.", at_least=0)
     round_size: int = option(64, "Sequences that the generator writes in a round.", at_least=2, at_most=65_536)
-    lr: float | None = option(None, "Their learning rate. By default 0.001, or 0.0015 with a reward.", above=0)
+    lr: float | None = option(None, "Their learning rate. By default 0.0002 to 0.0015.", above=0)
     completions: int | None = option(
         None,
         "Monte Carlo completions of each prefix. 0 gives one reward per sequence. By default 4, or 0 with a reward "

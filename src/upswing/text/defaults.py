@@ -16,13 +16,14 @@ FIRST_RELEASE = {
     "remember_rewards": False,
     "repeat_penalty": 0.0,
 }
-WITH_REWARD = {"discriminator": "none", "rounds": 200, "lr": 1.5e-3}
-WITHOUT_REWARD = {"discriminator": "cnn", "rounds": 100, "lr": 1e-3}
+WITH_REWARD = {"discriminator": "none", "rounds": 200, "lr": 1.5e-3, "completions": 0}
+WITHOUT_REWARD = {"discriminator": "cnn", "rounds": 100, "lr": 1e-3, "completions": 4}
+# Completions would take longer than pretraining, and the noise of many rounds would undo what it taught.
+LARGE_WITHOUT_REWARD = {"discriminator": "cnn", "rounds": 20, "lr": 2e-4, "completions": 0}
 SMALL_TEXT = 40_000  # Tokens. Below this a generator gains nothing from growing.
 OFTEN = 1_000  # With this many uses of the mean token, as with characters, structure is the hard part, not words.
 PRETRAINING_WORK = 1.25e12  # Weights x tokens x epochs: two to four minutes of one core.
-COMPLETING_WORK = 1e10  # Weights x tokens that a round's completions write: about half a second.
-COMPLETIONS = 4
+COMPLETING_WORK = 2.5e9  # Weights x tokens for one completion of each prefix of a round. Four take half a second.
 
 
 def settled(config: SeqGAN, corpus: Corpus, *, has_reward: bool) -> SeqGAN:
@@ -34,18 +35,18 @@ def settled(config: SeqGAN, corpus: Corpus, *, has_reward: bool) -> SeqGAN:
     size = config.size or min(32 * round(math.sqrt(tokens) / 90), 256)
     layers = config.layers or (2 if is_structured else 1)
     weights = size * (4 * config.embedding_size + 4 * size * (2 * layers - 1) + words)
-    config = _filled(
+    is_large = weights * config.round_size * (tokens / len(corpus.train)) ** 2 / 2 > COMPLETING_WORK
+    if config.discriminator == "generator":
+        config = _filled(config, completions=0)
+    return _filled(
         config,
         size=size,
         layers=layers,
         generator_dropout=0.1 if is_structured else 0.3,
         mle_epochs=min(max(int(PRETRAINING_WORK / weights / tokens), 4), 30),
         mle_lr=min(0.01, round(1.2 / size, 4)),
-        **(WITH_REWARD if has_reward else WITHOUT_REWARD),
+        **(WITH_REWARD if has_reward else LARGE_WITHOUT_REWARD if is_large else WITHOUT_REWARD),
     )
-    written = COMPLETIONS * config.round_size * (tokens / len(corpus.train)) ** 2 / 2
-    pays = not has_reward and config.discriminator != "generator" and weights * written <= COMPLETING_WORK
-    return _filled(config, completions=COMPLETIONS if pays else 0)
 
 
 def _filled(config: SeqGAN, **values: Any) -> SeqGAN:
