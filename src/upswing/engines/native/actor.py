@@ -36,8 +36,7 @@ class GroupedActs:
             for game, *calls in itertools.zip_longest(games, self._acts, follows, fillvalue=Program()):
                 game.repeat(Program(*calls), range(self._steps))
             self._follows, self._whole = follows, self._crew.side_by_side(games)
-        self._crew.wake(len(self._acts))
-        self._whole.run()
+        self._crew.run(self._whole, len(self._acts))
 
 
 class NativeActor:
@@ -64,8 +63,9 @@ class NativeActor:
 
     def act(self, t: int) -> None:
         if self._hands > 1:
-            self._crew.wake(self._hands)
-        self._step.run(t, t + 1)
+            self._crew.run(self._step, self._hands, t, t + 1)
+        else:
+            self._step.run(t, t + 1)
 
     def memory(self) -> list[np.ndarray]:
         return [part.astype(like.dtype) for part, like in zip(self._state, self._rollout.state, strict=True)]

@@ -1,6 +1,5 @@
 """Threads that run programs side by side, and stand back when their cores are wanted elsewhere."""
 
-import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,20 +23,26 @@ class Helper:
         self._serve = Program()
         self._serve.add(handover.serve, self.post, time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID)
         self._thread = ThreadPoolExecutor(1, "upswing")
-        self._rest, self._back_at = SHORTEST_REST, 0.0
+        self._rest, self._is_awake, self.is_wanted = SHORTEST_REST, False, False
 
     def wake(self) -> None:
-        if time.monotonic() >= self._back_at:
-            self._back_at = math.inf
+        if not self._is_awake:
+            self._is_awake = True
             with suppress(RuntimeError):  # No thread can start, as after the main one has ended. The owner copes.
                 self._thread.submit(self._work)
 
     def _work(self) -> None:
-        began = time.monotonic()
-        self._serve.run()
-        ended, crowded = time.monotonic(), self.post[handover.CROWDED]
-        self._rest = min(2 * self._rest, LONGEST_REST) if crowded and ended - began < CALM else SHORTEST_REST
-        self._back_at = ended + self._rest if crowded else ended
+        """It stays for as long as the program runs, since nobody can wake it meanwhile."""
+        while True:
+            began = time.monotonic()
+            self._serve.run()
+            ended, crowded = time.monotonic(), self.post[handover.CROWDED]
+            self._rest = min(2 * self._rest, LONGEST_REST) if crowded and ended - began < CALM else SHORTEST_REST
+            if crowded:
+                time.sleep(self._rest)
+            if not self.is_wanted:
+                break
+        self._is_awake = False
 
 
 class Crew:
@@ -62,7 +67,14 @@ class Crew:
             program.add(handover.collect, post)
         return program
 
-    def wake(self, parts: int) -> None:
-        """Call it before running a program of so many parts."""
-        for helper in self._helpers[: parts - 1]:
-            helper.wake()
+    def run(self, program: Program, parts: int, start: int = 0, stop: int = 1) -> None:
+        """Run these steps of a program that has up to so many parts side by side."""
+        helpers = self._helpers[: parts - 1]
+        try:
+            for helper in helpers:
+                helper.is_wanted = True
+                helper.wake()
+            program.run(start, stop)
+        finally:
+            for helper in helpers:
+                helper.is_wanted = False

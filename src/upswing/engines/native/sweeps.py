@@ -49,8 +49,7 @@ class Sweep:
     def run(self) -> Array:
         """Gives `sums`."""
         self.work.pull()
-        self._crew.wake(self.cut.shares)
-        self._program.run(0, len(self.spans))
+        self._crew.run(self._program, self.cut.shares, 0, len(self.spans))
         self.work.check(sums := self._sums[:, : len(self.spans)])
         return sums
 
