@@ -63,7 +63,7 @@ class Dealer:
         rollout.ended[:] = (rollout.terminated | rollout.truncated)[..., 0]
         self._bootstrap_last(counts)
 
-        latest = np.minimum(counts, rollout.steps - 1)
+        latest = np.where(self._open, counts, 0)  # Past a seat's last move, rows are left over from earlier rollouts.
         self._move = {name: getattr(rollout, name)[latest, seats] for name in MOVE_ARRAYS}
         self._memory = [part.copy() for part in self._stage.memory_before]
 
