@@ -5,7 +5,7 @@ import pytest
 import upswing as up
 from upswing.objectives import OBJECTIVES
 from upswing.runs.folder import RunFolder
-from upswing.sweeps.crew import Report
+from upswing.sweeps.crew import Interim
 from upswing.sweeps.search import Search
 from upswing.sweeps.space import read_axis, stock_space
 
@@ -32,7 +32,7 @@ class Lookup:
         key, curve = self.job, [(stage + 1, self.value) for stage in range(self.stage)]
         if self.value is not None and not self.stops and self.stage < 5:
             self.stage += 1
-            return [(key, Report(self.stage, self.value))]
+            return [(key, Interim(self.stage, self.value))]
         self.job, complete = None, {"state": "complete", "score": self.value, "pace": 0}
         outcome = {"state": "pruned"} if self.stops else complete
         return [(key, {"state": "failed", "error": "NaN"} if self.value is None else outcome | {"curve": curve})]

@@ -20,7 +20,7 @@ from upswing.envs.protocol import Envs
 from upswing.nn import Communication
 from upswing.sources.collector import Collector, mean_info
 from upswing.sources.games.table import Table, seats_of
-from upswing.sources.scores import Scores, mean_over
+from upswing.sources.scores import Scoreboard, mean_over
 
 MAX_ENVS, STRETCH, MAX_EPISODE_STEPS = 16, 32, 100_000
 
@@ -132,7 +132,7 @@ def _collector(
 
 def _play(collector: Collector, count: int, most_steps: int) -> list[tuple[Episode, np.ndarray]]:
     """`count` episodes, with each agent's return."""
-    size, scores = collector.batch.size, Scores(collector.rollout)
+    size, scores = collector.batch.size, Scoreboard(collector.rollout)
     # Each env owes a fixed share. Taking the first episodes to end would favour the short ones.
     owed = [math.ceil((count - b) / size) for b in range(size)]
     played: list[list[tuple[Episode, np.ndarray]]] = [[] for _ in owed]

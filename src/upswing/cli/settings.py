@@ -62,7 +62,7 @@ class Command:
 C = TypeVar("C", bound=Command)
 
 
-class Choices(NamedTuple, Generic[C]):
+class Chosen(NamedTuple, Generic[C]):
     command: C
     objective: Objective
     network: Network
@@ -126,7 +126,7 @@ def trusting_flags(settings: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def resolve(settings: Mapping[str, Any], command: type[C]) -> Choices[C]:
+def resolve(settings: Mapping[str, Any], command: type[C]) -> Chosen[C]:
     """`settings` on top of their env's preset."""
     env = settings.get("env") or (None if settings.get("data") else DEFAULT_TASK)
     preset = preset_for(env) if settings.get("data") else _preset_of(env, settings.get("env_kwargs"))
@@ -146,7 +146,7 @@ def resolve(settings: Mapping[str, Any], command: type[C]) -> Choices[C]:
     options = dataclasses.replace(options, policies=sides, league=league if chosen.league else None)
     memory = {"none": None, "gtrxl": gtrxl}.get(chosen.memory, chosen.memory)
     network = dataclasses.replace(network, memory=memory, comm=comm if chosen.comm else None)
-    return Choices(chosen, objective, network, options)
+    return Chosen(chosen, objective, network, options)
 
 
 def flags_for(

@@ -21,11 +21,11 @@ from upswing.runs.folder import CONFIG, RunFolder, fresh_path, require_unused
 from upswing.runs.signals import sigterm_as_exit
 from upswing.runs.storage import write_bytes
 from upswing.runs.values import decode, encode
-from upswing.sweeps.crew import Crew
+from upswing.sweeps.crew import TrialRunners
 from upswing.sweeps.picture import draw_sweep
 from upswing.sweeps.search import FRESH_SEEDS, Finalist, Search, require_optuna
 from upswing.sweeps.space import Axis, read_axis, stock_space
-from upswing.sweeps.trial import Plan
+from upswing.sweeps.trial import TrialPlan
 
 DESCRIPTION = (
     "Search for good settings, confirm the best on fresh seeds, and write them to best.toml. It takes the flags of "
@@ -97,13 +97,13 @@ def _finish(config: Mapping[str, Any], folder: Path, run: RunFolder | None = Non
     space = _read_space(config["space"], start)
     config = {**config, "conduct": {name: getattr(command, name) for name in CONDUCT[:-2]}}
 
-    def plan_for(settings: Mapping[str, Any]) -> Plan:
+    def plan_for(settings: Mapping[str, Any]) -> TrialPlan:
         chosen, *parts = shared.resolve(start | _checked(settings, start), Command)
-        return Plan(start["env"], *parts, chosen.steps)  # type: ignore[arg-type, call-arg]
+        return TrialPlan(start["env"], *parts, chosen.steps)  # type: ignore[arg-type, call-arg]
 
     cores = usable_cores()
     jobs = command.jobs or min(cores, max(command.trials, (command.finalists + 1) * command.seeds))
-    with sigterm_as_exit(), Crew(jobs, threads=max(1, cores // jobs)) as crew:
+    with sigterm_as_exit(), TrialRunners(jobs, threads=max(1, cores // jobs)) as crew:
         # Bad input is found once, and before there is a folder.
         with closing(plan_for({}).trainer(config["seed"], progress=command.progress)) as trainer:
             usual = settings_of(trainer.recipe)

@@ -45,5 +45,5 @@ def main(arguments: Sequence[str]) -> int:
     return resume.finish_seeds(runs, Path(run_dir), dataclasses.replace(rest, wrappers=settings["wrappers"] or None))
 
 
-def read(arguments: Sequence[str]) -> shared.Choices[Command]:
+def read(arguments: Sequence[str]) -> shared.Chosen[Command]:
     return shared.resolve(shared.gather("upswing train", DESCRIPTION, arguments, Command), Command)

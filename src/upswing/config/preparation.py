@@ -24,7 +24,7 @@ class Preparation:
     wrappers: tuple[Wrapper, ...] = ()
 
 
-class Call(NamedTuple):
+class WrapperCall(NamedTuple):
     """A wrapper as text names it: `Name`, `Name(4, key="value")` or `module:Name(...)`."""
 
     module: str
@@ -38,13 +38,13 @@ class Call(NamedTuple):
         return bool(STOCK.fullmatch(self.module)) and self.name != "RecordVideo"
 
 
-def read_wrapper(text: str) -> Call:
+def read_wrapper(text: str) -> WrapperCall:
     try:
         head, bracket, rest = text.strip().partition("(")
         module, _, name = head.rpartition(":" if ":" in head else ".")
         call: Any = ast.parse(name + (bracket + rest or "()"), mode="eval").body
         keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return Call(module or GYMNASIUM, call.func.id, [*map(ast.literal_eval, call.args)], keywords)
+        return WrapperCall(module or GYMNASIUM, call.func.id, [*map(ast.literal_eval, call.args)], keywords)
     except (SyntaxError, ValueError, AttributeError, TypeError):
         raise ConfigError(
             f"Cannot read the wrapper {text!r}. Write Name or module:Name, with any arguments as plain Python "

@@ -22,7 +22,7 @@ Predict = Callable[[list[Observation]], tuple[int, float | None]]
 
 
 @dataclass(frozen=True)
-class Episode:
+class ProbeEpisode:
     """The states shown, one-hot, and then either each step's reward or the last action, which earns 1 or -1."""
 
     states: tuple[int, ...]
@@ -33,7 +33,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Probe:
-    episodes: tuple[Episode, ...]
+    episodes: tuple[ProbeEpisode, ...]
     advice: str
     builds_on: str | None = None
     truncates: bool = False
@@ -44,56 +44,56 @@ class Probe:
 
 PROBES = {
     "value": Probe(
-        (Episode((0,), (1,), (1,)), Episode((1,), (-1,), (-1,))),
+        (ProbeEpisode((0,), (1,), (1,)), ProbeEpisode((1,), (-1,), (-1,))),
         "Each episode is one step, whose reward the observation gives away. Check the value loss and its "
         "shapes, that the critic is in the optimizer, and that nothing is bootstrapped after a termination.",
     ),
     "discount": Probe(
-        (Episode((0, 1, 2), (0, 0, 2), (2 * GAMMA**2, 2 * GAMMA, 2)),),
+        (ProbeEpisode((0, 1, 2), (0, 0, 2), (2 * GAMMA**2, 2 * GAMMA, 2)),),
         "A reward of 2 comes on the third step. Check that returns run backwards in time, that gamma is "
         "applied once a step, and that rewards and end flags line up with their observations.",
         builds_on="value",
     ),
     "time-limit": Probe(
-        (Episode((0, 1, 1), (-1, 1, 1), (-1 + GAMMA / (1 - GAMMA), 1 / (1 - GAMMA))),),
+        (ProbeEpisode((0, 1, 1), (-1, 1, 1), (-1 + GAMMA / (1 - GAMMA), 1 / (1 - GAMMA))),),
         "The reward of 1 would go on for ever, but the episode is truncated. At a truncation, bootstrap "
         "from the value of the true final observation: not from 0, and not from the next episode's first.",
         builds_on="discount",
         truncates=True,
     ),
     "hindsight": Probe(
-        (Episode((0, 1, 3), (2, 0, 0), (None, 0)), Episode((0, 2, 3), (-2, 0, 0), (None, 0))),
+        (ProbeEpisode((0, 1, 3), (2, 0, 0), (None, 0)), ProbeEpisode((0, 2, 3), (-2, 0, 0), (None, 0))),
         "That state shows what luck the step before had, and nothing more is to come. So the past has got into "
         "its value: run the returns from the last step to the first, and reverse the list afterwards.",
         builds_on="discount",
         tolerance=0.5,
     ),
     "policy": Probe(
-        (Episode((0,), answer=0), Episode((1,), answer=1)),
+        (ProbeEpisode((0,), answer=0), ProbeEpisode((1,), answer=1)),
         "Each episode is one step, whose observation shows the right action. Check the sign of the policy "
         "loss, and that each advantage meets the log-probability of its own action.",
     ),
     "pairing": Probe(
-        tuple(Episode((state,), answer=answer) for state, answer in enumerate((1, 0, 0, 1))),
+        tuple(ProbeEpisode((state,), answer=answer) for state, answer in enumerate((1, 0, 0, 1))),
         "The policy probe can be passed by luck, and this one has four cases. Check that advantages, actions and "
         "observations are flattened and shuffled alike, with one index.",
         builds_on="policy",
     ),
     "credit": Probe(
-        (Episode((0, 2, 2), (0, 0, 0)), Episode((0, 1, 3), (-0.5, 3, -1))),
+        (ProbeEpisode((0, 2, 2), (0, 0, 0)), ProbeEpisode((0, 1, 3), (-0.5, 3, -1))),
         "That action earns -0.5, 3 and then -1, and the other nothing. Check that each action is credited with "
         "the rewards after it: run the returns from the last step to the first, and reverse the list afterwards.",
         builds_on="pairing",
         forks=True,
     ),
     "update": Probe(
-        (Episode((0, 1, 2, 3, 1, 2, 3, 1), answer=0), Episode((1, 2, 0, 3, 2, 0, 3, 0), answer=1)),
+        (ProbeEpisode((0, 1, 2, 3, 1, 2, 3, 1), answer=0), ProbeEpisode((1, 2, 0, 3, 2, 0, 3, 0), answer=1)),
         "It was seen by watching the agent train.",
         builds_on="credit",
         watched_for=("time-reversed", "mispaired", "constant-ratio", "broken-clip"),
     ),
     "memory": Probe(
-        (Episode((0, 2, 3), answer=0), Episode((1, 2, 3), answer=1)),
+        (ProbeEpisode((0, 2, 3), answer=0), ProbeEpisode((1, 2, 3), answer=1)),
         "The right action is shown two steps before it is needed. Check that the state is passed from step "
         "to step, reset only when an episode starts, and that gradient flows back through it.",
         builds_on="policy",

@@ -20,12 +20,12 @@ OWN_FOLDER = str(Path(__file__).parent)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScriptOutcome:
     report: Report
     ending: Literal["finished", "crashed", "interrupted"]
 
 
-def run_script(path: Path, arguments: Sequence[str] = (), *, updates: int | None = None) -> Outcome:
+def run_script(path: Path, arguments: Sequence[str] = (), *, updates: int | None = None) -> ScriptOutcome:
     """Run the script. If it crashes, its traceback goes to standard error."""
     if not path.is_file() or not os.access(path, os.R_OK):
         raise DataError(f"Cannot read the script {path}. Check the path.")
@@ -41,12 +41,12 @@ def run_script(path: Path, arguments: Sequence[str] = (), *, updates: int | None
             raise
         if not isinstance(error, SystemExit):
             _print_traceback(error, report)
-            return Outcome(report, "interrupted" if isinstance(error, KeyboardInterrupt) else "crashed")
+            return ScriptOutcome(report, "interrupted" if isinstance(error, KeyboardInterrupt) else "crashed")
         if error.code:
             report.notes.append(f"The script's exit with {error.code!r} is unexplained: it chose to stop.")
-            return Outcome(report, "crashed")
+            return ScriptOutcome(report, "crashed")
     assert report is not None
-    return Outcome(report, "finished")
+    return ScriptOutcome(report, "finished")
 
 
 @contextmanager

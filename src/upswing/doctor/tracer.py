@@ -29,7 +29,7 @@ BOOKKEEPING = ops.VIEWS | ops.EXPORTS | SOURCELESS | {"grad", "set_grad", "clone
 
 
 @dataclass(slots=True)
-class Plan:
+class Handling:
     """How calls of one function are handled."""
 
     op: str
@@ -45,7 +45,7 @@ class Tracer(TorchFunctionMode):
         self.panel, self.ledger, self.rules = panel, panel.ledger, panel.rules
         self.updates = Updates(panel, self, on_update)
         self._tape = Tape(self.ledger)
-        self._plans: dict[Any, Plan] = {}
+        self._plans: dict[Any, Handling] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -61,13 +61,13 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         return plan.run(plan, func, args, kwargs)
 
-    def plan(self, op: str, in_place: bool = False) -> Plan:
+    def plan(self, op: str, in_place: bool = False) -> Handling:
         special = {"backward": self._backward, "set_grad_enabled": self._switch_grad}
         run = None if op in ops.UNTRACED else special.get(op, self.trace)
         before = [rule for rule in self.rules if op in rule.before_ops]
-        return Plan(op, in_place, run, before, [rule for rule in self.rules if op in rule.after_ops])
+        return Handling(op, in_place, run, before, [rule for rule in self.rules if op in rule.after_ops])
 
-    def trace(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def trace(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if self.ledger.is_resting and not torch.is_grad_enabled():
             # What is done to a weight's values must be seen whole, since it may be written back.
             if plan.op not in ACTING and any(isinstance(value, Parameter) for value in tensors_in(args[:2])):
@@ -97,7 +97,7 @@ class Tracer(TorchFunctionMode):
             self.panel.note(lapse)
         return result
 
-    def _glance(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _glance(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         """Record the operation only if it raises, or if its result is on the way to an overflow."""
         self.ledger.has_rested = True
         try:
@@ -112,7 +112,7 @@ class Tracer(TorchFunctionMode):
             self.panel.note(lapse)
         return result
 
-    def _wake(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Call:
+    def _wake(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Call:
         self.ledger.is_resting = False
         call = Call(plan.op, False, func, args, kwargs, current_site(3))
         call.inputs = self.panel.guarded(self._inputs, call) or ()
@@ -162,7 +162,7 @@ class Tracer(TorchFunctionMode):
                 if weights and type(weights[0]) is Weight and not weights[0].used:
                     ledger.name_weights(weights[0], value)
 
-    def _record(self, plan: Plan, call: Call, result: Any) -> None:
+    def _record(self, plan: Handling, call: Call, result: Any) -> None:
         op, args = call.op, call.args
         if op in ops.EXPORTS:
             if op not in ("format", "repr"):
@@ -186,7 +186,7 @@ class Tracer(TorchFunctionMode):
         if args and isinstance(args[0], Distribution):
             self._record_parameters(args[0], call.site)
 
-    def _record_one(self, plan: Plan, call: Call, result: Any) -> Node:
+    def _record_one(self, plan: Handling, call: Call, result: Any) -> Node:
         op, parents = call.op, call.inputs
         if op in ops.CONVERSIONS and not parents:
             parents = self.ledger.exported_values(result)
@@ -226,7 +226,7 @@ class Tracer(TorchFunctionMode):
                 afterwards += [action for rule in self.rules if (action := rule.write(call, weight, tensor))]
         return afterwards
 
-    def _record_write(self, plan: Plan, call: Call) -> None:
+    def _record_write(self, plan: Handling, call: Call) -> None:
         target = call.argument(0, "tensor")
         if not isinstance(target, Tensor) or isinstance(before := call.inputs[0], Weight):
             return
@@ -237,10 +237,10 @@ class Tracer(TorchFunctionMode):
         if base is not None and node.weight is None and (whole := self.ledger.find(base)):
             self.ledger.record("copy", call.site, (whole, node), base, ()).poison = node.poison or whole.poison
 
-    def _backward(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _backward(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         return self.updates.backward(func, args, kwargs, current_site(3))
 
-    def _switch_grad(self, plan: Plan, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _switch_grad(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if args[0]:
             self.ledger.no_grad_site = None
         elif torch.is_grad_enabled():

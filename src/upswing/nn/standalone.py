@@ -17,7 +17,7 @@ from upswing.spaces.leaves import Leaf
 EXAMPLE_BATCH = 3  # An exporter would take a size of 1 for a constant.
 
 
-class Role(NamedTuple):
+class SlotGroup(NamedTuple):
     """Slots whose observations and actions share a tensor. `axes` is that tensor's agent axis, if it has one."""
 
     suffix: str
@@ -43,11 +43,11 @@ class Standalone(nn.Module):
         if masked and not self.actions.logit_count:
             raise ConfigError("This agent's actions are continuous, so it cannot take a mask.")
         self.slots, self.team = interface.slots, (interface.slots,) if interface.is_team else ()
-        self.roles = [Role("", slice(0, self.slots), self.team)]
+        self.roles = [SlotGroup("", slice(0, self.slots), self.team)]
         if mover is not None:
-            self.slots, self.team, self.roles = 1, (), [Role("", slice(mover, mover + 1), ())]
+            self.slots, self.team, self.roles = 1, (), [SlotGroup("", slice(mover, mover + 1), ())]
         elif len(self.observations.spaces) > 1 or len(self.actions.spaces) > 1:
-            self.roles = [Role(f".{name}", slice(a, a + 1), ()) for a, name in enumerate(interface.agents or ())]
+            self.roles = [SlotGroup(f".{name}", slice(a, a + 1), ()) for a, name in enumerate(interface.agents or ())]
 
         parts = [part.shape for part in self.policy.actor.initial_state()]
         parts += [torch.Size([self.actions.width])] if policy.network.previous_action else []
@@ -90,7 +90,7 @@ class Standalone(nn.Module):
         masked = any(role.name("mask") in self.examples for role in self.roles)
         return masked or (len(self.actions.spaces) > 1 and self.actions.logit_count > 0)
 
-    def _place(self, role: Role) -> slice:
+    def _place(self, role: SlotGroup) -> slice:
         """A role's part of the agent axis."""
         return role.slots if len(self.roles) > 1 else slice(None)
 
@@ -117,7 +117,7 @@ class Standalone(nn.Module):
             name: torch.from_numpy(np.zeros((EXAMPLE_BATCH, *shape), dtype)) for name, (shape, dtype) in forms.items()
         }
 
-    def _rows(self, role: Role, given: Mapping[str, Tensor], previous: Tensor | None, start: Tensor) -> Tensor:
+    def _rows(self, role: SlotGroup, given: Mapping[str, Tensor], previous: Tensor | None, start: Tensor) -> Tensor:
         """`[batch, agents, width]`, as `ObservationLayout.write` and the look back would fill it."""
         layout, first = self.observations, start[:, self._place(role), None]
         ids = torch.arange(role.slots.start, role.slots.stop)[:, None].expand(*first.shape[:2], 1)
@@ -136,20 +136,20 @@ class Standalone(nn.Module):
         layout.blank(blank)
         return _filled(torch.from_numpy(blank).expand(*first.shape[:2], -1), parts)
 
-    def _pixels(self, role: Role, given: Mapping[str, Tensor], batch: int) -> Tensor:
+    def _pixels(self, role: SlotGroup, given: Mapping[str, Tensor], batch: int) -> Tensor:
         layout, shape = self.observations, (batch, role.slots.stop - role.slots.start, -1)
         images = filter(layout.is_image, layout.leaves(role.slots.start))
         parts = [(leaf.columns, given[role.name("obs", leaf)].reshape(shape)) for leaf in images]
         return _filled(torch.zeros(layout.pixel_count).expand(shape), parts)
 
-    def _legal(self, role: Role, given: Mapping[str, Tensor], batch: int) -> Tensor:
+    def _legal(self, role: SlotGroup, given: Mapping[str, Tensor], batch: int) -> Tensor:
         shape = batch, role.slots.stop - role.slots.start, -1
         free, mask = np.zeros(self.actions.logit_count, np.bool_), given.get(role.name("mask"))
         self.actions.write_mask(None, free, role.slots.start)
         parts = [] if mask is None else [(self._logits(role), mask.reshape(shape))]
         return _filled(torch.from_numpy(free).expand(shape), parts)
 
-    def _logits(self, role: Role) -> slice:
+    def _logits(self, role: SlotGroup) -> slice:
         leaves = [leaf for leaf in self.actions.leaves(role.slots.start) if leaf.choices is not None]
         own = [logits for leaf in leaves for logits in self.actions.logit_slices[leaf.columns]]
         return slice(own[0].start, own[-1].stop) if own else slice(0, 0)
@@ -163,7 +163,7 @@ class Standalone(nn.Module):
             near = within if near is None else near & within
         return Channel(given["present"][None], None if near is None else near[None])
 
-    def _decode(self, role: Role, leaf: Leaf, action: Tensor) -> Tensor:
+    def _decode(self, role: SlotGroup, leaf: Leaf, action: Tensor) -> Tensor:
         layout, dtype = self.actions, torch.from_numpy(np.zeros(0, leaf.space.dtype)).dtype
         shift, scale, low, high = (
             torch.from_numpy(each[leaf.columns].astype(np.float32))

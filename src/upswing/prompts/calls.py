@@ -13,7 +13,7 @@ from torch import Tensor
 from upswing.base.errors import RunError
 from upswing.base.guards import Alerts
 from upswing.prompts.examples import excerpt
-from upswing.prompts.journal import Journal
+from upswing.prompts.journal import CallJournal
 from upswing.prompts.oversight import Oversight
 from upswing.prompts.reward import ModelReward, Outcome, Reward, Trial, judged
 from upswing.prompts.spending import Meter
@@ -42,7 +42,7 @@ class CallLog:
         max_calls: int | None = None,
         journal: Path | None = None,
     ) -> None:
-        self._splits, self._reward, self._max_calls, self._journal = splits, reward, max_calls, Journal(journal)
+        self._splits, self._reward, self._max_calls, self._journal = splits, reward, max_calls, CallJournal(journal)
         self._oversight, self.meter = Oversight(alerts, meter), meter
         self.known: dict[Call, float] = {}
         self.paid: dict[Call, Outcome] = {}

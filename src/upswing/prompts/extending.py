@@ -8,7 +8,7 @@ from typing import Any
 from upswing.base.errors import ConfigError
 from upswing.prompts import saving
 from upswing.prompts.budget import run_budget
-from upswing.prompts.journal import Journal
+from upswing.prompts.journal import CallJournal
 from upswing.prompts.settings import Settings
 from upswing.runs.folder import RunFolder
 
@@ -41,7 +41,7 @@ def extend(run: RunFolder, limits: Mapping[str, Any]) -> None:
 def _rescheduled(run: RunFolder, old: Settings, new: Settings, finished: bool) -> Settings:
     state, sizes = run.load_to_resume(), run.load("questions")["sizes"]
     learnt, paid = len(state["ledger"]["rewards"]) if state else 0, list[None]()
-    Journal(run.path / saving.REWARDS).replay(lambda *_: paid.append(None))
+    CallJournal(run.path / saving.REWARDS).replay(lambda *_: paid.append(None))
     report = finished and (saving.newest_selector(run) or {})["report"]
     reusable = sum(report["evaluation_calls"].get(method, 0) for method in UNLEARNT) if report else 0
     new = replace(new, extensions=old.extensions + 1, spent_calls=max(len(paid) - learnt - reusable, 0))

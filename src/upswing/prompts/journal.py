@@ -8,7 +8,7 @@ from typing import Any
 from upswing.runs.storage import DamagedError, writing
 
 
-class Journal:
+class CallJournal:
     """Without a `path`, it keeps nothing."""
 
     def __init__(self, path: Path | None) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from upswing.base.errors import ConfigError, UpswingError
 from upswing.config.fields import checked
-from upswing.prompts.journal import Journal
+from upswing.prompts.journal import CallJournal
 
 MARGIN = 1.03  # On the mean cost so far, for calls to come that are dearer.
 
@@ -62,7 +62,7 @@ class Meter:
     """Counts requests, also in the file `journal`. Until one is made, each is taken to use `expected` tokens."""
 
     def __init__(self, prices: Prices, expected: tuple[float, float] = (0, 0), journal: Path | None = None) -> None:
-        self._prices, self._journal = prices, Journal(journal)
+        self._prices, self._journal = prices, CallJournal(journal)
         self._expected, self._dearest = prices.cost(*expected) or 0.0, 0.0
         self.usage, self.is_capped = Usage(cost=prices.cost(0, 0)), prices.max_cost is not None
         self._journal.replay(self._count)

@@ -6,7 +6,7 @@ from upswing.data.rollout import Rollout
 from upswing.kernels.compile import Array, kernel
 
 
-class Scores:
+class Scoreboard:
     """Give it every rollout of one batch of envs, in order."""
 
     def __init__(self, like: Rollout) -> None:

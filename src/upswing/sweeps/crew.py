@@ -14,19 +14,19 @@ from typing import Any, NamedTuple, Self
 import cloudpickle
 import gymnasium
 
-from upswing.sweeps.trial import Plan, run_trial
+from upswing.sweeps.trial import TrialPlan, run_trial
 
 GRACE = 2.0  # Seconds that a process has to end by itself.
 
 
-class Report(NamedTuple):
+class Interim(NamedTuple):
     """A trial's return at a stage. It waits to be told whether to stop."""
 
     stage: int
     value: float
 
 
-class Crew:
+class TrialRunners:
     """Each job has a key, by which its reports and its outcome come back. A process that dies is replaced."""
 
     def __init__(self, size: int, threads: int) -> None:
@@ -55,7 +55,7 @@ class Crew:
     def is_busy(self) -> bool:
         return bool(self._busy)
 
-    def start(self, key: Any, plan: Plan, seed: int) -> None:
+    def start(self, key: Any, plan: TrialPlan, seed: int) -> None:
         self._busy[key] = next(each for each in self._processes if each not in self._busy.values())
         # The id may be registered in this process alone.
         self.answer(key, cloudpickle.dumps((plan, seed, gymnasium.registry.get(plan.env))))
@@ -64,7 +64,7 @@ class Crew:
         with suppress(OSError):  # `listen` finds that the process has died.
             self._busy[key].send(message)
 
-    def listen(self, timeout: float) -> Iterator[tuple[Any, Report | dict[str, Any]]]:
+    def listen(self, timeout: float) -> Iterator[tuple[Any, Interim | dict[str, Any]]]:
         """The reports and outcomes that have come, each with its job's key."""
         from upswing.envs.protocol import ending
 
@@ -80,7 +80,7 @@ class Crew:
                 message = {"state": "failed", "error": f"Its process {ending(self._processes.pop(connection))}."}
                 connection.close()
                 self._hire()
-            if not isinstance(message, Report):
+            if not isinstance(message, Interim):
                 del self._busy[key]
             yield key, message
 
@@ -100,7 +100,7 @@ def _serve(connection: Any, threads: int) -> None:
     torch.set_num_threads(threads)
 
     def should_stop(stage: int, value: float) -> bool:
-        connection.send(Report(stage, value))
+        connection.send(Interim(stage, value))
         return bool(connection.recv())
 
     # The sweep's own process has shown what a trainer says as it starts.

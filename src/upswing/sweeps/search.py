@@ -15,9 +15,9 @@ from upswing.base.findings import Finding
 from upswing.base.progress import Progress
 from upswing.runs.folder import RunFolder
 from upswing.runs.values import encode
-from upswing.sweeps.crew import Crew, Report
+from upswing.sweeps.crew import Interim, TrialRunners
 from upswing.sweeps.space import Axis, grid
-from upswing.sweeps.trial import Plan
+from upswing.sweeps.trial import TrialPlan
 
 FRESH_SEEDS = 1_000_000  # Trial n has the seed plus n. Those for confirming start this far on.
 UNPRUNED_TRIALS, UNPRUNED_STAGES = 5, 3
@@ -60,8 +60,8 @@ class Search:
         self,
         run: RunFolder,
         space: Mapping[str, Axis],
-        plan_for: Callable[[Mapping[str, Any]], Plan],
-        crew: Crew,
+        plan_for: Callable[[Mapping[str, Any]], TrialPlan],
+        crew: TrialRunners,
         *,
         prune: bool,
         progress: bool,
@@ -162,7 +162,7 @@ class Search:
                 except ConfigError as error:  # Values that work alone may not work together.
                     yield key, {"state": "failed", "error": str(error)}
             for key, message in crew.listen(timeout=1.0) if crew.is_busy else ():
-                if not isinstance(message, Report):
+                if not isinstance(message, Interim):
                     yield key, message
                 elif asked := self._asked.get(key):
                     asked.report(message.value, message.stage)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 STAGES = 10  # A trial reports after each of this many equal parts of its steps.
 
 
-class Plan(NamedTuple):
+class TrialPlan(NamedTuple):
     env: str
     objective: Objective
     network: Network
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
         return Trainer(self.env, self.objective, self.network, **options, progress=progress)
 
 
-def run_trial(plan: Plan, seed: int, should_stop: Callable[[int, float], bool]) -> dict[str, Any]:
+def run_trial(plan: TrialPlan, seed: int, should_stop: Callable[[int, float], bool]) -> dict[str, Any]:
     """Train, and tell `should_stop` the return at each stage.
 
     The outcome's `state` is complete, pruned or failed. A complete trial has a `score`, its evaluation, and a `pace`,
@@ -67,7 +67,7 @@ def _needs_evaluating(trainer: "Trainer") -> bool:
     return trainer.recipe.data is not None or trainer.recipe.opponent is not None
 
 
-def _score(trainer: "Trainer", plan: Plan) -> float:
+def _score(trainer: "Trainer", plan: TrialPlan) -> float:
     from upswing.agents.evaluation import MAX_EPISODE_STEPS, evaluate
     from upswing.training.examiner import LEAST_PATIENCE
 

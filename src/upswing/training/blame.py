@@ -16,7 +16,7 @@ from upswing.data.draws import Epochs
 from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
 from upswing.engines.torch.engine import TorchEngine
-from upswing.engines.torch.loss import Scores, TorchLoss
+from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.engines.torch.optimizer import blame_gradient
 from upswing.objectives import OBJECTIVES, Objective
 
@@ -69,7 +69,7 @@ def check_policy_is_trained(
     twin = TorchEngine(engine.policy)
     with torch.no_grad():
         scores, slots = twin.scores(rollout, *twin.place(rollout, [index]))
-    scores = Scores(*(score.clone().requires_grad_() for score in scores))
+    scores = PolicyScores(*(score.clone().requires_grad_() for score in scores))
     with torch.enable_grad():
         loss = TorchLoss(rollout, objective, targets)(scores, slots)
     if all(slope is None for slope in torch.autograd.grad(loss, [scores.log_prob, scores.outputs], allow_unused=True)):

@@ -15,7 +15,7 @@ SURVIVES = (
 )
 
 
-class Acting:
+class ActingRecord:
     def __init__(self) -> None:
         self.is_blind = False  # stale within episodes, so that no sample is what it seems
         self._observations: set[int] = set()

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from upswing.doctor import operations as ops
 from upswing.doctor.calls import Call
-from upswing.doctor.experience.acting import Acting
+from upswing.doctor.experience.acting import ActingRecord
 from upswing.doctor.experience.critics import Critics
 from upswing.doctor.experience.decisions import Decisions
 from upswing.doctor.experience.diagnosis import Diagnosis
 from upswing.doctor.experience.fingerprints import Numbers, numbers
 from upswing.doctor.experience.journal import Journal, Move
 from upswing.doctor.experience.origins import where_made
-from upswing.doctor.experience.readings import Reader
-from upswing.doctor.experience.rounds import Lesson, Policy, Round
+from upswing.doctor.experience.readings import NodeReader
+from upswing.doctor.experience.rounds import Round, WatchedPolicy, Weighting
 from upswing.doctor.experience.scoring import Scoring
 from upswing.doctor.experience.sheet import Sheet, slope_between
 from upswing.doctor.experience.shifts import Shifts
@@ -42,11 +42,11 @@ def _quietly() -> Iterator[None]:
 
 
 class Audit(Rule):
-    after_ops = Reader.OPERATIONS | Decisions.OPERATIONS | Critics.OPERATIONS | SPREADS | ops.CONVERSIONS
+    after_ops = NodeReader.OPERATIONS | Decisions.OPERATIONS | Critics.OPERATIONS | SPREADS | ops.CONVERSIONS
 
     def start(self) -> None:
-        self._journal, self._reader, self._decisions = Journal(), Reader(), Decisions()
-        self._acting, self._scoring, self._critics = Acting(), Scoring(), Critics()
+        self._journal, self._reader, self._decisions = Journal(), NodeReader(), Decisions()
+        self._acting, self._scoring, self._critics = ActingRecord(), Scoring(), Critics()
         self._round = Round()
         self._shifts, self._passes = Shifts(), 0
         self._is_learnt = False  # the policy has begun to learn from this round
@@ -60,7 +60,7 @@ class Audit(Rule):
         if not (self._journal.clock and (self._follows or self._follows_next)):
             return
         op = call.op
-        if op in Reader.OPERATIONS:
+        if op in NodeReader.OPERATIONS:
             self._reader.time = self.ledger.time
             self._reader.follow(call, node, result)
         if op in ops.CONVERSIONS:
@@ -171,7 +171,9 @@ class Audit(Rule):
                 product, factor = next(((p, f) for p, _, f in backward.products if f is not None), (None, None))
                 meets = product.site if product else backward.site
                 known = self._diagnoses.get(model)
-                round.policies[model] = Policy(known.advantages.site if known else where_made(factor, meets), meets)
+                round.policies[model] = WatchedPolicy(
+                    known.advantages.site if known else where_made(factor, meets), meets
+                )
             policy = round.policies[model]
             steps = {move for _, moves in scores for move in moves if move}
             if steps <= policy.taught:
@@ -189,7 +191,7 @@ class Audit(Rule):
                     islice(scores, 64) if len(steps) == sum(sum(map(bool, moves)) for _, moves in scores) else ()
                 ):
                     self._scoring.see(score, moves, term, self._stepped_at)
-            policy.lessons.append(Lesson([*weights], row, self._raw(row)))
+            policy.lessons.append(Weighting([*weights], row, self._raw(row)))
             policy.taught |= steps
 
     def _raw(self, weights: Numbers) -> Numbers | None:

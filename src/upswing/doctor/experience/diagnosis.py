@@ -9,8 +9,8 @@ import numpy as np
 from upswing.doctor.experience.fingerprints import Numbers
 from upswing.doctor.experience.origins import where_made
 from upswing.doctor.experience.recurrence import GAMMAS, LAMBDAS, Law, error, is_near
-from upswing.doctor.experience.rounds import Critic, Policy
-from upswing.doctor.experience.search import ENOUGH_FOR_A_SLIP, Match, Search
+from upswing.doctor.experience.rounds import Critic, WatchedPolicy
+from upswing.doctor.experience.search import ENOUGH_FOR_A_SLIP, RuleFit, RuleSearch
 from upswing.doctor.experience.sheet import Sheet, slope_between
 from upswing.doctor.experience.verdicts import WRONG_SIGN, Evidence
 from upswing.doctor.experience.windows import find_window
@@ -32,7 +32,7 @@ class Diagnosis:
     _critics: dict[Node, Critic] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, policy: Policy) -> "Diagnosis":
+    def of(cls, policy: WatchedPolicy) -> "Diagnosis":
         return cls(Evidence("advantages", policy.site, policy.loss_site))
 
     @property
@@ -82,7 +82,7 @@ class Diagnosis:
 
     def _examine(self, sheet: Sheet) -> bool:
         """Whether the advantages were understood."""
-        match = Search(sheet).as_it_stands()
+        match = RuleSearch(sheet).as_it_stands()
         if match is None and not self.advantages.slips and self.sheets["unfitted"] < FULL_SEARCHES:
             if sign := _sign_of_totals(sheet):
                 self.advantages.describe("each episode's whole return", 0)
@@ -90,7 +90,7 @@ class Diagnosis:
                 self.sheets["fitted"] += 1
                 return True
             sheet = self._simplified(sheet)
-        match = self._search(Search(sheet), self.advantages, match)
+        match = self._search(RuleSearch(sheet), self.advantages, match)
         targets = {}
         for head in sheet.targets:
             critic = self._critics[head]
@@ -99,7 +99,7 @@ class Diagnosis:
                     "value targets", where_made(critic.target, critic.loss_site), critic.loss_site
                 )
             evidence = self.targets[head]
-            targets[head] = found = self._search(Search(sheet, head), evidence)
+            targets[head] = found = self._search(RuleSearch(sheet, head), evidence)
             # Another head may predict anything: a reward, a cost, the time that is left.
             is_baseline = match is not None and match.head is head
             evidence.is_baseline |= is_baseline
@@ -120,12 +120,12 @@ class Diagnosis:
             return window.sheet
         episodes = sheet.runs(by_episode=True)
         if len(episodes) > 1 and len(longest := max(episodes, key=len)) > ENOUGH_FOR_A_SLIP:
-            search = Search(alone := sheet.only(longest))
-            if search.as_it_stands() or (search.with_a_slip() and not Search(sheet).with_a_slip()):
+            search = RuleSearch(alone := sheet.only(longest))
+            if search.as_it_stands() or (search.with_a_slip() and not RuleSearch(sheet).with_a_slip()):
                 return alone
         return sheet
 
-    def _search(self, search: Search, evidence: Evidence, found: Match | None = None) -> Match | None:
+    def _search(self, search: RuleSearch, evidence: Evidence, found: RuleFit | None = None) -> RuleFit | None:
         match = found or search.as_it_stands()
         if match is not None and match.slip is not None:
             evidence.slips[match.slip] += 1
@@ -150,7 +150,7 @@ def _bootstraps(law: Law) -> bool:
     return bool(law.b[0]) and not is_near(law.gamma, law.d)
 
 
-def _judge_advantages(sheet: Sheet, match: Match, target: Match | None, evidence: Evidence) -> None:
+def _judge_advantages(sheet: Sheet, match: RuleFit, target: RuleFit | None, evidence: Evidence) -> None:
     law, gamma = match.law, match.law.gamma
     sign = match.ends.reward_sign()
     if is_near(law.d, 1) and not (law.a[0] or law.c[0]) and is_near(law.level, 0):
@@ -207,7 +207,7 @@ def _sign_of_totals(sheet: Sheet) -> int:
     return 0
 
 
-def _judge_target(sheet: Sheet, head: Node, match: Match | None, evidence: Evidence) -> None:
+def _judge_target(sheet: Sheet, head: Node, match: RuleFit | None, evidence: Evidence) -> None:
     """A return less the value holds the value once, with a minus sign."""
     own = sheet.values[head, False].own
     rest = (sheet.targets[head] - own)[np.isfinite(sheet.targets[head] + own)]

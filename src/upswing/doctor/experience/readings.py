@@ -52,7 +52,7 @@ class Reading:
         return [hash(tuple(self.keys[start : start + group])) for start in starts], self.clocks[::group]
 
 
-class Reader:
+class NodeReader:
     """Gives each node its reading, where the ledger's choice of the latest among its parents' will not do."""
 
     OPERATIONS = FIRST_LAYERS | MOVERS | JOINERS

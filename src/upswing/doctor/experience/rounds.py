@@ -12,7 +12,7 @@ from upswing.doctor.sites import Site
 
 
 @dataclass
-class Lesson:
+class Weighting:
     """The weights that one backward pass gave to steps, and what they were before they were standardised."""
 
     moves: list[Move]
@@ -21,10 +21,10 @@ class Lesson:
 
 
 @dataclass
-class Policy:
+class WatchedPolicy:
     site: Site  # where its advantages are made
     loss_site: Site
-    lessons: list[Lesson] = field(default_factory=list)
+    lessons: list[Weighting] = field(default_factory=list)
     taught: set[Move] = field(default_factory=set)
 
 
@@ -39,7 +39,7 @@ class Critic:
 class Round:
     def __init__(self) -> None:
         self.moves: list[Move] = []
-        self.policies: dict[Node | None, Policy] = {}
+        self.policies: dict[Node | None, WatchedPolicy] = {}
         self.critics: dict[Node, Critic] = {}
         self.values: dict[Node, dict[int, dict[int, float]]] = {}  # by head, by its count of steps, by key
         self.columns: deque[Numbers] = deque(maxlen=12)  # what came into PyTorch with one number for each step

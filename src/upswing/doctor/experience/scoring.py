@@ -18,7 +18,7 @@ ENOUGH = 12
 
 
 @dataclass
-class Samples:
+class ScoredActions:
     """The first number of each action that was scored on one line, beside the others that it might have been."""
 
     is_discrete: bool
@@ -32,7 +32,7 @@ class Samples:
 class Scoring:
     def __init__(self) -> None:
         self.is_a_step_late = False  # each observation is kept with the action that led to it
-        self._samples: dict[Site, Samples] = {}
+        self._samples: dict[Site, ScoredActions] = {}
         self._counts: Counter[str] = Counter()
         self._sites: dict[str, Site] = {}
 
@@ -95,7 +95,7 @@ class Scoring:
         ):
             return
         draws = [numbers(draw).reshape(move.decision.rows, -1)[move.row] for draw in move.decision.draws[:2]]
-        samples = self._samples.setdefault(score.node.site, Samples(is_discrete))
+        samples = self._samples.setdefault(score.node.site, ScoredActions(is_discrete))
         samples.scored.append(action[0])
         samples.given.append(move.action[0])
         samples.former.append(np.nan if move.former_action is None else move.former_action[0])
@@ -121,7 +121,7 @@ class Scoring:
                 self._counts["starts"] += 1
                 self._counts["differs at start"] += not agree[step]
 
-    def _fault(self, samples: Samples) -> str | None:
+    def _fault(self, samples: ScoredActions) -> str | None:
         scored, given, former, mean = map(np.array, (samples.scored, samples.given, samples.former, samples.mean))
         draws = np.array(samples.draws).T
 

@@ -16,7 +16,7 @@ ENOUGH_FOR_A_SLIP = 10
 
 
 @dataclass(frozen=True)
-class Match:
+class RuleFit:
     """A rule, and the `slip` without which it does not fit."""
 
     law: Law
@@ -27,7 +27,7 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepMap:
     """For each step, where to find its signal, its reward, and the step that it takes credit from."""
 
     slip: str | None
@@ -36,7 +36,7 @@ class Layout:
     source: Numbers
 
 
-class Search:
+class RuleSearch:
     """Of advantages if `head` is None, and else of that head's targets, which less its values are advantages too."""
 
     def __init__(self, sheet: Sheet, head: Node | None = None) -> None:
@@ -48,8 +48,8 @@ class Search:
         self._critics = critics if head else [*critics, (None, Values(blank, blank, blank, blank[:0]))]
         self._rewards = _distinct([sheet.reward, sheet.team_reward, sheet.reward.clip(-1, 1), np.sign(sheet.reward)])
 
-    def as_it_stands(self) -> Match | None:
-        layout = Layout(None, self._own, self._own, self._sheet.next)
+    def as_it_stands(self) -> RuleFit | None:
+        layout = StepMap(None, self._own, self._own, self._sheet.next)
         # What passes for scaled rewards might be the returns themselves, which would leave no term for the future.
         scaled = (each for each in self._matches(layout, self._sheet.scaled) if each.law.b[0] or each.law.d[0])
         match = next(
@@ -60,7 +60,7 @@ class Search:
             return self.with_a_slip()
         return match
 
-    def with_a_slip(self) -> Match | None:
+    def with_a_slip(self) -> RuleFit | None:
         for layout in self._slips():
             for match in self._matches(layout, self._rewards[:1]):
                 law, sign = match.law, match.ends.reward_sign() or -np.sign(match.law.c[0])
@@ -89,7 +89,7 @@ class Search:
                         return bool((np.abs(form[known] - seen) <= rounding).mean() < 0.5)
         return False
 
-    def _matches(self, layout: Layout, rewards: list[Numbers]) -> Iterator[Match]:
+    def _matches(self, layout: StepMap, rewards: list[Numbers]) -> Iterator[RuleFit]:
         sheet = self._sheet
         inside = ~sheet.ended & ~sheet.idle
         # A cut that is one step off should not spoil the fit, if there are steps to spare.
@@ -106,25 +106,25 @@ class Search:
             self.had_enough |= len(table) >= ENOUGH_FOR_A_SLIP
             if (law := fit(table)) is not None:
                 ends = Ends(sheet, series, values.final, values.strays, law)
-                yield Match(law, ends, signal, head if law.c[0] else None, layout.slip)
+                yield RuleFit(law, ends, signal, head if law.c[0] else None, layout.slip)
 
-    def _slips(self) -> Iterator[Layout]:
+    def _slips(self) -> Iterator[StepMap]:
         sheet, own = self._sheet, self._own
-        yield Layout("forwards", own, own, sheet.previous)
+        yield StepMap("forwards", own, own, sheet.previous)
         for runs in (sheet.runs(by_episode=False), sheet.runs(by_episode=True), [own]):
             mirror = own.copy()
             for run in runs:
                 mirror[run] = run[::-1]
-            yield Layout("reversed", mirror, own, sheet.next)
-            yield Layout("forwards", mirror, own, sheet.previous)
+            yield StepMap("reversed", mirror, own, sheet.next)
+            yield StepMap("forwards", mirror, own, sheet.previous)
         if not sheet.sure.all():
             return
         if len(set(sheet.stream)) > 1:
             for slip in ("across streams", "across envs"):
-                yield Layout(slip, own, own, np.append(own[1:], -1))
+                yield StepMap(slip, own, own, np.append(own[1:], -1))
         for neighbour in (sheet.next, sheet.previous):
-            yield Layout("shifted", neighbour, own, sheet.next)
-            yield Layout("shifted rewards", own, neighbour, sheet.next)
+            yield StepMap("shifted", neighbour, own, sheet.next)
+            yield StepMap("shifted rewards", own, neighbour, sheet.next)
 
     def _sound_signals(self) -> Iterator[Numbers]:
         sheet = self._sheet

@@ -8,7 +8,7 @@ import numpy as np
 
 from upswing.doctor.experience.fingerprints import Numbers, numbers
 from upswing.doctor.experience.journal import Move
-from upswing.doctor.experience.rounds import Critic, Lesson, Policy, Round
+from upswing.doctor.experience.rounds import Critic, Round, WatchedPolicy, Weighting
 from upswing.doctor.provenance import Node
 
 
@@ -68,7 +68,7 @@ class Sheet:
         return replace(self, weights=weights, targets={head: each + unseen for head, each in self.targets.items()})
 
     @classmethod
-    def of(cls, round: Round, policy: Policy) -> Self:
+    def of(cls, round: Round, policy: WatchedPolicy) -> Self:
         streams = {move.stream for move in policy.taught}
         moves = [move for move in round.moves if move.stream in streams]
         place = {move: index for index, move in enumerate(moves)}
@@ -172,7 +172,9 @@ def _targets(moves: list[Move], critic: Critic) -> tuple[Numbers, Numbers]:
     return targets, met
 
 
-def _weights(lessons: list[Lesson], place: dict[Move, int], critics: list[tuple[Numbers, ...]]) -> dict[str, Numbers]:
+def _weights(
+    lessons: list[Weighting], place: dict[Move, int], critics: list[tuple[Numbers, ...]]
+) -> dict[str, Numbers]:
     """Each pass may have a scale of its own. Undo a mean, a sum, or a standardisation whose input is known."""
     weights = {name: np.full(len(place), np.nan) for name in ("raw", "mean", "sum")}
     for lesson in reversed(lessons):

@@ -16,14 +16,14 @@ LONGEST = 32
 
 
 @dataclass(frozen=True)
-class Window:
+class Stretch:
     steps: int
     reach: float
     is_discounted_once: bool  # the value that ends it has the discount of one step
     sheet: Sheet  # with whole returns in place of the windows
 
 
-def find_window(sheet: Sheet) -> Window | None:
+def find_window(sheet: Sheet) -> Stretch | None:
     if not sheet.values:
         return None
     signal, value = sheet.weights["raw"], next(iter(sheet.values.values())).own
@@ -46,7 +46,7 @@ def find_window(sheet: Sheet) -> Window | None:
             else:
                 once = reach ** np.arange(steps) @ rewards + reach * at(value, later) - value
                 is_once = np.abs(signal + best[1] * once)[rows].max() < 10 * tolerance
-            return Window(
+            return Stretch(
                 steps, reach, bool(is_once and reach < 0.998), _joined(sheet, np.where(fits, later, -1), reach)
             )
     return None

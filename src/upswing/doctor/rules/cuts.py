@@ -26,7 +26,7 @@ ADVICE = {
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectCut:
     cut: Node
     weights: list[Weight]
 
@@ -34,8 +34,8 @@ class Suspect:
 class Cuts(Rule):
     def start(self) -> None:
         self._unstepped: list[Backward] = []
-        self._starvers: dict[Site | None, Suspect] = {}
-        self._constant_term: Suspect | None = None
+        self._starvers: dict[Site | None, SuspectCut] = {}
+        self._constant_term: SuspectCut | None = None
         self._seen_live_score = False
 
     def backward(self, backward: Backward) -> None:
@@ -46,7 +46,7 @@ class Cuts(Rule):
         if not self._seen_live_score and self._constant_term is None:
             cut = next(self._cuts(*(term for term in _constants(backward) if term.role is Role.SCORE)), None)
             if cut is not None and cut.op not in CHOICES:
-                self._constant_term = Suspect(cut, weights_behind(cut))
+                self._constant_term = SuspectCut(cut, weights_behind(cut))
 
     def backward_failed(self, backward: Backward, error: Exception) -> None:
         if backward.loss.tracked or "does not require grad" not in str(error):
@@ -88,7 +88,7 @@ class Cuts(Rule):
         if any(w.owners for w in term.weights) or not any(w.owners for w in self.ledger.weights()):
             self._blame(term.cut, "The policy's term is a constant: backward() runs, but reward has no effect.")
 
-    def _explain_starving(self, starved: set[Weight], backward: Backward, *, wholly: bool) -> Suspect | None:
+    def _explain_starving(self, starved: set[Weight], backward: Backward, *, wholly: bool) -> SuspectCut | None:
         """Look where a cut has no healthy reading. A target network is cut off too, but behind a squared error."""
         roots = _constants(backward)
         for node in backward.graph:
@@ -104,7 +104,7 @@ class Cuts(Rule):
         for cut in cuts:
             acts = cut.op in DRAWS and (self._seen_live_score or not wholly)
             if not acts and (weights := [weight for weight in weights_behind(cut) if weight in starved]):
-                return Suspect(cut, weights)
+                return SuspectCut(cut, weights)
         return None
 
     def _cuts(self, *roots: Node, past_live: bool = False) -> Iterator[Node]:

@@ -20,7 +20,7 @@ BOUNDS = names("tanh sigmoid softmax clamp clip layer_norm normalize LSTM GRU LS
 
 
 @dataclass
-class Inputs:
+class InputSizes:
     """The sizes of what one layer was given."""
 
     amplifies: bool  # at its first weights
@@ -30,9 +30,9 @@ class Inputs:
 
 class Feedback:
     def __init__(self) -> None:
-        self._inputs: dict[Node, Inputs] = {}
+        self._inputs: dict[Node, InputSizes] = {}
         self._first_peaks: dict[Weight, float] = {}
-        self._found: tuple[Site, Inputs] | None = None
+        self._found: tuple[Site, InputSizes] | None = None
 
     def see_step(self, weights: list[tuple[Weight, Tensor]]) -> None:
         self._first_peaks |= {weight: peak(tensor) for weight, tensor in weights if weight.steps == 1}
@@ -42,7 +42,7 @@ class Feedback:
         if type(weight) is not Weight or not weight.is_parameter:
             return
         if (inputs := self._inputs.get(weight)) is None:
-            inputs = self._inputs[weight] = Inputs(call.op == "linear" and _gain(call.tensors()[1]) > LEAP)
+            inputs = self._inputs[weight] = InputSizes(call.op == "linear" and _gain(call.tensors()[1]) > LEAP)
         sizes = inputs.sizes
         if len(sizes) >= (MOST_USES if is_large else FIRST_USES):
             return

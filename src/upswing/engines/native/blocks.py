@@ -12,7 +12,7 @@ from upswing.data.rollout import Rollout, flat
 from upswing.engines.native.graph.arrays import select, take
 from upswing.engines.native.graph.nodes import Leaf, Node
 from upswing.engines.native.graph.recording import Recording
-from upswing.engines.torch.loss import Scores
+from upswing.engines.torch.loss import PolicyScores
 from upswing.engines.torch.steps import as_steps, shown_names
 from upswing.kernels.compile import Array
 from upswing.nn.policy import Policy
@@ -46,7 +46,7 @@ class Cut(NamedTuple):
         return cls((steps, width, agents), shares)
 
 
-class Block:
+class SlotBlock:
     """Gives the rollout's arrays at the leaf `slots` as tensors, and notes in `arrays` which ones it must be given.
 
     `example` holds the slots whose values the tensors have while they are recorded.
@@ -63,7 +63,7 @@ class Block:
     def field(self, name: str) -> Tensor:
         return self.rows(name, flat(getattr(self._rollout, name)))
 
-    def scores(self, policy: Policy, *, act: bool = True, value: bool = True) -> Scores:
+    def scores(self, policy: Policy, *, act: bool = True, value: bool = True) -> PolicyScores:
         """Each `[steps, columns, A, ...]`, or None if it is not asked for."""
         rollout, first = self._rollout, select(self.slots, 0)
         shown = {name: self.field(name) for name in shown_names(rollout, masks=False)}
@@ -77,7 +77,7 @@ class Block:
             log_prob, entropy = policy.action_head.score(outputs, self.field("action").nan_to_num(0.0, 0.0, 0.0))
         if act and speech:
             log_prob, entropy = log_prob + speech.log_prob, entropy + speech.entropy
-        return Scores(log_prob, entropy, values, outputs)  # type: ignore[arg-type]
+        return PolicyScores(log_prob, entropy, values, outputs)  # type: ignore[arg-type]
 
     def _gather(self, name: Hashable, rows: Array, slots: Node, example: Array) -> Tensor:
         self._arrays[name] = rows

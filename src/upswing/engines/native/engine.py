@@ -13,7 +13,7 @@ from torch import Tensor
 from upswing.base.progress import notice
 from upswing.data.rollout import Rollout
 from upswing.engines.native.actor import NativeActor
-from upswing.engines.native.blocks import Block, Cut
+from upswing.engines.native.blocks import Cut, SlotBlock
 from upswing.engines.native.crew import Crew
 from upswing.engines.native.graph.recording import Recording
 from upswing.engines.native.graph.rules import UnsupportedError
@@ -195,7 +195,9 @@ def _reading(
     arrays: dict[Hashable, Array],
     score: str | None,
 ) -> Work:
-    scores = Block(recording, rollout, example, arrays).scores(policy, act=score != "value", value=score != "log_prob")
+    scores = SlotBlock(recording, rollout, example, arrays).scores(
+        policy, act=score != "value", value=score != "log_prob"
+    )
     return Work(
         {name: recording.result(getattr(scores, name)) for name in ([score] if score else ["log_prob", "value"])}
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from upswing.data.rollout import Rollout, flat
-from upswing.engines.native.blocks import Block, Cut
+from upswing.engines.native.blocks import Cut, SlotBlock
 from upswing.engines.native.crew import Crew
 from upswing.engines.native.graph.arrays import concatenate, narrow, total, unsqueeze, where
 from upswing.engines.native.graph.nodes import Leaf, Node
@@ -20,7 +20,7 @@ from upswing.engines.native.passes import Describe, Pass, Work
 from upswing.engines.native.sweeps import Sweep, fitted
 from upswing.engines.native.watch import Watch
 from upswing.engines.native.weights import Weights
-from upswing.engines.torch.loss import Scores, TorchLoss
+from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.kernels.compile import Array
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
@@ -46,7 +46,7 @@ class Loss(NamedTuple):
     watch: Watch
 
 
-class Learning:
+class GradientPass:
     """What the two ways to learn share. A block's `share` is each slot's weight in the mean, or 0."""
 
     def __init__(self, setting: Setting, rollout: Rollout, cut: Cut, example: Array) -> None:
@@ -68,8 +68,8 @@ class Learning:
 
         self._sweep = Sweep(work, self._cut, crew, arrays, {"share": self._cut.shape, **inputs}, step)
 
-    def _forward(self, recording: Recording) -> tuple[Block, Scores, dict[Hashable, Node]]:
-        block = Block(recording, self._rollout, self._example, self._arrays)
+    def _forward(self, recording: Recording) -> tuple[SlotBlock, PolicyScores, dict[Hashable, Node]]:
+        block = SlotBlock(recording, self._rollout, self._example, self._arrays)
         scores = block.scores(self._setting.policy)
         sample = _side_by_side(recording, scores[2:])
         for axis in (0, 1):
@@ -93,7 +93,7 @@ class Learning:
         return seen
 
 
-class RecordedLearning(Learning):
+class RecordedLearning(GradientPass):
     """With the loss in the recording."""
 
     def __init__(self, setting: Setting, rollout: Rollout, cut: Cut, example: Array, loss: Loss) -> None:
@@ -105,7 +105,7 @@ class RecordedLearning(Learning):
             # A choice and not a product: what a slot that counts for nothing sends back may be NaN.
             counts = recording.given(torch.ones(share.size, dtype=torch.bool), share > 0)
             flats = (part.flatten(0, 2) for part in scores)
-            scores = Scores(*(part.where(counts.view(-1, *[1] * (part.ndim - 1)), 0) for part in flats))
+            scores = PolicyScores(*(part.where(counts.view(-1, *[1] * (part.ndim - 1)), 0) for part in flats))
             found = record_loss(
                 recording,
                 rollout,
@@ -125,7 +125,7 @@ class RecordedLearning(Learning):
         return {name: mean for name, mean in zip(self._sweep.work.sums, means, strict=True) if isinstance(name, str)}
 
 
-class SplitLearning(Learning):
+class SplitLearning(GradientPass):
     """With the loss in torch, between a pass that gives its scores and one that takes its slopes in them."""
 
     def __init__(self, setting: Setting, rollout: Rollout, cut: Cut, example: Array) -> None:
@@ -161,7 +161,7 @@ class SplitLearning(Learning):
             counted = blocks["share"][span] > 0
             scores = torch.from_numpy(self._scoring.blocks["scores"][span][counted]).requires_grad_()
             loss(
-                Scores(scores[:, 0], scores[:, 1], scores[:, 2], scores[:, 3:]),
+                PolicyScores(scores[:, 0], scores[:, 1], scores[:, 2], scores[:, 3:]),
                 torch.from_numpy(blocks["slots"][span][counted]),
             ).backward()
             if any(weight.grad is not None for weight in weights.tensors):

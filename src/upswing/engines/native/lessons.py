@@ -10,7 +10,7 @@ from upswing.data.rollout import Rollout, flat
 from upswing.engines.native.blocks import Cut
 from upswing.engines.native.graph.rules import UnsupportedError
 from upswing.engines.native.learning import Loss, RecordedLearning, Setting, SplitLearning
-from upswing.engines.native.losses import Probe, require_separable
+from upswing.engines.native.losses import LossCheck, require_separable
 from upswing.engines.native.watch import Watch
 from upswing.kernels.compile import Array
 from upswing.objectives.base import Objective
@@ -25,7 +25,7 @@ class Lesson:
         self._setting, self._rollout = setting, rollout
         self._learning: dict[Cut, RecordedLearning | SplitLearning] = {}
         self._form: Any = None
-        self._probe: Probe | None = None
+        self._probe: LossCheck | None = None
         self._recordings_running = 0
         self._entropy_weight = torch.zeros((), dtype=torch.float32)
         self.obstacle: str | None = None
@@ -64,6 +64,6 @@ class Lesson:
                 raise UnsupportedError("numbers in Python that change with every update")
             given = self._setting.weights, self._rollout, objective, arrays, self._setting.watch, self._loss.watch
             require_separable(*given)
-            self._probe = Probe(*given) if self._loss.watch.has_users_code else None
+            self._probe = LossCheck(*given) if self._loss.watch.has_users_code else None
         except UnsupportedError as error:
             self.obstacle = error.what

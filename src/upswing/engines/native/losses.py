@@ -16,7 +16,7 @@ from upswing.engines.native.graph.rules import UnsupportedError
 from upswing.engines.native.passes import Pass, Work, record, used_constants
 from upswing.engines.native.watch import Watch
 from upswing.engines.native.weights import Weights
-from upswing.engines.torch.loss import Scores, read_field
+from upswing.engines.torch.loss import PolicyScores, read_field
 from upswing.kernels.compile import Array
 from upswing.kernels.program import Program
 from upswing.kernels.scan import MAX_LOG_RATIO
@@ -32,7 +32,7 @@ def record_loss(
     recording: Recording,
     rollout: Rollout,
     objective: Objective,
-    scores: Scores,
+    scores: PolicyScores,
     targets: Mapping[str, Array],
     rows: Rows,
 ) -> dict[Any, Node]:
@@ -62,7 +62,7 @@ def require_separable(
                 return recording.given(example.clone(), inputs[-1])
 
             width = _output_count(rollout)
-            scores = Scores(*(rows(None, np.zeros(shape, np.float32), True) for shape in (1, 1, 1, (1, width))))
+            scores = PolicyScores(*(rows(None, np.zeros(shape, np.float32), True) for shape in (1, 1, 1, (1, width))))
             return Work(record_loss(recording, rollout, objective, scores, targets, rows))
 
         recording, work = record(weights, describe, *watches)
@@ -74,7 +74,7 @@ def require_separable(
         raise UnsupportedError("numbers that depend on the minibatch's size")
 
 
-class Probe:
+class LossCheck:
     """Runs a user's loss and its recording on a few made-up samples. It finds changes that no `Watch` can see."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Probe:
 
         noise = torch.from_numpy(rng.random((PROBE_SIZE, 3 + _output_count(rollout)), np.float32))
         log_prob = rows("log_prob", flat(rollout.log_prob)) + noise[:, 0] - 0.5
-        scores = Scores(log_prob, noise[:, 1], noise[:, 2], noise[:, 3:])
+        scores = PolicyScores(log_prob, noise[:, 1], noise[:, 2], noise[:, 3:])
         self._in_torch = lambda: objective.loss(_samples(rollout, scores, targets, rows))
         self._work = Pass(weights, lambda recording: Work({"loss": recording.result(self._in_torch())}), *watches)
         self._loss = np.zeros(PROBE_SIZE, np.float32)
@@ -104,7 +104,7 @@ class Probe:
         return not (np.abs(self._loss - expected) > TOLERANCE * (1 + np.abs(expected))).any()
 
 
-def _samples(rollout: Rollout, scores: Scores, targets: Mapping[str, Array], rows: Rows) -> Samples:
+def _samples(rollout: Rollout, scores: PolicyScores, targets: Mapping[str, Array], rows: Rows) -> Samples:
     def field(name: str) -> Tensor:
         return rows(name, flat(getattr(rollout, name)))
 

@@ -13,8 +13,8 @@ from torch.distributions import Distribution
 
 from upswing.engines.native.graph.gradients import gradients
 from upswing.engines.native.graph.lowering import lower
-from upswing.engines.native.graph.nodes import Fill, Leaf, Node, Piece, Place, signature, walk
-from upswing.engines.native.graph.plans import Linked, Plan
+from upswing.engines.native.graph.nodes import Fill, Leaf, Node, Place, Segment, signature, walk
+from upswing.engines.native.graph.plans import Blueprint, Linked
 from upswing.engines.native.graph.recording import Recording
 from upswing.engines.native.graph.rules import UnsupportedError
 from upswing.engines.native.graph.windows import TangledError, Window
@@ -26,7 +26,7 @@ from upswing.kernels.program import PerStep
 MOST_PLANS = 64
 MOST_NODES = 20_000  # Lowering more would take minutes.
 
-_plans: dict[Hashable, Plan] = {}  # Agents, and recordings that differ only in their numbers, share these.
+_plans: dict[Hashable, Blueprint] = {}  # Agents, and recordings that differ only in their numbers, share these.
 
 
 class Work(NamedTuple):
@@ -127,14 +127,14 @@ def _dice() -> tuple[Any, ...]:
     return random.getstate(), np.asarray(key).tobytes(), *rest
 
 
-def _planned(work: Work) -> Plan:
+def _planned(work: Work) -> Blueprint:
     roots = [*work.writes.values(), *work.sums.values(), *filter(None, (work.loss, work.weight))]
     key = tuple(work.writes), tuple(work.sums), signature(roots)
     if len(key[-1]) > MOST_NODES:
         raise UnsupportedError(f"a graph of over {MOST_NODES:,} nodes, as a long loop in Python makes")
     if (plan := _plans.pop(key, None)) is None:
         sums: dict[Hashable, Place] = {
-            name: Place((), [Piece(node, Window((), ()))]) for name, node in work.sums.items()
+            name: Place((), [Segment(node, Window((), ()))]) for name, node in work.sums.items()
         }
         if work.loss:
             found = gradients(work.loss, work.weight or Fill(1, work.loss.shape))

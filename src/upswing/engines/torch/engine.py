@@ -11,7 +11,7 @@ from torch import Tensor
 from upswing.data.rollout import Rollout, flat
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
 from upswing.engines.torch.actor import TorchActor
-from upswing.engines.torch.loss import Scores, TorchLoss
+from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.engines.torch.steps import as_steps, shown_names
 from upswing.engines.torch.transfers import upload
@@ -102,12 +102,12 @@ class TorchEngine:
             for whole, packing in plans
         ]
 
-    def scores(self, rollout: Rollout, placed: Placed) -> tuple[Scores, Tensor]:
+    def scores(self, rollout: Rollout, placed: Placed) -> tuple[PolicyScores, Tensor]:
         """Those of a minibatch's valid slots, and the slots."""
         outputs = self.run(rollout, placed)
         parts = *self._score(rollout, placed, outputs), outputs.value, outputs.action, placed.index
         *scores, slots = (flat(part) if placed.counted is None else flat(part)[placed.counted] for part in parts)
-        return Scores(*scores), slots
+        return PolicyScores(*scores), slots
 
     def run(self, rollout: Rollout, placed: Placed, *, act: bool = True, value: bool = True) -> Outputs:
         """The policy along an index whose first row, if there is memory, is in the rollout's first."""

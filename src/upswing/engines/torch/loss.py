@@ -17,7 +17,7 @@ from upswing.objectives.base import Objective
 from upswing.objectives.samples import RULED_OUT, Samples, Targets
 
 
-class Scores(NamedTuple):
+class PolicyScores(NamedTuple):
     """What the policy makes of N samples."""
 
     log_prob: Tensor
@@ -35,7 +35,7 @@ class TorchLoss:
         self._logged: dict[str, list[Tensor]] = defaultdict(list)
         self._log_ratios: list[Tensor] = []
 
-    def __call__(self, scores: Scores, slots: Tensor) -> Tensor:
+    def __call__(self, scores: PolicyScores, slots: Tensor) -> Tensor:
         """The mean over the samples at `slots [N]`, which are all valid."""
         rollout = self._rollout
         samples = Samples(

@@ -27,7 +27,7 @@ from upswing.envs.pool.process import CLOSE, GRACE, RESET, Job, Order, serve
 from upswing.envs.protocol import Envs, SubprocessError, ending
 
 
-class Member(NamedTuple):
+class PoolProcess(NamedTuple):
     process: BaseProcess
     envs: range
     go: Semaphore
@@ -48,7 +48,7 @@ class PoolEnvs:
         edges = [size * group // processes for group in range(processes + 1)]
         self._make, self._groups = make, [range(*ends) for ends in pairwise(edges)]
         self._order: Any = RawValue(Order)
-        self._members: list[Member] = []
+        self._members: list[PoolProcess] = []
         self._rollout: Rollout | None = None
         # Unlike `atexit`, this runs before Python waits for subprocesses, and never in a forked copy of the trainer.
         Finalize(self, _stop, (self._members, self._order), exitpriority=0)
@@ -100,7 +100,7 @@ class PoolEnvs:
             with theirs:
                 process = context.Process(target=serve, args=(self._job, envs, go, theirs), name=_name(envs))
                 process.start()
-            self._members.append(Member(process, envs, go, replies))
+            self._members.append(PoolProcess(process, envs, go, replies))
 
 
 class _Parcel:
@@ -128,7 +128,7 @@ def _measured(make: Callable[[int], Any], size: int) -> Envs:
     return batch
 
 
-def _take_in(news: dict[str, Any], member: Member, rollout: Rollout) -> None:
+def _take_in(news: dict[str, Any], member: PoolProcess, rollout: Rollout) -> None:
     if "error" in news:
         if news["traceback"] is None:
             raise EnvError(news["error"])
@@ -137,7 +137,7 @@ def _take_in(news: dict[str, Any], member: Member, rollout: Rollout) -> None:
     rollout.infos.update({(t, member.envs[b]): info for t, b, info in news["infos"]})
 
 
-def _obituary(member: Member, rollout: Rollout, t: int) -> str:
+def _obituary(member: PoolProcess, rollout: Rollout, t: int) -> str:
     how, code = ending(member.process), member.process.exitcode
     when = "at a reset" if t == RESET else f"at step {rollout.steps_before[member.envs.start] + t + 1:,}"
     if code == -getattr(signal, "SIGKILL", 9):
@@ -153,11 +153,11 @@ def _name(envs: range) -> str:
     return f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]} to {envs[-1]}"
 
 
-def _title(member: Member) -> str:
+def _title(member: PoolProcess) -> str:
     return f"The process of {member.process.name} (pid {member.process.pid})"
 
 
-def _stop(members: list[Member], order: Order) -> None:
+def _stop(members: list[PoolProcess], order: Order) -> None:
     order.step, deadline = CLOSE, time.monotonic() + GRACE
     for member in members:
         member.go.release()

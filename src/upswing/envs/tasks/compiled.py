@@ -12,15 +12,15 @@ from upswing.envs.tasks import slips
 from upswing.envs.tasks.rules import Rules
 from upswing.envs.tasks.runners import Compiling, Plainly
 from upswing.envs.tasks.snapshot import Snapshot
-from upswing.envs.tasks.steps import Steps, interface_of
+from upswing.envs.tasks.steps import TaskSteps, interface_of
 from upswing.kernels.program import Program
 from upswing.kernels.stepping import NOBODY, RAISED, STUCK
 
 
-class Group(NamedTuple):
+class EnvGroup(NamedTuple):
     """Envs that one thread steps."""
 
-    steps: Steps
+    steps: TaskSteps
     program: Program
     rng: np.random.Generator
 
@@ -53,12 +53,12 @@ class CompiledEnvs:
                     f"The task's {role} calls `{snapshot.unseeded}`, which no seed or checkpoint reaches, so a run "
                     "cannot be repeated or resumed exactly. Draw from the `rng` that reset and step are given.",
                 )
-        self._steps = Steps(self.task, rollout, self._states, self._ages, self._limit, self._rng)
+        self._steps = TaskSteps(self.task, rollout, self._states, self._ages, self._limit, self._rng)
         plainly = Plainly(self.task, 0)
         self._steps.begin(plainly)
         self._raise_first(plainly, "before the first step")
         self.program = self._compile()
-        self._groups = [Group(self._steps, self.program, self._rng)]
+        self._groups = [EnvGroup(self._steps, self.program, self._rng)]
         if (fault := self._steps.first_fault()) is not None:
             raise self._explain(fault[2], rollout.at_row(0, fault[1]))
         self._keep_start()
@@ -73,7 +73,7 @@ class CompiledEnvs:
             rng = np.random.default_rng(0) if self._groups else self._rng
             steps, compiling = self._steps.part(envs, rng), Compiling(self.task, self._snapshots)
             steps.step(compiling)
-            self._groups.append(Group(steps, compiling.program, rng))
+            self._groups.append(EnvGroup(steps, compiling.program, rng))
         return [group.program for group in self._groups]
 
     def seed_groups(self) -> None:

@@ -147,7 +147,7 @@ def _draw(rng: Any, count: int, size: int, replace: bool, p: Any) -> Any:
     return drawn
 
 
-class Table:
+class ConstantDict:
     """A dict of constants, for compiled code to look things up in."""
 
     def __init__(self, entries: dict[Any, Any]) -> None:

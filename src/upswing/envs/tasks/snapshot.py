@@ -17,7 +17,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from upswing.base.errors import EnvError
-from upswing.envs.tasks.dialect import Table, alike
+from upswing.envs.tasks.dialect import ConstantDict, alike
 from upswing.envs.tasks.slips import plain
 from upswing.kernels.compile import Kernel
 
@@ -89,7 +89,7 @@ class Snapshot:
             return self._value(np.array(value), name, attributes)
         if isinstance(value, Mapping):
             self.reads.append((name, tuple(value)))
-            return Table({key: self._value(item, f"{name}[{key!r}]", attributes) for key, item in value.items()})
+            return ConstantDict({key: self._value(item, f"{name}[{key!r}]", attributes) for key, item in value.items()})
         if isinstance(value, list | tuple | set | frozenset):
             self.reads.append((name, (type(value), len(value))))
             items = tuple(self._value(item, name, attributes) for item in value)

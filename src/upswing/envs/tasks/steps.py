@@ -26,7 +26,7 @@ def interface_of(task: Rules) -> Interface:
     return Interface(seen, actions)
 
 
-class Steps:
+class TaskSteps:
     """`action [B, A, K]` is what the task is given, and `info [T, B, names]` what it said where an episode ended."""
 
     def __init__(
@@ -40,9 +40,9 @@ class Steps:
         self.action = np.zeros(rollout.action.shape[1:])
         self.info = np.zeros((rollout.steps, rollout.envs, len(task.info)))
 
-    def part(self, envs: slice, rng: np.random.Generator) -> "Steps":
+    def part(self, envs: slice, rng: np.random.Generator) -> "TaskSteps":
         """The same for some of the envs, which draw from `rng`."""
-        part = Steps(self._task, self._rollout.part(envs), self._states[envs], self._ages[envs], self._limit, rng)
+        part = TaskSteps(self._task, self._rollout.part(envs), self._states[envs], self._ages[envs], self._limit, rng)
         part._outcome, part.action, part.info = self._outcome[:, envs], self.action[envs], self.info[:, envs]
         return part
 

@@ -15,7 +15,7 @@ import numpy as np
 from upswing.kernels.functions import LOG2_HIGH, LOG2_LOW, ROUNDER
 
 
-class Code:
+class FunctionBody:
     """The body of one function."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Code:
 class Lanes:
     """`width` numbers. The result of a comparison stays a vector of flags until it is needed as numbers."""
 
-    def __init__(self, code: Code, name: str, width: int, *, is_flags: bool = False) -> None:
+    def __init__(self, code: FunctionBody, name: str, width: int, *, is_flags: bool = False) -> None:
         self.code, self.width, self._name, self._is_flags = code, width, name, is_flags
         self.kind, self.flags_kind, self.bits_kind = (f"<{width} x {each}>" for each in ("float", "i1", "i32"))
 

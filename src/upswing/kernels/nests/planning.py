@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from upswing.kernels.nests.formulas import FLOAT, FLOAT_BYTES, Apply, Formula, Load, Reduce, moved, parts
+from upswing.kernels.nests.formulas import FLOAT, FLOAT_BYTES, Apply, Folding, Formula, Load, moved, parts
 from upswing.kernels.nests.machine import REGISTERS, WIDTH
 from upswing.kernels.nests.tiles import REDUCE, Operand, Term, Tile
 
@@ -30,7 +30,7 @@ class Packer(Protocol):
         """The address of weights laid end to end, in the order in which loops of these sizes and strides meet them."""
 
 
-class Call(NamedTuple):
+class TileCall(NamedTuple):
     tile: Tile
     words: list[int]
 
@@ -60,7 +60,7 @@ def plan(
     accumulates: bool = False,
     ordered: Sequence[int] = (),
     ahead: int = 0,
-) -> list[Call]:
+) -> list[TileCall]:
     """The calls that write `formula` to `target`, or add it. Along `ordered` axes it may read what it wrote.
 
     In a loop over time, the next step is `ahead` of this one.
@@ -92,7 +92,7 @@ class _Nest:
             k for k, load in enumerate(self._loads) if k and all(k != each[0] for row in self._lookups for each in row)
         ]
 
-        self._inner_cost = sum(_cost(part.operand) + 0.5 for part in parts(formula) if isinstance(part, Reduce))
+        self._inner_cost = sum(_cost(part.operand) + 0.5 for part in parts(formula) if isinstance(part, Folding))
         self._outer_cost = _cost(formula) - self._inner_cost + 1
         padding = (0,) * len(self._sizes)
         columns = zip(*[(load.strides + padding)[: len(padding)] for load in self._loads], strict=True)
@@ -128,7 +128,7 @@ class _Nest:
 
     def calls(
         self, lanes: Axis, dot: Axis | None, accumulates: bool, packer: Packer | None, ahead: int
-    ) -> Iterator[Call]:
+    ) -> Iterator[TileCall]:
         around = [axis for axis in self._kept if axis is not lanes]
         reduced = [axis for axis in self._reduced if axis is not dot] + ([dot] if dot else [])
         streams = self._streamable(lanes) if packer and not dot else set()
@@ -163,7 +163,7 @@ class _Nest:
             words += [word for axis in axes[:-3] for word in (axis.size, *axis.strides)]
             form = tall, long, len(loops), len(depth_loops), depth.size, bool(dot), bool(dot and dot.size >= WIDTH)
             fetches = ahead or (0 if depth_loops and not dot and self._bytes(0) > 2 * NEAR else None)
-            yield Call(Tile(self._term, self._operands(axes[-3:], bool(dot)), accumulates, *form, fetches), words)
+            yield TileCall(Tile(self._term, self._operands(axes[-3:], bool(dot)), accumulates, *form, fetches), words)
 
     def _operands(self, tile: Sequence[Axis], dot: bool) -> tuple[Operand, ...]:
         """A stride that is never taken is left out, so that more nests share their code."""
@@ -209,7 +209,7 @@ class _Nest:
         """The formula with its loads replaced by their places among the operands."""
         if isinstance(formula, Apply):
             return formula.name, *[self._number(operand, is_reduced) for operand in formula.operands]
-        if isinstance(formula, Reduce):
+        if isinstance(formula, Folding):
             self._sizes = self._sizes[: len(self._loads[0].strides)] + formula.sizes
             return REDUCE, formula.name, self._number(formula.operand, True)
         if not isinstance(formula, Load):

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from upswing.kernels.nests.arithmetic import OPERATIONS, Code, Lanes
+from upswing.kernels.nests.arithmetic import OPERATIONS, FunctionBody, Lanes
 from upswing.kernels.nests.formulas import FLOAT, FLOAT_BYTES, LINE
 from upswing.kernels.nests.machine import WIDTH
 
@@ -68,7 +68,7 @@ def source(tile: Tile, name: str) -> str:
 
 class _Writer:
     def __init__(self, tile: Tile) -> None:
-        self.code, self._tile, self._block = Code(), tile, "entry"
+        self.code, self._tile, self._block = FunctionBody(), tile, "entry"
         self._word_count = itertools.count()
         self._known: dict[Any, Any] = {}
         self._reduced: dict[Point, Lanes] = {}

@@ -17,7 +17,7 @@ from upswing.sources.checks import check_rollout
 from upswing.sources.collector import Collector
 from upswing.sources.divergence import explain_divergence
 from upswing.sources.games.stage import RandomStage, Stage
-from upswing.sources.scores import Scores, mean_over
+from upswing.sources.scores import Scoreboard, mean_over
 from upswing.spaces.interface import Interface
 from upswing.spaces.sides import slots_of
 
@@ -43,7 +43,7 @@ class Table(Collector):
         self._players = _Players(batch.interface, networks)
         super().__init__(batch, self._players, steps, seed, greedy=True, learning=learning)
         self._players.collector = self
-        self._scores, self.returns = Scores(self.rollout), np.zeros((0, self.rollout.agents))
+        self._scores, self.returns = Scoreboard(self.rollout), np.zeros((0, self.rollout.agents))
         self.ours = np.ones((batch.size, batch.interface.slots), np.bool_)
         self.ours[:, 1:] = not batch.interface.takes_turns
 

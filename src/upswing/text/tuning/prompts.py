@@ -12,7 +12,7 @@ from upswing.text.files import MAX_BYTES, read_column
 NAMES = ("prompt", "messages", "question", "input", "text")
 
 
-class Prompt(NamedTuple):
+class PromptRow(NamedTuple):
     """`content` is a text or a list of chat messages, `columns` the rest of its row, and `where` its place."""
 
     content: Any
@@ -20,10 +20,10 @@ class Prompt(NamedTuple):
     where: str
 
 
-def read_prompts(source: Any, *, column: str | None = None, encoding: str | None = None) -> list[Prompt]:
+def read_prompts(source: Any, *, column: str | None = None, encoding: str | None = None) -> list[PromptRow]:
     """The prompts of a file, or of a list whose entries are texts, lists of messages, or rows as dicts."""
     if source is None:
-        return [Prompt("", {}, "The empty prompt")]
+        return [PromptRow("", {}, "The empty prompt")]
     if isinstance(source, str | PathLike):
         prompts = _from_file(str(source), column, encoding)
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
@@ -43,7 +43,7 @@ def read_prompts(source: Any, *, column: str | None = None, encoding: str | None
     return [prompt._replace(columns=names | prompt.columns) for prompt in prompts]
 
 
-def encode(prompts: Sequence[Prompt], tokenizer: Any, config: Any, *, chat: bool, room: int) -> list[list[int]]:
+def encode(prompts: Sequence[PromptRow], tokenizer: Any, config: Any, *, chat: bool, room: int) -> list[list[int]]:
     """Each prompt's token ids. One that leaves no `room` for as many more in the model's context is refused."""
     config = config.get_text_config()
     context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
@@ -79,11 +79,11 @@ def _templated(messages: Sequence[Mapping[str, Any]], tokenizer: Any, where: str
         raise DataError(f"{where} does not fit the model's chat template: {error}") from None
 
 
-def _from_file(path: str, column: str | None, encoding: str | None) -> list[Prompt]:
+def _from_file(path: str, column: str | None, encoding: str | None) -> list[PromptRow]:
     text = read_text(path, max_bytes=MAX_BYTES, encoding=encoding)
     if (table := read_column(text, path, column, NAMES, numbers=True)) is None:
         lines = enumerate(map(str.strip, text.split("\n")), start=1)
-        return [Prompt(plain_spelling(line), {}, f"{path}, line {number:,},") for number, line in lines if line]
+        return [PromptRow(plain_spelling(line), {}, f"{path}, line {number:,},") for number, line in lines if line]
     rows, column = table
     # The spaces around a prompt matter to a model. JSON shows them, and in a spreadsheet they are an accident.
     prompts, padding = [], "" if is_json(text, path) else " \t"
@@ -99,13 +99,13 @@ def _from_file(path: str, column: str | None, encoding: str | None) -> list[Prom
         if not isinstance(content, list):
             spelt = row.text(column)  # It refuses a blank one, and spells out a number.
             content = content if isinstance(content, str) else spelt
-        prompts.append(Prompt(content, others, f"{row.where},"))
+        prompts.append(PromptRow(content, others, f"{row.where},"))
     return prompts
 
 
-def _from_entry(entry: Any, column: str | None, where: str) -> Prompt:
+def _from_entry(entry: Any, column: str | None, where: str) -> PromptRow:
     if not isinstance(entry, Mapping):
-        return Prompt(entry, {}, where)
+        return PromptRow(entry, {}, where)
     spelt = {column_key(str(name)): name for name in entry}
     name = next((spelt[key] for key in ([column_key(str(column))] if column else NAMES) if key in spelt), None)
     if name is None:
@@ -113,7 +113,7 @@ def _from_entry(entry: Any, column: str | None, where: str) -> Prompt:
             f"{where} has no {column or NAMES[0]!r}. It has: {', '.join(map(str, entry))}. Name the one to use with "
             "column=. A conversation is one prompt, so it goes in a list of its own."
         )
-    return Prompt(entry[name], {key: value for key, value in entry.items() if key != name}, where)
+    return PromptRow(entry[name], {key: value for key, value in entry.items() if key != name}, where)
 
 
 def _is_conversation(content: Any) -> bool:

@@ -14,7 +14,7 @@ from upswing.base.errors import ConfigError
 from upswing.base.tables import column_key
 from upswing.text.corpus import Lines
 from upswing.text.scores import call_on_all, call_on_each
-from upswing.text.tuning.prompts import Prompt
+from upswing.text.tuning.prompts import PromptRow
 from upswing.text.tuning.source import from_pretrained, lasting_name
 
 CLASSIFIED_AT_ONCE = 32
@@ -49,7 +49,7 @@ class Discriminator:
 class Scored(NamedTuple):
     """What a reward is shown: N completions, the prompt of each, and whether it was cut off."""
 
-    prompts: Sequence[Prompt]
+    prompts: Sequence[PromptRow]
     texts: Sequence[str]
     truncated: Sequence[bool]
 

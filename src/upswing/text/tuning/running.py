@@ -30,7 +30,7 @@ from upswing.text.corpus import read_lines
 from upswing.text.saving import restoring, resume_with_reward
 from upswing.text.seeding import given_or_drawn
 from upswing.text.tuning import weights
-from upswing.text.tuning.prompts import Prompt, read_prompts
+from upswing.text.tuning.prompts import PromptRow, read_prompts
 from upswing.text.tuning.rewards import Classifier, Discriminator, describe, listed
 from upswing.text.tuning.source import ModelSource, fingerprint
 from upswing.text.tuning.tuned import TunedModel
@@ -128,7 +128,7 @@ def resume(
             else f"{run.path} has its prompts saved. Leave them out, or tune {run.path / MODEL} on others."
         )
     if prompts is None:
-        rows = [Prompt(*row) for row in json.loads(inputs["prompts"])]
+        rows = [PromptRow(*row) for row in json.loads(inputs["prompts"])]
     else:
         rows = read_prompts(prompts, **run.config["reading"])
     config = with_options(config, {} if steps is None else {"steps": steps})
@@ -220,7 +220,7 @@ def _with_texts_read(reward: Any) -> Any:
     return Discriminator(list(read_lines(reward.real, encoding=reward.encoding, column=reward.column).values()))
 
 
-def _as_json(prompts: Sequence[Prompt]) -> str | None:
+def _as_json(prompts: Sequence[PromptRow]) -> str | None:
     """None where JSON would not give the same values back."""
     rows = [list(prompt) for prompt in prompts]
     try:

@@ -19,7 +19,7 @@ from upswing.text.stopwatch import Stopwatch
 from upswing.text.tuning import weights
 from upswing.text.tuning.adversary import Adversary
 from upswing.text.tuning.objective import ClippedLoss, token_weights
-from upswing.text.tuning.prompts import Prompt, encode
+from upswing.text.tuning.prompts import PromptRow, encode
 from upswing.text.tuning.rewards import (
     Classifier,
     ClassifierScorer,
@@ -42,7 +42,7 @@ class Tuner:
     def __init__(
         self,
         source: ModelSource,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[PromptRow],
         rewards: Sequence[Any],
         config: Tuning,
         *,

@@ -11,10 +11,10 @@ from upswing.engines.native.graph.nodes import (
     Node,
     Operand,
     Pick,
-    Piece,
     Place,
     Reduce,
     Running,
+    Segment,
     View,
     apply,
     broadcast,
@@ -128,7 +128,7 @@ def running(x: Node, axis: int) -> Node:
     return x if not x.shape or x.shape[axis] == 1 else move(once(Running, move(x, axis, -1)), -1, axis)
 
 
-def place(shape: Shape, pieces: Sequence[Piece]) -> Node:
+def place(shape: Shape, pieces: Sequence[Segment]) -> Node:
     """Zeros of `shape`, plus `pieces`."""
     pieces = [part for piece in pieces if piece.value.size for part in _scatters_in(piece)]
     whole = [piece for piece in pieces if not piece.picks and piece.window.covers(math.prod(shape))]
@@ -142,15 +142,15 @@ def concatenate(parts: Sequence[Node], axis: int) -> Node:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     for part in parts:
-        pieces.append(Piece(part, stretch(tuple(shape), axis, first, part.shape[axis])))
+        pieces.append(Segment(part, stretch(tuple(shape), axis, first, part.shape[axis])))
         first += part.shape[axis]
     return place(tuple(shape), pieces)
 
 
 def overwrite(x: Node, window: Window, value: Node) -> Node:
     if window.covers(x.size) or is_filled(x, 0):
-        return place(x.shape, [Piece(value, window)])
-    return where(place(x.shape, [Piece(Fill(1, window.shape), window)]), place(x.shape, [Piece(value, window)]), x)
+        return place(x.shape, [Segment(value, window)])
+    return where(place(x.shape, [Segment(Fill(1, window.shape), window)]), place(x.shape, [Segment(value, window)]), x)
 
 
 def pad(x: Node, margins: Sequence[tuple[int, int]], value: float = 0) -> Node:
@@ -212,7 +212,7 @@ def _reach(picks: Sequence[Pick]) -> int:
     return sum(pick.stride * (pick.limit - 1) for pick in picks)
 
 
-def _piece_times(piece: Piece, b: Node) -> Node:
+def _piece_times(piece: Segment, b: Node) -> Node:
     (count, length), width = piece.window.shape, b.shape[1]
     window = Window.of([(count, 0), (width, 1), (length, piece.window.strides[1] * width)], piece.window.offset * width)
     picks = [
@@ -221,7 +221,7 @@ def _piece_times(piece: Piece, b: Node) -> Node:
     return total(unsqueeze(piece.value, 1) * view(b, window, picks), -1)
 
 
-def _scatters_in(piece: Piece) -> list[Piece]:
+def _scatters_in(piece: Segment) -> list[Segment]:
     """A scatter that is placed somewhere, as a scatter straight to there."""
     if isinstance(inner := piece.value, Place) and not piece.picks and all(part.picks for part in inner.pieces):
         with suppress(TangledError):
@@ -229,14 +229,14 @@ def _scatters_in(piece: Piece) -> list[Piece]:
     return [piece]
 
 
-def _through(piece: Piece, outer: Window) -> Piece:
+def _through(piece: Segment, outer: Window) -> Segment:
     rank, picked = len(piece.window.shape), [(pick.limit, pick.stride) for pick in piece.picks]
     window = follow(Window.of(piece.window.axes + picked, piece.window.offset), outer)
     picks = [pick._replace(stride=stride) for pick, stride in zip(piece.picks, window.strides[rank:], strict=True)]
-    return Piece(piece.value, Window.of(window.axes[:rank], window.offset), tuple(picks))
+    return Segment(piece.value, Window.of(window.axes[:rank], window.offset), tuple(picks))
 
 
-def _tiles(shape: Shape, pieces: Sequence[Piece]) -> bool:
+def _tiles(shape: Shape, pieces: Sequence[Segment]) -> bool:
     if any(piece.picks for piece in pieces) or sum(piece.window.size for piece in pieces) != math.prod(shape):
         return False
     met = np.zeros(math.prod(shape), np.bool_)

@@ -11,10 +11,10 @@ from upswing.engines.native.graph.nodes import (
     Leaf,
     Map,
     Node,
-    Piece,
     Place,
     Reduce,
     Running,
+    Segment,
     View,
     apply,
     broadcast,
@@ -97,22 +97,22 @@ def _slopes(node: Node, g: Node) -> Iterator[tuple[Node, Node | None]]:
         yield node.source, broadcast(g, node.source.shape)
 
 
-def _unview(node: View, g: Node) -> Piece:
+def _unview(node: View, g: Node) -> Segment:
     """What a view repeats, its gradient sums."""
     axes = node.window.axes
     if node.picks:
-        return Piece(g, node.window, node.picks)
+        return Segment(g, node.window, node.picks)
     repeated = [axis for axis, (_, stride) in enumerate(axes) if not stride]
     window = Window.of((axis for axis in axes if axis[1]), node.window.offset)
-    return Piece(total(g, repeated) if repeated else g, window)
+    return Segment(total(g, repeated) if repeated else g, window)
 
 
 def _reversed(delay: Delay) -> Delay:
     return Delay(Fill(0, delay.first.shape), delay.shape[0], learns=False, backward=True)
 
 
-def _whole(value: Node) -> Piece:
-    return Piece(value, Window.whole(value.shape))
+def _whole(value: Node) -> Segment:
+    return Segment(value, Window.whole(value.shape))
 
 
 def _if_larger(g: Node, a: Node, b: Node) -> Node:

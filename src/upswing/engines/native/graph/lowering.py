@@ -17,21 +17,21 @@ from upswing.engines.native.graph.nodes import (
     Map,
     Node,
     Pick,
-    Piece,
     Place,
     Reduce,
     Running,
+    Segment,
     View,
     needs,
     walk,
 )
-from upswing.engines.native.graph.packing import Packing
-from upswing.engines.native.graph.plans import Plan, Repeat
+from upswing.engines.native.graph.packing import Packer
+from upswing.engines.native.graph.plans import Blueprint, Repeat
 from upswing.engines.native.graph.recurrence import loops
 from upswing.engines.native.graph.windows import Shape, TangledError, Window, cut, follow
 from upswing.kernels.nests import formulas, planning
 from upswing.kernels.nests.formulas import FLOAT, FLOAT_BYTES, Apply, Formula, Load, Lookup
-from upswing.kernels.nests.planning import Call
+from upswing.kernels.nests.planning import TileCall
 
 LONGEST_FORMULA = 96  # Operations in one nest, past which the code would only grow.
 OPENING, CLOSING = "opening", "closing"
@@ -59,7 +59,7 @@ class Nest:
         self.whole = range(0)  # Axes that may not be cut.
 
 
-def lower(writes: Mapping[Hashable, Node], sums: Mapping[Hashable, Place]) -> Plan:
+def lower(writes: Mapping[Hashable, Node], sums: Mapping[Hashable, Place]) -> Blueprint:
     """A plan whose body writes each of `writes` to the array of that name, and adds up each of `sums`."""
     return _Lowering(writes, sums).plan
 
@@ -71,7 +71,7 @@ class _Lowering:
         self._loops = loops(nodes)
         self._stored = stored(nodes, results, self._loops)
         self._symbols: list[int | Leaf] = [0]  # A buffer's size, or the array that will be given.
-        self._calls: dict[Stage, list[Call | Repeat]] = defaultdict(list)
+        self._calls: dict[Stage, list[TileCall | Repeat]] = defaultdict(list)
         self._homes: dict[Node, Home] = {node: self._given(node) for node in nodes if isinstance(node, Leaf)}
         self._reserved: dict[Node, Home] = {}
         self._copies: dict[Hashable, Home] = {}
@@ -98,7 +98,7 @@ class _Lowering:
             self._homes[sums[name]] = home
             self._write(sums[name], self._given(Leaf(name, sums[name].shape)), CLOSING)
         self._write_results(writes, {node.name for node in nodes if isinstance(node, Leaf)})
-        self.plan = Plan(self._symbols, *(self._calls[stage] for stage in (STEADY, OPENING, None, CLOSING)))
+        self.plan = Blueprint(self._symbols, *(self._calls[stage] for stage in (STEADY, OPENING, None, CLOSING)))
 
     def _write_results(self, writes: Mapping[Hashable, Node], read: set[Hashable]) -> None:
         """An array that is also read, as a memory is, is written last, and only from buffers."""
@@ -148,9 +148,9 @@ class _Lowering:
         return following
 
     def _store(self, node: Node, stage: Stage) -> None:
-        pieces = node.pieces if isinstance(node, Place) else [Piece(node, Window.whole(node.shape))]
+        pieces = node.pieces if isinstance(node, Place) else [Segment(node, Window.whole(node.shape))]
         if isinstance(node, Running):
-            pieces = [Piece(node.source, Window.whole(node.shape))]
+            pieces = [Segment(node.source, Window.whole(node.shape))]
         if (home := self._reserved.get(node)) is None:
             largest = max(pieces, key=lambda piece: piece.value.size)
             layout = self._layout(node.shape, largest, pieces, stage, along=isinstance(node, Running))
@@ -168,7 +168,9 @@ class _Lowering:
             self._emit(shape, Apply("add", (before, after)), after, stage, ordered=[len(shape) - 1])
         self._homes[node] = home
 
-    def _layout(self, shape: Shape, lead: Piece, pieces: Sequence[Piece], stage: Stage, along: bool = False) -> Window:
+    def _layout(
+        self, shape: Shape, lead: Segment, pieces: Sequence[Segment], stage: Stage, along: bool = False
+    ) -> Window:
         """The one in which `lead` is the quickest to write, if every piece can be written to it."""
 
         def innermost(points: Window, nest: Nest) -> tuple[Window, tuple[int, ...]]:
@@ -187,9 +189,9 @@ class _Lowering:
         return layout
 
     def _write(self, node: Node, home: Home, stage: Stage) -> None:
-        self._put(Piece(node, Window.whole(node.shape)), home, stage)
+        self._put(Segment(node, Window.whole(node.shape)), home, stage)
 
-    def _put(self, piece: Piece, home: Home, stage: Stage, *, accumulates: bool = False) -> None:
+    def _put(self, piece: Segment, home: Home, stage: Stage, *, accumulates: bool = False) -> None:
         def both(points: Window, nest: Nest) -> tuple[Shape, Formula, Load]:
             target = self._picked(home.at, points, piece.window, piece.picks, nest)
             return points.shape, self._formula(piece.value, points, nest), target
@@ -235,7 +237,7 @@ class _Lowering:
         while True:
             try:
                 inner = Window.of(kept + Window.whole(sizes).axes, points.offset * depth)
-                return formulas.Reduce(node.name, self._formula(node.source, inner, nest), sizes)
+                return formulas.Folding(node.name, self._formula(node.source, inner, nest), sizes)
             except TangledError as error:
                 if error.split is None or error.split[0] < len(kept):
                     raise
@@ -300,7 +302,7 @@ class _Lowering:
             shape, ordered = shape[1:], [axis - 1 for axis in ordered]
             ahead = -1 if any(isinstance(node, Delay) and node.backward for node in stage) else 1
 
-        packer = Packing(self._calls[stage], self._calls[STEADY], self._reserve, self._packs)
+        packer = Packer(self._calls[stage], self._calls[STEADY], self._reserve, self._packs)
         self._calls[stage] += planning.plan(
             shape, formula, target, packer, accumulates=accumulates, ordered=ordered, ahead=ahead
         )
@@ -322,7 +324,7 @@ class _Lowering:
         return Home((len(self._symbols) - 1) * SYMBOL, layout, leaf.dtype, leaf.steady)
 
 
-def _reached(points: Window, piece: Piece, layout: Window) -> None:
+def _reached(points: Window, piece: Segment, layout: Window) -> None:
     """Raises unless `piece` can be written to `layout` at these points."""
     inner = follow(points, piece.window)
     try:

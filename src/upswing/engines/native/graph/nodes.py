@@ -106,7 +106,7 @@ class View(Node):
         self.learns = source.learns and not detached
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     value: Node
     window: Window
     picks: tuple[Pick, ...] = ()
@@ -118,7 +118,7 @@ class Place(Node):
     If it is `tiled`, the pieces meet each entry exactly once.
     """
 
-    def __init__(self, shape: Shape, pieces: Sequence[Piece], *, tiled: bool = False) -> None:
+    def __init__(self, shape: Shape, pieces: Sequence[Segment], *, tiled: bool = False) -> None:
         inputs = [node for piece in pieces for node in (piece.value, *(pick.at for pick in piece.picks))]
         form = tuple([(piece.window, tuple([pick[1:] for pick in piece.picks])) for piece in pieces])
         super().__init__(shape, inputs, form)

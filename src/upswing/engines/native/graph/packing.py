@@ -9,7 +9,7 @@ from upswing.kernels.nests import planning
 from upswing.kernels.nests.formulas import Load
 
 
-class Packing(NamedTuple):
+class Packer(NamedTuple):
     """It adds to the `calls` of one stage, or for weights to those that `refresh` them. `reserve` gives a buffer."""
 
     calls: list[Any]

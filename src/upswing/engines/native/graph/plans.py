@@ -10,7 +10,7 @@ from upswing.engines.native.graph.buffers import SYMBOL
 from upswing.engines.native.graph.nodes import Leaf
 from upswing.kernels.compile import Array, aligned
 from upswing.kernels.nests import machine, tiles
-from upswing.kernels.nests.planning import Call
+from upswing.kernels.nests.planning import TileCall
 from upswing.kernels.program import PerStep, Program
 
 
@@ -29,8 +29,8 @@ class Linked(NamedTuple):
     arena: Array
 
 
-class Plan:
-    def __init__(self, symbols: Sequence[int | Leaf], *stages: Sequence[Call | Repeat]) -> None:
+class Blueprint:
+    def __init__(self, symbols: Sequence[int | Leaf], *stages: Sequence[TileCall | Repeat]) -> None:
         self._symbols, self._stages = symbols, stages
         self.names = [symbol.name for symbol in symbols if isinstance(symbol, Leaf)]
         self._entries = machine.link([call.tile for stage in stages for call in _calls(stage)], tiles.source)
@@ -49,7 +49,7 @@ class Plan:
         return Linked(refresh, opening, body, closing, arena)
 
     def _program(
-        self, stage: Sequence[Call | Repeat], places: Sequence[tuple[int, int]], owners: Any, nested: bool = False
+        self, stage: Sequence[TileCall | Repeat], places: Sequence[tuple[int, int]], owners: Any, nested: bool = False
     ) -> Program:
         program = Program()
         for call in stage:
@@ -65,17 +65,17 @@ class Plan:
         return program
 
 
-def _calls(stage: Sequence[Call | Repeat]) -> Iterator[Call]:
+def _calls(stage: Sequence[TileCall | Repeat]) -> Iterator[TileCall]:
     for call in stage:
         yield from call.calls if isinstance(call, Repeat) else [call]
 
 
-def _used(stage: Sequence[Call | Repeat]) -> set[int]:
+def _used(stage: Sequence[TileCall | Repeat]) -> set[int]:
     return {word // SYMBOL for call in _calls(stage) for word in call.words[: 2 * len(call.tile.operands) : 2]}
 
 
 def _share_memory(
-    symbols: Sequence[int | Leaf], stages: Sequence[Sequence[Call | Repeat]]
+    symbols: Sequence[int | Leaf], stages: Sequence[Sequence[TileCall | Repeat]]
 ) -> tuple[dict[int, int], int]:
     """Each buffer's offset, and the size of them all. A new buffer takes the place of the last to fall out of use."""
     refresh, opening, body, closing = stages

@@ -12,10 +12,10 @@ from upswing.engines.native.graph.nodes import (
     Map,
     Node,
     Pick,
-    Piece,
     Place,
     Reduce,
     Running,
+    Segment,
     View,
     apply,
     broadcast,
@@ -49,7 +49,9 @@ def over_time(results: Sequence[Node], sequences: Mapping[Node, Node], steps: in
             window = widened(node.window, node.picks, node.source.size if node.source in timed else 0)
             timed[node] = view(timed.get(node.source, node.source), *window, detached=node.detached)
         elif isinstance(node, Place):
-            pieces = [Piece(lifted(value), *widened(window, picks, node.size)) for value, window, picks in node.pieces]
+            pieces = [
+                Segment(lifted(value), *widened(window, picks, node.size)) for value, window, picks in node.pieces
+            ]
             timed[node] = Place((steps, *node.shape), pieces, tiled=node.tiled)
         elif isinstance(node, Reduce):
             timed[node] = once(Reduce, node.name, timed[node.source], node.count)

@@ -25,7 +25,7 @@ from upswing.engines.native.graph.arrays import (
     unsqueeze,
     where,
 )
-from upswing.engines.native.graph.nodes import Fill, Node, Operand, Pick, Piece, apply, broadcast, is_filled, view
+from upswing.engines.native.graph.nodes import Fill, Node, Operand, Pick, Segment, apply, broadcast, is_filled, view
 from upswing.engines.native.graph.windows import Window, row_major
 
 FLOAT_MAX = 3.4028234663852886e38
@@ -435,4 +435,4 @@ def scatter(x: Node, dim: int, index: Node, source: Operand) -> Node:
 def _scattered(x: Node, dim: int, index: Node, source: Operand) -> Node:
     if isinstance(source, Node):
         source = view(source, Window.of(zip(index.shape, row_major(source.shape), strict=True)))
-    return arrays.place(x.shape, [Piece(broadcast(source, index.shape), *arrays.along(x.shape, dim, index))])
+    return arrays.place(x.shape, [Segment(broadcast(source, index.shape), *arrays.along(x.shape, dim, index))])
