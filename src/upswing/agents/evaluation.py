@@ -74,7 +74,7 @@ def evaluate(
     batch = make_envs(env, env_kwargs, min(episodes, MAX_ENVS), max_agents=max_agents, preparation=agent.preparation)
     try:
         interface.require_fit(batch.interface)
-        seats = [None] if opponent is None else list(_seats(agent, opponent, batch))
+        seats: list[Any] = [None] if opponent is None else list(_seats(agent, opponent, batch))
         # Envs take consecutive seeds, so those of neighbouring evaluations must not start side by side.
         rng, by_seat = np.random.default_rng(seed), []
         with torch_threads(None, next(iter(agent.engines.values())).policy):

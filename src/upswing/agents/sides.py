@@ -39,13 +39,13 @@ class Sides(Agent):
         for number, side in enumerate(self.sides.values()):
             side.reset(seed=None if seed is None else int(np.random.default_rng([seed, number]).integers(2**31)))
 
-    def act(self, obs: Any, **given: Any) -> Any:  # type: ignore[override]
+    def act(self, obs: Any, **given: Any) -> Any:
         return self._ask(Agent.act, obs, given)
 
-    def probabilities(self, obs: Any, **given: Any) -> Any:  # type: ignore[override]
+    def probabilities(self, obs: Any, **given: Any) -> Any:
         return self._ask(Agent.probabilities, obs, given)
 
-    def value(self, obs: Any, **given: Any) -> Any:  # type: ignore[override]
+    def value(self, obs: Any, **given: Any) -> Any:
         return self._ask(Agent.value, obs, given)
 
     def _ask(self, method: Callable[..., Any], obs: Any, given: dict[str, Any]) -> Any:
@@ -59,7 +59,7 @@ class Sides(Agent):
             raise EnvError(f"A team takes a dict of observations by agent, not a {type(obs).__name__}.")
         if unknown := [agent for agent in obs if agent not in self._side_of]:
             raise EnvError(f"Agent {unknown[0]!r} has no policy. There are policies for {list(self._side_of)}.")
-        answers, live = {}, given.get("agents")
+        answers, live = dict[Any, Any](), given.get("agents")
         for side in self.sides.values():
             own = {agent: seen for agent, seen in obs.items() if self._side_of[agent] is side}
             agents = None if live is None else [agent for agent in live if self._side_of.get(agent) is side]

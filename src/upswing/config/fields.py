@@ -38,7 +38,7 @@ def validate(config: Any, prefix: str | None = None) -> None:
 
 
 @functools.cache
-def declared(config: type) -> dict[str, tuple[Any, dataclasses.Field[Any]]]:
+def declared(config: Any) -> dict[str, tuple[Any, dataclasses.Field[Any]]]:
     """The type and the declaration of each option. A subclass that only changes a default keeps its base's."""
     options = {}
     for owner in reversed(config.__mro__):

@@ -29,6 +29,6 @@ class RolloutView:
         return cls(
             nested_observations(rollout.observations, copies["obs"], copies["pixels"]),
             nested_actions(rollout.actions, copies["action"]),
-            *(copies[name] for name in ("reward", "terminated", "truncated", "valid", "log_prob")),
-            {name: copies[name] for name in rollout.fields},
-        )  # type: ignore[call-arg]
+            **{name: copies[name] for name in ("reward", "terminated", "truncated", "valid", "log_prob")},
+            fields={name: copies[name] for name in rollout.fields},
+        )

@@ -6,7 +6,7 @@ import signal
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.process import BaseProcess
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -24,10 +24,7 @@ class SubprocessError(EnvError):
 
 
 class Envs(Protocol):
-    """`size` envs that write straight into a rollout. Nothing past this sees an autoreset mode or an agent dict.
-
-    Batches of PettingZoo envs also have `measure_world()`, which a central critic needs before the first reset.
-    """
+    """`size` envs that write straight into a rollout. Nothing past this sees an autoreset mode or an agent dict."""
 
     interface: Interface
     size: int
@@ -41,6 +38,14 @@ class Envs(Protocol):
 
     def close(self) -> None:
         """Close the envs that Upswing made."""
+
+
+@runtime_checkable
+class HasWorld(Protocol):
+    """Envs of several agents, which can show a central critic their whole state."""
+
+    def measure_world(self) -> None:
+        """Put the size of that state in the interface. It is called before the first reset."""
 
 
 def are_distinct(envs: Sequence[Any]) -> bool:

@@ -18,7 +18,7 @@ class Absent(Objective):
 
     saved: Mapping[str, Any]
 
-    def refuse(self, *_: Any) -> NoReturn:
+    def refuse(self) -> NoReturn:
         name = self.saved["name"]
         own = [key for key, value in self.saved.items() if holds_code(decode(value))]
         what = f"has your own {' and '.join(own)}" if own else f"is your own ({name})"
@@ -28,7 +28,11 @@ class Absent(Objective):
             f"Give it again: Trainer.resume(run, objective=...){flag}."
         )
 
-    targets = loss = refuse
+    def targets(self, steps: Any) -> NoReturn:
+        self.refuse()
+
+    def loss(self, samples: Any) -> NoReturn:
+        self.refuse()
 
 
 def objective_to_json(objective: Objective) -> dict[str, Any]:

@@ -177,7 +177,8 @@ class Collector:
         rollout, finished = self.rollout, np.empty((*self.rollout.ended.shape, 3))
         episodes.tally(rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, finished)
         total, arrivals, length = finished[rollout.ended].T
-        self.episodes = Episodes(*rollout.ended.nonzero(), total / np.maximum(arrivals, 1), length, rollout.infos)
+        steps, envs = rollout.ended.nonzero()
+        self.episodes = Episodes(steps, envs, total / np.maximum(arrivals, 1), length, rollout.infos)
 
     def _spend(self, part: str, seconds: float) -> None:
         self.seconds[part] = self.seconds.get(part, 0.0) + seconds

@@ -29,7 +29,7 @@ def _add(reward: Array, counts: Array, ended: Array, running: Array, finished: A
                 running[b, a] = reward[t, b, a] + (0.0 if np.isnan(running[b, a]) else running[b, a])
             if ended[t, b]:
                 finished[episode, a], running[b, a] = running[b, a], np.nan
-        episode += ended[t, b]
+        episode += 1 if ended[t, b] else 0
 
 
 def mean_over(returns: np.ndarray, chosen: np.ndarray | bool = True, axis: int = -1) -> np.ndarray:

@@ -128,7 +128,7 @@ class ObservationLayout:
     def faults(self, rows: np.ndarray, pixels: np.ndarray) -> np.ndarray:
         """`[...]`: where an observation holds an inf, a NaN or a choice that its space does not have."""
         bad = self._bad_columns(rows)
-        found = bad.any(-1) if bad.any() else np.zeros(rows.shape[:-1], np.bool_)
+        found: Any = bad.any(-1) if bad.any() else np.zeros(rows.shape[:-1], np.bool_)
         return found | ~np.isfinite(pixels).all(-1) if pixels.size and pixels.dtype.kind == "f" else found
 
     def describe(self, row: np.ndarray, pixels: np.ndarray) -> tuple[str, bool]:

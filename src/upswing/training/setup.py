@@ -24,7 +24,7 @@ from upswing.engines.interface import Engine
 from upswing.engines.threads import thread_count
 from upswing.engines.torch.precision import has_bf16
 from upswing.envs.making import is_ready, make_envs
-from upswing.envs.protocol import Envs
+from upswing.envs.protocol import Envs, HasWorld
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.vector import VectorEnvs
 from upswing.nn.policy import Policy
@@ -71,14 +71,14 @@ def settle(
                 batch.close()
                 batch, num_envs = _open_envs(env, preset.num_envs, options, announce=False)
         objective, network = objective or preset.objective, origin.network if origin else network or preset.network
-        if network.central_critic and batch.interface.is_team:
+        if network.central_critic and batch.interface.is_team and isinstance(batch, HasWorld):
             batch.measure_world()
         if type(objective) is Cloning:
             message = "Cloning imitates recorded actions. Without data it imitates its own, and learns nothing."
             warnings.warn(message, UpswingWarning, stacklevel=3)
     if origin:
         origin.interface.require_fit(batch.interface)
-    settled = vars(options) | {
+    settled: dict[str, Any] = vars(options) | {
         "env_kwargs": dict(options.env_kwargs or {}),
         "num_envs": num_envs,
         "rollout_steps": options.rollout_steps or preset.rollout_steps_for(objective),
@@ -116,7 +116,7 @@ def assemble(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str | N
         )
         for name, engine in engines.items()
     }
-    parts = Parts(source, learners, rng, game and game.ladder, on_policy=recipe.data is None)
+    parts = Parts(source, learners, rng, game.ladder if game else None, on_policy=recipe.data is None)
     if recipe.init_from is not None:
         parts.start_from(RunFolder.open(recipe.init_from, "agent"))
     return parts, reason

@@ -291,5 +291,5 @@ class Trainer:
             progress=self._progress,
             tensorboard=recipe.tensorboard,
             save_every=recipe.save_every,
-            resume_hint=run and recipe.resume_command(run),
+            resume_hint=recipe.resume_command(run) if run else None,
         )

@@ -26,7 +26,7 @@ MAX_PIXELS = 2**23  # and fewer if they hold more pixels than this.
 class Placed(NamedTuple):
     """An index on the device, with what the host worked out about it."""
 
-    index: Tensor
+    slots: Tensor
     counted: Tensor | None  # The places in the flat index of the slots that count, unless all do.
     packing: Packing | None
 
@@ -105,13 +105,13 @@ class TorchEngine:
     def scores(self, rollout: Rollout, placed: Placed) -> tuple[PolicyScores, Tensor]:
         """Those of a minibatch's valid slots, and the slots."""
         outputs = self.run(rollout, placed)
-        parts = *self._score(rollout, placed, outputs), outputs.value, outputs.action, placed.index
+        parts = *self._score(rollout, placed, outputs), outputs.value, outputs.action, placed.slots
         *scores, slots = (flat(part) if placed.counted is None else flat(part)[placed.counted] for part in parts)
         return PolicyScores(*scores), slots
 
     def run(self, rollout: Rollout, placed: Placed, *, act: bool = True, value: bool = True) -> Outputs:
         """The policy along an index whose first row, if there is memory, is in the rollout's first."""
-        steps, state = steps_at(rollout, placed.index, masks=act)
+        steps, state = steps_at(rollout, placed.slots, masks=act)
         return self.forward(steps._replace(packing=placed.packing), state, act=act, value=value, carry=False)
 
     def forward(self, steps: Steps, state: State, **wanted: bool) -> Outputs:
@@ -125,7 +125,7 @@ class TorchEngine:
 
     def _score(self, rollout: Rollout, placed: Placed, outputs: Outputs) -> tuple[Tensor, Tensor]:
         assert outputs.action is not None
-        action = _take(rollout, rollout.action, placed.index).nan_to_num(0.0, 0.0, 0.0)
+        action = _take(rollout, rollout.action, placed.slots).nan_to_num(0.0, 0.0, 0.0)
         log_prob, entropy = self.policy.action_head.score(outputs.action, action)
         if outputs.speech is None:
             return log_prob, entropy

@@ -10,6 +10,7 @@ from upswing.data.rollout import Rollout
 from upswing.envs.protocol import Envs
 from upswing.sources.games.dealer import Dealer
 from upswing.sources.games.league import Ladder
+from upswing.sources.games.stage import Stage
 from upswing.sources.games.table import Lineup, Table
 from upswing.sources.scores import mean_over
 from upswing.spaces.sides import slots_of
@@ -33,13 +34,14 @@ class Game(Table):
         team_reward: float,
     ) -> None:
         super().__init__(batch, [engine.policy.network for engine in live.values()], steps, seed, learning=True)
-        self.ladder = league and Ladder(league, self, live)
+        self.ladder = Ladder(league, self, live) if league else None
         self._plays = self.ladder.plays if self.ladder else np.ones_like(self.ours)
         self.ours = self._plays if self.ladder else self.ours
         stages, interface = self.seat(live, self._plays), batch.interface
         self._dealers = {name: Dealer(stage, team_reward) for name, stage in stages.items() if interface.takes_turns}
         self.lessons = {name: self._dealers.get(name, stage).rollout for name, stage in stages.items()}
-        self._kept = [*stages.values(), *self._dealers.values(), *(self.ladder.stages if self.ladder else ())]
+        frozen = self.ladder.stages if self.ladder else []
+        self._kept: list[Stage | Dealer] = [*stages.values(), *self._dealers.values(), *frozen]
 
         self._logged = {
             f"return/{agent}": [a] for a, agent in enumerate(interface.agents or ()) if interface.slots <= MOST_NAMED

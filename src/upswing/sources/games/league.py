@@ -11,6 +11,7 @@ from torch import Tensor
 from upswing.base.errors import ConfigError
 from upswing.config.league import League
 from upswing.engines.choice import engine_like
+from upswing.sources.games.stage import Stage
 from upswing.sources.games.table import Lineup, Table, seats_of
 from upswing.sources.scores import mean_over
 
@@ -55,7 +56,7 @@ class Ladder:
         rounds = max(1, int(config.share * envs) // count)  # Of envs, one for each seat.
         groups = min(config.opponents or min(2, config.size - 1), rounds)
         self.rating, self.members, self._updates = 0.0, [self._frozen(0.0, 0)], 0
-        self.plays, self._meetings, self.stages = np.ones_like(table.ours), [], []
+        self.plays, self._meetings, self.stages = np.ones_like(table.ours), list[Meeting](), list[Stage]()
         for group in range(groups):
             own = slice(count * (rounds * group // groups), count * (rounds * (group + 1) // groups))
             lineup = {name: engine_like(engine, copy.deepcopy(engine.policy)) for name, engine in live.items()}

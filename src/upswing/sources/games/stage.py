@@ -78,7 +78,7 @@ class Stage:
         rollout.truncated[:] = table.truncated[:, *self.seats] & self._plays
         rollout.ended[:] = table.ended[:, envs]
         rollout.steps_before[:], rollout.age_before[:] = table.steps_before[envs], table.age_before[envs]
-        for t in np.flatnonzero(rollout.truncated.any((1, 2))):
+        for t in np.flatnonzero(rollout.truncated.any((1, 2))).tolist():
             self._copy_row(rollout.final(t))
 
     def state(self) -> dict[str, Any]:

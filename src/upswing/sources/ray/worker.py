@@ -17,6 +17,7 @@ from upswing.config.network import Network
 from upswing.config.training import Options
 from upswing.data.source import Episode
 from upswing.engines.choice import make_engine
+from upswing.envs.protocol import HasWorld
 from upswing.envs.making import make_envs
 from upswing.nn.policy import Policy
 from upswing.sources.collector import Collector
@@ -73,7 +74,7 @@ class Worker:
             gymnasium.registry[assignment.spec.id] = assignment.spec
         torch.set_num_threads(1)
         batch = make_envs(assignment.env, size=assignment.envs, **assignment.options.for_envs())
-        if assignment.network.central_critic:
+        if assignment.network.central_critic and isinstance(batch, HasWorld):
             batch.measure_world()
         policy = Policy(batch.interface, assignment.network)
         self._weights = policy.state_dict()
