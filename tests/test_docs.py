@@ -41,3 +41,8 @@ def test_supervised_levers_need_their_messages(capsys, monkeypatch):
         printed(capsys, monkeypatch, "supervised_levers.py", "--updates=600", *more) for more in ([], ["--mute"])
     )
     assert talking > 0.8 > 0.65 > muted
+
+
+def test_the_reference_is_as_the_docstrings_are():
+    made = runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]()
+    assert (ROOT / "docs" / "reference.md").read_text() == made, "Run: make reference"

@@ -16,6 +16,8 @@ from upswing.base.errors import ConfigError
 
 T = TypeVar("T")
 
+_remembered = typing.cast(Callable[[T], T], functools.cache)  # mypy does not take a class for hashable.
+
 BOUNDS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
 NOUNS = {int: "a whole number", float: "a number", bool: "True or False", str: "text", type(None): "None"}
 
@@ -37,8 +39,8 @@ def validate(config: Any, prefix: str | None = None) -> None:
         object.__setattr__(config, name, value)
 
 
-@functools.cache
-def declared(config: Any) -> dict[str, tuple[Any, dataclasses.Field[Any]]]:
+@_remembered
+def declared(config: type) -> dict[str, tuple[Any, dataclasses.Field[Any]]]:
     """The type and the declaration of each option. A subclass that only changes a default keeps its base's."""
     options = {}
     for owner in reversed(config.__mro__):

@@ -36,8 +36,9 @@ class IMPALA(
 
     def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
         log_ratio = (steps.log_prob - steps.old_log_prob).where(steps.valid, 0)
+        arrays = *steps, log_ratio
         target, advantage = up.returns.vtrace(
-            *steps, log_ratio=log_ratio, gamma=self.gamma, lam=self.lam, rho_max=self.rho_max, c_max=self.c_max
+            *arrays, gamma=self.gamma, lam=self.lam, rho_max=self.rho_max, c_max=self.c_max
         )
         if self.upgo_weight:
             upgoing = up.returns.upgo(*steps, gamma=self.gamma) - steps.value

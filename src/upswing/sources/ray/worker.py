@@ -17,8 +17,8 @@ from upswing.config.network import Network
 from upswing.config.training import Options
 from upswing.data.source import Episode
 from upswing.engines.choice import make_engine
-from upswing.envs.protocol import HasWorld
 from upswing.envs.making import make_envs
+from upswing.envs.protocol import HasWorld
 from upswing.nn.policy import Policy
 from upswing.sources.collector import Collector
 
