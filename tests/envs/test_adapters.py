@@ -36,7 +36,7 @@ def transitions(collector, rollouts):
         steps = targets.transitions(engine, rollout, 0)
         for t, b, a in np.argwhere(rollout.counted):
             numbers = steps.reward, steps.terminated, steps.truncated, steps.value, steps.next_value
-            rows[b].append([rollout.obs[t, b, a, 0], *(part[t, b, a] for part in numbers)])
+            rows[b].append([rollout.obs[t, b, a, 0], *(part[t, b, a].item() for part in numbers)])
     return [np.array(own, float) for own in rows]
 
 
