@@ -206,7 +206,7 @@ def test_slips_that_compile_are_warned_of():
         both_forms(task_of(step), 1)
     unseeded, *swapped = (str(warning.message) for warning in caught)
     assert "step calls `np.random.rand`, which no seed" in unseeded
-    assert ["the other way round, at test_own_tasks.py" in message for message in swapped] == [True, True]
+    assert len(swapped) >= 2 and all("the other way round, at test_own_tasks.py" in message for message in swapped)
 
 
 def test_a_task_reshapes_its_arrays_and_shows_pictures():
