@@ -10,10 +10,10 @@ demo: $(VENV)/.core
 	$(BIN)/upswing train
 
 quick: $(VENV)/.dev
-	$(BIN)/pytest -q --numprocesses auto -m "not slow"
+	$(BIN)/pytest -q --numprocesses auto --dist worksteal -m "not slow"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q --numprocesses auto
+	$(BIN)/pytest -q --numprocesses auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

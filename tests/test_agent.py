@@ -11,6 +11,7 @@ import upswing as up
 from tests import toys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "lstm", "gtrxl"])
 @pytest.mark.parametrize("id", ["CartPole-v1", "Pendulum-v1"])
 def test_a_loaded_agent_plays_by_hand_as_evaluate_does(id, memory, tmp_path):
@@ -103,6 +104,7 @@ def test_evaluating_on_a_trainers_own_env_does_not_join_two_episodes():
     assert trainer.step()["episode_length"] == 10
 
 
+@pytest.mark.slow
 def test_bad_input_is_named(tmp_path):
     toys.trainer(toys.Random, None, up.Network(memory=toys.Leaky, previous_reward=True), run_dir=tmp_path).train(16)
     with pytest.raises(up.UpswingError, match=r"your own memory \(Leaky\)"):

@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,10 +33,12 @@ def printed(capsys, monkeypatch, example, *arguments):
     return float(re.search(r"-?\d+\.\d+", capsys.readouterr().out)[0])
 
 
+@pytest.mark.slow
 def test_the_compiled_env_example_learns(capsys, monkeypatch):
     assert printed(capsys, monkeypatch, "compiled_env.py") > -12  # Standing still earns about -76.
 
 
+@pytest.mark.slow
 def test_supervised_levers_need_their_messages(capsys, monkeypatch):
     talking, muted = (
         printed(capsys, monkeypatch, "supervised_levers.py", "--updates=600", *more) for more in ([], ["--mute"])

@@ -43,6 +43,7 @@ class Exported:
         return {name: result[0] for name, result in results.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "gru", up.GTrXL(window=5)], ids=["lstm", "gru", "gtrxl"])
 def test_onnx_runtime_agrees_over_whole_episodes(memory, tmp_path):
     agent, env = opinionated("Pendulum-v1", up.Network(memory=memory, **SMALL)), make_env("Pendulum-v1")
@@ -62,6 +63,7 @@ def test_onnx_runtime_agrees_over_whole_episodes(memory, tmp_path):
     np.testing.assert_allclose(model.session.run(None, feed)[0], [agent.act(obs)] * 5, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_nested_spaces_masks_and_looking_back(tmp_path):
     seen = Dict(at=Box(5, 9, (2, 2), np.float64), mode=Discrete(4, start=2), pixels=Box(0, 255, (9, 9, 3), np.uint8))
     taken = Tuple([Discrete(3, start=-1), Box(2, 5, (2,)), MultiDiscrete([2, 4]), MultiBinary(1)])
@@ -80,6 +82,7 @@ def test_nested_spaces_masks_and_looking_back(tmp_path):
             np.testing.assert_allclose(got[f"action.{i}"], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "network",
     [
@@ -136,6 +139,7 @@ def test_agents_with_different_spaces_get_tensors_of_their_own():
         obs = env.step(actions)[0]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_exported_is_named(tmp_path):
     class Branching(torch.nn.Linear):
         def forward(self, x):

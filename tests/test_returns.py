@@ -83,6 +83,7 @@ def test_gradients_are_right(name):
     assert torch.autograd.gradcheck(lambda *given: ESTIMATORS[name](*given[:3], *ends, given[3]), inputs)
 
 
+@pytest.mark.slow
 @every_estimator
 def test_under_torch_compile_and_on_another_device(name):
     steps = [torch.tensor(part) for part in trajectory(3, (4, 3))]

@@ -118,6 +118,7 @@ def test_a_fault_is_named_with_its_file_and_line(tmp_path, content, message):
 CELLS = text('ab\u00e9 ,;|\t"\n{}\\', min_size=1, max_size=8).map(str.strip).filter(bool)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None)
 @given(lists(tuples(CELLS, CELLS), min_size=1, max_size=4), sampled_from([",", ";", "\t", "|", "json"]))
 def test_whatever_the_standard_writers_write_comes_back(tmp_path_factory, rows, form):

@@ -36,6 +36,7 @@ def test_the_interquartile_mean_leaves_out_a_quarter_at_each_end():
     assert iqm(np.array([1, 2, 6])) == 3
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_about_as_often_as_they_say():
     rng = np.random.default_rng(0)
     intervals = [estimate([rng.normal(3, 1, 16)], 0.8) for _ in range(150)]
@@ -46,6 +47,7 @@ def test_runs_are_drawn_within_their_own_task():
     assert estimate([np.zeros(4), np.ones(4)], 0.95) == (0.5, 0.5, 0.5)
 
 
+@pytest.mark.slow
 def test_groups_are_set_against_the_first(capsys, tmp_path, group):
     folders = group(tmp_path / "a", [1, 2, 3, 4, 900]), group(tmp_path / "b", [-900, 12, 13, 14, 15])
     first, second = compared(capsys, *folders)
@@ -76,11 +78,13 @@ def test_what_does_not_compare_is_said(capsys, tmp_path, group):
     assert "does not exist" in run(capsys, "compare", tmp_path / "c")[2]
 
 
+@pytest.mark.slow
 def test_runs_can_be_scored_by_playing(capsys, tmp_path):
     toys.trainer("tests.toys:Counter", env_kwargs={"length": 7}, run_dir=tmp_path).save()
     assert compared(capsys, tmp_path, "--episodes", 2, "--env", "tests.toys:Counter")[0]["iqm"] == 7
 
 
+@pytest.mark.slow
 def test_a_game_is_scored_against_a_random_opponent(capsys, tmp_path):
     trainer = toys.trainer("upswing/ConnectFour-v0", run_dir=tmp_path)
     trainer.save()

@@ -40,6 +40,7 @@ def test_flags_override_the_file_which_overrides_the_preset(config):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "flags"),
     [
@@ -61,6 +62,7 @@ def test_a_file_saved_on_windows_reads_alike(config, encoding):
     assert read(config("# Größe\r\nlr = 0.5\r\n", encoding)).objective.lr == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -2,12 +2,14 @@ import json
 
 import numpy as np
 import onnxruntime
+import pytest
 
 import upswing as up
 from tests import toys
 from upswing.cli import main
 
 
+@pytest.mark.slow
 def test_a_run_that_saw_masks_exports_with_one(tmp_path, capsys):
     run, out = tmp_path / "run", tmp_path / "taxi.onnx"
     taxi = next(id for id in toys.gymnasium.registry if id.startswith("Taxi-"))

@@ -19,6 +19,7 @@ def last_json(capsys):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_resume_goes_to_the_target_and_then_to_a_new_one(capsys, tmp_path):
     toys.trainer("upswing/CartPole-v1", run_dir="run").train(48, callback=lambda _: True)
     assert main(["resume", "run", "--json"]) == 0 and last_json(capsys)["steps"] == 48

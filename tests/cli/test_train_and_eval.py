@@ -23,6 +23,7 @@ def run(capsys, *arguments):
     return code, *capsys.readouterr()
 
 
+@pytest.mark.slow
 def test_train_then_eval_with_the_runs_own_env_arguments(capsys, tmp_path):
     arguments = "upswing/RepeatAfterMe-v0", "--env-kwargs", '{"steps": 5}', *SMALL, "--run-dir", tmp_path, "--json"
     code, out, err = run(capsys, "train", *arguments)
@@ -37,6 +38,7 @@ def test_train_then_eval_with_the_runs_own_env_arguments(capsys, tmp_path):
     assert {path.suffix for path in tmp_path.rglob("*.*")} <= {".json", ".jsonl", ".safetensors", ".png", ".lock", ""}
 
 
+@pytest.mark.slow
 def test_a_team_reports_its_failure_rate_and_can_be_muted_and_filmed(capsys, tmp_path):
     folder, gif = tmp_path / "run", tmp_path / "junction.gif"
     assert run(capsys, "train", "upswing/TrafficJunctionEasy-v0", "--comm", *SMALL, "--run-dir", folder)[0] == 0
@@ -48,6 +50,7 @@ def test_a_team_reports_its_failure_rate_and_can_be_muted_and_filmed(capsys, tmp
         assert film.n_frames > 5
 
 
+@pytest.mark.slow
 def test_a_module_that_a_run_names_is_imported_only_when_given_again(capsys, tmp_path):
     assert run(capsys, "train", "tests.toys:Counter", *SMALL, "--run-dir", tmp_path)[0] == 0
     code, _, err = run(capsys, "eval", tmp_path)
@@ -79,6 +82,7 @@ def test_every_field_is_a_flag(capsys, algo):
     assert [flag for flag in flags if f"--{flag.replace('_', '-')}" not in out] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -104,6 +108,7 @@ def test_bad_input_exits_2_with_its_cause_and_leaves_nothing(capsys, tmp_path, m
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "upswing", "train", "--help"]
     imported = {

@@ -11,6 +11,7 @@ from upswing.compat import ding
 CASES = json.loads(Path(__file__).with_name("ding-upgo.json").read_text())["cases"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_values_and_gradients_are_di_engines(case, dtype):

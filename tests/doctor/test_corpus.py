@@ -26,6 +26,7 @@ def troubles(report):
     return [note for note in report.notes if "unexplained" in note or "inspected" in note]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FAULTY, ids=lambda path: path.stem)
 def test_the_fault_is_named_once_on_its_line(path):
     torch.manual_seed(0)
@@ -35,6 +36,7 @@ def test_the_fault_is_named_once_on_its_line(path):
     assert not troubles(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", HEALTHY, ids=lambda path: path.stem)
 def test_a_healthy_script_has_no_finding(path):
     torch.manual_seed(0)
@@ -48,6 +50,7 @@ def test_each_code_has_several_scripts():
     assert min(map(codes.count, CAUSAL_ORDER)) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "blames_the_rate"), [("carried_state", False), ("divergence_with_state", True)])
 def test_a_runaway_state_is_told_from_divergence(name, blames_the_rate):
     torch.manual_seed(0)

@@ -98,6 +98,7 @@ def test_each_fault_is_named_in_the_envs_own_file(fault, code, words):
     assert words in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [

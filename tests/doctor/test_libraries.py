@@ -12,6 +12,7 @@ REPLAY = {"learning_starts": 40, "batch_size": 16, "buffer_size": 200}
 ROLLOUT = {"n_steps": 32, "batch_size": 16, "n_epochs": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "options"),
     [
@@ -32,6 +33,7 @@ def test_stable_baselines(algorithm, env, options):
     assert (report.findings, report.notes) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda envs: envs, VecNormalize, lambda envs: VecFrameStack(envs, 2)])
 @pytest.mark.parametrize(("algorithm", "options"), [(PPO, ROLLOUT), (A2C, {})])
 def test_stable_baselines_at_both_kinds_of_end(algorithm, options, wrap):

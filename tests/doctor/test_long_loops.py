@@ -59,6 +59,7 @@ def _rest_early(monkeypatch):
     monkeypatch.setattr(shifts, "FIRST_STEPS", 0)
 
 
+@pytest.mark.slow
 def test_a_late_truncation_is_examined():
     with watch() as report:
         train(rounds=10, limit=60)
@@ -76,6 +77,7 @@ def test_a_late_nan_in_acting_is_named_where_it_is_made():
     ]
 
 
+@pytest.mark.slow
 def test_an_average_of_weights_in_a_late_round_is_no_fault():
     with watch() as report:
         train(rounds=10, average=True)

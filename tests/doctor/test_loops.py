@@ -214,6 +214,7 @@ def run(source, folder, seed=0):
     return outcome.report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECOGNISED)
 def test_the_loop_is_recognised(name, tmp_path):
     report = run(edited(name, ()), tmp_path)
@@ -221,6 +222,7 @@ def test_the_loop_is_recognised(name, tmp_path):
     assert ", ".join(report.recognised).startswith(RECOGNISED[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "codes", "changes"),
     [

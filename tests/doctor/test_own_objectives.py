@@ -37,6 +37,7 @@ def test_it_passes_the_probes(objective):
     assert (report.findings, report.notes) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize(("env", "memory"), [("CartPole-v1", None), ("Pendulum-v1", "lstm"), ("CartPole-v1", "gtrxl")])
 def test_the_torch_engine_has_no_finding(objective, env, memory):
@@ -48,6 +49,7 @@ def test_the_torch_engine_has_no_finding(objective, env, memory):
     assert (report.findings, report.notes) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["torch", "native"])
 def test_both_kinds_of_end_have_no_finding(engine):
     options = {"env_kwargs": {"max_episode_steps": 19}, "num_envs": 3, "rollout_steps": 32, "engine": engine}

@@ -38,6 +38,7 @@ def tabular(mistake=None):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "codes"),
     [

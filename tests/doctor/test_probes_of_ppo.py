@@ -66,6 +66,7 @@ def traces(errors, ended, decay, slip):
     return advantages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("slip", "has_critic", "code"),
     [
@@ -82,6 +83,7 @@ def test_the_slip_is_named(slip, has_critic, code):
     assert [finding.code for finding in findings[:1]] == ([code] if code else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("probe", ["pairing", "update"])
 def test_shuffled_advantages_fail(probe):
     assert check_algorithm(ppo("shuffled", has_critic=True), probes=[probe]).findings

@@ -101,12 +101,14 @@ def run(path):
     return run_script(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(PROGRAMS.glob("*.py")), ids=lambda path: path.stem)
 def test_the_program_is_healthy(path):
     outcome = run(path)
     assert (outcome.ending, outcome.report.findings, outcome.report.notes) == ("finished", [], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS, ids=lambda edit: f"{edit[0]}-{edit[1]}")
 def test_the_edit_is_named_first(edit, tmp_path):
     program, code, old, new, *elsewhere = edit

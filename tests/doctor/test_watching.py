@@ -37,6 +37,7 @@ def codes(report):
     return [finding.code for finding in report.findings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo_single_file", "sac", "language_model", "classifier", "sequence_reward"])
 def test_weights_and_random_streams_are_the_same_to_the_bit(name):
     def run(context):
@@ -134,6 +135,7 @@ def test_no_tensor_is_kept_alive():
         assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.slow
 def test_an_endless_history_is_forgotten(monkeypatch):
     monkeypatch.setattr(ledger, "REMEMBERED_OPERATIONS", 200)
     with watch(), torch.no_grad():

@@ -86,6 +86,7 @@ CELLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", CELLS, ids=lambda step: step.__name__)
 def test_a_cell_acts_and_learns_as_on_torch(step):
     policy = toys.policy(up.Network((SIZE,), memory=lambda _: Cell(step, *CELLS[step]), shared=True))

@@ -108,6 +108,7 @@ def habits_of(seed):
     return sorted(random.Random(seed).sample(chosen, len(chosen)), key=lambda name: "hook" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_HABITS", "8"))))
 def test_the_native_engine_follows_as_torch_does(seed):
     trainers = [make(engine, "gru" if seed % 3 == 2 else None) for engine in ("auto", "torch")]
@@ -126,6 +127,7 @@ def test_the_native_engine_follows_as_torch_does(seed):
         assert trainers[0].engine_name == ("torch" if "hook" in name else "native")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["native", "torch"])
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_an_optimizer_cannot_follow_is_refused_before_any_step(engine, name):

@@ -85,6 +85,7 @@ def random_targets(rollout, engine):
     return {name: torch.from_numpy(rng.normal(size=shape)).float() for name in ("advantage", "return")}
 
 
+@pytest.mark.slow
 def test_values_and_log_probs_agree(pair):
     native, reference, rollout = pair
     rollout.truncated[:] = rollout.start[1 : STEPS + 1]
@@ -93,6 +94,7 @@ def test_values_and_log_probs_agree(pair):
     assert_allclose(native.log_probs(rollout), reference.log_probs(rollout), atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_agree(pair, request):
     case = list(CASES).index(request.node.callspec.params["pair"])
     assert_gradients_agree(*pair, list(LOSSES.values())[case % len(LOSSES)])
@@ -114,6 +116,7 @@ def assert_gradients_agree(native, reference, rollout, objective):
         )
 
 
+@pytest.mark.slow
 def test_several_steps_give_the_same_weights(pair):
     native, reference, rollout = pair
     targets, before = random_targets(rollout, reference), toys.weights(native.policy)
@@ -125,6 +128,7 @@ def test_several_steps_give_the_same_weights(pair):
     torch.testing.assert_close(*moves, atol=3e-5, rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("greedy", [False, True])
 def test_acting_agrees(pair, greedy):
     *engines, rollout = pair

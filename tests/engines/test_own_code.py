@@ -76,6 +76,7 @@ def test_what_cannot_be_recorded_goes_to_torch_with_the_users_line(cause, capsys
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "cause"),
     [
@@ -132,6 +133,7 @@ def with_term(term):
     return Own(epochs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("term", "obstacle"),
     [

@@ -122,6 +122,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_agrees_with_autograd(name):
     torch.manual_seed(0)
@@ -179,6 +180,7 @@ def random_layer(rng, length, width):
     )()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_MODULES", "8"))))
 def test_a_random_module_agrees_with_autograd(seed):
     torch.manual_seed(seed)

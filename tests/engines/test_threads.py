@@ -26,6 +26,7 @@ def share_even_small_work(monkeypatch):
         monkeypatch.setattr(module, "LEAST_SHARE", 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["mlp", "mixed", "embedding", "lstm", "lstm shared", "team", "comm", "comm lstm"])
 @pytest.mark.parametrize(("threads", "envs"), [(2, 4), (3, 11), (4, 3)])
 def test_threads_find_what_one_does(case, threads, envs):
@@ -53,6 +54,7 @@ def wait_for_helper(post):
         handover._yield_core()
 
 
+@pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize("memory", [None, "lstm"])
 def test_results_do_not_depend_on_whether_the_helper_comes(memory, monkeypatch):
@@ -115,6 +117,7 @@ def lottery(limit):
     return Task(Box(0, 1, (1,)), Discrete(2), (0.0,), reset, step)
 
 
+@pytest.mark.slow
 def test_each_threads_envs_have_draws_of_their_own_and_resume_exactly(tmp_path):
     task, network = lottery(2.0), up.Network((8,), previous_action=True)
     trainer = toys.trainer(task, None, network, num_envs=13, threads=3, run_dir=tmp_path)
@@ -131,6 +134,7 @@ def test_each_threads_envs_have_draws_of_their_own_and_resume_exactly(tmp_path):
     assert_array_equal(remembered, np.where(rollout.start[1:9, ..., None], -1, rollout.action))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_an_error_in_any_threads_envs_is_traced(seed):
     with pytest.raises(up.UpswingError, match="unlucky"):

@@ -41,6 +41,7 @@ def crossings(objective, memory, steps):
     return acting.count, learning.count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "lstm", "gtrxl"])
 def test_one_transfer_each_way_for_a_step_and_one_read_for_an_update(memory):
     short, long = crossings(up.PPO(epochs=1, minibatches=1), memory, 4), crossings(up.PPO(epochs=3), memory, 9)
@@ -49,6 +50,7 @@ def test_one_transfer_each_way_for_a_step_and_one_read_for_an_update(memory):
     assert abs(long[1]["up"] - short[1]["up"]) <= 1  # Truncations need an index of their own.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "objective", [up.IMPALA(upgo_weight=1), up.AWR(batches=3), up.Reinforce(), up.PPO(value_clip=1)]
 )

@@ -40,6 +40,7 @@ def transitions(collector, rollouts):
     return [np.array(own, float) for own in rows]
 
 
+@pytest.mark.slow
 @every_mode
 @pytest.mark.parametrize("steps", [1, 2, 3, 7])
 @pytest.mark.parametrize("memory", [None, "lstm", "gtrxl"])
@@ -95,6 +96,7 @@ SPACES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
 @pytest.mark.filterwarnings("ignore:.*Box action space")
@@ -108,6 +110,7 @@ def test_any_space_trains_saves_and_acts(space, mode, tmp_path):
     assert gymnasium.utils.env_checker.data_equivalence(action, trainer.agent().act(obs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "space", [Box(0, 255, (50, 20, 3), np.uint8), Box(0, 1, (2, 7, 7)), Box(0, 255, (20, 30), np.uint8)]
 )

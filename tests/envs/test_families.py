@@ -72,6 +72,7 @@ def test_missions_that_mean_the_same_read_the_same():
     assert read == [["red", "ball", ""], ["red", "ball", ""], ["red", "key", ""]]
 
 
+@pytest.mark.slow
 def test_a_minigrid_run_says_what_it_applied_and_its_agent_plays_the_raw_env(tmp_path, capsys):
     pytest.importorskip("minigrid")
     id = "MiniGrid-Fetch-5x5-N2-v0"

@@ -9,6 +9,7 @@ from tests.envs.test_adapters import batch_of, every_mode
 from upswing.spaces.actions import ActionLayout
 
 
+@pytest.mark.slow
 @every_mode
 @pytest.mark.parametrize("source", ["obs", "info", "method", "attribute"])
 @pytest.mark.parametrize("engine", ["native", "torch"])

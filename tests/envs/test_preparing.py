@@ -82,6 +82,7 @@ def test_wrappers_go_on_from_the_inside_out(env):
     assert make_env(env, None, Preparation(wrappers=wrappers)).observation_space.shape == (12,)
 
 
+@pytest.mark.slow
 def test_stock_wrappers_come_back_in_eval_resume_and_load(tmp_path, capsys):
     run = str(tmp_path / "run")
     assert not main(["train", "CartPole-v1", "--wrappers", "TimeLimit(3)", "--steps", "16", "--run-dir", run, *SMALL])
@@ -91,6 +92,7 @@ def test_stock_wrappers_come_back_in_eval_resume_and_load(tmp_path, capsys):
     assert resumed["return"] == evaluated["mean"] == up.evaluate(up.load(run), "CartPole-v1", episodes=1).mean == 3
 
 
+@pytest.mark.slow
 def test_a_run_alone_never_imports_a_wrapper(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "brief_lives.py").write_text("from gymnasium.wrappers import TimeLimit as Brief")

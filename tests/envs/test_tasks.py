@@ -37,6 +37,7 @@ def test_step_for_step_as_gymnasium(ours, theirs, seen):
     assert envs[0].spec.max_episode_steps == envs[1].spec.max_episode_steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("id", [*tasks.SINGLE, *tasks.TEAMS])
 def test_the_compiled_form_equals_the_plain_one(id):
     plain = tasks.make_env(id) if id in tasks.TEAMS else gymnasium.make(id)

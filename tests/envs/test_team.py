@@ -38,6 +38,7 @@ def test_one_agent_truncated_and_one_terminated_in_the_same_step(others_stay):
     assert_allclose(returns.lambda_returns(*steps, gamma=0.9, lam=0.5)[0, 0, :2], [1 + 9, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["native", "torch"])
 def test_what_absent_slots_hold_changes_no_update(engine):
     results = []
@@ -58,6 +59,7 @@ def test_the_order_of_an_envs_dicts_changes_nothing():
     assert torch.equal(*(toys.weights(trainer.policy) for trainer in trainers))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "expected"), [(0, [2, 3]), (1, [2.5, 2.5])])
 def test_own_or_team_rewards(share, expected):
     collector = toys.collector(toys.Shifts, 4)
@@ -91,6 +93,7 @@ def test_averaging_rock_paper_scissors_is_warned_of():
         toys.trainer(rps.parallel_env, up.PPO(team_reward=1)).step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("comm", [up.CommNet(), up.CommNet(range=1.0, neighbours=True)])
 def test_an_agent_acts_on_dicts_as_the_collector_does(comm):
     network = up.Network(memory="gru", comm=comm, previous_action=True, previous_reward=True)
@@ -139,11 +142,13 @@ class Unequal(toys.Shifts):
         return obs | {"b": self.clock}, *rest, infos | {"b": {"action_mask": np.isin(range(7), (1, 5))}}
 
 
+@pytest.mark.slow
 def test_unequal_spaces_and_masks(tmp_path):
     toys.trainer(Unequal, None, TALKING, run_dir=tmp_path).train(32)
     assert up.evaluate(up.load(tmp_path), Unequal, episodes=2).mean == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [simple_reference_v3, simple_speaker_listener_v4])
 def test_particle_envs_train_unmodified(module):
     assert toys.trainer(module.parallel_env, None, TALKING, rollout_steps=25).step()["episode_length"] == 25

@@ -27,6 +27,7 @@ def test_its_picture_has_each_policys_return_and_not_its_every_metric():
     assert [title for title in titles if "player 1" in title] == ["player 1/entropy", "player 1/return"]
 
 
+@pytest.mark.slow
 def test_its_league_resumes_where_it_stopped(tmp_path, capsys):
     trainer = up.Trainer.resume(shutil.copytree(FIXTURE, tmp_path / "run"), progress=False)
     ladder = trainer._parts.ladder

@@ -30,6 +30,7 @@ def test_points_compare_the_players_and_not_the_seats():
     assert points(live, np.array([[10, -10]] * 4)) == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policies", [None, "separate"])
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_a_league_is_bounded_and_resumes_bit_for_bit(policies, memory, tmp_path):
@@ -46,6 +47,7 @@ def test_a_league_is_bounded_and_resumes_bit_for_bit(policies, memory, tmp_path)
         assert torch.equal(toys.weights(policy), toys.weights(resumed.policies[name]))
 
 
+@pytest.mark.slow
 def test_ratings_rise_with_skill_and_choose_the_best(tmp_path):
     objective = up.PPO(lr=0.01, epochs=2, minibatches=1)
     options = {"league": up.League(every=3), "policies": "separate", "num_envs": 8, "rollout_steps": 16}
@@ -101,6 +103,7 @@ def test_a_game_that_cannot_be_played_is_refused():
             play()
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path, capsys, monkeypatch):
     run = str(tmp_path)
     flags = "--steps 200 --num-envs 4 --rollout-steps 8 --league --league-every 2 --policies separate --seed 0"

@@ -16,6 +16,7 @@ from upswing.training.targets import transitions
 QUICK = up.PPO(lr=0.03, epochs=2, minibatches=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "learns"),
     [({}, False), ({"policies": "separate"}, True), ({"network": up.Network((8,), agent_ids=True)}, True)],
@@ -26,6 +27,7 @@ def test_opposite_goals_need_policies_or_ids(options, learns):
     assert sum(up.evaluate(trainer.agent(), Rivals, episodes=4).by_agent.values()) == (2 if learns else 1)
 
 
+@pytest.mark.slow
 def test_sides_have_their_own_spaces_metrics_and_place_in_the_run(tmp_path):
     sides = {"pair": ["right", "left"], "alone": ["odd"]}
     network = up.Network((8,), agent_ids=True, central_critic=True)

@@ -26,6 +26,7 @@ def mask(state, legal):
 CHOICE = Task(Discrete(1), Discrete(3), [0], reset, step, mask=mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "chance"),
     [

@@ -45,6 +45,7 @@ GAMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", GAMES)
 @pytest.mark.parametrize("rollout_steps", [1, 2, 5])
 @pytest.mark.parametrize("policies", [None, "separate"])
@@ -109,6 +110,7 @@ def test_an_agent_keeps_each_players_memory_as_training_does():
         agent.act(obs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [None, up.IMPALA(), up.AWR(batches=2, replay_steps=64), up.Reinforce()])
 def test_every_objective_plays_pettingzoos_own_game(objective):
     from pettingzoo.classic import tictactoe_v3

@@ -103,6 +103,7 @@ def python(code, **environment):
     return done
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing():
     code = """
 import upswing as up
@@ -129,12 +130,14 @@ print(vector.LANES)
 """
 
 
+@pytest.mark.slow
 def test_a_generic_cpu_gets_the_same_results_and_a_notice_of_compiling(tmp_path):
     done = python(BOTH_KINDS, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
     assert done.stdout == "8\n"
     assert done.stderr.count("Compiling kernels") == 1
 
 
+@pytest.mark.slow
 def test_a_read_only_install_caches_in_the_users_folder(tmp_path):
     package = tmp_path / "site" / "upswing"
     shutil.copytree(Path(adam.__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -96,6 +96,7 @@ def test_symbols_are_drawn_by_their_probabilities_and_rescored_as_said():
     assert_close(comm.talk(x, Channel(present, symbols=said.symbols))[1], said)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agents", [2, 200])
 @pytest.mark.parametrize(
     ("memory", "options"), [*(("rnn", each) for each in OPTIONS), ("lstm", {}), ("gru", {}), (None, {})], ids=str
@@ -137,6 +138,7 @@ def test_a_choice_that_diverges_is_stopped_with_the_layer_and_the_growth():
         trainer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_every_option_trains_every_weight(memory, options):

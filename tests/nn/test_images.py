@@ -38,6 +38,7 @@ def test_a_released_run_reads_images_as_it_did(network):
     assert agent.value(obs) == pytest.approx(-0.44822, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "most", "span"),
     [
@@ -56,6 +57,7 @@ def test_loose_bounds_give_way_to_the_pixels_and_a_run_keeps_the_scale(space, mo
     assert (encoder.low, encoder.span) == (0, span)
 
 
+@pytest.mark.slow
 def test_the_scale_stays_put_until_the_pixels_outgrow_it():
     env = Codes(Box(0, 255, (7, 6, 3), np.uint8), 0)
     trainer, spans = toys.trainer(env, None, NETWORK, num_envs=1, engine="torch"), []

@@ -18,6 +18,7 @@ MEMORIES = [None, "lstm", "gru", "rnn", up.GTrXL(window=3), toys.Leaky]
 every_objective = pytest.mark.parametrize("objective", OBJECTIVES, ids=lambda each: type(each).__name__)
 
 
+@pytest.mark.slow
 @every_objective
 @pytest.mark.parametrize("memory", MEMORIES, ids=lambda each: str(each)[:6])
 @pytest.mark.parametrize("masked", [False, True])

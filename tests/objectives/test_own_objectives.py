@@ -28,6 +28,7 @@ class Spelt(up.PPO):
         return 0.5 * (samples.value - samples.targets["return"]) ** 2 - surrogate
 
 
+@pytest.mark.slow
 @both_engines
 @pytest.mark.parametrize("env", [POLE, "upswing/RepeatAfterMe-v0", toys.Shifts])
 def test_ppo_spelt_out_trains_as_the_stock_one(engine, env):
@@ -108,6 +109,7 @@ def test_observations_and_actions_come_nested_as_their_spaces():
     assert seen["same"].abs().max() < 1e-5
 
 
+@pytest.mark.slow
 def test_a_run_loads_without_its_code_and_resumes_with_its_own_settings(tmp_path):
     whole = toys.trainer(POLE, SPO(epsilon=0.3, anneal_steps=64))
     whole.train(64)
@@ -122,6 +124,7 @@ def test_a_run_loads_without_its_code_and_resumes_with_its_own_settings(tmp_path
     assert torch.equal(toys.weights(resumed.policy), toys.weights(whole.policy))
 
 
+@pytest.mark.slow
 def test_its_fields_are_flags_and_its_metrics_are_drawn(tmp_path, capsys):
     algo, run = ["--algo", "examples.auxiliary_loss:CalmPPO"], str(tmp_path)
     assert main(["train", POLE, *algo, "--calm", "0.5", "--steps", "64", "--rollout-steps", "4", "--run-dir", run]) == 0

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis.strategies import integers
 
@@ -5,6 +6,7 @@ from upswing.prompts import Learning
 from upswing.prompts.budget import Budget, share_out
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None)
 @given(integers(0, 2000), integers(0, 2000), integers(40, 30_000))
 def test_the_parts_fit_the_cap_and_none_is_left_empty(dev, test, cap):

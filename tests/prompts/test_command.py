@@ -61,6 +61,7 @@ def test_a_run_with_nothing_held_out_still_ends_with_its_table(toy_files, capsys
     assert last_json(capsys)["prompt"] == "Q bee pool 1\nOutput: bee\n\nQ bee {x}\nOutput:"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 @pytest.mark.parametrize("again", ["resume", "function", "same command"])
 def test_a_run_that_ran_out_of_quota_goes_on_without_paying_twice(toy_files, server, capsys, tmp_path, again):
@@ -84,6 +85,7 @@ def test_a_run_that_ran_out_of_quota_goes_on_without_paying_twice(toy_files, ser
     assert main(command) == 2
 
 
+@pytest.mark.slow
 def test_a_run_imports_no_module_that_it_names(toy_files, tmp_path, capsys):
     (tmp_path / "my_model.py").write_text(
         "from pathlib import Path\n"
@@ -156,6 +158,7 @@ def test_a_dry_run_shows_a_prompt_and_the_bill_and_needs_no_key(toy_files, serve
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 def test_a_chat_with_fields_and_json_is_sent_as_select_prints_it(toy_files, server, capsys):
     for name in ("pool", "train"):
@@ -176,6 +179,7 @@ def test_a_chat_with_fields_and_json_is_sent_as_select_prints_it(toy_files, serv
     assert {"model": "m", "messages": messages, "temperature": 0, "max_tokens": 512, "seed": 3} in server.requests
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_evaluated_edited_and_given_more_calls(toy_files, server, capsys):
     assert main([*TRAIN, COPYING, "--train-calls=40"]) == 0
     write("new", toys.TEST)
@@ -193,6 +197,7 @@ def test_a_finished_run_is_evaluated_edited_and_given_more_calls(toy_files, serv
     assert (first["input"], second["output"]) == ("cat new", "bee")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 def test_the_fixed_set_is_shown_when_it_wins(toy_files, server, capsys):
     server.reply = lambda request: completion(
@@ -202,6 +207,7 @@ def test_the_fixed_set_is_shown_when_it_wins(toy_files, server, capsys):
     assert "Every question gets this set:\n\nInput: bee pool 4\nOutput: bee\n" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 def test_a_run_makes_no_file_outside_itself_on_its_own_word(toy_files, server, capsys):
     server.reply = failure(429, code="insufficient_quota")

@@ -45,6 +45,7 @@ def with_modules(source, folder, **configs):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])
 def test_a_plain_model_s_states_are_averaged(networks, name):
     expected = torch.stack([each.mean(0) for each in states(networks[name])])

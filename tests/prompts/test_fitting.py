@@ -53,6 +53,7 @@ def test_reinforce_learns_it_at_a_temperature_that_explores():
     assert mean_reward(quick_fit(next_kind, learning=learning), next_kind) == 1
 
 
+@pytest.mark.slow
 def test_order_is_learnt_and_select_keeps_it():
     def ordered(question, shots):
         return float([kind(shot) for shot in shots] == [(kind(question) + 1) % 3, kind(question)])
@@ -60,6 +61,7 @@ def test_order_is_learnt_and_select_keeps_it():
     assert mean_reward(quick_fit(ordered, shots=2, learning=replace(QUICK, rounds=25)), ordered) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1000, -5000), (1e-4, 0)])
 def test_graded_rewards_of_any_scale_lead_to_the_best_example(scale, shift):
     def graded(question, shots):
@@ -68,6 +70,7 @@ def test_graded_rewards_of_any_scale_lead_to_the_best_example(scale, shift):
     assert mean_reward(quick_fit(graded, learning=replace(QUICK, rounds=25)), graded) == pytest.approx(scale + shift)
 
 
+@pytest.mark.slow
 def test_collapse_onto_one_set_is_reported():
     with pytest.warns(UpswingWarning, match="collapsed onto one set: 24 of 24 .* 'bee pool 4'"):
         selector = quick_fit(lambda question, shots: shots == [POOL[4]])
@@ -161,6 +164,7 @@ def test_held_out_questions_that_were_trained_on_are_reported():
         quick_fit(next_kind, dev=DEV + TRAIN[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 @pytest.mark.parametrize("cap", [40, 97, 260])
 def test_a_capped_run_keeps_to_the_cap_and_still_compares(cap):
@@ -202,6 +206,7 @@ def whole_run(tmp_path_factory):
     return path, reward.calls, quick_fit(reward, dev=DEV, run_dir=path)
 
 
+@pytest.mark.slow
 def test_a_round_that_was_logged_but_not_saved_is_logged_once(tmp_path, whole_run):
     path = shutil.copytree(whole_run[0], tmp_path / "run")
     for newest in RunFolder.open(path).checkpoints("selector")[0], RunFolder.open(path).checkpoints()[0]:
@@ -210,6 +215,7 @@ def test_a_round_that_was_logged_but_not_saved_is_logged_once(tmp_path, whole_ru
     assert untimed_metrics(path) == untimed_metrics(whole_run[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 70, -5], ids=["first round", "later round", "comparison"])
 def test_an_interrupted_run_resumes_to_the_same_result_without_paying_twice(tmp_path, whole_run, stop):
     path, calls, whole = whole_run
@@ -248,6 +254,7 @@ def test_the_logged_losses_add_up(whole_run):
         assert line["grad_norm"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 @pytest.mark.parametrize(
     "change",

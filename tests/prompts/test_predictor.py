@@ -53,6 +53,7 @@ def test_gains_differ_as_the_plain_posterior_mean_does(shots):
     assert float(summed[0] - summed[1]) == pytest.approx(float(plain[0] - plain[1]), rel=0.01)
 
 
+@pytest.mark.slow
 def test_imagined_episodes_teach_what_the_calls_alone_cannot():
     centres = np.random.default_rng(0).normal(size=(2, 20, 16))
     pool, train, test = (
@@ -74,6 +75,7 @@ def test_imagined_episodes_teach_what_the_calls_alone_cannot():
     assert accuracy() > 0.9 > 0.5 > accuracy(imagined=0)
 
 
+@pytest.mark.slow
 def test_words_tell_apart_what_the_encoder_cannot():
     pool = [Example("first", "a"), Example("second", "b")]
     train, test = (

@@ -65,6 +65,7 @@ def test_answers_before_a_failed_call_are_scored_and_the_failed_one_is_not():
         next(scores)
 
 
+@pytest.mark.slow
 def test_a_declined_prompt_is_left_out_and_not_scored_as_wrong(server):
     def reply(request):
         prompt = prompt_of(request)

@@ -21,6 +21,7 @@ def run(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_batch_is_embedded_at_once_and_gets_what_each_question_would(run):
     batches = []
     selector = load(run, encoder=lambda texts: batches.append(texts) or encoder(texts))

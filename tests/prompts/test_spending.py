@@ -47,6 +47,7 @@ def test_a_plan_makes_no_call_and_bounds_the_run():
     assert usage.cost < planned.cost
 
 
+@pytest.mark.slow
 def test_the_tokens_that_a_server_counts_are_recorded_and_priced(billing, tmp_path):
     selector = quick_fit(ModelReward(Endpoint("m")), dev=DEV, learning=BRIEF, run_dir=tmp_path, **PRICES)
     count = len(billing.requests)
@@ -56,6 +57,7 @@ def test_the_tokens_that_a_server_counts_are_recorded_and_priced(billing, tmp_pa
     assert (line["tokens"], line["cost"]) == (22 * line["calls"], pytest.approx(0.03 * line["calls"]))
 
 
+@pytest.mark.slow
 def test_a_cap_on_cost_is_kept_and_mostly_used_and_the_run_still_compares(billing):
     reward = ModelReward(Endpoint("m"), max_tokens=4)
     report = quick_fit(reward, shots=2, dev=DEV, learning=BRIEF, max_cost=4, **PRICES).report
@@ -63,6 +65,7 @@ def test_a_cap_on_cost_is_kept_and_mostly_used_and_the_run_still_compares(billin
     assert report.questions["dev"] == 9
 
 
+@pytest.mark.slow
 def test_calls_that_turn_out_dearer_stop_at_the_cap_and_go_on_under_a_higher_one(billing, tmp_path):
     billing.reply = lambda request: completion(copying_model(prompt_of(request)), tokens=(1000, 0))
     reward = ModelReward(Endpoint("m"), max_tokens=4)
@@ -88,6 +91,7 @@ def test_prices_that_cannot_work_are_refused(reward, money, message):
         quick_fit(reward, dev=DEV, **money)
 
 
+@pytest.mark.slow
 def test_a_finished_run_learns_on_with_more_calls_and_repeats_none(tmp_path):
     reward = Counted(next_kind)
     with pytest.warns(UpswingWarning, match="constant-reward"):
@@ -102,6 +106,7 @@ def test_a_finished_run_learns_on_with_more_calls_and_repeats_none(tmp_path):
         go_on(tmp_path, reward, train_calls=50)
 
 
+@pytest.mark.slow
 def test_a_higher_cap_counts_every_call_from_the_run_s_start(tmp_path):
     reward = Counted(next_kind)
     quick_fit(reward, shots=2, dev=DEV, learning=BRIEF, max_calls=80, run_dir=tmp_path)
@@ -109,6 +114,7 @@ def test_a_higher_cap_counts_every_call_from_the_run_s_start(tmp_path):
     assert 140 < len(set(reward.calls)) == len(reward.calls) <= 200
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_while_it_learns_on_keeps_its_selector(tmp_path):
     before = quick_fit(next_kind, dev=DEV, learning=replace(BRIEF, train_calls=60), run_dir=tmp_path)
     with pytest.raises(KeyboardInterrupt):

@@ -50,6 +50,7 @@ def test_a_box_action_may_pass_its_bound_only_by_rounding():
         offline(env, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "respell",
     [

@@ -26,6 +26,7 @@ def agent():
     return toys.trainer("CartPole-v1").agent()
 
 
+@pytest.mark.slow
 def test_record_then_train_then_resume_then_go_online(capsys):
     toys.trainer("CartPole-v1", run_dir="teacher").save()
     code, out, _ = run(capsys, "record", "teacher", "pole", "--episodes", 3, "--json")

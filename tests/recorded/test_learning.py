@@ -38,6 +38,7 @@ def test_awr_beats_a_player_who_is_mostly_wrong_and_cloning_does_not(objective, 
     assert up.evaluate(trainer.agent(), Cue, episodes=20).mean == score
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["gru", None])
 def test_a_memory_learns_what_only_the_past_shows(memory):
     env, network = functools.partial(Cue, 5), up.Network(hidden=(16,), memory=memory)
@@ -47,6 +48,7 @@ def test_a_memory_learns_what_only_the_past_shows(memory):
     assert score == 1 if memory else score < 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "gru", up.GTrXL(window=4), None], ids=str)
 @pytest.mark.parametrize("objective", [up.AWR(batches=2, replay_steps=48, batch_size=16), None], ids=["awr", "cloning"])
 def test_the_engines_agree_with_every_memory(objective, memory):
@@ -57,6 +59,7 @@ def test_the_engines_agree_with_every_memory(objective, memory):
     assert first["value_loss"] == pytest.approx(second["value_loss"], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spaces", SPACES)
 def test_every_space_goes_through_minari_unchanged(spaces, tmp_path):
     env = functools.partial(toys.Random, *SPACES[spaces])
@@ -110,6 +113,7 @@ def test_masks_are_recorded_and_learnt_under(source, tmp_path):
     assert offline(None, tmp_path).step()["log_likelihood"] == pytest.approx(0, abs=1e-6)  # One action is legal.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "lstm"])
 def test_resuming_is_exact_and_needs_the_same_episodes(memory, tmp_path):
     data, objective, network = cues(30, 5), up.AWR(batches=2, replay_steps=48), up.Network(memory=memory)
@@ -127,6 +131,7 @@ def test_resuming_is_exact_and_needs_the_same_episodes(memory, tmp_path):
     assert torch.equal(toys.weights(resumed.policy), toys.weights(whole.policy))
 
 
+@pytest.mark.slow
 def test_init_from_goes_on_online(tmp_path):
     offline(Cue, cues(200, right=1), up.Cloning(lr=0.01), run_dir=tmp_path, num_envs=16).train(512)
     warm, cold = (toys.trainer(Cue, num_envs=16, init_from=start).step()["return"] for start in (tmp_path, None))
@@ -164,6 +169,7 @@ def test_a_saved_run_acts_and_resumes_as_it_did(tmp_path):
     assert trainer.train()["log_likelihood"] == pytest.approx(-0.65478, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_trainer_lets_go_of_a_list():
     data = cues(3)
     rewards, trainer = weakref.ref(data[0]["rewards"]), offline(Cue, data)

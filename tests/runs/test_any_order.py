@@ -81,6 +81,7 @@ def test_any_order_of_events(events):
             assert trainer.steps == steps == trainer.train(steps + UPDATE)["steps"] - UPDATE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "value",
     [

@@ -75,6 +75,7 @@ def test_a_line_cut_short_is_ignored_and_then_replaced(tmp_path):
         run.metrics()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["agent", "text", "prompts"])
 def test_one_process_writes_and_any_may_read(kind, tmp_path):
     run = RunFolder.create(tmp_path, kind, {})
@@ -104,6 +105,7 @@ def test_a_killed_writer_leaves_no_lock(tmp_path):
     assert len(RunFolder.open(tmp_path).metrics()) == 2
 
 
+@pytest.mark.slow
 def test_a_trainer_holds_its_run_only_while_it_trains(tmp_path):
     def resume_elsewhere(*_):
         outcomes.append(in_another_process(lambda: up.Trainer.resume(tmp_path)))

@@ -17,6 +17,7 @@ def test_its_agent_acts_as_it_did(checkpoint):
     assert [agent.act(obs).item() for _ in range(2)] == pytest.approx([-0.055492, -0.068562], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_it_resumes_where_it_stopped(tmp_path, capsys):
     trainer = up.Trainer.resume(shutil.copytree(FIXTURE, tmp_path / "run"), progress=False)
     assert (trainer.steps, trainer.recipe.target_steps, trainer.recipe.objective.beta) == (8, 16, 0.5)

@@ -50,6 +50,7 @@ def test_a_reward_is_imported_only_from_the_command_line(command, tmp_path):
     assert RunFolder.open("run").metrics()[-1]["step"] == 3
 
 
+@pytest.mark.slow
 def test_resume_finishes_an_opened_run(command):
     command("train", "lines.txt", *QUICK, "--run-dir", "run")
     run = RunFolder.open("run")
@@ -84,6 +85,7 @@ def test_help_does_not_import_torch():
     assert output.split()[-1] == "False"
 
 
+@pytest.mark.slow
 def test_samples_that_the_output_cannot_encode_are_escaped(command, tmp_path, monkeypatch):
     (tmp_path / "lines.txt").write_text("\n".join(f"猫 {n}" for n in range(40)), "utf-8")
     command("train", "lines.txt", *QUICK, "--run-dir", "run")

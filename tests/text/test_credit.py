@@ -49,6 +49,7 @@ def test_rewards_match_exact_enumeration(make_model, enumerate_all, length, fixe
     torch.testing.assert_close(rewards_of(model, tokens, score, 3000).float(), exact, atol=0.05, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("completions", "baseline"), [(0, True), (1, True), (3, True), (2, False)])
 def test_the_estimated_gradient_is_the_exact_one(make_model, enumerate_all, completions, baseline):
     model = make_model(2, 3)

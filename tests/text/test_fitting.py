@@ -52,6 +52,7 @@ def test_pretraining_stops_and_goes_back_to_its_best_epoch(small, tmp_path):
     assert same(generator, generator.pretrained)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discriminator", ["cnn", "gru"])
 def test_the_discriminator_alone_teaches_grammar(fit, lines, discriminator):
     options = {"discriminator_lr": 0.02, "discriminator_epochs": 4, "discriminator_steps": 1, "lr": 0.01}
@@ -59,6 +60,7 @@ def test_the_discriminator_alone_teaches_grammar(fit, lines, discriminator):
     assert share(lines.__contains__, generator) > share(lines.__contains__, generator.pretrained) + 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -74,6 +76,7 @@ def test_any_reward_steers_the_generator(fit, options):
     assert share(owls, generator) > 0.75 > 0.4 > share(owls, generator.pretrained)
 
 
+@pytest.mark.slow
 def test_the_completion_policy_lags(fit, tmp_path):
     fit(completion_lag=0.8, rounds=1, lr=0.1, run_dir=tmp_path)
     networks = RunFolder.open(tmp_path).load()["networks"]
@@ -82,6 +85,7 @@ def test_the_completion_policy_lags(fit, tmp_path):
     assert not same(fit(completion_lag=0.8, lr=0.1), fit(lr=0.1))
 
 
+@pytest.mark.slow
 def test_collapse_is_reported_and_either_anchor_prevents_it(fit, lines):
     def like_one_line(sentence):
         return np.mean([a == b for a, b in zip([*sentence.split(), "", ""], ["a", "cat", "sits"], strict=False)])
@@ -142,6 +146,7 @@ def test_the_smallest_corpora_train(small, corpus):
     assert all(samples) and set(" ".join(samples).split()) <= set("abc")
 
 
+@pytest.mark.slow
 def test_the_seed_decides_everything_and_torchs_own_is_left_alone(fit, tmp_path):
     before = torch.get_rng_state()
     drawn = fit(seed=None, run_dir=tmp_path)
@@ -151,6 +156,7 @@ def test_the_seed_decides_everything_and_torchs_own_is_left_alone(fit, tmp_path)
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop_at", "save_period"), [(1, 0), (2, 0), (4, 0), (5, 0), (7, 0), (7, math.inf)])
 def test_a_stopped_run_resumes_bit_for_bit(fit, tmp_path, monkeypatch, stop_at, save_period):
     options = {"discriminator_epochs": 2, "completion_lag": 0.5, "kl_weight": 0.1, "likelihood_weight": 0.1}
@@ -173,6 +179,7 @@ def test_a_stopped_run_resumes_bit_for_bit(fit, tmp_path, monkeypatch, stop_at, 
     assert [line | {"seconds": 0} for line in cut.metrics()] == [line | {"seconds": 0} for line in whole.metrics()]
 
 
+@pytest.mark.slow
 def test_more_rounds_later_equal_more_rounds_at_first(fit, tmp_path):
     fit(rounds=0, run_dir=tmp_path)
     text.resume(tmp_path, rounds=2, progress=False)

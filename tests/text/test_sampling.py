@@ -48,6 +48,7 @@ def test_the_extreme_draws_are_never_impossible_tokens():
     assert drawn(logits, [0, 1 - 2**-53, 1.001], may_end=False).tolist() == [21, 40, 40]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "fixed", "temperature"), [("lstm", False, 1.0), ("gru", False, 0.6), ("lstm", True, 1.7)]
 )

@@ -79,6 +79,7 @@ def test_dropout_is_for_pretraining_alone(lines, small):
     assert dropped.nll(lines) == dropped.nll(lines)
 
 
+@pytest.mark.slow
 def test_a_saved_generator_is_steered_without_pretraining_and_asks_about_each_text_once(run, tmp_path):
     asked = Counter()
 
@@ -115,6 +116,7 @@ def test_only_a_text_that_is_written_too_often_is_penalised():
     assert penalty.tolist() == pytest.approx([2 * rewards.std().item() * np.log(4)] * 4 + [0] * 5, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_dense_discriminator_teaches_grammar(lines, small):
     options = {"discriminator_lr": 0.02, "discriminator_epochs": 4, "lr": 0.01, "batch_size": 32, "round_size": 64}
     config = dataclasses.replace(small, discriminator="generator", completions=None, mle_epochs=4, rounds=40, **options)
@@ -136,6 +138,7 @@ def test_the_command_names_the_better_generator_and_samples_from_it(run, tmp_pat
     assert samples() == samples("--pretrained") != samples("--adversarial")
 
 
+@pytest.mark.slow
 def test_a_signal_waits_for_the_epoch_and_saves_it(lines, small, tmp_path):
     def interrupt(metrics):
         signal.raise_signal(signal.SIGINT)
@@ -150,6 +153,7 @@ def test_a_signal_waits_for_the_epoch_and_saves_it(lines, small, tmp_path):
     assert any((tmp_path / "tensorboard").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes", range(0, 11, 2))
 def test_after_a_full_disk_the_run_starts_again_or_resumes(lines, small, tmp_path, monkeypatch, writes):
     def fit(**options):

@@ -90,6 +90,7 @@ def test_an_overflowing_gradient_is_named(engine):
     stopped(toys.trainer(lambda: Faulty(3, reward=3e38), engine=engine), r"reward is 3e\+38 in env 0 at step 3")
 
 
+@pytest.mark.slow
 @both_engines
 @pytest.mark.parametrize("objective", [up.PPO, up.IMPALA, up.AWR, up.Reinforce])
 @pytest.mark.parametrize("env", ["upswing/CartPole-v1", "upswing/Pendulum-v1"])
@@ -127,6 +128,7 @@ class Pays(toys.Random):
         return obs, self.pay(noise), True, False, info
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "env", "objective"),
     [

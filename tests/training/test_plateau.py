@@ -20,6 +20,7 @@ def verdicts(gain, seed, episodes=20, spread=1.0):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("episodes", [2, 20, 3000])
 def test_a_flat_return_is_named_once_and_a_rising_one_never(episodes):
     assert all(verdicts(0, seed, episodes) == [100_000] for seed in range(2))

@@ -54,6 +54,7 @@ def assert_resumes_exactly(tmp_path, env, objective, network, **options):
     assert logged(cut) == logged(whole) and len(logged(cut)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["native", "torch"])
 @pytest.mark.parametrize("objective", OBJECTIVES, ids=lambda objective: type(objective).__name__)
 def test_every_objective_with_memory(objective, engine, tmp_path, capsys):
@@ -61,6 +62,7 @@ def test_every_objective_with_memory(objective, engine, tmp_path, capsys):
     assert "reset" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "network"),
     [
@@ -144,6 +146,7 @@ def test_an_edited_config_is_named(tmp_path):
             up.Trainer.resume(tmp_path)
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_policy_its_network_and_its_statistics(tmp_path):
     first = toys.trainer("CartPole-v1", None, up.Network(memory="gru", **SMALL), run_dir=tmp_path)
     first.train(160)

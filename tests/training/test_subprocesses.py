@@ -79,6 +79,7 @@ def run_script(folder, text):
     return subprocess.Popen([sys.executable, "script.py"], cwd=folder, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [
@@ -105,6 +106,7 @@ def test_subprocesses_fill_a_rollout_as_one_process_does(env, vector):
     spread.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("vector", "count"), [("pool", 2), ("async", 3)])
 def test_subprocesses_reach_the_same_weights_pickle_nothing_and_ignore_ctrl_c(vector, count, monkeypatch):
     network = up.Network((8,), memory="lstm", memory_size=8)
@@ -130,6 +132,7 @@ def test_processes_do_not_share_the_global_random_stream():
     assert len({episode.info["draw"] for episode in collector.episodes}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -174,7 +177,7 @@ def test_dropping_a_trainer_ends_its_processes():
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_an_id_registered_at_run_time_is_found_and_no_process_outlives_a_kill(method, tmp_path):
     script = f"""
-        import multiprocessing, time, gymnasium, upswing as up
+        import multiprocessing, os, time, gymnasium, upswing as up
 
         if __name__ == "__main__":
             from gymnasium.envs.classic_control import CartPoleEnv
@@ -185,7 +188,7 @@ def test_an_id_registered_at_run_time_is_found_and_no_process_outlives_a_kill(me
                 def step(self, action):
                     self.steps += 1
                     if self.steps == 5:
-                        print(multiprocessing.current_process().pid, flush=True)
+                        os.write(1, b"%d\\n" % os.getpid())  # One write, so that two lines cannot mix.
                         time.sleep(100)
                     return super().step(action)
 
@@ -209,6 +212,7 @@ def test_what_cannot_run_in_subprocesses_is_named(capsys):
     assert "is compiled" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cores", "vector", "times"), [(4, "sync", 1), (1, "sync", 0), (4, "pool", 0)])
 def test_idle_cores_are_mentioned_once(cores, vector, times, monkeypatch, capsys):
     for module in ("setup", "trainer"):

@@ -17,6 +17,7 @@ def learnt(env, steps, objective=None, network=None, **options):
     return up.evaluate(trainer.agent(), env, episodes=20).mean, trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "steps"),
     [(up.PPO(), 40_000), (up.IMPALA(), 150_000), (up.AWR(), 30_000), (up.Reinforce(), 60_000)],
@@ -28,10 +29,12 @@ def test_each_objective_learns_cartpole_without_a_warning(objective, steps):
     assert trainer.findings == []
 
 
+@pytest.mark.slow
 def test_continuous_actions_are_learnt():
     assert learnt("upswing/Pendulum-v1", 120_000)[0] > -300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "gru", None])
 @pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 def test_the_past_is_learnt_only_with_memory(memory):
@@ -39,6 +42,7 @@ def test_the_past_is_learnt_only_with_memory(memory):
     assert mean > 90 if memory else mean < 20
 
 
+@pytest.mark.slow
 def test_the_scale_of_observations_and_rewards_does_not_matter():
     def scaled(factor):
         env = TransformReward(gymnasium.make("upswing/CartPole-v1"), lambda reward: reward / factor)
@@ -57,6 +61,7 @@ def test_the_statistics_are_those_of_all_steps_so_far():
     np.testing.assert_allclose(trainer.policy.inputs.scale, 1 / np.concatenate(seen).std(0), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["native", "torch"])
 def test_a_seed_repeats_and_leaves_global_state_alone(engine):
     state, threads = torch.get_rng_state(), torch.get_num_threads()

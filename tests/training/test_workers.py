@@ -16,6 +16,7 @@ from upswing.training.setup import settle
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray is started only in a network namespace")
 def test_on_real_ray():
     from tests.training import isolated

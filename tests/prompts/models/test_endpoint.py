@@ -63,6 +63,7 @@ def test_a_lasting_fault_raises_after_the_last_try(server):
     assert len(server.requests) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

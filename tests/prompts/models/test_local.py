@@ -62,6 +62,7 @@ def ask(model, decoding, prompts=PROMPTS):
     return [answers[place] for place in range(len(prompts))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.parametrize("decoding", [Decoding(5, "\n\n"), Decoding(5, "\n\n", LABELS)], ids=["free", "labels"])
 def test_fast_answers_equal_plain_ones(folders, name, decoding):

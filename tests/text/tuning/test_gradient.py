@@ -39,6 +39,7 @@ def completions_of(rows, prompt, length):
     return Completions([prompt], torch.zeros(len(rows), dtype=torch.int64), tokens, valid, 0.0 * valid, truncated)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "bloom", "opt", "mamba"])
 def test_any_architecture_writes_scores_and_learns_as_in_plain_transformers(make_lm, tokenizer, kind, monkeypatch):
     monkeypatch.setattr(head, "FEW_ROWS", 5)
@@ -77,6 +78,7 @@ def test_tokens_are_drawn_with_the_probability_that_scores_them(make_lm, tokeniz
     torch.testing.assert_close(tokens.bincount() / len(tokens), expected, atol=0.012, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "is_exact"),
     [

@@ -35,6 +35,7 @@ def logged(path):
     return [line | {"seconds": 0} for line in RunFolder.open(path).metrics()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -54,12 +55,14 @@ def test_it_learns_and_the_result_opens_in_plain_transformers(tune, tmp_path, op
     torch.testing.assert_close(model(ids).logits, tuned.model(ids).logits)
 
 
+@pytest.mark.slow
 def test_the_opposite_reward_unlearns_and_the_leash_holds(tune):
     assert mean_b(tune(count_b, steps=15, reward_weights=(-1,))) < 0.3
     loose, tight = (tune(count_b, steps=20, kl_weight=weight).metrics["kl"] for weight in (0.001, 3))
     assert tight < loose / 3
 
 
+@pytest.mark.slow
 def test_a_loaded_model_is_left_alone_and_its_run_needs_no_other_file(tune, make_lm, tokenizer, tmp_path):
     model, state = make_lm("llama"), torch.get_rng_state()
     tuned = tune(count_b, model=model, tokenizer=tokenizer, run_dir=tmp_path)
@@ -70,6 +73,7 @@ def test_a_loaded_model_is_left_alone_and_its_run_needs_no_other_file(tune, make
     assert same(text.resume(tmp_path, reward=count_b, steps=4, progress=False), longer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"passes": 2}, {"precision": "bf16"}, {"lora_rank": 2, "precision": "bf16"}])
 def test_a_run_stopped_by_ctrl_c_resumes_bit_for_bit(tune, tmp_path, options):
     def interrupt(metrics):
@@ -86,6 +90,7 @@ def test_a_run_stopped_by_ctrl_c_resumes_bit_for_bit(tune, tmp_path, options):
     assert logged(tmp_path / "cut") == logged(tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "error"), [(lambda: math.nan, GuardError), (lambda: 1 / 0, ZeroDivisionError)])
 def test_a_faulty_reward_names_its_text_and_loses_nothing(tune, tmp_path, fault, error):
     asked = []
@@ -106,6 +111,7 @@ def test_a_reward_too_large_for_float32_is_named(tune):
         tune(lambda prompt, completion: 3e38)
 
 
+@pytest.mark.slow
 def test_a_tuned_model_is_tuned_further_on_rows_in_any_case(tune):
     def column_of_counts(completions, word):
         return torch.tensor([[each.split().count(word[0])] for each in completions])
@@ -164,6 +170,7 @@ def test_a_classifier_takes_empty_completions(tune, tokenizer, make_lm, tmp_path
     assert metrics["truncated"] < 1 and 0 < metrics["reward"] < 1
 
 
+@pytest.mark.slow
 def test_a_discriminator_teaches_the_real_texts(tune):
     tuned = tune(text.Discriminator(["b b b b", "b b b", "b b b b b"]), None, steps=20)
     assert mean_b(tuned) > 2
@@ -176,6 +183,7 @@ def test_a_constant_reward_is_named_and_costs_no_update(tune, make_lm):
     assert all(map(torch.equal, tuned.model.parameters(), make_lm().parameters()))
 
 
+@pytest.mark.slow
 def test_collapse_is_named(tune):
     assert "collapse" in {finding.code for finding in tune(count_b, steps=25, lr=0.03, kl_weight=0).findings}
     assert not tune(count_b).findings
@@ -204,6 +212,7 @@ def test_bad_input_is_refused_before_the_weights_are_read(tune, folder, tmp_path
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_refuses_another_starting_model(tune, folder, make_lm, tmp_path):
     model = shutil.copytree(folder, tmp_path / "model")
     tune(count_b, model=model, lora_rank=2, run_dir=tmp_path / "run")
@@ -212,6 +221,7 @@ def test_a_run_refuses_another_starting_model(tune, folder, make_lm, tmp_path):
         text.load(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_command_tunes_resumes_and_samples(folder, tmp_path, monkeypatch, capsys):
     def command(*arguments, code=0):
         assert cli.main(arguments) == code
@@ -241,6 +251,7 @@ def test_the_picture_has_the_curves_and_the_samples(tune, tmp_path):
         assert quote.get_text() == f"{line['updates']}:  {line['prompt']!r} → {line['sample']!r}"
 
 
+@pytest.mark.slow
 def test_the_manuals_code_runs_on_a_tiny_model(folder, tmp_path, monkeypatch):
     page = (Path(__file__).parents[3] / "docs" / "tuning.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
