@@ -22,7 +22,7 @@ import torch
 import transformers
 from measure import print_head, print_row
 from tokenizers import Tokenizer, models, pre_tokenizers
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 import upswing as up
 from upswing.runs import loop
@@ -134,11 +134,13 @@ def saved_count(folder):
 
 
 def outcome(folder, is_exact):
-    """Every array of the last checkpoint, and every logged metric that is not a time."""
+    """Every array of the last checkpoint but observations, and every logged metric that is not a time."""
     run = RunFolder.open(folder)
     if not is_exact:
         return [line["updates"] for line in run.metrics()]
-    arrays = [np.asarray(leaf) for leaf in tree_leaves(run.load()) if isinstance(leaf, torch.Tensor | np.ndarray)]
+    # A rollout's rows that no step uses keep whatever an earlier one left there, which a resumed run never saw.
+    leaves = [leaf for path, leaf in tree_leaves_with_path(run.load()) if not keystr(path).endswith("['obs']")]
+    arrays = [np.asarray(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor | np.ndarray)]
     lines = [{name: value for name, value in line.items() if "second" not in name} for line in run.metrics()]
     return sorted(array.tobytes() for array in arrays), lines
 
