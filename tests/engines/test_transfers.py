@@ -25,8 +25,8 @@ class Crossings(TorchFunctionMode):
 
 
 @pytest.fixture(autouse=True)
-def estimators_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("upswing.returns.is_constant_array", lambda tensor: False)
+def targets_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("upswing.base.tensors.is_plain_memory", lambda tensor: False)
 
 
 def crossings(objective, memory, steps):

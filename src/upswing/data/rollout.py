@@ -165,6 +165,8 @@ class Rollout:
         steps, env = self.steps, np.arange(self.envs)
         spliced = np.logical_or.reduce(self.truncated & self.start[1 : steps + 1], -1)
         place = np.repeat(np.arange(steps + 1)[:, None], self.envs, 1)
+        if not spliced.any():
+            return self.slots[: steps + 1], place[:-1]
         place[1:] += spliced.cumsum(0)
         index = np.empty((place[-1].max() + 1, self.envs, self.agents), np.int64)
         index[steps:] = self.slots[steps]

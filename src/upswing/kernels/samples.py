@@ -1,8 +1,10 @@
-"""Shuffling and measuring a rollout's samples. Each is a few of NumPy's calls in one, and those are its plain twin."""
+"""Shuffling and measuring a rollout's samples. Each is a few calls of NumPy or torch in one, which are its twin."""
+
+import functools
 
 import numpy as np
 
-from upswing.kernels.compile import Array, kernel
+from upswing.kernels.compile import Array, Kernel, kernel
 
 
 def permutations(count: int, size: int, rng: np.random.Generator) -> Array:
@@ -32,10 +34,32 @@ def moments(x: Array, counted: Array) -> Array:
 @kernel
 def _moments(x: Array, counted: Array, out: Array) -> None:
     for k in range(x.shape[1]):
-        count, total, squares = 0, 0.0, 0.0
-        for i in range(len(x)):
-            count, total = count + counted[i], total + (x[i, k] if counted[i] else 0.0)
-        mean = total / count
-        for i in range(len(x)):
-            squares += (x[i, k] - mean) ** 2 if counted[i] else 0.0
-        out[0, k], out[1, k] = mean, squares / count
+        out[0, k], out[1, k] = _mean_and_variance(x[:, k], counted)
+
+
+@functools.partial(Kernel, fastmath={"reassoc"})
+def _mean_and_variance(x: Array, counted: Array) -> tuple[float, float]:
+    count, total, squares = 0, 0.0, 0.0
+    for i in range(len(x)):
+        count, total = count + counted[i], total + (x[i] if counted[i] else 0.0)
+    mean = total / count
+    for i in range(len(x)):
+        squares += (x[i] - mean) ** 2 if counted[i] else 0.0
+    return mean, squares / count
+
+
+@kernel
+def standardize(x: Array, counted: Array, rounding: float, out: Array) -> None:
+    """All are flat. `out` is 0 where it is not counted, and everywhere if the deviation is `rounding` of the mean."""
+    mean, variance = _mean_and_variance(x, counted)
+    deviation = np.sqrt(variance)
+    factor = 0.0 if deviation <= rounding * abs(mean) else 1 / deviation
+    for i in range(len(x)):
+        out[i] = (x[i] - mean) * factor if counted[i] else 0.0
+
+
+@kernel
+def share_explained(returns: Array, errors: Array, counted: Array) -> float:
+    """`1 - var(errors) / var(returns)`, or 0 where that is not finite."""
+    share = 1 - _mean_and_variance(errors, counted)[1] / _mean_and_variance(returns, counted)[1]
+    return share if np.isfinite(share) else 0.0

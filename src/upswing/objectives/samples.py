@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.sites import users_line
+from upswing.base.tensors import is_constant_array
+from upswing.kernels.samples import standardize
 from upswing.kernels.scan import MAX_LOG_RATIO
-from upswing.losses.weights import standardized
+from upswing.losses.weights import ROUNDING, standardized
 
 RULED_OUT = -1000.0  # An illegal choice's logit. Its probability is exactly 0, and its square is still finite.
 
@@ -91,7 +94,11 @@ class Transitions(_Steps):
 
     def standardize(self, x: Tensor) -> Tensor:
         """`x [T, B, A]` with mean 0 and deviation 1 over the valid steps, and 0 elsewhere."""
-        return standardized(x, None if self.all_valid else self.valid)
+        if not (x.dtype == torch.float32 and x.shape == self.valid.shape and is_constant_array(x)):
+            return standardized(x, None if self.all_valid else self.valid)
+        out = np.empty(x.shape, np.float32)
+        standardize(x.numpy(force=True).ravel(), self.valid.numpy().ravel(), ROUNDING, out.ravel())
+        return torch.from_numpy(out)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Add the mean of `value` to the update's metrics: over the valid steps, if it is `[T, B, A]`."""

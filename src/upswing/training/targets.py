@@ -9,9 +9,11 @@ from torch import Tensor
 
 from upswing.base.errors import ShapeError
 from upswing.base.sites import returning_line
+from upswing.base.tensors import is_constant_array
 from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
 from upswing.engines.torch.loss import read_slots
+from upswing.kernels.samples import share_explained
 from upswing.objectives import Objective
 from upswing.objectives.samples import Transitions
 
@@ -25,9 +27,9 @@ def transitions(engine: Engine, rollout: Rollout, team_reward: float) -> Transit
     if len(index) == rollout.steps + 1:
         value, next_value = values[:-1], values[1:]
     else:
-        rows = torch.from_numpy(place * rollout.envs + np.arange(rollout.envs)).to(device)
-        values = values.flatten(0, 1)
-        value, next_value = values[rows], values[rows + rollout.envs]
+        rows = place * rollout.envs + np.arange(rollout.envs)
+        both = torch.from_numpy(np.concatenate([rows, rows + rollout.envs], None)).to(device)
+        value, next_value = values.flatten(0, 1).index_select(0, both).view(2, *counted.shape)
 
     reward = rollout.reward if all_valid else np.where(counted, rollout.reward, 0)
     if team_reward:
@@ -68,8 +70,11 @@ def targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
     return {name: target.float() if target.is_floating_point() else target for name, target in targets.items()}
 
 
-def explained_variance(steps: Transitions, returns: Tensor) -> Tensor:
+def explained_variance(steps: Transitions, returns: Tensor) -> Tensor | float:
     """1 for a critic that foresaw the returns, and 0 for one no better than their mean."""
+    if returns.dtype == torch.float32 and is_constant_array(returns):
+        target, value, valid = (each.numpy(force=True).ravel() for each in (returns, steps.value, steps.valid))
+        return share_explained(target, target - value, valid)
     pair = torch.stack([returns, returns - steps.value]).flatten(1)
     if not steps.all_valid:
         valid = steps.valid.flatten()
