@@ -24,7 +24,7 @@ Scores = dict[str, list[np.ndarray]]  # For each group, the scores on each of so
 
 
 @dataclass(frozen=True)
-class Options:
+class Command:
     groups: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="GROUP...")] = required(
         "Folders of runs. The others are set against the first."
     )
@@ -39,7 +39,7 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    (options,) = parse("upswing compare", DESCRIPTION, arguments, Options)
+    (options,) = parse("upswing compare", DESCRIPTION, arguments, Command)
     groups = find_groups(options.groups)
     logged = {run: _last_values(run) for group in groups.values() for runs in group.values() for run in runs}
     common = (name for name in USUAL_METRICS if all(name in last for last in logged.values()))
@@ -70,7 +70,7 @@ def _last_values(run: RunFolder) -> dict[str, float]:
     return last
 
 
-def _score(run: RunFolder, last: Mapping[str, float], metric: str, options: Options) -> float:
+def _score(run: RunFolder, last: Mapping[str, float], metric: str, options: Command) -> float:
     if options.episodes:
         from upswing import evaluate, load
         from upswing.runs.recipe import Recipe

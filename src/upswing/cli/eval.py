@@ -13,7 +13,7 @@ from upswing.config.fields import option, validate
 
 
 @dataclass(frozen=True)
-class Options:
+class Command:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     env: str | None = option(None, "The env to play; by default the one that the run was trained on.")
     env_kwargs: str | None = option(None, "Arguments for the env, as a JSON object, on top of the run's own.")
@@ -32,7 +32,7 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    (options,) = parse("upswing eval", "Play episodes with a trained agent.", arguments, Options)
+    (options,) = parse("upswing eval", "Play episodes with a trained agent.", arguments, Command)
     changes = json_object("--env-kwargs", options.env_kwargs) or {}
 
     from upswing import evaluate, load

@@ -13,7 +13,7 @@ DESCRIPTION = "Write a trained agent as one ONNX file: raw observations in, gree
 
 
 @dataclass(frozen=True)
-class Options:
+class Command:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT.onnx")] = required("The file to write.")
     checkpoint: str = option("last", "Which checkpoint to export.")
@@ -27,7 +27,7 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    (options,) = parse("upswing export", DESCRIPTION, arguments, Options)
+    (options,) = parse("upswing export", DESCRIPTION, arguments, Command)
 
     from upswing.agents.export import export_onnx
 

@@ -15,7 +15,7 @@ DESCRIPTION = "Play two agents against each other, in every seat, and report the
 
 
 @dataclass(frozen=True)
-class Options:
+class Command:
     first: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="A")] = required("A run folder.")
     second: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="B")] = required("A run folder, or random.")
     env: str | None = option(None, "The game; by default the one that A was trained on.")
@@ -33,7 +33,7 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    (options,) = parse("upswing match", DESCRIPTION, arguments, Options)
+    (options,) = parse("upswing match", DESCRIPTION, arguments, Command)
 
     from upswing import evaluate, load
     from upswing.agents.matches import Match

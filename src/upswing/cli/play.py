@@ -11,7 +11,7 @@ from upswing.config.fields import option, validate
 
 
 @dataclass(frozen=True)
-class Options:
+class Command:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     env: str | None = option(None, "The game; by default the one that the run was trained on.")
     player: str | None = option(None, "Whom you play, by the env's name; by default the first.")
@@ -24,7 +24,7 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    (options,) = parse("upswing play", "Play a turn-based game against a trained agent.", arguments, Options)
+    (options,) = parse("upswing play", "Play a turn-based game against a trained agent.", arguments, Command)
 
     from upswing import load
     from upswing.agents.terminal import play

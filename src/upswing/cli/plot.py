@@ -15,7 +15,7 @@ DESCRIPTION = "Draw learning curves and health metrics. Runs that differ only in
 
 
 @dataclass(frozen=True)
-class Options:
+class Command:
     runs: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="RUN...")] = required(
         "Run folders, or folders of runs."
     )
@@ -28,7 +28,7 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    (options,) = parse("upswing plot", DESCRIPTION, arguments, Options)
+    (options,) = parse("upswing plot", DESCRIPTION, arguments, Command)
     out = options.out or Path(options.runs[0] if len(options.runs) == 1 else "", PICTURE)
     path = plot(options.runs, out, metrics=options.metrics)
     if options.json:

@@ -17,7 +17,7 @@ DESCRIPTION = "Play episodes with a trained agent, and write them as a Minari da
 
 
 @dataclass(frozen=True)
-class Options:
+class Command:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT")] = required("A folder for the dataset.")
     episodes: int = option(100, "Episodes to play.", at_least=1)
@@ -36,7 +36,7 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    (options,) = parse("upswing record", DESCRIPTION, arguments, Options)
+    (options,) = parse("upswing record", DESCRIPTION, arguments, Command)
     changes = json_object("--env-kwargs", options.env_kwargs) or {}
 
     from upswing import load

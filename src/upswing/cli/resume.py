@@ -25,7 +25,7 @@ AGENTS_ONLY = "env", "algo", "wrappers", "data", "steps", "workers", "ray_addres
 
 
 @dataclass(frozen=True)
-class Options:
+class Command:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     env: str | None = option(None, "The env again, if it was code or its name imports a module.")
     algo: str | None = option(None, "The objective again, as MODULE:CLASS, if it is your own.")
@@ -43,7 +43,7 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    (options,) = parse("upswing resume", DESCRIPTION, arguments, Options)
+    (options,) = parse("upswing resume", DESCRIPTION, arguments, Command)
     runs, folder = find_runs([options.run]), Path(options.run)
     if runs[0].path != folder:
         _require_seeds(runs, folder, options.env)
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
     return finish(Trainer.resume(folder, options.env, objective=objective, **changes), options)
 
 
-def finish(trainer: "Trainer", options: Options) -> int:
+def finish(trainer: "Trainer", options: Command) -> int:
     """Train up to the target, and say where the result is."""
     target = options.steps or trainer.recipe.target_steps
     try:
@@ -80,7 +80,7 @@ def finish(trainer: "Trainer", options: Options) -> int:
     return 0
 
 
-def finish_seeds(runs: Sequence[RunFolder], folder: Path, options: Options) -> int:
+def finish_seeds(runs: Sequence[RunFolder], folder: Path, options: Command) -> int:
     from upswing.training.seeds import finish_runs, summarise
 
     flags = [
@@ -109,7 +109,7 @@ def _require_seeds(runs: Sequence[RunFolder], folder: Path, env: str | None) -> 
         recipe.env_to_use(env)  # Fails once here, not once for each seed.
 
 
-def _resume_other(run: RunFolder, options: Options) -> int:
+def _resume_other(run: RunFolder, options: Command) -> int:
     command = "text" if run.kind == "tune" else run.kind
     if flags := [*_given(options), *["--json"] * options.json]:
         own = command if run.kind == "sweep" else f"{command} resume"
@@ -121,7 +121,7 @@ def _resume_other(run: RunFolder, options: Options) -> int:
         run.release()
 
 
-def _given(options: Options) -> dict[str, Any]:
+def _given(options: Command) -> dict[str, Any]:
     flags = {f"--{name.replace('_', '-')}": getattr(options, name) for name in AGENTS_ONLY}
     return {flag: value for flag, value in flags.items() if value is not None}
 

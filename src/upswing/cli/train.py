@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
 
     run_dir = command.run_dir or str(fresh_path(command.env or Path(options.data).name))
     settings: dict[str, Any] = vars(options) | {"progress": command.progress, "ray_address": command.ray_address}
-    rest = resume.Options(run_dir, progress=command.progress, json=command.json)
+    rest = resume.Command(run_dir, progress=command.progress, json=command.json)
     if command.seeds == 1:
         trainer = Trainer(command.env, objective, network, run_dir=run_dir, **settings)
         return resume.finish(trainer, dataclasses.replace(rest, steps=command.steps))

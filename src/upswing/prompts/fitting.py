@@ -29,7 +29,7 @@ from upswing.prompts.splits import Splits
 from upswing.prompts.training import SelectionTraining
 from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, require_unused
-from upswing.runs.loop import Loop, Stage
+from upswing.runs.loop import Loop, Phase
 
 WAVE = 64  # The fewest calls in a round, so that workers have enough to do.
 MODEL_PATIENCE, OTHER_PATIENCE = 200, 1000
@@ -272,7 +272,7 @@ def _learn(training: SelectionTraining, run: RunFolder | None, progress: bool) -
         with saving.reading(run):
             training.load_state(state)
     # The reward of a round is no headline: it is of draws that explore, on questions that are being learnt.
-    stage = Stage(
+    phase = Phase(
         "learn",
         "rounds",
         training.step,
@@ -281,6 +281,6 @@ def _learn(training: SelectionTraining, run: RunFolder | None, progress: bool) -
         headlines=("calls", "tokens", "cost"),
         seconds=lambda: training.seconds,
     )
-    Loop(training, run, progress=progress, tensorboard=bool(run and run.config.get("tensorboard")), keep=2).run(stage)
+    Loop(training, run, progress=progress, tensorboard=bool(run and run.config.get("tensorboard")), keep=2).run(phase)
     if run:
         run.claim()  # The loop has let go, and the comparison is still to be written.

@@ -28,7 +28,7 @@ class Training(Protocol):
 
     @property
     def updates(self) -> int:
-        """Steps of the loop so far, in all stages. Each logs one line of metrics."""
+        """Steps of the loop so far, in all phases. Each logs one line of metrics."""
 
     def state(self) -> Mapping[str, Any]:
         """Everything that resuming needs, as a checkpoint's tree."""
@@ -37,7 +37,7 @@ class Training(Protocol):
         """Whether the state, with a step cut short by `error`, is better to go on from than the last checkpoint."""
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     """A stretch of training with a progress display of its own. It ends when `done()` reaches `total()`."""
 
     title: str
@@ -75,16 +75,16 @@ class Loop:
         self._saved_updates = training.updates
         self._save_at = time.monotonic() + self._period(0) if folder and folder.checkpoints() else -math.inf
 
-    def run(self, *stages: Stage, callback: Callback | None = None) -> None:
-        """Run what is left of each stage, save, draw the curves and let go of the folder.
+    def run(self, *phases: Phase, callback: Callback | None = None) -> None:
+        """Run what is left of each phase, save, draw the curves and let go of the folder.
 
         `callback` gets a copy of each step's metrics. Numbers that it adds are logged, and if it returns True,
         training stops. Ctrl-C and SIGTERM wait for the step in progress and save it.
         """
         try:
             with HeldSignals() as signals, self._saving_at_the_end(signals):
-                for stage in stages:
-                    if not self._run_stage(stage, callback, signals):
+                for phase in phases:
+                    if not self._run_phase(phase, callback, signals):
                         break
             self.draw()
         finally:
@@ -135,18 +135,18 @@ class Loop:
             if self.folder:
                 self.folder.release()
 
-    def _run_stage(self, stage: Stage, callback: Callback | None, signals: HeldSignals) -> bool:
+    def _run_phase(self, phase: Phase, callback: Callback | None, signals: HeldSignals) -> bool:
         """Whether it ran to its end."""
-        if stage.done() >= stage.total():
+        if phase.done() >= phase.total():
             return True
         shown: dict[str, float | str] = {}
-        with Progress(stage.title, stage.total(), unit=stage.unit, start=stage.done(), enabled=self._progress) as bar:
-            while stage.done() < stage.total():
+        with Progress(phase.title, phase.total(), unit=phase.unit, start=phase.done(), enabled=self._progress) as bar:
+            while phase.done() < phase.total():
                 if signals.received:
                     return False
-                metrics = self.step(stage.step)
-                shown |= {name: metrics[name] for name in stage.headlines if _can_show(metrics.get(name))}
-                bar.update(stage.done(), shown, stage.seconds())
+                metrics = self.step(phase.step)
+                shown |= {name: metrics[name] for name in phase.headlines if _can_show(metrics.get(name))}
+                bar.update(phase.done(), shown, phase.seconds())
                 if callback and self._call(callback, metrics):
                     return False
         self._save_if_behind()

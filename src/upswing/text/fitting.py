@@ -16,7 +16,7 @@ from upswing.config.text import FIXED_BY_PRETRAINING, SeqGAN, with_options
 from upswing.engines.choice import usable_device
 from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, require_unused
-from upswing.runs.loop import Callback, Loop, Stage
+from upswing.runs.loop import Callback, Loop, Phase
 from upswing.text import saving
 from upswing.text.corpus import Lines, read_corpus
 from upswing.text.generator import Generator
@@ -134,8 +134,8 @@ def finish(
     training: GeneratorTraining, run: RunFolder | None, *, progress: bool, callback: Callback | None = None
 ) -> Generator:
     """Run whatever is left of each phase."""
-    stages = [
-        Stage(
+    phases = [
+        Phase(
             phase,
             "rounds" if phase == "adversarial" else "epochs",
             partial(training.advance, phase),
@@ -148,7 +148,7 @@ def finish(
     ]
     hint = saving.resume_with_reward(run) if run and training.reward else None
     tensorboard = bool(run and run.config.get("tensorboard"))
-    Loop(training, run, progress=progress, tensorboard=tensorboard, resume_hint=hint).run(*stages, callback=callback)
+    Loop(training, run, progress=progress, tensorboard=tensorboard, resume_hint=hint).run(*phases, callback=callback)
     run_dir = run.path if run else None
     result = Generator(
         training.generator,

@@ -26,7 +26,7 @@ from upswing.engines.threads import torch_threads
 from upswing.nn.policy import Policy
 from upswing.objectives import Objective
 from upswing.runs.folder import RunFolder, fresh_path, require_unused
-from upswing.runs.loop import Callback, Loop, Stage
+from upswing.runs.loop import Callback, Loop, Phase
 from upswing.runs.objectives import Absent
 from upswing.runs.recipe import Recipe
 from upswing.training.examiner import Examiner
@@ -198,8 +198,8 @@ class Trainer:
                 notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
             title, parts = self.recipe.env or "training", self._parts
             shown = "rating" if parts.ladder else "return", "log_likelihood", "entropy"
-            stage = Stage(title, "steps", self._update, lambda: self.steps, lambda: target, shown, parts.seconds)
-            self._loop.run(stage, callback=callback)
+            phase = Phase(title, "steps", self._update, lambda: self.steps, lambda: target, shown, parts.seconds)
+            self._loop.run(phase, callback=callback)
         finally:
             self._loop.pause()
         return self.metrics

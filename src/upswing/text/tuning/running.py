@@ -24,7 +24,7 @@ from upswing.config.text import Tuning, with_options
 from upswing.engines.choice import usable_device
 from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, require_unused
-from upswing.runs.loop import Callback, Loop, Stage
+from upswing.runs.loop import Callback, Loop, Phase
 from upswing.runs.storage import writing
 from upswing.text.corpus import read_lines
 from upswing.text.saving import restoring, resume_with_reward
@@ -176,7 +176,7 @@ def _finish(tuner: Tuner, run: RunFolder | None, progress: bool, callback: Callb
         model, findings, run_dir = tuner.finished_model(), tuner.alerts.findings, run.path if run else None
         return TunedModel(model, tuner.tokenizer, tuner.config, metrics=latest[0], findings=findings, run_dir=run_dir)
 
-    stage = Stage(
+    phase = Phase(
         "tuning", "steps", step, lambda: tuner.updates, lambda: tuner.config.steps, HEADLINES, tuner.stopwatch.read
     )
     needs_code = run and any(each["kind"] == "function" for each in run.config["rewards"])
@@ -189,7 +189,7 @@ def _finish(tuner: Tuner, run: RunFolder | None, progress: bool, callback: Callb
         resume_hint=resume_with_reward(run) if run and needs_code else None,
     )
     try:
-        loop.run(stage, callback=callback)
+        loop.run(phase, callback=callback)
     except BaseException as error:
         if run is None and tuner.updates and tuner.can_save_after(error):
             vars(error)["tuned"] = result()
