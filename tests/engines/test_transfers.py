@@ -2,12 +2,14 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 import upswing as up
 from tests import toys
+from upswing.engines.torch.transfers import upload, upload_packed
 
 READS = {"item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 
@@ -25,8 +27,16 @@ class Crossings(TorchFunctionMode):
 
 
 @pytest.fixture(autouse=True)
-def targets_as_on_a_gpu(monkeypatch):
+def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("upswing.base.tensors.is_plain_memory", lambda tensor: False)
+    for module in ("actor", "engine"):
+        monkeypatch.setattr(f"upswing.engines.torch.{module}.upload", upload_packed)
+
+
+def test_packed_arrays_arrive_as_plain_copies_do():
+    numbers = np.arange(30).reshape(5, 6)
+    arrays = [numbers[:1, :3] > 0, numbers.T.astype(np.float32), numbers[:0], numbers.astype(np.uint8), numbers[::-2]]
+    torch.testing.assert_close(*(each(arrays, torch.device("cpu")) for each in (upload_packed, upload)))
 
 
 def crossings(objective, memory, steps):

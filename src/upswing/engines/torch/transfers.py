@@ -13,6 +13,12 @@ ALIGNMENT = 8
 
 def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     """Copies of `arrays`, which may differ in dtype."""
+    if device.type == "cpu":
+        return [torch.from_numpy(array.copy()) for array in arrays]
+    return upload_packed(arrays, device)
+
+
+def upload_packed(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     ends = np.cumsum([math.ceil(array.nbytes / ALIGNMENT) * ALIGNMENT for array in arrays]).tolist()
     spans = [slice(first, first + array.nbytes) for first, array in zip([0, *ends], arrays, strict=False)]
     packed = np.empty(max(ends, default=0), np.uint8)
