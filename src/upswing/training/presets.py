@@ -84,13 +84,13 @@ PRESETS = {
             minibatches=2,
             anneal_to=0,
             magnet_weight=0.2,
-            magnet_every=250,
-            uniform_weight=0.03,
+            magnet_every=500,
+            uniform_weight=0.02,
         ),
         replace(GAME.network, hidden=(64, 64)),
         num_envs=512,
         rollout_steps=24,
-        steps=40_000_000,
+        steps=100_000_000,
     ),
     "upswing/StatelessCartPole-v0": Preset(
         PPO(lr=2e-3, gamma=0.995, epochs=6, anneal_to=0), REMEMBERING, 32, 64, 300_000
