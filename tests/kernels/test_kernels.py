@@ -17,7 +17,7 @@ from upswing.base.errors import ShapeError
 from upswing.kernels import adam, functions
 from upswing.kernels.compile import kernel
 from upswing.kernels.program import PerStep, Program
-from upswing.kernels.samples import moments, permutations
+from upswing.kernels.samples import add_moments, permutations
 from upswing.kernels.transpose import transpose
 from upswing.kernels.vector import LANES, load, store
 
@@ -38,8 +38,12 @@ def test_transpose_writes_nothing_past_a_row(rows, columns):
 def test_moments_equal_numpys_and_pass_over_what_does_not_count():
     rng = np.random.default_rng(0)
     x, counted = (1e4 + rng.standard_normal((99, 3))).astype(np.float32), rng.random(99) < 0.7
-    x[~counted] = np.nan
-    assert_allclose(moments(x, counted), [x[counted].mean(0, np.float64), x[counted].var(0, np.float64)])
+    x[:, 2], x[~counted] = -5, np.nan
+    mean, deviations, count, out = np.zeros(3), np.zeros(3), np.zeros(1), np.empty((2, 3))
+    for part in (slice(40), slice(40, None)):
+        add_moments(x[part], counted[part], mean, deviations, count, out)
+    seen = x[counted].astype(np.float64)
+    assert_allclose(out, [seen.mean(0), [*1 / seen.std(0)[:2], 1 / 5]])
 
 
 def test_every_permutation_is_equally_likely():

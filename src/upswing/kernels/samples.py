@@ -24,17 +24,22 @@ def _shuffle(uniform: Array, orders: Array) -> None:
             orders[n, j] = i
 
 
-def moments(x: Array, counted: Array) -> Array:
-    """`[2, K]`: the mean and the variance of each column of the float32 `x[counted]`, in float64."""
-    out = np.empty((2, x.shape[1]))
-    _moments(x, counted, out)
-    return out
-
-
 @kernel
-def _moments(x: Array, counted: Array, out: Array) -> None:
+def add_moments(x: Array, counted: Array, mean: Array, deviations: Array, count: Array, out: Array) -> None:
+    """Take `x[counted]` into each column's running `mean`, its sum of squared `deviations` and their `count [1]`.
+
+    `out [2, K]` gets the shift and the scale that normalise. A column that has never varied has its size as its unit.
+    """
+    old, new = count[0], counted.sum()
+    count[0] = old + new
     for k in range(x.shape[1]):
-        out[0, k], out[1, k] = _mean_and_variance(x[:, k], counted)
+        own_mean, variance = _mean_and_variance(x[:, k], counted)
+        shift, share = own_mean - mean[k], new / count[0]
+        deviations[k] += variance * new + shift**2 * (old * share)
+        mean[k] += shift * share
+        spread = np.sqrt(deviations[k] / count[0])
+        unit = spread if spread > 1e-7 * abs(mean[k]) else abs(mean[k])
+        out[0, k], out[1, k] = mean[k], 1 / unit if unit > 1e-30 else 1.0
 
 
 @functools.partial(Kernel, fastmath={"reassoc"})

@@ -8,7 +8,7 @@ import torch
 
 from upswing.data.rollout import Rollout, flat
 from upswing.kernels.episodes import discounted_squares
-from upswing.kernels.samples import moments
+from upswing.kernels.samples import add_moments
 from upswing.nn.images import ImageEncoder
 from upswing.nn.policy import Policy
 
@@ -35,19 +35,11 @@ class Normalisers:
         mean, deviations, count = (self._arrays[key] for key in ("mean", "deviations", "observations"))
         if not len(mean):
             return
-        counted = rollout.counted.ravel()
-        new_mean, variance = moments(flat(rollout.obs)[: len(counted), rollout.observations.real], counted)
-        old, new = count.item(), np.count_nonzero(counted)
-        shift, share = new_mean - mean, new / (old + new)
-        deviations += variance * new + shift**2 * (old * share)
-        mean += shift * share
-        count += new
-
-        # An input that has never varied keeps its own size as its unit.
-        spread = np.sqrt(deviations / count)
-        spread = np.where(spread > 1e-7 * np.abs(mean), spread, np.abs(mean))
-        self._policy.inputs.mean.copy_(torch.from_numpy(mean))
-        self._policy.inputs.scale.copy_(torch.from_numpy(1 / np.where(spread > 1e-30, spread, 1)))
+        counted, out = rollout.counted.ravel(), np.empty((2, len(mean)), np.float32)
+        real = flat(rollout.obs)[: len(counted), rollout.observations.real]
+        add_moments(real, counted, mean, deviations, count.reshape(1), out)
+        self._policy.inputs.mean.copy_(torch.from_numpy(out[0]))
+        self._policy.inputs.scale.copy_(torch.from_numpy(out[1]))
 
     def see_rewards(self, rollout: Rollout) -> None:
         """Make the root mean square of the discounted return the critic's unit. Nothing is clipped."""

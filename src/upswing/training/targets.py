@@ -27,9 +27,8 @@ def transitions(engine: Engine, rollout: Rollout, team_reward: float) -> Transit
     if len(index) == rollout.steps + 1:
         value, next_value = values[:-1], values[1:]
     else:
-        rows = place * rollout.envs + np.arange(rollout.envs)
-        both = torch.from_numpy(np.concatenate([rows, rows + rollout.envs], None)).to(device)
-        value, next_value = values.flatten(0, 1).index_select(0, both).view(2, *counted.shape)
+        rows = torch.from_numpy(place[..., None]).to(device).expand(counted.shape)
+        value, next_value = values.gather(0, rows), values[1:].gather(0, rows)
 
     reward = rollout.reward if all_valid else np.where(counted, rollout.reward, 0)
     if team_reward:

@@ -80,15 +80,16 @@ class GradientPass:
         """Gives the number of valid slots."""
         sweep, valid, width = self._sweep, flat(self._rollout.valid), self._cut.shape[1]
         sweep.load(minibatches)
-        all_count, seen = self._rollout.counted.all(), 0
+        sizes = {index.shape[1] for index in minibatches}
+        if len(sizes) == 1 and not sizes.pop() % width and self._rollout.counted.all():
+            sweep.blocks["share"][:] = 1 / minibatches[0].size
+            return len(minibatches) * minibatches[0].size
+        seen = 0
         for index, span in zip(minibatches, sweep.spans, strict=True):
             share = sweep.blocks["share"][span]
-            if all_count and not index.shape[1] % width:
-                share[:], count = 1 / index.size, index.size
-            else:
-                share[:] = valid[sweep.blocks["slots"][span]]
-                share[-1, :, (index.shape[1] - 1) % width + 1 :] = 0
-                share /= (count := int(np.count_nonzero(share))) or 1
+            share[:] = valid[sweep.blocks["slots"][span]]
+            share[-1, :, (index.shape[1] - 1) % width + 1 :] = 0
+            share /= (count := int(np.count_nonzero(share))) or 1
             seen += count
         return seen
 

@@ -42,9 +42,9 @@ class Sweep:
         steps, width, agents = self.cut.shape
         if (counts := [math.ceil(index.shape[1] / width) for index in indexes]) != self._counts:
             self._deal(counts)
-        slots = self.blocks["slots"]
-        for index, span, count in zip(indexes, self.spans, counts, strict=True):
-            slots[span] = fitted(index, steps, count * width).reshape(steps, count, width, agents).swapaxes(0, 1)
+        parts = [fitted(index, steps, count * width) for index, count in zip(indexes, counts, strict=True)]
+        blocks = np.concatenate(parts, 1).reshape(steps, sum(counts), width, agents).swapaxes(0, 1)
+        self.blocks["slots"][: len(blocks)] = blocks
 
     def run(self) -> Array:
         """Gives `sums`."""

@@ -26,8 +26,6 @@ class Mirror:
         first = -whole.ctypes.data // FLOAT_BYTES % LINE
         self.row = whole[first : first - LINE]
         self.arrays, self._offsets = self.parts(self.row), [FLOAT_BYTES * (first + span.start) for span in self.spans]
-        with torch.inference_mode(False):
-            self._copies = [torch.from_numpy(array) for array in self.arrays]
         self._places: list[Any] = []
         self._views: list[Array | None] = []
         self.pull()
@@ -37,10 +35,11 @@ class Mirror:
         return [row[span].reshape(tensor.shape) for span, tensor in zip(self.spans, self.tensors, strict=True)]
 
     def pull(self) -> None:
-        rows = zip(self._current_views(), self._offsets, self._copies, self.tensors, strict=True)
-        for view, offset, copy, tensor in rows:
-            if not (copy.equal(tensor) if view is None else self._bytes.startswith(view.data, offset)):
-                copy.copy_(tensor.detach())
+        rows = zip(self._current_views(), self._offsets, self.arrays, self.tensors, strict=True)
+        for view, offset, array, tensor in rows:
+            now = tensor.detach().float().contiguous().numpy() if view is None else view
+            if not self._bytes.startswith(now.data, offset):
+                array[...] = now
                 self.version += 1
 
     def push(self) -> None:
