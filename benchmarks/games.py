@@ -74,7 +74,7 @@ def connect_four(seeds):
         print_row("Connect Four", *cost, f"wins {wins:.1%} against random; {points:.1%} of the points from the search")
 
 
-def tag(seeds, steps=40_000):
+def tag(seeds, steps=200_000):
     """Each side's return against the early other side: as it was then, after a tenth of the steps, and as it ends."""
     for seed in seeds:
         objective = dataclasses.replace(TAG_PPO, anneal_steps=steps)
