@@ -72,8 +72,8 @@ def targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
 def explained_variance(steps: Transitions, returns: Tensor) -> Tensor | float:
     """1 for a critic that foresaw the returns, and 0 for one no better than their mean."""
     if returns.dtype == torch.float32 and is_constant_array(returns):
-        target, value, valid = (each.numpy(force=True).ravel() for each in (returns, steps.value, steps.valid))
-        return share_explained(target, target - value, valid)
+        target, value, counted = (each.numpy(force=True).ravel() for each in (returns, steps.value, steps.valid))
+        return share_explained(target, target - value, counted)
     pair = torch.stack([returns, returns - steps.value]).flatten(1)
     if not steps.all_valid:
         valid = steps.valid.flatten()
