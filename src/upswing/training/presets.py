@@ -39,9 +39,18 @@ class Preset:
 REMEMBERING = Network(hidden=(64,), memory="lstm", shared=True)
 
 
-def _junction(steps: int, num_envs: int = 64) -> Preset:
+def _junction(steps: int, num_envs: int = 64, minibatches: int = 16) -> Preset:
     # A collision follows its cause at once, so lam is low. With a lower gamma, cars avoid it by never moving.
-    objective = PPO(lr=4e-3, gamma=0.98, lam=0.5, epochs=1, minibatches=16, entropy_weight=0.2, anneal_to=0.02)
+    objective = PPO(
+        lr=4e-3,
+        gamma=0.98,
+        lam=0.5,
+        epochs=1,
+        minibatches=minibatches,
+        entropy_weight=0.2,
+        entropy_schedule="linear",
+        anneal_to=0.02,
+    )
     network = Network(hidden=(128,), activation="relu", memory_size=32, shared=True)
     return Preset(objective, network, num_envs, 16, steps, CommNet(nonlinearity="relu"))
 
@@ -107,7 +116,7 @@ PRESETS = {
     ),
     "upswing/TrafficJunctionEasy-v0": _junction(1_000_000),
     "upswing/TrafficJunctionMedium-v0": _junction(3_000_000),
-    "upswing/TrafficJunctionHard-v0": _junction(6_000_000, num_envs=128),
+    "upswing/TrafficJunctionHard-v0": _junction(7_000_000, num_envs=128, minibatches=8),
 }
 
 FAMILY_PRESETS = {
@@ -130,7 +139,7 @@ FAMILY_PRESETS = {
     ),
     families.MINATAR: Preset(
         # With less entropy and smaller steps, Breakout settles on a score of 6.
-        PPO(lr=3e-3, lam=0.9, epochs=3, entropy_weight=0.04, anneal_to=0),
+        PPO(lr=3e-3, lam=0.9, epochs=3, entropy_weight=0.05, entropy_schedule="linear", anneal_to=0),
         Network((), "relu", shared=True),
         num_envs=32,
         rollout_steps=64,
