@@ -81,7 +81,7 @@ PRESETS = {
         replace(GAME.network, shared=True),
         num_envs=256,
         rollout_steps=16,
-        steps=10_000_000,
+        steps=20_000_000,
     ),
     # Under an entropy bonus the rare hands go unlearnt, and those are the ones that a best response seeks.
     "upswing/LeducPoker-v0": Preset(
