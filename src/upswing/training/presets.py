@@ -64,8 +64,9 @@ GAME = Preset(
         minibatches=4,
         entropy_weight=0.1,
         entropy_schedule="linear",
-        anneal_to=0.01,
-        magnet_weight=0.2,
+        anneal_to=0,
+        magnet_weight=0.4,
+        magnet_every=50,
     ),
     Network(hidden=(128, 128), activation="relu", normalize_observations=False),
     num_envs=64,
@@ -120,7 +121,13 @@ PRESETS = {
 }
 
 FAMILY_PRESETS = {
-    families.MUJOCO: Preset(PPO(lr=4e-4, anneal_to=0), Network((128, 128), "relu", initial_std=0.5), steps=1_000_000),
+    families.MUJOCO: Preset(
+        PPO(lr=5e-4, minibatches=4, anneal_to=0),
+        # With ReLU, Hopper mostly settles on one long dive. With a deviation of 1, HalfCheetah may settle below 2,000.
+        Network((128, 128), "tanh", initial_std=0.5),
+        rollout_steps=64,
+        steps=1_000_000,
+    ),
     families.BOX2D: Preset(
         PPO(lr=5e-4, gamma=0.995, anneal_to=0), Network((128, 128), "relu", initial_std=0.5), steps=1_000_000
     ),
