@@ -108,11 +108,12 @@ PRESETS = {
     "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 64, 60_000),
     "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 100, 100_000),
     "upswing/Levers-v0": Preset(
-        PPO(lr=3e-3, epochs=1, entropy_weight=0.05, value_weight=0.05, anneal_to=0.02),
+        # With less entropy at the start, some seeds settle at a score of 0.86.
+        PPO(lr=3e-3, epochs=1, entropy_weight=0.15, entropy_schedule="linear", value_weight=0.05, anneal_to=0.02),
         Network(hidden=(64,), shared=True),
         num_envs=256,
         rollout_steps=8,
-        steps=800_000,
+        steps=1_600_000,
         comm=CommNet(hops=4),
     ),
     "upswing/TrafficJunctionEasy-v0": _junction(1_000_000),
