@@ -117,7 +117,7 @@ PRESETS = {
         comm=CommNet(hops=4),
     ),
     "upswing/TrafficJunctionEasy-v0": _junction(1_000_000),
-    "upswing/TrafficJunctionMedium-v0": _junction(3_000_000),
+    "upswing/TrafficJunctionMedium-v0": _junction(7_000_000, num_envs=128, minibatches=8),
     "upswing/TrafficJunctionHard-v0": _junction(7_000_000, num_envs=128, minibatches=8),
 }
 
