@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import upswing as up
 from tests import toys
+from upswing.base.guards import Alerts
 from upswing.data.source import Episode
 from upswing.training.plateau import Plateau
 
@@ -25,6 +28,14 @@ def verdicts(gain, seed, episodes=20, spread=1.0):
 def test_a_flat_return_is_named_once_and_a_rising_one_never(episodes):
     assert all(verdicts(0, seed, episodes) == [100_000] for seed in range(2))
     assert not any(verdicts(5, seed, episodes) for seed in range(2))
+
+
+@pytest.mark.parametrize(("bonus", "advice"), [(0, "--first-visit-bonus"), (0.1, "--entropy-weight")])
+def test_the_bonus_is_advised_only_where_it_is_off(bonus, advice):
+    plateau, rollout = Plateau(), SimpleNamespace(reward=np.zeros(9), counted=np.ones(9, bool), agents=1)
+    plateau.load_state({"is_watching": True, "random": [0.1], "latest": [0.0]})
+    with pytest.warns(up.UpswingWarning, match=f"Rewards are rare[^.]*{advice}"):
+        plateau.warn(Alerts(), 1000, rollout, up.Network(), up.PPO(first_visit_bonus=bonus))
 
 
 def test_a_zero_sum_is_no_plateau():

@@ -69,7 +69,8 @@ class Parts:
                 learner.health.see(learner.rollout, metrics | learnt[name], on_policy=self.on_policy)
         # In a game, one's gain is as a rule another's loss, and a mean return that stays level says nothing.
         if not self.learner.health.contested and self.plateau.is_stuck(self.source.episodes, metrics, done):
-            self.plateau.warn(self.learner.health.alerts, self.tally.steps, rollout, self.learner.policy.network)
+            first = self.learner
+            self.plateau.warn(first.health.alerts, self.tally.steps, rollout, first.policy.network, first.objective)
         return metrics
 
     def can_save_after(self, error: BaseException) -> bool:

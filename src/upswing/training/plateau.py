@@ -10,6 +10,7 @@ from upswing.base.guards import Alerts
 from upswing.base.progress import format_number
 from upswing.config.network import Network
 from upswing.data.rollout import Rollout
+from upswing.objectives import Objective
 from upswing.data.source import Episode
 
 EPISODES, FEWEST_EPISODES = 100, 10
@@ -52,10 +53,14 @@ class Plateau:
         self.is_watching = not (has_risen or is_due)
         return bool(is_due and not has_risen and error > 0)
 
-    def warn(self, alerts: Alerts, steps: int, rollout: Rollout, network: Network) -> None:
+    def warn(self, alerts: Alerts, steps: int, rollout: Rollout, network: Network, objective: Objective) -> None:
         tries = []
         if np.mean(rollout.reward[rollout.counted] != 0) < SPARSE:
-            tries.append("Rewards are rare: if observations are discrete, try --first-visit-bonus 0.1.")
+            tries.append(
+                "Rewards are rare, and the policy may have settled on the bonus: try a higher --entropy-weight."
+                if objective.first_visit_bonus
+                else "Rewards are rare: if observations are discrete, try --first-visit-bonus 0.1."
+            )
         if rollout.agents > 1 and not network.agent_ids:
             tries.append("One policy plays all agents: if their goals differ, try --agent-ids or --policies separate.")
         if network.memory is None:

@@ -123,7 +123,7 @@ PRESETS = {
 
 FAMILY_PRESETS = {
     families.MUJOCO: Preset(
-        PPO(lr=5e-4, minibatches=4, anneal_to=0),
+        PPO(lr=4e-4, gamma=0.994, lam=0.93, minibatches=4, anneal_to=0),
         # With ReLU, Hopper mostly settles on one long dive. With a deviation of 1, HalfCheetah may settle below 2,000.
         Network((128, 128), "tanh", initial_std=0.5),
         rollout_steps=64,
@@ -135,12 +135,12 @@ FAMILY_PRESETS = {
     families.MINIGRID: Preset(
         PPO(
             lr=2e-3,
-            gamma=0.98,
+            gamma=0.99,  # With 0.98, DoorKey-8x8 can settle on the bonus. With 0.995, MemoryS7 stays at a coin's toss.
             epochs=4,
             entropy_weight=0.01,
             entropy_schedule="linear",
             anneal_to=0,
-            first_visit_bonus=0.1,
+            first_visit_bonus=0.04,
         ),
         Network((128,), "relu", "gru", shared=True),
         steps=1_000_000,
