@@ -10,8 +10,8 @@ from upswing.base.guards import Alerts
 from upswing.base.progress import format_number
 from upswing.config.network import Network
 from upswing.data.rollout import Rollout
-from upswing.objectives import Objective
 from upswing.data.source import Episode
+from upswing.objectives import Objective
 
 EPISODES, FEWEST_EPISODES = 100, 10
 RANDOM_UPDATES = 20  # A new policy plays at random, and for this many updates it is still taken to.
