@@ -140,7 +140,7 @@ FAMILY_PRESETS = {
             entropy_weight=0.01,
             entropy_schedule="linear",
             anneal_to=0,
-            first_visit_bonus=0.04,
+            first_visit_bonus=0.1,
         ),
         Network((128,), "relu", "gru", shared=True),
         steps=1_000_000,
@@ -160,7 +160,8 @@ FAMILY_PRESETS = {
         steps=10_000_000,
     ),
     families.POPGYM: Preset(
-        PPO(lr=2e-3, lam=0.5, epochs=2, entropy_weight=0.02, anneal_to=0),
+        # With later rewards' noise in the advantage, attention may never find the step that matters.
+        PPO(lr=2e-3, lam=0.0, epochs=2, minibatches=4, entropy_weight=0.05, entropy_schedule="linear", anneal_to=0),
         # Where the critic shares the trunk, a solved task is lost again and again.
         Network((), memory=GTrXL(window=104)),
         num_envs=32,
