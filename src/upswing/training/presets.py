@@ -82,7 +82,7 @@ PRESETS = {
         replace(GAME.network, shared=True),
         num_envs=256,
         rollout_steps=16,
-        steps=20_000_000,
+        steps=10_000_000,
     ),
     # Under an entropy bonus the rare hands go unlearnt, and those are the ones that a best response seeks.
     "upswing/LeducPoker-v0": Preset(
@@ -123,8 +123,8 @@ PRESETS = {
 
 FAMILY_PRESETS = {
     families.MUJOCO: Preset(
-        PPO(lr=4e-4, gamma=0.994, lam=0.93, minibatches=4, anneal_to=0),
-        # With ReLU, Hopper mostly settles on one long dive. With a deviation of 1, HalfCheetah may settle below 2,000.
+        PPO(lr=5e-4, minibatches=4, anneal_to=0),
+        # With ReLU or a lower lam, Hopper mostly settles near 1,000. With a deviation of 1, HalfCheetah may at 2,000.
         Network((128, 128), "tanh", initial_std=0.5),
         rollout_steps=64,
         steps=1_000_000,
@@ -160,8 +160,7 @@ FAMILY_PRESETS = {
         steps=10_000_000,
     ),
     families.POPGYM: Preset(
-        # With later rewards' noise in the advantage, attention may never find the step that matters.
-        PPO(lr=2e-3, lam=0.0, epochs=2, minibatches=4, entropy_weight=0.05, entropy_schedule="linear", anneal_to=0),
+        PPO(lr=2e-3, lam=0.5, epochs=2, entropy_weight=0.02, anneal_to=0),
         # Where the critic shares the trunk, a solved task is lost again and again.
         Network((), memory=GTrXL(window=104)),
         num_envs=32,
