@@ -135,7 +135,7 @@ FAMILY_PRESETS = {
     families.MINIGRID: Preset(
         PPO(
             lr=2e-3,
-            gamma=0.99,  # With 0.98, DoorKey-8x8 can settle on the bonus. With 0.995, MemoryS7 stays at a coin's toss.
+            gamma=0.99,  # With 0.98, DoorKey-8x8 fails more often. With 0.995, MemoryS7 stalls at a coin's toss.
             epochs=4,
             entropy_weight=0.01,
             entropy_schedule="linear",
