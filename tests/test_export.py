@@ -44,7 +44,7 @@ class Exported:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("memory", ["lstm", "gru", up.GTrXL(window=5)], ids=["lstm", "gru", "gtrxl"])
+@pytest.mark.parametrize("memory", ["lstm", "gru", up.GTrXL(window=5, qk_norm=True)], ids=["lstm", "gru", "gtrxl"])
 def test_onnx_runtime_agrees_over_whole_episodes(memory, tmp_path):
     agent, env = opinionated("Pendulum-v1", up.Network(memory=memory, **SMALL)), make_env("Pendulum-v1")
     model, actions = Exported(agent, tmp_path / "model.onnx"), []

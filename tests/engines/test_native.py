@@ -34,6 +34,7 @@ CASES = {
     "rnn": (N(hidden=(5,), memory="rnn", memory_size=17),),
     "mingru": (N(hidden=(5,), memory="mingru", memory_size=17),),
     "gtrxl": (N(hidden=(), memory=up.GTrXL(layers=2, window=5, feedforward=9), memory_size=12, shared=True),),
+    "gtrxl with qk_norm": (N(hidden=(), memory=up.GTrXL(window=5, qk_norm=True), memory_size=12, shared=True),),
     "own cell": (N(hidden=(), memory=toys.Leaky, shared=True),),
     "own encoder": (N(hidden=(), encoder=up.nn.EmbeddingSum, shared=True), MultiDiscrete([5, 7])),
     "pictures": (N(hidden=(), shared=True), Dict(a=Box(0, 255, (23, 26, 3), np.uint8), b=Box(-1, 1, (2,)))),

@@ -15,6 +15,7 @@ MEMORIES = {
     "mingru": up.Network(memory="mingru", memory_size=6),
     "rnn": up.Network(memory="rnn", memory_size=6),
     "gtrxl": up.Network(memory=up.GTrXL(layers=2, window=3), memory_size=6),
+    "gtrxl with qk_norm": up.Network(memory=up.GTrXL(window=3, qk_norm=True), memory_size=6),
     "own": up.Network(memory=toys.Leaky),
     "talking lstm": up.Network(memory="lstm", memory_size=6, comm=up.CommNet()),
     "talking gtrxl": up.Network(memory=up.GTrXL(window=3), memory_size=6, comm=up.CommNet(hops=1)),
@@ -73,6 +74,17 @@ def test_gtrxl_sees_exactly_its_window_also_across_chunks(monkeypatch):
     y, _ = memory.scan(x, tuple(part[None] for part in memory.initial_state()))
     reach = torch.autograd.grad(y[7].sum(), x)[0].abs().sum((1, 2)) > 0
     assert reach.nonzero().flatten().tolist() == [3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_longer_queries_and_keys_sharpen_attention_only_without_qk_norm(qk_norm):
+    torch.manual_seed(0)
+    memory, x = gtrxl.GatedTransformer(2, 8, up.GTrXL(window=4, qk_norm=qk_norm)), torch.randn(10, 1, 2)
+    state = tuple(part[None] for part in memory.initial_state())
+    before, _ = memory.scan(x, state)
+    for weight in memory.blocks[0].project.parameters():
+        weight.data[:16] *= 30
+    assert torch.allclose(memory.scan(x, state)[0], before, atol=1e-5) == qk_norm
 
 
 def test_a_gtrxl_step_projects_only_itself():

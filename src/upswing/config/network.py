@@ -21,6 +21,7 @@ class GTrXL:
     window: int = option(100, "Earlier steps that each block attends to.", at_least=1)
     feedforward: int = option(64, "The width inside each block's feed-forward layer.", at_least=1)
     gate_bias: float = option(2.0, "How firmly each gate starts by passing its input through.")
+    qk_norm: bool = option(False, "Normalise queries and keys, so that attention cannot settle early on noise.")
 
     def __post_init__(self) -> None:
         validate(self)

@@ -60,7 +60,7 @@ class Block(nn.Module):
 
     def __init__(self, size: int, config: GTrXL) -> None:
         super().__init__()
-        self.heads, head_size = config.heads, size // config.heads
+        self.heads, self.qk_norm, head_size = config.heads, config.qk_norm, size // config.heads
         self.norm, self.project, self.merge = (
             nn.LayerNorm(size),
             nn.Linear(size, 3 * size),
@@ -87,6 +87,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, keys: Tensor, values: Tensor, barred: Tensor) -> State:
         """`x [N, T, size]` and caches `[N, heads, window, _]` to the output and the caches with T steps added."""
         query, key, value = self.project(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.qk_norm:
+            query, key = (functional.rms_norm(each, each.shape[-1:], eps=1e-6) for each in (query, key))
         keys, values = torch.cat([keys, key], 2), torch.cat([values, value], 2)
         scale = query.shape[-1] ** -0.5
         by_distance = (query * scale) @ self.distance_keys.flip(2) + self.distance_bias.flip(2)

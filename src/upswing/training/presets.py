@@ -162,7 +162,7 @@ FAMILY_PRESETS = {
     families.POPGYM: Preset(
         PPO(lr=2e-3, lam=0.5, epochs=2, entropy_weight=0.02, anneal_to=0),
         # Where the critic shares the trunk, a solved task is lost again and again.
-        Network((), memory=GTrXL(window=104)),
+        Network((), memory=GTrXL(heads=4, window=104, qk_norm=True)),
         num_envs=32,
         rollout_steps=64,
         steps=1_500_000,
