@@ -168,8 +168,8 @@ def test_a_loss_that_reads_its_trainers_progress_is_followed():
     assert trainers[0]._parts.learner.engine.loss_obstacle is None
 
 
-def test_an_entropy_schedule_is_followed_with_no_new_recording(monkeypatch):
-    objective = up.PPO(epochs=2, entropy_weight=0.5, entropy_schedule="linear", anneal_steps=80)
+def test_schedules_are_followed_with_no_new_recording(monkeypatch):
+    objective = up.PPO(epochs=2, entropy_weight=0.5, entropy_schedule="linear", horizon_growth=3, anneal_steps=80)
     trainers = [make(None, engine, objective) for engine in ("native", "torch")]
     assert_learn_alike(trainers, updates=1)
     monkeypatch.setattr(passes, "Recording", None)

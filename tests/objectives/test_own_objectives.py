@@ -147,6 +147,29 @@ def test_schedules_and_a_callbacks_metrics_are_logged(tmp_path):
         up.Trainer.resume(tmp_path)
 
 
+def test_a_growing_horizon_reaches_the_targets_and_goes_on_after_a_resume(tmp_path):
+    seen = []
+
+    @dataclass(frozen=True)
+    class Watched(up.PPO):
+        def targets(self, steps):
+            seen.append(self.gamma)
+            return super().targets(steps)
+
+    toys.trainer(POLE, Watched(gamma=0.5, horizon_growth=16, anneal_steps=64), run_dir=tmp_path).train(32)
+    up.Trainer.resume(tmp_path, objective=Watched, progress=False).train(96)
+    assert seen == pytest.approx([0.5, 0.75, 0.875, 0.9375, 0.96875, 0.96875])
+    assert [line["gamma"] for line in RunFolder.open(tmp_path).metrics()] == seen
+
+
+def test_rewards_are_scaled_by_the_horizon_as_it_has_grown():
+    objectives = up.PPO(gamma=0.5), up.PPO(gamma=0.5, horizon_growth=50, anneal_steps=1)
+    short, long = trainers = [toys.trainer(POLE, objective) for objective in objectives]
+    for trainer in trainers:
+        trainer.train(128)
+    assert short.policy.return_scale < 2 < 4 < long.policy.return_scale
+
+
 @both_engines
 def test_target_kl_ends_an_update(engine):
     epochs = [toys.trainer(POLE, up.PPO(epochs=9, target_kl=kl), engine=engine).step()["epochs"] for kl in (1e-9, 9)]

@@ -50,12 +50,13 @@ class Objective(ABC):
     anneal_steps: int | None = option(None, "Steps that schedules take; by default the first target.", at_least=1)
     lr_schedule: Schedule = option("linear", "How lr falls.")
     entropy_schedule: Schedule = option("constant", "How entropy_weight falls.")
+    horizon_growth: float = option(1.0, "The factor by which 1 / (1 - gamma) grows over anneal_steps.", at_least=1)
     normalize_returns: bool = option(True, "Divide rewards by the running size of the discounted return.")
     first_visit_bonus: float = option(0.0, "A reward for rare observations, gone by half of anneal_steps.", at_least=0)
     team_reward: float = option(0.0, "In a team: 0 trains on own reward, 1 on the mean.", at_least=0, at_most=1)
     magnet_weight: float = option(0.0, "In a game: the pull towards an earlier self, so that play settles.", at_least=0)
     magnet_every: int = option(100, "Updates after which that earlier self is replaced.", at_least=1)
-    uniform_weight: float = option(0.0, "In a game: a pull towards uniform play, so no move dies out.", at_least=0)
+    uniform_weight: float = option(0.0, "A pull towards uniform choices, so that none dies out.", at_least=0)
 
     def __post_init__(self) -> None:
         validate(self)

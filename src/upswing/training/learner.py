@@ -38,7 +38,7 @@ class Learner:
         health: Health | None = None,
     ) -> None:
         self.engine, self.policy, self.objective, self._rng = engine, engine.policy, objective, rng
-        self.normalisers, self.health = Normalisers(self.policy, objective.gamma, rollout), health or Health()
+        self.normalisers, self.health = Normalisers(self.policy, rollout), health or Health()
         self.rollout, capacity = rollout, objective.draw().replay_steps
         self._replay = Replay(self.policy, rollout, capacity) if capacity else None
         self.layers = SameLayers(self.policy)
@@ -56,10 +56,12 @@ class Learner:
             return {"lr": lr}
         if (factor := objective.factor("entropy_schedule", done)) != 1:
             objective = objective.with_settings(entropy_weight=objective.entropy_weight * factor)
+        growth = objective.horizon_growth**done
+        gamma = 1 - (1 - objective.gamma) / growth if growth > 1 else objective.gamma
         if earlier == 0 and on_policy:
             check_rescoring(self.engine, rollout)
         if objective.normalize_returns:
-            self.normalisers.see_rewards(rollout)
+            self.normalisers.see_rewards(rollout, gamma)
 
         samples = self._replay.add(rollout) if self._replay else rollout
         restore = self.engine.snapshot()
@@ -72,7 +74,8 @@ class Learner:
                     self._magnet.pull(steps, samples, objective, earlier)
                 if objective.uniform_weight:
                     pull_to_uniform(steps, samples, objective.uniform_weight)
-                targets = targets_of(objective, steps)
+                # The loss keeps the first gamma, since the native engine would record it again for each new one.
+                targets = targets_of(objective.with_settings(gamma=gamma) if growth > 1 else objective, steps)
                 epochs = objective.draw().indexes(samples, self._rng)
                 if earlier == 0:
                     check_policy_is_trained(self.engine, samples, epochs[0][0], objective, targets, self.health.alerts)
@@ -96,6 +99,8 @@ class Learner:
             self.normalisers.see_observations(rollout)
         if objective.entropy_schedule != "constant":
             metrics["entropy_weight"] = objective.entropy_weight
+        if objective.horizon_growth > 1:
+            metrics["gamma"] = gamma
         return {"lr": lr} | metrics
 
     def for_acting(self) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from upswing.nn.policy import Policy
 class Normalisers:
     """No absolute epsilon appears here, so an env in millions and one in millionths learn alike."""
 
-    def __init__(self, policy: Policy, gamma: float, like: Rollout) -> None:
-        self._policy, self._gamma = policy, gamma
+    def __init__(self, policy: Policy, like: Rollout) -> None:
+        self._policy = policy
         self._arrays = {
             "mean": np.zeros(len(policy.inputs.mean)),
             "deviations": np.zeros(len(policy.inputs.mean)),  # The sum of squared deviations from the mean.
@@ -41,10 +41,10 @@ class Normalisers:
         self._policy.inputs.mean.copy_(torch.from_numpy(out[0]))
         self._policy.inputs.scale.copy_(torch.from_numpy(out[1]))
 
-    def see_rewards(self, rollout: Rollout) -> None:
+    def see_rewards(self, rollout: Rollout, gamma: float) -> None:
         """Make the root mean square of the discounted return the critic's unit. Nothing is clipped."""
         squares, count, running = (self._arrays[key] for key in ("squares", "returns", "running"))
-        squares += discounted_squares(rollout.reward, rollout.valid, rollout.start, self._gamma, running)
+        squares += discounted_squares(rollout.reward, rollout.valid, rollout.start, gamma, running)
         count += np.count_nonzero(rollout.counted)
         self._policy.return_scale.fill_(float(np.sqrt(squares / count)) or 1.0)
 
