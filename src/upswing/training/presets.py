@@ -124,7 +124,7 @@ PRESETS = {
 FAMILY_PRESETS = {
     families.MUJOCO: Preset(
         # A long horizon from the start teaches Hopper to stand still. A short one to the end lets Walker2d fall.
-        PPO(lr=5e-4, minibatches=4, anneal_to=0, horizon_growth=4),
+        PPO(lr=5e-4, minibatches=4, anneal_to=0, horizon_growth=4, target_kl=0.025),
         # With ReLU or a lower lam, Hopper mostly settles near 1,000. With a deviation of 1, HalfCheetah may at 2,000.
         Network((128, 128), "tanh", initial_std=0.5),
         rollout_steps=64,
@@ -141,7 +141,10 @@ FAMILY_PRESETS = {
             entropy_weight=0.01,
             entropy_schedule="linear",
             anneal_to=0,
-            first_visit_bonus=0.1,
+            # While rewards are rare their running size is tiny, and the critic's errors would swamp the shared trunk.
+            normalize_returns=False,
+            first_visit_bonus=0.025,
+            uniform_weight=0.002,  # Or it may stop trying doors, and live on the bonus.
         ),
         Network((128,), "relu", "gru", shared=True),
         steps=1_000_000,
