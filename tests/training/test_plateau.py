@@ -30,12 +30,21 @@ def test_a_flat_return_is_named_once_and_a_rising_one_never(episodes):
     assert not any(verdicts(5, seed, episodes) for seed in range(2))
 
 
-@pytest.mark.parametrize(("bonus", "advice"), [(0, "--first-visit-bonus"), (0.1, "--entropy-weight")])
+@pytest.mark.parametrize(("bonus", "advice"), [(0, "--first-visit-bonus"), (0.1, "--uniform-weight")])
 def test_the_bonus_is_advised_only_where_it_is_off(bonus, advice):
     plateau, rollout = Plateau(), SimpleNamespace(reward=np.zeros(9), counted=np.ones(9, bool), agents=1)
     plateau.load_state({"is_watching": True, "random": [0.1], "latest": [0.0]})
     with pytest.warns(up.UpswingWarning, match=f"Rewards are rare[^.]*{advice}"):
         plateau.warn(Alerts(), 1000, rollout, up.Network(), up.PPO(first_visit_bonus=bonus))
+
+
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_qk_norm_is_advised_only_where_it_is_off(qk_norm):
+    plateau, rollout = Plateau(), SimpleNamespace(reward=np.ones(9), counted=np.ones(9, bool), agents=1)
+    plateau.load_state({"is_watching": True, "random": [0.1], "latest": [0.0]})
+    with pytest.warns(up.UpswingWarning) as caught:
+        plateau.warn(Alerts(), 1000, rollout, up.Network(memory=up.GTrXL(qk_norm=qk_norm)), up.PPO())
+    assert ("--gtrxl-qk-norm" in str(caught[0].message)) != qk_norm
 
 
 def test_a_zero_sum_is_no_plateau():

@@ -57,7 +57,7 @@ class Plateau:
         tries = []
         if np.mean(rollout.reward[rollout.counted] != 0) < SPARSE:
             tries.append(
-                "Rewards are rare, and the policy may have settled on the bonus: try a higher --entropy-weight."
+                "Rewards are rare, and the policy may have settled on the bonus: try a higher --uniform-weight."
                 if objective.first_visit_bonus
                 else "Rewards are rare: if observations are discrete, try --first-visit-bonus 0.1."
             )
@@ -65,6 +65,8 @@ class Plateau:
             tries.append("One policy plays all agents: if their goals differ, try --agent-ids or --policies separate.")
         if network.memory is None:
             tries.append("If one observation is not enough to act on, try --memory gru, or gtrxl for a long reach.")
+        if network.gtrxl and not network.gtrxl.qk_norm:
+            tries.append("If the cue lies far back, try --gtrxl-qk-norm.")
         tries.append("If a reward soon follows the action that earned it, try a lower --lam or --gamma, such as 0.5.")
         now, first = (format_number(float(np.mean(each))) for each in (self._latest, self._random))
         alerts.warn(
