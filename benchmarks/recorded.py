@@ -44,7 +44,7 @@ def hopper(folder, seeds, samples):
         record_hopper(folder)
     print_head("Objective", "Greedy return, each seed", "Mean", "Against cloning", "CPU s a seed")
     means = []
-    for objective in (up.Cloning(), up.AWR()):
+    for name, objective in {"Cloning": up.Cloning(), "AWR, as by default": None, "AWR()": up.AWR()}.items():
         scores, seconds = [], 0
         for seed in range(seeds):
             trainer = up.Trainer(HOPPER, objective, data=folder, seed=seed, progress=False)
@@ -52,7 +52,7 @@ def hopper(folder, seeds, samples):
             scores.append(up.evaluate(trainer.agent(), HOPPER, episodes=20).mean)
         means.append(statistics.fmean(scores))
         each, ratio = ", ".join(f"{score:,.0f}" for score in scores), f"{means[-1] / means[0]:.2f}x"
-        print_row(type(objective).__name__, each, f"{means[-1]:,.0f}", ratio, f"{seconds / seeds:.0f}")
+        print_row(name, each, f"{means[-1]:,.0f}", ratio, f"{seconds / seeds:.0f}")
 
 
 def noise(steps):

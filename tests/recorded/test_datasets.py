@@ -10,6 +10,7 @@ import upswing as up
 from tests import toys
 from tests.cli.test_train_and_eval import SMALL, run
 from tests.recorded.episodes import Cue, cues, offline
+from upswing.cli.settings import Command, resolve
 from upswing.sources.recorded.datasets import write_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -38,6 +39,12 @@ def test_record_then_train_then_resume_then_go_online(capsys):
     assert run(capsys, "eval", "pupil", "--env", "CartPole-v1", "--episodes", 2)[0] == 0
     assert run(capsys, "train", "--config", "pupil", "--run-dir", "again")[0] == 0
     assert run(capsys, "train", "CartPole-v1", "--init-from", "pupil", *SMALL, "--run-dir", "online")[0] == 0
+
+
+def test_the_command_and_the_trainer_give_data_the_same_long_horizon(agent):
+    episodes = up.record(agent, "CartPole-v1", episodes=2, seed=0)
+    objective = up.Trainer("CartPole-v1", data=episodes, progress=False).objective
+    assert objective == resolve({"data": "pole", "algo": "awr"}, Command).objective == up.AWR(gamma=0.997)
 
 
 def test_minari_opens_a_recording_by_its_id_and_its_episodes_replay(agent):

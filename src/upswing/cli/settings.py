@@ -25,7 +25,7 @@ from upswing.config.training import Options
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.base import ScheduleName
 from upswing.runs.values import holds_code
-from upswing.training.presets import DEFAULT_TASK, GAME, Preset, preset_for
+from upswing.training.presets import DEFAULT_TASK, GAME, Preset, preset_for, preset_for_data
 
 KINDS = {  # Where Python takes more than a flag can.
     "lr_schedule": ScheduleName,
@@ -129,7 +129,7 @@ def trusting_flags(settings: Mapping[str, Any]) -> list[str]:
 def resolve(settings: Mapping[str, Any], command: type[C]) -> Chosen[C]:
     """`settings` on top of their env's preset."""
     env = settings.get("env") or (None if settings.get("data") else DEFAULT_TASK)
-    preset = preset_for(env) if settings.get("data") else _preset_of(env, settings.get("env_kwargs"))
+    preset = preset_for_data(env) if settings.get("data") else _preset_of(env, settings.get("env_kwargs"))
     if settings.get("init_from"):
         inherited = _network_of(settings["init_from"])
         preset = dataclasses.replace(preset, network=inherited, comm=inherited.comm or preset.comm)

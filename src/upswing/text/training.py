@@ -149,10 +149,7 @@ class GeneratorTraining:
 
         self.first_round = self.first_round or {name: metrics[name] for name in health.DIVERSITY}
         example = vocabulary.decode(tokens[:, :1])[0]
-        advice = (
-            f"Raise kl_weight, which is {self._kl_weight:.2g}, a few times over, or lower lr or rounds. "
-            "The pretrained generator is kept."
-        )
+        advice = f"Raise kl_weight above {self._kl_weight:.2g}, or lower lr or rounds. The pretrained model is kept."
         health.check_scores(self.alerts, round, judge.given, example)
         health.check_diversity(self.alerts, f"round {round:,}", metrics, self.first_round, advice)
         return {**metrics, "sample": example}

@@ -5,7 +5,7 @@ from typing import Any
 
 from upswing.config import families
 from upswing.config.network import CommNet, GTrXL, Network
-from upswing.objectives import PPO, Objective
+from upswing.objectives import AWR, PPO, Objective
 
 DEFAULT_TASK = "upswing/StatelessCartPole-v0"
 
@@ -180,3 +180,8 @@ def preset_for(env: object) -> Preset:
     if family := families.family_of(env):
         return FAMILY_PRESETS[family]
     return PRESETS.get(env.removeprefix("upswing:"), Preset()) if isinstance(env, str) else Preset()
+
+
+def preset_for_data(env: object) -> Preset:
+    """For recorded episodes of `env`. The horizon is long, so that a good episode is told from one that ends badly."""
+    return replace(preset_for(env), objective=AWR(gamma=0.997), rollout_steps=None)

@@ -28,7 +28,7 @@ from upswing.envs.protocol import Envs, HasWorld
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.vector import VectorEnvs
 from upswing.nn.policy import Policy
-from upswing.objectives import AWR, Cloning, Objective
+from upswing.objectives import Cloning, Objective
 from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder
 from upswing.runs.recipe import Recipe
@@ -43,7 +43,7 @@ from upswing.training.guards import Health
 from upswing.training.learner import Learner
 from upswing.training.offline import open_data
 from upswing.training.parts import Parts
-from upswing.training.presets import GAME, Preset, preset_for
+from upswing.training.presets import GAME, Preset, preset_for, preset_for_data
 
 
 def settle(
@@ -56,11 +56,11 @@ def settle(
         raise ConfigError("eval_every needs envs of its own. Give the env's id or a callable, not a ready env.")
     if options.tensorboard:
         require_tensorboard()
-    preset, device = preset_for(env), usable_device(options.device)
+    preset, device = (preset_for if options.data is None else preset_for_data)(env), usable_device(options.device)
     origin = None if options.init_from is None else Recipe.of(RunFolder.open(options.init_from, "agent"), network)
     batch: Envs | Store
     if options.data is not None:
-        objective, network = objective or AWR(), origin.network if origin else network or preset.network
+        objective, network = objective or preset.objective, origin.network if origin else network or preset.network
         batch, options = open_data(env, objective, network, options, announce=announce)
         num_envs = options.num_envs or 0
     else:
