@@ -1,6 +1,6 @@
 """Learning from recorded episodes: AWR against cloning on Hopper, and memory at 10M steps. One core.
 
-python benchmarks/recorded.py hopper [--folder DIR] [--seeds 3] [--samples 300000]
+python benchmarks/recorded.py hopper [--folder DIR] [--teacher 1] [--seeds 3] [--samples 300000]
 python benchmarks/recorded.py memory [--steps 10000000]
 """
 
@@ -24,7 +24,7 @@ HOPPER, MIDDLING, EVERY, EPISODES = "Hopper-v5", 1500, 10, 30
 LENGTH = 1000
 
 
-def record_hopper(folder, seed=1):
+def record_hopper(folder, seed):
     """Sampled episodes of one run of the preset, at every tenth update until they are middling."""
     teacher = up.Trainer(HOPPER, seed=seed, progress=False)
 
@@ -39,9 +39,9 @@ def record_hopper(folder, seed=1):
     teacher.train(1_000_000, callback=record)
 
 
-def hopper(folder, seeds, samples):
+def hopper(folder, teacher, seeds, samples):
     if not folder.exists():
-        record_hopper(folder)
+        record_hopper(folder, teacher)
     print_head("Objective", "Greedy return, each seed", "Mean", "Against cloning", "CPU s a seed")
     means = []
     for name, objective in {"Cloning": up.Cloning(), "AWR, as by default": None, "AWR()": up.AWR()}.items():
@@ -91,6 +91,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["hopper", "memory"])
     parser.add_argument("--folder", type=Path, help="Keep Hopper's episodes here, or take them from here.")
+    parser.add_argument("--teacher", type=int, default=1, help="The seed of the run that is recorded.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--samples", type=int, default=300_000)
     parser.add_argument("--steps", type=int, default=10_000_000)
@@ -98,6 +99,6 @@ if __name__ == "__main__":
     use_one_core()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.part == "hopper":
-            hopper(arguments.folder or Path(scratch, "hopper"), arguments.seeds, arguments.samples)
+            hopper(arguments.folder or Path(scratch, "hopper"), arguments.teacher, arguments.seeds, arguments.samples)
         else:
             memory(arguments.steps, Path(scratch, "noise"))
