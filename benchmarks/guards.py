@@ -28,9 +28,9 @@ def share(work, updates=320):
     step, spent = make_trainer(work).step, []
 
     def timed(function):
-        def wrapper(*arguments):
+        def wrapper(*arguments, **options):
             began = time.perf_counter()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             spent.append(time.perf_counter() - began)
             return result
 

@@ -124,7 +124,7 @@ PRESETS = {
 FAMILY_PRESETS = {
     families.MUJOCO: Preset(
         # A long horizon from the start teaches Hopper to stand still, and a short one to the end lets Walker2d fall.
-        # Without a limit on the KL, Ant stands still. With half of this one, Walker2d learns slowly.
+        # Without a limit on the KL, Ant stalls near 700. With half of this one, Walker2d learns slowly.
         PPO(lr=5e-4, minibatches=4, anneal_to=0, horizon_growth=4, target_kl=0.05),
         # With ReLU or a lower lam, Hopper mostly settles near 1,000. With a deviation of 1, HalfCheetah may at 2,000.
         Network((128, 128), "tanh", initial_std=0.5),
