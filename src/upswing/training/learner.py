@@ -56,12 +56,13 @@ class Learner:
             return {"lr": lr}
         if (factor := objective.factor("entropy_schedule", done)) != 1:
             objective = objective.with_settings(entropy_weight=objective.entropy_weight * factor)
-        growth = objective.horizon_growth**done
-        gamma = 1 - (1 - objective.gamma) / growth if growth > 1 else objective.gamma
+        grown = objective  # The loss is not given this one, or the native engine would record it anew at each update.
+        if (growth := objective.horizon_growth**done) > 1:
+            grown = objective.with_settings(gamma=1 - (1 - objective.gamma) / growth)
         if earlier == 0 and on_policy:
             check_rescoring(self.engine, rollout)
         if objective.normalize_returns:
-            self.normalisers.see_rewards(rollout, gamma)
+            self.normalisers.see_rewards(rollout, grown.gamma)
 
         samples = self._replay.add(rollout) if self._replay else rollout
         restore = self.engine.snapshot()
@@ -74,8 +75,7 @@ class Learner:
                     self._magnet.pull(steps, samples, objective, earlier)
                 if objective.uniform_weight:
                     pull_to_uniform(steps, samples, objective.uniform_weight)
-                # The loss keeps the first gamma, since the native engine would record it again for each new one.
-                targets = targets_of(objective.with_settings(gamma=gamma) if growth > 1 else objective, steps)
+                targets = targets_of(grown, steps)
                 epochs = objective.draw().indexes(samples, self._rng)
                 if earlier == 0:
                     check_policy_is_trained(self.engine, samples, epochs[0][0], objective, targets, self.health.alerts)
@@ -100,7 +100,7 @@ class Learner:
         if objective.entropy_schedule != "constant":
             metrics["entropy_weight"] = objective.entropy_weight
         if objective.horizon_growth > 1:
-            metrics["gamma"] = gamma
+            metrics["gamma"] = grown.gamma
         return {"lr": lr} | metrics
 
     def for_acting(self) -> dict[str, Any]:

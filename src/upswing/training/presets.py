@@ -184,4 +184,4 @@ def preset_for(env: object) -> Preset:
 
 def preset_for_data(env: object) -> Preset:
     """For recorded episodes of `env`. The horizon is long, so that a good episode is told from one that ends badly."""
-    return replace(preset_for(env), objective=AWR(gamma=0.997), rollout_steps=None)
+    return replace(preset_for(env), objective=AWR(gamma=0.997))
