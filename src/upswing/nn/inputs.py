@@ -23,27 +23,32 @@ class Inputs(nn.Module):
     mean: Tensor
     scale: Tensor
     choices: Tensor
+    offsets: Tensor
 
-    def __init__(self, layout: ObservationLayout, *, normalize: bool) -> None:
+    def __init__(self, layout: ObservationLayout, *, normalize: bool, encoded: bool = False) -> None:
+        """If `encoded`, a user's encoder reads the observation's own choices, of which there may be millions."""
         super().__init__()
         self.layout = layout
         self.clip = CLIP if normalize else torch.finfo(torch.float32).max
         real = layout.real.stop - layout.real.start
-        self.one_hot_size = int(layout.choices.sum())
+        self.discrete = slice(layout.agent_id.start if encoded else 0, layout.discrete.stop)
+        choices = torch.tensor(layout.choices[self.discrete])
+        self.one_hot_size = int(choices.sum())
         self.output_size = self.one_hot_size + real
         self.register_buffer("mean", torch.zeros(real))
         self.register_buffer("scale", torch.ones(real))
-        self.register_buffer("choices", torch.tensor(layout.choices), persistent=False)
+        self.register_buffer("choices", choices, persistent=False)
+        self.register_buffer("offsets", choices.cumsum(0) - choices, persistent=False)
 
     def forward(self, rows: Tensor) -> Tensor:
         """`[N, layout.width]` to `[N, output_size]`."""
         real = ((rows[:, self.layout.real] - self.mean) * self.scale).clamp(-self.clip, self.clip)
         if not self.one_hot_size:
             return real
-        choice = rows[:, self.layout.discrete].long()
+        choice = rows[:, self.discrete].long()
         one_hot = rows.new_zeros(rows.shape[0], self.one_hot_size)
         known = (choice >= 0) & (choice < self.choices)
-        one_hot = one_hot.scatter_add(1, self.choices.cumsum(0) - self.choices + choice * known, known.to(rows.dtype))
+        one_hot = one_hot.scatter_add(1, self.offsets + choice * known, known.to(rows.dtype))
         return torch.cat([one_hot, real], 1)
 
 
@@ -72,9 +77,8 @@ class UserEncoder(nn.Module):
         if isinstance(factory, nn.Module):
             raise ConfigError("Network.encoder takes a factory, such as `lambda space: MyEncoder()`, not a module.")
         self.module = factory(layout.spaces[0])
-        own_choices = int(layout.choices[: layout.agent_id.start].sum())
         own_numbers = layout.previous_numbers.start - layout.real.start
-        added = np.r_[own_choices : inputs.one_hot_size, inputs.one_hot_size + own_numbers : feature_count]
+        added = np.r_[: inputs.one_hot_size, inputs.one_hot_size + own_numbers : feature_count]
         self.register_buffer("added", torch.from_numpy(added).long(), persistent=False)
         example = nested_observations(layout, torch.zeros(3, layout.width), torch.zeros(3, layout.pixel_count))
         self.output_size = check_encoder(self.module, example, 3) + len(added)

@@ -72,7 +72,7 @@ class Policy(nn.Module):
             world_size=world_size,
             image_form=network.image_form,
         )
-        self.inputs = Inputs(observations, normalize=network.normalize_observations)
+        self.inputs = Inputs(observations, normalize=network.normalize_observations, encoded=bool(network.encoder))
         self.actor = Trunk(self.inputs, self.inputs.output_size - world_size, network, network.comm, interface.slots)
         # Symbols are learnt from the policy gradient, which a critic of its own does not have.
         vectors = network.comm and dataclasses.replace(network.comm, symbols=0)
