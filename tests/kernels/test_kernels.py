@@ -1,3 +1,4 @@
+import errno
 import itertools
 import os
 import shutil
@@ -5,17 +6,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numba.core import event
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 from upswing.base.errors import ShapeError
+from upswing.engines.native.graph import lowering
+from upswing.engines.native.graph.nodes import Leaf
 from upswing.kernels import adam, functions
-from upswing.kernels.compile import kernel
+from upswing.kernels import compile as compile_
+from upswing.kernels.compile import Kernel, kernel
+from upswing.kernels.nests import machine
 from upswing.kernels.program import PerStep, Program
 from upswing.kernels.samples import add_moments, permutations
 from upswing.kernels.transpose import transpose
@@ -139,6 +146,54 @@ def test_a_generic_cpu_gets_the_same_results_and_a_notice_of_compiling(tmp_path)
     done = python(BOTH_KINDS, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
     assert done.stdout == "8\n"
     assert done.stderr.count("Compiling kernels") == 1
+
+
+def load_anew(monkeypatch):
+    """Both forms of a kernel and a generated one, as a new process gets them. Gives Numba's number of passes."""
+    monkeypatch.setattr(machine, "_addresses", {})
+    x, y, z = np.zeros((3, 3), np.float32)
+    with event.install_recorder("numba:run_pass") as passes:
+        fresh = Kernel(_double)
+        fresh.cacheable = True
+        assert fresh(2.0) == fresh.c_function("f4(f4)").ctypes(2.0) == 4
+    lowering.lower({"z": Leaf("x", (3,)) + Leaf("y", (3,)) + 1}, {}).link({"x": x, "y": y, "z": z}).body.run()
+    assert z.tolist() == [1, 1, 1]
+    return len(passes.buffer)
+
+
+def _double(x):
+    return 2 * x
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    Program().run()  # Its own kernel stays in the usual cache.
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compile_, "id", lambda _: 0, raising=False)  # A kernel of the tests' is named by its id.
+    return tmp_path
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+@pytest.mark.parametrize("files", ["*.nbi", "*.nbc", "nest_*"])
+def test_a_damaged_cache_costs_one_compilation(cache, monkeypatch, files, share):
+    assert load_anew(monkeypatch)
+    sizes = {path: path.stat().st_size for path in cache.rglob(files)}
+    assert sizes
+    for path, size in sizes.items():
+        os.truncate(path, int(size * share))
+    load_anew(monkeypatch)
+    assert all(path.stat().st_size > size * share for path, size in sizes.items())
+    assert not load_anew(monkeypatch)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
+def test_a_cache_that_cannot_be_written_is_done_without(cache, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    assert load_anew(monkeypatch)
+    assert not [path for path in cache.rglob("*") if path.is_file()]
 
 
 @pytest.mark.slow

@@ -4,13 +4,16 @@ import functools
 import hashlib
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import event
+from numba.core import event, sigutils
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numpy.typing import NDArray
 
 from upswing.base.progress import notice
@@ -58,7 +61,9 @@ class Kernel:
         # Only Numba's global switch reaches the helpers that a user's function calls.
         numba.config.BOUNDSCHECK = before if self.cacheable else 1
         try:
-            return self._compile(functools.partial(numba.cfunc, signature))
+            compiled = self._cached(CFunc(self._renamed(), sigutils.normalize_signature(signature), {}, self.options))
+            compiled.compile()
+            return compiled
         finally:
             numba.config.BOUNDSCHECK = before
 
@@ -72,7 +77,7 @@ class Kernel:
 
     @functools.cached_property
     def _for_python(self) -> Any:
-        return self._compile(functools.partial(numba.njit, nogil=True))
+        return self._cached(numba.njit(nogil=True, **self.options)(self._renamed()))
 
     @functools.cached_property
     def _numba_type_(self) -> Any:
@@ -80,13 +85,12 @@ class Kernel:
         self._for_kernels = numba.njit(**self.options, **NO_WRAPPERS)(self._renamed("_callee"))
         return numba.typeof(self._for_kernels)
 
-    def _compile(self, decorator: Callable[..., Any]) -> Any:
-        try:
-            return decorator(cache=self.cacheable, **self.options)(self._renamed())
-        except RuntimeError as error:
-            if "cannot cache" not in str(error):
-                raise
-            return decorator(**self.options)(self._renamed())  # No folder is writable.
+    def _cached(self, uncompiled: Any) -> Any:
+        """What Numba's `cache=True` does, with a cache that cannot stop a run."""
+        if self.cacheable:
+            with suppress(RuntimeError):  # No folder is writable.
+                uncompiled._cache = _ForgivingCache(uncompiled.__wrapped__)
+        return uncompiled
 
     def _renamed(self, suffix: str = "") -> FunctionType:
         source = self.function
@@ -96,6 +100,28 @@ class Kernel:
         copy.__qualname__ = self.name + suffix
         copy.__dict__["kernel"] = self
         return copy
+
+
+class _ForgivingCache(FunctionCache):
+    """A file that cannot be read counts as missing, and one that cannot be written is left out."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # A damaged pickle may raise anything.
+            self._start_over()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception:  # Saving reads the index too.
+            self._start_over()
+
+    def _start_over(self) -> None:
+        """With an empty index, so that it names no file that is damaged or was never written."""
+        with suppress(OSError):
+            self.flush()
 
 
 def aligned(size: int) -> Array:

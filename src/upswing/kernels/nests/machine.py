@@ -78,8 +78,11 @@ def _read(name: str) -> bytes | None:
 
 
 def _keep(name: str, code: bytes) -> None:
-    with suppress(OSError):  # With no folder to write to, each process compiles for itself.
+    draft = _folder() / f"{name}.{os.getpid()}"
+    with suppress(OSError):  # With no room or no right to write, each process compiles for itself.
         _folder().mkdir(parents=True, exist_ok=True)
-        draft = _folder() / f"{name}.{os.getpid()}"
-        draft.write_bytes(_digest(code) + code)
-        draft.replace(_folder() / name)
+        try:
+            draft.write_bytes(_digest(code) + code)
+            draft.replace(_folder() / name)
+        finally:
+            draft.unlink(missing_ok=True)
