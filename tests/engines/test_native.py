@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import upswing as up
 from tests import toys
 from upswing.data.draws import Passes
+from upswing.engines.native import blocks
 from upswing.engines.native.engine import NativeEngine
 from upswing.engines.torch.engine import TorchEngine
 from upswing.engines.torch.transfers import read_numbers
@@ -99,6 +100,28 @@ def test_values_and_log_probs_agree(pair):
 def test_gradients_agree(pair, request):
     case = list(CASES).index(request.node.callspec.params["pair"])
     assert_gradients_agree(*pair, list(LOSSES.values())[case % len(LOSSES)])
+
+
+@dataclass(frozen=True)
+class Centred(up.PPO):
+    """It looks across its minibatch, and minds the samples' order."""
+
+    def loss(self, samples):
+        value = samples.value
+        return super().loss(samples) + (value - value.mean()).square() + value.roll(1) * samples.log_prob
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "threads"),
+    [("lstm shared", 1), ("rnn", 2), ("mingru", 1), ("gtrxl", 1), ("own cell", 1), ("team", 1), ("comm gru", 1)],
+)
+def test_a_loss_in_torch_gives_torchs_gradients_through_any_memory(case, threads, monkeypatch):
+    monkeypatch.setattr(blocks, "LEAST_SHARE", 1)
+    policy = toys.policy(*CASES[case])
+    native, reference = NativeEngine(policy, 0.3, threads), TorchEngine(copy.deepcopy(policy), 0.3)
+    assert_gradients_agree(native, reference, toys.random_rollout(policy, STEPS, ENVS), Centred())
+    assert native.loss_obstacle
 
 
 def assert_gradients_agree(native, reference, rollout, objective):

@@ -152,23 +152,23 @@ class SplitLearning(GradientPass):
     ) -> Mapping[str, Tensor]:
         loss, weights = TorchLoss(self._rollout, objective, targets), self._setting.weights
         self._setting.policy.zero_grad()
-        for index in minibatches:
+        for number, index in enumerate(minibatches):
             self._load([index])
             self._scoring.load([index])
             self._scoring.run()
-            if index is minibatches[0]:
+            if number == 0:
                 self._sample = self._scoring.blocks["sample"][0].copy()
-            blocks, span = self._sweep.blocks, self._sweep.spans[0]
-            counted = blocks["share"][span] > 0
-            scores = torch.from_numpy(self._scoring.blocks["scores"][span][counted]).requires_grad_()
+            counted = self._sweep.by_step("share") > 0
+            scores = torch.from_numpy(self._scoring.by_step("scores")[counted]).requires_grad_()
             loss(
                 PolicyScores(scores[:, 0], scores[:, 1], scores[:, 2], scores[:, 3:]),
-                torch.from_numpy(blocks["slots"][span][counted]),
+                torch.from_numpy(self._sweep.by_step("slots")[counted]),
             ).backward()
             if any(weight.grad is not None for weight in weights.tensors):
                 raise UnsupportedError("a loss that uses the policy's weights itself, and cannot be recorded")
-            blocks["slopes"][span] = 0
-            blocks["slopes"][span][counted] = 0 if scores.grad is None else scores.grad.numpy()
+            slopes = self._sweep.by_step("slopes")
+            slopes[...] = 0
+            slopes[counted] = 0 if scores.grad is None else scores.grad.numpy()
             self._sweep.run()
             weights.push()
         return loss.means()

@@ -55,8 +55,12 @@ class Sweep:
 
     def result(self, name: Hashable) -> Array:
         """What the first round wrote, as `[steps, columns, A, ...]` with its padding."""
-        blocks = self.blocks[name][self.spans[0]].swapaxes(0, 1)
+        blocks = self.by_step(name)
         return blocks.reshape(len(blocks), -1, *blocks.shape[3:])
+
+    def by_step(self, name: Hashable) -> Array:
+        """A view of the first round's blocks in the order of its index, `[steps, blocks, width, A, ...]`."""
+        return self.blocks[name][self.spans[0]].swapaxes(0, 1)
 
     def _deal(self, counts: list[int]) -> None:
         ends, shares = np.cumsum(counts), self.cut.shares

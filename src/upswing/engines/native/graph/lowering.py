@@ -245,6 +245,9 @@ class _Lowering:
 
     def _load(self, node: Node, points: Window, nest: Nest) -> Load:
         """The same, from memory."""
+        if isinstance(node, Leaf) and not node.steady and isinstance(nest.stage, tuple):
+            # It may move with the step of the program, which a loop over time cannot see.
+            return self._copy(node, None).at(points)
         if node not in self._homes and isinstance(node, View) and not node.picks:
             if inner := self._followed(points, node.window, nest):
                 return self._load(node.source, inner, nest)
