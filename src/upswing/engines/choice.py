@@ -7,11 +7,13 @@ from upswing.config.network import EngineName
 from upswing.engines.fallback import FallbackEngine
 from upswing.engines.interface import Engine
 from upswing.engines.native.engine import NativeEngine
+from upswing.engines.native.graph.arrays import SPARSE
 from upswing.engines.native.graph.rules import UnsupportedError
 from upswing.engines.torch.engine import TorchEngine
 from upswing.nn.policy import Policy
 
 WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of BLAS win.
+MANY_CHOICES = 1024  # With more one-hot inputs than this, torch loses more on them than it wins on a wide layer.
 PATIENCE = 20  # Updates running for which a policy is recorded anew. Each costs more than torch's whole update.
 
 
@@ -56,6 +58,10 @@ def usable_device(name: str | torch.device) -> torch.device:
 
 
 def _is_wide(policy: Policy) -> bool:
-    """With memory, torch's loop over time costs more than its products save."""
+    if policy.network.memory:
+        return False  # torch's loop over time costs more than its products save.
+    # torch multiplies all the zeros of one-hot inputs, where the native engine looks up a row for each choice.
+    if policy.inputs.one_hot_size > max(MANY_CHOICES, SPARSE * policy.inputs.layout.width):
+        return False
     layers = (module for module in policy.modules() if isinstance(module, torch.nn.Linear))
-    return not policy.network.memory and any(layer.in_features * layer.out_features > WIDE_LAYER for layer in layers)
+    return any(layer.in_features * layer.out_features > WIDE_LAYER for layer in layers)
