@@ -6,15 +6,23 @@ import math
 import typing
 from collections.abc import Callable, Container, Mapping, Sequence
 from enum import EnumType
+from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, NewType
+from types import UnionType
+from typing import Annotated, Any, Literal, NamedTuple, NewType, Union
 
 import tyro
 
 from upswing.base.errors import ConfigError
+from upswing.base.progress import notice
 from upswing.config.fields import checked, declared, hint
 
 JsonObject = NewType("JsonObject", str)  # As a kind of flag: text that becomes a dict.
+
+# What it means to give a flag of text twice. Any that is not here is refused, since one of its values would be lost.
+JOINED = "instruction", "system"
+MERGED = "env_kwargs", "extra_body", "fields", "policies"
+REPLACED = "algo", "device", "encoder", "model", "run_dir", "scorer"
 
 
 class Group(NamedTuple):
@@ -55,7 +63,8 @@ class Flags:
         flags = {name: field for name, field in self.fields.items() if field.kind is not None}
         declarations = [(name, *_declaration(field, name in optional)) for name, field in flags.items()]
         holder = dataclasses.make_dataclass("Flags", declarations, kw_only=True)
-        values = vars(tyro.cli(holder, prog=self._program, description=description, args=list(arguments)))
+        arguments = _each_flag_once(arguments, {name: field.kind for name, field in flags.items()})
+        values = vars(tyro.cli(holder, prog=self._program, description=description, args=arguments))
         named, given = names_in(arguments), {}
         for name, _, declared_as in declarations:
             if name in named or f"no_{name}" in named or values[name] != declared_as.default:
@@ -118,6 +127,63 @@ def json_object(flag: str, text: str | None) -> dict[str, Any] | None:
 def print_json(result: Any) -> None:
     """Print `result` as one line of strict JSON, where inf and NaN are null."""
     print(json.dumps(_strict(result)))
+
+
+def _each_flag_once(arguments: Sequence[str], kinds: Mapping[str, Any]) -> list[str]:
+    """`arguments`, with the values of a repeated flag put together. tyro would keep only the last."""
+    uses: list[list[str]] = [[]]  # Each is a flag and the words up to the next.
+    for argument in arguments:
+        if argument.startswith("--"):
+            uses.append([])
+        uses[-1].append(argument)
+    for name in kinds.keys() & names_in(arguments):
+        own = [use for use in uses if names_in(use) == [name]]
+        if len(own) > 1 and bool not in _members(kinds[name]):
+            _gather(name, kinds[name], own)
+    return [argument for use in uses for argument in use]
+
+
+def _gather(name: str, kind: Any, uses: Sequence[list[str]]) -> None:
+    """Rewrite the `uses` of one flag, so that the last says what all of them mean."""
+    flag = flag_for(name)
+    words = [[*use[0].split("=", 1)[1:], *use[1:]] for use in uses]
+    if any(typing.get_origin(each) is list or ... in typing.get_args(each) for each in _members(kind)):
+        for use in uses:
+            use.clear()
+        uses[-1].extend([flag, *(word for each in words for word in each)])
+        return
+    if not all(words):
+        return  # tyro says that a value is missing.
+    is_text = any(each in (str, Path, JsonObject) for each in _members(kind))
+    if not is_text or name in REPLACED:  # A script overrides its defaults so.
+        if len({each[0] for each in words}) > 1:
+            notice(f"{flag} is given {len(uses)} times, and the last holds.")
+        return
+    texts = list(dict.fromkeys(each[0] for each in words))
+    if len(texts) == 1:
+        return
+    if name in JOINED:
+        text = "\n".join(texts)
+    elif kind is JsonObject or name in MERGED:
+        text = json.dumps(reduce(_merged, (json_object(flag, text) for text in texts)))
+    else:
+        raise ConfigError(f"{flag} takes one value, and is given both {texts[0]!r} and {texts[1]!r}. Give it once.")
+    for use, (_, *positionals) in zip(uses, words, strict=True):
+        use[:] = [f"{flag}={text}", *positionals]
+
+
+def _members(kind: Any) -> list[Any]:
+    """The types that a union allows."""
+    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return _members(members[0])
+    return [each for member in members for each in _members(member)] if origin in (Union, UnionType) else [kind]
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return earlier | {key: _merged(earlier.get(key), value) for key, value in later.items()}
 
 
 def _strict(value: Any) -> Any:
