@@ -1,5 +1,7 @@
 """The search itself, with a crew that looks each outcome up in place of training."""
 
+import statistics
+
 import pytest
 
 import upswing as up
@@ -96,3 +98,47 @@ def test_each_stock_space_holds_only_values_that_its_objective_takes(kind):
         for value in read_axis(name, space[name], whole=False).examples:
             assert getattr(kind(**{name: value}), name) == value
     assert stock_space(type("Own", (kind,), {})()) == space
+
+
+class Dying(Lookup):
+    """Its process is lost after three reports if x is near the peak, and the sweep itself at the trial `killed_at`."""
+
+    def __init__(self, killed_at=None):
+        super().__init__(lambda x, seed: 0 if x is None else (seed % 7) / 20 - abs(x - 0.3))
+        self.killed_at = killed_at
+
+    def listen(self, timeout):
+        if self.job == self.killed_at and self.stage == 2:
+            raise KeyboardInterrupt
+        if self.stage == 3 and 0.1 < self.value < 0.2:
+            key, self.job = self.job, None
+            return [(key, {"state": "failed", "error": "Its process died."})]
+        return super().listen(timeout)
+
+
+@pytest.mark.parametrize("kills", [[3], [14], [0, 9, 10, 21]])
+@pytest.mark.parametrize("choices", [None, [0.1, 0.2, 0.3, 0.4, 0.5]])
+def test_a_killed_search_ends_as_an_unbroken_one(search, tmp_path_factory, kills, choices):
+    space = {"x": read_axis("x", choices, whole=False)} if choices else SPACE
+    run = RunFolder.create(tmp_path_factory.mktemp("whole"), "sweep", {"seed": 0})
+    whole = Search(run, space, dict, Dying(), prune=True, progress=False)
+    whole.search(24)
+    for trial in kills:
+        with pytest.raises(KeyboardInterrupt):
+            search(Dying(trial), space=space).search(24)
+    resumed = search(Dying(), space=space)
+    resumed.search(24)
+    assert search(None).trials == run.metrics()
+    assert resumed.confirm(2, 2) == whole.confirm(2, 2)
+    assert whole.count("failed") and whole.count("pruned")
+
+
+@pytest.mark.parametrize("peak", [0.1, 0.9])
+def test_trials_that_ran_side_by_side_still_guide_the_search(search, tmp_path, peak):
+    run = RunFolder.open(tmp_path)
+    for number in range(40):
+        x = number / 40
+        run.log({"trial": number, "state": "complete", "score": -abs(x - peak), "pace": 0, "drawn": {"x": x}})
+    made = Search(run, SPACE, dict, Lookup(lambda x, seed: -abs(x - peak)), prune=False, progress=False)
+    made.search(45)
+    assert statistics.median(line["drawn"]["x"] for line in made.trials[40:]) == pytest.approx(peak, abs=0.1)

@@ -1,7 +1,7 @@
 """The search, and then the test of its best on fresh seeds.
 
 The sweep's own process alone writes: one line of its run's metrics for each training that has ended. Optuna's study
-lives in memory, and is built again from those lines after a kill.
+lives in memory. After a kill it is taken through those lines again, so it goes on as if it had never stopped.
 """
 
 import statistics
@@ -17,7 +17,7 @@ from upswing.runs.folder import RunFolder
 from upswing.runs.values import encode
 from upswing.sweeps.crew import Interim, TrialRunners
 from upswing.sweeps.space import Axis, grid
-from upswing.sweeps.trial import TrialPlan
+from upswing.sweeps.trial import STAGES, TrialPlan
 
 FRESH_SEEDS = 1_000_000  # Trial n has the seed plus n. Those for confirming start this far on.
 UNPRUNED_TRIALS, UNPRUNED_STAGES = 5, 3
@@ -73,19 +73,14 @@ class Search:
         self._confirmed = {(line["confirms"], line["seed"]): line for line in lines if "confirms" in line}
         self._distributions = {name: axis.distribution(optuna) for name, axis in space.items()}
         self._asked: dict[int, Any] = {}  # Optuna's running trials, by our numbers.
+        self._reports: dict[int, list[Interim]] = {}  # What those have reported.
+        self._told = 0  # How many of `trials` the study knows.
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
-            seed = (self._seed + len(lines)) % 2**32
-            sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
+            sampler = optuna.samplers.TPESampler(seed=self._seed % 2**32, multivariate=True, constant_liar=True)
         pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, UNPRUNED_STAGES) if prune else optuna.pruners.NopPruner()
         self._study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
-        for line in self.trials:
-            known = {"params": line["drawn"], "distributions": self._distributions, "value": line.get("score")}
-            curve = dict(line.get("curve", ()) if line["state"] != "failed" else ())
-            self._study.add_trial(
-                optuna.trial.create_trial(**known, intermediate_values=curve, state=self._state(line))
-            )
 
     @property
     def ranked(self) -> list[Line]:
@@ -97,13 +92,18 @@ class Search:
         """Run those of the first `count` trials that have not ended. A small enough space is tried in full."""
         draws = grid(self._space, count)
         waiting = sorted(set(range(count)) - {line["trial"] for line in self.trials})
+        if waiting:
+            for line in self.trials[self._told :]:
+                self._retrace(line, draws)
         with Progress("searching", count, unit="trials", start=count - len(waiting), enabled=self._progress) as display:
             for number, outcome in self._outcomes(waiting, lambda number: self._ask(number, draws)):
                 asked = self._asked.pop(number)
                 line = {"trial": number, "seed": self._seed + number, "settings": encode(self.settings(asked.params))}
+                line["curve"] = self._reports.pop(number, [])  # A process that died sends none of its own.
                 self._run.log(line := line | outcome | {"drawn": asked.params})
                 self.trials.append(line)
                 self._study.tell(asked, line.get("score"), self._state(line))
+                self._told += 1
                 best = {"best": self.ranked[0]["score"]} if self.ranked else {}
                 display.update(len(self.trials), best | {state: self.count(state) for state in ("pruned", "failed")})
                 if len(self.trials) == SAME_FAILURES and len({line.get("error") for line in self.trials}) == 1:
@@ -149,6 +149,21 @@ class Search:
         self._asked[number] = self._study.ask(self._distributions)
         return self.settings(self._asked[number].params), self._seed + number
 
+    def _retrace(self, line: Line, draws: Sequence[Mapping[str, int]]) -> None:
+        """Tell the study of a trial that had ended. Asking for it again brings the sampler's random state along."""
+        self._ask(line["trial"], draws)
+        asked, trial = self._asked.pop(line["trial"]), self._optuna.trial
+        curve = {stage: value for stage, value in line.get("curve", ()) if stage < STAGES}
+        if asked.params == line["drawn"]:
+            for stage, value in curve.items():
+                asked.report(value, stage)
+            self._study.tell(asked, line.get("score"), self._state(line))
+        else:  # It ran beside others. Optuna passes over a trial that failed, so the true one can stand in.
+            self._study.tell(asked, state=trial.TrialState.FAIL)
+            known = {"params": line["drawn"], "distributions": self._distributions, "value": line.get("score")}
+            self._study.add_trial(trial.create_trial(**known, intermediate_values=curve, state=self._state(line)))
+        self._told += 1
+
     def _outcomes(
         self, keys: Sequence[Any], job_for: Callable[[Any], tuple[Mapping[str, Any], int]]
     ) -> Iterator[tuple[Any, Line]]:
@@ -166,6 +181,7 @@ class Search:
                     yield key, message
                 elif asked := self._asked.get(key):
                     asked.report(message.value, message.stage)
+                    self._reports.setdefault(key, []).append(message)
                     crew.answer(key, asked.should_prune())
                 else:
                     crew.answer(key, False)
