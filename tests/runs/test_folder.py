@@ -3,6 +3,7 @@ import math
 import multiprocessing
 import os
 import signal
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -119,3 +120,51 @@ def test_a_trainer_holds_its_run_only_while_it_trains(tmp_path):
     resume_elsewhere()
     assert [outcome and outcome[:15] for outcome in outcomes] == ["Another process", None, "Another process", None]
     assert up.Trainer.resume(tmp_path).step()["steps"] == 48
+
+
+def test_a_checkpoint_opens_by_its_full_name_and_no_other_stands_in(tmp_path):
+    run = RunFolder.create(tmp_path, "agent", {})
+    folders = [run.save({"number": number}) for number in range(1, 6)]
+    assert [run.load(name)["number"] for name in ("last-000004", "last")] == [4, 5]
+    with pytest.raises(RunError, match=r"no checkpoint named 'last-000001'.*last-000003, last-000004, last-000005"):
+        run.load("last-000001")
+    (folders[4] / "state.json").write_text("")
+    with pytest.raises(RunError, match=r"last-000005.* is damaged"):
+        run.load("last-000005")
+
+
+def test_an_agent_opens_from_an_earlier_checkpoint(tmp_path):
+    trainer = toys.trainer("upswing/CartPole-v1", run_dir=tmp_path)
+    trainer.train(16)
+    name, before = RunFolder.open(tmp_path).checkpoints()[0].name, up.load(tmp_path).policy.state_dict()
+    trainer.step()
+    trainer.save()
+    torch.testing.assert_close(up.load(tmp_path, checkpoint=name).policy.state_dict(), before, rtol=0, atol=0)
+    assert any(not torch.equal(now, before[key]) for key, now in up.load(tmp_path).policy.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "is_refused"),
+    [
+        (".lock", "state.json", True),
+        ("metrics.jsonl", "state.json", True),
+        ("metrics-undone.jsonl", "state.json", True),
+        ("checkpoints", "", True),
+        ("tensorboard", "", True),
+        (".config.json.partial", "state.json", False),
+        ("checkpoints/.last-000001.partial", "", False),
+    ],
+)
+def test_a_link_in_a_run_changes_nothing_outside_it(tmp_path, link, target, is_refused):
+    path, outside = tmp_path / "run", tmp_path / "outside"
+    RunFolder.create(path, "agent", {}).release()
+    outside.mkdir()
+    (outside / "state.json").write_text("mine")
+    (path / link).parent.mkdir(exist_ok=True)
+    (path / link).unlink(missing_ok=True)
+    (path / link).symlink_to(outside / target)
+    with pytest.raises(RunError, match="is a link") if is_refused else nullcontext():
+        run = RunFolder.open(path)
+        run.update_config({"a": 1})
+        run.save({"b": 2})
+    assert {file.name: file.read_text() for file in outside.iterdir()} == {"state.json": "mine"}

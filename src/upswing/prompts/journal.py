@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from upswing.runs.folder import require_no_link
 from upswing.runs.storage import DamagedError, writing
 
 
@@ -12,8 +13,8 @@ class CallJournal:
     """Without a `path`, it keeps nothing."""
 
     def __init__(self, path: Path | None) -> None:
-        if path and path.is_symlink():
-            raise DamagedError(f"{path} is a link, and a run writes only inside itself. Put a copy in its place.")
+        if path:
+            require_no_link(path)
         self._path = path
 
     def append(self, *entries: Any) -> None:

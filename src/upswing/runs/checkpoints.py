@@ -31,7 +31,10 @@ def write_checkpoint(folder: Path, tree: Mapping[str, Any]) -> None:
     partial = folder.with_name(f".{folder.name}.partial")
     with writing(folder):
         try:
-            partial.mkdir(parents=True, exist_ok=True)
+            # What is left under this name must not be written through: in another's run it may hold links.
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.unlink(missing_ok=True)
+            partial.mkdir(parents=True)
             digest = _write_tensors(partial / TENSORS, tensors)
             write_json(partial / STATE, {"sha256": _checksums(digest, state), "state": state})
             shutil.copymode(partial / STATE, partial / TENSORS)  # safetensors makes its file private.

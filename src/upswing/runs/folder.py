@@ -22,12 +22,14 @@ from typing import Any, Self
 
 from upswing import __version__
 from upswing.base.errors import RunError, UpswingWarning
+from upswing.runs.board import TENSORBOARD
 from upswing.runs.lock import LOCK, Lock, acquire
-from upswing.runs.metrics import METRICS, append_line, each_line, replace_last_line, rewind
+from upswing.runs.metrics import METRICS, UNDONE, append_line, each_line, replace_last_line, rewind
 from upswing.runs.storage import DamagedError, read_json, reading, write_json, writing
 
 CONFIG, CHECKPOINTS = "config.json", "checkpoints"
 MAKING = ".making"  # It marks a folder whose first checkpoints are being written. Its config comes last.
+WRITTEN_IN_PLACE = LOCK, MAKING, METRICS, UNDONE, CHECKPOINTS, TENSORBOARD  # All else is replaced whole.
 OPENERS = {
     "agent": "upswing.load",
     "text": "upswing.text.load",
@@ -56,6 +58,12 @@ def require_unused(path: str | PathLike[str]) -> None:
     harmless = {LOCK, f".{CONFIG}.partial"} | ({MAKING, CHECKPOINTS} if MAKING in names else set())
     if names - harmless:
         raise RunError(f"{path} already exists, and a run is never overwritten. Choose another run folder.")
+
+
+def require_no_link(path: Path) -> None:
+    """A run may come from anyone, so it must not choose which other files are written or deleted."""
+    if path.is_symlink():
+        raise DamagedError(f"{path} is a link, and a run writes only inside itself. Put a copy in its place.")
 
 
 class RunFolder:
@@ -170,12 +178,15 @@ class RunFolder:
         self._newest = self.checkpoints()[:1]
         return folder
 
-    def load(self, series: str = "last") -> dict[str, Any]:
-        """The newest checkpoint of `series` that is whole. Passing over a damaged one warns."""
+    def load(self, name: str = "last") -> dict[str, Any]:
+        """The checkpoint with this full name, or the newest whole one of this series. Passing over one warns."""
         from upswing.runs.checkpoints import read_checkpoint
 
+        saved = {folder.name: folder for folder in self.checkpoints(None)}
+        if name in saved:
+            return read_checkpoint(saved[name])
         damage: list[str] = []
-        for folder in self.checkpoints(series):
+        for folder in self.checkpoints(name):
             try:
                 tree = read_checkpoint(folder)
             except DamagedError as error:
@@ -188,9 +199,10 @@ class RunFolder:
             raise DamagedError(
                 f"{damage[0]} No earlier checkpoint is whole. Put one back from a copy, or train in a new folder."
             )
-        saved = sorted({folder.name.rpartition("-")[0] for folder in self.checkpoints(None)})
-        hint = f"It has: {', '.join(saved)}." if saved else "Training stopped before it saved one."
-        raise RunError(f"{self.path} has no checkpoint named {series!r}. {hint}")
+        hint = "Training stopped before it saved one."
+        if series := sorted({each.rpartition("-")[0] for each in saved}):
+            hint = f"It has: {', '.join(series)}. In full: {', '.join(sorted(saved))}."
+        raise RunError(f"{self.path} has no checkpoint named {name!r}. {hint}")
 
     def load_to_resume(self) -> dict[str, Any] | None:
         """The last checkpoint, or None for a run that stopped before it had one, and so starts again."""
@@ -215,6 +227,8 @@ class RunFolder:
         lock, is_new = self._lock, self._lock is None
         if lock is None:
             with writing(self.path):
+                for name in WRITTEN_IN_PLACE:
+                    require_no_link(self.path / name)
                 lock = acquire(self.path)
         if self._last_write is None:
             self._last_write, self._newest = lock.signature, self.checkpoints()[:1]

@@ -1,5 +1,6 @@
 """Quality and diversity together. Either alone can be bought with the other, by changing the temperature."""
 
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -8,7 +9,7 @@ from pathlib import Path
 from upswing.base.errors import ConfigError
 from upswing.config.fields import checked
 from upswing.config.text import TEMPERATURES
-from upswing.runs.storage import writing
+from upswing.runs.storage import write_bytes, writing
 from upswing.text.corpus import Lines, read_lines
 from upswing.text.generator import Generator
 from upswing.text.overlap import bleu, self_bleu
@@ -101,9 +102,10 @@ def plot(curves: Mapping[str, Sequence[Scores]], path: str | PathLike[str], *, o
     axes.margins(0.08)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
+    try:
+        figure.savefig(data := io.BytesIO(), format=path.suffix[1:] or "png", dpi=130)
+    except ValueError:
+        raise ConfigError(f"Cannot draw into {path}. End its name with .png, .svg or .pdf.") from None
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            figure.savefig(path, dpi=130)
-        except ValueError:
-            raise ConfigError(f"Cannot draw into {path}. End its name with .png, .svg or .pdf.") from None
+    write_bytes(path, data.getvalue())
