@@ -1,5 +1,8 @@
+import sys
+
 import pytest
 
+from tests.prompts import toys
 from tests.prompts.server import Server
 
 
@@ -12,3 +15,12 @@ def server(monkeypatch):
     with Server() as running:
         monkeypatch.setenv("OPENAI_BASE_URL", running.url)
         yield running
+
+
+@pytest.fixture
+def toy_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("upswing.prompts.encoders.PretrainedEncoder", lambda *_, **__: toys.encoder)
+    for name, examples in {"pool": toys.POOL, "train": toys.TRAIN, "dev": toys.DEV}.items():
+        toys.write(name, examples)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.prompts import toys
 from tests.prompts.server import completion, failure, prompt_of
+from tests.prompts.toys import write
 from upswing.cli import main
 from upswing.cli.prompts import resume
 from upswing.config.prompts import Asking
@@ -18,20 +19,6 @@ from upswing.runs.folder import RunFolder
 
 QUICK = ["--rounds=4", "--updates=2", "--episodes=24", "--fixed-calls=30", "--seed=0", "--run-dir=run"]
 TRAIN = ["prompts", "train", "--pool=pool.jsonl", "--train=train.jsonl", *QUICK]
-
-
-def write(name, examples):
-    lines = (json.dumps({"input": example.input, "output": example.output}) for example in examples)
-    Path(f"{name}.jsonl").write_text("\n".join(lines))
-
-
-@pytest.fixture
-def toy_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("upswing.prompts.encoders.PretrainedEncoder", lambda *_, **__: toys.encoder)
-    for name, examples in {"pool": toys.POOL, "train": toys.TRAIN, "dev": toys.DEV}.items():
-        write(name, examples)
 
 
 def last_json(capsys):

@@ -1,11 +1,12 @@
 import math
+import re
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
-from tests.prompts.server import completion, prompt_of
+from tests.prompts.server import completion, failure, prompt_of
 from tests.prompts.toys import DEV, KINDS, POOL, TRAIN, copying_model, examples, quick_fit
 from upswing.base.errors import ConfigError, DataError, RunError, UpswingWarning
 from upswing.base.guards import Alerts
@@ -150,3 +151,32 @@ def test_braces_that_match_a_column_are_pointed_out():
     reward = ModelReward(copying_model, template=Template("{topic} {x} {input}\nOutput: {output}"))
     with pytest.warns(UpswingWarning, match=r"\{topic\} in the template is text.*--fields topic,"):
         assert plan(pool, TRAIN, reward).messages[0]["content"].startswith("{topic} {x} ")
+
+
+def test_a_broken_reply_is_neither_scored_nor_kept_and_its_ending_is_named(server):
+    server.script, server.reply = [completion("an", "insufficient_system_resource")], completion("ant")
+    reward = ModelReward(Endpoint("m", retries=0))
+    with pytest.warns(UpswingWarning, match="insufficient_system_resource"):
+        assert list(reward.scores([(TRAIN[0], [])])) == [(0, None)]
+    assert reward(TRAIN[0], []) == 1
+
+
+def test_refused_prompts_are_left_out_also_when_all_others_are_cached(server):
+    def reply(request):
+        is_refused = re.search(r"test \d*7\n", prompt_of(request))
+        return failure(400, "Not this.", code="invalid_prompt") if is_refused else completion("ant")
+
+    server.reply, reward = reply, ModelReward(Endpoint("m"))
+    trials = [(question, []) for question in examples("test", 50)]
+    for calls in (50, 55):
+        with pytest.warns(UpswingWarning, match=r"\(Not this\.\)"):
+            assert [place for place, score in reward.scores(trials) if score is None] == [7, 17, 27, 37, 47]
+        assert reward.calls == calls
+
+
+def test_one_refused_question_among_few_does_not_stop_a_run(server):
+    server.reply = failure(400, code="invalid_prompt")
+    server.script = [completion("ant")]
+    with pytest.warns(UpswingWarning, match="no content"):
+        trials = [(TRAIN[1], []), *((TRAIN[0], [shot]) for shot in POOL)]
+        assert len(list(ModelReward(Endpoint("m", concurrency=1)).scores(trials))) == 7

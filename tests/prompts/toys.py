@@ -1,7 +1,9 @@
 """A small task: texts of a few kinds, whose first word is the kind."""
 
+import json
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -42,6 +44,11 @@ def copying_model(prompt):
 
 def copying_chat(messages):
     return messages[-2]["content"]
+
+
+def write(name, examples):
+    lines = (json.dumps({"input": example.input, "output": example.output}) for example in examples)
+    Path(f"{name}.jsonl").write_text("\n".join(lines))
 
 
 def quick_fit(reward, pool=POOL, train=TRAIN, **options):

@@ -57,7 +57,7 @@ class Changes:
 
     model: str | None = option(None, "The run's MODULE:CALLABLE, if its model was one; for eval, any model.")
     scorer: str | None = option(None, "The run's MODULE:CALLABLE, if its scorer was one; for eval, any scorer.")
-    base_url: str | None = option(None, "The endpoint, if it is not the run's.")
+    base_url: str | None = option(None, "The endpoint: the run's again, unless OPENAI_BASE_URL names it, or another.")
     extra_body: str | None = option(None, "A JSON object to add to every request.")
     max_tokens: int | None = option(None, "A new limit on an answer.")
     context: int | None = option(None, "The model's context in tokens, if it does not say.")
@@ -106,7 +106,7 @@ def main(arguments: Sequence[str]) -> int:
         return _evaluate(*parse(*heading, Run, Trial(), columns, Changes(), Money(), Rehearsal(), Output()))
     if action == "pool":
         return _edit(*parse(*heading, Run, Edits(), columns, Output()))
-    run, changes, limits, output = parse(*heading, Run, Group(Changes(), without=("extra_body",)), Limits(), Output())
+    run, changes, limits, output = parse(*heading, Run, Changes(), Limits(), Output())
     return resume(_open(run), changes=_given(changes), limits=_given(limits), json=output.json)
 
 

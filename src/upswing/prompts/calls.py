@@ -47,6 +47,7 @@ class CallLog:
         self.known: dict[Call, float] = {}
         self.paid: dict[Call, Outcome] = {}
         self._journal.replay(self._restore)
+        self._oversight.count_earlier(len(self.paid))
 
     def rewards(self, calls: Sequence[Call], watch: Callable[[int], None] = lambda done: None) -> np.ndarray:
         """The reward of each call. Before each is paid for, `watch` is told how many are done, and may raise."""

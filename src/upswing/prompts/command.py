@@ -2,8 +2,7 @@
 
 import dataclasses
 import random
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,9 @@ from upswing.prompts.models.protocol import ModelError
 from upswing.prompts.planning import Plan
 from upswing.prompts.report import Report
 from upswing.prompts.selector import Selector
-from upswing.prompts.specs import CACHE, build_reward, code_options, settled
+from upswing.prompts.specs import build_reward, code_options, request_options, settled
 from upswing.prompts.spending import CostError
+from upswing.prompts.trust import command_for, for_saving, reopened
 from upswing.runs.folder import CONFIG, RunFolder, require_unused
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 500
@@ -36,12 +36,12 @@ def train(
     splits = _read_splits(options, columns)
     solved = splits["pool"] + splits["train"]
     asking = settled(asking, solved)
-    stopped = _stopped_early(path, options, splits, asking, learning)
+    stopped = _stopped_early(path, options, splits, for_saving(asking), learning)
     if not stopped:
         require_unused(path)
     cache = asking.cache and str(Path(asking.cache).resolve())
     notes = {
-        "asking": dataclasses.asdict(dataclasses.replace(asking, cache=cache)),
+        "asking": dataclasses.asdict(dataclasses.replace(for_saving(asking), cache=cache)),
         "columns": dataclasses.asdict(columns),
     }
 
@@ -81,7 +81,9 @@ def go_on(run: RunFolder, changes: Mapping[str, Any], limits: Mapping[str, Any])
             raise ConfigError(
                 f"{run.path} got its rewards with --{name} {getattr(saved, name)}. For another, start a new run."
             )
-    asking = _asking_again(run, saved, changes, "resume")
+    asking = reopened(run.path, saved, changes, "resume")
+    if request_options(for_saving(asking).extra_body) != request_options(for_saving(saved).extra_body):
+        raise ConfigError(f"{run.path} got its rewards with another --extra-body. For this one, start a new run.")
     with closing(build_reward(asking, _solved(run), run.path)) as reward, _resumable(run.path, asking):
         return resume(run.path, reward, device=asking.device, **limits)
 
@@ -98,7 +100,7 @@ def evaluate(
     elif money.input_price is None and money.output_price is None:
         prices = saving.settings_of(run).prices
         money = dataclasses.replace(money, input_price=prices.input_price, output_price=prices.output_price)
-    asking = _asking_again(run, saved, changes, "eval")
+    asking = reopened(run.path, saved, changes, "eval", is_asked=not dry)
     splits, selector = saving.load_splits(run), saving.load(run.path, device=asking.device)
     questions = read_file(run, file, columns) if file else splits.examples("test") or splits.examples("dev")
     solved = [*selector.pool.values(), *_solved(run)]
@@ -132,26 +134,6 @@ def _saved_asking(run: RunFolder, advice: str) -> Asking:
     if "model" in code_options(saved) and "batch_prompts" not in run.config["notes"]["asking"]:
         return dataclasses.replace(saved, concurrency=1)
     return saved
-
-
-def _asking_again(run: RunFolder, saved: Asking, changes: Mapping[str, Any], action: str) -> Asking:
-    """A run imports no code and touches no file outside itself on its own word: those must be among `changes`."""
-    asking = dataclasses.replace(saved, **changes)
-    if missing := [name for name in code_options(asking) if name not in changes]:
-        raise ConfigError(
-            f"The {missing[0]} of {run.path} is Python code, which a run never imports on its own word. "
-            f"If you trust it, run: {_command(action, run.path, asking, code_options(asking))}"
-        )
-    if saved.cache and "cache" not in changes:
-        if Path(saved.cache).resolve() != run.path.resolve() / CACHE:
-            notice(f"{run.path} used the cache {saved.cache}. It now uses its own, unless you give --cache again.")
-        return dataclasses.replace(asking, cache=None)
-    return asking
-
-
-def _command(action: str, path: Path, asking: Asking, names: Sequence[str]) -> str:
-    flags = [part for name in names for part in (f"--{name}", getattr(asking, name))]
-    return shlex.join(["upswing", "prompts", action, str(path), *flags])
 
 
 def _read_splits(options: TrainOptions, columns: Columns) -> dict[str, list[Example]]:
@@ -205,7 +187,7 @@ def _resumable(path: Path, asking: Asking) -> Iterator[None]:
         yield
     except (ModelError, CostError, KeyboardInterrupt, SystemExit) as error:
         if (path / CONFIG).is_file():
-            command = _command("resume", path, asking, [*code_options(asking), *["cache"] * bool(asking.cache)])
+            command = command_for("resume", path, asking)
             more = " --max-cost MORE" if isinstance(error, CostError) else ""
             notice(f"Every answer so far is saved. To go on, run: {command}{more}")
         raise

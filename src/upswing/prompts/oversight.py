@@ -10,11 +10,11 @@ from upswing.prompts.spending import Meter
 
 Fault = Literal["unanswered", "cut-short"]
 FAULTS: dict[Fault, tuple[str, str]] = {
-    "unanswered": ("had no content", "Check its content filter, and that it is a chat model."),
+    "unanswered": ("had no content", "Check its filter and its context, and that it is a chat model."),
     "cut-short": ("was cut short", "Raise max_tokens, or ask for shorter answers."),
 }
 # A model may fail the odd prompt. Past these bounds, something is wrong with the model.
-FAULT_COUNT, FAULT_SHARE = 5, 0.25
+FAULTY_QUESTIONS, FAULT_SHARE, ALL_FAULTS = 5, 0.25, 25
 # No tokenizer gets a long prompt of ordinary text into fewer tokens than this makes of it.
 LONG_PROMPT, MOST_CHARACTERS_A_TOKEN = 8000, 7
 
@@ -23,10 +23,17 @@ class Oversight:
     def __init__(self, alerts: Alerts, meter: Meter) -> None:
         self._alerts, self.meter = alerts, meter
         self._replies, self._faults, self._samples = 0, Counter[Fault](), dict[Fault, str]()
+        self._questions: set[str] = set()  # Those with a fault.
+
+    def count_earlier(self, replies: int) -> None:
+        """Good replies that were kept. Without them, a run that goes on would see only the prompts that had failed."""
+        self._replies += replies
 
     def require_health(self) -> None:
         count = self._faults.total()
-        if count >= FAULT_COUNT and count > FAULT_SHARE * self._replies:
+        # A question that is refused is refused with any examples, and learning keeps trying it.
+        is_widespread = len(self._questions) >= FAULTY_QUESTIONS and count > FAULT_SHARE * self._replies
+        if is_widespread or count == self._replies >= ALL_FAULTS:
             ((fault, _),) = self._faults.most_common(1)
             what, advice = FAULTS[fault]
             raise ModelError(
@@ -34,12 +41,17 @@ class Oversight:
                 f"such as one for {self._samples[fault]}. {advice}"
             )
 
-    def note(self, question: Example, prompt: Prompt, reply: Reply | None, fault: Fault | None) -> None:
-        """Count a request, which has a `fault` if its reply cannot be scored."""
+    def note(self, question: Example, prompt: Prompt, reply: Reply | None, fault: Fault | None, cause: str) -> None:
+        """Count a request, which has a `fault` if its reply cannot be scored. The model may have given a `cause`."""
         self._replies += 1
         if fault:
             self._faults[fault] += 1
-            self._samples[fault] = excerpt(question.text) + (f", which ends {reply[-60:]!r}" if reply else "")
+            self._questions.add(question.text)
+            self._samples[fault] = excerpt(question.text)
+            if reply:
+                self._samples[fault] += f", which ends {reply[-60:]!r}"
+            elif reply is None and cause:
+                self._samples[fault] += f" ({cause})"
             what, advice = FAULTS[fault]
             self._alerts.warn(
                 fault,

@@ -90,6 +90,7 @@ class ModelReward:
             prompt: reply for prompt in asked if (reply := self._cached(prompt)) is not None
         }
         new = [prompt for prompt in asked if prompt not in replies]
+        oversight.count_earlier(len(replies))
 
         def sent(batch: list[Prompt]) -> Iterator[Prompt]:
             before = len(replies)
@@ -159,7 +160,7 @@ class ModelReward:
         fault: Fault | None = "unanswered" if reply is None else "cut-short" if kept is None else None
         if kept is not None:
             self._cache.put(self._key(prompt), kept)
-        oversight.note(question, prompt, reply, fault)
+        oversight.note(question, prompt, reply, fault, getattr(self._model, "last_refusal", ""))
         return kept
 
     def _cached(self, prompt: Prompt) -> Reply | None:

@@ -16,7 +16,7 @@ from upswing.base.progress import notice
 from upswing.base.reading import read_text
 from upswing.config.prompts import Asking
 from upswing.prompts.examples import Example, part_names
-from upswing.prompts.models.endpoint import BASE_URL, Endpoint
+from upswing.prompts.models.endpoint import BASE_URL, OPENAI_URL, Endpoint
 from upswing.prompts.models.function import FunctionModel
 from upswing.prompts.models.local import LocalModel
 from upswing.prompts.models.protocol import Model
@@ -40,7 +40,7 @@ def settled(asking: Asking, solved: Sequence[Example]) -> Asking:
     scorer = asking.scorer if asking.scorer != "auto" else "tabmwp" if problems else _likely_scorer(solved, is_local)
     max_tokens = asking.max_tokens or (512 if "{solution}" in template or scorer.startswith("json") else 64)
     # A resumed run must ask the same server, whatever the environment says by then.
-    from_environment = os.environ.get(BASE_URL) if asking.model.startswith("openai:") else None
+    from_environment = (os.environ.get(BASE_URL) or OPENAI_URL) if asking.model.startswith("openai:") else None
     return dataclasses.replace(
         asking,
         template=template,
@@ -135,7 +135,7 @@ def _model(asking: Asking, *, is_asked: bool) -> Model:
     if asking.batch_prompts and kind in ("hf", "openai"):
         raise ConfigError(f"--batch-prompts goes with --model MODULE:CALLABLE, not with {asking.model!r}.")
     if kind == "openai" and name:
-        extra_body = _json_object(asking.extra_body)
+        extra_body = request_options(asking.extra_body)
         if not is_asked:
             return FunctionModel(str, name, context=asking.context)  # It counts tokens alike, and needs no key.
         return Endpoint(
@@ -162,13 +162,14 @@ def _model(asking: Asking, *, is_asked: bool) -> Model:
     )
 
 
-def _json_object(text: str | None) -> dict[str, Any]:
+def request_options(text: str | None) -> dict[str, Any]:
+    """The value of `--extra-body`. An error does not quote it, since it may hold a credential."""
     try:
         value = json.loads(text or "{}")
     except ValueError:
         value = None
     if not isinstance(value, dict):
-        raise ConfigError(f"""--extra-body takes a JSON object, such as '{{"seed": 1}}', not {text!r}.""")
+        raise ConfigError("""--extra-body takes a JSON object, such as '{"seed": 1}'.""")
     return value
 
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from tests.prompts.server import completion, failure, prompt_of
+from tests.prompts.server import Server, completion, failure, prompt_of
 from upswing.base.errors import ConfigError
 from upswing.prompts import Endpoint, ModelError
 from upswing.prompts.models.protocol import Decoding, Prompt
@@ -27,6 +27,9 @@ def test_a_request_carries_the_prompt_the_limit_and_the_key(server):
         *map(failure, (408, 409, 429, 500, 503)),
         completion(None),
         completion("half an ans", "error"),
+        completion("half an ans", "insufficient_system_resource"),
+        completion("half an ans", {"type": "new"}),
+        completion("", None),
         failure(200, "overloaded"),
         (200, {}, {}),
         (200, b"<html>", {}),
@@ -69,6 +72,8 @@ def test_a_lasting_fault_raises_after_the_last_try(server):
     [
         (failure(429, code="insufficient_quota"), "no quota left"),
         (failure(404), "Check the base URL"),
+        (failure(400, "Unknown parameter: 'top_k'", code="unknown_parameter"), "top_k"),
+        (failure(401, "This key was flagged"), "Check OPENAI_API_KEY"),
         (failure(200, "No such deployment", code=404), "status 200, 'No such deployment'"),
         (completion(None, "length"), "Raise max_tokens"),
     ],
@@ -89,6 +94,15 @@ def test_a_permanent_fault_is_not_tried_again_and_stops_the_other_prompts(server
         (completion("half an ans", "content_filter"), 1),
         (completion(None, refusal="I would rather not"), 1),
         (failure(400, "The prompt was filtered", code="content_filter"), 1),
+        (completion("half an ans", "insufficient_system_resource"), 2),
+        (completion("half an ans", "SAFETY"), 1),
+        (completion("Let me look", "tool_calls"), 1),
+        (failure(400, "We limited access for its temperature", code="invalid_prompt"), 1),
+        (failure(200, code="invalid_prompt"), 1),
+        (failure(400, "Content Exists Risk", code="invalid_request_error"), 1),
+        (failure(400, "max_tokens and messages are too many", code="context_length_exceeded"), 1),
+        (failure(403, "Your input was flagged", code=403), 1),
+        ((413, b"<html>", {}), 1),
     ],
 )
 def test_a_reply_that_stays_empty_or_is_filtered_is_no_answer(server, reply, tries):
@@ -165,8 +179,41 @@ def test_a_server_that_needs_no_key(server, monkeypatch):
     assert ask(server, "a") == ["A"]
 
 
-@pytest.mark.parametrize("form", ["{}", "http://me:secret@{}", "http://{}?key=secret"])
+@pytest.mark.parametrize(
+    "form",
+    ["{}", "http://me:secret@{}", "http://{}?key=secret", "http://{}#secret", "http://{}/sk-made-up-for-tests/secret"],
+)
 def test_a_bad_url_is_refused_without_being_quoted(server, form):
     with pytest.raises(ConfigError, match="base URL") as raised:
         Endpoint("m", base_url=form.format(server.url.removeprefix("http://")))
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("reason", "used", "ending"),
+    [
+        *((reason, 7, "whole") for reason in ("stop", "STOP", "eos", "end_turn", "stop_sequence")),
+        (None, 6, "whole"),
+        (None, 7, "stump"),
+        ("length", 6, "stump"),
+        ("MAX_TOKENS", 6, "stump"),
+    ],
+)
+def test_each_server_s_word_for_an_ending(server, reason, used, ending):
+    server.reply = completion("yes", reason, tokens=(3, used))
+    assert ([reply.ending for reply in ask(server, "a")], len(server.requests)) == ([ending], 1)
+
+
+def test_one_reply_that_is_all_reasoning_does_not_stop_the_others(server):
+    server.script = [completion("yes"), completion(None, "length")]
+    assert [reply.ending for reply in ask(server, *"abc", concurrency=1)] == ["whole", "stump", "whole"]
+
+
+def test_a_redirect_is_followed_only_on_the_same_server(server):
+    server.script = [(307, {}, {"Location": "/v2/chat/completions"})]
+    assert ask(server, "a") == ["A"]
+    with Server() as other:
+        server.reply = 307, {}, {"Location": f"{other.url}/chat/completions"}
+        with pytest.raises(ModelError, match=f"redirects to another server, http://127.0.0.1:{other.server_port}"):
+            ask(server, "a")
+    assert not other.requests

@@ -1,10 +1,24 @@
 """What the JSON of a chat completion says, in the forms that servers send it."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from upswing.prompts.models.protocol import Reply
+from upswing.prompts.models.protocol import Decoding, Reply
+
+# How servers say that a reply ended. Some name no ending at all; any that is not here means that it broke off.
+WHOLE = "stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete", "completed", "end", ""
+CUT_OFF = "length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"
+DECLINED = "content_filter", "refusal", "safety", "recitation", "sensitive", "tool_calls", "function_call"
+# An error that is about one prompt's content or length, by its code or in words.
+PROMPT_STATUSES = 200, 400, 403, 413, 422, 451
+PROMPT_FAULT = re.compile(
+    r"invalid.prompt|content.?(filter|policy|management|exists.risk)|policy.?violation|usage.polic|flagged"
+    r"|(inappropriate|prohibited|sensitive|unsafe).content|data.?inspection|moderation.blocked"
+    r"|context.(length|size|window)|(prompt|input).is.too.long|string.above.max.length|request.too.large",
+    re.IGNORECASE,
+)
 
 
 def first_choice(body: Any) -> Mapping[str, Any] | None:
@@ -12,15 +26,22 @@ def first_choice(body: Any) -> Mapping[str, Any] | None:
     return choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else None
 
 
+def ending_of(choice: Mapping[str, Any]) -> str:
+    return str(choice.get("finish_reason") or "").lower()
+
+
 def is_declined(choice: Mapping[str, Any]) -> bool:
-    return choice.get("finish_reason") == "content_filter" or bool(_at(choice, "message", "refusal"))
+    return ending_of(choice) in DECLINED or bool(_at(choice, "message", "refusal"))
 
 
 def has_failed(choice: Mapping[str, Any]) -> bool:
     """Whether the model broke off or said nothing, for no reason that another try would meet again."""
-    ending = choice.get("finish_reason")
-    broken = ending in ("error", "abort") or bool(choice.get("error"))
-    return not is_declined(choice) and (broken or (_content(choice) is None and ending != "length"))
+    ending, content = ending_of(choice), _content(choice)
+    if is_declined(choice):
+        return False
+    if choice.get("error") or ending not in WHOLE + CUT_OFF:
+        return True
+    return ending in WHOLE and (content is None or not (content or ending))
 
 
 def error_message(body: Any) -> str:
@@ -34,23 +55,27 @@ def error_status(body: Any) -> int | None:
     return int(code) if code.isdecimal() and 400 <= int(code) < 600 else None
 
 
-def is_filtered(body: Any) -> bool:
-    """Whether an error is about this one prompt's content."""
-    codes = _at(body, "error", "code"), _at(body, "error", "innererror", "code")
-    return any(code in ("content_filter", "content_policy_violation", "ResponsibleAIPolicyViolation") for code in codes)
+def refuses_prompt(status: int, body: Any) -> bool:
+    """Whether an error is about this one prompt, so that others may yet be answered."""
+    if status not in PROMPT_STATUSES or first_choice(body):
+        return False
+    codes = _at(body, "error", "code"), _at(body, "error", "innererror", "code"), _at(body, "code")
+    return status == 413 or any(PROMPT_FAULT.search(str(said)) for said in (*codes, error_message(body)))
 
 
-def reply_in(body: Any, labels: Sequence[str]) -> Reply | None:
+def reply_in(body: Any, decoding: Decoding) -> Reply | None:
     """The reply of a completion, or None if it has no answer. Reasoning in a field of its own is left out."""
     choice = first_choice(body)
     if choice is None or is_declined(choice) or has_failed(choice):
         return None
     used = _at(body, "usage", "prompt_tokens"), _at(body, "usage", "completion_tokens")
+    # Where a server names no ending, only its count of tokens tells of the limit.
+    is_at_limit = not ending_of(choice) and isinstance(used[1], int) and used[1] >= decoding.max_tokens
     return Reply(
         _content(choice) or "",
         tokens=used if all(isinstance(count, int) for count in used) and any(used) else None,
-        ending="stump" if choice.get("finish_reason") in ("length", "max_tokens", "model_length") else "whole",
-        odds=_odds(_at(choice, "logprobs", "content"), labels),
+        ending="stump" if ending_of(choice) in CUT_OFF or is_at_limit else "whole",
+        odds=_odds(_at(choice, "logprobs", "content"), decoding.labels),
     )
 
 
