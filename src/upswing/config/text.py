@@ -108,7 +108,9 @@ class Tuning:
     )
     max_new_tokens: int = option(32, "A completion is cut off after this many tokens.", at_least=1)
     temperature: float = option(1.0, "Completions are written, and scored, at this temperature.", at_least=0.01)
-    chat: bool = option(False, "Give each plain prompt to the model's chat template, as the user's message.")
+    chat: bool | None = option(
+        None, "Give each plain prompt to the chat template, as the user's message. By default, if the model has one."
+    )
 
     lr: float | None = option(None, "Learning rate. By default 3e-5, or 5e-4 with LoRA.", above=0)
     lora_rank: int | None = option(None, "Tune adapters of this rank instead of all weights.", at_least=1, at_most=1024)

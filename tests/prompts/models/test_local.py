@@ -5,10 +5,10 @@ import torch
 import transformers
 
 from upswing.base.errors import ConfigError
+from upswing.lm.decoders import PlainDecoder, PrefixCache, PrefixDecoder
 from upswing.prompts import LocalModel, ModelError
-from upswing.prompts.models.decoders import CausalDecoder, PlainDecoder, Row
 from upswing.prompts.models.protocol import Decoding, Prompt
-from upswing.prompts.models.readouts import FreeText, LabelTree, OneLabel
+from upswing.prompts.models.readouts import FreeText, LabelTree, OneLabel, Row, Writing, read_out
 
 LABELS = (
     "card",
@@ -87,13 +87,13 @@ def test_a_prefix_is_read_once_until_it_is_evicted(folders):
 
     def answers(decoder):
         read.clear()
-        rows = [Row((5, 6, 7, 8, 9), [token, 3], FreeText(str, (), "", 1)) for token in (10, 11, 12)]
+        rows = [Row([5, 6, 7, 8, 9, token, 3], 5, FreeText(Writing(str, 1))) for token in (10, 11, 12)]
         with torch.inference_mode():
-            decoder.run(rows)
+            read_out(decoder, rows)
         return [row.readout.answer for row in rows], sum(read)
 
     expected, _ = answers(PlainDecoder(network))
-    roomy, cramped = CausalDecoder(network), CausalDecoder(network, max_bytes=1)
+    roomy, cramped = PrefixDecoder(network, PrefixCache()), PrefixDecoder(network, PrefixCache(max_bytes=1))
     assert [answers(roomy), answers(roomy)] == [(expected, 5 + 6), (expected, 6)]
     assert [answers(cramped), answers(cramped)] == [(expected, 5 + 6)] * 2
 
@@ -102,7 +102,7 @@ def test_a_label_needs_a_choice_only_where_labels_part():
     tree = LabelTree({"short": [1, 2, 3], "long": [1, 2, 3, 4, 5], "other": [6, 7]}, ends=[0])
 
     def liking(token):
-        return torch.tensor([float(token == other) for other in tree.tokens])
+        return torch.eye(8)[token]
 
     other = OneLabel(tree)
     other.choose(liking(6))
@@ -116,7 +116,7 @@ def test_a_label_needs_a_choice_only_where_labels_part():
 
 
 def test_free_text_ends_at_the_stop_but_not_before_it_begins():
-    readout = FreeText(lambda tokens: "".join("\nab"[token] for token in tokens), (), "\n\n", 20)
+    readout = FreeText(Writing(lambda tokens: "".join("\nab"[token] for token in tokens), 20), ["\n\n"])
     for token in (0, 0, 1, 0, 2, 0, 0):
         assert readout.answer is None
         readout.choose(torch.eye(3)[token])

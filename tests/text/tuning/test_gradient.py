@@ -1,4 +1,4 @@
-"""The writer against plain transformers, and the objective against every completion that a tiny model can write."""
+"""The sampler against plain transformers, and the objective against every completion that a tiny model can write."""
 
 import itertools
 
@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from upswing.lm.codec import Codec
 from upswing.text import Tuning
 from upswing.text.tuning import head, weights
 from upswing.text.tuning.objective import ClippedLoss, advantages, token_weights
-from upswing.text.tuning.readers import CachedReader
-from upswing.text.tuning.writer import Completions, Writer
+from upswing.text.tuning.sampler import Completions, Sampler
 
 PROMPTS = [[1, 4, 2, 2, 3], [3], [2, 1]]
 
@@ -45,16 +45,16 @@ def test_any_architecture_writes_scores_and_learns_as_in_plain_transformers(make
     monkeypatch.setattr(head, "FEW_ROWS", 5)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
     model = make_lm(kind)
-    writer = Writer(model, tokenizer)
-    completions = writer.write(PROMPTS, 4, 6, 0.7, np.random.default_rng(0))
+    sampler = Sampler(model, Codec(tokenizer))
+    completions = sampler.write(PROMPTS, 4, 6, 0.7, np.random.default_rng(0))
     assert completions.truncated.any() and not completions.truncated.all()
     expected = plain_table(model, completions, 0.7)
     torch.testing.assert_close(completions.log_prob, expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(writer.log_prob(completions, 0.7, at_once=20), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(sampler.log_prob(completions, 0.7, at_once=20), expected, atol=1e-4, rtol=0)
 
     wanted = torch.arange(12) % 5 > 0
     weight = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0)) * wanted
-    writer.backward(completions, wanted, lambda places, log_prob: weight[places] @ log_prob, 0.7, at_once=30)
+    sampler.backward(completions, wanted, lambda places, log_prob: weight[places] @ log_prob, 0.7, at_once=30)
     found = gradient(model)
     (weight * expected).sum().backward()
     torch.testing.assert_close(found, gradient(model), atol=2e-4, rtol=1e-3)
@@ -63,17 +63,17 @@ def test_any_architecture_writes_scores_and_learns_as_in_plain_transformers(make
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_prompt_is_read_once_and_a_finished_row_no_more(make_lm, tokenizer, kind):
     model, read = make_lm(kind), []
-    writer = Writer(model, tokenizer)
-    assert writer._scoring_reader is CachedReader
+    sampler = Sampler(model, Codec(tokenizer))
+    sampler.write(PROMPTS, 4, 6, 1.0, np.random.default_rng(0))  # The first time, it also tries its decoder.
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
-    completions = writer.write(PROMPTS, 4, 6, 1.0, np.random.default_rng(0))
+    completions = sampler.write(PROMPTS, 4, 6, 1.0, np.random.default_rng(0))
     assert read == [3 * 5, *completions.valid[1:].sum(1).tolist()]
     assert all(0 not in ids for ids in completions.ids())
 
 
 def test_tokens_are_drawn_with_the_probability_that_scores_them(make_lm, tokenizer):
     model = make_lm()
-    tokens = Writer(model, tokenizer).write([[1, 2]], 20_000, 1, 0.5, np.random.default_rng(0)).tokens[0]
+    tokens = Sampler(model, Codec(tokenizer)).write([[1, 2]], 20_000, 1, 0.5, np.random.default_rng(0)).tokens[0]
     expected = (model(torch.tensor([[1, 2]])).logits[0, -1] / 0.5).softmax(-1)
     torch.testing.assert_close(tokens.bincount() / len(tokens), expected, atol=0.012, rtol=0)
 
@@ -106,7 +106,7 @@ def test_the_expected_gradient_is_that_of_reward_less_kl(make_lm, tokenizer, opt
     batch = completions_of([rows[row] for row in order], prompt, 2)
     weight = token_weights(batch, reward[order], log_ratio.detach()[:, order], config) * chance * len(pairs)
     loss = ClippedLoss(torch.zeros_like(anchor).index_add_(1, order, weight), config.clip)
-    Writer(model, tokenizer).backward(every, every.valid[0], loss, config.temperature, at_once=40)
+    Sampler(model, Codec(tokenizer)).backward(every, every.valid[0], loss, config.temperature, at_once=40)
     assert ((gradient(model) - exact).norm() < 1e-3 * exact.norm()) == is_exact
 
 

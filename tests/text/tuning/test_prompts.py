@@ -1,6 +1,7 @@
 import pytest
 
 from upswing.base.errors import DataError
+from upswing.lm.codec import Codec
 from upswing.text.tuning.prompts import encode, read_prompts
 
 FILES = {
@@ -28,8 +29,8 @@ def test_messages_go_through_the_chat_template(make_lm, tokenizer, tmp_path):
     (row,) = read_prompts(tmp_path / "chat.jsonl")
     assert row.columns == {"n": 3}
     plain, config = read_prompts(["b a", ""]), make_lm().config
-    assert encode([row, *plain], tokenizer, config, chat=False, room=4) == [[5, 2, 1, 6], [2, 1], [0]]
-    assert encode(plain[:1], tokenizer, config, chat=True, room=4) == [[5, 2, 1, 6]]
+    assert encode([row, *plain], Codec(tokenizer), config, chat=False, room=4) == [[5, 2, 1, 6], [2, 1], [0]]
+    assert encode(plain[:1], Codec(tokenizer), config, chat=True, room=4) == [[5, 2, 1, 6]]
 
 
 def test_a_row_without_its_prompt_is_named(tmp_path):

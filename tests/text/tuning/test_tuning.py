@@ -56,7 +56,7 @@ def test_it_learns_and_the_result_opens_in_plain_transformers(tune, tmp_path, op
 
 
 @pytest.mark.slow
-def test_the_opposite_reward_unlearns_and_the_leash_holds(tune):
+def test_the_opposite_reward_unlearns_and_the_kl_penalty_holds(tune):
     assert mean_b(tune(count_b, steps=15, reward_weights=(-1,))) < 0.3
     loose, tight = (tune(count_b, steps=20, kl_weight=weight).metrics["kl"] for weight in (0.001, 3))
     assert tight < loose / 3
@@ -192,7 +192,7 @@ def test_collapse_is_named(tune):
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"prompts": ["a", "b " * 28]}, DataError, "Prompt 2 has 28 tokens, .* context of 32"),
+        ({"prompts": ["a", "b " * 28]}, DataError, "Prompt 2 has 30 tokens, .* context of 32"),
         ({"prompts": []}, DataError, "no prompts"),
         ({"prompts": [3]}, DataError, "Prompt 1 is 3"),
         ({"prompts": [{"q": "a"}]}, DataError, "It has: q"),

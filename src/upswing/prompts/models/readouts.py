@@ -1,11 +1,13 @@
-"""Greedy decoding of one answer, apart from the network that supplies its logits."""
+"""Greedy decoding of answers, apart from the network that supplies their logits."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from upswing.lm.decoders import Decoder, PrefixDecoder, padded
 from upswing.prompts.models.protocol import Reply, cut_at_stop
 
 
@@ -19,26 +21,79 @@ class Readout(Protocol):
     def choose(self, logits: Tensor) -> None: ...
 
 
-class FreeText:
-    """Takes the likeliest token until an end token, the stop text or the limit."""
+@dataclass
+class Row:
+    """One prompt's tokens, of which the first `shared` also begin other prompts. Those are never all."""
 
-    def __init__(self, decode: Callable[[list[int]], str], ends: Collection[int], stop: str, max_tokens: int) -> None:
-        self._decode, self._ends, self._stop, self._max_tokens = decode, ends, stop, max_tokens
+    tokens: list[int]
+    shared: int
+    readout: Readout
+
+
+def read_out(decoder: Decoder, rows: Sequence[Row]) -> None:
+    """Run `decoder` over a batch until every readout has its answer. A row that has one leaves the batch."""
+    readouts = [row.readout for row in rows]
+    # With padding inside a row, forced tokens are read in one pass. Without it, the rows stay in step.
+    takes_padding = isinstance(decoder, PrefixDecoder)
+    prompts = [row.tokens for row in rows]
+    if takes_padding:
+        prompts = [row.tokens + row.readout.unread for row in rows]
+        for readout in readouts:
+            readout.unread = []
+    logits, is_first = decoder.start(prompts, [row.shared for row in rows]), True
+    while True:
+        for readout, own in zip(readouts, logits, strict=True):
+            if not readout.unread:
+                readout.choose(own)
+        going = [row for row, readout in enumerate(readouts) if readout.answer is None]
+        if not going:
+            return
+        if is_first or len(going) < len(readouts):
+            decoder.select(torch.tensor(going, device=logits.device))
+        readouts, is_first = [readouts[row] for row in going], False
+        width = max(len(readout.unread) for readout in readouts) if takes_padding else 1
+        logits = decoder.extend(padded([readout.unread[:width] for readout in readouts], logits.device))[:, -1]
+        for readout in readouts:
+            del readout.unread[:width]
+
+
+@dataclass(frozen=True)
+class Writing:
+    """The rules of a free answer. It ends at a token of `ends`, or at `max_tokens`.
+
+    The tokens of `barred` are never written, and those of `barred_first` not at its start.
+    """
+
+    decode: Callable[[list[int]], str]
+    max_tokens: int
+    ends: Collection[int] = ()
+    barred: Sequence[int] = ()
+    barred_first: Sequence[int] = ()
+
+
+class FreeText:
+    """Takes the likeliest token until an end token, one of the texts `stops`, or the limit."""
+
+    def __init__(self, writing: Writing, stops: Sequence[str] = ()) -> None:
+        self._writing, self._stops = writing, [stop for stop in stops if stop]
         self._tokens: list[int] = []
         self.unread: list[int] = []
         self.answer: Reply | None = None
         self.length = 0
 
     def choose(self, logits: Tensor) -> None:
+        writing = self._writing
+        if barred := [*writing.barred, *(() if self.length else writing.barred_first)]:
+            logits = logits.index_fill(0, torch.tensor(barred, device=logits.device), -torch.inf)
         token = int(logits.argmax())
-        ended = token in self._ends
+        ended = token in writing.ends
         if not ended:
             self._tokens.append(token)
         self.unread, self.length = [token], self.length + 1
-        text = self._decode(self._tokens)
-        ended = ended or bool(self._stop and self._stop in text.lstrip())
-        if ended or len(self._tokens) == self._max_tokens:
-            self.answer = Reply(cut_at_stop(text, self._stop), ending="whole" if ended else "ran on")
+        text = writing.decode(self._tokens).lstrip()
+        stop = min((stop for stop in self._stops if stop in text), key=text.index, default="")
+        if ended or stop or len(self._tokens) == writing.max_tokens:
+            self.answer = Reply(cut_at_stop(text, stop), ending="whole" if ended or stop else "ran on")
 
 
 @dataclass
@@ -65,19 +120,18 @@ class LabelTree:
             for token in ends:
                 branch.children.setdefault(token, Branch([label]))
         self.tokens = sorted({*ends, *(token for spelling in spellings.values() for token in spelling)})
-        self.column = {token: column for column, token in enumerate(self.tokens)}
         self.depth = max(map(len, spellings.values()))
 
 
 class OneLabel:
-    """Takes the likeliest token that some label allows. Its logits are those of `tree.tokens`.
+    """Takes the likeliest token that some label allows.
 
     Forced tokens are read together with the choice before them, and nothing is read once one label is left.
     A label's odds are those of its tokens up to the first that was not taken, so they cost no further pass.
     """
 
     def __init__(self, tree: LabelTree) -> None:
-        self._tree, self._branch = tree, tree.root
+        self._branch = tree.root
         self.unread: list[int] = []
         self.answer: Reply | None = None
         self.length = 0
@@ -86,7 +140,7 @@ class OneLabel:
 
     def choose(self, logits: Tensor) -> None:
         children = self._branch.children
-        scores = logits[[self._tree.column[token] for token in children]].double().log_softmax(0).tolist()
+        scores = logits[list(children)].double().log_softmax(0).tolist()
         # Several tokens may end a label, and the likeliest comes last.
         ranked = sorted(zip(scores, children.values(), strict=True), key=lambda pair: pair[0])
         for label, score in {label: score for score, child in ranked for label in child.labels}.items():

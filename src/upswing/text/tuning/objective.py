@@ -14,7 +14,7 @@ from torch import Tensor
 from upswing.config.text import Tuning
 from upswing.losses import policy_loss
 from upswing.text.credit import kl_costs, mean_of_others
-from upswing.text.tuning.writer import Completions
+from upswing.text.tuning.sampler import Completions
 
 
 def advantages(rewards: Tensor, counted: Tensor, config: Tuning) -> Tensor:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from upswing.base.errors import DataError
 from upswing.base.reading import read_text
 from upswing.base.tables import column_key, is_json, plain_spelling
+from upswing.lm.chat import ChatError
+from upswing.lm.codec import Codec
+from upswing.lm.loading import context_length
 from upswing.text.files import MAX_BYTES, read_column
 
 NAMES = ("prompt", "messages", "question", "input", "text")
@@ -43,20 +46,26 @@ def read_prompts(source: Any, *, column: str | None = None, encoding: str | None
     return [prompt._replace(columns=names | prompt.columns) for prompt in prompts]
 
 
-def encode(prompts: Sequence[PromptRow], tokenizer: Any, config: Any, *, chat: bool, room: int) -> list[list[int]]:
+def are_for_chat(prompts: Sequence[PromptRow], codec: Codec) -> bool:
+    """Whether plain prompts go through the chat template by default: not if they are empty, or have been through it."""
+    if codec.template is None:
+        return False
+    cue = codec.template.cue.strip()
+    texts = [prompt.content for prompt in prompts if isinstance(prompt.content, str)]
+    return not texts or not all(not text or (cue and cue in text) for text in texts)
+
+
+def encode(prompts: Sequence[PromptRow], codec: Codec, config: Any, *, chat: bool, room: int) -> list[list[int]]:
     """Each prompt's token ids. One that leaves no `room` for as many more in the model's context is refused."""
-    config = config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    rows = []
+    context, rows = context_length(config), []
     for content, _, where in prompts:
-        messages = [{"role": "user", "content": content}] if chat and isinstance(content, str) else content
-        is_plain = isinstance(messages, str)
-        text = content if is_plain else _templated(messages, tokenizer, where)
-        ids = tokenizer(text, add_special_tokens=is_plain, verbose=False)["input_ids"] or [start]
-        if ids == [None]:
+        if isinstance(content, str) and not chat:
+            ids = codec.encode(content, markup=True)
+        else:
+            ids = _templated(as_messages(content), codec, where)
+        if not ids:
             raise DataError(f"{where} has no tokens, and the tokenizer has none to start a text with. Give it some.")
-        if context and 0 < context < len(ids) + room:
+        if context and context < len(ids) + room:
             raise DataError(
                 f"{where} has {len(ids):,} tokens, and with {room:,} new ones that is past the model's context of "
                 f"{context:,}. Shorten or remove it, or lower max_new_tokens."
@@ -65,17 +74,16 @@ def encode(prompts: Sequence[PromptRow], tokenizer: Any, config: Any, *, chat: b
     return rows
 
 
-def _templated(messages: Sequence[Mapping[str, Any]], tokenizer: Any, where: str) -> str:
-    from jinja2 import TemplateError
+def as_messages(content: Any) -> list[Mapping[str, Any]]:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
 
-    if not tokenizer.chat_template:
+
+def _templated(messages: Sequence[Mapping[str, Any]], codec: Codec, where: str) -> list[int]:
+    if codec.template is None:
         raise DataError(f"{where} is for a chat, and this model has no chat template. Give plain texts.")
-    goes_on = messages[-1]["role"] == "assistant"
     try:
-        return tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=not goes_on, continue_final_message=goes_on
-        )
-    except (TemplateError, TypeError, ValueError) as error:
+        return codec.encode_chat(messages)
+    except ChatError as error:
         raise DataError(f"{where} does not fit the model's chat template: {error}") from None
 
 

@@ -1,8 +1,11 @@
 """What scores completions: the user's functions, a Hugging Face classifier, a discriminator, or several together."""
 
 import dataclasses
+import functools
+import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Any, NamedTuple
@@ -15,16 +18,15 @@ from upswing.base.tables import column_key
 from upswing.text.corpus import Lines
 from upswing.text.scores import call_on_all, call_on_each
 from upswing.text.tuning.prompts import PromptRow
-from upswing.text.tuning.source import from_pretrained, lasting_name
-
-CLASSIFIED_AT_ONCE = 32
+from upswing.text.tuning.source import lasting_name
 
 
 @dataclass(frozen=True)
 class Classifier:
     """A reward: the probability that a Hugging Face sequence classifier gives to `label`.
 
-    A model with one output needs no label, and gives that number. `with_prompt` lets it read the prompt too.
+    A model with one output needs no label, and gives that number. `with_prompt` lets it read the prompt too, and
+    a chat through its own template.
     """
 
     model: str | PathLike[str]
@@ -75,12 +77,13 @@ def listed(reward: Any) -> list[Any]:
 
 
 def describe(reward: Any) -> dict[str, Any]:
-    """What a run keeps of a reward. Of a function, that is only its name."""
+    """What a run keeps of a reward. Of a function, that is only its name and a digest."""
     if isinstance(reward, Classifier):
         return {"kind": "classifier", **dataclasses.asdict(reward), "model": lasting_name(reward.model)}
     if isinstance(reward, Discriminator):
         return {"kind": "discriminator"}
-    return {"kind": "function", "name": getattr(reward, "__name__", type(reward).__name__)}
+    name = getattr(reward, "__name__", type(reward).__name__)
+    return {"kind": "function", "name": name, "code": _code_digest(reward)}
 
 
 class FunctionScorer:
@@ -132,48 +135,37 @@ class FunctionScorer:
         )
 
 
-class ClassifierScorer:
-    def __init__(self, reward: Classifier, device: torch.device) -> None:
-        name, self._with_prompt = str(reward.model), reward.with_prompt
-        # What is too long to read loses its prompt first.
-        side = "left" if reward.with_prompt else "right"
-        self._tokenizer = from_pretrained("AutoTokenizer", name, truncation_side=side)
-        self._blank = "" if self._tokenizer("")["input_ids"] else self._tokenizer.eos_token or "."
-        self._model, report = from_pretrained(
-            "AutoModelForSequenceClassification", name, dtype=torch.float32, output_loading_info=True
-        )
-        if report["missing_keys"]:
-            raise ConfigError(f"{name} is not a trained classifier: it has no {min(report['missing_keys'])}.")
-        self._model.to(device).eval()
-        config = self._model.config
-        self._index = _label_index(name, reward.label, config.id2label)
-        self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20))
-        self._at_once = 1 if None in (self._tokenizer.pad_token, config.pad_token_id) else CLASSIFIED_AT_ONCE
+def matched(functions: Sequence[Any], saved: Sequence[Mapping[str, Any]], *, in_order: bool) -> list[Any] | None:
+    """`functions` in the places of the `saved` descriptions, or None if there is no telling which is which.
 
-    @torch.no_grad()
-    def __call__(self, scored: Scored) -> Tensor:
-        texts = [_joined(p.content, t) if self._with_prompt else t for p, t in zip(*scored[:2], strict=True)]
-        options = {"padding": self._at_once > 1, "truncation": True, "max_length": self._limit, "return_tensors": "pt"}
-        batches = []
-        for start in range(0, len(texts), self._at_once):
-            batch = [text if text.strip() else self._blank for text in texts[start : start + self._at_once]]
-            inputs = self._tokenizer(batch, **options)
-            batches.append(self._model(**inputs.to(self._model.device)).logits.cpu())
-        scores = torch.cat(batches)
-        if scores.shape[1] > 1:
-            are_independent = self._model.config.problem_type == "multi_label_classification"
-            scores = scores.sigmoid() if are_independent else scores.softmax(-1)
-        return call_on_all(lambda: scores[:, self._index], scored.names())
+    Each is known by its name, and among namesakes by its code. The rest are taken as they come if `in_order`.
+    """
+    left, found = dict(enumerate(functions)), dict[int, Any]()
+    given = [describe(function) for function in functions]
+    for keys in (("name", "code"), ("name",)):
+        for place, wanted in enumerate(saved):
+            fitting = [n for n in left if all(given[n][key] == wanted.get(key) for key in keys)]
+            rivals = [n for n, each in enumerate(saved) if all(each.get(key) == wanted.get(key) for key in keys)]
+            if len(fitting) == 1 and set(rivals) - found.keys() == {place}:
+                found[place] = left.pop(fitting[0])
+    if left and not in_order:
+        return None
+    rest = iter(left.values())
+    return [found[place] if place in found else next(rest) for place in range(len(saved))]
 
 
-def _label_index(name: str, label: str | None, labels: Mapping[int, str]) -> int:
-    found = [index for index, each in labels.items() if each.casefold() == str(label).casefold()]
-    if not found and len(labels) > 1:
-        raise ConfigError(f"Name the label of {name} to reward, not {label!r}. It has: {', '.join(labels.values())}.")
-    return found[0] if found else 0
-
-
-def _joined(prompt: Any, completion: str) -> str:
-    return (
-        prompt if isinstance(prompt, str) else "".join(f"{message['content']}\n" for message in prompt)
-    ) + completion
+def _code_digest(function: Any) -> str:
+    """Tells apart functions of one name, such as lambdas, by their code and the plain values that are bound in."""
+    values: list[Any] = []
+    if isinstance(function, functools.partial):
+        function, values = function.func, [*function.args, *function.keywords.values()]
+    if inspect.isfunction(function):
+        code = function.__code__
+        values += [code.co_code, *code.co_names, *code.co_consts, *(function.__defaults__ or ())]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # Its variable has no value yet.
+                values.append(cell.cell_contents)
+    else:
+        values += getattr(function, "__dict__", {}).values()
+    plain = [value for value in values if isinstance(value, str | bytes | int | float)]
+    return hashlib.sha256(repr(plain).encode()).hexdigest()[:8]

@@ -8,10 +8,12 @@ model/                the finished model, for transformers
 
 import dataclasses
 import json
-import shutil
+import os
+import tempfile
 from collections import deque
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,9 +32,9 @@ from upswing.text.corpus import read_lines
 from upswing.text.saving import restoring, resume_with_reward
 from upswing.text.seeding import given_or_drawn
 from upswing.text.tuning import weights
-from upswing.text.tuning.prompts import PromptRow, read_prompts
-from upswing.text.tuning.rewards import Classifier, Discriminator, describe, listed
-from upswing.text.tuning.source import ModelSource, fingerprint
+from upswing.text.tuning.prompts import PromptRow, are_for_chat, read_prompts
+from upswing.text.tuning.rewards import Classifier, Discriminator, describe, listed, matched
+from upswing.text.tuning.source import LATEST, Conventions, ModelSource, lasting_name, start_fingerprint
 from upswing.text.tuning.tuned import TunedModel
 from upswing.text.tuning.tuner import Tuner
 
@@ -78,13 +80,18 @@ def tune(
     if run_dir is not None:
         require_unused(run_dir)
     if isinstance(model, TunedModel):
+        if config.chat is None and tokenizer is None:
+            config = with_options(config, {"chat": model.config.chat})
         model, tokenizer = model.model, tokenizer or model.tokenizer
     rows, source = read_prompts(prompts, column=column, encoding=encoding), ModelSource(model, tokenizer)
+    if config.chat is None:
+        config = with_options(config, {"chat": are_for_chat(rows, source.codec)})
     tuner, run = Tuner(source, rows, rewards, config, seed=seed, device=device), None
     if run_dir is not None:
         settings = {
             "model": source.name,
             "fingerprint": tuner.fingerprint,
+            "conventions": source.conventions.version,
             "seed": seed,
             "device": str(device),
             "rewards": list(map(describe, rewards)),
@@ -100,9 +107,8 @@ def tune(
         run = RunFolder.create(run_dir, KIND, settings, {"inputs": inputs})
     if progress:
         tuned = f"LoRA of rank {config.lora_rank}" if config.lora_rank else "all weights"
-        notice(
-            f"{len(rows):,} prompts, {tuned} in {precision}, seed {seed}." + (f" Saving to {run.path}." if run else "")
-        )
+        read = f"{len(rows):,} prompts" + (" in the chat template" if config.chat else "")
+        notice(f"{read}, {tuned} in {precision}, seed {seed}." + (f" Saving to {run.path}." if run else ""))
     return _finish(tuner, run, progress, callback)
 
 
@@ -120,7 +126,8 @@ def resume(
     inputs = _inputs(run, reward, prompts)
     with restoring(run.path):
         config, seed = from_json(Tuning, run.config["options"]), run.config["seed"]
-        rewards, device = _rewards_again(run, reward, inputs["real"]), usable_device(device or run.config["device"])
+        rewards = _rewards_again(run, reward, inputs["real"], config)
+        device = usable_device(device or run.config["device"])
     if (inputs["prompts"] is None) == (prompts is None):
         raise ConfigError(
             f"{run.path} could not save its prompts, since JSON cannot hold their columns. Give them again: data=..."
@@ -153,7 +160,7 @@ def load(run: RunFolder, device: torch.device) -> TunedModel:
         config, state = from_json(Tuning, run.config["options"]), run.load()
         source = _source_of(run, {} if run.config["model"] else run.load("inputs"))
         model = source.load(torch.float32)
-        _require_same_start(run, fingerprint(model))
+        _require_same_start(run, start_fingerprint(model))
         with torch.random.fork_rng(devices=[]):
             adapted = weights.with_adapters(model, config.lora_rank) if config.lora_rank else None
         weights.cast(model, weights.DTYPES[config.precision])  # The frozen weights were tuned against as rounded.
@@ -162,7 +169,7 @@ def load(run: RunFolder, device: torch.device) -> TunedModel:
             model.get_parameter(name).data.copy_(parts["master"])
     model = (adapted.merge_and_unload().requires_grad_() if adapted else model).to(device)
     findings, metrics = [Finding(**finding) for finding in state["findings"]], _metrics_at(run, state["updates"])
-    return TunedModel(model, source.tokenizer, config, metrics=metrics, findings=findings, run_dir=run.path)
+    return TunedModel(model, source.codec, config, metrics=metrics, findings=findings, run_dir=run.path)
 
 
 def _finish(tuner: Tuner, run: RunFolder | None, progress: bool, callback: Callback | None) -> TunedModel:
@@ -174,7 +181,7 @@ def _finish(tuner: Tuner, run: RunFolder | None, progress: bool, callback: Callb
 
     def result() -> TunedModel:
         model, findings, run_dir = tuner.finished_model(), tuner.alerts.findings, run.path if run else None
-        return TunedModel(model, tuner.tokenizer, tuner.config, metrics=latest[0], findings=findings, run_dir=run_dir)
+        return TunedModel(model, tuner.codec, tuner.config, metrics=latest[0], findings=findings, run_dir=run_dir)
 
     phase = Phase(
         "tuning", "steps", step, lambda: tuner.updates, lambda: tuner.config.steps, HEADLINES, tuner.stopwatch.read
@@ -202,15 +209,15 @@ def _finish(tuner: Tuner, run: RunFolder | None, progress: bool, callback: Callb
 
 
 def _export(tuned: TunedModel, run: RunFolder) -> None:
-    partial = run.path / f".{MODEL}.partial"
     run.claim()
     try:
-        tuned.save_pretrained(partial)
-        with writing(run.path / MODEL):
-            shutil.rmtree(run.path / MODEL, ignore_errors=True)
-            partial.rename(run.path / MODEL)
+        # A new name each time, since one that could be foreseen might be a link out of the run's folder.
+        with writing(run.path / MODEL), tempfile.TemporaryDirectory(prefix=f".{MODEL}.", dir=run.path) as scratch:
+            tuned.save_pretrained(Path(scratch, MODEL))
+            if os.path.lexists(run.path / MODEL):
+                (run.path / MODEL).rename(Path(scratch, "replaced"))
+            Path(scratch, MODEL).rename(run.path / MODEL)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
         run.release()
 
 
@@ -244,8 +251,8 @@ def _inputs(run: RunFolder, reward: Any, prompts: Any) -> dict[str, Any]:
         return {"prompts": None, "real": real}
 
 
-def _rewards_again(run: RunFolder, reward: Any, real: Sequence[Sequence[str]]) -> list[Any]:
-    """The run's rewards in their order, with the given functions in the places of those that it had."""
+def _rewards_again(run: RunFolder, reward: Any, real: Sequence[Sequence[str]], config: Tuning) -> list[Any]:
+    """The run's rewards in their order, with each given function in the place of its namesake."""
     functions, saved = list(filter(callable, listed(reward))), run.config["rewards"]
     names = [each["name"] for each in saved if each["kind"] == "function"]
     if len(functions) != len(names):
@@ -255,7 +262,22 @@ def _rewards_again(run: RunFolder, reward: Any, real: Sequence[Sequence[str]]) -
             if names
             else f"{run.path} was trained without a function as its reward. Leave it out, or start a new run with it."
         )
-    others = {"function": iter(functions), "discriminator": map(Discriminator, real)}
+    for given in (describe(each) for each in listed(reward) if isinstance(each, Classifier)):
+        if given not in saved:
+            raise ConfigError(
+                f"{run.path} was not trained with this classifier of {given['model']}. Leave it out to go on with "
+                "the run's own rewards, or start a new run."
+            )
+    weighed = zip(saved, config.reward_weights or [1.0] * len(saved), strict=True)
+    are_alike = len({weight for each, weight in weighed if each["kind"] == "function"}) <= 1
+    ordered = matched(functions, [each for each in saved if each["kind"] == "function"], in_order=are_alike)
+    if ordered is None:
+        raise ConfigError(
+            f"{run.path} gives its rewards {' and '.join(names)} different weights, and there is no telling which of "
+            f"{' and '.join(describe(each)['name'] for each in functions)} is which. Give each function a name of its "
+            'own, and the same name under "rewards" in the run\'s config.json.'
+        )
+    others = {"function": iter(ordered), "discriminator": map(Discriminator, real)}
     return [
         Classifier(each["model"], each["label"], with_prompt=each["with_prompt"])
         if each["kind"] == "classifier"
@@ -265,7 +287,16 @@ def _rewards_again(run: RunFolder, reward: Any, real: Sequence[Sequence[str]]) -
 
 
 def _source_of(run: RunFolder, inputs: Mapping[str, Any]) -> ModelSource:
-    return ModelSource(run.config["model"]) if run.config["model"] else ModelSource.unpacked(inputs["model"])
+    version = run.config.get("conventions", 1)
+    if version not in (1, LATEST.version):
+        raise RunError(f"{run.path} reads text by the conventions of a newer Upswing. Upgrade Upswing.")
+    # The first runs could start from pickles. Those that the user has open, but none that a run brings.
+    names = filter(None, [run.config["model"], *(each.get("model") for each in run.config["rewards"])])
+    are_own = all(lasting_name(name) == name and not Path(name).is_relative_to(run.path.resolve()) for name in names)
+    conventions = Conventions(version, own_pickles=version == 1 and are_own)
+    if run.config["model"]:
+        return ModelSource(run.config["model"], conventions=conventions)
+    return ModelSource.unpacked(inputs["model"], conventions)
 
 
 def _require_same_start(run: RunFolder, found: str) -> None:

@@ -1,52 +1,54 @@
 """Where a model and its tokenizer come from: the Hugging Face Hub, a folder, or the caller's memory."""
 
 import copy
-import hashlib
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from upswing.base.errors import ConfigError
-from upswing.base.extras import require
+from upswing.lm.chat import Messages
+from upswing.lm.codec import Codec
+from upswing.lm.loading import Pretrained, fingerprint, save_pretrained, transformers
 from upswing.runs.storage import writing
 
 
-def transformers() -> ModuleType:
-    return require("transformers", extra="tune", purpose="Tuning a language model")
+class Conventions(NamedTuple):
+    """How a run reads and writes text. Runs whose config names no `version` have the first."""
+
+    version: int = 2
+    own_pickles: bool = False
+
+    @property
+    def are_first(self) -> bool:
+        return self.version == 1
 
 
-@contextmanager
-def without_bars() -> Iterator[None]:
-    logging = transformers().utils.logging
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
+LATEST = Conventions()
 
 
-def from_pretrained(loader: str, name: str, **options: Any) -> Any:
-    """What the class `loader`, such as `AutoTokenizer`, finds under `name`. No code that is stored there runs."""
-    if (name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
-        raise ConfigError(f"Cannot load {name!r}: there is no such folder.")
-    try:
-        with without_bars():
-            return getattr(transformers(), loader).from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ConfigError(
-            f"Cannot load {name!r}: {cause}. Give the name of a model on the Hugging Face Hub, or its folder."
-        ) from None
+class FirstCodec(Codec):
+    """The tokens and texts of the first conventions. A model that was tuned on them goes on with them."""
+
+    def encode(self, text: str, *, markup: bool = False) -> list[int]:
+        return list(self.tokenizer(text, verbose=False)["input_ids"]) or super().encode("")
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        goes_on = messages[-1]["role"] == "assistant"
+        options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
+        assert self.template is not None
+        return self.spell(self.template.apply(messages, **options), markup=True)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _turn_ends(self) -> set[int]:
+        return set()
 
 
 def lasting_name(name: str | PathLike[str]) -> str:
@@ -60,18 +62,22 @@ class ModelSource:
     `name` is None unless it finds both the model and the tokenizer again.
     """
 
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+    def __init__(self, model: Any, tokenizer: Any = None, conventions: Conventions = LATEST) -> None:
+        self.conventions = conventions
+        self._model: Any
         if isinstance(model, str | PathLike):
-            self._model = lasting_name(model)
-            if (Path(self._model) / "metrics.jsonl").exists():
+            if Path(model, "metrics.jsonl").exists():
                 raise ConfigError(
                     f"{model} is a run folder. A tuned model is in its subfolder model/, and a small generator is "
                     "tuned by upswing text steer."
                 )
-            self.config = from_pretrained("AutoConfig", self._model)
+            self._model = Pretrained(lasting_name(model), own_pickles=conventions.own_pickles)
+            self.config = self._model.config
         elif hasattr(model, "peft_config"):
             raise ConfigError("The model has adapters already. Give model.merge_and_unload(), and set lora_rank.")
-        elif isinstance(model, transformers().PreTrainedModel) and model.get_output_embeddings() is not None:
+        elif isinstance(model, transformers().PreTrainedModel) and model.get_output_embeddings() is None:
+            raise ConfigError(f"A {type(model).__name__} has no head for text. Load it with AutoModelForCausalLM.")
+        elif isinstance(model, transformers().PreTrainedModel):
             self._model, self.config = model, model.config
         else:
             raise ConfigError(
@@ -80,30 +86,30 @@ class ModelSource:
             )
         if self.config.is_encoder_decoder:
             raise ConfigError(f"{self.config.model_type} is an encoder-decoder. Give a causal model, such as GPT-2.")
-        self.name = self._model if isinstance(self._model, str) and tokenizer is None else None
+        self.name = self._model.name if isinstance(self._model, Pretrained) and tokenizer is None else None
         tokenizer = (self.name or model.name_or_path) if tokenizer is None else tokenizer
         if tokenizer == "":
             raise ConfigError("The model does not say where it came from. Give its tokenizer too: tokenizer=...")
         is_name = isinstance(tokenizer, str | PathLike)
-        self.tokenizer = from_pretrained("AutoTokenizer", str(tokenizer)) if is_name else tokenizer
+        codec = FirstCodec if conventions.are_first else Codec
+        self.codec = codec(Pretrained(tokenizer).tokenizer() if is_name else tokenizer)
 
     def load(self, dtype: torch.dtype) -> Any:
         """A model of the caller's own, which may be changed. One that is in memory keeps its precision."""
-        if isinstance(self._model, str):
-            return from_pretrained("AutoModelForCausalLM", self._model, dtype=dtype).eval()
+        if isinstance(self._model, Pretrained):
+            return self._model.language_model(dtype)
         return copy.deepcopy(self._model).eval()
 
     def packed(self) -> dict[str, Any]:
         """The model's and the tokenizer's files as a checkpoint's tree, for a run that has no name to keep."""
-        model = self.load(torch.float32) if isinstance(self._model, str) else self._model
-        with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder, without_bars():
-            model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+        model = self.load(torch.float32) if isinstance(self._model, Pretrained) else self._model
+        with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+            save_pretrained(model, self.codec.tokenizer, Path(folder))
             files = {path.name: np.fromfile(path, np.uint8) for path in Path(folder).iterdir() if path.is_file()}
         return {"files": files, "frozen": [name for name, w in model.named_parameters() if not w.requires_grad]}
 
     @classmethod
-    def unpacked(cls, tree: Mapping[str, Any]) -> "ModelSource":
+    def unpacked(cls, tree: Mapping[str, Any], conventions: Conventions) -> "ModelSource":
         with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             for name, content in tree["files"].items():
                 content.tofile(Path(folder, Path(name).name))
@@ -111,13 +117,9 @@ class ModelSource:
             model = saved.load(torch.float32)
         for name in tree["frozen"]:
             model.get_parameter(name).requires_grad_(False)
-        return cls(model, saved.tokenizer)
+        return cls(model, saved.codec.tokenizer, conventions)
 
 
-def fingerprint(model: nn.Module) -> str:
-    """A digest of some of every weight, the same in either precision."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        some = weight.detach().flatten()[:: 1 + weight.numel() // 256]
-        digest.update(some.cpu().bfloat16().float().numpy().tobytes())
-    return digest.hexdigest()[:16]
+def start_fingerprint(model: nn.Module) -> str:
+    """What a run knows its starting model by. It is the same in either precision."""
+    return fingerprint(model, torch.bfloat16)[:16]

@@ -13,31 +13,33 @@ from torch import Tensor
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
 from upswing.config.text import Tuning
+from upswing.lm.loading import fuse_activations
 from upswing.text import health
 from upswing.text.seeding import seeded
 from upswing.text.stopwatch import Stopwatch
 from upswing.text.tuning import weights
 from upswing.text.tuning.adversary import Adversary
+from upswing.text.tuning.classifier import ClassifierScorer
 from upswing.text.tuning.objective import ClippedLoss, token_weights
 from upswing.text.tuning.prompts import PromptRow, encode
 from upswing.text.tuning.rewards import (
     Classifier,
-    ClassifierScorer,
     Discriminator,
     FunctionScorer,
     Scored,
     Scorer,
     describe,
 )
-from upswing.text.tuning.source import ModelSource, fingerprint
-from upswing.text.tuning.writer import Completions, Writer
+from upswing.text.tuning.sampler import Completions, Sampler
+from upswing.text.tuning.source import ModelSource, start_fingerprint
 
 SETUP, ORDER, STEP = range(3)  # What a stream of random numbers is for.
 CONSTANT_AFTER = 5  # Steps in a row with equal rewards in every group.
+ROUNDING = {"bf16": 0.25, "float32": 1e-3}  # Several times what it does to a token's log-probability.
 
 
 class Tuner:
-    """The model, the rewards and the counters of one run. `config` has its learning rate and precision filled in."""
+    """The model, the rewards and the counters of one run. `config` has every choice filled in."""
 
     def __init__(
         self,
@@ -49,24 +51,26 @@ class Tuner:
         seed: int,
         device: torch.device,
     ) -> None:
-        self.config, self.prompts, self.seed, self.tokenizer = config, prompts, seed, source.tokenizer
+        self.config, self.prompts, self.seed, self.codec = config, prompts, seed, source.codec
         self.updates, self.alerts, self.stopwatch = 0, Alerts(), Stopwatch()
         self._first_step: dict[str, float] = {}
         self._constant_steps, self._is_updating = 0, False
 
         # Whatever can be refused is, before the wait for the weights.
-        self._ids = encode(prompts, source.tokenizer, source.config, chat=config.chat, room=config.max_new_tokens)
+        self._ids = encode(prompts, source.codec, source.config, chat=bool(config.chat), room=config.max_new_tokens)
         columns, scorers = list(prompts[0].columns), dict[int, Scorer]()
         with seeded(seed, SETUP):
             for index, reward in enumerate(rewards):
                 if isinstance(reward, Classifier):
-                    scorers[index] = ClassifierScorer(reward, device)
+                    scorers[index] = ClassifierScorer(
+                        reward, device, chat=bool(config.chat), conventions=source.conventions
+                    )
                 elif callable(reward):
                     scorers[index] = FunctionScorer(reward, columns, batched=config.batched_reward)
             self._prepare(source, device)
-            embedding = self._writer.model.get_input_embeddings().weight
+            embedding = self._sampler.model.get_input_embeddings().weight
             self._adversaries = {
-                index: Adversary(reward.real, self.tokenizer, embedding, config.max_new_tokens)  # type: ignore[arg-type]
+                index: Adversary(reward.real, self.codec.tokenizer, embedding, config.max_new_tokens)  # type: ignore[arg-type]
                 for index, reward in enumerate(rewards)
                 if isinstance(reward, Discriminator)
             }
@@ -76,16 +80,16 @@ class Tuner:
     def _prepare(self, source: ModelSource, device: torch.device) -> None:
         config, dtype = self.config, weights.DTYPES[self.config.precision]
         model = source.load(dtype if config.lora_rank else torch.float32)
-        self.fingerprint = fingerprint(model)
-        weights.fuse_activations(model)
+        self.fingerprint = start_fingerprint(model)
+        fuse_activations(model)
         self._adapted = weights.with_adapters(model, config.lora_rank) if config.lora_rank else None
         self._optimizer = weights.MasterAdam(model.to(device), config)
         weights.cast(model, dtype)
         # A batch reads a few hundred of its rows, and a dense gradient would be as large as all of them.
         model.get_input_embeddings().sparse = device.type == "cpu"
-        self._writer = self._reference = Writer(model, self.tokenizer)
+        self._sampler = self._reference = Sampler(model, self.codec)
         if config.kl_weight and not self._adapted:
-            self._reference = Writer(copy.deepcopy(model), self.tokenizer)
+            self._reference = Sampler(copy.deepcopy(model), self.codec)
 
     def step(self) -> dict[str, Any]:
         """Nothing changes before every reward has answered, so a faulty one loses no work."""
@@ -93,9 +97,11 @@ class Tuner:
         with seeded(self.seed, STEP, self.updates) as rng:
             with self.stopwatch("writing"):
                 ids = [self._ids[index] for index in chosen]
-                completions = self._writer.write(ids, config.group_size, config.max_new_tokens, config.temperature, rng)
+                completions = self._sampler.write(
+                    ids, config.group_size, config.max_new_tokens, config.temperature, rng
+                )
                 prompts = [self.prompts[chosen[owner]] for owner in completions.owner.tolist()]
-                scored = Scored(prompts, self._writer.texts(completions), completions.truncated.tolist())
+                scored = Scored(prompts, self._sampler.texts(completions), completions.truncated.tolist())
             with self.stopwatch("rewards"):
                 parts = {name: scorer(scored) for name, scorer in self._scorers.items()}
                 shares = zip(config.reward_weights or [1.0] * len(parts), parts.values(), strict=True)
@@ -112,9 +118,7 @@ class Tuner:
     def _learn(self, completions: Completions, rewards: Tensor) -> dict[str, float]:
         config, metrics, log_ratio = self.config, {}, None
         if config.kl_weight:
-            with self._adapted.disable_adapter() if self._adapted else nullcontext():
-                start = self._reference.log_prob(completions, config.temperature, at_once=config.tokens_at_once)
-            log_ratio = completions.log_prob - start
+            log_ratio = self._log_ratio(completions)
             metrics["kl"] = float(log_ratio.sum(0).mean())
         token_weight = token_weights(completions, rewards, log_ratio, config)
         wanted, loss = token_weight.any(0), ClippedLoss(token_weight, config.clip)
@@ -123,10 +127,23 @@ class Tuner:
             return metrics
         for _ in range(config.passes):
             self._optimizer.clear()
-            self._writer.backward(completions, wanted, loss, config.temperature, at_once=config.tokens_at_once)
+            self._sampler.backward(completions, wanted, loss, config.temperature, at_once=config.tokens_at_once)
             self._is_updating = True
             metrics["grad_norm"] = self._optimizer.step()
         return metrics | {"policy_loss": loss.total / config.passes, "clip_fraction": loss.clipped / loss.tokens}
+
+    def _log_ratio(self, completions: Completions) -> Tensor:
+        """Each token's log-probability `[T, N]` less that under the starting model."""
+        if not self._optimizer.steps:
+            return torch.zeros_like(completions.log_prob)
+        config = self.config
+        with self._adapted.disable_adapter() if self._adapted else nullcontext():
+            start = self._reference.log_prob(completions, config.temperature, at_once=config.tokens_at_once)
+        log_ratio = completions.log_prob - start
+        # Writing rounds otherwise than scoring. While that could pass for the difference, both are scored alike.
+        if log_ratio[completions.valid].square().mean().sqrt() < ROUNDING[config.precision]:
+            return self._sampler.log_prob(completions, config.temperature, at_once=config.tokens_at_once) - start
+        return log_ratio
 
     def _next_prompts(self) -> list[int]:
         """The step's part of an endless series of shuffles."""
@@ -153,7 +170,7 @@ class Tuner:
     def finished_model(self) -> Any:
         """A plain transformers model in float32, with any adapters merged in. No step can follow."""
         self._optimizer.hand_back()
-        model = self._writer.model
+        model = self._sampler.model
         model.get_input_embeddings().sparse = False
         weights.cast(model, torch.float32)
         return self._adapted.merge_and_unload().requires_grad_() if self._adapted else model

@@ -34,11 +34,30 @@ def with_adapters(model: Any, rank: int) -> Any:
     """A peft model around `model`, whose own linear layers gain the adapters."""
     peft = require("peft", extra="tune", purpose="LoRA")
     is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=is_transposed)
+    settings = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=[name for name, module in model.named_modules() if _is_more_than_linear(module)] or None,
+        fan_in_fan_out=is_transposed,
+    )
     try:
         return peft.get_peft_model(model, settings).eval()
     except ValueError as error:
         raise ConfigError(f"peft cannot adapt this model: {error} Leave lora_rank out to tune all weights.") from None
+
+
+@torch.no_grad()
+def _is_more_than_linear(module: nn.Module) -> bool:
+    """Whether it derives from `Linear` but gives something else, as a router of experts does. No adapter fits that."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return False
+    inputs = module.weight.new_ones(2, module.in_features)
+    try:
+        output = module(inputs)
+    except (RuntimeError, TypeError, ValueError):
+        return True
+    return not isinstance(output, Tensor) or output.shape != (2, module.out_features)
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
@@ -46,13 +65,6 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_floating_point() and "freq" not in name.rpartition(".")[2]:
             tensor.data = tensor.data.to(dtype)
-
-
-def fuse_activations(model: nn.Module) -> None:
-    """GPT-2 spells its GELU in eight operations, each with a result to keep. Torch has the same function as one."""
-    for name, module in list(model.named_modules()):
-        if type(module).__name__ == "NewGELUActivation":
-            model.set_submodule(name, nn.GELU("tanh"))
 
 
 class MasterAdam:
@@ -63,7 +75,7 @@ class MasterAdam:
     """
 
     def __init__(self, model: nn.Module, config: Tuning) -> None:
-        self.lr, self._max_norm, self._steps = config.learning_rate, config.max_grad_norm, 0
+        self.lr, self._max_norm, self.steps = config.learning_rate, config.max_grad_norm, 0
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if not self._weights:
             raise ConfigError("Every weight of the model is frozen. Call model.requires_grad_(), or set lora_rank.")
@@ -86,7 +98,7 @@ class MasterAdam:
             parts = self._weights[name].data, gradient, *self._parts[name].values()
             for piece in zip(*map(_pieces, parts), strict=True):
                 self._step_piece(*piece, excess=max(norm / self._max_norm, 1))
-        self._steps += 1
+        self.steps += 1
         return norm
 
     def clear(self) -> None:
@@ -95,10 +107,10 @@ class MasterAdam:
 
     def state(self) -> dict[str, Any]:
         """It shares memory with the optimizer."""
-        return {"steps": self._steps, "weights": self._parts}
+        return {"steps": self.steps, "weights": self._parts}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self._steps = state["steps"]
+        self.steps = state["steps"]
         for name, parts in self._parts.items():
             for key, part in parts.items():
                 part.copy_(state["weights"][name][key])
@@ -118,7 +130,7 @@ class MasterAdam:
             [exact_mean],
             [square],
             [],
-            [master.new_full((), self._steps)],
+            [master.new_full((), self.steps)],
             fused=True,
             amsgrad=False,
             beta1=0.9,

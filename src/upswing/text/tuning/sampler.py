@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
+from upswing.lm.codec import Codec
+from upswing.lm.decoders import PlainDecoder
+from upswing.lm.trials import Decoders, looks_ahead
 from upswing.text import softmax
 from upswing.text.tuning.head import CHUNK_LOGITS, Head
-from upswing.text.tuning.readers import CachedReader, PlainReader, Reader
-
-TRIAL_PROMPTS, TRIAL_ROWS, TRIAL_TOKENS = [[2, 0, 2, 1], [2]], [1, 0, 1], [[1, 2], [2, 2], [0, 1]]
 
 
 class Completions(NamedTuple):
@@ -35,26 +35,28 @@ class Completions(NamedTuple):
         return [row[:length] for row, length in zip(self.tokens.T.tolist(), lengths.tolist(), strict=True)]
 
 
-class Writer:
-    """Models differ in their output layers and caches, so each shortcut is taken only if a small trial agrees."""
+class Sampler:
+    """Draws completions from a causal `model`, scores them, and passes a loss on those scores back."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer, self._device = model, tokenizer, model.device
-        ends = getattr(model.generation_config, "eos_token_id", None)
-        ends = [*(ends if isinstance(ends, list | tuple) else [ends]), tokenizer.eos_token_id]
-        self._ends = torch.tensor([end for end in ends if end is not None], dtype=torch.int64, device="cpu")
-        with torch.no_grad():
-            self._network, self._head = self._split()
-            self._sampling_reader, self._scoring_reader = self._choose_readers()
+    def __init__(self, model: Any, codec: Codec) -> None:
+        if looks_ahead(model):
+            raise ConfigError(
+                f"{model.config.model_type} looks ahead in its text, as a masked model does, so it cannot write. "
+                "Give a causal model."
+            )
+        self.model, self._codec, self._device = model, codec, model.device
+        self._ends = torch.tensor(sorted(codec.ends(model.generation_config)), dtype=torch.int64, device="cpu")
+        self._network, self._head = _split(model)
+        self._decoders = Decoders(self._network)
 
     def texts(self, completions: Completions) -> list[str]:
         """A tokenizer may drop the space before a first word, so the prompt's last token is decoded with each."""
         texts = []
         for owner, ids in zip(completions.owner.tolist(), completions.ids(), strict=True):
             last = list(completions.prompts[owner][-1:])
-            before, after = (self.tokenizer.decode(each, skip_special_tokens=True) for each in (last, last + ids))
+            before, after = self._codec.decode(last), self._codec.decode(last + ids)
             fits = after.startswith(before)
-            texts.append(after[len(before) :] if fits else self.tokenizer.decode(ids, skip_special_tokens=True))
+            texts.append(after[len(before) :] if fits else self._codec.decode(ids))
         return texts
 
     @torch.no_grad()
@@ -65,9 +67,9 @@ class Writer:
         owner = torch.arange(len(prompts), device="cpu").repeat_interleave(count)
         tokens, live = owner.new_zeros(length, len(owner)), torch.arange(len(owner), device="cpu")
         valid, log_prob = torch.zeros_like(tokens, dtype=torch.bool), torch.zeros_like(tokens, dtype=torch.float32)
-        reader = self._sampling_reader(self._network, self._device)
-        logits = self._head.logits(reader.start(prompts))[owner.to(self._device)]
-        reader.select(owner.to(self._device))
+        decoder = self._decoders.make(max(map(len, prompts)) + length)
+        logits = self._head.logits(decoder.start(prompts))[owner.to(self._device)]
+        decoder.select(owner.to(self._device))
         for time in range(length):
             token, log_prob[time, live] = _next_tokens(logits, temperature, rng)
             tokens[time, live], valid[time, live] = token, True
@@ -76,8 +78,8 @@ class Writer:
             if time + 1 == length or not len(live):
                 break
             if len(going) < len(token):
-                reader.select(going.to(self._device))
-            logits = self._head.logits(reader.extend(token[going, None].to(self._device))[:, 0])
+                decoder.select(going.to(self._device))
+            logits = self._head.logits(decoder.extend(token[going, None].to(self._device))[:, 0])
         truncated = torch.zeros_like(valid[0]).index_fill_(0, live, True)
         return Completions(prompts, owner, tokens[: time + 1], valid[: time + 1], log_prob[: time + 1], truncated)
 
@@ -115,58 +117,44 @@ class Writer:
         vocabulary = self.model.config.get_text_config().vocab_size
         if self._network is self.model:  # Its features are whole logits.
             at_once = min(at_once, 2 * CHUNK_LOGITS // vocabulary)
-        for rows in _portions(completions, wanted, at_once, shared=self._scoring_reader is CachedReader):
-            used, owner = completions.owner[rows].unique(return_inverse=True)
+        longest = max(map(len, completions.prompts)) + len(completions.tokens)
+        shares_prompts = not isinstance(self._decoders.make(longest, gradients=True), PlainDecoder)
+        for rows in _portions(completions, wanted, at_once, shared=shares_prompts):
+            used, owner = (each.to(self._device) for each in completions.owner[rows].unique(return_inverse=True))
             steps = int(completions.valid[:, rows].sum(0).max())
-            prompts = [completions.prompts[index] for index in used.tolist()]
-            reader = self._scoring_reader(self._network, self._device)
-            features = self._read(reader, prompts, owner, [completions.tokens[: steps - 1, rows].T])
+            decoder = self._decoders.make(longest, gradients=True)
+            features = decoder.start([completions.prompts[index] for index in used.tolist()])[owner, None]
+            if steps > 1:
+                decoder.select(owner)
+                later = decoder.extend(completions.tokens[: steps - 1, rows].T.to(self._device))
+                features = torch.cat([features, later], dim=1)
             row, time = completions.valid[:steps, rows].T.nonzero(as_tuple=True)
             yield features[row.to(self._device), time.to(self._device)], (time, rows[row])
 
-    def _read(self, reader: Reader, prompts: Sequence[Sequence[int]], owner: Tensor, parts: Sequence[Tensor]) -> Tensor:
-        """The features `[N, 1 + T, F]` after each row's prompt, and after each token of the `parts [N, ...]`."""
-        first = reader.start(prompts)[owner.to(self._device), None]
-        reader.select(owner.to(self._device))
-        return torch.cat([first, *(reader.extend(part.to(self._device)) for part in parts if part.numel())], dim=1)
 
-    def _trial(self, reader: Reader, *, stepwise: bool = False) -> Tensor:
-        tokens, owner = (torch.tensor(each, device="cpu") for each in (TRIAL_TOKENS, TRIAL_ROWS))
-        return self._read(reader, TRIAL_PROMPTS, owner, tokens.split(1, dim=1) if stepwise else [tokens])
+@torch.no_grad()
+def _split(model: Any) -> tuple[nn.Module, Head]:
+    """The body and the output layer apart, unless the model does more around that layer, such as capping logits."""
+    body, layer = model.base_model, model.get_output_embeddings()
+    if type(layer) is not nn.Linear or body is model:
+        return model, Head(None)
+    tokens = torch.tensor([[1, 2, 2]], device=model.device)
+    options = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False, "return_dict": True}
+    # A cap leaves small logits as they are, so the layer's are replaced by large ones.
+    large = torch.linspace(-1000, 1000, layer.out_features).to(layer.weight).expand(1, 3, -1)
+    inputs: list[Tensor] = []
 
-    def _split(self) -> tuple[nn.Module, Head]:
-        """The body and the output layer apart, unless the model does more to its logits, such as capping them."""
-        body, layer = self.model.base_model, self.model.get_output_embeddings()
-        tokens = torch.tensor([[1, 2, 2], [1, 2, 1]], device=self._device)
-        options = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
-        logits = self.model(**options)[0]
-        if not _agree(logits[0, :2], logits[1, :2], tolerance=1e-4):
-            raise ConfigError(
-                f"{self.model.config.model_type} looks ahead in its text, so it cannot write. Give a causal model."
-            )
-        is_capped = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
-        if type(layer) is nn.Linear and body is not self.model and not is_capped:
-            hidden = body(**options)[0]
-            fits = hidden.shape[-1] == layer.in_features and hidden.dtype == layer.weight.dtype
-            if fits and torch.equal(layer(hidden).float(), logits.float()):
-                return body, Head(layer)
-        return self.model, Head(None)
+    def replace(_: nn.Module, arguments: tuple[Tensor, ...], __: Tensor) -> Tensor:
+        inputs.append(arguments[0])
+        return large.clone()
 
-    def _choose_readers(self) -> tuple[type[Any], type[Any]]:
-        """One to write with, and one to score with."""
-        expected, reader = (
-            self._trial(PlainReader(self._network, self._device)),
-            CachedReader(self._network, self._device),
-        )
-        tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.05
-        try:
-            if not _agree(self._trial(reader, stepwise=True), expected, tolerance):
-                return PlainReader, PlainReader
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-            return PlainReader, PlainReader  # It has no cache, or one that cannot be reordered.
-        # A recurrent state is overwritten in place, which no gradient survives.
-        is_attention = all(type(layer).__name__.startswith("Dynamic") for layer in getattr(reader.cache, "layers", [0]))
-        return CachedReader, CachedReader if is_attention else PlainReader
+    with layer.register_forward_hook(replace):
+        logits = model(**options)[0]
+    if len(inputs) == 1 and torch.equal(logits.float(), large.float()):
+        hidden = body(**options)[0]
+        if hidden.dtype == layer.weight.dtype and torch.equal(hidden, inputs[0]):
+            return body, Head(layer)
+    return model, Head(None)
 
 
 def _next_tokens(logits: Tensor, temperature: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -191,8 +179,3 @@ def _portions(completions: Completions, wanted: Tensor, at_once: int, *, shared:
         rows = more
     if rows:
         yield torch.tensor(rows, device="cpu")
-
-
-def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    found, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (found, expected))
-    return bool((found - expected).norm() <= tolerance * expected.norm())

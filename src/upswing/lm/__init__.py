@@ -1,0 +1,1 @@
+"""Hugging Face language models: loading them, their tokens and chat templates, and decoding with a cache."""
