@@ -154,10 +154,10 @@ def resume(
     return _finish(tuner, run, progress, callback)
 
 
-def load(run: RunFolder, device: torch.device) -> TunedModel:
-    """The model of a run's newest checkpoint."""
+def load(run: RunFolder, device: torch.device, checkpoint: str = "last") -> TunedModel:
+    """The model of a run's `checkpoint`, by default its newest."""
     with restoring(run.path):
-        config, state = from_json(Tuning, run.config["options"]), run.load()
+        config, state = from_json(Tuning, run.config["options"]), run.load(checkpoint)
         source = _source_of(run, {} if run.config["model"] else run.load("inputs"))
         model = source.load(torch.float32)
         _require_same_start(run, start_fingerprint(model))
