@@ -1,10 +1,13 @@
 """Standard tasks start from their ids, and keep the spaces that they had where they needed no preparation."""
 
+import json
 import sys
 
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import wrappers
+from gymnasium.vector import SyncVectorEnv
 from PIL import Image
 
 import upswing as up
@@ -14,7 +17,7 @@ from upswing.cli import main
 from upswing.config import families
 from upswing.config.preparation import Preparation
 from upswing.envs.families.minigrid import WORDS, words_of
-from upswing.envs.making import make_env
+from upswing.envs.making import make_env, make_envs
 from upswing.training.presets import FAMILY_PRESETS, preset_for
 
 TINY = {"num_envs": 2, "rollout_steps": 8, "engine": "torch"}
@@ -103,18 +106,62 @@ def test_minatar_starts_from_its_id_and_can_be_seen(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "id", "raw", "stacked"),
-    [
-        ("ale_py", "ALE/Pong-v5", (210, 160, 3), (4, 84, 84)),
-        ("ale_py", "Pong-v4", (210, 160, 3), (4, 84, 84)),
-        ("Box2D", "CarRacing-v3", (96, 96, 3), (2, 96, 96)),
-    ],
+    [("ale_py", "ALE/Backgammon-v5", (210, 160, 3), (4, 84, 84)), ("Box2D", "CarRacing-v3", (96, 96, 3), (2, 96, 96))],
 )
-def test_frames_stay_raw_until_preparation_is_asked_for(package, id, raw, stacked, capsys):
+def test_frames_are_prepared_unless_that_is_declined(package, id, raw, stacked):
     pytest.importorskip(package), pytest.importorskip("cv2")
-    for prepare, shape in ((False, raw), (True, stacked)):
-        trainer = up.Trainer(id, prepare=prepare, num_envs=1, rollout_steps=2, engine="torch")
-        assert trainer.policy.interface.observation_spaces[0].shape == shape
-        assert ("--prepare" in capsys.readouterr().err) != prepare
-    env = trainer.agent().make_env(id)
-    first, later = env.reset(seed=0)[1], env.step(env.action_space.sample())[4]
-    assert package != "ale_py" or later["frame_number"] - first["frame_number"] == 4
+    for prepare, shape in ((False, raw), (None, stacked)):
+        batch = make_envs(id, None, 1, preparation=Preparation(prepare))
+        assert batch.interface.observation_spaces[0].shape == shape
+    assert batch.envs[0].reset(seed=0)[0].shape == stacked
+
+
+@pytest.fixture
+def asteroids():
+    """Its rocks are drawn only in every other frame."""
+    gymnasium.register_envs(pytest.importorskip("ale_py")), pytest.importorskip("cv2")
+    return "ALE/Asteroids-v5"
+
+
+def frames_of(env, steps=12):
+    return np.array([env.reset(seed=0)[0], *(env.step(0)[0] for _ in range(steps))])
+
+
+@pytest.mark.slow
+def test_every_way_in_gives_the_usual_atari_frames(asteroids):
+    usual = wrappers.FrameStackObservation(wrappers.AtariPreprocessing(gymnasium.make(asteroids, frameskip=1)), 4)
+    expected, ready = frames_of(usual), gymnasium.make(asteroids)
+    for source in (asteroids, "Asteroids-v4", lambda: ready, ready, usual):
+        np.testing.assert_array_equal(frames_of(make_env(source, None, Preparation())), expected)
+    vector = make_env(SyncVectorEnv([lambda: ready]), None, Preparation())
+    np.testing.assert_array_equal(vector.reset(seed=0)[0][0], expected[0])
+    ready.reset()
+    before, after = (ready.step(0)[4]["frame_number"] for _ in range(2))
+    assert after - before == 4
+
+
+@pytest.mark.slow
+def test_an_atari_envs_own_limit_and_choice_of_observations_are_kept(asteroids):
+    game = gymnasium.make(asteroids, max_episode_steps=3)
+    env = make_env(game, None, Preparation())
+    env.reset(seed=0)
+    assert [env.step(0)[3] for _ in range(3)] == [False, False, True]
+    for preparation, shape in (
+        (Preparation(wrappers=("GrayscaleObservation",)), (210, 160)),
+        (Preparation(wrappers=("ClipReward(-1, 1)",)), (4, 84, 84)),
+        (Preparation(True, wrappers=("FlattenObservation",)), (4 * 84 * 84,)),
+    ):
+        assert make_env(game, None, preparation).observation_space.shape == shape
+    assert make_env(asteroids, {"obs_type": "ram"}, Preparation()).observation_space.shape == (128,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", [False, True])
+def test_a_run_from_before_keeps_its_frames(asteroids, prepare, tmp_path):
+    toys.trainer("CartPole-v1", run_dir=tmp_path, engine="torch").save()
+    config = json.loads((tmp_path / "config.json").read_text()) | {"prepare": prepare}
+    del config["preparation_version"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    game = gymnasium.make(asteroids)
+    then = wrappers.FrameStackObservation(wrappers.AtariPreprocessing(game, frame_skip=1), 4) if prepare else game
+    np.testing.assert_array_equal(frames_of(up.load(tmp_path).make_env(game)), frames_of(then))

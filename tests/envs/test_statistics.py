@@ -1,4 +1,4 @@
-"""A wrapper's running statistics are named, and nothing else is mistaken for them."""
+"""The running statistics of a user's own wrapper are named, and nothing else is mistaken for them."""
 
 import gymnasium
 import numpy as np
@@ -66,12 +66,9 @@ def frozen(env):
 @pytest.mark.parametrize(
     ("wrap", "named"),
     [
-        (wrappers.NormalizeObservation, "NormalizeObservation scales observations"),
-        (wrappers.NormalizeReward, "NormalizeReward scales rewards"),
         (Centred, "Centred scales observations"),
         (lambda env: wrappers.TimeLimit(Shrunk(env), 9), "Shrunk scales observations"),
         (lambda env: SyncVectorEnv([lambda: Centred(env)]), "Centred"),
-        (lambda env: wrappers.vector.NormalizeObservation(SyncVectorEnv([lambda: env])), "NormalizeObservation"),
     ],
 )
 def test_running_statistics_are_named_in_training_and_in_evaluation(wrap, named):

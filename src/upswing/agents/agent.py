@@ -20,6 +20,7 @@ from upswing.engines.interface import Actor, Engine
 from upswing.engines.torch.engine import TorchEngine
 from upswing.envs.families.minigrid import as_learnt
 from upswing.envs.making import make_env
+from upswing.envs.normalisers import OBSERVATIONS, require_raw
 from upswing.envs.protocol import find_mask, observe
 from upswing.envs.team import Seats
 from upswing.nn.policy import Policy
@@ -32,7 +33,8 @@ class Agent:
     """Keeps its own memory between calls of `act`. Call `reset` when an episode starts.
 
     Get one from `Trainer.agent()` or `load`. Its weights and statistics are its own, and never change. `masked` says
-    that it was trained with action masks, and `preparation` what was done to its envs.
+    that it was trained with action masks, and `preparation` what was done to its envs. `contested` says that it was
+    trained against opponents, who would exploit its most likely move, so by default it draws its moves.
     """
 
     def __init__(
@@ -42,7 +44,9 @@ class Agent:
         *,
         masked: bool = False,
         preparation: Preparation | None = None,
+        contested: bool | None = None,
     ) -> None:
+        self.contested = policy.interface.takes_turns and policy.interface.slots > 1 if contested is None else contested
         self.preparation = preparation or Preparation()
         self.policy, self.engine, self.masked = policy, make_engine(policy, engine)[0], masked
         self.interface, self._alerts = policy.interface, Alerts()
@@ -60,6 +64,7 @@ class Agent:
         arrays = self._last_action, self._has_moved, rollout.age_before, rollout.steps_before, *rollout.state
         return {
             "made_from": (self.policy, self.engine.name, self.masked, self.preparation),
+            "contested": self.contested,
             "seats": self._seats,
             "rng": self._rng,
             "arrays": arrays,
@@ -67,7 +72,7 @@ class Agent:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         policy, engine, masked, preparation = state["made_from"]
-        Agent.__init__(self, policy, engine, masked=masked, preparation=preparation)
+        Agent.__init__(self, policy, engine, masked=masked, preparation=preparation, contested=state.get("contested"))
         self._seats, self._rng = copy.deepcopy((state["seats"], state["rng"]))
         for array, saved in zip(self.__getstate__()["arrays"], state["arrays"], strict=True):
             array[...] = saved
@@ -82,7 +87,7 @@ class Agent:
         return make_env(env, env_kwargs, self.preparation)
 
     def reset(self, *, seed: int | None = None) -> None:
-        """Forget the episode so far. `seed` fixes the draws of `act(greedy=False)` from here on."""
+        """Forget the episode so far. `seed` fixes the draws of `act` from here on."""
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._seats = Seats(self.policy.interface, 0)
         self._rollout.age_before[0] = self._rollout.steps_before[0] = self._has_moved[:] = 0
@@ -92,7 +97,7 @@ class Agent:
         obs: Any,
         *,
         mask: Any = None,
-        greedy: bool = True,
+        greedy: bool | None = None,
         reward: Any = None,
         info: Any = None,
         agents: Any = None,
@@ -100,12 +105,14 @@ class Agent:
     ) -> Any:
         """What to give `env.step`, for one observation as the env gave it. A team takes and gives dicts by agent.
 
+        The action is the most likely one, or is drawn if the agent is `contested`, unless `greedy` says otherwise.
         A mask is found in `mask`, in `obs` or in `info`. `reward` is the last step's, for a policy that has it as
         an input. Give `agents=env.agents` where agents leave: `obs` also has those who have just ended, and
         otherwise only a mask with no legal action gives them away. In a turn-based game, `player` is who moves;
         each has a memory of its own, and its `reward` is what `last()` gives.
         """
         rollout = self._show(obs, mask, reward, info, agents, player)
+        greedy = not self.contested if greedy is None else greedy
         if self.masked and not rollout.masked:
             self._alerts.warn(
                 "missing-mask",
@@ -208,7 +215,7 @@ class Agent:
         rollout.start[0], rollout.legal[0], rollout.masked = ~self._has_moved, True, False
         if not self._is_team:
             rollout.valid[0], rollout.valid[0, 0, slot] = False, True
-            observe(rollout, 0, 0, slot, as_learnt(obs, rollout.observations.spaces[0]), info, mask)
+            self._show_one(obs, info, mask, slot)
         elif isinstance(obs, Mapping):
             infos, masks = info or {}, mask or {}
             if agents is None:
@@ -235,6 +242,17 @@ class Agent:
             what, _ = rollout.observations.describe(rollout.obs[at], rollout.pixels[at])
             raise EnvError(f"{what}, so the agent cannot act. Check how the env computes its observation.")
         return rollout
+
+    def _show_one(self, obs: Any, info: Any, mask: Any, slot: int) -> None:
+        rollout, layout = self._rollout, self._rollout.observations
+        try:
+            observe(rollout, 0, 0, slot, as_learnt(obs, layout.spaces[0]), info, mask)
+        except EnvError as error:
+            if layout.images or self.preparation.wrappers:
+                error.add_note("For an env that is prepared and wrapped as in training, use agent.make_env(env).")
+            raise
+        if OBSERVATIONS in self.interface.normalised and rollout.start[0, 0, slot]:
+            require_raw(layout.part(layout.leaves()[0], rollout.obs[0, 0, slot], rollout.pixels[0, 0, slot]))
 
     def _recall(self, reward: Any, seats: Mapping[Any, int]) -> None:
         rollout = self._rollout

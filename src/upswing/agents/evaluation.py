@@ -50,7 +50,7 @@ def evaluate(
     *,
     episodes: int = 100,
     seed: int = 0,
-    greedy: bool = True,
+    greedy: bool | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     mute: bool = False,
     max_episode_steps: int = MAX_EPISODE_STEPS,
@@ -63,12 +63,17 @@ def evaluate(
 
     Against an `opponent`, the agent takes each seat in turn, and the returns are its own. Without one it plays all
     seats, and the return of a turn-based game is the first player's.
+
+    Moves are drawn where there is an opponent or the agent was trained in a contest, and are otherwise the most likely
+    ones, unless `greedy` says otherwise. Either way, the same `seed` gives the same episodes.
     """
     episodes, seed = checked("episodes", episodes, int, at_least=1), checked("seed", seed, int, at_least=0)
     if not isinstance(agent, Agent):
         raise ConfigError(f"evaluate takes an Agent, not a {type(agent).__name__}. Use trainer.agent() or load(run).")
     if not (opponent is None or isinstance(opponent, Agent) or (isinstance(opponent, str) and opponent == "random")):
         raise ConfigError(f"opponent must be 'random' or an Agent, as from load(run), not {opponent!r}.")
+    if greedy is None:
+        greedy = opponent is None and not agent.contested
     agent, interface = muted(agent) if mute else agent, agent.interface
     max_agents = interface.slots if interface.agents is None else None
     batch = make_envs(env, env_kwargs, min(episodes, MAX_ENVS), max_agents=max_agents, preparation=agent.preparation)
@@ -157,4 +162,4 @@ def muted(agent: Agent) -> Agent:
     for module in policy.modules():
         if isinstance(module, Communication):
             module.muted = True
-    return Agent(policy, masked=agent.masked, preparation=agent.preparation)
+    return Agent(policy, masked=agent.masked, preparation=agent.preparation, contested=agent.contested)

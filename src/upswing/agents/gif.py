@@ -23,7 +23,7 @@ def save_gif(
     path: str | PathLike[str],
     *,
     seed: int,
-    greedy: bool,
+    greedy: bool | None,
     env_kwargs: Mapping[str, Any],
 ) -> int:
     """Play and draw an episode, up to `MAX_FRAMES` steps of it, and return the number of frames."""
@@ -45,7 +45,7 @@ def save_gif(
     return len(frames)
 
 
-def _play(agent: Agent, env: Any, seed: int, greedy: bool) -> Iterator[None]:
+def _play(agent: Agent, env: Any, seed: int, greedy: bool | None) -> Iterator[None]:
     """Pauses at the start and after every step."""
     if agent.interface.takes_turns:
         yield from _take_turns(agent, env, seed, greedy)
@@ -65,7 +65,7 @@ def _play(agent: Agent, env: Any, seed: int, greedy: bool) -> Iterator[None]:
         yield
 
 
-def _take_turns(agent: Agent, env: Any, seed: int, greedy: bool) -> Iterator[None]:
+def _take_turns(agent: Agent, env: Any, seed: int, greedy: bool | None) -> Iterator[None]:
     env.reset(seed=seed)
     agent.reset(seed=seed)
     yield

@@ -35,12 +35,13 @@ def load(
     run = RunFolder.open(run_dir, "agent")
     recipe, saved, sides = Recipe.of(run, network), run.load(checkpoint), {}
     recipe = recipe if wrappers is None else dataclasses.replace(recipe, wrappers=wrappers)  # type: ignore[arg-type]
+    contested = saved.get("contested", False)
     for name, interface in sides_of(recipe.interface, recipe.policies).items():
         with torch.random.fork_rng(devices=[]):
             module = Policy(interface, recipe.network)
         own = part_of(saved, name, run)
         load_weights(module, own["policy"], run)
-        sides[name] = Agent(module, masked=own["masked"], preparation=recipe.preparation)
+        sides[name] = Agent(module, masked=own["masked"], preparation=recipe.preparation, contested=contested)
     agent = as_one(recipe.interface, sides)
     return agent if policy is None else one_side(agent, policy)
 

@@ -17,6 +17,7 @@ class Sides(Agent):
     def __init__(self, interface: Interface, sides: Mapping[str, Agent]) -> None:
         self.interface, self.sides = interface, dict(sides)
         self.masked = any(side.masked for side in sides.values())
+        self.contested = any(side.contested for side in sides.values())
         self.preparation = next(iter(sides.values())).preparation
         self._side_of = {agent: side for side in sides.values() for agent in side.interface.agents or ()}
 

@@ -20,7 +20,9 @@ class Command:
     wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
     episodes: int = option(100, "Episodes to play.", at_least=1)
     seed: int = option(0, "Seeds the envs and any sampled actions.", at_least=0)
-    greedy: bool = option(True, "Take the most likely action, rather than sampling.")
+    greedy: tyro.conf.DisallowNone[bool | None] = option(
+        None, "Take the most likely action, rather than drawing one; by default unless there are opponents."
+    )
     checkpoint: str = option("last", "Which checkpoint to load.")
     opponent: str | None = option(None, "In a game, who takes the other seats: a run folder, or random.")
     mute: bool = option(False, "Cut a team's messages.")

@@ -16,12 +16,17 @@ STOCK = re.compile(r"(gymnasium|minigrid|popgym)\.wrappers(\.\w+)?")
 
 @dataclass(frozen=True)
 class Preparation:
-    """In this order: the family's `usual` preparation, the choice of keys, then the wrappers from the inside out."""
+    """In this order: the family's `usual` preparation, the choice of keys, then the wrappers from the inside out.
 
-    usual: bool = False
+    With `usual` None, raw frames are prepared unless the wrappers change them. `version` is 1 in saved runs whose envs
+    kept their own normalisers, and whose Atari games, if given as code, skipped frames themselves.
+    """
+
+    usual: bool | None = None
     keep_keys: tuple[str, ...] = ()
     drop_keys: tuple[str, ...] = ()
     wrappers: tuple[Wrapper, ...] = ()
+    version: int = 2
 
 
 class WrapperCall(NamedTuple):

@@ -20,7 +20,10 @@ Precision = Literal["float32", "bf16"]
 @dataclass(frozen=True, kw_only=True)
 class Options:
     env_kwargs: Mapping[str, Any] | None = option(None, "Arguments for the env; as a flag, a JSON object.")
-    prepare: bool = option(False, "Skip, grey and stack the frames of Atari or CarRacing, as is usual.")
+    prepare: bool | None = option(
+        None, "Skip, grey and stack the frames of Atari or CarRacing; by default unless your wrappers change them."
+    )
+    preparation_version: int = option(2, "How envs are prepared. A run that does not say has 1.", at_least=1, at_most=2)
     keep_keys: tuple[str, ...] = option((), "Of a Dict observation, keep only these keys; outer/inner is nested.")
     drop_keys: tuple[str, ...] = option((), "Of a Dict observation, drop these keys.")
     wrappers: tuple[Wrapper, ...] = option((), 'Wrap each env in these: Gymnasium\'s "Name(4)", or "module:Name(k=4)".')
@@ -57,7 +60,7 @@ class Options:
 
     @property
     def preparation(self) -> Preparation:
-        return Preparation(self.prepare, self.keep_keys, self.drop_keys, self.wrappers)
+        return Preparation(self.prepare, self.keep_keys, self.drop_keys, self.wrappers, self.preparation_version)
 
     def for_envs(self) -> dict[str, Any]:
         """The keyword arguments that `make_envs` takes from these."""

@@ -1,5 +1,6 @@
 """From whatever a user calls an env (an id, `module:name`, a callable, an env) to envs and to a batch."""
 
+import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -15,15 +16,16 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
-from upswing.base.progress import notice
 from upswing.config.families import ATARI, family_of
 from upswing.config.preparation import Preparation
 from upswing.config.training import VectorName
 from upswing.envs.naming import find
+from upswing.envs.normalisers import take_over
 from upswing.envs.plain import PlainEnvs
 from upswing.envs.pool.batch import PoolEnvs
-from upswing.envs.preparing import account, prepared
+from upswing.envs.preparing import prepared
 from upswing.envs.protocol import OLD_API, Envs, are_distinct
+from upswing.envs.stable_baselines import StableBaselinesEnv, is_vec_env
 from upswing.envs.statistics import running_statistics
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.tasks.gymnasium_form import TaskEnv
@@ -77,19 +79,27 @@ def make_envs(
         return compiled
     if found := running_statistics(first):
         Alerts().warn(found[1].code, found[1].message)
+    batch: Envs
     if isinstance(first, VectorEnv):
-        return VectorEnvs(first, owned=owned)
-    if vector == "sync":
-        return _adapter([first, *(make() for _ in range(size - 1 if owned else 0))], max_agents, owned=owned)
-    if not owned:
+        batch = VectorEnvs(first, owned=owned)
+    elif vector == "sync":
+        batch = _adapter([first, *(make() for _ in range(size - 1 if owned else 0))], max_agents, owned=owned)
+    elif owned:
+        batch = _pool(make, first, size, size if vector == "async" else processes or usable_cores(), max_agents)
+    else:
         raise ConfigError(
             f"vector={vector!r} makes envs in each of its subprocesses. Give the id or a callable, not a ready env."
         )
+    if preparation and preparation.version > 1:
+        batch.interface = dataclasses.replace(batch.interface, normalised=tuple(sorted(take_over(first))))
+    return batch
+
+
+def _pool(make: Callable[[], Any], first: Any, size: int, processes: int, max_agents: int | None) -> PoolEnvs:
     spec = getattr(getattr(first, "unwrapped", None), "spec", None)
     registered = gymnasium.registry.get(spec.id) if isinstance(spec, EnvSpec) else None
     make_group = functools.partial(_make_group, make, max_agents, registered)
-    count = size if vector == "async" else min(size, processes or usable_cores())
-    return PoolEnvs(make_group, _adapter([first], max_agents, owned=True), size, count)
+    return PoolEnvs(make_group, _adapter([first], max_agents, owned=True), size, min(size, processes))
 
 
 def _make_group(make: Callable[[], Any], max_agents: int | None, registered: EnvSpec | None, size: int) -> Envs:
@@ -123,17 +133,12 @@ def _make_prepared(
 ) -> Any:
     if preparation is None:
         return _make(source, arguments)
-    if preparation.usual and family_of(source) is ATARI:
-        arguments = {
-            "frameskip": 1,
-            **arguments,
-        }  # The preparation skips them itself, to see the last two of each four.
+    if preparation.version == 1 and preparation.usual and family_of(source) is ATARI:
+        arguments = {"frameskip": 1, **arguments}
     env = _make(source, arguments)
     if isinstance(env, Rules) and (preparation.keep_keys or preparation.drop_keys or preparation.wrappers):
         env = env.env()
-    for line in account(env, preparation) if announce else ():
-        notice(line)
-    return _supported(prepared(env, preparation))
+    return _supported(prepared(env, preparation, announce=announce))
 
 
 def _make(source: Any, arguments: Mapping[str, Any]) -> Any:
@@ -162,6 +167,8 @@ def _supported(env: Any) -> Any:
     """`env`, if it is of a kind that Upswing can run."""
     if isinstance(env, Rules | VectorEnv | gymnasium.Env):
         return env
+    if is_vec_env(env):
+        return StableBaselinesEnv(env)
     kind = type(env).__name__
     if callable(getattr(env, "observation_space", None)) and hasattr(env, "step"):
         return env

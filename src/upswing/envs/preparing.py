@@ -1,19 +1,23 @@
 """Applies a `Preparation` to an env."""
 
 import difflib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.error import DependencyNotInstalled
+from gymnasium.vector import SyncVectorEnv
 
 from upswing.base.errors import ConfigError, UpswingError
 from upswing.base.modules import import_users
+from upswing.base.progress import notice
 from upswing.config.families import ATARI, BOX2D, MINATAR, MINIGRID, Family
 from upswing.config.preparation import Preparation, Wrapper, read_wrapper, wrapper_text
 from upswing.envs.families import frames, minigrid
 from upswing.envs.keys import with_keys
 from upswing.envs.naming import missing
+from upswing.envs.normalisers import take_over
 
 
 class Usual(NamedTuple):
@@ -41,37 +45,73 @@ def usual_for(env: Any) -> Usual | None:
     return None
 
 
-def prepared(env: Any, preparation: Preparation) -> Any:
-    """`env` under the wrappers that `preparation` calls for, or itself if it came from here."""
+def prepared(env: Any, preparation: Preparation, *, announce: bool = False) -> Any:
+    """`env` under the wrappers that `preparation` calls for, or itself if it came from here.
+
+    With `announce`, the user is told what is done.
+    """
     if getattr(env, DONE, None) == preparation:
         return env
-    raw = env
-    if (usual := usual_for(env)) and (preparation.usual or not usual.optional):
-        try:
-            env = usual.apply(env)
-        except DependencyNotInstalled:
-            raise missing(usual.family, f"Preparing {usual.family.name}") from None
+    raw, is_vector = env, type(env) is SyncVectorEnv and preparation.version > 1
+    usual = usual_for(env.envs[0] if is_vector else env)
+    is_applied = usual is not None and _is_wanted(usual, env, preparation)
+    if usual and is_applied and is_vector:
+        makers = [functools.partial(_applied, usual, each, preparation) for each in env.envs]
+        env = SyncVectorEnv(makers, autoreset_mode=env.autoreset_mode)
+    elif usual and is_applied:
+        env = _applied(usual, env, preparation)
     if preparation.keep_keys or preparation.drop_keys:
         env = with_keys(env, preparation.keep_keys, preparation.drop_keys)
-    for wrapper in preparation.wrappers:
-        env = _wrapped(env, wrapper)
+    env = functools.reduce(_wrapped, preparation.wrappers, env)
+    normalised = take_over(env) if preparation.version > 1 else set()
     if env is not raw:
         setattr(env, DONE, preparation)
+    for line in _account(preparation, usual, is_applied, normalised) if announce else ():
+        notice(line)
     return env
 
 
-def account(env: Any, preparation: Preparation) -> list[str]:
-    """What to tell the user about how the raw `env` is prepared."""
-    usual, said = usual_for(env), []
-    if usual and (preparation.usual or not usual.optional):
+def _is_wanted(usual: Usual, env: Any, preparation: Preparation) -> bool:
+    if not usual.optional:
+        return True
+    if preparation.version == 1 or preparation.usual is False:
+        return bool(preparation.usual)
+    if not frames.has_raw_frames(env.envs[0] if isinstance(env, SyncVectorEnv) else env):
+        return False
+    if preparation.usual or not preparation.wrappers:
+        return True
+    # Only a wrapper that has been made shows what it does. Making one leaves the env beneath it as it was.
+    wrapped = functools.reduce(_wrapped, preparation.wrappers, env)
+    if isinstance(env, SyncVectorEnv):
+        return bool(wrapped.observation_space == env.observation_space)
+    return frames.has_raw_frames(wrapped)
+
+
+def _applied(usual: Usual, env: Any, preparation: Preparation) -> Any:
+    apply = frames.prepare_atari_on_top if usual.family is ATARI and preparation.version == 1 else usual.apply
+    try:
+        return apply(env)
+    except DependencyNotInstalled:
+        raise missing(usual.family, f"Preparing {usual.family.name}") from None
+
+
+def _account(preparation: Preparation, usual: Usual | None, is_applied: bool, normalised: set[str]) -> list[str]:
+    said = []
+    if usual and is_applied:
         said.append(f"Prepared as usual for {usual.family.name}: {usual.summary}.")
-    elif usual and env.observation_space == env.unwrapped.observation_space and not preparation.wrappers:
-        said.append(f"These are raw frames. With --prepare, or prepare=True, it is {usual.summary}, as is usual.")
-    elif preparation.usual and not usual:
+    elif usual and preparation.usual is not False:
+        said.append(f"Not prepared as usual for {usual.family.name}, since you have chosen the observations yourself.")
+    elif preparation.usual:
         said.append("This env needs no preparation, so `prepare` changes nothing.")
     changes = {"Keys kept": preparation.keep_keys, "Keys dropped": preparation.drop_keys}
     changes["Wrappers"] = tuple(map(wrapper_text, preparation.wrappers))
-    return said + [f"{what}: {', '.join(names)}." for what, names in changes.items() if names]
+    said += [f"{what}: {', '.join(names)}." for what, names in changes.items() if names]
+    if normalised:
+        said.append(
+            f"The policy normalises {' and '.join(sorted(normalised))} in place of the env's wrappers, and keeps the "
+            "statistics. For your own loop, take the env from agent.make_env."
+        )
+    return said
 
 
 def _wrapped(env: Any, wrapper: Wrapper) -> Any:

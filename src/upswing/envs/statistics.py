@@ -11,6 +11,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from upswing.base.findings import Finding
+from upswing.envs.normalisers import Unit
 
 STEPS = 8
 
@@ -43,8 +44,8 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 def _declared(layer: Any) -> str | None:
-    """Gymnasium's own normalisers, single or vector, unless they have been frozen."""
-    if vars(layer).get("_update_running_mean"):
+    """Gymnasium's own normalisers, single or vector, unless they have been frozen or switched off."""
+    if vars(layer).get("_update_running_mean") and not any(isinstance(own, Unit) for own in vars(layer).values()):
         return "observations" if hasattr(layer, "obs_rms") else "rewards"
     return None
 

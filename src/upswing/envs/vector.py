@@ -23,6 +23,7 @@ from upswing.envs.protocol import (
     reset_result,
     write_mask,
 )
+from upswing.envs.stable_baselines import StableBaselinesEnv
 from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
 
@@ -46,7 +47,7 @@ class VectorEnvs:
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         base: Any = env.unwrapped
         _require_rows(base)
-        self.identity = id(base)
+        self.identity = id(base.venv if isinstance(base, StableBaselinesEnv) else base)
         owner = env if hasattr(env, "action_masks") else base
         self._masks: Callable[[], Any] | None = None
         if hasattr(owner, "action_masks"):
@@ -129,10 +130,10 @@ class VectorEnvs:
             raise
 
     def _step(self, actions: Any) -> tuple[Any, ...]:
-        base = self.env.unwrapped
-        if self._mode is not AutoresetMode.SAME_STEP or not isinstance(base, SyncVectorEnv):
+        base = _holder_of_envs(self.env.unwrapped)
+        if self._mode is not AutoresetMode.SAME_STEP or base is None:
             return self.env.step(actions)
-        # Gymnasium hands on the final observation uncopied, so the reset would overwrite a reused buffer.
+        # The final observation is handed on uncopied, so the reset would overwrite a reused buffer.
         originals, base.envs = base.envs, [CopyFinal(env) for env in base.envs]
         try:
             return self.env.step(actions)
@@ -164,6 +165,13 @@ class VectorEnvs:
             for b in np.flatnonzero(live).tolist():
                 own = {key: source[key] for key in (MASK, f"_{MASK}") if key in source}
                 write_mask(rollout, t, b, 0, _of_env(own, b).get(MASK) if masks is None else masks[b])
+
+
+def _holder_of_envs(env: Any) -> Any:
+    """What has a vector env's single envs as its `envs`, if they are in this process."""
+    if isinstance(env, StableBaselinesEnv) and hasattr(env.venv.unwrapped, "envs"):
+        return env.venv.unwrapped
+    return env if isinstance(env, SyncVectorEnv) else None
 
 
 def _require_rows(env: Any) -> None:

@@ -19,7 +19,8 @@ class Interface:
 
     `agents` names a team's slots. It is None for a team whose agents take whichever slot is free, and for a
     Gymnasium env, which has one slot and `is_team` false. In a team that `takes_turns`, one agent acts in each step.
-    `world_size` is the length of what a central critic is given, and 0 where that is not known.
+    `world_size` is the length of what a central critic is given, and 0 where that is not known. `normalised` says which
+    of "observations" and "rewards" the policy must normalise, in place of the env's own wrappers.
     """
 
     observation_spaces: tuple[Space[Any], ...]
@@ -28,6 +29,7 @@ class Interface:
     agents: tuple[Any, ...] | None = None
     takes_turns: bool = False
     world_size: int = 0
+    normalised: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for space in distinct(self.observation_spaces)[0]:
@@ -62,6 +64,7 @@ class Interface:
             "agents": names,
             "takes_turns": self.takes_turns,
             "world_size": self.world_size,
+            "normalised": list(self.normalised),
         }
         for name, spaces in (
             ("observation", map(without_mask, self.observation_spaces)),
@@ -80,7 +83,8 @@ class Interface:
         agents = content["agents"]
         names = None if agents is None else tuple(tuple(a) if isinstance(a, list) else a for a in agents)
         takes_turns, world_size = content.get("takes_turns", False), content.get("world_size", 0)
-        return cls(observations, actions, content["is_team"], names, takes_turns, world_size)
+        normalised = tuple(content.get("normalised", ()))
+        return cls(observations, actions, content["is_team"], names, takes_turns, world_size, normalised)
 
     @property
     def _cast(self) -> tuple[Any, ...]:

@@ -28,13 +28,13 @@ class Examiner:
         """
         recipe = self._recipe
         how: dict[str, Any] = {"episodes": recipe.eval_episodes, "seed": recipe.seed, "env_kwargs": recipe.env_kwargs}
-        how["opponent"] = recipe.opponent
+        how |= {"opponent": recipe.opponent, "greedy": not agent.contested}
         try:
             return {"eval_return": evaluate(agent, self._env, max_episode_steps=self._patience, **how).mean}
         except EndlessEpisodeError:
             self._alerts.warn(
                 "endless-evaluation",
-                f"A greedy episode had not ended after {self._patience:,} steps, so that evaluation has no score. "
+                f"An episode had not ended after {self._patience:,} steps, so that evaluation has no score. "
                 "Training goes on. For scores from the start, give the env a time limit, such as "
                 "env_kwargs={'max_episode_steps': 1000}.",
             )
