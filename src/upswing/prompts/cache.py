@@ -46,6 +46,12 @@ class AnswerCache:
             # As JSON, because a reply that was cut short can hold half a character, which SQLite refuses.
             database.execute("INSERT OR IGNORE INTO answers VALUES (?, ?)", (key, json.dumps(answer)))
 
+    def first_code(self, name: str, code: str) -> str:
+        """The fingerprint of the first function that came here under `name`, which may be this one's, `code`."""
+        with self._database() as database:
+            database.execute("INSERT OR IGNORE INTO functions VALUES (?, ?)", (json.dumps(name), code))
+            return str(database.execute("SELECT code FROM functions WHERE name = ?", (json.dumps(name),)).fetchone()[0])
+
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
@@ -89,5 +95,6 @@ class AnswerCache:
                 f"{self._path} has format {version}, and this Upswing reads up to {FORMAT}. Upgrade Upswing."
             )
         run("CREATE TABLE IF NOT EXISTS details (request TEXT PRIMARY KEY, details TEXT NOT NULL)")
+        run("CREATE TABLE IF NOT EXISTS functions (name TEXT PRIMARY KEY, code TEXT NOT NULL)")
         run("PRAGMA journal_mode = WAL")
         run("PRAGMA synchronous = NORMAL")

@@ -48,6 +48,8 @@ class CallLog:
         self.paid: dict[Call, Outcome] = {}
         self._journal.replay(self._restore)
         self._oversight.count_earlier(len(self.paid))
+        if isinstance(reward, ModelReward):
+            reward.refresh()
 
     def rewards(self, calls: Sequence[Call], watch: Callable[[int], None] = lambda done: None) -> np.ndarray:
         """The reward of each call. Before each is paid for, `watch` is told how many are done, and may raise."""
@@ -62,6 +64,15 @@ class CallLog:
                 self._journal.append(*batch[place], *(part for part in outcome if part is not None))
         self.known.update({call: self.paid[call].reward if call in self.paid else math.nan for call in new})
         return np.array([self.known[call] for call in calls])
+
+    def changed(self, most_new: int) -> list[Call]:
+        """The paid calls that now get another reward, of those with a cached answer and `most_new` others."""
+        assert isinstance(self._reward, ModelReward)
+        is_cached = {call: self._reward.reply(*self._trial(call)) is not None for call in self.paid}
+        others = [call for call in self.paid if not is_cached[call]]
+        calls = [call for call in self.paid if is_cached[call]] + others[:: len(others) // most_new + 1]
+        again = self._ask(calls, lambda done: None, 0)
+        return [calls[place] for place, now in again if not math.isclose(now.reward, self.paid[calls[place]].reward)]
 
     def varied(self) -> bool:
         """Whether any two known rewards differ."""
@@ -82,7 +93,7 @@ class CallLog:
         said = ""
         if isinstance(self._reward, ModelReward) and (reply := self._reward.reply(question, shots)) is not None:
             said = f"; the model said {excerpt(reply, 200)}"
-            if (answer := self._reward.template.answer_in(reply)) != reply.strip():
+            if (answer := self._reward.answer_in(reply, question)) != reply.strip():
                 said += f", read as {excerpt(answer)}"
         shown = ", ".join(excerpt(shot.text, 40) for shot in shots) or "nothing"
         return f"{excerpt(question.text)}, shown {shown}, expects {excerpt(question.output)}{said}"

@@ -18,6 +18,7 @@ from upswing.prompts.comparison import compare, compared_methods, picks_for, wit
 from upswing.prompts.encoders import Encoder, as_encoder, embed
 from upswing.prompts.examples import Example, example_list
 from upswing.prompts.extending import extend
+from upswing.prompts.mending import require_same_rewards
 from upswing.prompts.methods import Methods
 from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
 from upswing.prompts.pool import Pool
@@ -87,7 +88,8 @@ def fit(
 
     vectors = embed(encoder, examples.texts() + [question.text for question in questions])
     splits = Splits(examples, vectors[: len(examples)].clone(), questions, vectors[len(examples) :], sizes)
-    run = None if run_dir is None else saving.create_run(run_dir, settings, splits, notes or {})
+    code = reward.fingerprint() if isinstance(reward, ModelReward) else None
+    run = None if run_dir is None else saving.create_run(run_dir, settings, splits, notes or {}, code)
     try:
         if run and tensorboard:
             run.update_config({"tensorboard": True})
@@ -143,6 +145,7 @@ def resume(
     encoder = saving.run_encoder(run, saving.settings_of(run), encoder, device)
     run.claim()
     try:
+        require_same_rewards(run, reward)
         extend(run, limits)
         if saving.is_finished(run):
             return saving.load(run_dir, encoder=encoder)

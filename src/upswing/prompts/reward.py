@@ -13,6 +13,7 @@ from upswing.config.fields import checked
 from upswing.prompts.answers import THOUGHT_END, without_thoughts
 from upswing.prompts.cache import AnswerCache, request_key
 from upswing.prompts.examples import Example, excerpt
+from upswing.prompts.fingerprints import fingerprint
 from upswing.prompts.models.function import FunctionModel
 from upswing.prompts.models.protocol import Decoding, Model, ModelError, Prompt, Reply
 from upswing.prompts.oversight import Fault, Oversight
@@ -66,6 +67,7 @@ class ModelReward:
             gap=self.template.gap,
         )
         self._cache = AnswerCache(cache)
+        self._identity: Mapping[str, Any] | None = None
         self.at_once: int = getattr(model, "at_once", 1)
         self.calls = 0
 
@@ -116,6 +118,19 @@ class ModelReward:
     def reply(self, question: Example, shots: list[Example]) -> str | None:
         """What the model said to this prompt, if it has been asked."""
         return self._cached(self.template.prompt(question, shots))
+
+    def answer_in(self, reply: str, question: Example) -> str:
+        """What the scorer gets of a reply."""
+        return self.template.answer_in(reply, question, self._decoding.labels)
+
+    def fingerprint(self) -> str:
+        """A hash of the user's code in the scorer and the model."""
+        function = self._model.function if isinstance(self._model, FunctionModel) else None
+        return fingerprint(self._scorer) + fingerprint(function)
+
+    def refresh(self) -> None:
+        """Look at the model's code anew, as each run does: in a notebook, it may have been mended since."""
+        self._identity = None
 
     def count_tokens(self, question: Example, shots: Sequence[Example]) -> int:
         return self._model.count_tokens(self.template.render(question, shots))
@@ -176,6 +191,8 @@ class ModelReward:
 
     def _has_ended(self, stump: str, question: Example) -> bool:
         """Whether a reply that was cut off had given a whole answer by then, and was only running on."""
+        if self.template.first_answer(stump, question, self._decoding.labels) != stump.strip():
+            return True
         first, more, _ = stump.strip().partition("\n")
         said = plain(self.template.answer_in(first))
         options = {plain(option) for option in self._decoding.labels or question.right_answers}
@@ -185,13 +202,22 @@ class ModelReward:
     def _outcome(self, reply: Reply | None, question: Example, oversight: Oversight) -> Outcome | None:
         if reply is None:
             return None
-        reward = judged("scorer", question, lambda: self._scorer(self.template.answer_in(reply), question))
-        if reply.ending == "ran on" and reward == 0:
+        reward = judged("scorer", question, lambda: self._scorer(self.answer_in(reply, question), question))
+        if reply.ending == "ran on" and reward == 0 and not self._has_ended(reply, question):
             oversight.note_run_on(question, reply)
         return Outcome(reward, _grade(reply.odds, question) if reply.odds else None)
 
     def _key(self, prompt: Prompt) -> str:
-        return request_key(self._model.identity, self._decoding, prompt.messages if prompt.turns else prompt.text)
+        self._identity = self._identity or self._identify()
+        return request_key(self._identity, self._decoding, prompt.messages if prompt.turns else prompt.text)
+
+    def _identify(self) -> Mapping[str, Any]:
+        """In a cache, a bare name stands for the first code to use it, since early caches hold nothing more."""
+        identity = self._model.identity
+        if not isinstance(self._model, FunctionModel):
+            return identity
+        code = fingerprint(self._model.function)
+        return identity if self._cache.first_code(identity["function"], code) == code else {**identity, "code": code}
 
 
 def _grade(odds: Mapping[str, float], question: Example) -> float | None:

@@ -1,6 +1,6 @@
 """A prompt run on disk. It is all data: opening it executes no code and imports nothing that it names.
 
-config.json             `Settings`
+config.json             `Settings`, and a fingerprint of the code of the model and the scorer
 checkpoints/pool-*      the examples and their embeddings
 checkpoints/questions-* the splits and their embeddings
 checkpoints/last-*      training after a round
@@ -36,6 +36,7 @@ from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.storage import DamagedError
 
 KIND, REWARDS, TOKENS = "prompts", "rewards.jsonl", "tokens.jsonl"
+CODE = "reward_code"
 
 
 @contextmanager
@@ -52,12 +53,15 @@ def settings_of(run: RunFolder) -> Settings:
         return Settings.from_json(run.config["settings"])
 
 
-def create_run(path: str | PathLike[str], settings: Settings, splits: Splits, notes: Mapping[str, Any]) -> RunFolder:
+def create_run(
+    path: str | PathLike[str], settings: Settings, splits: Splits, notes: Mapping[str, Any], code: str | None
+) -> RunFolder:
     data = {
         "pool": _examples_tree(splits.pool.examples, splits.pool_vectors),
         "questions": _examples_tree(splits.questions, splits.question_vectors) | {"sizes": splits.sizes},
     }
-    return RunFolder.create(path, KIND, {"settings": dataclasses.asdict(settings), "notes": dict(notes)}, data)
+    config = {"settings": dataclasses.asdict(settings), "notes": dict(notes)} | ({CODE: code} if code else {})
+    return RunFolder.create(path, KIND, config, data)
 
 
 def load_splits(run: RunFolder) -> Splits:

@@ -6,10 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import validate
+from upswing.config.fields import checked, validate
 from upswing.prompts.answers import AnswerForm, opening_of
 from upswing.prompts.examples import Example, Question, as_example, excerpt
 from upswing.prompts.models.protocol import Prompt
+from upswing.prompts.run_on import Layout, first_answer
 
 ANSWER_FIELDS = "output", "solution"
 BRACED = re.compile(r"\{([^{}]+)\}")
@@ -34,6 +35,7 @@ class Template:
 
     def __post_init__(self) -> None:
         validate(self)
+        vars(self).update(fields=checked("Template.fields", self.fields, tuple[str, ...]))
         if taken := [name for name in self.fields if name in ANSWER_FIELDS]:
             raise ConfigError(f"A field cannot be named {taken[0]!r}: {{{taken[0]}}} is a part of the answer.")
         if "{output}" not in self.example or len(self._asking) == 1:
@@ -64,9 +66,21 @@ class Template:
     def shot(self, example: Example) -> str:
         return _filled(self._pieces, example)
 
-    def answer_in(self, reply: str) -> str:
-        """`reply` without the template's own words around the output, which models often repeat."""
-        return self._form.answer_in(reply)
+    def answer_in(self, reply: str, question: Question | None = None, labels: Sequence[str] = ()) -> str:
+        """The first answer in `reply`, without the template's own words around it, which models often repeat.
+
+        The `question`, and the `labels` that may answer it, help to tell an invented question from reasoning.
+        """
+        return self._form.answer_in(self.first_answer(reply, question, labels))
+
+    def first_answer(self, reply: str, question: Question | None = None, labels: Sequence[str] = ()) -> str:
+        """`reply` up to where it runs on into a question of its own making."""
+        layout = Layout(self._asking[0], self._asking[-1], self.separator)
+        if question is None:
+            return first_answer(reply, Example("", ""), "", layout, labels)
+        shown = as_example(question, self._asking[1::2])
+        asked = _filled(self._asking[:-1], shown)
+        return first_answer(reply, question if isinstance(question, Example) else shown, asked, layout, labels)
 
     def undeclared(self) -> list[str]:
         """What stands in braces and is yet text."""

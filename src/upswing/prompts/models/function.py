@@ -31,10 +31,11 @@ class Untokenized:
 
 
 class FunctionModel(Untokenized):
-    """`function(prompt) -> answer`, plain or `async`. Answers are cached under `name`: change it when they change.
+    """`function(prompt) -> answer`, plain or `async`. Answers are cached under `name` and a hash of its code.
 
     The prompt is text, or a list of chat messages under a template with `chat`. With `batch_size`, the function takes
-    a list of that many prompts at most, and returns a list. `concurrency` calls run at a time.
+    a list of that many prompts at most, and returns a list. `concurrency` calls run at a time. The hash does not see a
+    file or a server that the function reads: when that changes, change the name.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class FunctionModel(Untokenized):
         batch_size: int | None = None,
     ) -> None:
         super().__init__(context)
-        self._function, self._name = function, checked("name", name, str)
+        self.function, self._name = function, checked("name", name, str)
         self._concurrency = checked("concurrency", concurrency, int, at_least=1)
         self._batch_size: int | None = checked("batch_size", batch_size, int | None, at_least=1)
         self.identity: Mapping[str, Any] = {"function": name}
@@ -64,7 +65,7 @@ class FunctionModel(Untokenized):
 
     def _ask(self, batch: list[Prompt]) -> list[str]:
         given = [prompt.messages if prompt.is_chat else prompt.text for prompt in batch]
-        result = self._function(given if self._batch_size else given[0])
+        result = self.function(given if self._batch_size else given[0])
         if inspect.iscoroutine(result):
             result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
         if not self._batch_size:
