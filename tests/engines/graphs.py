@@ -20,13 +20,13 @@ class Given(torch.nn.Module):
         return self.function(*self.inputs, *others)
 
 
-def natively(module, inputs, slopes):
-    """`module(*inputs)`, and the gradients of its product with `slopes`. It is recorded on other values."""
+def natively(module, inputs, slopes, example=torch.zeros_like):
+    """`module(*inputs)`, and the gradients of its product with `slopes`. It is recorded on each input's `example`."""
 
     leaves = [Leaf(k, tuple(each.shape), each.numpy().dtype.str[1:]) for k, each in enumerate(inputs)]
 
     def describe(recording):
-        result = recording.result(module(*map(recording.given, map(torch.zeros_like, inputs), leaves)))
+        result = recording.result(module(*map(recording.given, map(example, inputs), leaves)))
         return Work({"result": result}, {}, result, Leaf("slopes", result.shape))
 
     weights, result = Weights(module), np.full(slopes.shape, np.nan, np.float32)

@@ -1,4 +1,4 @@
-"""Each operation against autograd, in values and gradients. A new rule needs one line in `OPERATIONS`."""
+"""Each operation against autograd, in values and gradients. Edge values are in `test_edges.py`."""
 
 import math
 import os

@@ -23,11 +23,14 @@ class FallbackEngine:
         try:
             return work(self.current)
         except UnsupportedError as error:
-            notice(f"Engine: torch from here on (native cannot run {error.what}).")
+            self.fall_back(error)
+        return work(self.current)
+
+    def fall_back(self, error: UnsupportedError) -> None:
+        notice(f"Engine: torch from here on (native cannot run {error.what}).")
         second = self._make_second()
         second.load_state(self.current.state())
         self.current, self.name = second, second.name
-        return work(second)
 
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> Actor:
         return FallbackActor(self, rollout, noise)
@@ -66,7 +69,7 @@ class FallbackEngine:
 
 
 class FallbackActor:
-    """It changes engine only between rollouts."""
+    """It changes engine between rollouts, or at the step that the first cannot take."""
 
     def __init__(self, engine: FallbackEngine, rollout: Rollout, noise: np.ndarray | None) -> None:
         self._fallback, self._given = engine, (rollout, noise)
@@ -78,7 +81,17 @@ class FallbackActor:
         self.compiled = self._actor.compiled
 
     def act(self, t: int) -> None:
-        self._actor.act(t)
+        try:
+            self._actor.act(t)
+        except UnsupportedError as error:
+            if self._fallback.current is self._engine:
+                self._fallback.fall_back(error)
+            symbols = self._given[0].symbols
+            memory, said = self._actor.memory(), symbols[:t].copy()
+            self.begin()
+            symbols[:t] = said
+            self._actor.set_memory(memory)
+            self._actor.act(t)
 
     def memory(self) -> list[np.ndarray]:
         return self._actor.memory()

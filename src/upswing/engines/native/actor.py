@@ -12,8 +12,11 @@ from upswing.data.rollout import Rollout
 from upswing.engines.interface import Compiled
 from upswing.engines.native.blocks import BLOCK_ROWS, LEAST_SHARE
 from upswing.engines.native.crew import Crew
+from upswing.engines.native.graph.bounds import around
+from upswing.engines.native.graph.integers import EXACT, TOO_LARGE
 from upswing.engines.native.graph.nodes import Leaf
 from upswing.engines.native.graph.recording import Recording
+from upswing.engines.native.graph.rules import InexactError
 from upswing.engines.native.learning import Setting
 from upswing.engines.native.passes import Pass, Work
 from upswing.engines.torch.steps import as_steps, shown_names
@@ -59,13 +62,23 @@ class NativeActor:
             self._opening.run()
         if self._rollout.symbols.size:
             self._rollout.symbols[:] = -1
+        if any(part.dtype.kind == "i" and around(part).reach >= EXACT for part in self._rollout.state if part.size):
+            raise InexactError(f"{TOO_LARGE} (in the memory's state)")
         self.set_memory(self._rollout.state)
 
     def act(self, t: int) -> None:
+        """If it raises `InexactError`, the memory is as it was, so that another engine can take the step."""
+        before = None if self.compiled else [part.copy() for part in self._state]
         if self._hands > 1:
             self._crew.run(self._step, self._hands, t, t + 1)
         else:
             self._step.run(t, t + 1)
+        if before is not None:
+            try:
+                self._check()
+            except InexactError:
+                self.set_memory(before)
+                raise
 
     def memory(self) -> list[np.ndarray]:
         return [part.astype(like.dtype) for part, like in zip(self._state, self._rollout.state, strict=True)]
@@ -76,9 +89,13 @@ class NativeActor:
 
     def end(self) -> list[np.ndarray]:
         if self._sums.size:
-            self._closing.run()
-            next(iter(self._passes.values())).check(self._sums)
+            self._check()
         return self.memory()
+
+    def _check(self) -> None:
+        self._closing.run()
+        if np.count_nonzero(self._sums):
+            next(iter(self._passes.values())).check(self._sums)
 
     def _link(self, setting: Setting) -> None:
         rollout, self._crew = self._rollout, setting.crew
@@ -107,7 +124,9 @@ class NativeActor:
                 act.extend(linked.body)
         self._hands = len(acts) if work >= len(acts) * LEAST_SHARE else 1
         self._step = self._crew.side_by_side(acts, rollout.steps) if self._hands > 1 else Program(*acts)
-        self._setting, self._versions, self.compiled = setting, [], GroupedActs(groups, acts, self._crew, rollout.steps)
+        self._setting, self._versions, self.compiled = setting, [], None
+        if not any(each.may_be_inexact for each in self._passes.values()):  # Or else each step must be looked at.
+            self.compiled = GroupedActs(groups, acts, self._crew, rollout.steps)
 
     def _arrays(self, envs: slice) -> dict[Hashable, Array | PerStep]:
         rollout, rows = self._rollout, slice(envs.start * self._rollout.agents, envs.stop * self._rollout.agents)

@@ -1,6 +1,5 @@
 """Keeps a recording for each shape of work, for as long as the policy stays as it was recorded."""
 
-import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -14,10 +13,11 @@ from upswing.base.progress import notice
 from upswing.data.rollout import Rollout
 from upswing.engines.native.actor import NativeActor
 from upswing.engines.native.blocks import Cut, SlotBlock
+from upswing.engines.native.comparison import Comparison
 from upswing.engines.native.crew import Crew
 from upswing.engines.native.graph.recording import Recording
-from upswing.engines.native.graph.rules import UnsupportedError
-from upswing.engines.native.learning import SAMPLE, Setting
+from upswing.engines.native.graph.rules import InexactError, UnsupportedError
+from upswing.engines.native.learning import GradientPass, Setting
 from upswing.engines.native.lessons import Lesson
 from upswing.engines.native.obstacles import GLOBAL_HOOKS, require_plain
 from upswing.engines.native.optimizer import Adam
@@ -25,15 +25,13 @@ from upswing.engines.native.passes import Pass, Work, record
 from upswing.engines.native.sweeps import Sweep, fitted
 from upswing.engines.native.watch import Watch
 from upswing.engines.native.weights import Weights
-from upswing.engines.torch.engine import steps_at
 from upswing.kernels import adam
 from upswing.kernels.compile import Array
 from upswing.kernels.program import Program
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 
-CHECK_PERIOD = 64  # Updates between comparisons with the module itself. One with a user's code is compared at each.
-TOLERANCE = 1e-3
+CHECK_PERIOD = 64  # Updates between comparisons with the module itself. One with a user's code has a smaller at each.
 
 
 class NativeEngine:
@@ -55,7 +53,7 @@ class NativeEngine:
         self._lessons: dict[Rollout, Lesson] = {}
         self._restores: WeakValueDictionary[int, Callable[[], None]] = WeakValueDictionary()  # To share their copies.
         self._patience, self._changes_running = patience, 0
-        self._fits = itertools.count()
+        self._fits = 0  # Since the policy was recorded.
         self.loss_obstacle: str | None = None
         if policy.network.encoder or callable(policy.network.memory) or self._setting.watch.has_users_code:
             trial, watch = Rollout(policy, 2, 1), self._setting.watch  # So that a refusal comes at once.
@@ -85,14 +83,21 @@ class NativeEngine:
         self._changes_running = 0 if self._lessons else self._changes_running + 1
         if self._changes_running > self._patience:
             raise UnsupportedError("a module that changes with every update as fast as torch can")
-        if next(self._fits) % CHECK_PERIOD and not setting.watch.has_users_code:
+        is_due, is_own = self._fits % CHECK_PERIOD == 0, setting.watch.has_users_code
+        self._fits += 1
+        if not (is_due or is_own):
             return self._fit(*lesson)[0]
-        expected, restore = self._sample(rollout, minibatches[0]), self._saved()
+        comparison = Comparison(self.policy, rollout, minibatches[0], thorough=is_due and is_own)
+        restore = self._saved()
         for _ in range(2):
-            means, found = self._fit(*lesson)
-            if _agree(found, expected):
+            means, learning = self._fit(*lesson)
+            if not (rows := comparison.differing(learning.sample())).any():
                 return means
+            redo = self._saved()
             restore()
+            if comparison.is_rounding(rows):
+                redo()
+                return means
             self._start_over()
         raise UnsupportedError("a module that differs from its own recording, as one does that looks across its batch")
 
@@ -120,7 +125,7 @@ class NativeEngine:
             weights = Weights(self.policy)
             self._restores.clear()
             setting = setting._replace(weights=weights, adam=Adam(weights, self._max_grad_norm))
-        self._setting, self._readings, self._lessons = setting, {}, {}
+        self._setting, self._readings, self._lessons, self._fits = setting, {}, {}, 0
 
     def _saved(self) -> Callable[[], None]:
         weights = self._setting.weights
@@ -164,7 +169,7 @@ class NativeEngine:
         objective: Objective,
         targets: Mapping[str, Tensor],
         lr: float,
-    ) -> tuple[Mapping[str, Tensor | float], Array]:
+    ) -> tuple[Mapping[str, Tensor | float], GradientPass]:
         setting = self._setting
         if rollout not in self._lessons:
             self._lessons[rollout] = Lesson(setting, rollout)
@@ -174,17 +179,20 @@ class NativeEngine:
             notice(f"The loss runs in torch, since the native engine cannot run {lesson.obstacle}.")
         self.loss_obstacle, learning = lesson.obstacle, lesson.learning(minibatches)
         control = setting.adam.control
+        restore = self._saved() if learning.may_be_inexact else None
         control[adam.LR], control[adam.NORMS] = lr, 0
         try:
             means = learning.fit(minibatches, objective, targets)
+        except InexactError as error:
+            assert restore
+            restore()
+            if lesson.obstacle:
+                raise
+            lesson.leave_to_torch(error.what)  # If the policy is the cause, it raises again.
+            return self._fit(rollout, minibatches, objective, targets, lr)
         finally:
             setting.weights.push()
-        return {**means, "grad_norm": control.item(adam.NORMS) / len(minibatches)}, learning.sample()
-
-    @torch.no_grad()
-    def _sample(self, rollout: Rollout, index: np.ndarray) -> Array:
-        outputs, value, *_ = self.policy(*steps_at(rollout, torch.tensor(index[:SAMPLE, :SAMPLE].copy())), carry=False)
-        return torch.cat([value[..., None], outputs], -1).numpy()
+        return {**means, "grad_norm": control.item(adam.NORMS) / len(minibatches)}, learning
 
 
 def _reading(
@@ -201,13 +209,3 @@ def _reading(
     return Work(
         {name: recording.result(getattr(scores, name)) for name in ([score] if score else ["log_prob", "value"])}
     )
-
-
-def _agree(found: Array, expected: Array) -> bool:
-    """In most rows, since rounding may tip a comparison inside a module. Each output is held to its own scale."""
-    steps, columns = np.minimum(found.shape[:2], expected.shape[:2])
-    found, expected = (each[:steps, :columns].reshape(-1, each.shape[-1]) for each in (found, expected))
-    usable = np.abs(expected) < 1e29  # Neither NaN nor an illegal choice.
-    sizes = np.abs(expected, where=usable, out=np.zeros_like(expected))
-    scale = np.maximum(np.r_[sizes[:, 0].max(), np.full(sizes.shape[1] - 1, sizes[:, 1:].max())], 1e-2)
-    return bool((usable & ~(np.abs(found - expected) <= TOLERANCE * scale)).any(1).mean() < 0.5)

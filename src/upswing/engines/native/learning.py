@@ -9,8 +9,9 @@ from torch import Tensor
 
 from upswing.data.rollout import Rollout, flat
 from upswing.engines.native.blocks import Cut, SlotBlock
+from upswing.engines.native.comparison import OUTPUTS
 from upswing.engines.native.crew import Crew
-from upswing.engines.native.graph.arrays import concatenate, narrow, total, unsqueeze, where
+from upswing.engines.native.graph.arrays import concatenate, total, unsqueeze, where
 from upswing.engines.native.graph.nodes import Leaf, Node
 from upswing.engines.native.graph.recording import Recording
 from upswing.engines.native.graph.rules import UnsupportedError
@@ -24,8 +25,6 @@ from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.kernels.compile import Array
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
-
-SAMPLE = 3  # Each block leaves the outputs of this many steps and columns, to be compared with the module's own.
 
 
 class Setting(NamedTuple):
@@ -54,12 +53,13 @@ class GradientPass:
         self._example, self._arrays = fitted(example, *cut.shape[:2]), dict[Hashable, Array]()
 
     def sample(self) -> Array:
-        """The first minibatch's first outputs and values, from before the first step."""
-        return self._sweep.blocks["sample"][0]
+        """The first minibatch's values and outputs from before the first step, for a `Comparison`."""
+        return self._sweep.result("sample")
 
     def _descend_on(self, describe: Describe, inputs: Mapping[Hashable, tuple[int, ...]], *watches: Watch) -> None:
         _, watch, weights, adam, crew = self._setting
         work = Pass(weights, describe, watch, *watches)
+        self.may_be_inexact = work.may_be_inexact
         trained = [name[1] for name in work.plan.names if isinstance(name, tuple) and name[0] == "gradient"]
         gradients, step = adam.record(trained, self._cut.shares, crew)
 
@@ -71,10 +71,7 @@ class GradientPass:
     def _forward(self, recording: Recording) -> tuple[SlotBlock, PolicyScores, dict[Hashable, Node]]:
         block = SlotBlock(recording, self._rollout, self._example, self._arrays)
         scores = block.scores(self._setting.policy)
-        sample = _side_by_side(recording, scores[2:])
-        for axis in (0, 1):
-            sample = narrow(sample, axis, 0, min(SAMPLE, sample.shape[axis]))
-        return block, scores, {"sample": sample}
+        return block, scores, {"sample": _side_by_side(recording, [scores.value, scores.outputs[..., : OUTPUTS - 1]])}
 
     def _load(self, minibatches: Sequence[Array]) -> int:
         """Gives the number of valid slots."""
@@ -157,7 +154,7 @@ class SplitLearning(GradientPass):
             self._scoring.load([index])
             self._scoring.run()
             if number == 0:
-                self._sample = self._scoring.blocks["sample"][0].copy()
+                self._sample = self._scoring.result("sample").copy()
             counted = self._sweep.by_step("share") > 0
             scores = torch.from_numpy(self._scoring.by_step("scores")[counted]).requires_grad_()
             loss(

@@ -55,6 +55,9 @@ class Lesson:
             self._learning[cut] = SplitLearning(*given) if self.obstacle else RecordedLearning(*given, self._loss)
         return self._learning[cut]
 
+    def leave_to_torch(self, obstacle: str) -> None:
+        self.obstacle, self._learning = obstacle, {}
+
     def _record(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
         arrays = {name: flat(target.numpy(force=True)).copy() for name, target in targets.items()}
         self._loss, self._learning, self.obstacle = Loss(objective, arrays, Watch(objective)), {}, None
@@ -65,5 +68,7 @@ class Lesson:
             given = self._setting.weights, self._rollout, objective, arrays, self._setting.watch, self._loss.watch
             require_separable(*given)
             self._probe = LossCheck(*given) if self._loss.watch.has_users_code else None
+            if self._probe and not self._probe.agrees():
+                raise UnsupportedError("a loss that differs from its own recording")
         except UnsupportedError as error:
             self.obstacle = error.what

@@ -25,7 +25,7 @@ from upswing.objectives.samples import RULED_OUT, Samples, Targets
 
 Rows = Callable[[Hashable, Array], Tensor]  # The samples' rows of an array that has one for each slot.
 TRIAL_SIZES = 13, 17
-PROBE_SIZE, TOLERANCE = 32, 2e-5
+PROBE_SIZE, TOLERANCE = 256, 2e-5
 
 
 def record_loss(
@@ -101,7 +101,7 @@ class LossCheck:
         self._work.pull()
         self._program.run()
         expected = self._in_torch().numpy()
-        return not (np.abs(self._loss - expected) > TOLERANCE * (1 + np.abs(expected))).any()
+        return np.allclose(self._loss, expected, TOLERANCE, TOLERANCE, equal_nan=True)
 
 
 def _samples(rollout: Rollout, scores: PolicyScores, targets: Mapping[str, Array], rows: Rows) -> Samples:
@@ -123,9 +123,9 @@ def _output_count(rollout: Rollout) -> int:
 def _by_sample(logged: Node, count: int) -> Node:
     """Only its mean is kept, so where that was taken already, what it was taken of serves as well."""
     inner = logged.source if isinstance(logged, View) and logged.size == logged.source.size == 1 else logged
-    if inner.size == 1 and isinstance(inner, Map) and inner.name == "multiply":
-        summed, factor = inner.inputs
-        if isinstance(summed, Reduce) and summed.name == "add" and is_filled(factor, 1 / summed.source.size):
+    if inner.size == 1 and isinstance(inner, Map) and inner.name == "divide":
+        summed, divisor = inner.inputs
+        if isinstance(summed, Reduce) and summed.name == "add" and is_filled(divisor, summed.source.size):
             logged = summed.source
     if logged.shape[:1] == (count,):
         return mean(reshape(logged, (count, logged.size // count)), 1)

@@ -12,11 +12,12 @@ import numpy as np
 from torch.distributions import Distribution
 
 from upswing.engines.native.graph.gradients import gradients
+from upswing.engines.native.graph.integers import TOO_LARGE
 from upswing.engines.native.graph.lowering import lower
 from upswing.engines.native.graph.nodes import Fill, Leaf, Node, Place, Segment, signature, walk
 from upswing.engines.native.graph.plans import Blueprint, Linked
-from upswing.engines.native.graph.recording import Recording
-from upswing.engines.native.graph.rules import UnsupportedError
+from upswing.engines.native.graph.recording import Fault, Recording
+from upswing.engines.native.graph.rules import InexactError, UnsupportedError
 from upswing.engines.native.graph.windows import TangledError, Window
 from upswing.engines.native.watch import Watch
 from upswing.engines.native.weights import Mirror, Weights
@@ -59,8 +60,8 @@ class Pass:
     @_uncollected()
     def __init__(self, weights: Weights, describe: Describe, *watches: Watch) -> None:
         recording, work = record(weights, describe, *watches)
-        sums = dict(work.sums)
-        sums.update((("fault", place), count) for place, count in recording.faults.items())
+        sums: dict[Hashable, Node] = dict([*work.sums.items(), *recording.faults.items()])
+        self.may_be_inexact = any(fault.is_inexact for fault in recording.faults)
         self.shapes, self.sums = {name: node.shape for name, node in work.writes.items()}, list(sums)
         self.plan = _planned(work._replace(sums=sums))
         self.kept, self._weights = Mirror(recording.kept), weights
@@ -79,10 +80,14 @@ class Pass:
         return self._weights.version, self.kept.version
 
     def check(self, sums: Array) -> None:
-        """Raise as torch would have, if `sums [..., len(self.sums)]` count an index out of range."""
-        for k, name in enumerate(self.sums):
-            if isinstance(name, tuple) and sums[..., k].any():
-                raise IndexError(f"An index is out of range ({name[1]}). Is a table smaller than the codes in it need?")
+        """Raise if `sums [..., len(self.sums)]` count a fault. An inexact number may be why an index is wrong."""
+        faults = [name for k, name in enumerate(self.sums) if isinstance(name, Fault) and sums[..., k].any()]
+        if inexact := [fault for fault in faults if fault.is_inexact]:
+            raise InexactError(f"{TOO_LARGE} or are divided by 0 ({inexact[0].place})")
+        if faults:
+            raise IndexError(
+                f"An index is out of range ({faults[0].place}). Is a table smaller than the codes in it need?"
+            )
 
 
 def record(weights: Weights, describe: Describe, *watches: Watch) -> tuple[Recording, Work]:

@@ -1,9 +1,12 @@
 """Notices when anything that a recording may have read in Python has changed: a layer, a hook, an attribute."""
 
+import array
 import dis
 import functools
 import itertools
 import operator
+import pickle
+import random
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
@@ -21,15 +24,30 @@ from types import (
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from upswing.base.sites import is_users, place
+from upswing.engines.native.graph.integers import rough_bounds
 
-DEPTH = 6  # Objects further than this from a module or a function are not watched,
-MOST_ITEMS = 2000  # nor are the items of a longer list, or more than this many samples of an array.
+DEPTH = 12  # Objects further than this from a module or a function are not watched.
 NOT_RECORDED = "__init__", "__post_init__", "targets", "draw"
 _traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 _MISSING = object()
+DICE = np.random.Generator, np.random.RandomState, random.Random
+
+
+class Contents:
+    """A copy of every byte of an array, or of a random generator's state."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self._value, now = name, value, _as_array(value)
+        self._form, self._bytes = (now.shape, now.dtype), now.tobytes()
+
+    def has_changed(self) -> bool:
+        now = _as_array(self._value)
+        # Unlike ==, this compares at the speed of memcmp and makes no copy.
+        return (now.shape, now.dtype) != self._form or not self._bytes.startswith(now)  # type: ignore[arg-type]
 
 
 class Watch:
@@ -43,12 +61,13 @@ class Watch:
         self._containers: list[tuple[str, Any, Any]] = []  # A name, the container, and a copy of it.
         self._variables: list[tuple[str, Any]] = []  # A name, and the namespace, cell or object that holds it.
         self._tensors: list[Tensor] = []
-        self._arrays: list[tuple[str, Any]] = []
+        self._arrays: list[Contents] = []
         self._code: list[CodeType] = []
         self._visit(root, "", 0)
         filled = [container for _, container, _ in self._containers if container]
         self._empty = [container for _, container, _ in self._containers if not container]
-        self._views = [each.values() if isinstance(each, dict) else each for each in filled]
+        self._views = [*filled, *(each.values() for each in filled if isinstance(each, dict))]
+        self._whole = [each for each in self._tensors if self._code and each.dtype in (torch.int64, torch.int32)]
         self._objects, self._values = self._objects_now(), self._values_now()
 
     @property
@@ -58,7 +77,9 @@ class Watch:
     def has_changed(self) -> bool:
         now = self._objects_now()
         is_same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
-        return not is_same or any(self._empty) or self._values_now() != self._values
+        if not is_same or any(self._empty) or self._values_now() != self._values:
+            return True
+        return any(map(Contents.has_changed, self._arrays))
 
     def undo(self) -> str:
         """Put containers and variables back as they were, and name one that had changed."""
@@ -80,8 +101,7 @@ class Watch:
                     holder.cell_contents = before
                 elif isinstance(holder, dict) and before is not _MISSING:
                     holder[name] = before
-        pairs = zip(self._arrays, self._values_now(), self._values, strict=False)
-        names += [name for (name, _), now, before in pairs if now != before]
+        names += [each.name for each in self._arrays if each.has_changed()]
         name = names[0] if names else "a tensor"
         return f"{name} ({where})" if (where := self._line_of(name)) else name
 
@@ -90,7 +110,7 @@ class Watch:
 
     def _values_now(self) -> list[Any]:
         hooks = [bool(each._backward_hooks or each._post_accumulate_grad_hooks) for each in self._tensors]
-        return [*(_contents(array) for _, array in self._arrays), *map(_traits, self._tensors), hooks]
+        return [*map(_traits, self._tensors), *map(rough_bounds, self._whole), hooks]
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         if id(value) in self._seen or depth > DEPTH or isinstance(value, str | int | float | None):
@@ -98,8 +118,8 @@ class Watch:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self._tensors.append(value)
-        elif isinstance(value, np.ndarray | np.random.Generator):
-            self._arrays.append((name, value))
+        elif isinstance(value, np.ndarray | array.array | bytearray) or type(value) in DICE:
+            self._arrays.append(Contents(name, value))
         elif isinstance(value, dict | list | set | deque | tuple):
             self._visit_items(value, name, depth)
         elif isinstance(value, FunctionType):
@@ -116,10 +136,9 @@ class Watch:
     def _visit_items(self, container: Any, name: str, depth: int) -> None:
         if not isinstance(container, tuple):
             self._containers.append((name, container, dict(container) if isinstance(container, dict) else [*container]))
-        if len(container) <= MOST_ITEMS:
-            for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-                is_member = key in ("_parameters", "_buffers", "_modules")
-                self._visit(item, "" if is_member else name or str(key), depth + 1)
+        for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+            is_member = key in ("_parameters", "_buffers", "_modules")
+            self._visit(item, "" if is_member else name or str(key), depth + 1)
 
     def _visit_class(self, kind: type, depth: int) -> None:
         for each in (each for each in kind.__mro__ if is_users(each.__module__)):
@@ -181,10 +200,10 @@ def _variable(name: str, holder: Any) -> Any:
     return _MISSING
 
 
-def _contents(array: np.ndarray | np.random.Generator) -> Any:
-    if isinstance(array, np.random.Generator):
-        return repr(array.bit_generator.state)
-    return array.flat[:: 1 + array.size // MOST_ITEMS].tobytes()
+def _as_array(value: Any) -> np.ndarray:
+    if isinstance(value, DICE):
+        return np.frombuffer(pickle.dumps(value), np.uint8)
+    return np.ascontiguousarray(value)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -41,6 +41,7 @@ class TorchActor:
         assert outputs is not None
         action = self._policy.action_head.choose(outputs, noise)
         self._steps.append((outputs, action))
+        self._stop = t + 1
         if speech:
             rollout.action[row], rollout.symbols[row] = download([action, speech.symbols])
             self._speech.append(speech.log_prob)
@@ -61,5 +62,5 @@ class TorchActor:
         log_prob = self._policy.action_head.score(*map(torch.cat, zip(*self._steps, strict=True)))[0]
         if self._speech:
             log_prob += torch.cat(self._speech)
-        self._rollout.log_prob[: len(log_prob)], *memory = download([log_prob, *self._state])
+        self._rollout.log_prob[self._stop - len(log_prob) : self._stop], *memory = download([log_prob, *self._state])
         return memory

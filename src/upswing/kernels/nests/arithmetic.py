@@ -58,8 +58,7 @@ class Lanes:
         return other if isinstance(other, Lanes) else self.code.constant(other, self.width)
 
     def combine(self, instruction: str, other: "Lanes | float") -> "Lanes":
-        # `contract` allows a fused multiply-add and nothing else, so inf and NaN keep their meaning.
-        return self.make(f"{instruction} contract {self.kind} {self.numbers}, {self.like(other).numbers}")
+        return self.make(f"{instruction} {self.kind} {self.numbers}, {self.like(other).numbers}")
 
     def compare(self, how: str, other: "Lanes | float") -> "Lanes":
         return self.make(f"fcmp {how} {self.kind} {self.numbers}, {self.like(other).numbers}", is_flags=True)
@@ -83,13 +82,14 @@ class Lanes:
         return Lanes(self.code, name, len(picks))
 
     def __add__(self, other: "Lanes | float") -> "Lanes":
-        return self.combine("fadd", other)
+        # `contract` allows a fused multiply-add and nothing else, so inf and NaN keep their meaning.
+        return self.combine("fadd contract", other)
 
     def __sub__(self, other: "Lanes | float") -> "Lanes":
-        return self.combine("fsub", other)
+        return self.combine("fsub contract", other)
 
     def __mul__(self, other: "Lanes | float") -> "Lanes":
-        return self.combine("fmul", other)
+        return self.combine("fmul contract", other)
 
     def __truediv__(self, other: "Lanes | float") -> "Lanes":
         return self.combine("fdiv", other)
@@ -120,6 +120,33 @@ def maximum(a: Lanes, b: Lanes) -> Lanes:
     return where((a < b) | b.compare("uno", 0.0), b, a)
 
 
+def minimum(a: Lanes, b: Lanes) -> Lanes:
+    return where((b < a) | b.compare("uno", 0.0), b, a)
+
+
+def fmod(a: Lanes, b: Lanes) -> Lanes:
+    return a.combine("frem", b)
+
+
+def remainder(a: Lanes, b: Lanes) -> Lanes:
+    """With the sign of `b`."""
+    left = fmod(a, b)
+    return where(_are_opposed(left, b), left + b, left)
+
+
+def floor_divide(a: Lanes, b: Lanes) -> Lanes:
+    """From the exact remainder, as in Python. `floor(a / b)` is one too many where the quotient rounds up."""
+    left, quotient = fmod(a, b), a / b
+    nearly = (a - left) / b - where(_are_opposed(left, b), 1.0, 0.0)
+    below = nearly.call("floor")
+    whole = where(nearly - below > 0.5, below + 1.0, below)
+    return where(b, where(nearly, whole, a.like(0.0).call("copysign", quotient)), quotient)
+
+
+def _are_opposed(a: Lanes, b: Lanes) -> Lanes:
+    return ((a < 0.0) & (b > 0.0)) | ((a > 0.0) & (b < 0.0))
+
+
 def _clamp(x: Lanes, low: float, high: float) -> Lanes:
     x = where(x < low, low, x)
     return where(x > high, high, x)
@@ -130,17 +157,13 @@ def _polynomial(x: Lanes, *coefficients: float) -> Lanes:
     return functools.reduce(lambda sum, term: sum * x + term, coefficients[-2::-1], x.like(coefficients[-1]))
 
 
-def _bounded_exp(x: Lanes) -> Lanes:
-    """2**n times a Taylor series in what is left of x, which is first held between -87 and 88.3."""
-    x = _clamp(x, -87.0, 88.3)
-    rounded = x * (1 / math.log(2)) + ROUNDER
-    n = rounded - ROUNDER
-    series = _polynomial(x - n * LOG2_HIGH - n * LOG2_LOW, *(1 / math.factorial(k) for k in range(7)))
-    return series * rounded.on_bits(("shl", 23))
-
-
 def exp(x: Lanes) -> Lanes:
-    return where(x < -87.0, 0.0, where(x > 88.3, math.inf, _bounded_exp(x)))
+    """2**(n - 1) times twice a Taylor series in what is left of x. Below -87 the power's bits are those of 0."""
+    x = _clamp(x, -87.3, 89.0)
+    rounded = x * (1 / math.log(2)) + (ROUNDER - 1)
+    n = rounded - (ROUNDER - 1)
+    series = _polynomial(x - n * LOG2_HIGH - n * LOG2_LOW, *(2 / math.factorial(k) for k in range(7)))
+    return series * rounded.on_bits(("shl", 23))
 
 
 def log(x: Lanes) -> Lanes:
@@ -175,7 +198,7 @@ def tanh(x: Lanes) -> Lanes:
 
 
 def sigmoid(x: Lanes) -> Lanes:
-    return x.like(1.0) / (_bounded_exp(x * -1.0) + 1.0)
+    return x.like(1.0) / (exp(x * -1.0) + 1.0)
 
 
 def erf(x: Lanes) -> Lanes:
@@ -194,7 +217,9 @@ def _intrinsic(name: str) -> Callable[..., Lanes]:
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
-    "multiply": operator.mul,
+    # Rounded as torch rounds it, on which `floor(10 * x - 6)` may depend. Only the terms of a sum are fused.
+    "multiply": lambda a, b: a.combine("fmul", b),
+    "fused_multiply": operator.mul,
     "divide": operator.truediv,
     "less": operator.lt,
     "less_equal": lambda a, b: a.compare("ole", b),
@@ -206,7 +231,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "abs": _intrinsic("fabs"),
     "round": _intrinsic("rint"),
     "power": _intrinsic("pow"),
-    "remainder": lambda a, b: a.combine("frem", b),
-    **{name: _intrinsic(name) for name in ("sqrt", "floor", "trunc", "sin", "cos")},
-    **{function.__name__: function for function in (where, maximum, exp, log, log1p, expm1, tanh, sigmoid, erf)},
+    "at_least": maximum,
+    "at_most": minimum,
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "trunc", "sin", "cos", "log2", "log10")},
+    **{function.__name__: function for function in (where, maximum, minimum, fmod, remainder, floor_divide)},
+    **{function.__name__: function for function in (exp, log, log1p, expm1, tanh, sigmoid, erf)},
 }

@@ -98,7 +98,10 @@ class _Writer:
             if is_new and not operand.is_reduced and self._is_contiguous(k, LANE):
                 self._fetch(k)
         if reduction := _reduction_in(tile.term):
-            results = (self._dots if tile.dot else self._columns)(*reduction[1:])
+            _, name, term = reduction
+            if isinstance(term, tuple) and term[0] == "multiply":
+                term = "fused_multiply", *term[1:]
+            results = (self._dots if tile.dot else self._columns)(name, term)
             self._reduced = {point: result for (point, _), result in zip(self._vectors, results, strict=True)}
         for point, width in self._vectors:
             self._store(self._value(tile.term, point, width, LANE), point)

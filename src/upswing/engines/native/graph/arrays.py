@@ -37,8 +37,8 @@ def equal(a: Operand, b: Operand) -> Node:
 
 
 def clamp(x: Node, low: Operand | None = None, high: Operand | None = None) -> Node:
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
+    x = x if low is None else apply("at_least", x, low)
+    return x if high is None else apply("at_most", x, high)
 
 
 def detach(x: Node) -> Node:
@@ -108,19 +108,25 @@ def total(x: Node, axes: Axes = None, keep: bool = False) -> Node:
 
 def mean(x: Node, axes: Axes = None, keep: bool = False) -> Node:
     summed = total(x, axes, keep)
-    return summed * (summed.size / x.size if x.size else math.nan)
+    return summed / (x.size // summed.size)
 
 
 def largest(x: Node, axes: Axes = None, keep: bool = False) -> Node:
     return fold("maximum", x, axes, keep)
 
 
+def among_largest(x: Node, peak: Node) -> Node:
+    """A NaN is larger than any number."""
+    return apply("or", equal(x, peak), apply("unequal", x, x))
+
+
 def first_largest(x: Node, count: int = 1) -> tuple[Node, Node]:
-    """The largest entry along the last `count` axes, and its number. Of equals the first gets the gradient."""
+    """The largest entry along the last `count` axes, and its number. The first of equals or of NaNs is taken."""
     axes, inner = range(-count, 0), x.shape[-count:]
     numbers = reshape(positions(math.prod(inner)), inner)
     peak = largest(detach(x), axes, True)
-    index = -largest(where(x < peak, -math.inf, -numbers), axes, True)
+    last = numbers.size - 1
+    index = last - largest(where(among_largest(x, peak), last - numbers, 0), axes, True)
     return total(where(equal(numbers, index), x, 0), axes), reshape(index, x.shape[:-count])
 
 

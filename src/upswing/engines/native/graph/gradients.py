@@ -4,7 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from upswing.engines.native.graph.arrays import equal, place, reshape, running, select, total, unsqueeze, where
+from upswing.engines.native.graph.arrays import (
+    among_largest,
+    equal,
+    place,
+    reshape,
+    running,
+    select,
+    total,
+    unsqueeze,
+    where,
+)
 from upswing.engines.native.graph.nodes import (
     Delay,
     Fill,
@@ -30,19 +40,25 @@ SLOPES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "subtract": lambda g, y, a, b: (g, -g),
     "multiply": lambda g, y, a, b: (None if is_filled(b, 0) else g * b, None if is_filled(a, 0) else g * a),
     "divide": lambda g, y, a, b: (g / b, -(g / b * y)),
-    "remainder": lambda g, y, a, b: (g, -(g * apply("trunc", a / b))),
+    "fmod": lambda g, y, a, b: (g, -(g * apply("trunc", a / b))),
+    "remainder": lambda g, y, a, b: (g, -(g * apply("floor_divide", a, b))),
     "power": lambda g, y, a, b: (
         where(b, g * b * apply("power", a, b - 1), 0),
         where(a, g * y * apply("log", a), 0),
     ),
     "maximum": lambda g, y, a, b: (_if_larger(g, a, b), _if_larger(g, b, a)),
+    "minimum": lambda g, y, a, b: (_if_larger(g, b, a), _if_larger(g, a, b)),
+    "at_least": lambda g, y, x, low: (where(apply("less_equal", low, x), g, 0), where(x < low, g, 0)),
+    "at_most": lambda g, y, x, high: (where(apply("less_equal", x, high), g, 0), where(x > high, g, 0)),
     "where": lambda g, y, test, a, b: (None, where(test, g, 0), where(test, 0, g)),
-    "relu": lambda g, y, x: (where(y > 0, g, 0),),
+    "relu": lambda g, y, x: (where(apply("less_equal", y, 0), 0, g),),
     "abs": lambda g, y, x: (g * ((x > 0) - (x < 0)),),
     "sqrt": lambda g, y, x: (g / (y + y),),
     "exp": lambda g, y, x: (g * y,),
     "expm1": lambda g, y, x: (g * (y + 1),),
     "log": lambda g, y, x: (g / x,),
+    "log2": lambda g, y, x: (g / (x * math.log(2)),),
+    "log10": lambda g, y, x: (g / (x * math.log(10)),),
     "log1p": lambda g, y, x: (g / (x + 1),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "sigmoid": lambda g, y, x: (g * (y * (1 - y)),),
@@ -92,7 +108,7 @@ def _slopes(node: Node, g: Node) -> Iterator[tuple[Node, Node | None]]:
         kept = node.shape + (1,) * node.count
         g = reshape(g, kept)
         if node.name == "maximum":
-            is_peak = equal(node.source, reshape(node, kept))
+            is_peak = among_largest(node.source, reshape(node, kept))
             g = is_peak * (g / total(is_peak, range(-node.count, 0), True))
         yield node.source, broadcast(g, node.source.shape)
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from upswing.engines.native.graph.windows import Shape, TangledError, Window, follow
 
-FLAT = frozenset({"less", "less_equal", "equal", "unequal", "and", "or", "floor", "trunc", "round"})  # No gradient.
+FLAGS = frozenset({"less", "less_equal", "equal", "unequal", "and", "or"})
+FLAT = FLAGS | {"floor", "trunc", "round", "floor_divide"}  # No gradient.
 Kind = TypeVar("Kind", bound="Node")
 _serials = itertools.count()
 

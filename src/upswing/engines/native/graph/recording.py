@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -17,7 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from upswing.base.sites import is_users, place_of
-from upswing.engines.native.graph.arrays import detach, select, total, unbroadcast
+from upswing.engines.native.graph import integers
+from upswing.engines.native.graph.arrays import detach, reshape, select, total, unbroadcast, where
+from upswing.engines.native.graph.bounds import FLAG, WHOLE, Intervals, around
+from upswing.engines.native.graph.integers import EXACT, TOO_LARGE
 from upswing.engines.native.graph.nodes import Delay, Fill, Leaf, Node, Place, View, apply, broadcast, walk
 from upswing.engines.native.graph.recurrence import over_time
 from upswing.engines.native.graph.rules import ARITHMETIC, RULES, UnsupportedError
@@ -29,27 +32,38 @@ from upswing.nn.loops import LOOP, Step
 Tensors = tuple[Tensor, ...]
 
 PLAIN = (0, 1, -1, math.inf, -math.inf)  # These are written into the code. Other numbers are data.
-EXACT = 2**24  # float32 holds every whole number up to here.
+UNKNOWN = 2**40  # A bound past this comes from a number of which nothing is known, and not from a space.
 ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 SHAPE_ONLY = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")} | {
     f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")
 }
-CONVERSIONS = {"_to_copy", "copy", "fill", "add"}  # Their results may need rounding to the type that holds them.
+# These put an operand into a result whose type may be another.
+CASTING = {"_to_copy", "copy", "fill", "masked_fill", "scatter", "constant_pad_nd"}
+PLACEMENT = {"layout", "device", "pin_memory", "non_blocking", "memory_format"}  # Keywords that the result shows.
 INDEXING = {"embedding", "gather", "index", "index_select", "scatter", "scatter_add"}
 DTYPES = torch.float32, torch.bool, torch.int64, torch.int32
+WHOLE_DTYPES = torch.int64, torch.int32
+
+
+class Fault(NamedTuple):
+    """What only a run can show at one of the user's lines: an index out of range, or a whole number too large."""
+
+    is_inexact: bool
+    place: str
 
 
 class Recording(TorchDispatchMode):
     """Leaves are named `("weight", name)`, `("kept", k)` for `kept[k]`, and `("constant", k)` for `constants[k]`.
 
-    `faults` counts, for each of the user's lines that looks something up, the indexes that torch would refuse.
+    `faults` counts the entries that have each fault.
     """
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.kept: list[Tensor] = []
         self.constants: list[np.ndarray] = []
-        self.faults: dict[str, Node] = {}
+        self.faults: dict[Fault, Node] = {}
+        self._intervals = Intervals()
         self._storages, self._constant_leaves = Storages(), dict[Hashable, Leaf]()
         self._paused, self._decomposing, self._differentiated = False, "", set[Any]()
         self._refusal: UnsupportedError | None = None
@@ -75,6 +89,13 @@ class Recording(TorchDispatchMode):
 
     def given(self, example: Tensor, node: Node) -> Tensor:
         """From now on `example`, which has memory of its own, stands for `node`."""
+        if example.dtype not in (*DTYPES, torch.uint8, torch.float64):
+            self.refuse(f"an input in {_name_of(example.dtype)}")
+        if example.dtype in WHOLE_DTYPES:
+            self._count(Fault(True, "given as an input"), apply("less_equal", EXACT, apply("abs", node)))
+        return self._computed(example, node)
+
+    def _computed(self, example: Tensor, node: Node) -> Tensor:
         if example.numel():
             self._storages.add(example, "computed", node)
         return example
@@ -127,7 +148,7 @@ class Recording(TorchDispatchMode):
     def _record(self, func: Any, args: Any, kwargs: Any, writes: bool) -> Any:
         name, began = func.overloadpacket.__name__.removesuffix("_"), Fill(0).serial
         given = [self._argument(each, name) for each in (args[:1] if name == "index" else args)]
-        options = {key: self._argument(each, name) for key, each in kwargs.items()}
+        options = {key: self._argument(each, name) for key, each in kwargs.items() if key not in PLACEMENT}
         if name == "index":
             given.append([self._index(each, size) for each, size in zip(args[1], args[0].shape, strict=False)])
         if writes:
@@ -136,33 +157,95 @@ class Recording(TorchDispatchMode):
         results = result if isinstance(result, tuple | list) else [result]
         if not results[0].numel():
             return result
-        try:
-            nodes = RULES[name](*given, **options)
-        except UnsupportedError as error:
-            self.refuse(error.what)
+        self._check_types(name, results[0], _flattened([*args, *kwargs.values()]))
+        if options.pop("dtype", None) and name not in CASTING:  # A reduction converts first.
+            given[0] = self._converted(given[0], args[0], results[0].dtype)
+        nodes = self._applied(name, given, options)
+        if name in CASTING:
+            nodes = self._converted(nodes, args[0 if name == "_to_copy" else 1 if name == "copy" else -1], result.dtype)
+        elif results[0].dtype in WHOLE_DTYPES and name not in integers.CHOOSING:
+            nodes = self._kept_exact(nodes, name, given, options)
+        elif results[0].dtype == torch.bool and name in integers.GROWING:
+            nodes = apply("unequal", nodes, 0)
         for tensor, node in zip(results, [nodes] if isinstance(nodes, Node) else nodes, strict=True):
             if node is not None:
-                self._store(tensor, node, name, args, writes)
+                self._store(tensor, node, name, writes)
             elif tensor is not None and tensor.numel():
                 self._storages.add(tensor, "unknown")
         if name in INDEXING and (name == "embedding" or _place(users_only=True)):
             self._watch_indexes(nodes, began)
         return result
 
-    def _store(self, tensor: Tensor, node: Node, name: str, args: Any, writes: bool) -> None:
-        if tensor.dtype not in DTYPES:
-            self.refuse(f"{name} in {str(tensor.dtype).removeprefix('torch.')}")
-        if name == "bitwise_not" and tensor.dtype != torch.bool:
-            self.refuse("bitwise operations on whole numbers")
-        source = args[name != "_to_copy"] if name in CONVERSIONS else tensor
-        if tensor.dtype == torch.bool and name in CONVERSIONS:
-            node = apply("unequal", node, 0)
-        elif not tensor.is_floating_point() and torch.as_tensor(source).is_floating_point():
-            node = apply("trunc", node)
+    def _check_types(self, name: str, result: Tensor, operands: Sequence[Any]) -> None:
+        if not result.is_cpu:
+            self.refuse(f"on the device {result.device}")
+        dtypes = [result.dtype]
+        if name not in ("_to_copy", "copy") or result.dtype != torch.float32:
+            # torch computes in the widest type among them, though a single number takes that of the result.
+            floats = (each for each in operands if isinstance(each, Tensor) and each.is_floating_point())
+            dtypes += [each.dtype for each in floats if each.ndim or result.dtype != torch.float32]
+        for dtype in dtypes:
+            if dtype not in DTYPES:
+                self.refuse(f"{name} in {_name_of(dtype)}")
+        if name in INDEXING and max(operands[0].shape, default=0) > EXACT:
+            self.refuse(TOO_LARGE)
+
+    def _applied(self, name: str, given: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        try:
+            return RULES[name](*given, **options)
+        except UnsupportedError as error:
+            self.refuse(error.what)
+        except (TypeError, LookupError, ZeroDivisionError):  # A keyword or a shape that the rule does not know.
+            self.refuse(f"{name} with {', '.join(f'{key}=' for key in options) or 'these arguments'}")
+
+    def _converted(self, node: Node, source: Any, dtype: torch.dtype) -> Node:
+        """`node`, which holds `source`, a tensor or a number, as `dtype` holds it."""
+        before = source.dtype if isinstance(source, Tensor) else torch.float32 if isinstance(source, float) else None
+        if dtype.is_floating_point or dtype == before:
+            return node
+        if dtype == torch.bool:
+            return apply("unequal", node, 0)
+        if before is None or not before.is_floating_point:
+            if (before, dtype) == (torch.int64, torch.int32):
+                self._require_exact(apply("abs", node))
+            return node
+        if not _place(users_only=True):  # Ours are only ever choices and flags.
+            return apply("trunc", node)
+        if self._intervals.of(node).reach < EXACT:
+            return integers.unsigned_zero(apply("trunc", node))
+        return integers.unsigned_zero(integers.truncated(node, dtype))
+
+    def _kept_exact(self, result: Node, name: str, given: Sequence[Any], options: Mapping[str, Any]) -> Node:
+        if (extent := integers.extent_of(name, given, options)) is None:
+            self.refuse(f"{name} on whole numbers")
+        self._require_exact(extent)
+        if name in integers.DIVIDING:
+            low, high, _ = self._intervals.of(given[1])
+            if low <= 0 <= high:  # torch raises an error for it.
+                self._require_exact(where(given[1], 0, math.inf))
+        if self._intervals.of(result).reach > WHOLE.reach:
+            self._intervals.declare(result, WHOLE)
+        return result if name in ("add", "sub", "sum", "cumsum") else integers.unsigned_zero(result)
+
+    def _require_exact(self, extent: Node) -> None:
+        """Prove that `extent` stays under `EXACT`, or else have every run look."""
+        reach = self._intervals.of(extent).reach
+        if EXACT <= reach < UNKNOWN:
+            self.refuse(TOO_LARGE)
+        if reach >= UNKNOWN and (place := _place(users_only=True)):
+            self._count(Fault(True, place), apply("less_equal", EXACT, extent))
+
+    def _count(self, fault: Fault, flags: Node) -> None:
+        self.faults[fault] = total(unbroadcast(flags)) + self.faults.get(fault, 0)
+
+    def _store(self, tensor: Tensor, node: Node, name: str, writes: bool) -> None:
+        # A rule may differ from torch in axes of one entry, as for a 0-d index, but in nothing else.
+        if [size for size in node.shape if size != 1] != [size for size in tensor.shape if size != 1]:
+            self.refuse(f"{name} with these arguments")
         if writes:
-            self._storage(tensor).write(tensor, broadcast(node, tuple(tensor.shape)))
+            self._storage(tensor).write(tensor, reshape(node, tensor.shape))
         else:
-            self.given(tensor, broadcast(node, tuple(tensor.shape)))
+            self._computed(tensor, reshape(node, tensor.shape))
 
     def _argument(self, value: Any, name: str) -> Any:
         if isinstance(value, Tensor):
@@ -176,7 +259,7 @@ class Recording(TorchDispatchMode):
     def _index(self, index: Tensor | None, size: int) -> Node | range | None:
         if index is None:
             return None
-        if index.dtype == torch.bool:
+        if index.dtype in (torch.bool, torch.uint8):
             self.refuse("indexing by a mask, whose result's size depends on the data")
         is_constant = index.numel() and self._storage(index).origin == "constant"
         return range(size) if is_constant and index.tolist() == list(range(size)) else self._read(index)
@@ -189,7 +272,10 @@ class Recording(TorchDispatchMode):
         if storage.origin == "unknown":
             self.refuse("a further result of an operation, such as a pool's indexes")
         is_tracked = self._decomposing or (tensor.requires_grad and torch.is_grad_enabled())
-        return storage.read(tensor) if is_tracked else detach(storage.read(tensor))
+        node = storage.read(tensor) if is_tracked else detach(storage.read(tensor))
+        if tensor.dtype == torch.bool and not isinstance(node, Fill):
+            self._intervals.declare(node, FLAG)
+        return node
 
     def _prepare_write(self, tensor: Tensor, name: str) -> None:
         if (storage := self._storage(tensor)).origin == "constant":
@@ -199,8 +285,8 @@ class Recording(TorchDispatchMode):
             self.refuse(f"{name}_ behind autograd's back")
 
     def _constant(self, value: np.ndarray) -> Node:
-        if value.dtype.kind in "iu" and np.abs(value).max() > EXACT:
-            self.refuse(f"whole numbers over {EXACT:,}")
+        if value.dtype.kind in "iu" and around(value).reach > EXACT:
+            self.refuse(TOO_LARGE)
         shape, first = value.shape, value.flat[0]
         if (value == first).all():
             value = np.array(first)
@@ -210,6 +296,7 @@ class Recording(TorchDispatchMode):
             value = np.array(value, np.float32, order="C")
         if (key := (value.shape, value.tobytes())) not in self._constant_leaves:
             self._constant_leaves[key] = Leaf(("constant", len(self.constants)), value.shape, steady=True)
+            self._intervals.declare(self._constant_leaves[key], around(value))
             self.constants.append(value)
         return broadcast(self._constant_leaves[key], shape)
 
@@ -228,13 +315,15 @@ class Recording(TorchDispatchMode):
             self.refuse("a tensor that asks for a gradient and is none of the policy's parameters")
         if not Window.of(zip(tensor.shape, tensor.stride(), strict=True)).covers(extent(tensor)):
             tensor = tensor.as_strided((extent(tensor),), (1,))
-        if not tensor.is_floating_point():
-            self._constant(np.array(tensor.long().abs().max().item()))
         self.kept.append(tensor)
         return self._keep(tensor, ("kept", len(self.kept) - 1))
 
     def _keep(self, tensor: Tensor, name: Hashable) -> Storage:
         leaf = Leaf(name, tuple(tensor.shape), learns=tensor.requires_grad, steady=True)
+        if not tensor.is_floating_point():
+            if (bounds := integers.rough_bounds(tensor)).reach > EXACT:
+                self.refuse(TOO_LARGE)
+            self._intervals.declare(leaf, bounds)
         return self._storages.add(tensor, "kept", leaf)
 
     def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -251,7 +340,7 @@ class Recording(TorchDispatchMode):
                 return [stand_in(part) for part in each]
             if not isinstance(each, Tensor) or not each.numel() or self._storage(each).origin == "constant":
                 return each
-            return self.given(each.detach().clone(), self._read(each))
+            return self._computed(each.detach().clone(), self._read(each))
 
         args = [args[0], *stand_in(args[1:])] if name.endswith("_") else stand_in(args)
         kwargs, self._decomposing = {key: stand_in(each) for key, each in kwargs.items()}, before or name
@@ -267,7 +356,7 @@ class Recording(TorchDispatchMode):
             holders = node.pieces if isinstance(node, Place) else [node] if isinstance(node, View) else []
             for at, _, limit in (pick for holder in holders for pick in holder.picks):
                 outside = apply("or", unbroadcast(at) < 0, unbroadcast(at) > limit - 1)
-                self.faults[place] = total(outside) + self.faults.get(place, 0)
+                self._count(Fault(False, place), outside)
 
     def _loop(self, step: Step, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         """What `nn.loops.scan` does while recording: one step, which then stands for all."""
@@ -278,7 +367,7 @@ class Recording(TorchDispatchMode):
         now = [Leaf(None, each.shape[1:], learns=each.learns) for each in sequences]
         with self._pause():
             examples = [
-                self.given(each.detach().requires_grad_(leaf.learns).clone(), leaf)
+                self._computed(each.detach().requires_grad_(leaf.learns).clone(), leaf)
                 for each, leaf in zip([*(each[0] for each in inputs), *state], now, strict=True)
             ]
         outputs, state = step(tuple(examples[: len(inputs)]), tuple(examples[len(inputs) :]))
@@ -286,11 +375,11 @@ class Recording(TorchDispatchMode):
         results = [*map(self.result, (*outputs, *state)), *self.faults.values()]
         timed = iter(over_time(results, dict(zip(now, sequences, strict=True)), steps))
         with self._pause():
-            outputs = tuple([self.given(torch.stack([each] * steps), next(timed)) for each in outputs])
+            outputs = tuple([self._computed(torch.stack([each] * steps), next(timed)) for each in outputs])
             for delay in delays:
                 delay.source = next(timed)
             lasts = zip(state, delays, strict=True)
-            state = tuple([self.given(part.clone(), select(delay.source, -1)) for part, delay in lasts])
+            state = tuple([self._computed(part.clone(), select(delay.source, -1)) for part, delay in lasts])
         self.faults = outer_faults | {at: total(next(timed)) + outer_faults.get(at, 0) for at in self.faults}
         return outputs, state
 
@@ -321,6 +410,10 @@ class _Functions(TorchFunctionMode):
         if (what := unrecordable(func, args)) and self._recording.sees(args):
             self._recording.refuse(what)
         return SUBSTITUTES.get(func, func)(*args, **kwargs or {})
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _flattened(values: Sequence[Any]) -> list[Any]:

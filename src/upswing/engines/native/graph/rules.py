@@ -25,10 +25,10 @@ from upswing.engines.native.graph.arrays import (
     unsqueeze,
     where,
 )
+from upswing.engines.native.graph.bounds import FLOAT_MAX
 from upswing.engines.native.graph.nodes import Fill, Node, Operand, Pick, Segment, apply, broadcast, is_filled, view
 from upswing.engines.native.graph.windows import Window, row_major
 
-FLOAT_MAX = 3.4028234663852886e38
 Rule = Callable[..., Any]
 
 
@@ -41,13 +41,28 @@ class UnsupportedError(ConfigError):
         return f"The native engine cannot run {self.what}. Use engine='auto' or 'torch'."
 
 
+class InexactError(UnsupportedError):
+    """Raised while a recording runs, by whole numbers that it cannot hold."""
+
+
 def _named(name: str) -> Rule:
     return functools.partial(apply, name)
 
 
-exp, log, sqrt, tanh, sigmoid, maximum, absolute, floor = map(
-    _named, ("exp", "log", "sqrt", "tanh", "sigmoid", "maximum", "abs", "floor")
-)
+exp, log, sqrt, tanh, sigmoid, absolute = map(_named, ("exp", "log", "sqrt", "tanh", "sigmoid", "abs"))
+
+
+def _divided(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "floor":
+        return apply("floor_divide", a, b)
+    return apply("trunc", a / b) if rounding_mode == "trunc" else a / b
+
+
+def _interpolated(a: Node, b: Node, weight: Node) -> Node:
+    """From the nearer end, so that a weight of 1 gives `b` itself."""
+    is_near = absolute(weight) < 0.5
+    return where(is_near, a, b) + where(is_near, weight, weight - 1) * (b - a)
+
 
 # Their plain numbers are read from memory, so that a new value of one needs no new code.
 ARITHMETIC: dict[str, Rule] = {
@@ -55,13 +70,11 @@ ARITHMETIC: dict[str, Rule] = {
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": lambda a, b: a * b,
-    "div": lambda a, b, rounding_mode=None: apply(rounding_mode, a / b) if rounding_mode else a / b,
-    "floor_divide": lambda a, b: floor(a / b),
-    "fmod": _named("remainder"),
-    "remainder": lambda a, b: a - floor(a / b) * b,
-    "lerp": lambda a, b, weight: a + weight * (b - a),
-    "addcmul": lambda x, a, b, value=1: x + a * b * value,
-    "addcdiv": lambda x, a, b, value=1: x + a / b * value,
+    "div": _divided,
+    **{name: _named(name) for name in ("floor_divide", "fmod", "remainder")},
+    "lerp": _interpolated,
+    "addcmul": lambda x, a, b, value=1: x + a * value * b,
+    "addcdiv": lambda x, a, b, value=1: x + a * value / b,
     "lt": _named("less"),
     "le": _named("less_equal"),
     "gt": lambda a, b: apply("less", b, a),
@@ -72,7 +85,7 @@ ARITHMETIC: dict[str, Rule] = {
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "fill": lambda x, value: broadcast(value, x.shape),
     "clamp": lambda x, min=None, max=None: clamp(x, min, max),
-    "clamp_min": clamp,
+    "clamp_min": lambda x, low: clamp(x, low),
     "clamp_max": lambda x, high: clamp(x, None, high),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
 }
@@ -80,50 +93,46 @@ ARITHMETIC: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     **ARITHMETIC,
     **{name: _named(name) for name in ("relu", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid")},
-    **{name: _named(name) for name in ("erf", "sin", "cos", "floor", "trunc", "maximum")},
-    **dict.fromkeys(("clone", "_to_copy"), lambda x, **_: x),
+    **{name: _named(name) for name in ("erf", "sin", "cos", "floor", "trunc", "round", "log2", "log10")},
+    **{name: _named(name) for name in ("maximum", "minimum")},
+    **dict.fromkeys(("clone", "_to_copy"), lambda x: x),
     **dict.fromkeys(("logical_and", "bitwise_and"), _named("and")),
     **dict.fromkeys(("logical_or", "bitwise_or"), _named("or")),
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda x: equal(x, 0)),
     **dict.fromkeys(("logical_xor", "bitwise_xor"), lambda a, b: apply("unequal", equal(a, 0), equal(b, 0))),
     **dict.fromkeys(("mm", "bmm"), product),
-    "copy": lambda x, source, *_: broadcast(source, x.shape),
+    "copy": lambda x, source, non_blocking=False: broadcast(source, x.shape),
     "zero": lambda x: Fill(0, x.shape),
     "neg": lambda x: -x,
-    "ceil": lambda x: -floor(-x),
-    "round": lambda x: apply("round", x),
+    "ceil": lambda x: -apply("floor", -x),
     "sign": lambda x: (x > 0) - (x < 0),
     "isnan": lambda x: apply("unequal", x, x),
     "isinf": lambda x: equal(absolute(x), math.inf),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
-    "log2": lambda x: log(x) / math.log(2),
-    "log10": lambda x: log(x) / math.log(10),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
     "tan": lambda x: apply("sin", x) / apply("cos", x),
-    "minimum": lambda a, b: -maximum(-a, -b),
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * tanh(softplus(x)),
     "celu": lambda x, alpha=1: elu(x, alpha, 1, 1 / alpha),
     "hardtanh": lambda x, low=-1, high=1: where(x > low, where(x < high, x, high), detach(clamp(x, low))),
     "log_sigmoid_forward": lambda x: (-softplus(-x), None),
-    "sum": lambda x, dim=None, keepdim=False, dtype=None: total(x, dim, keepdim),
-    "mean": lambda x, dim=None, keepdim=False, dtype=None: mean(x, dim, keepdim),
+    "sum": lambda x, dim=None, keepdim=False: total(x, dim, keepdim),
+    "mean": lambda x, dim=None, keepdim=False: mean(x, dim, keepdim),
     "std": lambda *arguments, **options: _root(var(*arguments, **options)),
     "amax": largest,
     "amin": lambda x, dim=None, keepdim=False: -largest(-x, dim, keepdim),
-    "any": lambda x, dim=None, keepdim=False: largest(apply("unequal", x, 0), dim, keepdim),
-    "all": lambda x, dim=None, keepdim=False: 1 - largest(equal(x, 0), dim, keepdim),
-    "argmin": lambda x, *arguments: argmax(-x, *arguments),
-    "cumsum": lambda x, dim, dtype=None: arrays.running(x, dim),
+    "all": lambda x, dim=None, keepdim=False: equal(any_(equal(x, 0), dim, keepdim), 0),
+    "argmin": lambda x, dim=None, keepdim=False: argmax(-x, dim, keepdim),
+    "cumsum": arrays.running,
     "addmm": lambda bias, a, b, beta=1, alpha=1: product(a, b) * alpha + (bias * beta if beta else 0),
     "baddbmm": lambda bias, a, b, beta=1, alpha=1: product(a, b) * alpha + (bias * beta if beta else 0),
     "mv": lambda a, b: total(a * b, -1),
     "dot": lambda a, b: total(a * b),
     "cat": lambda parts, dim=0: arrays.concatenate(parts, dim),
     "stack": lambda parts, dim=0: arrays.concatenate([unsqueeze(part, dim) for part in parts], dim),
-    "gather": lambda x, dim, index, sparse_grad=False: view(x, *arrays.along(x.shape, dim, index)),
+    "gather": lambda x, dim, index: view(x, *arrays.along(x.shape, dim, index)),
     "index_select": arrays.take,
     "scatter_add": lambda x, dim, index, source: x + _scattered(x, dim, index, source),
 }
@@ -138,9 +147,15 @@ def rule(function: Rule) -> Rule:
 def pow_(x: Operand, exponent: Operand) -> Operand:
     if isinstance(x, Node) and exponent in (1, 2, 3, 4, 0.5, -0.5, -1, -2):
         assert not isinstance(exponent, Node)
-        power = sqrt(x) if abs(exponent) == 0.5 else math.prod([x] * int(abs(exponent)))
-        return power if exponent > 0 else 1 / power
+        factor = sqrt(x) if abs(exponent) == 0.5 else x
+        return math.prod([factor if exponent > 0 else 1 / factor] * math.ceil(abs(exponent)))
     return apply("power", x, exponent)
+
+
+@rule
+def any_(x: Node, dim: Axes = None, keepdim: bool = False) -> Node:
+    """Unlike in other reductions, an empty list of axes means none."""
+    return apply("unequal", x, 0) if dim == [] else largest(apply("unequal", x, 0), dim, keepdim)
 
 
 @rule
@@ -168,7 +183,7 @@ def gelu(x: Node, approximate: str = "none") -> Node:
 
 
 @rule
-def prod(x: Node, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Node:
+def prod(x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
     """Half by half, which keeps the gradient right where a factor is 0."""
     y = reshape(x, (x.size,)) if dim is None else move(x, dim, -1)
     while (half := math.ceil(y.shape[-1] / 2)) < y.shape[-1]:
@@ -190,7 +205,7 @@ def var_mean(x: Node, dim: Axes = None, *, correction: float | None = None, keep
 
 
 @rule
-def linalg_vector_norm(x: Node, order: float = 2, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Node:
+def linalg_vector_norm(x: Node, order: float = 2, dim: Axes = None, keepdim: bool = False) -> Node:
     if order not in (1, 2, math.inf):
         raise UnsupportedError(f"a norm of order {order}")
     if order == 2:
@@ -213,7 +228,7 @@ def max_(x: Node, dim: int | None = None, keepdim: bool = False) -> Any:
 @rule
 def min_(x: Node, dim: int | None = None, keepdim: bool = False) -> Any:
     found = max_(-x, dim, keepdim)
-    return -found if dim is None else (-found[0], found[1])
+    return -found if dim is None else (0 - found[0], found[1])  # `-` would make 0 into -0.
 
 
 @rule
@@ -222,7 +237,7 @@ def argmax(x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
 
 
 @rule
-def _softmax(x: Node, dim: int, half_to_float: bool = False) -> Node:
+def _softmax(x: Node, dim: int, half_to_float: bool) -> Node:
     weight = exp(x - largest(detach(x), dim, True))
     return weight * (1 / total(weight, dim, True))
 
@@ -235,7 +250,7 @@ def _safe_softmax(x: Node, dim: int, dtype: Any = None) -> Node:
 
 
 @rule
-def _log_softmax(x: Node, dim: int, half_to_float: bool = False) -> Node:
+def _log_softmax(x: Node, dim: int, half_to_float: bool) -> Node:
     shifted = x - largest(detach(x), dim, True)
     return shifted - log(total(exp(shifted), dim, True))
 
@@ -279,16 +294,6 @@ def native_group_norm(x: Node, weight: Node | None, bias: Node | None, *sizes: A
     grouped = reshape(x, (count, groups, channels // groups * area))
     y = reshape(native_layer_norm(grouped, grouped.shape[2:], None, None, eps)[0], x.shape)
     return move(move(y, 1, -1) * (weight or 1) + (bias or 0), -1, 1), None, None
-
-
-@rule
-def native_batch_norm(
-    x: Node, weight: Node | None, bias: Node | None, centre: Node, variance: Node, training: bool, _: float, eps: float
-) -> Any:
-    if training:
-        raise UnsupportedError("batch norm with the batch's own statistics")
-    scale = (weight or 1) / sqrt(variance + eps)
-    return move((move(x, 1, -1) - centre) * scale + (bias or 0), -1, 1), None, None
 
 
 @rule
@@ -410,7 +415,7 @@ def index(x: Node, indexes: Sequence[Node | range | None]) -> Node:
     axes, strides = Window.whole(x.shape).axes, row_major(x.shape)
     given = {axis: each for axis, each in enumerate(indexes) if each is not None}
     shape = sum(Fill(0, each.shape if isinstance(each, Node) else (len(each),)) for each in given.values()).shape  # type: ignore[union-attr]
-    counted = sum(strides[axis] for axis, each in given.items() if isinstance(each, range))
+    counted = sum(axes[axis][1] for axis, each in given.items() if isinstance(each, range))
     middle = [(size, counted if k == len(shape) - 1 else 0) for k, size in enumerate(shape)]
     rest = [each for axis, each in enumerate(axes) if axis not in given]
     first = min(given) if max(given) - min(given) < len(given) else 0

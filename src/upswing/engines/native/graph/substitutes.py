@@ -72,5 +72,6 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.bilinear: _bilinear,
     functional.cosine_similarity: _cosine_similarity,
     Tensor.__setitem__: _set_item,
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     torch.lstm: _lstm,
 }

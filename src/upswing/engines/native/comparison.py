@@ -1,0 +1,67 @@
+"""The last check on a recording: the module's own outputs for an update's first rows, against the engine's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from upswing.data.rollout import Rollout
+from upswing.engines.torch.engine import MAX_ROWS, steps_at
+from upswing.kernels.categorical import ILLEGAL
+from upswing.kernels.compile import Array
+from upswing.nn.policy import Policy
+
+OUTPUTS = 32  # Of each row, the value and the first of the action head's.
+TOLERANCE = 1e-3
+FEW = 3  # Steps, and at least so many columns, in a check that is not thorough.
+WORK = 2**23  # Its rows times the policy's weights, which costs about as much as calling the module at all.
+THOROUGH_WORK = 2**28
+PIXEL_WORK = 64  # A pixel counts as this many weights.
+NUDGE, NUDGES = 1e-5, 4
+
+
+class Comparison:
+    """Made before the update. A `thorough` one takes every step and many more columns of `index`."""
+
+    def __init__(self, policy: Policy, rollout: Rollout, index: Array, *, thorough: bool) -> None:
+        work = THOROUGH_WORK if thorough else WORK
+        rows = work // (policy.size + PIXEL_WORK * rollout.observations.pixel_count)
+        index = index if thorough else index[:FEW]
+        self._columns = min(index.shape[1], max(FEW, min(rows, MAX_ROWS) // index[:, 0].size))
+        # Further columns make it a batch unlike any block, so that a module which looks across its batch differs.
+        index = index.take(np.r_[: self._columns, [0] * FEW], 1)
+        self._policy, self._given = policy, steps_at(rollout, torch.from_numpy(index))
+        self._expected = self._outputs()
+
+    def differing(self, found: Array) -> Array:
+        """`[steps, columns, A]`, true for each row of `found` that is not the module's."""
+        expected = self._expected
+        found = found[: len(expected), : self._columns]
+        sizes = np.where(np.abs(expected) < abs(ILLEGAL) / 2, np.abs(expected), 0)
+        scale = np.r_[sizes[..., 0].max(), np.full(sizes.shape[-1] - 1, sizes[..., 1:].max())]
+        with np.errstate(invalid="ignore", over="ignore"):
+            is_close = np.abs(found - expected) <= TOLERANCE * np.maximum(scale, 1e-2)
+        rows: Any = np.where(np.isfinite(expected), ~is_close, np.isfinite(found)).any(-1)
+        return rows
+
+    def is_rounding(self, rows: Array) -> bool:
+        """Whether the module differs from itself in all these `rows`, once its weights move by a few last digits.
+
+        Rounding may tip a comparison inside it. The weights must be those from before the update.
+        """
+        rng, weights = torch.Generator().manual_seed(0), dict(self._policy.named_parameters())
+        for _ in range(NUDGES):
+            noise = {name: NUDGE * torch.randn(each.shape, generator=rng).to(each) for name, each in weights.items()}
+            for sign in (1, -1):
+                nudged = {name: each * (1 + sign * noise[name]) for name, each in weights.items()}
+                rows = rows & ~self.differing(self._outputs(nudged))
+        return not rows.any()
+
+    @torch.no_grad()
+    def _outputs(self, weights: dict[str, Tensor] | None = None) -> Array:
+        if weights is None:
+            outputs, value, *_ = self._policy(*self._given, carry=False)
+        else:
+            outputs, value, *_ = torch.func.functional_call(self._policy, weights, self._given, {"carry": False})
+        return torch.cat([value[..., None], outputs[..., : OUTPUTS - 1]], -1)[:, : self._columns].numpy()
