@@ -155,3 +155,16 @@ def test_impala_outlives_a_killed_worker_and_reports_an_envs_errors(cluster, tmp
 @pytest.mark.parametrize("row", [r for r in features.covering_rows() if r["source"] == "workers"], ids=features.label)
 def test_workers_combine_with_every_other_feature(row, cluster, tmp_path):
     features.try_out(row, tmp_path)
+
+
+def test_a_change_that_cannot_reach_the_workers_is_refused(cluster):
+    pay = {"step": 1.0}
+
+    def make():
+        return gymnasium.wrappers.TransformReward(toys.Counter(), lambda _: pay["step"])
+
+    trainer = toys.trainer(make, workers=1, engine="torch")
+    pay["step"] = 2.0
+    with pytest.raises(ConfigError, match=r"`pay\['step'\]` has changed.*on Ray workers"):
+        trainer.step()
+    trainer.close()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing
 from multiprocessing.reduction import ForkingPickler
 
 import gymnasium
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
-from gymnasium.vector import AsyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 import upswing as up
 from tests import toys
@@ -163,6 +164,16 @@ def test_a_dead_subprocess_of_a_users_vector_env_is_named_and_it_still_closes(ow
     with pytest.raises(EnvError, match="that of env 1 exited with code 3"):
         trainer.train(64)
     (trainer if owned else env).close()
+
+
+def test_final_observations_that_a_users_subprocesses_would_lose_are_refused():
+    def collect(make):
+        with closing(AsyncVectorEnv([make] * 2, autoreset_mode=AutoresetMode.SAME_STEP)) as env:
+            return toys.collector(env, 4, engine="torch").collect()
+
+    with pytest.raises(EnvError, match="Return a copy"):
+        collect(toys.Counter)
+    assert collect(lambda: gymnasium.wrappers.TransformObservation(toys.Counter(), np.zeros_like, None)).truncated.any()
 
 
 def test_dropping_a_trainer_ends_its_processes():

@@ -15,6 +15,7 @@ from upswing.base.errors import ConfigError, EnvError
 from upswing.config.fields import checked
 from upswing.data.source import Episode
 from upswing.engines.threads import torch_threads
+from upswing.envs.copies import playing_here
 from upswing.envs.making import make_envs
 from upswing.envs.protocol import Envs
 from upswing.nn import Communication
@@ -44,6 +45,7 @@ class Evaluation:
     opponent_returns: list[float] = dataclasses.field(default_factory=list, repr=False)
 
 
+@playing_here()
 def evaluate(
     agent: Agent,
     env: Any,

@@ -13,6 +13,7 @@ from upswing.agents.agent import Agent
 from upswing.agents.evaluation import MAX_EPISODE_STEPS, EndlessEpisodeError
 from upswing.base.errors import ConfigError, EnvError
 from upswing.config.fields import checked
+from upswing.envs.copies import playing_here
 from upswing.envs.making import is_ready
 from upswing.envs.protocol import find_mask, mask_getter, reset_result
 from upswing.sources.recorded.datasets import write_dataset
@@ -21,6 +22,7 @@ from upswing.spaces.interface import Interface
 from upswing.spaces.observations import MASK
 
 
+@playing_here()
 def record(
     agent: Agent,
     env: Any,

@@ -99,7 +99,7 @@ def _pool(make: Callable[[], Any], first: Any, size: int, processes: int, max_ag
     spec = getattr(getattr(first, "unwrapped", None), "spec", None)
     registered = gymnasium.registry.get(spec.id) if isinstance(spec, EnvSpec) else None
     make_group = functools.partial(_make_group, make, max_agents, registered)
-    return PoolEnvs(make_group, _adapter([first], max_agents, owned=True), size, min(size, processes))
+    return PoolEnvs(make_group, _adapter([first], max_agents, owned=True), first, size, min(size, processes))
 
 
 def _make_group(make: Callable[[], Any], max_agents: int | None, registered: EnvSpec | None, size: int) -> Envs:

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from multiprocessing.connection import wait
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upswing.base.errors import EnvError
 from upswing.data.rollout import Rollout
@@ -45,6 +46,7 @@ class VectorEnvs:
         # Vector envs of one class can share their metadata dict, so the attribute is trusted first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._has_tried_resets = False
         base: Any = env.unwrapped
         _require_rows(base)
         self.identity = id(base.venv if isinstance(base, StableBaselinesEnv) else base)
@@ -91,6 +93,8 @@ class VectorEnvs:
                         "The vector env says that it resets in the same step, but gives no info['final_obs']."
                     )
                 observe_last(rollout, t, rollout.final(t), b, 0, info["final_obs"][b])
+                if truncated[b] and data_equivalence(info["final_obs"][b], _of_env(obs, b)):
+                    self._require_own_final_observations()
             self._observe(rollout, t + 1, obs, info)
         else:
             rollout.start[t + 1, :, 0] = ended
@@ -105,6 +109,21 @@ class VectorEnvs:
                     live=ended,
                     only=True,
                 )
+
+    def _require_own_final_observations(self) -> None:
+        """An episode has ended where the next begins. That may be so, or the reset may have written over its end."""
+        base = self.env.unwrapped
+        if self._has_tried_resets or not isinstance(base, AsyncVectorEnv):
+            return
+        with closing(base.env_fns[0]()) as env:
+            first, second = (_arrays_in(env.reset(seed=seed)[0]) for seed in (0, 1))
+        if any(map(np.shares_memory, first, second)):
+            raise EnvError(
+                "The env writes each observation over the last, so in an AsyncVectorEnv that resets in the same step, "
+                "an episode's final one is lost. Return a copy, use the default autoreset mode, or give the callable "
+                "that makes one env, with vector='pool'."
+            )
+        self._has_tried_resets = True
 
     @contextmanager
     def _naming_faults(self) -> Iterator[None]:
@@ -165,6 +184,12 @@ class VectorEnvs:
             for b in np.flatnonzero(live).tolist():
                 own = {key: source[key] for key in (MASK, f"_{MASK}") if key in source}
                 write_mask(rollout, t, b, 0, _of_env(own, b).get(MASK) if masks is None else masks[b])
+
+
+def _arrays_in(obs: Any) -> list[np.ndarray]:
+    if isinstance(obs, Mapping | tuple):
+        return [array for part in (obs.values() if isinstance(obs, Mapping) else obs) for array in _arrays_in(part)]
+    return [obs] if isinstance(obs, np.ndarray) else []
 
 
 def _holder_of_envs(env: Any) -> Any:

@@ -22,9 +22,11 @@ import cloudpickle
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError
 from upswing.data.rollout import Rollout
+from upswing.envs.copies import Watch, adopt
 from upswing.envs.pool.memory import SharedRollout
 from upswing.envs.pool.process import CLOSE, GRACE, RESET, Job, Order, serve
 from upswing.envs.protocol import Envs, SubprocessError, ending
+from upswing.envs.variables import Variables
 
 
 class PoolProcess(NamedTuple):
@@ -39,12 +41,13 @@ class PoolEnvs:
 
     A step sends nothing but a signal each way, and the numbers in an info that ends an episode. The processes start
     at the first reset, and until then `sample`, a batch in this process, shows what the envs are like. After any
-    failure they are all ended, and the next reset starts new ones.
+    failure they are all ended, and the next reset starts new ones. `env` is the sample's own env.
     """
 
-    def __init__(self, make: Callable[[int], Envs], sample: Envs, size: int, processes: int) -> None:
+    def __init__(self, make: Callable[[int], Envs], sample: Envs, env: Any, size: int, processes: int) -> None:
         self.interface, self.size, self.identity = sample.interface, size, id(self)
         self._sample: Any = sample
+        self._env = env
         edges = [size * group // processes for group in range(processes + 1)]
         self._make, self._groups = make, [range(*ends) for ends in pairwise(edges)]
         self._order: Any = RawValue(Order)
@@ -69,6 +72,8 @@ class PoolEnvs:
     def step(self, rollout: Rollout, t: int) -> None:
         if not self._members:
             raise EnvError("The envs' processes have been closed. Make a new trainer, or resume the run.")
+        if t == 0:
+            self._watch.require_unchanged()
         self._order.step = t
         try:
             for member in self._members:
@@ -92,7 +97,8 @@ class PoolEnvs:
 
     def _start(self) -> None:
         context: Any = multiprocessing.get_context()
-        make = self._make if context.get_start_method() == "fork" else _Parcel(self._make)
+        make = self._make if context.get_start_method() == "fork" else _Parcel(self._make, self._env)
+        self._watch = Watch(self._env, "in subprocesses")
         spins = hasattr(os, "sched_yield") and len(self._groups) <= usable_cores()
         self._job = Job(make, self._shared.part, self._order, spins)  # Kept, since it holds shared memory.
         for envs in self._groups:
@@ -107,9 +113,9 @@ class _Parcel:
     """A factory on its way to a process that starts afresh. It may be a lambda, and it is opened once called, so
     that a failure to open it is reported like any other."""
 
-    def __init__(self, make: Callable[[int], Envs]) -> None:
+    def __init__(self, make: Callable[[int], Envs], env: Any) -> None:
         try:
-            pickled = cloudpickle.dumps(make)
+            pickled = cloudpickle.dumps((make, Variables(env, make).settings()))
         except Exception as error:
             raise ConfigError(
                 f"The env's callable and arguments cannot be sent to a subprocess: {error}. Let the callable make "
@@ -119,7 +125,9 @@ class _Parcel:
         self._bytes.raw = pickled
 
     def __call__(self, size: int) -> Envs:
-        return pickle.loads(self._bytes.raw)(size)
+        make, settings = pickle.loads(self._bytes.raw)
+        adopt(settings)
+        return make(size)
 
 
 def _measured(make: Callable[[int], Any], size: int) -> Envs:

@@ -5,7 +5,7 @@ import pickle
 import sys
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -17,14 +17,19 @@ from upswing.config.network import Network
 from upswing.config.training import Options
 from upswing.data.source import Episode
 from upswing.engines.choice import make_engine
+from upswing.envs.copies import adopt
 from upswing.envs.making import make_envs
 from upswing.envs.protocol import HasWorld
+from upswing.envs.variables import Variable
 from upswing.nn.policy import Policy
 from upswing.sources.collector import Collector
 
 
 class Assignment(NamedTuple):
-    """The same for every worker. `envs` is one worker's share, and `spec` is Gymnasium's entry for an id."""
+    """The same for every worker. `envs` is one worker's share, and `spec` is Gymnasium's entry for an id.
+
+    `settings` are the values that the env's modules have in the trainer's process.
+    """
 
     env: Any
     spec: Any
@@ -32,6 +37,7 @@ class Assignment(NamedTuple):
     options: Options
     envs: int
     steps: int
+    settings: Sequence[Variable] = ()
 
 
 class Piece(NamedTuple):
@@ -70,6 +76,7 @@ class Worker:
         if home:
             os.environ["HOME"] = home
         assignment: Assignment = pickle.loads(pickled)
+        adopt(assignment.settings)
         if assignment.spec:
             gymnasium.registry[assignment.spec.id] = assignment.spec
         torch.set_num_threads(1)

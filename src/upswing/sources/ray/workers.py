@@ -16,6 +16,9 @@ from upswing.base.errors import ConfigError, EnvError, GuardError, UpswingWarnin
 from upswing.base.progress import notice
 from upswing.data.rollout import Rollout
 from upswing.data.source import Episode
+from upswing.envs.copies import Watch
+from upswing.envs.making import make_env
+from upswing.envs.variables import Variables
 from upswing.nn.policy import Policy
 from upswing.sources.ray.cluster import Cluster
 from upswing.sources.ray.worker import Assignment, Failure, Piece, Worker
@@ -62,6 +65,10 @@ class Workers:
         self._deaths = [0] * count
         self._actors: list[Any] = [None] * count
         self._pending: dict[Any, Request] = {}
+        sample = make_env(assignment.env, assignment.options.env_kwargs, assignment.options.preparation)
+        sample.close()
+        self._watch = Watch(sample, "on Ray workers")
+        assignment = assignment._replace(settings=Variables(sample, assignment.env).settings())
 
         self._cluster = Cluster.join(self, address, count)
         self._ray = self._cluster.ray
@@ -77,6 +84,7 @@ class Workers:
         """The next rollout. It is the same object each time."""
         if not self._actors:
             raise ConfigError("This trainer's workers have been closed. Resume the run, or make a new trainer.")
+        self._watch.require_unchanged()
         began, count = time.perf_counter(), len(self._actors)
         weights = {name: tensor.cpu().numpy() for name, tensor in self._policy.state_dict().items()}
         order = self._ray.put(weights), self._version, progress
