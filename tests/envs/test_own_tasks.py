@@ -73,7 +73,7 @@ def test_each_new_task_has_the_values_of_its_time(monkeypatch):
     again = toys.collector(task_of(step, 10), 1)
     assert again.batch._snapshots["step"].compiled() is collector.batch._snapshots["step"].compiled()
     TABLE[1] = 3
-    with pytest.warns(up.UpswingWarning, match="`TABLE` has changed since the task was compiled"):
+    with pytest.raises(up.UpswingError, match=r"`TABLE` has changed since .*, line \d+:\n.* = GAIN, TABLE\[1\]"):
         collector.collect()
 
 
@@ -156,10 +156,54 @@ def reads_past_the_end(state):
     return MOVES[int(state[0]), 0]  # here
 
 
+def replaces(state, action, obs, rng):
+    obs = np.ones(1)  # here
+    return obs[0], False
+
+
+def replaces_after_reading(state, action, obs, rng):
+    state = state + action[0]  # here
+    obs[:] = state
+    return 0.0, False
+
+
+def replaces_with_a_copy(state, action, obs, rng):
+    obs[0] = 5
+    obs = obs.clip(0, 1)  # here
+    return 0.0, False
+
+
+def helper_replaces(obs):
+    obs = np.ones(1)  # here
+    return obs[0]
+
+
+def swaps(state, action, obs, rng):
+    return state[0] > 3, -1.0  # here
+
+
+def swaps_numbers(state, action, obs, rng):
+    return int(state[0] > 3), -1.0  # here
+
+
+def draws_globally(state):
+    def noise():
+        return np.random.rand()  # here
+
+    return noise()
+
+
 @pytest.mark.parametrize(
     ("culprit", "message"),
     [
         (three_values, r"step must return \(reward, terminated\), but returns 3 values"),
+        (replaces, r"step replaces `obs`.*Write `obs\[:\] = ...`"),
+        (replaces_after_reading, "step replaces `state`"),
+        (replaces_with_a_copy, "step replaces `obs`"),
+        (helper_replaces, "helper_replaces replaces `obs`"),
+        (swaps, "the other way round"),
+        (swaps_numbers, r"returns \(0, -1.0\), whose second is not True or False"),
+        (draws_globally, "calls `np.random.rand`, which no seed"),
         (no_value, "but returns None"),
         (float_index, r"wrap it in int\(\)"),
         (whole_array, r"take an entry, as in `action\[0\]`"),
@@ -182,14 +226,8 @@ def test_a_slip_gets_a_short_error_with_its_line(culprit, message):
 
 
 def test_slips_that_need_no_compiler():
-    def replaces(state, action, obs, rng):
-        obs = np.ones(1)
-        return obs[0], False
-
     with pytest.raises(up.UpswingError, match=r"step must take \(state, action, obs, rng\).*line \d+"):
         task_of(lambda state, action: (0.0, False))
-    with pytest.warns(up.UpswingWarning, match=r"Write `obs\[:\] = ...` at test_own_tasks.py"):
-        task_of(replaces)
     with pytest.raises(up.UpswingError, match=r"(?s)but returns \(1.0, False, False\).*# here"):
         task_of(three_values).env().step(0)
     with pytest.raises(up.UpswingError, match=r"(?s)reset raised IndexError before the first step.*obs\[1\]"):
@@ -198,15 +236,22 @@ def test_slips_that_need_no_compiler():
         toys.collector(task_of(functools.partial(three_values)), 1)
 
 
-def test_slips_that_compile_are_warned_of():
-    def step(state, action, obs, rng):
-        return state[0] > 3, np.random.rand()
+def test_the_plain_form_refuses_a_swap_and_a_reset_may_not_return_its_observation():
+    with pytest.raises(up.UpswingError, match="the other way round"):
+        task_of(swaps).env().step(0)
+    with pytest.raises(up.UpswingError, match="reset must fill in `obs`"):
+        dataclasses.replace(task_of(swaps), reset=lambda state, obs, rng: np.ones(1))
 
-    with pytest.warns(up.UpswingWarning) as caught:
-        both_forms(task_of(step), 1)
-    unseeded, *swapped = (str(warning.message) for warning in caught)
-    assert "step calls `np.random.rand`, which no seed" in unseeded
-    assert len(swapped) >= 2 and all("the other way round, at test_own_tasks.py" in message for message in swapped)
+
+def test_a_name_may_be_given_to_its_own_arrays_memory():
+    def step(state, action, obs, rng):
+        state += 2
+        obs = obs.reshape(2, 3)
+        obs = obs[int(state[0]) - 1]
+        obs[2] = state[0]
+        return 0.0, 0
+
+    assert task_of(step, 6).env().step(0)[0].tolist() == [0, 0, 0, 0, 0, 2]
 
 
 def test_a_task_reshapes_its_arrays_and_shows_pictures():

@@ -35,11 +35,12 @@ class Variable(NamedTuple):
 
 
 class Names(NamedTuple):
-    """Those in a function's code, and in the functions within it. `attributes` has all that may be one."""
+    """Those in a function's code, and in the functions within it. A text may name an attribute too."""
 
     globals_read: tuple[str, ...]
     imported: tuple[str, ...]
     attributes: tuple[str, ...]
+    texts: tuple[str, ...]
     assigned: tuple[str, ...]  # Globals, and attributes of anything but `self`.
 
 
@@ -139,7 +140,7 @@ class Variables:
         if not self._is_followed(module := scope.get("__name__", "")):
             return
         names = names_in(code)
-        self._attributes.update(names.attributes)
+        self._attributes.update(names.attributes, names.texts)
         self._assigned.update(names.assigned)
         for key in names.globals_read:
             yield Variable(key, scope[key], (module, key)) if key in scope else Variable(key, None)
@@ -161,18 +162,15 @@ def names_in(code: CodeType) -> Names:
     uses = list(dis.get_instructions(code))
     globals_read = {use.argval for use in uses if use.opname == "LOAD_GLOBAL"}
     imported = {use.argval for use in uses if use.opname == "IMPORT_NAME"}
-    attributes = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
+    texts = {constant for constant in code.co_consts if isinstance(constant, str)}
     assigned = {
         use.argval
         for holder, use in pairwise(uses)
         if use.opname == "STORE_GLOBAL" or (use.opname == "STORE_ATTR" and holder.argval != "self")
     }
-    for inner in (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
-        globals_read.update(inner.globals_read)
-        imported.update(inner.imported)
-        attributes.update(inner.attributes)
-        assigned.update(inner.assigned)
-    return Names(*(tuple(sorted(names)) for names in (globals_read, imported, attributes, assigned)))
+    own = globals_read, imported, set(code.co_names), texts, assigned
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return Names(*(tuple(sorted(names.union(*more))) for names, *more in zip(own, *inner, strict=True)))
 
 
 def _is_env(kind: type) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.base.guards import Alerts
 from upswing.data.rollout import Rollout
 from upswing.envs.tasks import slips
 from upswing.envs.tasks.rules import Rules
@@ -34,7 +33,6 @@ class CompiledEnvs:
         self._states = np.tile(np.array(task.state, np.float64), (size, 1))
         self._ages = np.zeros(size, np.int64)
         self._rng = np.random.default_rng(0)
-        self._alerts = Alerts()
 
     def measure_world(self) -> None:
         """A task's world is its state, whose size is known."""
@@ -46,13 +44,8 @@ class CompiledEnvs:
         self._ages[:] = 0
         rollout.masked |= self.task.mask is not None
         self._snapshots = {role: Snapshot(function) for role, function in self.task.functions.items()}
-        for role, snapshot in self._snapshots.items():
-            if snapshot.unseeded:
-                self._alerts.warn(
-                    "unseeded-task",
-                    f"The task's {role} calls `{snapshot.unseeded}`, which no seed or checkpoint reaches, so a run "
-                    "cannot be repeated or resumed exactly. Draw from the `rng` that reset and step are given.",
-                )
+        for snapshot in self._snapshots.values():
+            snapshot.check()
         self._steps = TaskSteps(self.task, rollout, self._states, self._ages, self._limit, self._rng)
         plainly = Plainly(self.task, 0)
         self._steps.begin(plainly)
@@ -92,7 +85,7 @@ class CompiledEnvs:
         if self.task.info:
             for t, b in np.argwhere(rollout.ended).tolist():
                 rollout.infos[t, b] = dict(zip(self.task.info, self._steps.info[t, b].tolist(), strict=True))
-        self._notice_changes()
+        self._require_unchanged()
         self._keep_start()
 
     def set_progress(self, progress: float) -> None:
@@ -142,6 +135,8 @@ class CompiledEnvs:
 
     def _raise_first(self, plainly: Plainly, when: str) -> None:
         for role, error in plainly.errors:
+            if isinstance(error, EnvError):
+                raise error
             raise slips.raised(error, self.task.functions[role], role, when) from error
 
     def _explain(self, kind: int, when: str) -> EnvError:
@@ -153,13 +148,9 @@ class CompiledEnvs:
         }
         return EnvError(messages[kind])
 
-    def _notice_changes(self) -> None:
+    def _require_unchanged(self) -> None:
         for role, then in self._snapshots.items():
             now = Snapshot(self.task.functions[role]).reads if then.reads else []
             if now != then.reads:
                 name = next((name for name, key in now if (name, key) not in then.reads), "a value that it reads")
-                self._alerts.warn(
-                    "task-changed",
-                    f"`{name}` has changed since the task was compiled, and its {role} goes on with the old value. "
-                    "Make a new Trainer; or keep the value in `state`, and set it with the task's `schedule`.",
-                )
+                raise slips.changed(name, role, then.codes)

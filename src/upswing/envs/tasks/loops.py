@@ -21,7 +21,10 @@ def step_agent(step: Function) -> Function:
         for b in range(len(states)):
             state, chosen, shown = dense(states[b]), dense(action[b, 0]), dense(obs[b, 0])
             try:
-                reward[b, 0], outcome[b, OVER] = step(state, chosen, shown, fuller(rng))
+                reward[b, 0], over = step(state, chosen, shown, fuller(rng))
+                outcome[b, OVER] = over
+                if over != 0 and over != 1:  # It is the reward, as the step in plain Python will say.
+                    outcome[b, RAISED] = True
             except Exception:
                 outcome[b, RAISED] = True
 

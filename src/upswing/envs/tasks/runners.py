@@ -64,9 +64,12 @@ class Plainly:
         call.function(*map(self._now, arguments))
 
     def loop(self, around: Function, role: str, *arguments: Any) -> None:
+        function = self._task.functions[role]
+
         def watched(*given: Any) -> Any:
             try:
-                return slips.plain(self._task.functions[role])(*given)
+                result = slips.plain(function)(*given)
+                return slips.pair(result, function, self._task.FORMS[role]) if role == "step" else result
             except Exception as error:
                 self.errors.append((role, error))
                 raise

@@ -4,9 +4,7 @@ Numba bakes in whatever a function reads from outside, and never looks again. So
 function, of its helpers and of their constants, and machine code is reused only where all of these are the same.
 """
 
-import dis
 import functools
-import random
 import sys
 from collections.abc import Hashable, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -17,8 +15,10 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from upswing.base.errors import EnvError
+from upswing.envs.tasks import slips
 from upswing.envs.tasks.dialect import ConstantDict, alike
 from upswing.envs.tasks.slips import plain
+from upswing.envs.variables import names_in
 from upswing.kernels.compile import Kernel
 
 LIBRARIES = {"numba", "numpy", "scipy", "torch", *sys.stdlib_module_names}
@@ -29,10 +29,7 @@ _KERNELS: dict[Hashable, Kernel] = {}
 
 
 class Snapshot:
-    """`kernel` is the compiled function. `reads` has a key for each thing that it reads, by the name it goes by.
-
-    `unseeded` is the name of a global random stream that it draws from, if there is one.
-    """
+    """`kernel` is the compiled function. `reads` has a key for each thing that it reads, by the name it goes by."""
 
     def __init__(self, function: Any) -> None:
         if not isinstance(plain(function), FunctionType):
@@ -41,7 +38,6 @@ class Snapshot:
             )
         self.reads: list[tuple[str, Hashable]] = []
         self.codes: set[CodeType] = set()
-        self.unseeded: str | None = None
         self._copies: dict[int, Kernel] = {}
         if (plain(function).__module__ or "").startswith("upswing."):
             self.kernel = _own(function)
@@ -51,6 +47,11 @@ class Snapshot:
     def compiled(self) -> Kernel:
         """`kernel`, or an earlier one that is the same and so need not be compiled again."""
         return _KERNELS.setdefault(tuple(self.reads), self.kernel) if self.reads else self.kernel
+
+    def check(self) -> None:
+        """Refuse what would compile, and then not do what it seems to."""
+        for copy in self._copies.values():
+            slips.check_helper(copy.function)
 
     def _function(self, given: Any, name: str) -> Kernel:
         if id(given) in self._copies:
@@ -66,9 +67,9 @@ class Snapshot:
         self.codes.add(code)
         self.reads.append((name, (code, repr(options))))
 
-        self.unseeded = self.unseeded or _global_stream(function)
-        globals_read, attributes = _names(code)
-        for key in globals_read:
+        names = names_in(code)
+        attributes = names.attributes
+        for key in names.globals_read:
             if key in function.__globals__:
                 scope[key] = self._value(function.__globals__[key], key, attributes)
         for key, cell, source in zip(code.co_freevars, cells, function.__closure__ or (), strict=True):
@@ -111,32 +112,6 @@ class Snapshot:
 def _own(function: FunctionType) -> Kernel:
     """A built-in task reads nothing that changes, and its machine code is kept on disk."""
     return Kernel(function, _nrt=True)
-
-
-@functools.cache
-def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that `code` and the functions within it read, and all names that may be attributes."""
-    globals_read = {use.argval for use in dis.get_instructions(code) if use.opname == "LOAD_GLOBAL"}
-    attributes = set(code.co_names)
-    for inner in (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
-        globals_read.update(inner[0])
-        attributes.update(inner[1])
-    return tuple(sorted(globals_read)), tuple(sorted(attributes))
-
-
-def _global_stream(function: FunctionType) -> str | None:
-    """What `function` calls of `random` or `np.random`, such as `np.random.rand`."""
-    name, value = "", None
-    for use in dis.get_instructions(function):
-        if use.opname == "LOAD_GLOBAL":
-            name, value = use.argval, function.__globals__.get(use.argval)
-        elif use.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, ModuleType):
-            name, value = f"{name}.{use.argval}", getattr(value, use.argval, None)
-        else:
-            value = None
-        if isinstance(getattr(value, "__self__", None), random.Random | np.random.RandomState):
-            return name
-    return None
 
 
 def _options(function: Any) -> dict[str, Any]:
