@@ -76,7 +76,8 @@ class Codec:
 
     def _turn_ends(self) -> set[int]:
         ending = self.template.reply_ending.lstrip() if self.template else ""
-        return {token for token, name in self.special.items() if ending.startswith(name)}
+        added = self.tokenizer.added_tokens_decoder
+        return {index for index, token in added.items() if ending.startswith(token.content)}
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:

@@ -77,7 +77,8 @@ class Decoders:
         generator = torch.Generator().manual_seed(0)
         vocabulary = network.config.get_text_config(decoder=True).vocab_size
         # Low ids and high ones are often special.
-        ids = torch.randint(vocabulary // 8, vocabulary - vocabulary // 4, (length + 9,), generator=generator)
+        low, high = vocabulary // 8, vocabulary - vocabulary // 4
+        ids = torch.randint(low, high, (length + 3 * FOLLOWING,), generator=generator, device="cpu")
         prompts = [ids[: length - FOLLOWING].tolist(), ids[length - FOLLOWING : length - 1].tolist()]
         tokens, rows = ids[length:].view(3, FOLLOWING).to(network.device), torch.tensor([1, 0, 1]).to(network.device)
         first = decoder.start(prompts, [2, 1])[rows, None]

@@ -116,7 +116,7 @@ def test_a_label_needs_a_choice_only_where_labels_part():
 
 
 def test_free_text_ends_at_the_stop_but_not_before_it_begins():
-    readout = FreeText(Writing(lambda tokens: "".join("\nab"[token] for token in tokens), 20), ["\n\n"])
+    readout = FreeText(Writing(lambda tokens: "".join("\nab"[token] for token in tokens), 20, stop="\n\n"))
     for token in (0, 0, 1, 0, 2, 0, 0):
         assert readout.answer is None
         readout.choose(torch.eye(3)[token])

@@ -183,6 +183,38 @@ def test_a_constant_reward_is_named_and_costs_no_update(tune, make_lm):
     assert all(map(torch.equal, tuned.model.parameters(), make_lm().parameters()))
 
 
+@pytest.mark.parametrize("precision", ["bf16", "float32"])
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_equal_rewards_give_no_kl_and_no_step(tune, make_lm, tokenizer, precision, lora_rank):
+    model, seen = make_lm().bfloat16().float().train(), []
+    options = {"precision": precision, "lora_rank": lora_rank, "callback": seen.append}
+    tuned = tune(lambda prompt, completion: 0, model=model, tokenizer=tokenizer, **options)
+    assert [(line["kl"], line["learnt_from"]) for line in seen] == [(0, 0)] * 3
+    assert all(map(torch.equal, tuned.model.parameters(), model.parameters()))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "float32"])
+def test_rounding_is_not_taken_for_kl_after_a_step(tune, precision):
+    seen = []
+    tune(count_b, lr=1e-30, precision=precision, callback=seen.append)
+    assert seen[0]["grad_norm"] > 0 and [line["kl"] for line in seen] == [0] * 3
+
+
+def counter(word):
+    return lambda prompt, completion: completion.split().count(word)
+
+
+@pytest.mark.parametrize("rewards", [[count_b, counter("c")], [counter("b"), counter("c")]], ids=["names", "lambdas"])
+def test_rewards_keep_their_weights_in_any_order(tune, tmp_path, rewards):
+    tune(rewards, steps=1, reward_weights=(1, -2), run_dir=tmp_path)
+    with pytest.raises(ConfigError, match="no telling which"):
+        text.resume(tmp_path, reward=[counter("d"), counter("a")], steps=2)
+    with pytest.raises(ConfigError, match="not trained with this classifier"):
+        text.resume(tmp_path, reward=[*rewards, text.Classifier("./judge")], steps=2)
+    resumed = text.resume(tmp_path, reward=rewards[::-1], steps=2, progress=False)
+    assert same(resumed, tune(rewards, steps=2, reward_weights=(1, -2)))
+
+
 @pytest.mark.slow
 def test_collapse_is_named(tune):
     assert "collapse" in {finding.code for finding in tune(count_b, steps=25, lr=0.03, kl_weight=0).findings}

@@ -71,12 +71,9 @@ class LocalModel:
             yield from ((number * SORTED_PROMPTS + place, reply) for place, reply in self._answers(taken, decoding))
 
     def _answers(self, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[tuple[int, Reply]]:
-        tree, writing = self._tree(decoding) if decoding.labels else None, self._writing(decoding.max_tokens)
+        tree, writing = self._tree(decoding) if decoding.labels else None, self._writing(decoding)
         answer_tokens = tree.depth if tree else writing.max_tokens
-        rows = [
-            Row(*self._split(prompt), OneLabel(tree) if tree else FreeText(writing, self._stops(prompt, decoding)))
-            for prompt in prompts
-        ]
+        rows = [Row(*self._split(prompt), OneLabel(tree) if tree else FreeText(writing)) for prompt in prompts]
         longest, room = max((len(row.tokens) for row in rows), default=0), self.room(decoding)
         if room is not None and longest > room:
             raise ConfigError(
@@ -105,7 +102,7 @@ class LocalModel:
 
     def _conventions(self) -> dict[str, str]:
         """A digest of what decides an answer besides the weights and the words, where the model has any such thing."""
-        codec, writing = self._codec, self._writing(1)
+        codec, writing = self._codec, self._writing(Decoding(1))
         conventions = [
             codec.tokenizer.chat_template,
             sorted(codec.special.keys() - codec.unwritten),
@@ -116,22 +113,25 @@ class LocalModel:
         digest = hashlib.sha256(json.dumps([*conventions, sorted(self._ends)]).encode()).hexdigest()
         return {"conventions": digest} if any(conventions) else {}
 
-    def _writing(self, max_tokens: int) -> Writing:
-        network, settings = self._network, self._network.generation_config
+    def _writing(self, decoding: Decoding) -> Writing:
+        network, settings, max_tokens = self._network, self._network.generation_config, decoding.max_tokens
         if not self._causal and (positions := context_length(getattr(network.config, "decoder", network.config))):
             max_tokens = min(max_tokens, positions - len(decoder_start(network)))
         words = [word[0] for word in settings.bad_words_ids or () if len(word) == 1 and word[0] not in self._ends]
-        barred = [*(settings.suppress_tokens or ()), *words]
-        return Writing(self._codec.decode, max_tokens, self._ends, barred, settings.begin_suppress_tokens or [])
+        return Writing(
+            self._codec.decode,
+            max_tokens,
+            self._ends,
+            self._stop(decoding),
+            barred=[*(settings.suppress_tokens or ()), *words],
+            barred_first=settings.begin_suppress_tokens or [],
+        )
 
-    def _stops(self, prompt: Prompt, decoding: Decoding) -> list[str]:
-        """Texts at which a reply has run on into the next turn, or into an example of its own making."""
-        # What prompts share ends with the words that open a question.
-        opening = prompt.text[: prompt.shared].rpartition("\n")[2].strip()
-        stops = [f"\n{opening}"] if any(map(str.isalpha, opening)) else []
-        if template := self._codec.template:
-            return [*stops, template.next_turn.rstrip()]
-        return [*stops, decoding.stop] if self._causal else stops
+    def _stop(self, decoding: Decoding) -> str:
+        """The text at which a reply has run on: into the next example, or in a chat into the user's turn."""
+        if self._codec.template:
+            return self._codec.template.next_turn.rstrip()
+        return decoding.stop if self._causal else ""
 
     def _tokens(self, turns: Sequence[tuple[str, str]]) -> list[int]:
         if self._codec.template is None:

@@ -59,7 +59,7 @@ def read_out(decoder: Decoder, rows: Sequence[Row]) -> None:
 
 @dataclass(frozen=True)
 class Writing:
-    """The rules of a free answer. It ends at a token of `ends`, or at `max_tokens`.
+    """The rules of a free answer. It ends at a token of `ends`, at the text `stop`, or at `max_tokens`.
 
     The tokens of `barred` are never written, and those of `barred_first` not at its start.
     """
@@ -67,15 +67,16 @@ class Writing:
     decode: Callable[[list[int]], str]
     max_tokens: int
     ends: Collection[int] = ()
+    stop: str = ""
     barred: Sequence[int] = ()
     barred_first: Sequence[int] = ()
 
 
 class FreeText:
-    """Takes the likeliest token until an end token, one of the texts `stops`, or the limit."""
+    """Takes the likeliest token until an end token, the stop text or the limit."""
 
-    def __init__(self, writing: Writing, stops: Sequence[str] = ()) -> None:
-        self._writing, self._stops = writing, [stop for stop in stops if stop]
+    def __init__(self, writing: Writing) -> None:
+        self._writing = writing
         self._tokens: list[int] = []
         self.unread: list[int] = []
         self.answer: Reply | None = None
@@ -90,10 +91,10 @@ class FreeText:
         if not ended:
             self._tokens.append(token)
         self.unread, self.length = [token], self.length + 1
-        text = writing.decode(self._tokens).lstrip()
-        stop = min((stop for stop in self._stops if stop in text), key=text.index, default="")
-        if ended or stop or len(self._tokens) == writing.max_tokens:
-            self.answer = Reply(cut_at_stop(text, stop), ending="whole" if ended or stop else "ran on")
+        text = writing.decode(self._tokens)
+        ended = ended or bool(writing.stop and writing.stop in text.lstrip())
+        if ended or len(self._tokens) == writing.max_tokens:
+            self.answer = Reply(cut_at_stop(text, writing.stop), ending="whole" if ended else "ran on")
 
 
 @dataclass
