@@ -108,8 +108,10 @@ EXACT = {
         lambda x: x.clamp(3, 1),
         lambda x, y: x.clamp(y),
         lambda x, y: x.clamp(max=y),
+        lambda x, y: marked(x.clamp(y, y.flip(-1))),
+        lambda x, y: marked(x.clamp(y, y + 0)),
     ],
-    "hardtanh": [lambda x: F.hardtanh(x), lambda x: F.hardtanh(x, 0, 6)],
+    "hardtanh": [lambda x: F.hardtanh(x), lambda x: F.hardtanh(x, 0, 2.5)],
     "leaky_relu": [lambda x: F.leaky_relu(x), lambda x: F.leaky_relu(x, -2)],
     "nan_to_num": [lambda x: x.nan_to_num(), lambda x: x.nan_to_num(1, 2, 3), lambda x: x.nan_to_num(0, 0, 0)],
     **{name: spread_over_several(getattr(torch, name)) for name in ("amax", "amin", "any", "all")},
@@ -149,6 +151,22 @@ ROUNDED = {
     **{name: [lambda x, name=name: getattr(x, name)()] for name in ("exp", "expm1", "log", "log1p", "log2", "log10")},
     **{name: [lambda x, name=name: getattr(x, name)()] for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: [lambda x, name=name: getattr(x, name)()] for name in ("sqrt", "rsqrt", "sigmoid", "erf")},
+    "hardsigmoid": [lambda x: F.hardsigmoid(x)],
+    "hardswish": [lambda x: F.hardswish(x)],
+    "hardshrink": [lambda x: F.hardshrink(x), lambda x: F.hardshrink(x, 2)],
+    "_prelu_kernel": [lambda x, y: F.prelu(x, y[0])],
+    "xlogy": [*with_numbers(torch.xlogy, 0, 2), lambda x: torch.xlogy(x, x), lambda x: torch.xlogy(0, x)],
+    "huber_loss": [
+        lambda x, y: F.huber_loss(x, y),
+        lambda x, y: F.huber_loss(x, y, reduction="none", delta=2.0),
+    ],
+    "smooth_l1_loss": [
+        lambda x, y: F.smooth_l1_loss(x, y, reduction="sum", beta=0.5),
+        lambda x, y: F.smooth_l1_loss(x, y, reduction="none"),
+    ],
+    "_euclidean_dist": [
+        lambda x, y: torch.cdist(x.round(), x.round() + (y > 9), compute_mode="use_mm_for_euclid_dist")
+    ],
     "silu": [lambda x: F.silu(x)],
     "mish": [lambda x: F.mish(x)],
     "log_sigmoid_forward": [lambda x: F.logsigmoid(x)],
@@ -215,6 +233,7 @@ CASES = EXACT | ROUNDED
 
 # What each rule refuses, and a word of its reason.
 REFUSED = {
+    "smooth_l1_loss": [(lambda x: aten.smooth_l1_loss(x, x, 0, 0.0), "beta=0")],
     "round": [(lambda x: x.round(decimals=1), "decimals=")],
     "scatter": [
         (lambda x: x.scatter(1, chosen(x), 2, reduce="add"), "reduce="),
@@ -275,7 +294,7 @@ MUST_RUN = "ordinary", "extreme", "sprinkled 0", "sprinkled 1"
 ORDERED = {
     *("sum", "mean", "prod", "cumsum", "var", "std", "var_mean", "mm", "bmm", "mv", "dot", "addmm", "baddbmm"),
     *("scatter_add", "native_layer_norm", "native_group_norm", "convolution", "avg_pool2d"),
-    "_adaptive_avg_pool2d",
+    *("_adaptive_avg_pool2d", "_euclidean_dist"),
 }
 # Of 0 and -0, torch's extremes give either, by their place in a vector. What is placed among zeros is added to them.
 EITHER_ZERO = {
@@ -366,6 +385,38 @@ def test_a_rule_gives_what_torch_gives_or_refuses(name, monkeypatch):
     for keyword in signature.parameters.values():
         if keyword.default is not keyword.empty and (name, keyword.name) != (ATTENTION, "dropout"):
             assert any(call.get(keyword.name, keyword.default) != keyword.default for call in calls), keyword
+
+
+# These have no rule, and are recorded in torch's own parts or in a substitute's.
+COMPOSED = {
+    **{
+        name: lambda x, name=name: getattr(torch, name)(x)
+        for name in ("frac", "logit", "isposinf", "nansum", "count_nonzero", "tril", "trace", "diff")
+    },
+    **{name: lambda x, name=name: getattr(F, name)(x) for name in ("softshrink", "softsign", "glu", "normalize")},
+    **{name: with_numbers(getattr(torch, name))[0] for name in ("logaddexp", "isclose", "ldexp", "dist")},
+    "threshold": lambda x: F.threshold(x, 0.5, 2),
+    "bucketize": lambda x: torch.bucketize(x, torch.tensor([-1, 0, 0.2, 3]), right=True),
+    "cosine_similarity": lambda x, y: F.cosine_similarity(x, y),
+    "binary_cross_entropy": lambda x, y: F.binary_cross_entropy_with_logits(x, y, reduction="none"),
+    "cross_entropy": lambda x, y: F.cross_entropy(x, chosen(y)[:, 3], reduction="none", label_smoothing=0.1),
+    "embedding_bag": lambda x, y: F.embedding_bag(chosen(y, 0), x),
+    "bits": lambda x: x.abs().log2().floor(),
+    "digits": lambda x: (x * 50).abs().log10().floor(),
+    "a mean of ones": lambda x: (x < 99).float().repeat(1, 3)[:, :41].mean(1) == 1,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMPOSED)
+def test_an_operation_in_parts_gives_what_torch_gives(name):
+    for draw in MUST_RUN:
+        assert differences(name, COMPOSED[name], operands_of(COMPOSED[name], draw)) == {}, draw
+
+
+def test_an_operation_that_is_unlike_its_parts_is_refused():
+    with pytest.raises(UnsupportedError, match="the operation sinc"):
+        differences("sinc", torch.sinc, FLOATS[:1])
 
 
 LOOKUPS = {

@@ -18,7 +18,7 @@ TOO_LARGE = f"whole numbers that reach {EXACT:,}"
 CHOOSING = {
     *("_to_copy", "clone", "copy", "fill", "zero", "where", "masked_fill", "nan_to_num", "constant_pad_nd"),
     *("cat", "stack", "flip", "repeat", "gather", "index", "index_select", "embedding", "scatter"),
-    *("clamp", "clamp_min", "clamp_max", "hardtanh", "relu", "sign", "floor", "ceil", "round", "trunc"),
+    *("clamp", "clamp_min", "clamp_max", "relu", "sign", "floor", "ceil", "round", "trunc"),
     *("maximum", "minimum", "max", "min", "amax", "amin", "argmax", "argmin"),
 }
 # No partial result is larger than the result of this rule on the operands' sizes.

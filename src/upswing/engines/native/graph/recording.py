@@ -23,7 +23,7 @@ from upswing.engines.native.graph.bounds import FLAG, WHOLE, Intervals, around
 from upswing.engines.native.graph.integers import EXACT, TOO_LARGE
 from upswing.engines.native.graph.nodes import Delay, Fill, Leaf, Node, Place, View, apply, broadcast, walk
 from upswing.engines.native.graph.recurrence import over_time
-from upswing.engines.native.graph.rules import ARITHMETIC, RULES, UnsupportedError
+from upswing.engines.native.graph.rules import ARITHMETIC, RULES, UNLIKE_THEIR_PARTS, UnsupportedError
 from upswing.engines.native.graph.storages import Storage, Storages, address, extent
 from upswing.engines.native.graph.substitutes import SUBSTITUTES, unrecordable
 from upswing.engines.native.graph.windows import Window
@@ -331,7 +331,8 @@ class Recording(TorchDispatchMode):
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
             self.refuse("code that depends on a tensor's value, as `if`, `assert` and `.item()` do")
         parts = decomposition_table.get(func)
-        if parts is None or torch.Tag.dynamic_output_shape in func.tags or name == before:
+        is_unlike = name.removesuffix("_") in UNLIKE_THEIR_PARTS
+        if parts is None or is_unlike or torch.Tag.dynamic_output_shape in func.tags or name == before:
             self.refuse(f"the operation {before or name}")
 
         # Autograd does not see the parts, so the arguments' nodes say where gradients go.

@@ -30,6 +30,10 @@ from upswing.engines.native.graph.nodes import Fill, Node, Operand, Pick, Segmen
 from upswing.engines.native.graph.windows import Window, row_major
 
 Rule = Callable[..., Any]
+REDUCTIONS: tuple[Rule, ...] = (lambda x: x, mean, total)  # As torch numbers those of a loss.
+MEAN = 1
+# Their parts would give another gradient than torch's own at some points, such as NaN at 0.
+UNLIKE_THEIR_PARTS = {"renorm", "sinc", "special_xlog1py"}
 
 
 class UnsupportedError(ConfigError):
@@ -64,6 +68,18 @@ def _interpolated(a: Node, b: Node, weight: Node) -> Node:
     return where(is_near, a, b) + where(is_near, weight, weight - 1) * (b - a)
 
 
+def _clamped(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+    if min and max and min.learns:  # Where the bounds meet, torch sends the lower one no gradient.
+        min = where(min < max, min, detach(min))
+    return clamp(x, min, max)
+
+
+def _times_log(x: Node, y: Node) -> Node:
+    """0 where `x` is, in the gradient too."""
+    is_unbounded = apply("or", apply("less_equal", y, 0), equal(y, math.inf))
+    return x * log(where(apply("and", equal(x, 0), is_unbounded), 1, y))
+
+
 # Their plain numbers are read from memory, so that a new value of one needs no new code.
 ARITHMETIC: dict[str, Rule] = {
     "add": lambda a, b, alpha=1: a + b * alpha,
@@ -73,6 +89,7 @@ ARITHMETIC: dict[str, Rule] = {
     "div": _divided,
     **{name: _named(name) for name in ("floor_divide", "fmod", "remainder")},
     "lerp": _interpolated,
+    "xlogy": _times_log,
     "addcmul": lambda x, a, b, value=1: x + a * value * b,
     "addcdiv": lambda x, a, b, value=1: x + a * value / b,
     "lt": _named("less"),
@@ -84,7 +101,7 @@ ARITHMETIC: dict[str, Rule] = {
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "fill": lambda x, value: broadcast(value, x.shape),
-    "clamp": lambda x, min=None, max=None: clamp(x, min, max),
+    "clamp": _clamped,
     "clamp_min": lambda x, low: clamp(x, low),
     "clamp_max": lambda x, high: clamp(x, None, high),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
@@ -117,6 +134,10 @@ RULES: dict[str, Rule] = {
     "mish": lambda x: x * tanh(softplus(x)),
     "celu": lambda x, alpha=1: elu(x, alpha, 1, 1 / alpha),
     "hardtanh": lambda x, low=-1, high=1: where(x > low, where(x < high, x, high), detach(clamp(x, low))),
+    "hardsigmoid": lambda x: where(absolute(x) < 3, x + 3, detach(clamp(x + 3, 0, 6))) / 6,
+    "hardswish": lambda x: where(x < 3, x * RULES["hardsigmoid"](x), x),
+    "hardshrink": lambda x, limit=0.5: where(absolute(x) > limit, x, where(equal(x, x), 0, math.nan)),
+    "_prelu_kernel": lambda x, slope: where(x > 0, x, where(x > 0, 0, x) * slope),
     "log_sigmoid_forward": lambda x: (-softplus(-x), None),
     "sum": lambda x, dim=None, keepdim=False: total(x, dim, keepdim),
     "mean": lambda x, dim=None, keepdim=False: mean(x, dim, keepdim),
@@ -211,6 +232,26 @@ def linalg_vector_norm(x: Node, order: float = 2, dim: Axes = None, keepdim: boo
     if order == 2:
         return _root(total(x * x, dim, keepdim))
     return (total if order == 1 else largest)(absolute(x), dim, keepdim)
+
+
+@rule
+def _euclidean_dist(a: Node, b: Node) -> Node:
+    squares = total(a * a, -1, True) + unsqueeze(total(b * b, -1), -2) - product(a, move(b, -1, -2)) * 2
+    return _root(clamp(squares, 0))
+
+
+@rule
+def huber_loss(a: Node, b: Node, reduction: int = MEAN, delta: float = 1) -> Node:
+    size = absolute(a - b)
+    near = where(size < delta, size, 0)
+    return REDUCTIONS[reduction](where(size < delta, near * near * 0.5, (size - 0.5 * delta) * delta))
+
+
+@rule
+def smooth_l1_loss(a: Node, b: Node, reduction: int = MEAN, beta: float = 1) -> Node:
+    if not beta:
+        raise UnsupportedError("a smooth L1 loss with beta=0")
+    return huber_loss(a, b, reduction, beta) / beta
 
 
 def _root(squares: Node) -> Node:
