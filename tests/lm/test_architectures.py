@@ -99,6 +99,7 @@ def test_a_local_model_answers_as_plain_transformers_does(kind, tmp_path):
         ("gpt2", PrefixDecoder, PrefixDecoder),
         ("gemma2", PrefixDecoder, CachedDecoder),
         ("phi3", PrefixDecoder, PlainDecoder),
+        ("mamba", CachedDecoder, CachedDecoder),
         ("bart", PlainDecoder, PlainDecoder),
         ("t5", Seq2SeqDecoder, Seq2SeqDecoder),
     ],

@@ -193,6 +193,6 @@ def test_a_classifier_reads_all_of_a_completion_that_is_too_long_for_it(tmp_path
     reward = text.Classifier(tiny.saved(tmp_path, judge, tiny.words()))
     scorer = ClassifierScorer(reward, torch.device("cpu"), chat=False, conventions=LATEST)
     first, second, whole = scorer(
-        Scored([PromptRow("", {}, "")] * 3, ["a b c", "d e", "a b c d e"], [False] * 3)
+        Scored([PromptRow("", {}, "")] * 3, ["a b", "c d e", "a b c d e"], [False] * 3)
     ).tolist()
-    assert whole == pytest.approx((5 * first + 4 * second) / 9, abs=1e-5)
+    assert whole == pytest.approx((first + 2 * second) / 3, abs=1e-5)

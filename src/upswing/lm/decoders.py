@@ -99,6 +99,8 @@ class CachedDecoder:
         network, name = self._network, _cache_name(self._network)
         self._mask = torch.cat([self._mask, (tokens != PAD).long()], dim=1)
         options = {name: self.cache, "attention_mask": self._mask, **_keeping(network, last)}
+        if name == "cache_params":  # Such a model has only a recurrent state, and masks only what it reads.
+            options["attention_mask"] = self._mask[:, -tokens.shape[1] :]
         if "position_ids" in _parameters(type(network)):
             options["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = network(input_ids=tokens.clamp(min=0), use_cache=True, return_dict=True, **options)

@@ -61,10 +61,14 @@ def _is_more_than_linear(module: nn.Module) -> bool:
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
-    """As `model.to(dtype)`, but rotary frequencies stay as they are: rounded, they would blur far positions."""
+    """As `model.to(dtype)`, but what transformers keeps in float32 stays so.
+
+    Rounded, rotary frequencies would blur far positions, and a router's bias would pick other experts.
+    """
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_floating_point() and "freq" not in name.rpartition(".")[2]:
-            tensor.data = tensor.data.to(dtype)
+            tensor.data = tensor.data.to(torch.float32 if any(part in name for part in kept) else dtype)
 
 
 class MasterAdam:
