@@ -1,4 +1,5 @@
 import json
+import string
 import sys
 
 import gymnasium
@@ -11,6 +12,8 @@ from tests import toys
 from tests.cli.test_train_and_eval import SMALL, run
 from tests.recorded.episodes import Cue, cues, offline
 from upswing.cli.settings import Command, resolve
+from upswing.config.preparation import Preparation
+from upswing.envs.making import make_env
 from upswing.sources.recorded.datasets import write_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -72,6 +75,41 @@ def test_what_minari_wrote_reads_as_a_dataset_an_id_a_folder_or_a_selection():
     chosen = offline(None, dataset.filter_episodes(lambda episode: episode.id == 2))
     chosen.step()
     assert (chosen._parts.source.rollout.action == 0.5).all()
+
+
+def played_by_hand(env, steps=3):
+    observations = [env.reset(seed=0)[0], *(env.step(0)[0] for _ in range(steps))]
+    ends = {"terminations": np.zeros(steps, bool), "truncations": np.arange(steps) == steps - 1}
+    return {"observations": observations, "actions": np.zeros(steps, int), "rewards": np.zeros(steps), **ends}
+
+
+@pytest.mark.parametrize("id", ["MiniGrid-Fetch-5x5-N2-v0", "BabyAI-GoToObj-v0"])
+def test_minigrids_missions_are_read_as_its_prepared_env_gives_them(id):
+    pytest.importorskip("minigrid")
+    raw = gymnasium.make(id)
+    episode = played_by_hand(raw)
+    nest = {key: [obs[key] for obs in episode["observations"]] for key in raw.observation_space}
+    text = gymnasium.spaces.Text(99, charset=string.ascii_letters + " ")
+    dataset = minari.create_dataset_from_buffers(
+        "own/grid-v0",
+        [minari.data_collector.EpisodeBuffer(**episode | {"observations": nest})],
+        env=raw,
+        observation_space=gymnasium.spaces.Dict(raw.observation_space.spaces | {"mission": text}),
+    )
+    prepared = [played_by_hand(make_env(id, None, Preparation()))]
+    trainers = [offline(*given) for given in ((id, prepared), (id, dataset), (None, dataset), (id, [episode]))]
+    assert len({trainer._parts.source._store.checksum() for trainer in trainers}) == 1
+    assert "loss" in trainers[1].step()
+    assert trainers[2].recipe.interface == trainers[0].recipe.interface
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prepare", "shape"), [(False, (210, 160, 3)), (None, (4, 84, 84))])
+def test_atari_is_played_with_the_frames_that_were_recorded(prepare, shape):
+    pytest.importorskip("ale_py"), pytest.importorskip("cv2")
+    episode = played_by_hand(make_env("ALE/Pong-v5", None, Preparation(prepare)))
+    agent = offline("ALE/Pong-v5", [episode], engine="torch").agent()
+    assert agent.make_env("ALE/Pong-v5").observation_space.shape == agent.interface.observation_spaces[0].shape == shape
 
 
 def test_a_dataset_is_added_to_but_never_overwritten(agent):

@@ -11,8 +11,10 @@ from gymnasium.spaces import Dict, Text
 
 from upswing.base.errors import ConfigError, DataError, RunError
 from upswing.base.progress import notice
+from upswing.config.families import MINIGRID, family_of
 from upswing.config.network import Network
 from upswing.config.training import Options
+from upswing.envs.families.minigrid import coded_for
 from upswing.envs.making import make_envs
 from upswing.objectives import IMPALA, PPO, Objective, Reinforce
 from upswing.runs.values import Code
@@ -36,10 +38,12 @@ def open_data(
     if hasattr(data, "iterate_episodes"):
         with reading_dataset(data.id):
             count, steps, folder = data.total_episodes, data.total_steps, folder_of(data)
+        options = _for_frames(options, data.observation_space.shape)
         store = Store(_interface(env, options, data), _episodes_of(data), count, steps, data.id)
     else:
         episodes, folder = _listed(data), None
         steps = sum(_size(part_of(episode, "rewards")) for episode in episodes)
+        options = _for_frames(options, _first_shape(episodes))
         store = Store(_interface(env, options, None), episodes, len(episodes), steps, "the data")
     if announce:
         notice(f"Data: {store.summary()}.")
@@ -89,11 +93,24 @@ def _size(rewards: Any) -> int:
         return 0  # The checks say what is wrong with it.
 
 
+def _first_shape(episodes: Sequence[Any]) -> tuple[int, ...] | None:
+    try:
+        return tuple(part_of(episodes[0], "observations")[0].shape)
+    except (TypeError, LookupError, AttributeError):
+        return None
+
+
+def _for_frames(options: Options, shape: tuple[int, ...] | None) -> Options:
+    """Frames that were recorded raw stay so, in the env too: the usual ones need the frames that a step skips."""
+    is_one_frame = shape is not None and (len(shape) == 2 or shape[2:] == (3,))
+    return dataclasses.replace(options, prepare=False) if is_one_frame and options.prepare is None else options
+
+
 def _interface(env: Any, options: Options, dataset: Any) -> Interface:
     if env is None and dataset is None:
         raise ConfigError("A list of episodes does not say what its spaces are. Give the env as well.")
     if env is None:
-        return Interface((_without_text(dataset.observation_space),), (dataset.action_space,))
+        return Interface((_readable(dataset, options),), (dataset.action_space,))
     if not isinstance(interface := env, Interface):
         batch = make_envs(env, size=1, **options.for_envs())
         batch.close()
@@ -114,7 +131,12 @@ def _form(space: Space[Any]) -> list[Any]:
     return [(leaf.path, leaf.size, np.ravel(leaf.choices).tolist(), np.ravel(leaf.start).tolist()) for leaf in leaves]
 
 
-def _without_text(space: Space[Any]) -> Space[Any]:
+def _readable(dataset: Any, options: Options) -> Space[Any]:
+    """The dataset's observation space, with MiniGrid's as its env would be prepared, and without any other text."""
+    space, spec = dataset.observation_space, dataset.env_spec
+    has_mission = isinstance(space, Dict) and isinstance(space.get("mission"), Text)
+    if has_mission and spec and family_of(spec.id) is MINIGRID and options.preparation_version > 1:
+        space = coded_for(spec, space)
     words = [key for key, part in space.items() if isinstance(part, Text)] if isinstance(space, Dict) else []
     if not (isinstance(space, Dict) and words):
         return space

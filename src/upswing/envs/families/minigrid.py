@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Dict, MultiDiscrete
 
 CODES = 11, 6, 3  # How many kinds of object, colours and states of a door there are.
@@ -16,6 +17,7 @@ WORDS = (
     *("pick", "open", "put", "left", "right", "front", "behind", "and", "then", "after"),
 )
 SHORT_MISSION, LONG_MISSION = 8, 32  # BabyAI's longest has four clauses of seven words, and three between them.
+VIEW = 7  # Cells to a side, unless the env is told otherwise.
 EMPTY, WALL = (1, 0, 0), (2, 5, 0)
 AHEAD = (1, 0), (0, 1), (-1, 0), (0, -1)
 
@@ -36,18 +38,31 @@ class Coded(gymnasium.ObservationWrapper[Any, Any, Any]):
         world: Any = env.unwrapped
         if {type(world).gen_obs.__module__, type(world).gen_obs_grid.__module__} == {"minigrid.minigrid_env"}:
             world.gen_obs = functools.partial(observe, world)
-        spaces = dict(env.observation_space.spaces)  # type: ignore[attr-defined]
-        if (shape := getattr(spaces.get("image"), "shape", ())) == (
-            world.agent_view_size,
-            world.agent_view_size,
-            len(CODES),
-        ):
-            spaces["image"] = MultiDiscrete(np.broadcast_to(CODES, shape), np.uint8)
         self._length = LONG_MISSION if hasattr(world, "gen_mission") else SHORT_MISSION
-        self.observation_space = Dict(spaces | {"mission": MultiDiscrete([len(WORDS)] * self._length)})
+        self.observation_space = _coded(env.observation_space, world.agent_view_size, self._length)
 
     def observation(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         return {**observation, "mission": words_of(observation["mission"], self._length)}
+
+
+def coded_for(spec: EnvSpec, space: Dict) -> Dict:
+    """What `Coded` would make of the observation `space` of a dataset, which was recorded in the env of `spec`."""
+    length = LONG_MISSION if spec.id.startswith("BabyAI") else SHORT_MISSION
+    return _coded(space, spec.kwargs.get("agent_view_size", VIEW), length)
+
+
+def _coded(space: Any, view: int, length: int) -> Dict:
+    spaces = dict(space.spaces)
+    if (shape := getattr(spaces.get("image"), "shape", ())) == (view, view, len(CODES)):
+        spaces["image"] = MultiDiscrete(np.broadcast_to(CODES, shape), np.uint8)
+    return Dict(spaces | {"mission": MultiDiscrete([len(WORDS)] * length)})
+
+
+def missions_as_words(missions: Any, length: int) -> Any:
+    """An episode's missions, if they were recorded as text, as `Coded` gives them."""
+    if isinstance(missions, list | tuple | np.ndarray) and all(isinstance(each, str) for each in missions):
+        return [words_of(mission, length) for mission in missions]
+    return missions
 
 
 def as_learnt(obs: Any, space: gymnasium.Space[Any]) -> Any:

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, MultiDiscrete
 
 from upswing.base.errors import DataError, EnvError
+from upswing.envs.families.minigrid import missions_as_words
 from upswing.sources.checks import LARGEST
 from upswing.spaces.actions import ActionLayout
 from upswing.spaces.interface import Interface
@@ -51,7 +52,10 @@ class Checker:
         for key, leaves in (("observations", self._shown), ("actions", self._actions.leaves())):
             for leaf in leaves:
                 name = name_of(key, leaf.path)
-                rows = _rows(name, _pick(part_of(episode, key), leaf.path, name), leaf.space.shape)
+                values = _pick(part_of(episode, key), leaf.path, name)
+                if leaf.path == ("mission",) and isinstance(leaf.space, MultiDiscrete):
+                    values = missions_as_words(values, leaf.size)
+                rows = _rows(name, values, leaf.space.shape)
                 _require_length(name, len(rows), steps, more=key == "observations")
                 arrays[key, *leaf.path] = _in_space(name, rows, leaf, bounded=key == "actions", spare_last=terminated)
         if (masks := self._masks(episode)) is not None:
