@@ -63,19 +63,43 @@ def frozen(env):
     return env
 
 
+class Scaled(gymnasium.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.squares = self.seen = 0
+
+    def reward(self, reward):
+        self.squares, self.seen = self.squares + reward**2, self.seen + 1
+        return reward / np.sqrt(self.squares / self.seen)
+
+
+class Encouraged(Scaled):
+    """A bonus that fades, which is no normaliser."""
+
+    def reward(self, reward):
+        bonus, self.squares = 1 / (1 + self.squares), self.squares + reward**2
+        return reward + bonus
+
+
 @pytest.mark.parametrize(
     ("wrap", "named"),
     [
-        (Centred, "Centred scales observations"),
-        (lambda env: wrappers.TimeLimit(Shrunk(env), 9), "Shrunk scales observations"),
+        (Centred, "Centred normalises observations"),
+        (Scaled, "Scaled normalises rewards"),
+        (lambda env: wrappers.TimeLimit(Shrunk(env), 9), "Shrunk normalises observations"),
         (lambda env: SyncVectorEnv([lambda: Centred(env)]), "Centred"),
     ],
 )
-def test_running_statistics_are_named_in_training_and_in_evaluation(wrap, named):
-    with pytest.warns(up.UpswingWarning, match=named):
-        trainer = toys.trainer(lambda: wrap(toys.Random()), num_envs=1, engine="torch")
-    with pytest.warns(up.UpswingWarning, match=named):
-        up.evaluate(trainer.agent(), lambda: wrap(toys.Random()), episodes=1)
+def test_a_users_own_normaliser_is_refused_in_training_and_in_evaluation(wrap, named):
+    with pytest.raises(up.UpswingError, match=named):
+        toys.trainer(lambda: wrap(toys.Random()), num_envs=1, engine="torch")
+    with pytest.raises(up.UpswingError, match=named):
+        up.evaluate(up.Agent(toys.policy(up.Network()), "torch"), lambda: wrap(toys.Random()), episodes=1)
+
+
+def test_other_memory_across_episodes_is_named_and_trains():
+    with pytest.warns(up.UpswingWarning, match="Encouraged makes of rewards depends on earlier episodes"):
+        assert toys.trainer(lambda: Encouraged(toys.Random()), engine="torch").step()["steps"] == 16
 
 
 @pytest.mark.parametrize(

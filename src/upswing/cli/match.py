@@ -20,6 +20,7 @@ class Command:
     second: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="B")] = required("A run folder, or random.")
     env: str | None = option(None, "The game; by default the one that A was trained on.")
     games: int = option(1000, "Games to play.", at_least=2)
+    wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
     seed: int = option(0, "Seeds the games and the moves.", at_least=0)
     greedy: bool = option(
         False, "Make the most likely move. Without chance, the same game is then played over and over."
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str]) -> int:
     from upswing.runs.folder import RunFolder
     from upswing.runs.recipe import Recipe
 
-    agent = load(options.first, checkpoint=options.checkpoint)
+    agent = load(options.first, checkpoint=options.checkpoint, wrappers=options.wrappers)
     opponent = "random" if options.second == "random" else load(options.second, checkpoint=options.opponent_checkpoint)
     env, env_kwargs = Recipe.of(RunFolder.open(options.first)).env_to_use(options.env)
     how = {"episodes": options.games, "seed": options.seed, "greedy": options.greedy, "env_kwargs": env_kwargs}

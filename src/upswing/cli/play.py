@@ -15,6 +15,7 @@ class Command:
     run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
     env: str | None = option(None, "The game; by default the one that the run was trained on.")
     player: str | None = option(None, "Whom you play, by the env's name; by default the first.")
+    wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
     seed: int | None = option(None, "Seeds the game and the agent's moves.", at_least=0)
     greedy: bool = option(False, "The agent makes its most likely move, and so never bluffs.")
     checkpoint: str = option("last", "Which checkpoint to load.")
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     from upswing.runs.folder import RunFolder
     from upswing.runs.recipe import Recipe
 
-    agent = load(options.run, checkpoint=options.checkpoint)
+    agent = load(options.run, checkpoint=options.checkpoint, wrappers=options.wrappers)
     env, env_kwargs = Recipe.of(RunFolder.open(options.run)).env_to_use(options.env)
     play(agent, env, env_kwargs, options.player, seed=options.seed, greedy=options.greedy)
     return 0

@@ -26,7 +26,7 @@ from upswing.envs.pool.batch import PoolEnvs
 from upswing.envs.preparing import prepared
 from upswing.envs.protocol import OLD_API, Envs, are_distinct
 from upswing.envs.stable_baselines import StableBaselinesEnv, is_vec_env
-from upswing.envs.statistics import running_statistics
+from upswing.envs.statistics import refuse_own_normalisers, running_statistics
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.tasks.gymnasium_form import TaskEnv
 from upswing.envs.tasks.rules import Rules
@@ -77,7 +77,10 @@ def make_envs(
         return CompiledEnvs(first, size)
     if owned and (compiled := _as_compiled(first, size)):
         return compiled
+    is_current = preparation is not None and preparation.version > 1
     if found := running_statistics(first):
+        if is_current:
+            refuse_own_normalisers(first)
         Alerts().warn(found[1].code, found[1].message)
     batch: Envs
     if isinstance(first, VectorEnv):
@@ -90,7 +93,7 @@ def make_envs(
         raise ConfigError(
             f"vector={vector!r} makes envs in each of its subprocesses. Give the id or a callable, not a ready env."
         )
-    if preparation and preparation.version > 1:
+    if is_current:
         batch.interface = dataclasses.replace(batch.interface, normalised=tuple(sorted(take_over(first))))
     return batch
 

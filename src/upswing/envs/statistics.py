@@ -10,10 +10,11 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
+from upswing.base.errors import ConfigError
 from upswing.base.findings import Finding
 from upswing.envs.normalisers import Unit
 
-STEPS = 8
+STEPS, SETTLING, FAR = 8, 200, 1000.0
 
 
 def running_statistics(env: Any, *, thorough: bool = False) -> tuple[Any, Finding] | None:
@@ -23,18 +24,23 @@ def running_statistics(env: Any, *, thorough: bool = False) -> tuple[Any, Findin
     """
     for layer in _layers(env):
         if part := _declared(layer) or ((thorough or _is_suspect(layer)) and _tried(layer)):
-            effect = (
-                "Evaluation, a resumed run and a loaded agent meet fresh ones, and may score far lower"
-                if part == "observations"
-                else "Returns are reported in its drifting units, which a new env does not share"
-            )
             message = (
-                f"The wrapper {type(layer).__name__} scales {part} by statistics that it gathers across episodes, and "
-                f"no checkpoint holds them. {effect}. Remove it: Upswing normalises observations and returns "
-                "itself, and saves those statistics with the policy."
+                f"What the wrapper {type(layer).__name__} makes of {part} depends on earlier episodes. A new env "
+                "starts without those, so an evaluation or a resumed run that uses it as it is meets other values."
             )
             return layer, Finding("running-statistics", message)
     return None
+
+
+def refuse_own_normalisers(env: Any) -> None:
+    """Unlike Gymnasium's, a user's own cannot be switched off, since nothing says what else it does."""
+    for layer in _layers(env):
+        if _is_suspect(layer) and (part := _tried(layer)) and _normalises(layer, part):
+            raise ConfigError(
+                f"The wrapper {type(layer).__name__} normalises {part} by statistics that it gathers across episodes, "
+                "which no checkpoint, evaluation or export would have. Remove it: Upswing normalises observations "
+                "and returns itself, and saves those statistics with the policy."
+            )
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -73,6 +79,29 @@ def _tried(layer: Any) -> str | None:
     return None
 
 
+def _normalises(layer: Any, part: str) -> bool:
+    """Whether its output settles at much the same size when its input is far larger, or far from 0."""
+    try:
+        usual, *others = (_settled(layer, *change)[part] for change in ((1, 0), (FAR, 0), (1, FAR)))
+    except Exception:
+        return False
+    return bool(min(others) < usual * FAR**0.5)
+
+
+def _settled(layer: Any, scale: float, shift: float) -> dict[str, float]:
+    clone = copy.deepcopy(layer, {id(layer.env): _Gaussian(layer.env, scale, shift)})
+    actions = _seeded(layer.action_space, 0)
+    clone.reset(seed=0)
+    obs, rewards, *_ = zip(*[clone.step(actions.sample()) for _ in range(SETTLING)][-STEPS:], strict=True)
+    return {"observations": _largest(obs), "rewards": _largest(rewards)}
+
+
+def _largest(values: Any) -> float:
+    if isinstance(values, dict | tuple):
+        return max(map(_largest, values.values() if isinstance(values, dict) else values))
+    return float(np.abs(values).max())
+
+
 def _after(layer: Any, past: int) -> dict[str, Any]:
     stand_in = _StandIn(layer.env)
     clone, actions = copy.deepcopy(layer, {id(layer.env): stand_in}), _seeded(layer.action_space, 0)
@@ -98,6 +127,26 @@ class _StandIn(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         return self._draws.sample(), self.np_random.normal(), False, False, {}
+
+
+class _Gaussian(_StandIn):
+    """Every real number that it gives has a normal distribution."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], scale: float, shift: float) -> None:
+        super().__init__(env)
+        self._scale, self._shift = scale, shift
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self._redrawn(super().reset(seed=seed)[0]), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return self._redrawn(self._draws.sample()), self.np_random.normal(self._shift, self._scale), False, False, {}
+
+    def _redrawn(self, obs: Any) -> Any:
+        if isinstance(obs, dict):
+            return {key: self._redrawn(part) for key, part in obs.items()}
+        is_real = isinstance(obs, np.ndarray) and obs.dtype.kind == "f"
+        return self.np_random.normal(self._shift, self._scale, obs.shape).astype(obs.dtype) if is_real else obs
 
 
 def _seeded(space: gymnasium.Space[Any], seed: int | None) -> gymnasium.Space[Any]:
