@@ -13,7 +13,7 @@ from tyro.conf import Positional, arg
 from upswing.base.errors import ConfigError
 from upswing.base.modules import import_users
 from upswing.base.progress import notice
-from upswing.cli.flags import Group, parse, print_json, required
+from upswing.cli.flags import Group, names_in, parse, print_json, required
 from upswing.config.fields import option
 from upswing.config.text import FIXED_BY_PRETRAINING, TEMPERATURES, SeqGAN, Tuning
 
@@ -26,6 +26,8 @@ REWARD = "MODULE:FUNCTION, a function from a text to a number."
 ENCODING = "The file's encoding. By default it is UTF-8, or guessed."
 COLUMN = "If the file is a table, the column to use."
 JSON = "End the output with one JSON object."
+# --chat and --no-chat take no value. With neither, the model decides.
+CHAT = Annotated[bool, arg(help_behavior_hint="")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +132,7 @@ class Eval:
 
 def main(arguments: Sequence[str]) -> int:
     commands: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {
-        "tune": (_tune, (Tune, NewRun, Tuning())),
+        "tune": (_tune, (Tune, NewRun, Tuning(chat=False))),
         "train": (_train, (Train, NewRun, SeqGAN())),
         "steer": (_steer, (Steer, NewRun, Group(SeqGAN(), without=FIXED_BY_PRETRAINING))),
         "resume": (_resume, (Resume,)),
@@ -145,7 +147,10 @@ def main(arguments: Sequence[str]) -> int:
     if name not in commands:
         raise ConfigError(f"{name!r} is not a text command. Choose from: {', '.join(commands)}.")
     command, flags = commands[name]
-    command(*parse(f"upswing text {name}", flags[0].__doc__, rest, *flags))
+    *given, last = parse(f"upswing text {name}", flags[0].__doc__, rest, *flags, kinds={"chat": CHAT})
+    if isinstance(last, Tuning) and not {"chat", "no_chat"} & set(names_in(rest)):
+        last = dataclasses.replace(last, chat=None)
+    command(*given, last)
     return 0
 
 

@@ -99,7 +99,7 @@ class CachedDecoder:
         network, name = self._network, _cache_name(self._network)
         self._mask = torch.cat([self._mask, (tokens != PAD).long()], dim=1)
         options = {name: self.cache, "attention_mask": self._mask, **_keeping(network, last)}
-        if name == "cache_params":  # Such a model has only a recurrent state, and masks only what it reads.
+        if all(getattr(self.cache, "is_linear", [False])):  # With no attention, a model masks only what it reads.
             options["attention_mask"] = self._mask[:, -tokens.shape[1] :]
         if "position_ids" in _parameters(type(network)):
             options["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]

@@ -275,6 +275,14 @@ def test_the_command_tunes_resumes_and_samples(folder, tmp_path, monkeypatch, ca
     assert samples["samples"] == text.load("run").sample("d", 3, seed=1)
 
 
+@pytest.mark.parametrize(("flags", "chat"), [([], None), (["--chat"], True), (["--no-chat"], False)])
+def test_the_chat_flag_takes_no_value(monkeypatch, flags, chat):
+    given = []
+    monkeypatch.setattr("upswing.cli.text._tune", lambda _, __, config: given.append(config.chat))
+    assert cli.main(["text", "tune", "model", *flags, "--steps", "2"]) == 0
+    assert given == [chat]
+
+
 def test_the_picture_has_the_curves_and_the_samples(tune, tmp_path):
     tune(count_b, steps=7, run_dir=tmp_path)
     picture, lines = figure([RunFolder.open(tmp_path)]), logged(tmp_path)
