@@ -19,7 +19,8 @@ from upswing.training import guards, learner
 GUARDS = [
     (collector, "check_rollout"),
     (NativeEngine, "snapshot"),
-    (learner, "policy_shift"),
+    (NativeEngine, "log_probs"),  # PPO asks for them only to measure how far an update moved the policy.
+    (learner, "divergence"),
     (guards.Health, "see"),
 ]
 

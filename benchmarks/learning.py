@@ -4,7 +4,6 @@ python benchmarks/learning.py [--only WORD ...] [--seeds 3]
 """
 
 import argparse
-import dataclasses
 import statistics
 import warnings
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
+from upswing.config.overrides import pinned
 from upswing.training.presets import preset_for
 
 
@@ -27,9 +27,7 @@ class Case(NamedTuple):
 
 
 def with_memory(env, memory, steps, mark):
-    return Case(
-        env, memory or "no memory", steps, mark, None, dataclasses.replace(preset_for(env).network, memory=memory)
-    )
+    return Case(env, memory or "no memory", steps, mark, None, up.Network(memory=memory))
 
 
 CASES = [
@@ -60,7 +58,7 @@ CASES = [
         "gru, gamma 0.5, 4 epochs",
         200_000,
         0.95,
-        up.PPO(lr=2e-3, gamma=0.5, epochs=4),
+        pinned(up.PPO(lr=2e-3, gamma=0.5, epochs=4)),
         up.Network(hidden=(64,), memory="gru", shared=True),
     ),
     Case("FrozenLake8x8-v1", "IMPALA", 1_000_000, None, up.IMPALA()),

@@ -44,7 +44,11 @@ def hopper(folder, teacher, seeds, samples):
         record_hopper(folder, teacher)
     print_head("Objective", "Greedy return, each seed", "Mean", "Against cloning", "CPU s a seed")
     means = []
-    for name, objective in {"Cloning": up.Cloning(), "AWR, as by default": None, "AWR()": up.AWR()}.items():
+    for name, objective in {
+        "Cloning": up.Cloning(),
+        "AWR, as by default": None,
+        "AWR(gamma=0.99)": up.AWR(gamma=0.99),
+    }.items():
         scores, seconds = [], 0
         for seed in range(seeds):
             trainer = up.Trainer(HOPPER, objective, data=folder, seed=seed, progress=False)

@@ -5,7 +5,6 @@ python benchmarks/teams.py [--only Levers Easy Medium Hard spread reference] [--
 """
 
 import argparse
-import dataclasses
 import warnings
 from pathlib import Path
 
@@ -54,7 +53,7 @@ def compare_task(name, seeds):
     """The team that cannot talk is trained with seed 0 alone."""
     env, preset = TASKS[name], preset_for(TASKS[name])
     for comm, seed in [(preset.comm, seed) for seed in seeds] + [(None, 0)] * (0 in seeds):
-        trainer = up.Trainer(env, network=dataclasses.replace(preset.network, comm=comm), seed=seed, progress=False)
+        trainer = up.Trainer(env, network=up.Network(comm=comm), seed=seed, progress=False)
         seconds, _ = train(trainer, preset.steps)
         played = describe(up.evaluate(trainer.agent(), env, episodes=4000))
         muted = describe(up.evaluate(trainer.agent(), env, episodes=4000, mute=True)) if comm else ""

@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 import upswing as up
+from upswing.config.overrides import pinned
 
 
 def stateless_cartpole():
@@ -102,7 +103,7 @@ def with_network(name, **changes):
 
 
 def make_trainer(work, env=None, engine="native", threads=1, **options):
-    objective = up.PPO(work.lr, work.gamma, epochs=work.epochs, minibatches=work.minibatches, anneal_to=1)
+    objective = up.PPO(lr=work.lr, gamma=work.gamma, epochs=work.epochs, minibatches=work.minibatches, anneal_to=1)
     sizes = {"num_envs": work.envs, "rollout_steps": work.rollout_steps}
     options = {"seed": 0, "engine": engine, "threads": threads, **sizes, **options}
-    return up.Trainer(env or work.task or work.python_env, objective, work.network, **options)
+    return up.Trainer(env or work.task or work.python_env, pinned(objective), pinned(work.network), **options)

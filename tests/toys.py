@@ -152,7 +152,8 @@ def random_rollout(made, steps, envs, seed=0):
 
 
 def learn(trainer, rollout):
-    return trainer._parts.learner.update(rollout, 0.0, trainer._parts.updates)
+    assert rollout is trainer._parts.learner.rollout
+    return trainer._parts.learner.update(0.0, trainer._parts.updates)
 
 
 def weights(made):

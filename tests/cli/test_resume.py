@@ -31,10 +31,13 @@ def test_resume_goes_to_the_target_and_then_to_a_new_one(capsys, tmp_path):
 
 def test_init_from_brings_the_network_as_the_default():
     network = up.Network((5,), memory=up.GTrXL(window=3), memory_size=4, comm=up.CommNet(hops=1))
-    toys.trainer("upswing/Levers-v0", None, network, run_dir="first").save()
+    first = toys.trainer("upswing/Levers-v0", None, network, run_dir="first")
+    first.save()
     from upswing.cli.train import read
 
-    assert read(["upswing/Levers-v0", "--init-from", "first"])[2] == network
+    assert read(["upswing/Levers-v0", "--init-from", "first"])[2] == first.policy.network.with_settings(
+        initial_std=None
+    )
 
 
 @pytest.mark.parametrize("kind", ["text", "prompts"])

@@ -9,7 +9,8 @@ from PIL import Image
 import upswing as up
 from upswing.cli import main
 from upswing.cli.train import read
-from upswing.config.objectives import OBJECTIVES
+from upswing.config.overrides import settings
+from upswing.objectives import OBJECTIVES
 from upswing.training.presets import DEFAULT_TASK, preset_for
 
 SMALL = ["--steps", "32", "--num-envs", "2", "--rollout-steps", "8", "--seed", "0"]
@@ -76,8 +77,8 @@ def test_a_flag_changes_one_field_of_the_preset():
 def test_every_field_is_a_flag(capsys, algo):
     code, out, _ = run(capsys, "train", "--algo", algo, "--help")
     configs = {"": OBJECTIVES[algo], "gtrxl-": up.GTrXL, "comm-": up.CommNet}
-    flags = [prefix + field.name for prefix, config in configs.items() for field in dataclasses.fields(config)]
-    flags += [field.name for field in dataclasses.fields(up.Network) if field.name not in ("encoder", "image_form")]
+    flags = [prefix + name for prefix, kind in (*configs.items(), ("", up.Network)) for name in settings(kind())]
+    flags = sorted({*flags} - {"encoder", "normalize_encoder", "image_form", "reward_transforms"})  # For code alone.
     assert code == 0
     assert [flag for flag in flags if f"--{flag.replace('_', '-')}" not in out] == []
 

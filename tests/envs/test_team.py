@@ -59,14 +59,6 @@ def test_the_order_of_an_envs_dicts_changes_nothing():
     assert torch.equal(*(toys.weights(trainer.policy) for trainer in trainers))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("share", "expected"), [(0, [2, 3]), (1, [2.5, 2.5])])
-def test_own_or_team_rewards(share, expected):
-    collector = toys.collector(toys.Shifts, 4)
-    steps = transitions(make_engine(collector._policy)[0], collector.collect(), share)
-    assert_allclose(steps.reward[2, 0, 1:], expected)
-
-
 @pytest.mark.parametrize(
     ("pay", "steps", "warns"),
     [

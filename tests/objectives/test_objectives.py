@@ -72,7 +72,7 @@ def test_an_update_follows_the_gradient_of_the_public_loss(name):
     total = loss + 0.3 * squared_error - 0.2 * losses.log_prob_and_entropy(*chosen)[1].mean()
     expected = torch.autograd.grad(total, list(policy.parameters()))
 
-    metrics = learner.update(rollout, 0.0, earlier=5)
+    metrics = learner.update(0.0, updates=5)
     assert_close([weight.grad for weight in policy.parameters()], list(expected), atol=1e-5, rtol=1e-4)
     assert metrics["policy_loss"] == pytest.approx(loss.item(), abs=1e-5)
 

@@ -38,11 +38,10 @@ def test_ppo_spelt_out_trains_as_the_stock_one(engine, env):
     torch.testing.assert_close(*(toys.weights(trainer.policy) for trainer in trainers), atol=1e-4, rtol=0)
 
 
-def test_released_classes_keep_the_order_of_their_fields():
-    assert up.PPO(1, 0.5, 0.25, 3, 4, 0.125, 2) == up.PPO(
-        lr=1, gamma=0.5, lam=0.25, epochs=3, minibatches=4, clip=0.125, entropy_weight=2
-    )
-    assert (up.AWR(1, 0.5, 3).beta, up.IMPALA(1, 0.5, 3).upgo_weight, up.Reinforce(1, 0.5, 3).minibatches) == (3, 3, 3)
+@pytest.mark.parametrize("kind", [up.PPO, up.IMPALA, up.AWR, up.Reinforce, up.Cloning])
+def test_settings_are_given_by_name(kind):
+    with pytest.raises(TypeError, match="positional"):
+        kind(1e-3)
 
 
 def faulty(loss=None, targets=None):
@@ -160,6 +159,20 @@ def test_a_growing_horizon_reaches_the_targets_and_goes_on_after_a_resume(tmp_pa
     up.Trainer.resume(tmp_path, objective=Watched, progress=False).train(96)
     assert seen == pytest.approx([0.5, 0.75, 0.875, 0.9375, 0.96875, 0.96875])
     assert [line["gamma"] for line in RunFolder.open(tmp_path).metrics()] == seen
+
+
+@both_engines
+def test_the_loss_sees_the_same_gamma_as_the_targets(engine, capsys):
+    @dataclass(frozen=True)
+    class Watched(up.PPO):
+        def loss(self, samples):
+            samples.log("seen", self.gamma + 0 * samples.value)
+            return super().loss(samples)
+
+    seen, objective = [], Watched(gamma=0.5, horizon_growth=16, epochs=1)
+    toys.trainer(POLE, objective, engine=engine).train(128, callback=lambda metrics: seen.append(metrics["seen"]))
+    assert seen == pytest.approx([1 - 0.5 / 16 ** (k / 8) for k in range(8)])
+    assert "runs in torch" not in capsys.readouterr().err
 
 
 def test_rewards_are_scaled_by_the_horizon_as_it_has_grown():

@@ -1,4 +1,5 @@
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -118,6 +119,14 @@ def test_an_encoder_that_is_random_all_the_same_is_named():
     stopped(trainer, r"Acting and learning disagree.*actor.encoder \(Noisy\)")
 
 
+@dataclass(frozen=True)
+class Stubborn(up.Reinforce):
+    """It settles on the first choice, whatever that earns."""
+
+    def loss(self, samples):
+        return super().loss(samples) - 10 * samples.outputs.log_softmax(-1)[:, 0]
+
+
 class Pays(toys.Random):
     def __init__(self, pay):
         super().__init__(length=1)
@@ -135,7 +144,7 @@ class Pays(toys.Random):
         ("constant-reward", lambda: Pays(lambda noise: 0.0), up.PPO(epochs=1)),
         ("constant-reward", toys.Counter, up.PPO(epochs=1)),
         ("idle-critic", lambda: Pays(lambda noise: 100 + noise), up.PPO(epochs=1, entropy_weight=1)),
-        ("entropy-collapse", lambda: Pays(lambda noise: 100 + noise), up.Reinforce(lr=1.0)),
+        ("entropy-collapse", lambda: Pays(lambda noise: 100 + noise), Stubborn(lr=0.01)),
     ],
 )
 def test_a_run_that_cannot_be_learning_is_told_why(code, env, objective, monkeypatch):

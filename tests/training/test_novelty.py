@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import upswing as up
 from tests import toys
-from upswing.training.novelty import first_visits
+from upswing.training.reward_transforms import first_visits
 
 SPACES = (
     Discrete(5),

@@ -54,6 +54,7 @@ def test_a_zero_sum_is_no_plateau():
 @pytest.mark.slow
 def test_a_task_that_needs_memory_is_named_without_it():
     objective = up.PPO(gamma=0.5, epochs=1)
-    trainer = toys.trainer("upswing/RepeatAfterMe-v0", objective, up.Network((16,)), num_envs=16, rollout_steps=128)
-    with pytest.warns(up.UpswingWarning, match="random policy's.*--memory"):
+    network = up.Network((16,), memory=None)
+    trainer = toys.trainer("upswing/RepeatAfterMe-v0", objective, network, num_envs=16, rollout_steps=128)
+    with pytest.warns(up.UpswingWarning, match="of the run's first episodes.*--memory"):
         trainer.train(60_000)

@@ -156,6 +156,6 @@ def test_init_from_takes_the_policy_its_network_and_its_statistics(tmp_path):
     second.step()
     assert second._parts.learner.normalisers.state()["observations"] == 160 + 24
     with pytest.raises(RunError, match="does not fit the weights"):
-        toys.trainer("CartPole-v1", None, up.Network(), init_from=tmp_path)
+        toys.trainer("CartPole-v1", None, up.Network(memory=None), init_from=tmp_path)
     with pytest.raises(EnvError, match="was trained on"):
         toys.trainer("Pendulum-v1", init_from=tmp_path)

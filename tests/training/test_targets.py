@@ -20,7 +20,8 @@ CASES = {
 
 def transitions(valid, value):
     zeros = torch.zeros(SHAPE)
-    return up.Transitions(zeros, value, zeros, ~valid, ~valid, valid, zeros, {}, bool(valid.all()), read=None)
+    unread = dict.fromkeys(("fields", "reward_unit", "progress", "updates", "rollout", "read"))
+    return up.Transitions(zeros, value, zeros, ~valid, ~valid, valid, zeros, all_valid=bool(valid.all()), **unread)
 
 
 @pytest.mark.parametrize("valid", [NOISE[1] < 9, NOISE[1] > 0], ids=["all", "some"])

@@ -75,22 +75,15 @@ def test_a_seed_repeats_and_leaves_global_state_alone(engine):
     assert torch.get_num_threads() == threads
 
 
-def test_the_target_counts_all_steps_and_annealing_keeps_its_first_length(tmp_path):
-    trainer = toys.trainer(toys.Random, up.PPO(lr=1e-3, anneal_to=0.2), run_dir=tmp_path, seed=None)
+def test_the_target_counts_all_steps(tmp_path):
+    trainer = toys.trainer(toys.Random, run_dir=tmp_path, seed=None)
     trainer.train(64)
     with pytest.warns(up.UpswingWarning, match="64 steps have been taken already"):
         trainer.train(64)
     trainer.train(96)
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [line["steps"] for line in lines] == [16, 32, 48, 64, 80, 96]
-    assert [line["lr"] for line in lines] == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4, 2e-4, 2e-4])
-    config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["objective"]["anneal_steps"], config["seed"]) == (64, trainer.recipe.seed)
-
-
-def test_a_preset_fills_only_what_is_not_given():
-    assert up.Trainer("upswing/StatelessCartPole-v0").policy.network.memory == "lstm"
-    assert up.Trainer("upswing/StatelessCartPole-v0", network=up.Network()).policy.network.memory is None
+    assert json.loads((tmp_path / "config.json").read_text())["seed"] == trainer.recipe.seed
 
 
 class OldGym:
@@ -123,6 +116,7 @@ class OldReset(toys.Counter):
         (toys.Counter(), {}, "num_envs is 2, but the env given holds 1"),
         ("CartPole-v1", {"env_kwargs": {"speed": 3}}, "unexpected keyword argument 'speed'"),
         ("FrozenLake-v1", {"env_kwargs": {"map_name": "5x5"}}, "raised KeyError: '5x5' .frozen_lake.py"),
+        ("CartPole-v1", {"objective": up.Cloning()}, "Cloning imitates recorded actions"),
         ("CartPole-v1", {"num_envs": 0}, "num_envs must be at least 1"),
         ("CartPole-v1", {"engine": "fast"}, "engine must be one of 'auto'"),
         ("CartPole-v1", {"device": "cuda:99"}, "'cuda:99' cannot be used"),

@@ -13,6 +13,7 @@ from upswing.base.errors import ConfigError
 from upswing.base.extras import require
 from upswing.base.reading import read_text
 from upswing.cli.flags import Field, JsonObject, json_object
+from upswing.config import overrides
 from upswing.config.fields import checked, declared, hint
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.values import Code, decode, encode
@@ -57,13 +58,13 @@ def settings_of(recipe: "Recipe") -> dict[str, Any]:
     objective = {key.removeprefix("$"): decode(value) for key, value in config["objective"].items() if key != "name"}
     if objective.get("anneal_steps") == recipe.target_steps:
         objective["anneal_steps"] = None  # It followed the target, and so it follows another.
-    settings = recipe.options() | objective | vars(network)
+    settings = recipe.options() | objective | overrides.settings(network)
     del settings["encoder"]
     settings |= {"algo": config["objective"]["name"], "wrappers": config["wrappers"], "comm": bool(network.comm)}
     settings |= {"memory": "gtrxl" if network.gtrxl else network.memory or "none", "league": bool(recipe.league)}
     settings |= {"env": recipe.env or (None if recipe.data else Code("an env"))}
     for prefix, part in (("gtrxl_", network.gtrxl), ("comm_", network.comm), ("league_", recipe.league)):
-        settings |= {prefix + name: value for name, value in (vars(part) if part else {}).items()}
+        settings |= {prefix + name: value for name, value in (overrides.settings(part) if part else {}).items()}
     return settings | ({"steps": recipe.target_steps} if recipe.target_steps else {})
 
 

@@ -55,7 +55,7 @@ class Flags:
         self.fields: dict[str, Field] = {}
         for place, (config, prefix, without) in enumerate(self._groups):
             for field in dataclasses.fields(config):
-                if field.init and field.name not in without:
+                if field.init and field.name not in without and not field.name.startswith("_"):
                     self._add(prefix + field.name, _field(place, config, field, kinds or {}))
 
     def read(self, description: str, arguments: Sequence[str], optional: Container[str] = ()) -> dict[str, Any]:

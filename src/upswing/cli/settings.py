@@ -35,6 +35,7 @@ KINDS = {  # Where Python takes more than a flag can.
     "data": str | None,
     "space": str | None,
     "image_form": None,
+    "normalize_encoder": None,
 }
 
 
@@ -131,8 +132,7 @@ def resolve(settings: Mapping[str, Any], command: type[C]) -> Chosen[C]:
     env = settings.get("env") or (None if settings.get("data") else DEFAULT_TASK)
     preset = preset_for_data(env) if settings.get("data") else _preset_of(env, settings.get("env_kwargs"))
     if settings.get("init_from"):
-        inherited = _network_of(settings["init_from"])
-        preset = dataclasses.replace(preset, network=inherited, comm=inherited.comm or preset.comm)
+        preset = preset.starting_from(_network_of(settings["init_from"]))
     chosen, options, objective, network, gtrxl, comm, league = flags_for(settings, command, preset=preset).fill(
         {**settings, "env": env}
     )
@@ -146,7 +146,7 @@ def resolve(settings: Mapping[str, Any], command: type[C]) -> Chosen[C]:
     options = dataclasses.replace(options, policies=sides, league=league if chosen.league else None)
     memory = {"none": None, "gtrxl": gtrxl}.get(chosen.memory, chosen.memory)
     network = dataclasses.replace(network, memory=memory, comm=comm if chosen.comm else None)
-    return Chosen(chosen, objective, network, options)
+    return Chosen(chosen, preset.objective_for(objective), network, options)
 
 
 def flags_for(
@@ -158,7 +158,7 @@ def flags_for(
         program,
         command(memory=memory, comm=preset.network.comm is not None, steps=preset.steps),
         Group(Options(), without=("policies", "league")),
-        preset.objective if type(preset.objective) is kind else kind,
+        kind,
         Group(dataclasses.replace(preset.network, memory=None), without=("memory", "comm", "encoder")),
         Group(preset.network.gtrxl or GTrXL(), "gtrxl_"),
         Group(preset.comm, "comm_"),

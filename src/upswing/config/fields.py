@@ -47,7 +47,9 @@ def declared(config: type) -> dict[str, tuple[Any, dataclasses.Field[Any]]]:
         for name in inspect.get_annotations(owner):
             if "help" in getattr(field := vars(owner).get("__dataclass_fields__", {}).get(name), "metadata", ()):
                 options[name] = hint(owner, name, include_extras=False), field
-    return {field.name: options[field.name] for field in dataclasses.fields(config) if field.name in options}
+    return {
+        field.name: options[field.name] for field in dataclasses.fields(config) if field.init and field.name in options
+    }
 
 
 def hint(config: type, name: str, *, include_extras: bool = True) -> Any:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import option, validate
+from upswing.config.fields import option
+from upswing.config.overrides import Overrides, overlay
 
 EngineName = Literal["auto", "native", "torch"]
 MemoryName = Literal["lstm", "gru", "mingru", "rnn", "gtrxl"]
@@ -13,7 +14,7 @@ ImageForm = Literal["fitted", "strided"]
 
 
 @dataclass(frozen=True)
-class GTrXL:
+class GTrXL(Overrides):
     """A gated Transformer-XL as the memory. Its width is the network's `memory_size`."""
 
     layers: int = option(1, "Blocks of attention and feed-forward layers.", at_least=1)
@@ -23,12 +24,9 @@ class GTrXL:
     gate_bias: float = option(2.0, "How firmly each gate starts by passing its input through.")
     qk_norm: bool = option(False, "Normalise queries and keys, so that attention cannot settle early on noise.")
 
-    def __post_init__(self) -> None:
-        validate(self)
-
 
 @dataclass(frozen=True)
-class CommNet:
+class CommNet(Overrides):
     """Messages between a team's agents, within one env step. Its width is the network's `memory_size`."""
 
     hops: int = option(2, "Rounds of messages in each env step.", at_least=1)
@@ -45,7 +43,7 @@ class CommNet:
     neighbours: bool = option(False, "Hear only the agents that the env lists in info['neighbours'].")
 
     def __post_init__(self) -> None:
-        validate(self)
+        super().__post_init__()
         if self.symbols == 1:
             raise ConfigError("CommNet.symbols must be at least 2, since one symbol says nothing, or 0 for vectors.")
         if self.symbols and self.fully_connected:
@@ -53,8 +51,11 @@ class CommNet:
 
 
 @dataclass(frozen=True)
-class Network:
-    """The policy: an encoder, dense layers, then memory and communication, and the two heads."""
+class Network(Overrides):
+    """The policy: an encoder, dense layers, then memory and communication, and the two heads.
+
+    It changes only the settings that it names. The others come from the task's preset, if it has one.
+    """
 
     hidden: tuple[int, ...] = option((64, 64), "Widths of the dense layers before the memory.", at_least=1)
     activation: Literal["tanh", "relu"] = option("tanh", "What follows each dense layer.")
@@ -68,11 +69,14 @@ class Network:
     normalize_observations: bool = option(True, "Centre and scale real-valued inputs by running statistics.")
     agent_ids: bool = option(False, "In a team or a game, tell each agent which one it is.")
     central_critic: bool = option(False, "Give the critic its own trunk, and the env's state or all observations.")
-    initial_std: float = option(1.0, "The first noise in real actions, for a Box from -1 to 1.", above=0)
+    initial_std: float | None = option(
+        1.0, "The first noise in real actions, for a Box from -1 to 1. With init_from, None keeps that run's.", above=0
+    )
     image_form: ImageForm = option("fitted", "How images are read. A run that does not say has the strided form.")
+    normalize_encoder: bool = option(True, "Also normalise badly scaled numbers where your encoder first weighs them.")
 
     def __post_init__(self) -> None:
-        validate(self)
+        super().__post_init__()
         if (gtrxl := self.gtrxl) and self.memory_size % gtrxl.heads:
             raise ConfigError(f"GTrXL's {gtrxl.heads} heads must divide memory_size, which is {self.memory_size}.")
 
@@ -82,3 +86,7 @@ class Network:
         if isinstance(self.memory, GTrXL):
             return self.memory
         return GTrXL() if self.memory == "gtrxl" else None
+
+    def over(self, base: "Network") -> "Network":
+        """With the settings of `base` for all that it does not name, those of a GTrXL included."""
+        return overlay(self.with_settings(memory=self.gtrxl) if self.gtrxl and base.gtrxl else self, base)

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
 from upswing.config.network import ImageForm
+from upswing.nn.first_layers import CLIP, FirstLayers, Rescaling
 from upswing.nn.images import ImageEncoder
 from upswing.nn.nesting import nested_observations
 from upswing.nn.protocols import check_encoder
 from upswing.spaces.observations import ObservationLayout
-
-CLIP = 10.0  # Normalised inputs stay within this many deviations of their mean.
 
 
 class Inputs(nn.Module):
@@ -69,7 +68,9 @@ class UserEncoder(nn.Module):
 
     added: Tensor
 
-    def __init__(self, factory: Callable[[Any], nn.Module], inputs: Inputs, feature_count: int) -> None:
+    def __init__(
+        self, factory: Callable[[Any], nn.Module], inputs: Inputs, feature_count: int, *, normalize: bool
+    ) -> None:
         super().__init__()
         self.layout = layout = inputs.layout
         if len(layout.spaces) > 1:
@@ -82,6 +83,16 @@ class UserEncoder(nn.Module):
         self.register_buffer("added", torch.from_numpy(added).long(), persistent=False)
         example = nested_observations(layout, torch.zeros(3, layout.width), torch.zeros(3, layout.pixel_count))
         self.output_size = check_encoder(self.module, example, 3) + len(added)
+        has_numbers = any(leaf.choices is None for leaf in layout.leaves())
+        self.first_layers = FirstLayers(self.module, example) if normalize and has_numbers else None
 
     def forward(self, rows: Tensor, pixels: Tensor | None, features: Tensor) -> Tensor:
-        return torch.cat([self.module(nested_observations(self.layout, rows, pixels)), features[:, self.added]], 1)
+        observations = nested_observations(self.layout, rows, pixels)
+        own = self.first_layers(self.module, observations) if self.first_layers else self.module(observations)
+        return torch.cat([own, features[:, self.added]], 1)
+
+    def first_inputs(self, rows: Tensor, pixels: Tensor) -> dict[Rescaling, Tensor]:
+        """What each of the module's first layers is given for these observations, before it is rescaled."""
+        if self.first_layers is None:
+            return {}
+        return self.first_layers.inputs(self.module, nested_observations(self.layout, rows, pixels))

@@ -79,7 +79,7 @@ class Policy(nn.Module):
         self.critic: Trunk | None = None
         if network.central_critic or not network.shared:
             self.critic = Trunk(self.inputs, self.inputs.output_size, network, vectors, interface.slots)
-        self.action_head = ActionHead(self.actor.output_size, actions, network.initial_std)
+        self.action_head = ActionHead(self.actor.output_size, actions, network.initial_std or 1.0)
         self.value_head = dense(self.actor.output_size, 1, gain=1.0)
         self.register_buffer("return_scale", torch.ones(()))
         self.size = sum(weight.numel() for weight in self.parameters())
@@ -150,10 +150,13 @@ class Trunk(nn.Module):
 
     def __init__(self, inputs: Inputs, feature_count: int, network: Network, comm: CommNet | None, agents: int) -> None:
         super().__init__()
-        self.feature_count, own = feature_count, network.encoder
-        self.encoder = (
-            UserEncoder(own, inputs, feature_count) if own else StockEncoder(inputs, feature_count, network.image_form)
-        )
+        self.feature_count = feature_count
+        self.encoder: UserEncoder | StockEncoder
+        if network.encoder:
+            normalize = network.normalize_observations and network.normalize_encoder
+            self.encoder = UserEncoder(network.encoder, inputs, feature_count, normalize=normalize)
+        else:
+            self.encoder = StockEncoder(inputs, feature_count, network.image_form)
         self.dense, size = nn.Sequential(), self.encoder.output_size
         for width in network.hidden:
             self.dense.extend([dense(size, width, gain=math.sqrt(2)), NONLINEARITIES[network.activation]()])

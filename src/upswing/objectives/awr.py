@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import upswing as up
 from upswing.config.fields import option
 from upswing.data.draws import Replayed
-from upswing.objectives.base import Objective, defaulting, lam_option, ordered
+from upswing.objectives.base import Objective, lam_option
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True)
-class AWR(
-    Objective,
-    ordered("lr", "gamma", "beta", "lam", "max_weight", "replay_steps", "batches", "batch_size", "entropy_weight"),  # type: ignore[misc]
-):
+@dataclass(frozen=True, kw_only=True)
+class AWR(Objective):
     """Imitate replayed actions, the more the better they turned out."""
 
-    epochs: ClassVar[int] = 1  # type: ignore[misc]
-    minibatches: ClassVar[int] = 1  # type: ignore[misc]
-
-    lr: float = defaulting("lr", 1e-3)
-    gamma: float = defaulting("gamma", 0.99)
+    epochs: int = field(default=1, init=False, repr=False)
+    minibatches: int = field(default=1, init=False, repr=False)
     beta: float = option(1.0, "The temperature of the weights; lower favours the best actions more.", above=0)
     lam: float = lam_option(0.95)
     max_weight: float = option(20.0, "The cap on a sample's weight.", above=0)
     replay_steps: int = option(8192, "Steps that the replay holds, rounded up to whole rollouts.", at_least=1)
     batches: int = option(64, "Optimizer steps after each rollout.", at_least=1)
     batch_size: int = option(256, "Replayed steps in each optimizer step.", at_least=1)
-    entropy_weight: float = defaulting("entropy_weight", 0.0)
 
     def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
         advantage = up.returns.gae(*steps, gamma=self.gamma, lam=self.lam)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,7 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import checked, option, validate
+from upswing.config.fields import checked, option
+from upswing.config.overrides import Overrides
 from upswing.data.draws import Passes, Replayed
 
 if TYPE_CHECKING:
@@ -21,19 +20,22 @@ if TYPE_CHECKING:
 
 ScheduleName = Literal["linear", "cosine", "constant"]
 Schedule = ScheduleName | Callable[[float], float]
+RewardTransform = Callable[[Any], Any]  # From a rollout's `Transitions` to its new rewards.
 FALLS: dict[str, Callable[[float], float]] = {
-    "linear": lambda done: done,
-    "cosine": lambda done: (1 - math.cos(math.pi * done)) / 2,
+    "linear": lambda progress: progress,
+    "cosine": lambda progress: (1 - math.cos(math.pi * progress)) / 2,
     "constant": lambda _: 0,
 }
+LR_PAST_THE_END = 0.1  # The share of lr for steps beyond a schedule that falls to 0, since they would be wasted.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Objective(ABC):
+class Objective(Overrides, ABC):
     """Settings, and two methods in plain torch. Subclass it, or any stock objective, as a frozen dataclass.
 
-    A named schedule falls to `anneal_to` of its start over `anneal_steps`. A callable one takes the share of those
-    steps that is done, from 0 to 1, and gives the factor.
+    It changes only the settings that it names, in the call or as a subclass's defaults. The others come from the
+    task's preset, if it has one. A named schedule falls to `anneal_to` of its start. A callable one takes the
+    progress, from 0 to 1, and gives the factor.
     """
 
     default_rollout_steps: ClassVar[int] = 128
@@ -46,20 +48,24 @@ class Objective(ABC):
     entropy_weight: float = option(0.0, "The weight of the entropy bonus.", at_least=0)
     value_weight: float = option(0.5, "The weight of the critic's squared error.", at_least=0)
     max_grad_norm: float = option(0.5, "A longer gradient is scaled down to this norm.", above=0)
+    max_kl: float | None = option(None, "Redo, with a lower lr, an update that moves the policy further.", above=0)
     anneal_to: float = option(0.1, "The share that is left when a schedule ends; 1 keeps it constant.", at_least=0)
-    anneal_steps: int | None = option(None, "Steps that schedules take; by default the first target.", at_least=1)
+    anneal_steps: int | None = option(None, "Steps that schedules take; by default up to the target.", at_least=1)
     lr_schedule: Schedule = option("linear", "How lr falls.")
     entropy_schedule: Schedule = option("constant", "How entropy_weight falls.")
-    horizon_growth: float = option(1.0, "The factor by which 1 / (1 - gamma) grows over anneal_steps.", at_least=1)
+    horizon_growth: float = option(1.0, "The factor by which 1 / (1 - gamma) grows over the schedule.", at_least=1)
     normalize_returns: bool = option(True, "Divide rewards by the running size of the discounted return.")
-    first_visit_bonus: float = option(0.0, "A reward for rare observations, gone by half of anneal_steps.", at_least=0)
+    first_visit_bonus: float = option(
+        0.0, "A reward for rare observations, gone halfway through the schedule.", at_least=0
+    )
     team_reward: float = option(0.0, "In a team: 0 trains on own reward, 1 on the mean.", at_least=0, at_most=1)
     magnet_weight: float = option(0.0, "In a game: the pull towards an earlier self, so that play settles.", at_least=0)
     magnet_every: int = option(100, "Updates after which that earlier self is replaced.", at_least=1)
     uniform_weight: float = option(0.0, "A pull towards uniform choices, so that none dies out.", at_least=0)
+    reward_transforms: tuple[RewardTransform, ...] = option((), "Your own functions from `steps` to new rewards.")
 
     def __post_init__(self) -> None:
-        validate(self)
+        super().__post_init__()
         for kind in type(self).__mro__:
             if "__dataclass_fields__" not in vars(kind) and (lost := vars(kind).keys() & vars(self).keys()):
                 raise ConfigError(
@@ -87,27 +93,28 @@ class Objective(ABC):
         samples.log("value_loss", value_loss)
         return policy_loss + self.value_weight * value_loss - self.entropy_weight * samples.entropy
 
-    def factor(self, name: Literal["lr_schedule", "entropy_schedule"], done: float) -> float:
-        """What a schedule multiplies its setting by, when the share `done` of it has passed."""
-        if not callable(schedule := getattr(self, name)):
-            return 1 - FALLS[schedule](done) * (1 - self.anneal_to)
-        return float(checked(f"What {name} returns for {done:g}", schedule(done), float, at_least=0))
+    def factor(self, name: Literal["lr_schedule", "entropy_schedule"], progress: float) -> float:
+        """What a schedule multiplies its setting by, at a `progress` from 0 to 1."""
+        if callable(schedule := getattr(self, name)):
+            return float(checked(f"What {name} returns for {progress:g}", schedule(progress), float, at_least=0))
+        factor = 1 - FALLS[schedule](progress) * (1 - self.anneal_to)
+        return LR_PAST_THE_END if name == "lr_schedule" and factor == 0 else factor
 
-    def with_settings(self, **changes: Any) -> Self:
-        """A copy with other settings. Unlike `dataclasses.replace`, it keeps whatever else a subclass holds."""
-        changed = copy.copy(self)
-        vars(changed).update(changes)
-        return changed
+    @property
+    def scheduled(self) -> tuple[str, ...]:
+        """The settings that `targets` and `loss` see change from one update to the next."""
+        changes = {"entropy_weight": self.entropy_schedule != "constant", "gamma": self.horizon_growth > 1}
+        return tuple(name for name in changes if changes[name])
 
-
-def defaulting(name: str, default: Any) -> Any:
-    """A shared setting with another default, declared so that it can be given by position too."""
-    return dataclasses.field(default=default, metadata=Objective.__dataclass_fields__[name].metadata)
-
-
-def ordered(*names: str) -> Any:
-    """A last base class that fixes the order of a dataclass's fields, which is otherwise its first base's."""
-    return dataclasses.make_dataclass("Ordered", [(name, Any, None) for name in names], frozen=True)
+    def at(self, progress: float) -> Self:
+        """The objective with its scheduled settings as they are at a `progress` from 0 to 1."""
+        if not self.scheduled:
+            return self
+        now = {
+            "entropy_weight": self.entropy_weight * self.factor("entropy_schedule", progress),
+            "gamma": 1 - (1 - self.gamma) / self.horizon_growth**progress,
+        }
+        return self.with_settings(**{name: now[name] for name in self.scheduled})
 
 
 def lam_option(default: float) -> float:

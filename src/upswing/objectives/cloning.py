@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import upswing as up
-from upswing.objectives.base import Objective, defaulting, lam_option
+from upswing.objectives.base import Objective, lam_option
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 class Cloning(Objective):
     """Imitate recorded actions, good or bad. The critic learns their returns, so that training can go on online."""
 
-    epochs: int = defaulting("epochs", 8)
-    minibatches: int = defaulting("minibatches", 8)
+    gamma: float = 0.99  # That of the objectives that go on from its critic, not the longer one for data.
+    epochs: int = 8
+    minibatches: int = 8
     lam: float = lam_option(0.95)
 
     def targets(self, steps: up.Transitions) -> dict[str, Tensor]:

@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 import upswing as up
 from upswing.config.fields import option
-from upswing.objectives.base import Objective, defaulting, lam_option, ordered
+from upswing.objectives.base import Objective, lam_option
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True)
-class IMPALA(
-    Objective,
-    ordered("lr", "gamma", "upgo_weight", "lam", "rho_max", "c_max", "minibatches", "standardize", "entropy_weight"),  # type: ignore[misc]
-):
+@dataclass(frozen=True, kw_only=True)
+class IMPALA(Objective):
     """One pass over each rollout with V-trace, which corrects for a policy that has moved since it acted."""
 
     default_rollout_steps: ClassVar[int] = 16
     tolerates_lag: ClassVar[bool] = True
-    epochs: ClassVar[int] = 1  # type: ignore[misc]
 
-    lr: float = defaulting("lr", 2e-3)
-    gamma: float = defaulting("gamma", 0.99)
+    epochs: int = field(default=1, init=False, repr=False)
+    lr: float = 2e-3
     upgo_weight: float = option(0.0, "The weight of the UPGO term, added to V-trace's policy loss.", at_least=0)
     lam: float = lam_option(1.0)
     rho_max: float = option(1.0, "The cap on the probability ratio that weighs a step's error.", above=0)
     c_max: float = option(1.0, "The cap on the probability ratio that carries the trace.", at_least=0)
-    minibatches: int = defaulting("minibatches", 1)
+    minibatches: int = 1
     standardize: bool = option(True, "Give each rollout's advantages mean 0 and deviation 1.")
-    entropy_weight: float = defaulting("entropy_weight", 0.003)
+    entropy_weight: float = 0.003
 
     def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
         log_ratio = (steps.log_prob - steps.old_log_prob).where(steps.valid, 0)

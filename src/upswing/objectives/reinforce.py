@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import upswing as up
-from upswing.objectives.base import Objective, defaulting, ordered
+from upswing.objectives.base import Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Reinforce(Objective, ordered("lr", "gamma", "minibatches", "entropy_weight")):  # type: ignore[misc]
+@dataclass(frozen=True, kw_only=True)
+class Reinforce(Objective):
     """The plain policy gradient: one pass, Monte Carlo returns, and the critic as a baseline."""
 
-    epochs: ClassVar[int] = 1  # type: ignore[misc]
-
-    lr: float = defaulting("lr", 2e-3)
-    gamma: float = defaulting("gamma", 0.99)
-    minibatches: int = defaulting("minibatches", 4)
-    entropy_weight: float = defaulting("entropy_weight", 0.0)
+    epochs: int = field(default=1, init=False, repr=False)
+    lr: float = 2e-3
 
     def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
         # With lambda 1, the critic stands in only for rewards past a truncation or the rollout's end.

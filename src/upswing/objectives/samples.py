@@ -13,6 +13,7 @@ from torch import Tensor
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.sites import users_line
 from upswing.base.tensors import is_constant_array
+from upswing.data.rollout import Rollout
 from upswing.kernels.samples import standardize
 from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.losses.weights import ROUNDING, standardized
@@ -78,6 +79,10 @@ class Transitions(_Steps):
     valid: Tensor
     old_log_prob: Tensor  # When acting.
     fields: dict[str, Tensor]  # Whatever else the source recorded.
+    reward_unit: Tensor  # What a reward of 1 here is in the env's own units.
+    progress: float  # Of the schedules, from 0 to 1.
+    updates: int  # Before this one.
+    rollout: Rollout = field(repr=False)
     all_valid: bool = field(repr=False)
 
     def __iter__(self) -> Iterator[Tensor]:

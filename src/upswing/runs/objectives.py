@@ -1,6 +1,5 @@
 """An objective in a run's config: its name and its settings, never its code."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any, NoReturn
 
 from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.config.fields import from_json
+from upswing.config.overrides import named, settings
 from upswing.objectives import OBJECTIVES, Objective, objective_name
 from upswing.runs.values import decode, encode, holds_code
 
@@ -38,20 +38,20 @@ class Absent(Objective):
 def objective_to_json(objective: Objective) -> dict[str, Any]:
     if isinstance(objective, Absent):
         return dict(objective.saved)
-    settings = {name: encode(value) for name, value in _settings(objective).items()}
+    stored = {name: encode(value) for name, value in settings(objective).items()}
     # The key `name` is the class's, so a setting of that name stands under another.
-    return {"name": objective_name(objective), **{"$name" if key == "name" else key: x for key, x in settings.items()}}
+    return {"name": objective_name(objective), **{"$name" if key == "name" else key: x for key, x in stored.items()}}
 
 
 def objective_from_json(saved: Mapping[str, Any], given: Objective | type[Objective] | None = None) -> Objective:
     """The run's objective with the run's own settings. `given` brings the class, and any setting that was code."""
     name = saved["name"]
-    settings = {key.removeprefix("$"): decode(value) for key, value in saved.items() if key != "name"}
+    stored = {key.removeprefix("$"): decode(value) for key, value in saved.items() if key != "name"}
     if name not in OBJECTIVES and ":" not in name:
         raise KeyError(name)
     if given is None and name in OBJECTIVES:
         given = OBJECTIVES[name]
-    if given is None or (isinstance(given, type) and holds_code(settings)):
+    if given is None or (isinstance(given, type) and holds_code(stored)):
         return Absent(saved=saved)
 
     kind = given if isinstance(given, type) else type(given)
@@ -62,19 +62,15 @@ def objective_from_json(saved: Mapping[str, Any], given: Objective | type[Object
             "To train its policy with another objective, start a new run with init_from."
         )
     if isinstance(given, type):
-        return from_json(given, settings)
-    own = _settings(given)
-    if unknown := settings.keys() - own.keys():
+        return from_json(given, stored)
+    own = settings(given)
+    if unknown := stored.keys() - own.keys():
         raise ConfigError(f"This run's {wanted} has the setting {min(unknown)!r}, and the one given has not.")
-    differing = {key: value for key, value in settings.items() if not holds_code(value) and _differ(value, own[key])}
-    if chosen := [key for key in differing if _differ(own[key], kind.__dataclass_fields__[key].default)]:
+    differing = {key: value for key, value in stored.items() if not holds_code(value) and _differ(value, own[key])}
+    if chosen := [key for key in differing if key in named(given)]:
         kept = ", ".join(f"{key}={differing[key]!r}" for key in chosen)
         warnings.warn(f"A run goes on with its own settings, so it keeps {kept}.", UpswingWarning, stacklevel=4)
     return given.with_settings(**differing) if differing else given
-
-
-def _settings(objective: Objective) -> dict[str, Any]:
-    return {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective) if field.init}
 
 
 def _differ(one: Any, other: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from upswing.base.progress import notice
 from upswing.config.fields import from_json
 from upswing.config.league import League
 from upswing.config.network import CommNet, GTrXL, Network
+from upswing.config.overrides import pinned, settings
 from upswing.config.preparation import Withheld, wrapper_from_file, wrapper_text
 from upswing.config.training import Options
 from upswing.envs.making import is_ready
@@ -35,6 +37,7 @@ class Recipe(Options):
     objective: Objective
     network: Network
     target_steps: int | None = None
+    schedule_from: tuple[int, float] = 0, 0.0  # The steps and the progress from which schedules run to that target.
     env_kwargs: Mapping[str, Any] = dataclasses.field()
     num_envs: int = dataclasses.field()
     rollout_steps: int = dataclasses.field()
@@ -49,8 +52,9 @@ class Recipe(Options):
             "policies": encode(dict(self.policies) if isinstance(self.policies, Mapping) else self.policies),
             "data": encode(self.data),
             "target_steps": self.target_steps,
+            "schedule_from": self.schedule_from,
             "objective": objective_to_json(self.objective),
-            "network": {field.name: _saved(getattr(self.network, field.name)) for field in dataclasses.fields(Network)},
+            "network": {name: _saved(value) for name, value in settings(self.network).items()},
             "interface": self.interface.to_json(),
         }
 
@@ -58,7 +62,7 @@ class Recipe(Options):
     def of(
         cls, run: RunFolder, network: Network | None = None, objective: Objective | type[Objective] | None = None
     ) -> Self:
-        """The recipe of a run. `network` is needed where the run's held code, and `objective` to train on then."""
+        """The recipe of a run. `network` and `objective` bring what was code, and change none of its settings."""
         if not (
             objective is None or issubclass(objective if isinstance(objective, type) else type(objective), Objective)
         ):
@@ -73,10 +77,9 @@ class Recipe(Options):
             content["policies"] = decode(content.get("policies"))
             content["league"] = content.get("league") and from_json(League, content["league"])
             content["data"] = decode(content.get("data"))
-            content["objective"] = objective_from_json(content["objective"], objective)
+            content["objective"] = pinned(objective_from_json(content["objective"], objective))
             content["interface"] = Interface.from_json(content["interface"])
-            form = content["network"].get("image_form", "strided")
-            content["network"] = dataclasses.replace(network or _network(content["network"], run), image_form=form)
+            content["network"] = _network(content["network"], network, run)
             return cls(**content)
         except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
             cause = error if isinstance(error, ConfigError) else repr(error)
@@ -85,6 +88,25 @@ class Recipe(Options):
     def options(self) -> dict[str, Any]:
         """The keyword arguments that make a `Trainer` of this recipe."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+
+    def progress(self, steps: int) -> float:
+        """How far the schedules are after `steps`, from 0 to 1."""
+        if self.objective.anneal_steps:
+            return min(1.0, steps / self.objective.anneal_steps)
+        if self.target_steps is None:
+            return 0.0
+        first, progress = self.schedule_from
+        return min(1.0, progress + (1 - progress) * max(0, steps - first) / (self.target_steps - first))
+
+    def aimed_at(self, target: int, steps: int) -> Self:
+        """With a target that is set after `steps`. Schedules go back for a new one, the further the more it adds.
+
+        The square root leaves a run that is extended again and again with rates that fall as `1 / sqrt(steps)`.
+        """
+        if self.target_steps in (None, target):
+            return dataclasses.replace(self, target_steps=target)
+        progress = min(self.progress(steps), 1 - math.sqrt(1 - steps / target))
+        return dataclasses.replace(self, target_steps=target, schedule_from=(steps, progress))
 
     @property
     def opponent(self) -> Literal["random"] | None:
@@ -162,18 +184,35 @@ class Recipe(Options):
 
 def _saved(value: Any) -> Any:
     if isinstance(value, GTrXL | CommNet | League):
-        return dataclasses.asdict(value)
+        return settings(value)
     return {"code": getattr(value, "__qualname__", type(value).__name__)} if callable(value) else value
 
 
-def _network(saved: Mapping[str, Any], run: RunFolder) -> Network:
-    options = dict(saved)
+def _network(saved: Mapping[str, Any], given: Network | None, run: RunFolder) -> Network:
+    options = {"image_form": "strided", "normalize_encoder": False, **saved}  # As before runs recorded these.
+    if "normalize_encoder" not in saved and run.config.get("init_from"):
+        options["initial_std"] = None  # Such a run took its noise from the other, whatever this said.
     for name, value in saved.items():
         if isinstance(value, dict) and "code" in value:
-            raise RunError(
-                f"The policy in {run.path} has your own {name} ({value['code']}), and a run keeps no code. "
-                f"Give the network that it was trained with, as in load(run_dir, network=Network({name}=...))."
-            )
-        if isinstance(value, dict):
+            options[name] = getattr(given, name, None)
+            if not callable(options[name]):
+                raise RunError(
+                    f"The policy in {run.path} has your own {name} ({value['code']}), and a run keeps no code. "
+                    f"Give the network that it was trained with, as in load(run_dir, network=Network({name}=...))."
+                )
+        elif isinstance(value, dict):
             options[name] = from_json({"memory": GTrXL, "comm": CommNet}[name], value)
-    return from_json(Network, options)
+        elif value == "gtrxl":
+            options[name] = GTrXL()
+    network = pinned(from_json(Network, options))
+    if given and (differing := _differences(given.over(network), network)):
+        raise RunError(
+            f"The network does not fit the weights in {run.path}: they were trained with {differing[0]}="
+            f"{getattr(network, differing[0])!r}. Name only your own modules, and the rest comes from the run."
+        )
+    return network
+
+
+def _differences(one: Network, other: Network) -> list[str]:
+    """The settings in which they act differently with the same weights."""
+    return [name for name, value in settings(one).items() if value != getattr(other, name) and name != "initial_std"]

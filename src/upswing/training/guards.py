@@ -5,18 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
 from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
-from upswing.kernels.scan import MAX_LOG_RATIO
 from upswing.nn.inputs import UserEncoder
 from upswing.nn.protocols import UserMemory
 
-RUNAWAY_KL, COLLAPSED_ENTROPY, IDLE_CRITIC, FEW_SAMPLES = 1.0, 0.01, 0.02, 0.05
+COLLAPSED_ENTROPY, IDLE_CRITIC, FEW_SAMPLES = 0.01, 0.02, 0.05
 BF16_SLACK = 200  # How much more two passes may differ by rounding, with 8 bits of mantissa.
 PATIENCE = 20_000  # Steps before any verdict on a run that has stalled,
 CRITIC_PATIENCE = 300  # and updates before one on its critic.
@@ -48,16 +46,8 @@ def check_rescoring(engine: Engine, rollout: Rollout) -> None:
     raise GuardError(Finding("train-mode", message))
 
 
-def policy_shift(engine: Engine, rollout: Rollout) -> Tensor:
-    """The KL divergence from the policy that acted to the policy as it is now."""
-    now = engine.log_probs(rollout)
-    acted, valid = (rollout.tensor(array, now.device)[: rollout.steps] for array in (rollout.log_prob, rollout.valid))
-    log_ratio = (now - acted).where(valid, 0).clamp(max=MAX_LOG_RATIO)
-    return (log_ratio.expm1() - log_ratio).sum() / valid.sum()
-
-
 class Health:
-    """Watches the metrics for runs that go on but cannot be learning. A rising return clears all but the KL."""
+    """Watches the metrics for runs that go on but cannot be learning. A rising return clears them."""
 
     def __init__(self, alerts: Alerts | None = None, *, contested: bool = False) -> None:
         """In a `contested` env the opponent improves too, so a return that stays level is no fault."""
@@ -75,14 +65,6 @@ class Health:
         self._first, self._rewards = state["first"], state["rewards"]
         self._terminated, self._improved = state["terminated"], state["improved"]
         self._critic_worked = state["critic_worked"]
-
-    def see_shift(self, kl: float, lr: float) -> None:
-        if not kl <= RUNAWAY_KL:
-            self.alerts.warn(
-                "runaway-kl",
-                f"One update moved the policy by a KL divergence of {kl:.3g}, where about 0.01 is usual, so it "
-                f"forgets what it learnt and may soon reach NaN. Lower the learning rate, which is {lr:g}.",
-            )
 
     def see(self, rollout: Rollout, metrics: Mapping[str, float], *, on_policy: bool = True) -> None:
         if metrics.get("effective_samples", 1) < FEW_SAMPLES:
@@ -117,9 +99,7 @@ class Health:
             )
         elif self.contested:
             return
-        elif (
-            metrics["entropy"] < COLLAPSED_ENTROPY * self._first["entropy"] if std is None else std < COLLAPSED_ENTROPY
-        ):
+        elif self._has_collapsed(metrics["entropy"], std):
             self.alerts.warn(
                 "entropy-collapse",
                 f"The entropy fell from {self._first['entropy']:.3g} to {metrics['entropy']:.3g} while the return did "
@@ -131,3 +111,9 @@ class Health:
                 f"After {steps:,} steps the critic explains none of the returns' variance, and the return has not "
                 "risen. The observation may lack what decides the reward: try memory, or more inputs.",
             )
+
+    def _has_collapsed(self, entropy: float, std: float | None) -> bool:
+        """A policy that began with little noise, as a clone of a rule does, has lost none."""
+        if std is None:
+            return entropy < COLLAPSED_ENTROPY * self._first["entropy"]
+        return std < COLLAPSED_ENTROPY and entropy < self._first["entropy"] - 1

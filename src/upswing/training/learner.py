@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,19 +16,30 @@ from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
 from upswing.engines.torch.transfers import read_numbers
 from upswing.objectives import Objective
+from upswing.objectives.samples import Transitions
 from upswing.training.blame import blame, check_policy_is_trained
-from upswing.training.guards import Health, check_rescoring, policy_shift
+from upswing.training.guards import Health, check_rescoring
+from upswing.training.kl_limit import KLLimit, divergence
 from upswing.training.layers import SameLayers
-from upswing.training.magnet import Magnet, pull_to_uniform
 from upswing.training.normalisers import Normalisers
-from upswing.training.novelty import FADE, first_visits
+from upswing.training.reward_transforms import reward_transforms, transformed
 from upswing.training.targets import explained_variance, targets_of, transitions
 
-SHIFT_PERIOD = 32  # Measuring how far an update moved the policy takes a pass, so it is done only this often.
+
+class Batch(NamedTuple):
+    """What one update learns from. `steps.rollout` is the newest rollout, or the replay that holds it."""
+
+    objective: Objective
+    steps: Transitions
+    targets: Mapping[str, Tensor]
+    epochs: Epochs
 
 
 class Learner:
-    """`rollout` is the one that its source fills, again and again."""
+    """`rollout` is the one that its source fills, again and again.
+
+    It is `on_policy` if the policy, as it is now or nearly, draws the actions. They may be recorded ones instead.
+    """
 
     def __init__(
         self,
@@ -36,72 +48,37 @@ class Learner:
         rollout: Rollout,
         rng: np.random.Generator,
         health: Health | None = None,
+        *,
+        on_policy: bool = True,
     ) -> None:
         self.engine, self.policy, self.objective, self._rng = engine, engine.policy, objective, rng
         self.normalisers, self.health = Normalisers(self.policy, rollout), health or Health()
-        self.rollout, capacity = rollout, objective.draw().replay_steps
-        self._replay = Replay(self.policy, rollout, capacity) if capacity else None
+        self.rollout, self.on_policy, capacity = rollout, on_policy, objective.draw().replay_steps
         self.layers = SameLayers(self.policy)
-        self._magnet = Magnet(engine) if objective.magnet_weight else None
+        self._replay = Replay(self.policy, rollout, capacity) if capacity else None
+        self._reward_transforms = reward_transforms(objective, engine)
+        self._kl_limit = KLLimit(objective.max_kl, self.health.alerts)
 
-    def update(self, rollout: Rollout, done: float, earlier: int, *, on_policy: bool = True) -> dict[str, float]:
-        """Learn from `rollout`, or change no weight and raise.
-
-        `done` is the share of the schedules that has passed, and `earlier` the number of updates before this one.
-        `on_policy` says that the policy, as it is now or nearly, drew the rollout's actions.
-        """
-        objective = self.objective
-        lr = objective.lr * objective.factor("lr_schedule", done)
+    def update(self, progress: float, updates: int) -> dict[str, float]:
+        """Learn from the rollout, or change no weight and raise. `updates` came before this one."""
+        rollout, objective = self.rollout, self.objective.at(progress)
+        lr = objective.lr * objective.factor("lr_schedule", progress)
         if not rollout.counted.any():
             return {"lr": lr}
-        if (factor := objective.factor("entropy_schedule", done)) != 1:
-            objective = objective.with_settings(entropy_weight=objective.entropy_weight * factor)
-        grown = objective  # The loss is not given this one, or the native engine would record it anew at each update.
-        if (growth := objective.horizon_growth**done) > 1:
-            grown = objective.with_settings(gamma=1 - (1 - objective.gamma) / growth)
-        if earlier == 0 and on_policy:
-            check_rescoring(self.engine, rollout)
         if objective.normalize_returns:
-            self.normalisers.see_rewards(rollout, grown.gamma)
+            self.normalisers.see_rewards(rollout, objective.gamma)
 
         samples = self._replay.add(rollout) if self._replay else rollout
-        restore = self.engine.snapshot()
-        try:
-            with rollout.frozen(), samples.frozen():
-                steps = transitions(self.engine, samples, objective.team_reward)
-                if (bonus := objective.first_visit_bonus * (1 - done / FADE)) > 0:
-                    steps.reward += bonus * steps.reward.new_tensor(first_visits(samples))
-                if self._magnet:
-                    self._magnet.pull(steps, samples, objective, earlier)
-                if objective.uniform_weight:
-                    pull_to_uniform(steps, samples, objective.uniform_weight)
-                targets = targets_of(grown, steps)
-                epochs = objective.draw().indexes(samples, self._rng)
-                if earlier == 0:
-                    check_policy_is_trained(self.engine, samples, epochs[0][0], objective, targets, self.health.alerts)
-                numbers = {**steps.logged, **self._fit(samples, epochs, objective, targets, lr)}
-                if (returns := targets.get("return")) is not None and returns.shape == steps.value.shape:
-                    numbers["explained_variance"] = explained_variance(steps, returns)
-                if (log_std := self.policy.action_head.log_std) is not None:
-                    numbers["action_std"] = log_std.detach().max().exp()
-                if on_policy and (earlier < 2 or earlier % SHIFT_PERIOD == 0):
-                    numbers["$shift"] = policy_shift(self.engine, rollout)
-                metrics = read_numbers(numbers)
-                if "$shift" in metrics:
-                    self.health.see_shift(metrics.pop("$shift"), lr)
-                if not math.isfinite(metrics["grad_norm"] + metrics["loss"]):
-                    restore()
-                    blame(self.engine, samples, epochs, objective, targets, lr)
-        except BaseException:
-            restore()
-            raise
+        with self._undone_on_error() as undo, rollout.frozen(), samples.frozen():
+            steps = transformed(transitions(self.engine, samples, progress, updates), self._reward_transforms)
+            batch = Batch(objective, steps, targets_of(objective, steps), objective.draw().indexes(samples, self._rng))
+            if updates == 0:
+                self._check_first(batch)
+            metrics = self._fit_within_limit(batch, lr, undo)
+
         if self.policy.network.normalize_observations:
-            self.normalisers.see_observations(rollout)
-        if objective.entropy_schedule != "constant":
-            metrics["entropy_weight"] = objective.entropy_weight
-        if objective.horizon_growth > 1:
-            metrics["gamma"] = grown.gamma
-        return {"lr": lr} | metrics
+            self.normalisers.see_observations(rollout, updates)
+        return metrics | {name: getattr(objective, name) for name in objective.scheduled}
 
     def for_acting(self) -> dict[str, Any]:
         """The part of `state` that acting and exporting need. `masked` says whether the env has ever given a mask."""
@@ -114,7 +91,9 @@ class Learner:
             "optimizer": self.engine.state(),
             "normalisers": self.normalisers.state(),
             "replay": self._replay and self._replay.state(),
-            "magnet": self._magnet and self._magnet.state(),
+            **{name: transform.state() for name, transform in self._transforms_with_state().items()},
+            "lr_factor": self._kl_limit.factor,
+            "frozen": [name for name, weight in self.policy.named_parameters() if not weight.requires_grad],
             "health": self.health.state(),
             "findings": [dataclasses.asdict(finding) for finding in self.health.alerts.findings],
         }
@@ -125,16 +104,62 @@ class Learner:
         self.normalisers.load_state(state["normalisers"])
         if self._replay and state["replay"]:
             self._replay.load_state(state["replay"])
-        if self._magnet:
-            self._magnet.load_state(state["magnet"])
+        for name, transform in self._transforms_with_state().items():
+            transform.load_state(state[name])
+        self._kl_limit.factor = state.get("lr_factor", 1.0)
+        for name, weight in self.policy.named_parameters() if "frozen" in state else ():
+            weight.requires_grad_(name not in state["frozen"])
         self.health.load_state(state["health"])
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
         self.rollout.masked |= state["masked"]
 
-    def _fit(
-        self, rollout: Rollout, epochs: Epochs, objective: Objective, targets: Mapping[str, Tensor], lr: float
-    ) -> Mapping[str, Any]:
-        target_kl = objective.draw().target_kl
+    def _transforms_with_state(self) -> dict[str, Any]:
+        return {name: each for name, each in self._reward_transforms.items() if hasattr(each, "load_state")}
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[Callable[[], None]]:
+        undo = self.engine.snapshot()
+        try:
+            yield undo
+        except BaseException:
+            undo()
+            raise
+
+    def _check_first(self, batch: Batch) -> None:
+        if self.on_policy:
+            check_rescoring(self.engine, self.rollout)
+        samples, index = batch.steps.rollout, batch.epochs[0][0]
+        check_policy_is_trained(self.engine, samples, index, batch.objective, batch.targets, self.health.alerts)
+
+    def _fit_within_limit(self, batch: Batch, lr: float, undo: Callable[[], None]) -> dict[str, float]:
+        """Fit, and if that moves the policy too far, undo it and fit again with smaller steps."""
+        is_measured = self.on_policy and self._kl_limit.is_due(batch.steps.updates)
+        before = self.engine.log_probs(self.rollout) if is_measured else None
+        while True:
+            step_size = lr * self._kl_limit.factor
+            numbers = {"lr": step_size, **batch.steps.logged, **self._fit(batch, step_size), **self._measures(batch)}
+            if before is not None:
+                numbers["$moved"] = divergence(before, self.engine.log_probs(self.rollout), self.rollout)
+            metrics = read_numbers(numbers)  # All at once, since each read waits for the device.
+            if before is None or self._kl_limit.accepts(metrics.pop("$moved"), lr):
+                break
+            undo()
+        if not math.isfinite(metrics["grad_norm"] + metrics["loss"]):
+            undo()
+            blame(self.engine, batch.steps.rollout, batch.epochs, batch.objective, batch.targets, step_size)
+        return metrics
+
+    def _measures(self, batch: Batch) -> dict[str, Tensor | float]:
+        measures: dict[str, Tensor | float] = {}
+        if (returns := batch.targets.get("return")) is not None and returns.shape == batch.steps.value.shape:
+            measures["explained_variance"] = explained_variance(batch.steps, returns)
+        if (log_std := self.policy.action_head.log_std) is not None:
+            measures["action_std"] = log_std.detach().max().exp()
+        return measures
+
+    def _fit(self, batch: Batch, lr: float) -> Mapping[str, Any]:
+        objective, steps, targets, epochs = batch
+        rollout, target_kl = steps.rollout, objective.draw().target_kl
         if target_kl is None:
             return self.engine.fit(rollout, [index for epoch in epochs for index in epoch], objective, targets, lr)
         means: list[dict[str, float]] = []

@@ -9,8 +9,13 @@ import torch
 from upswing.data.rollout import Rollout, flat
 from upswing.kernels.episodes import discounted_squares
 from upswing.kernels.samples import add_moments
+from upswing.nn.first_layers import Rescaling
 from upswing.nn.images import ImageEncoder
+from upswing.nn.inputs import UserEncoder
 from upswing.nn.policy import Policy
+
+# A user's encoder must be run to see what its layers get, so after the first updates that is done seldom.
+ENCODER_PERIOD, ENCODER_SAMPLES = 16, 256
 
 
 class Normalisers:
@@ -26,12 +31,18 @@ class Normalisers:
             "returns": np.zeros(()),
             "running": np.zeros((like.envs, like.agents)),
         }
+        # For each column of a first layer: its count, mean, variance, least and most.
+        rescalings = {name: each for name, each in policy.named_modules() if isinstance(each, Rescaling)}
+        self._columns = {each: np.zeros((5, len(each.mean))) for each in rescalings.values()}
+        self._arrays |= {name: self._columns[each] for name, each in rescalings.items()}
 
-    def see_observations(self, rollout: Rollout) -> None:
+    def see_observations(self, rollout: Rollout, updates: int) -> None:
         """Call it after learning from `rollout`, so that acting and learning use the same statistics."""
         for encoder in self._policy.modules() if rollout.pixels.size else ():
             if isinstance(encoder, ImageEncoder):
                 encoder.see(rollout.pixels[: rollout.steps], rollout.counted)
+        if self._columns and (updates < ENCODER_PERIOD or updates % ENCODER_PERIOD == 0):
+            self._see_first_layers(rollout)
         mean, deviations, count = (self._arrays[key] for key in ("mean", "deviations", "observations"))
         if not len(mean):
             return
@@ -54,3 +65,24 @@ class Normalisers:
     def load_state(self, state: Mapping[str, Any]) -> None:
         for name, array in self._arrays.items():
             array[...] = state[name]
+
+    def _see_first_layers(self, rollout: Rollout) -> None:
+        slots = np.flatnonzero(rollout.counted)
+        slots = slots[np.linspace(0, len(slots) - 1, min(len(slots), ENCODER_SAMPLES)).astype(int)]
+        device = self._policy.return_scale.device
+        rows, pixels = (torch.from_numpy(flat(each)[slots]).to(device) for each in (rollout.obs, rollout.pixels))
+        for encoder in self._policy.modules():
+            for rescaling, x in encoder.first_inputs(rows, pixels).items() if isinstance(encoder, UserEncoder) else ():
+                _add_columns(self._columns[rescaling], x.double().nan_to_num(0.0, 0.0, 0.0).numpy(force=True))
+                _, mean, variance, least, most = torch.from_numpy(self._columns[rescaling])
+                rescaling.fit(mean, variance.sqrt(), least, most)
+
+
+def _add_columns(statistics: np.ndarray, x: np.ndarray) -> None:
+    count, mean, variance, least, most = statistics
+    least[:] = np.minimum(x.min(0), np.where(count, least, np.inf))
+    most[:] = np.maximum(x.max(0), np.where(count, most, -np.inf))
+    count += len(x)
+    share, shift = len(x) / count, x.mean(0) - mean
+    variance[:] = (1 - share) * (variance + share * shift**2) + share * x.var(0)
+    mean += share * shift

@@ -1,5 +1,6 @@
 """The parts of a trainer that change as it trains: one update of them all, and what a checkpoint holds of them."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -28,7 +29,6 @@ class Parts:
     learners: dict[str, Learner]
     rng: np.random.Generator
     ladder: Ladder | None = None
-    on_policy: bool = True  # False for recorded episodes.
     tally: Tally = field(default_factory=Tally)
     plateau: Plateau = field(default_factory=Plateau)
     has_collected: bool = False
@@ -50,15 +50,15 @@ class Parts:
     def seconds(self) -> dict[str, float]:
         return self.source.seconds | {"learn": self._learning_seconds}
 
-    def update(self, done: float) -> dict[str, float]:
-        """Collect one rollout and learn from it. `done` is the share of the schedules that has passed."""
+    def update(self, progress: float) -> dict[str, float]:
+        """Collect one rollout and learn from it. `progress` is that of the schedules, from 0 to 1."""
         began, self._is_collecting = time.perf_counter(), True
-        rollout = self.source.collect(done)
+        rollout = self.source.collect(progress)
         collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
         # Several policies share rewards within each side, so rivalry between the sides is no fault.
         if self.learner.objective.team_reward and rollout.agents > 1 and len(self.learners) == 1:
             self._rivalry.see(rollout)
-        learnt = self._learn(done)
+        learnt = self._learn(progress)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected
 
@@ -66,9 +66,9 @@ class Parts:
         metrics = self.tally.add(steps, self.source.episodes, ended - began, _merged(learnt) | self.source.metrics)
         for name, learner in self.learners.items():
             if "loss" in learnt[name]:
-                learner.health.see(learner.rollout, metrics | learnt[name], on_policy=self.on_policy)
+                learner.health.see(learner.rollout, metrics | learnt[name], on_policy=learner.on_policy)
         # In a game, one's gain is as a rule another's loss, and a mean return that stays level says nothing.
-        if not self.learner.health.contested and self.plateau.is_stuck(self.source.episodes, metrics, done):
+        if not self.learner.health.contested and self.plateau.is_stuck(self.source.episodes, metrics, progress):
             first = self.learner
             self.plateau.warn(first.health.alerts, self.tally.steps, rollout, first.policy.network, first.objective)
         return metrics
@@ -117,16 +117,15 @@ class Parts:
         for name, learner in self.learners.items():
             own = part_of(state, name, run)
             load_weights(learner.policy, own["policy"], run)
+            if (std := learner.policy.network.initial_std) and learner.policy.action_head.log_std is not None:
+                learner.policy.action_head.log_std.detach().fill_(math.log(std))
             learner.normalisers.load_state(own["normalisers"] | {"running": 0})
 
-    def _learn(self, done: float) -> dict[str, dict[str, float]]:
+    def _learn(self, progress: float) -> dict[str, dict[str, float]]:
         """A learner that fails undoes its own update. Those before it are undone here."""
         restores = [learner.engine.snapshot() for learner in list(self.learners.values())[:-1]]
         try:
-            return {
-                name: learner.update(learner.rollout, done, self.updates, on_policy=self.on_policy)
-                for name, learner in self.learners.items()
-            }
+            return {name: learner.update(progress, self.updates) for name, learner in self.learners.items()}
         except BaseException:
             for restore in restores:
                 restore()

@@ -1,4 +1,4 @@
-"""Notices a return that stays where a random policy's is."""
+"""Notices a return that stays where it began."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from upswing.data.source import Episode
 from upswing.objectives import Objective
 
 EPISODES, FEWEST_EPISODES = 100, 10
-RANDOM_UPDATES = 20  # A new policy plays at random, and for this many updates it is still taken to.
+RANDOM_UPDATES = 20  # Episodes that end within this many updates count as the first ones.
 CLEAR_RISE = 4.0  # In standard errors. It is tested at every update, so it must be rare by chance.
 SOONEST, LATEST = 50_000, 500_000  # Steps. Between them, the verdict comes halfway through the schedules.
 SPARSE = 0.02
@@ -35,7 +35,7 @@ class Plateau:
         state = state or {"is_watching": False, "random": [], "latest": []}
         self.is_watching, self._random, self._latest = state["is_watching"], [*state["random"]], [*state["latest"]]
 
-    def is_stuck(self, ended: Sequence[Episode], metrics: Mapping[str, float], done: float) -> bool:
+    def is_stuck(self, ended: Sequence[Episode], metrics: Mapping[str, float], progress: float) -> bool:
         """Take in one update's episodes. It says yes once at most."""
         if not self.is_watching:
             return False
@@ -49,7 +49,7 @@ class Plateau:
             return False
         error = math.sqrt(sum(np.var(each) / len(each) for each in (self._random, self._latest)))
         has_risen = np.mean(self._latest) - np.mean(self._random) > CLEAR_RISE * error
-        is_due = metrics["steps"] >= (SOONEST if done >= 0.5 else LATEST) and metrics["updates"] > RANDOM_UPDATES
+        is_due = metrics["steps"] >= (SOONEST if progress >= 0.5 else LATEST) and metrics["updates"] > RANDOM_UPDATES
         self.is_watching = not (has_risen or is_due)
         return bool(is_due and not has_risen and error > 0)
 
@@ -68,8 +68,9 @@ class Plateau:
         if network.gtrxl and not network.gtrxl.qk_norm:
             tries.append("If the cue lies far back, try --gtrxl-qk-norm.")
         tries.append("If a reward soon follows the action that earned it, try a lower --lam or --gamma, such as 0.5.")
+        tries.append("If it comes hundreds of steps later, try --gamma 0.999 and more --rollout-steps.")
         now, first = (format_number(float(np.mean(each))) for each in (self._latest, self._random))
-        alerts.warn(
-            "random-return",
-            f"After {steps:,} steps the return is {now}, no clear gain on a random policy's {first}. {' '.join(tries)}",
+        problem = (
+            f"After {steps:,} steps the return is {now}, no clear gain on the {first} of the run's first episodes."
         )
+        alerts.warn("random-return", " ".join([problem, *tries]))

@@ -5,14 +5,16 @@ from typing import Any
 
 from upswing.config import families
 from upswing.config.network import CommNet, GTrXL, Network
+from upswing.config.overrides import overlay, settings
 from upswing.objectives import AWR, PPO, Objective
 
 DEFAULT_TASK = "upswing/StatelessCartPole-v0"
+FINE_TUNING_KL = 0.05
 
 
 @dataclass(frozen=True)
 class Preset:
-    """`rollout_steps` goes with `objective`: another kind of objective brings its own default."""
+    """What a task needs. A user's objective and network are laid over it, and change only what they name."""
 
     objective: Objective = field(default_factory=PPO)
     network: Network = field(default_factory=Network)
@@ -21,9 +23,30 @@ class Preset:
     steps: int = 200_000
     comm: CommNet = field(default_factory=CommNet)  # What `--comm` turns on.
 
+    def objective_for(self, given: Objective | None) -> Objective:
+        if given is None:
+            return self.objective
+        # Passes that PPO's clip makes safe would wreck an objective that has none.
+        return overlay(given, self.objective, without=() if isinstance(given, type(self.objective)) else ("epochs",))
+
+    def network_for(self, given: Network | None) -> Network:
+        if given is None:
+            return self.network
+        if given.comm:
+            given = given.with_settings(comm=overlay(given.comm, self.comm))
+        return given.over(self.network)
+
     def rollout_steps_for(self, objective: Objective) -> int:
-        own = self.rollout_steps if type(objective) is type(self.objective) else None
-        return own or objective.default_rollout_steps
+        """Its own go with its kind of objective. Another kind brings its own default."""
+        usual = objective.default_rollout_steps
+        is_alike = isinstance(objective, type(self.objective)) and usual == self.objective.default_rollout_steps
+        return (self.rollout_steps or usual) if is_alike else usual
+
+    def starting_from(self, network: Network) -> "Preset":
+        """For a policy that has a skill to lose, and whose noise may be so small that a usual step would lose it."""
+        objective = self.objective.with_settings(max_kl=FINE_TUNING_KL)
+        network = network.with_settings(initial_std=None)
+        return replace(self, objective=objective, network=network, comm=network.comm or self.comm)
 
     def account(self, objective: Objective, network: Network) -> str:
         """Those of its settings that are in use and are not the defaults, such as `lr=0.002, memory=gru`."""
@@ -31,8 +54,8 @@ class Preset:
         return ", ".join(
             f"{name}={'gtrxl' if isinstance(value, GTrXL) else value}"
             for own, used in parts
-            for name, value in vars(own).items()
-            if type(own) is type(used) and getattr(type(own)(), name) != value == getattr(used, name)
+            for name, value in settings(own).items()
+            if getattr(type(own)(), name) != value == getattr(used, name, None)
         )
 
 

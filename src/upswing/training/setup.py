@@ -17,6 +17,7 @@ from upswing.base.guards import Alerts
 from upswing.base.progress import notice
 from upswing.config.families import family_of
 from upswing.config.network import Network
+from upswing.config.overrides import settings
 from upswing.config.training import Options
 from upswing.data.source import Source
 from upswing.engines.choice import make_engine, usable_device
@@ -57,25 +58,29 @@ def settle(
     if options.tensorboard:
         require_tensorboard()
     preset, device = (preset_for if options.data is None else preset_for_data)(env), usable_device(options.device)
-    origin = None if options.init_from is None else Recipe.of(RunFolder.open(options.init_from, "agent"), network)
+    origin = None if options.init_from is None else _origin(options.init_from, network)
+
+    def laid_over(preset: Preset) -> tuple[Objective, Network]:
+        preset = preset.starting_from(origin.network) if origin else preset
+        return preset.objective_for(objective), preset.network_for(network)
+
     batch: Envs | Store
     if options.data is not None:
-        objective, network = objective or preset.objective, origin.network if origin else network or preset.network
+        objective, network = laid_over(preset)
         batch, options = open_data(env, objective, network, options, announce=announce)
         num_envs = options.num_envs or 0
     else:
+        if type(objective) is Cloning:
+            raise ConfigError("Cloning imitates recorded actions, and there are none. Give data=, or --data.")
         batch, num_envs = _open_envs(env, preset.num_envs, options, announce)
         if batch.interface.takes_turns and preset == Preset():
             preset = GAME
             if options.num_envs is None and not is_ready(env):
                 batch.close()
                 batch, num_envs = _open_envs(env, preset.num_envs, options, announce=False)
-        objective, network = objective or preset.objective, origin.network if origin else network or preset.network
+        objective, network = laid_over(preset)
         if network.central_critic and batch.interface.is_team and isinstance(batch, HasWorld):
             batch.measure_world()
-        if type(objective) is Cloning:
-            message = "Cloning imitates recorded actions. Without data it imitates its own, and learns nothing."
-            warnings.warn(message, UpswingWarning, stacklevel=3)
     if origin:
         origin.interface.require_fit(batch.interface)
     settled: dict[str, Any] = vars(options) | {
@@ -90,6 +95,11 @@ def settle(
     if announce and (family := family_of(env)) and (taken := preset.account(objective, network)):
         notice(f"From the preset for {family.name}: {taken}.")
     return Recipe(env=name, interface=batch.interface, objective=objective, network=network, **settled), batch
+
+
+def _origin(run_dir: str, network: Network | None) -> Recipe:
+    code = {name: value for name, value in settings(network or Network()).items() if callable(value)}
+    return Recipe.of(RunFolder.open(run_dir, "agent"), Network(**code))
 
 
 def could_use_pool(env: Any, batch: Envs | Store, recipe: Recipe) -> bool:
@@ -110,13 +120,11 @@ def assemble(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str | N
     rng, alerts = np.random.default_rng(recipe.seed), Alerts()
     source = _source(env, batch, recipe, engines, int(rng.integers(2**31)), ray_address)
     game = source if isinstance(source, Game) else None
-    learners = {
-        name: Learner(
-            engine, objective, game.lessons[name] if game else source.rollout, rng, Health(alerts, contested=bool(game))
-        )
-        for name, engine in engines.items()
-    }
-    parts = Parts(source, learners, rng, game.ladder if game else None, on_policy=recipe.data is None)
+    learners = {}
+    for name, engine in engines.items():
+        rollout, health = game.lessons[name] if game else source.rollout, Health(alerts, contested=bool(game))
+        learners[name] = Learner(engine, objective, rollout, rng, health, on_policy=recipe.data is None)
+    parts = Parts(source, learners, rng, game.ladder if game else None)
     if recipe.init_from is not None:
         parts.start_from(RunFolder.open(recipe.init_from, "agent"))
     return parts, reason

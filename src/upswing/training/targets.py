@@ -18,7 +18,7 @@ from upswing.objectives import Objective
 from upswing.objectives.samples import Transitions
 
 
-def transitions(engine: Engine, rollout: Rollout, team_reward: float) -> Transitions:
+def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates: int = 0) -> Transitions:
     """The rollout as the critic sees it now, on the engine's device."""
     scale, counted = engine.policy.return_scale, rollout.counted
     device, all_valid = scale.device, bool(counted.all())
@@ -31,9 +31,6 @@ def transitions(engine: Engine, rollout: Rollout, team_reward: float) -> Transit
         value, next_value = values.gather(0, rows), values[1:].gather(0, rows)
 
     reward = rollout.reward if all_valid else np.where(counted, rollout.reward, 0)
-    if team_reward:
-        mean = reward.sum(-1, keepdims=True) / np.maximum(counted.sum(-1, keepdims=True), 1)
-        reward = (1 - team_reward) * reward + team_reward * mean * counted
 
     def read(name: str) -> Any:
         if name == "log_prob":
@@ -49,6 +46,10 @@ def transitions(engine: Engine, rollout: Rollout, team_reward: float) -> Transit
         rollout.tensor(rollout.valid, device)[: rollout.steps],
         rollout.tensor(rollout.log_prob, device),
         {name: rollout.tensor(array, device) for name, array in rollout.fields.items()},
+        scale.clone(),
+        progress,
+        updates,
+        rollout,
         all_valid,
         read=read,
     )

@@ -41,8 +41,10 @@ class Trainer:
     """Trains a policy on one env.
 
     `env` is a Gymnasium id, `"module:callable"`, a callable that makes a Gymnasium or PettingZoo env, a `Task`, or a
-    ready vector env. What is left as None comes from the task's preset, or else the library's defaults. With
-    `run_dir`, the config, the metrics and checkpoints are saved there. `ray_address` is the cluster for `workers`.
+    ready vector env. `objective` and `network` change only the settings that they name: the others come from the
+    task's preset, or else the library's defaults. With `run_dir`, the config, the metrics and checkpoints are saved
+    there. `ray_address` is the cluster for `workers`.
+
     With `data` it learns from recorded episodes alone: a Minari dataset, its id or its folder, or a list of dicts
     with Minari's keys. `env` may then be None, if the data has spaces. The other keywords are the flags of
     `upswing train`.
@@ -148,6 +150,7 @@ class Trainer:
 
     @property
     def objective(self) -> Objective:
+        """The objective in use: the settings that were named, on top of the task's preset."""
         return self._parts.learner.objective
 
     @property
@@ -234,24 +237,20 @@ class Trainer:
             self._loop.pause()
 
     def _aim_at(self, target: int) -> None:
-        objective = self.recipe.objective.with_settings(anneal_steps=self.recipe.objective.anneal_steps or target)
-        self.recipe = dataclasses.replace(self.recipe, objective=objective, target_steps=target)
+        self.recipe = self.recipe.aimed_at(target, self.steps)
         if self._loop.folder:
-            config = self.recipe.to_json()
-            self._loop.folder.update_config(
-                {key: config[key] for key in ("objective", "target_steps", *self._unrecorded)}
-            )
+            config, changed = self.recipe.to_json(), ("objective", "target_steps", "schedule_from", *self._unrecorded)
+            self._loop.folder.update_config({key: config[key] for key in changed})
 
     def _update(self) -> dict[str, float]:
         recipe, before = self.recipe, self.steps
-        done = min(1.0, before / recipe.objective.anneal_steps) if recipe.objective.anneal_steps else 0.0
         for learner in self._parts.learners.values():
             learner.layers.require_trainable()
             if self._loop.folder:  # Now, and not when there is work to lose.
                 learner.layers.require_savable()
         try:
             with torch_threads(recipe.threads, self._parts.learner.policy):
-                metrics = self._parts.update(done)
+                metrics = self._parts.update(recipe.progress(before))
         except GuardError as error:
             raise GuardError(self._with_outcome(error.finding)) from None
         if self._may_suggest_pool:

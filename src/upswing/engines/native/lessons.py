@@ -1,5 +1,6 @@
 """One objective on one rollout: whether its loss can be recorded, and whether that recording still holds."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,13 +28,13 @@ class Lesson:
         self._form: Any = None
         self._probe: LossCheck | None = None
         self._recordings_running = 0
-        self._entropy_weight = torch.zeros((), dtype=torch.float32)
+        self._scheduled: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float32))
         self.obstacle: str | None = None
 
     def prepare(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
-        settings = dict(vars(objective))
-        if objective.entropy_schedule != "constant":  # As a tensor, it can change without a new recording.
-            settings["entropy_weight"] = self._entropy_weight.fill_(objective.entropy_weight)
+        settings = {name: value for name, value in vars(objective).items() if name != "_named"}
+        for name in objective.scheduled:  # As a tensor, it can change without a new recording.
+            settings[name] = self._scheduled[name].fill_(settings[name])
         shapes = [(name, target.shape, target.dtype) for name, target in targets.items()]
         form = type(objective), self._rollout.masked, shapes, [(name, id(value)) for name, value in settings.items()]
         if self.obstacle and form[0] is self._form[0]:
