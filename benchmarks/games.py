@@ -33,14 +33,14 @@ def train(env, steps, seed, objective=None, **options):
 
 
 def against_random(agent, env, games):
-    return np.array(up.evaluate(agent, env, episodes=games, opponent="random").returns)
+    return np.array(up.evaluate(agent, env, episodes=games, opponent="random", greedy=True).returns)
 
 
 def against_search(agent, games):
     """The share of the points that its most likely moves take from the 4-ply search."""
 
     def greedy(obs, player):
-        return np.eye(judges.COLUMNS)[agent.act(obs, player=player)]
+        return np.eye(judges.COLUMNS)[agent.act(obs, player=player, greedy=True)]
 
     return (1 + judges.connect_four_results(greedy, judges.search(4), games).mean()) / 2
 
@@ -82,7 +82,8 @@ def tag(seeds, steps=200_000):
         seconds, early = cpu_seconds(lambda t=trainer: t.train(steps // 10)), trainer.agent()
         seconds += cpu_seconds(lambda t=trainer: t.train(steps))
         then, now = (
-            up.evaluate(agent, TAG, episodes=200, opponent=early).by_agent for agent in (early, trainer.agent())
+            up.evaluate(agent, TAG, episodes=200, opponent=early, greedy=True).by_agent
+            for agent in (early, trainer.agent())
         )
         gains = (f"{side} {then[names[0]]:.1f} to {now[names[0]]:.1f}" for side, names in SIDES.items())
         print_row("simple_tag", seed, f"{steps:,}", round(seconds), ", ".join(gains))

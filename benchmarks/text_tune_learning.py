@@ -20,8 +20,9 @@ from measure import print_head, print_row
 from transformers import AutoModelForCausalLM, pipeline
 
 from upswing import text
+from upswing.lm.codec import Codec
 from upswing.text.tuning.prompts import encode, read_prompts
-from upswing.text.tuning.writer import Writer
+from upswing.text.tuning.sampler import Sampler
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 HELD_OUT, EACH = 40, 4
@@ -90,14 +91,14 @@ def main():
     tuned = text.tune(name, rows[HELD_OUT:], reward, **options)
     print(f"{len(rewards)} steps took {time.process_time() - began:.0f} CPU seconds.")
 
-    held_out, length, tokenizer = rows[:HELD_OUT], options["max_new_tokens"], tuned.tokenizer
-    ids = encode(read_prompts(held_out), tokenizer, tuned.model.config, chat="chat" in options, room=length)
-    start = Writer(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer)
+    held_out, length, codec = rows[:HELD_OUT], options["max_new_tokens"], Codec(tuned.tokenizer)
+    ids = encode(read_prompts(held_out), codec, tuned.model.config, chat="chat" in options, room=length)
+    start = Sampler(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), codec)
     print_head("", *(check.__name__ for check in checks), "KL", "Different texts", "The first three")
-    for title, writer in (("before", start), ("after", Writer(tuned.model, tokenizer))):
-        written = writer.write(ids, EACH, length, 1.0, np.random.default_rng(0))
-        kl = 0 if writer is start else (written.log_prob - start.log_prob(written, 1.0, at_once=512)).sum(0).mean()
-        texts = writer.texts(written)
+    for title, sampler in (("before", start), ("after", Sampler(tuned.model, codec))):
+        written = sampler.write(ids, EACH, length, 1.0, np.random.default_rng(0))
+        kl = 0 if sampler is start else (written.log_prob - start.log_prob(written, 1.0, at_once=512)).sum(0).mean()
+        texts = sampler.texts(written)
         shares = [statistics.mean(check([held_out[owner] for owner in written.owner], texts)) for check in checks]
         print_row(title, *(f"{share:.1%}" for share in shares), f"{kl:.2f}", len(set(texts)), texts[: 3 * EACH : EACH])
 

@@ -90,7 +90,7 @@ def test_one_players_policy_is_exported(tmp_path):
     agent, env = trainer.agent(), make_env("upswing/LeducPoker-v0")
     with pytest.raises(up.UpswingError, match="player="):
         export_onnx(agent, tmp_path / "second.onnx")
-    export_onnx(agent, tmp_path / "second.onnx", player="player_1")
+    export_onnx(agent, tmp_path / "second.onnx", player="player_1", greedy=True)
     model = onnxruntime.InferenceSession(tmp_path / "second.onnx")
     for seed in range(8):
         env.reset(seed=seed)
@@ -99,4 +99,4 @@ def test_one_players_policy_is_exported(tmp_path):
         obs = env.observe("player_1")
         given = obs["observation"][None], obs["action_mask"][None] != 0, np.ones(1, bool), np.zeros((1, 4), np.float32)
         action, _ = model.run(None, {port.name: value for port, value in zip(model.get_inputs(), given, strict=True)})
-        assert action.tolist() == [agent.act(obs, player="player_1")]
+        assert action.tolist() == [agent.act(obs, player="player_1", greedy=True)]

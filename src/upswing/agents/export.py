@@ -31,12 +31,14 @@ def export_onnx(
     mask: bool | None = None,
     policy: str | None = None,
     player: Any = None,
+    greedy: bool | None = None,
 ) -> dict[str, dict[str, str]]:
-    """Write the greedy policy of an agent or a run, and describe the model's `inputs` and `outputs` by name.
+    """Write the policy of an agent or a run, and describe the model's `inputs` and `outputs` by name.
 
     `mask` says whether the model takes an action mask. By default it does if the env gave any in training.
     `network` and `checkpoint` are as in `load`, and `policy` chooses among several. The model of a turn-based game
-    makes one move, of `player` where the policy tells its players apart.
+    makes one move, of `player` where the policy tells its players apart. As with `act`, the model takes the most likely
+    action, or draws one if the policy was trained in a contest, unless `greedy` says otherwise.
     """
     for module in ("onnx", "onnxscript"):
         require(module, extra="onnx", purpose="Exporting")
@@ -46,7 +48,8 @@ def export_onnx(
     agent = one_side(agent, policy)
     # Agents with different spaces are masked out of each other's actions, even where all are continuous.
     usual = agent.masked and agent.policy.action_head.layout.logit_count > 0
-    model = _convert(Standalone(agent.policy, masked=usual if mask is None else mask, mover=_mover(agent, player)))
+    mask, greedy = usual if mask is None else mask, not agent.contested if greedy is None else greedy
+    model = _convert(Standalone(agent.policy, masked=mask, mover=_mover(agent, player), greedy=greedy))
     model.producer_name, model.producer_version = "upswing", __version__
     write_bytes(path, model.SerializeToString())
     return {"inputs": _describe(model.graph.input), "outputs": _describe(model.graph.output)}

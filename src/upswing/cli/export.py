@@ -9,7 +9,7 @@ import tyro
 from upswing.cli.flags import parse, print_json, required
 from upswing.config.fields import option, validate
 
-DESCRIPTION = "Write a trained agent as one ONNX file: raw observations in, greedy actions out."
+DESCRIPTION = "Write a trained agent as one ONNX file: raw observations in, the env's actions out."
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,9 @@ class Command:
     out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT.onnx")] = required("The file to write.")
     checkpoint: str = option("last", "Which checkpoint to export.")
     mask: bool = option(False, "Take an action mask even though the env gave none in training.")
+    greedy: tyro.conf.DisallowNone[bool | None] = option(
+        None, "Take the most likely action, rather than drawing one; by default unless it was trained in a contest."
+    )
     policy: str | None = option(None, "Which policy, if the run has several.")
     player: str | None = option(None, "Whose moves to make, if a game's policy tells its players apart.")
     json: bool = option(False, "Print the model's inputs and outputs as one line of JSON.")
@@ -32,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     from upswing.agents.export import export_onnx
 
     which = {"checkpoint": options.checkpoint, "policy": options.policy, "player": options.player}
-    ports = export_onnx(options.run, options.out, mask=options.mask or None, **which)
+    ports = export_onnx(options.run, options.out, mask=options.mask or None, greedy=options.greedy, **which)
     if options.json:
         print_json({"path": options.out, **ports})
         return 0

@@ -36,6 +36,8 @@ KINDS = {  # Where Python takes more than a flag can.
     "space": str | None,
     "image_form": None,
     "normalize_encoder": None,
+    "preparation_version": None,
+    "prepare": Annotated[bool | None, tyro.conf.DisallowNone],
 }
 
 

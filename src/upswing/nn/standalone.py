@@ -1,4 +1,4 @@
-"""One greedy step of `Agent.act`, all in tensors, so that it can be exported."""
+"""One step of `Agent.act`, all in tensors, so that it can be exported."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -33,11 +33,12 @@ class Standalone(nn.Module):
 
     A team whose agents have the same spaces has an agent axis next. Otherwise each agent has tensors of its own.
     The state is the actor's memory, then the previous action if that is an input. With a `mover`, the model is that
-    one player's, and has no agent axis.
+    one player's, and has no agent axis. Its actions are the most likely ones, or without `greedy` are drawn.
     """
 
-    def __init__(self, policy: Policy, *, masked: bool, mover: int | None = None) -> None:
+    def __init__(self, policy: Policy, *, masked: bool, mover: int | None = None, greedy: bool = True) -> None:
         super().__init__()
+        self.greedy = greedy
         self.policy, interface = copy.deepcopy(policy).cpu(), policy.interface
         self.observations, self.actions = policy.inputs.layout, policy.action_head.layout
         if masked and not self.actions.logit_count:
@@ -72,7 +73,8 @@ class Standalone(nn.Module):
         legal = torch.cat([self._legal(role, given, batch) for role in self.roles], 1)[None] if self._narrows else None
         steps, rows = Steps(obs[None], start[None], legal, self._channel(given), pixels), obs.flatten(0, 1)
         features, memory, _ = policy.actor(rows, policy.inputs(rows), steps, tuple(state), True)
-        action = policy.action_head.choose(policy.action_head(features, legal), None)[0]
+        outputs = policy.action_head(features, legal)
+        action = policy.action_head.choose(outputs, None if self.greedy else self._noise(outputs))[0]
 
         state = [*memory, *([] if previous is None else [action.flatten(0, 1)])]
         return (
@@ -83,6 +85,10 @@ class Standalone(nn.Module):
             ),
             *(part.reshape(batch, *self.team, *part.shape[1:]) for part in state),
         )
+
+    def _noise(self, outputs: Tensor) -> Tensor:
+        like, choices = outputs[..., : self.actions.width], self.actions.discrete.stop
+        return torch.where(torch.arange(self.actions.width) < choices, torch.rand_like(like), torch.randn_like(like))
 
     @property
     def _narrows(self) -> bool:

@@ -37,6 +37,8 @@ class Parts:
 
     def __post_init__(self) -> None:
         self._rivalry = Rivalry(self.learner.health.alerts)
+        # Whether the policy has opponents, and so must draw its moves. In a parallel env, only the rewards show it.
+        self.contested = self.learner.health.contested and self.source.rollout.agents > 1
 
     @property
     def learner(self) -> Learner:
@@ -56,8 +58,11 @@ class Parts:
         rollout = self.source.collect(progress)
         collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
         # Several policies share rewards within each side, so rivalry between the sides is no fault.
-        if self.learner.objective.team_reward and rollout.agents > 1 and len(self.learners) == 1:
-            self._rivalry.see(rollout)
+        if rollout.agents > 1 and len(self.learners) == 1:
+            averaged = bool(self.learner.objective.team_reward)
+            if averaged or self.updates < 16 or self.updates % 16 == 0:
+                are_rivals = self._rivalry.see(rollout, averaged=averaged)
+                self.contested |= are_rivals and not self.learner.health.contested
         learnt = self._learn(progress)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected
@@ -78,7 +83,7 @@ class Parts:
         return not (isinstance(error, GuardError) or self.source.is_exact)
 
     def for_acting(self) -> dict[str, Any]:
-        return self._by_policy(Learner.for_acting) | {"steps": self.tally.steps}
+        return self._by_policy(Learner.for_acting) | {"steps": self.tally.steps, "contested": self.contested}
 
     def state(self) -> dict[str, Any]:
         return self._by_policy(Learner.state) | {
@@ -87,6 +92,7 @@ class Parts:
             "rng": self.rng.bit_generator.state,
             "tally": self.tally.state(),
             "plateau": self.plateau.state(),
+            "contested": self.contested,
         }
 
     def restore(self, state: Mapping[str, Any], run: RunFolder) -> None:
@@ -106,6 +112,7 @@ class Parts:
                 f"{run.path / CONFIG} does not fit the run's checkpoints ({error!r}). If it was edited, undo the edit."
             ) from None
         self.tally.load_state(state["tally"])
+        self.contested = state.get("contested", False)
         self.plateau.load_state(state.get("plateau"))
         if not is_exact:
             notice("The envs' own state could not be restored, so each was reset and starts a new episode.")

@@ -16,7 +16,8 @@ class Rivalry:
     def __init__(self, alerts: Alerts) -> None:
         self._alerts, self._sums = alerts, np.zeros((6, 1))
 
-    def see(self, rollout: Rollout) -> None:
+    def see(self, rollout: Rollout, *, averaged: bool = True) -> bool:
+        """Whether the agents are opponents. That is a fault if their rewards are `averaged`."""
         # In a game every player is paid at each move, whoever made it.
         paid = rollout.counted | rollout.interface.takes_turns
         own = np.where(paid, rollout.reward, 0)
@@ -28,7 +29,8 @@ class Rivalry:
         variance, opposed = own_square - own**2, own * others - product
         is_exact = opposed**2 > EXACT * variance * (others_square - others**2)
         is_sure = (steps >= np.where(is_exact, FEW_STEPS, MANY_STEPS)) & (variance > 1e-9 * own_square)
-        for slot in np.flatnonzero(is_sure & (opposed > CANCELLED * variance))[:1]:
+        rivals = np.flatnonzero(is_sure & (opposed > CANCELLED * variance))
+        for slot in rivals[:1] if averaged else ():
             who = repr(names[slot]) if (names := rollout.interface.agents) else "an agent"
             self._alerts.warn(
                 "rewards-cancel",
@@ -36,3 +38,4 @@ class Rivalry:
                 f"{opposed[slot] / variance[slot]:.2g}. They are opponents, and the mean does not tell them how to "
                 "win. Set team_reward to 0.",
             )
+        return bool(len(rivals))

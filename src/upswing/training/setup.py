@@ -64,6 +64,9 @@ def settle(
         preset = preset.starting_from(origin.network) if origin else preset
         return preset.objective_for(objective), preset.network_for(network)
 
+    if origin:  # Its policy knows envs only as they were prepared for it.
+        prepare = origin.prepare if options.prepare is None else options.prepare
+        options = dataclasses.replace(options, prepare=prepare, preparation_version=origin.preparation_version)
     batch: Envs | Store
     if options.data is not None:
         objective, network = laid_over(preset)
@@ -81,6 +84,10 @@ def settle(
         objective, network = laid_over(preset)
         if network.central_critic and batch.interface.is_team and isinstance(batch, HasWorld):
             batch.measure_world()
+    if "observations" in batch.interface.normalised:  # The env's wrappers are switched off, and leave it to the policy.
+        network = network.with_settings(normalize_observations=True)
+    if "rewards" in batch.interface.normalised:
+        objective = objective.with_settings(normalize_returns=True)
     if origin:
         origin.interface.require_fit(batch.interface)
     settled: dict[str, Any] = vars(options) | {

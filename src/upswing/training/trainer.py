@@ -214,10 +214,10 @@ class Trainer:
     def agent(self) -> Agent:
         """An agent with a copy of the policy as it is now."""
         engine: EngineName = "torch" if self.engine_name == "torch" else "auto"
-        learners, preparation = self._parts.learners.items(), self.recipe.preparation
+        how: dict[str, Any] = {"preparation": self.recipe.preparation, "contested": self._parts.contested}
         sides = {
-            name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, preparation=preparation)
-            for name, each in learners
+            name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, **how)
+            for name, each in self._parts.learners.items()
         }
         return as_one(self.recipe.interface, sides)
 
