@@ -154,14 +154,17 @@ def test_the_best_method_on_dev_is_the_one_saved(tmp_path, reward, method, picks
 
 
 def test_the_test_split_has_no_say():
-    selector = quick_fit(lambda _, shots: shots == [POOL[4]], test=TEST, learning=replace(QUICK, rounds=0))
-    assert selector.report.scores["test"]["fixed"].mean == 1
-    assert selector.method == "learnt"
+    def reward(question, shots):
+        return shots == [POOL[4]] if question in TEST else same_kind(question, shots)
+
+    selector = quick_fit(reward, test=TEST, learning=replace(QUICK, rounds=0))
+    assert selector.report.scores["test"]["nearest"].mean < 1 / 3
+    assert selector.method == "nearest"
 
 
 def test_held_out_questions_that_were_trained_on_are_reported():
     with pytest.warns(UpswingWarning, match="2 of the 11 dev questions"):
-        quick_fit(next_kind, dev=DEV + TRAIN[:2])
+        assert quick_fit(next_kind, dev=DEV + TRAIN[:2]).report.questions == {"dev": 9}
 
 
 @pytest.mark.slow

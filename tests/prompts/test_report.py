@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from upswing.prompts.comparison import best_methods
+from upswing.prompts.choosing import best_methods
 from upswing.prompts.report import Report, paired_scores
 
 

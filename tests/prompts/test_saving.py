@@ -65,3 +65,10 @@ def test_a_run_of_format_2_opens_and_learns_on(tmp_path):
     longer = resume(path, reward, encoder=encoder, progress=False, train_calls=40)
     assert (longer.report.train_calls["learnt"], longer.usage.requests) == (40, 41 + reward.calls)
     assert longer.pool == selector.pool
+
+
+def test_a_checkpoint_opens_by_its_full_name():
+    assert load(SAVED, encoder=encoder, checkpoint="selector-000001").report.chosen == "learnt"
+    assert load(SAVED, encoder=encoder, checkpoint="last-000004").report is None
+    with pytest.raises(RunError, match="Choose from: selector-000001, last-000004"):
+        load(SAVED, encoder=encoder, checkpoint="pool-000001")

@@ -30,3 +30,10 @@ def test_a_steered_run_of_two_layers_opens_and_resumes(tmp_path):
     before = text.load(run)
     assert (before.nll(["a b é"]), before.pretrained.nll(["a b é"])) == pytest.approx((1.3155, 1.3700), abs=1e-4)
     assert text.resume(run, reward=len, rounds=3, progress=False).nll(["a b é"]) != before.nll(["a b é"])
+
+
+def test_an_earlier_checkpoint_opens_by_its_full_name(tmp_path):
+    run = shutil.copytree(FIRST, tmp_path / "run")
+    text.resume(run, rounds=3, progress=False)
+    before, earlier = text.load(FIRST), text.load(run, checkpoint="last-000004")
+    assert earlier.nll(["a b é"]) == before.nll(["a b é"]) != text.load(run).nll(["a b é"])

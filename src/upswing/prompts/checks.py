@@ -15,15 +15,21 @@ CONSTANT = "constant-reward"
 COLLAPSED_SHARE, LOW_SAMPLE_SHARE = 0.95, 0.02
 
 
-def check_overlap(alerts: Alerts, splits: Mapping[str, Sequence[Example]]) -> None:
+def also_trained(splits: Mapping[str, Sequence[Example]], name: str) -> list[Example]:
     trained = {folded(question.text) for question in splits["train"]}
+    return [question for question in splits[name] if folded(question.text) in trained]
+
+
+def check_overlap(alerts: Alerts, splits: Mapping[str, Sequence[Example]]) -> None:
     for name in ("dev", "test"):
-        if seen := [question for question in splits[name] if folded(question.text) in trained]:
+        if seen := also_trained(splits, name):
+            outcome = "They are not compared"
+            if len(seen) == len(splits[name]):
+                outcome = "Their scores flatter the learnt selector, and have no say in which method is kept"
             alerts.warn(
                 "split-overlap",
                 f"{len(seen):,} of the {len(splits[name]):,} {name} questions are also training questions, "
-                f"such as {excerpt(seen[0].text)}. That flatters the learnt selector. "
-                "Remove them from one split.",
+                f"such as {excerpt(seen[0].text)}. {outcome}. Remove them from one split.",
             )
 
 

@@ -1,6 +1,6 @@
 """Scores every method on the same held-out questions, and chooses the one to keep."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,29 +8,18 @@ import numpy as np
 from upswing.base.progress import Progress
 from upswing.prompts.budget import Budget
 from upswing.prompts.calls import CallLog
+from upswing.prompts.choosing import best_methods
 from upswing.prompts.fixed_set import best_fixed_set
-from upswing.prompts.methods import SIMPLEST_FIRST, TITLES, Method, Methods
+from upswing.prompts.methods import TITLES, Method, Methods, picks_for
 from upswing.prompts.models.protocol import ModelError
 from upswing.prompts.policy import SelectionPolicy
-from upswing.prompts.report import Report, paired_scores
+from upswing.prompts.report import Choice, Report, paired_scores
 from upswing.prompts.splits import Splits
 from upswing.runs.signals import HeldSignals
-
-BATCH = 512
 
 
 def compared_methods(zero_shot: bool) -> list[Method]:
     return [method for method in TITLES if zero_shot or method != "zero-shot"]
-
-
-def picks_for(splits: Splits, methods: Methods, method: Method, numbers: Sequence[int]) -> list[tuple[int, ...]]:
-    """What `method` picks for the questions with these numbers."""
-    picks = []
-    for start in range(0, len(numbers), BATCH):
-        batch = list(numbers[start : start + BATCH])
-        texts = [splits.questions[number].text for number in batch]
-        picks += methods.picks(method, texts, splits.question_vectors[batch], splits.offered(batch))
-    return picks
 
 
 def with_fixed_set(
@@ -38,7 +27,7 @@ def with_fixed_set(
 ) -> Methods:
     """All methods, once the best fixed set is found."""
     favourites = picks_for(splits, Methods(policy, (), seed), "learnt", splits.numbers("train"))
-    with _watching("fixed set", budget, progress) as watch:
+    with watching("fixed set", budget, progress) as watch:
         return Methods(policy, best_fixed_set(splits, calls, favourites, watch, budget=budget, seed=seed), seed)
 
 
@@ -51,18 +40,20 @@ def compare(
     *,
     seed: int,
     progress: bool,
+    choice: Choice | None = None,
 ) -> Report:
-    """Score the methods that `train_calls` names. Only dev has a say in the choice."""
+    """Score the methods that `train_calls` names. Dev chooses among them, unless the `choice` is made."""
     names, generator = list(train_calls), np.random.default_rng(seed)
     # A file may be sorted, so a cap keeps a random part of a split, not its start.
-    dev = sorted(generator.permutation(splits.numbers("dev"))[: budget.dev].tolist())
-    numbers = dev + sorted(generator.permutation(splits.numbers("test"))[: budget.test].tolist())
+    dev = sorted(generator.permutation(splits.unseen("dev") or splits.numbers("dev"))[: budget.dev].tolist())
+    test = sorted(generator.permutation(splits.unseen("test") or splits.numbers("test"))[: budget.test].tolist())
+    numbers = dev + test
     wanted = {name: list(zip(numbers, picks_for(splits, methods, name, numbers), strict=True)) for name in names}
     evaluation_calls, counted = {}, set(calls.known)
     for name in names:
         evaluation_calls[name] = len(set(wanted[name]) - counted)
         counted.update(wanted[name])
-    with _watching("compare", len(names) * len(numbers), progress) as watch:
+    with watching("compare", len(names) * len(numbers), progress) as watch:
         table = calls.rewards([call for name in names for call in wanted[name]], watch).reshape(len(names), -1)
 
     answered, in_dev = ~np.isnan(table).any(0), np.arange(len(numbers)) < len(dev)
@@ -70,7 +61,13 @@ def compare(
     if not kept:
         raise ModelError("No held-out question got a whole answer under every method. Check the model's warnings.")
     rewards = {split: dict(zip(names, table[:, mask], strict=True)) for split, mask in kept.items()}
-    best: list[Method] = best_methods(rewards["dev"]) if "dev" in rewards else ["learnt"]
+    if dev and "dev" not in rewards:
+        choice = choice or Choice("nearest")
+    best: list[Method] = ["learnt"]
+    if choice:
+        best = [choice.method]
+    elif "dev" in rewards:
+        best = best_methods(rewards["dev"])
     return Report(
         scores={split: paired_scores(each) for split, each in rewards.items()},
         questions={split: int(mask.sum()) for split, mask in kept.items()},
@@ -79,22 +76,12 @@ def compare(
         chosen=best[0],
         tied=tuple(best[1:]),
         unanswered=int((~answered).sum()),
+        choice=choice,
     )
 
 
-def best_methods(rewards: Mapping[Method, np.ndarray]) -> list[Method]:
-    """Those within one standard error of the best, question by question, with the simplest first."""
-    top = max(rewards.values(), key=np.mean)
-
-    def ties(behind: np.ndarray) -> bool:
-        error = behind.std(ddof=1) / np.sqrt(len(behind)) if len(behind) > 1 else 0.0
-        return bool(behind.mean() <= error * (1 + 1e-9))
-
-    return [method for method in SIMPLEST_FIRST if method in rewards and ties(top - rewards[method])]
-
-
 @contextmanager
-def _watching(title: str, total: int, progress: bool) -> Iterator[Callable[[int], None]]:
+def watching(title: str, total: int, progress: bool) -> Iterator[Callable[[int], None]]:
     """Shows progress. After Ctrl-C or SIGTERM no request is begun, and those under way are waited for and kept."""
     with HeldSignals() as signals, Progress(title, total, unit="prompts", enabled=progress and total > 0) as bar:
 

@@ -11,8 +11,9 @@ from torch.nn.functional import normalize
 
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.guards import require_finite
+from upswing.lm.loading import context_length
 from upswing.prompts.models.pooling import Pooling, read_pooling
-from upswing.prompts.models.pretrained import context_length, load_network, load_part
+from upswing.prompts.models.pretrained import frozen_on, precision_on, pretrained
 from upswing.prompts.models.protocol import ModelError
 
 Encoder = Callable[[list[str]], Any]
@@ -30,12 +31,12 @@ class PretrainedEncoder:
 
     @cached_property
     def _parts(self) -> tuple[Any, Any, Pooling]:
-        tokenizer, config = load_part("AutoTokenizer", self._name), load_part("AutoConfig", self._name)
-        if "T5" in type(config).__name__:
-            network = load_network("AutoModelForTextEncoding", self._name, self._device)
-        else:
-            network = load_network("AutoModel", self._name, self._device)
-            network = network.get_encoder() if config.is_encoder_decoder else network
+        source = pretrained(self._name)
+        tokenizer, is_t5 = source.tokenizer(), "T5" in type(source.config).__name__
+        loader = "AutoModelForTextEncoding" if is_t5 else "AutoModel"
+        network = frozen_on(source.network(loader, precision_on(self._device)), self._device)
+        if source.config.is_encoder_decoder and not is_t5:
+            network = network.get_encoder()
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         if self._own_pooling:

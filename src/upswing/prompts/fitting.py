@@ -2,7 +2,7 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -14,14 +14,16 @@ from upswing.config.prompts import DEFAULT_ENCODER, Learning
 from upswing.prompts import checks, saving
 from upswing.prompts.budget import Budget, run_budget
 from upswing.prompts.calls import CallLog
-from upswing.prompts.comparison import compare, compared_methods, picks_for, with_fixed_set
+from upswing.prompts.choosing import choose_on_train
+from upswing.prompts.comparison import compare, compared_methods, watching, with_fixed_set
 from upswing.prompts.encoders import Encoder, as_encoder, embed
 from upswing.prompts.examples import Example, example_list
 from upswing.prompts.extending import extend
 from upswing.prompts.mending import require_same_rewards
-from upswing.prompts.methods import Methods
+from upswing.prompts.methods import Methods, picks_for
 from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
 from upswing.prompts.pool import Pool
+from upswing.prompts.report import Choice
 from upswing.prompts.reward import ModelReward, Reward
 from upswing.prompts.selector import Selector
 from upswing.prompts.settings import Settings
@@ -62,7 +64,8 @@ def fit(
 
     `reward(question, examples)` is called once for each distinct pair, and `max_calls` times at most in all.
     With `dev` or `test`, the learnt selector is compared with simpler ones, and with no examples if
-    `zero_shot`; the best on `dev` is returned. `encoder` is a Hugging Face model's name, run on `device`, or
+    `zero_shot`. The best on `dev` is returned, or else the best on `train` under cross-validation.
+    `encoder` is a Hugging Face model's name, run on `device`, or
     a callable from a list of texts to their vectors [N, D]. With `run_dir`, the run is saved as it goes, with
     the JSON `notes`. Prices are of a million tokens.
     """
@@ -75,7 +78,7 @@ def fit(
     name, encoder = encoder if isinstance(encoder, str) else None, as_encoder(encoder, device)
     prices, alerts = Prices(input_price, output_price, max_cost), Alerts()
     settings = _settings(reward, shots, seed, learning, name, zero_shot, max_calls, prices)
-    examples, questions, sizes, planned = _checked_plan(pool, train, dev, test, reward, settings, alerts)
+    examples, questions, sizes, settings, planned = _checked_plan(pool, train, dev, test, reward, settings, alerts)
     settings = settings.scheduled(0, run_budget(settings, sizes).train)
     if progress:
         calls = f"{planned.calls:,} calls at most" if max_cost is None else f"a cost of {max_cost:g} at most"
@@ -185,8 +188,8 @@ def _checked_plan(
     reward: Reward,
     settings: Settings,
     alerts: Alerts,
-) -> tuple[Pool, list[Example], dict[str, int], Plan]:
-    """The pool, all questions in order, the sizes of the splits, and the plan."""
+) -> tuple[Pool, list[Example], dict[str, int], Settings, Plan]:
+    """The pool, all questions in order, the sizes of the splits, the settings for those, and the plan."""
     examples = Pool(example_list("pool", pool))
     splits = {
         "train": example_list("train", train),
@@ -200,10 +203,12 @@ def _checked_plan(
     if isinstance(reward, ModelReward):
         checks.check_braces(alerts, reward.template, examples.examples + questions)
         reward.check(examples, questions, settings.shots)
+    settings = dataclasses.replace(settings, chooses_on_train=len(checks.also_trained(splits, "dev")) == sizes["dev"])
     trials = sample_trials(examples, questions, settings.shots)
     budget = run_budget(settings, sizes, Meter(settings.prices, tokens_a_call(reward, trials)).affordable())
     checks.check_overlap(alerts, splits)
-    return examples, questions, sizes, plan_of(settings.prices, budget, sizes["dev"] + sizes["test"], reward, trials)
+    planned = plan_of(settings.prices, budget, sizes["dev"] + sizes["test"], reward, trials)
+    return examples, questions, sizes, settings, planned
 
 
 def _finish(
@@ -240,15 +245,22 @@ def _finish(
     left = budget().after_futile_learning() if training.is_futile() else budget()
     if progress and not training.is_futile() and (meter.is_capped or settings.extensions):
         _tell_cuts(left, settings.learning.train_calls, splits.sizes["dev"] + splits.sizes["test"])
+    train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0)
+    train_calls["learnt"] = len(calls.known)
     if left.dev or left.test:
-        train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0)
-        train_calls["learnt"] = len(calls.known)
         methods = with_fixed_set(splits, calls, training.policy, left.fixed, seed=seed, progress=progress)
         train_calls["fixed"] = len(calls.known) - train_calls["learnt"]
-        report = compare(splits, calls, methods, left, train_calls, seed=seed, progress=progress)
-        report = dataclasses.replace(report, usage=meter.usage)
+    choice = None
+    if settings.chooses_on_train:
+        choice = _choose(splits, calls, training, methods, settings, left, progress)
+    method = choice.method if choice else "learnt"
+    if left.dev or left.test:
+        report = compare(splits, calls, methods, left, train_calls, seed=seed, progress=progress, choice=choice)
+        report, method = dataclasses.replace(report, usage=meter.usage), report.chosen
+    elif choice and progress:
+        notice(str(choice))
     if run:
-        saving.save_selector(run, settings, methods, report, alerts.findings, meter.usage)
+        saving.save_selector(run, settings, methods, method, report, alerts.findings, meter.usage)
         return saving.load(run.path, encoder=encoder)
     return Selector(
         splits.pool,
@@ -256,9 +268,33 @@ def _finish(
         encoder,
         template=settings.template,
         report=report,
+        method=method,
         findings=alerts.findings,
         usage=meter.usage,
     )
+
+
+def _choose(
+    splits: Splits,
+    calls: CallLog,
+    training: SelectionTraining,
+    methods: Methods,
+    settings: Settings,
+    budget: Budget,
+    progress: bool,
+) -> Choice:
+    names, evidence = compared_methods(settings.zero_shot), calls.evidence()
+    if training.is_futile():  # All examples did alike, so only doing without them may differ.
+        names = [name for name in names if name in ("zero-shot", "nearest")]
+    elif not methods.fixed:
+        names = [name for name in names if name not in ("random", "fixed")]
+
+    def learnt_without(numbers: Sequence[int]) -> Methods:
+        return Methods(training.policy_without(numbers, evidence), (), settings.seed)
+
+    with watching("choose", budget.choice_calls, progress) as watch:
+        count, seed = budget.choice, settings.seed
+        return choose_on_train(splits, calls, methods, names, learnt_without, watch, count=count, seed=seed)
 
 
 def _tell_cuts(budget: Budget, train_calls: int, held_out: int) -> None:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from upswing.prompts.policy import SelectionPolicy
+from upswing.prompts.splits import Splits
 
+BATCH = 512
 Method = Literal["zero-shot", "random", "fixed", "nearest", "learnt"]
 TITLES: dict[Method, str] = {
     "zero-shot": "zero-shot",
@@ -48,6 +50,16 @@ class Methods:
         seeds = ([self._seed, zlib.crc32(text.encode(errors="replace"))] for text in texts)
         scores = np.stack([np.random.default_rng(seed).random(size) for seed in seeds])
         return _top(torch.from_numpy(scores), offered, shots)
+
+
+def picks_for(splits: Splits, methods: Methods, method: Method, numbers: Sequence[int]) -> list[tuple[int, ...]]:
+    """What `method` picks for the questions with these numbers."""
+    picks = []
+    for start in range(0, len(numbers), BATCH):
+        batch = list(numbers[start : start + BATCH])
+        texts = [splits.questions[number].text for number in batch]
+        picks += methods.picks(method, texts, splits.question_vectors[batch], splits.offered(batch))
+    return picks
 
 
 def fixed_picks(fixed: Sequence[int], offered: Tensor, shots: int) -> list[tuple[int, ...]]:

@@ -70,7 +70,7 @@ def tokens_a_call(reward: Reward, trials: Sequence[Trial]) -> tuple[float, float
 
 
 def plan_of(prices: Prices, budget: Budget, held_out: int, reward: Reward, trials: Sequence[Trial]) -> Plan:
-    counts = budget.train, budget.fixed, budget.methods * (budget.dev + budget.test)
+    counts = budget.train, budget.fixed, budget.methods * (budget.dev + budget.test) + budget.choice_calls
     left_out = held_out - budget.dev - budget.test
     if not isinstance(reward, ModelReward):
         return Plan(*counts, left_out)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from upswing.prompts.methods import TITLES, Method
+from upswing.prompts.methods import SIMPLEST_FIRST, TITLES, Method
 from upswing.prompts.spending import Usage
 
 RESAMPLES = 2000
@@ -28,12 +28,35 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """How a run with no dev split chose its `method`: by the `means` on some training `questions`, in some `calls`.
+
+    `cross_validated` is the learnt selector's mean on questions that it was learnt without, if it got that far.
+    """
+
+    method: Method
+    questions: int = 0
+    calls: int = 0
+    means: dict[Method, float] = field(default_factory=dict)
+    cross_validated: float | None = None
+
+    def __str__(self) -> str:
+        if not self.questions:
+            return f"The selector is {TITLES[self.method]}: nothing was shown to beat it."
+        means = ", ".join(f"{TITLES[method]} {mean:.3f}" for method, mean in self.means.items())
+        unseen = "" if self.cross_validated is None else f" ({self.cross_validated:.3f} when cross-validated)"
+        name = "the learnt one" if self.method == "learnt" else TITLES[self.method]
+        return f"The selector is {name}, chosen on {self.questions:,} training questions: {means}{unseen}."
+
+
+@dataclass(frozen=True)
 class Report:
     """`scores[split][method]` for the splits `dev` and `test`, which had `questions[split]` questions.
 
     `train_calls` went on finding each method, and `evaluation_calls` on scoring it; a call that two methods
-    share counts once, for the first. `chosen` is the method that the selector uses, and `tied` are less simple ones
-    that did as well on dev. `unanswered` questions were left out. A report that `is_evaluation` chose nothing.
+    share counts once, for the first. `chosen` is the method that the selector uses, and `tied` are others that did
+    about as well on dev; with no dev split, `choice` says why. `unanswered` questions were left out. A report that
+    `is_evaluation` chose nothing.
     """
 
     scores: dict[str, dict[Method, Score]]
@@ -45,6 +68,7 @@ class Report:
     unanswered: int = 0
     is_evaluation: bool = False
     usage: Usage = field(default=Usage(), compare=False)
+    choice: Choice | None = None
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
@@ -56,12 +80,13 @@ class Report:
             for split, methods in saved["scores"].items()
         }
         parts = {"scores": scores, "tied": tuple(saved.get("tied", ())), "usage": Usage(**saved.get("usage", {}))}
-        return cls(**{**saved, **parts})
+        return cls(**{**saved, **parts, "choice": saved.get("choice") and Choice(**saved["choice"])})
 
     @property
     def calls(self) -> int:
         """The run's distinct calls, whether or not a cache held their answers."""
-        return sum(self.train_calls.values()) + sum(self.evaluation_calls.values())
+        choosing = self.choice.calls if self.choice else 0
+        return sum(self.train_calls.values()) + sum(self.evaluation_calls.values()) + choosing
 
     def __str__(self) -> str:
         split = "test" if "test" in self.scores else "dev"
@@ -104,11 +129,15 @@ class Report:
     def _choice(self) -> str:
         if self.is_evaluation:
             return f"The selector's method is {TITLES[self.chosen]}."
+        if self.choice:
+            return str(self.choice)
         if self.tied:
             *others, last = (TITLES[method] for method in (self.chosen, *self.tied))
+            is_simplest = min(self.chosen, *self.tied, key=SIMPLEST_FIRST.index) == self.chosen
+            why = "the simplest of them" if is_simplest else "the best baseline"
             return (
                 f"On dev, {', '.join(others)} and {last} tie, to within a standard error. "
-                f"The selector is the simplest of them, {TITLES[self.chosen]}, not the learnt one."
+                f"The selector is {why}, {TITLES[self.chosen]}, not the learnt one."
             )
         if "dev" not in self.scores:
             return "The selector is the learnt one. With a dev split, it would be whichever does best there."

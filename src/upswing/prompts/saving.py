@@ -25,7 +25,7 @@ from upswing.base.findings import Finding
 from upswing.config.fields import from_json
 from upswing.prompts.encoders import Encoder, as_encoder
 from upswing.prompts.examples import Example
-from upswing.prompts.methods import Methods
+from upswing.prompts.methods import Method, Methods
 from upswing.prompts.pool import Pool
 from upswing.prompts.report import Report
 from upswing.prompts.selector import Selector
@@ -73,6 +73,7 @@ def save_selector(
     run: RunFolder,
     settings: Settings,
     methods: Methods,
+    method: Method,
     report: Report | None,
     findings: Sequence[Finding],
     usage: Usage,
@@ -80,6 +81,7 @@ def save_selector(
     tree = {
         "policy": methods.policy.state_dict(),
         "fixed": methods.fixed,
+        "method": method,
         "report": report and dataclasses.asdict(report),
         "findings": list(map(dataclasses.asdict, findings)),
         "usage": dataclasses.asdict(usage),
@@ -105,16 +107,27 @@ def is_finished(run: RunFolder) -> bool:
     return tree is not None and tree.get("extensions", 0) == settings_of(run).extensions
 
 
-def load(run_dir: str | PathLike[str], *, encoder: str | Encoder | None = None, device: str = "cpu") -> Selector:
-    """The selector that a run saved. `encoder` is needed only if the run's was a callable."""
+def load(
+    run_dir: str | PathLike[str],
+    *,
+    encoder: str | Encoder | None = None,
+    device: str = "cpu",
+    checkpoint: str | None = None,
+) -> Selector:
+    """The selector that a run saved. `encoder` is needed only if the run's was a callable.
+
+    `checkpoint` names another, such as `selector-000001`, or the policy after a round, such as `last-000005`.
+    """
     run = RunFolder.open(run_dir, KIND)
     settings, pool = settings_of(run), run.load("pool")
     encoder = run_encoder(run, settings, encoder, device)
-    if (tree := newest_selector(run)) is None:
+    if checkpoint:
+        run.require_among(["selector", "last"], checkpoint)
+    if (tree := run.load(checkpoint) if checkpoint else newest_selector(run)) is None:
         tree = run.load()
         message = f"{run.path} stopped early, so this is its policy after round {tree['round']}. Resume it."
         warnings.warn(message, UpswingWarning, stacklevel=2)
-    elif tree.get("extensions", 0) < settings.extensions:
+    elif not checkpoint and tree.get("extensions", 0) < settings.extensions:
         message = f"{run.path} has not used up its further calls, so this is its selector from before. Resume it."
         warnings.warn(message, UpswingWarning, stacklevel=2)
     with reading(run):
@@ -128,6 +141,7 @@ def load(run_dir: str | PathLike[str], *, encoder: str | Encoder | None = None, 
         template=settings.template,
         report=Report.from_json(tree["report"]) if tree.get("report") else None,
         findings=[Finding(**finding) for finding in tree["findings"]],
+        method=tree.get("method"),
         usage=Usage(**tree.get("usage", {})),
         save_pool=edits.save,
     )

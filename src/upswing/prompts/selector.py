@@ -16,10 +16,10 @@ from upswing.base.guards import Alerts, require_finite
 from upswing.config.fields import checked
 from upswing.prompts.budget import Budget, share_out
 from upswing.prompts.calls import CallLog
-from upswing.prompts.comparison import BATCH, compare, compared_methods
+from upswing.prompts.comparison import compare, compared_methods
 from upswing.prompts.encoders import Encoder, embed
 from upswing.prompts.examples import Example, Question, as_example, example_list, excerpt, folded, part_names, positions
-from upswing.prompts.methods import Method, Methods
+from upswing.prompts.methods import BATCH, Method, Methods
 from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
 from upswing.prompts.pool import Pool
 from upswing.prompts.report import Report
@@ -32,7 +32,7 @@ from upswing.prompts.templates import Template
 class Selector:
     """Comes from `fit`, `resume` or `load`. A question is its text, or a dict of its input and fields.
 
-    `method` is how it chooses: `learnt`, unless another did as well on dev. `report` is the comparison, or
+    `method` is how it chooses: `learnt` if that was shown to beat the baselines. `report` is the comparison, or
     None if no question was held out. `findings` are the run's warnings, and `usage` its tokens. `template` is that of
     its `ModelReward`.
     """
@@ -46,12 +46,13 @@ class Selector:
         template: Template | None,
         report: Report | None,
         findings: Sequence[Finding],
+        method: Method | None = None,
         usage: Usage | None = None,
         save_pool: Callable[[Pool, Tensor], None] | None = None,
     ) -> None:
         self._pool, self._methods, self._encoder, self._save_pool = pool, methods, encoder, save_pool
         self.template, self.report, self.findings, self.usage = template, report, list(findings), usage or Usage()
-        self.method: Method = report.chosen if report else "learnt"
+        self.method: Method = method or (report.chosen if report else "learnt")
         self._parts = part_names(pool.examples)
 
     @property

@@ -25,7 +25,8 @@ class Settings:
     """`encoder` is None for a callable.
 
     A run that is given more calls learns again from `first_round` to `last_round`, and counts one more of its
-    `extensions`. `spent_calls` went on comparisons that no longer hold.
+    `extensions`. `spent_calls` went on comparisons that no longer hold. A run `chooses_on_train` if it has no dev
+    question that is not also trained on.
     """
 
     shots: int
@@ -41,6 +42,7 @@ class Settings:
     last_round: int = 0
     extensions: int = 0
     spent_calls: int = 0
+    chooses_on_train: bool = False
 
     def __post_init__(self) -> None:
         values = {

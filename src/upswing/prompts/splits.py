@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.prompts.examples import Example
+from upswing.prompts.examples import Example, folded
 from upswing.prompts.pool import Pool
 
 NAMES = ("train", "dev", "test")
@@ -31,6 +31,16 @@ class Splits:
 
     def examples(self, name: str) -> list[Example]:
         return [self.questions[number] for number in self.numbers(name)]
+
+    def unseen(self, name: str) -> list[int]:
+        """The numbers of those of a split's questions that are not also training questions."""
+        trained = {folded(question.text) for question in self.examples("train")}
+        return [number for number in self.numbers(name) if folded(self.questions[number].text) not in trained]
+
+    def training_on(self, numbers: list[int]) -> "Splits":
+        """The same pool with only these questions, numbered anew."""
+        questions, sizes = [self.questions[number] for number in numbers], {"train": len(numbers), "dev": 0, "test": 0}
+        return Splits(self.pool, self.pool_vectors, questions, self.question_vectors[numbers], sizes)
 
     def offered(self, numbers: Iterable[int]) -> Tensor:
         """A mask [B, N] of the examples that each of these questions may be shown."""

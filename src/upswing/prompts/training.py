@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -16,8 +16,10 @@ from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.losses import awr_weights, effective_sample_share, policy_loss
 from upswing.prompts import checks
 from upswing.prompts.calls import Call, CallLog
+from upswing.prompts.examples import folded
 from upswing.prompts.exploring import Explorer
 from upswing.prompts.imagination import Imagination, Imagined
+from upswing.prompts.policy import SelectionPolicy
 from upswing.prompts.settings import Settings
 from upswing.prompts.splits import Splits
 from upswing.prompts.words import common_phrases
@@ -33,7 +35,8 @@ class SelectionTraining:
         self, splits: Splits, calls: CallLog, settings: Settings, budget: Callable[[], int], alerts: Alerts
     ) -> None:
         self._splits, self._calls, self._budget, self._alerts = splits, calls, budget, alerts
-        self._learning = learning = settings.learning
+        self._settings, self._learning = settings, settings.learning
+        learning = settings.learning
         self._rounds = range(settings.first_round, settings.last_round)
         self._generator = torch.Generator().manual_seed(settings.seed)
         texts = [question.text for question in splits.examples("train")]
@@ -92,6 +95,31 @@ class SelectionTraining:
                 figures["effective_sample_share"] = figures["effective_samples"]
         checks.check_weights(self._alerts, metrics | figures)
         return metrics | figures
+
+    def policy_without(self, numbers: Sequence[int], evidence: tuple[Tensor, Tensor]) -> SelectionPolicy:
+        """A policy learnt in as many rounds, with no call, from the other questions' replay and `evidence`."""
+        texts = [folded(question.text) for question in self._splits.examples("train")]
+        withheld = {texts[number] for number in numbers}
+        is_kept = torch.tensor([text not in withheld for text in texts])
+        if not is_kept.any():
+            return self._settings.policy(self._splits.pool_vectors, None, torch.Generator())
+
+        def kept(rows: Tensor, results: Tensor) -> tuple[Tensor, Tensor]:
+            renumbered = torch.cat([is_kept.cumsum(0)[rows[:, :1]] - 1, rows[:, 1:]], dim=1)
+            return renumbered[is_kept[rows[:, 0]]], results[is_kept[rows[:, 0]]]
+
+        splits = self._splits.training_on(is_kept.nonzero()[:, 0].tolist())
+        twin = SelectionTraining(splits, self._calls, self._settings, self._budget, Alerts())
+        if twin._imagination:
+            twin._imagination.observe(*kept(*evidence), last=True)
+        replay, rewards = kept(self._replay, self._replay_rewards)
+        for done in range(self.updates):
+            end = math.ceil(len(replay) * (done + 1) / self.updates)
+            fresh, twin._replay, twin._replay_rewards = end - len(twin._replay), replay[:end], rewards[:end]
+            twin._optimizer.lr = self._learning.lr * (1 - done / self.updates)
+            for batch in twin._batches(fresh):
+                twin._update(batch)
+        return twin.policy
 
     def can_save_after(self, error: BaseException) -> bool:
         """Half a round is never kept: the journal has its rewards, so retracing it is free."""

@@ -14,7 +14,7 @@ import shlex
 import shutil
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -203,6 +203,12 @@ class RunFolder:
         if series := sorted({each.rpartition("-")[0] for each in saved}):
             hint = f"It has: {', '.join(series)}. In full: {', '.join(sorted(saved))}."
         raise RunError(f"{self.path} has no checkpoint named {name!r}. {hint}")
+
+    def require_among(self, series: Sequence[str], name: str) -> None:
+        """Refuse a checkpoint's name that the user gave, unless it is of the `series` that hold a model."""
+        if re.sub(r"-\d+$", "", name) not in series:
+            saved = ", ".join(folder.name for each in series for folder in self.checkpoints(each))
+            raise RunError(f"{self.path} has no model in a checkpoint named {name!r}. Choose from: {saved}.")
 
     def load_to_resume(self) -> dict[str, Any] | None:
         """The last checkpoint, or None for a run that stopped before it had one, and so starts again."""

@@ -18,10 +18,11 @@ def open_run(run_dir: str | PathLike[str]) -> RunFolder:
     return run if run.kind == running.KIND else RunFolder.open(run_dir, saving.KIND)
 
 
-def load(run_dir: str | PathLike[str], *, device: str | torch.device = "cpu") -> Any:
-    """The newest `Generator` or `TunedModel` of a run, finished or not."""
+def load(run_dir: str | PathLike[str], *, device: str | torch.device = "cpu", checkpoint: str = "last") -> Any:
+    """The `Generator` or `TunedModel` of a run, finished or not: its newest, or a `checkpoint` like `last-000005`."""
     run = open_run(run_dir)
-    return (running.load if run.kind == running.KIND else saving.load_generator)(run, usable_device(device))
+    run.require_among(["last"], checkpoint)
+    return (running.load if run.kind == running.KIND else saving.load_generator)(run, usable_device(device), checkpoint)
 
 
 def resume(

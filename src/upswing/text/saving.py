@@ -93,10 +93,10 @@ def restoring(path: Path) -> Iterator[None]:
         ) from error
 
 
-def load_generator(run: RunFolder, device: torch.device) -> Generator:
+def load_generator(run: RunFolder, device: torch.device, checkpoint: str = "last") -> Generator:
     """The newest generator of a run, finished or not. Its `pretrained` is the one from before the rounds."""
     with restoring(run.path), torch.random.fork_rng(devices=[]):
-        corpus, config, state = saved_corpus(run), read_options(run), run.load()
+        corpus, config, state = saved_corpus(run), read_options(run), run.load(checkpoint)
         models = {name: LanguageModel(corpus, config) for name in ("generator", "pretrained")}
         for name, model in models.items():
             model.to(device).load_state_dict(state["networks"][name])

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from upswing.prompts.models.pretrained import library
+from upswing.lm.loading import transformers
 from upswing.prompts.models.protocol import ModelError
 
 # In the order in which several are joined. Older configs have a flag for each, and newer ones name them.
@@ -106,4 +106,4 @@ def _json(name: str, path: str | PurePosixPath) -> Any:
 def _file(name: str, path: str | PurePosixPath) -> str | None:
     # The flags are those that transformers sets for its own optional files, so that it works offline.
     optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return library().utils.cached_file(name, str(path), **optional)
+    return transformers("prompts").utils.cached_file(name, str(path), **optional)
