@@ -33,7 +33,7 @@ CAUSAL = {
     "bart": {"is_encoder_decoder": False},  # It takes no positions.
     "roberta": {"is_decoder": True},  # Its positions start at the padding's id.
 }
-GEMMA = tiny.settings("t5_gemma_module", sliding_window=WINDOW)
+GEMMA = tiny.settings("gemma2", sliding_window=WINDOW)
 ENCODER_DECODERS = {
     "t5": {"decoder_start_token_id": tiny.PAD},
     "mbart": {"forced_eos_token_id": None},  # It names no start token.

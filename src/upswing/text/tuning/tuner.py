@@ -35,7 +35,7 @@ from upswing.text.tuning.source import ModelSource, start_fingerprint
 
 SETUP, ORDER, STEP = range(3)  # What a stream of random numbers is for.
 CONSTANT_AFTER = 5  # Steps in a row with equal rewards in every group.
-ROUNDING = {"bf16": 0.25, "float32": 1e-3}  # Several times what it does to a token's log-probability.
+ROUNDING = {"bf16": 0.15, "float32": 1e-3}  # Several times what it does to a token's log-probability.
 
 
 class Tuner:
