@@ -50,6 +50,7 @@ MODELS = {
             request['word'], request['rest'] = word, settings['rest']
             return request['word'] + request['rest']
     """,
+    "function's attribute": "def model(prompt): model.n += 1; return model.word\nmodel.n, model.word = 0, 'WORD'",
     "partial": "import functools\nmodel = functools.partial(lambda word, prompt: word, 'WORD')",
     "attribute": """
         import time

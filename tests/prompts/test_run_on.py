@@ -61,7 +61,13 @@ def test_a_model_that_writes_the_next_example_is_scored_by_its_first_answer(temp
         ("{input}\nAnswer: {output}", "It is 12.\n\ntimes 5 6\nAnswer: 30"),
         ("{input}\nAnswer: {output}", "12\ntimes 5 6\nAnswer: 30"),
         (TABMWP_TEMPLATE.example, "Take 3.\nAdd it 4 times. The answer is 12.\n\n5 * 6\nAnswer: The answer is 30."),
+        ("Q: {input}\nA: {output}", "12\n\nQ: times 3 4\nA: 30"),
+        ("{input}\n{output}", "The answer is 12.\n\n**Question:** 5 times 6\n30"),
+        ("{input}\n{output}", "It is 12.\n\nWhat is 5 times 6?\n30"),
+        ("{input}\nAnswer: {output}", "Three taken four times over comes to 12.\n\nAnd 5 times 6?\nAnswer: 30"),
         # These must not be cut.
+        ("- {input} => {output}", "There are 2 steps.\n- take 3\n- add it until 12"),
+        ("{input}\n{output}", "We have the numbers 3 and 4 to work with.\n\nWhat is their product?\n12"),
         ("Q: {input}\nA: {output}", "Q: times 3 4\nA: 12"),
         ("Q: {input}\nA: {output}", "Here is number 1.\n\nQ: times 3 4\nA: 12"),
         ("Q: {input}\nA: {output}", "Sure!\n\nQ: What is 3 times 4?\nA: 12"),

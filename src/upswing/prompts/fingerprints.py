@@ -143,6 +143,7 @@ class _Walk:
         yield reading.digest
         yield _without_state(defaults | (function.__kwdefaults__ or {}), "({})", reading.changes)
         yield _without_state(variables, "{}", self._changes)
+        yield from self._attributes(function)
         for name in sorted(reading.imports):
             with suppress(ImportError, ValueError):
                 full = resolve_name(name, function.__globals__.get("__package__"))
@@ -150,8 +151,8 @@ class _Walk:
                     yield import_module(full)
 
     def _attributes(self, owner: Any) -> Iterator[Any]:
-        """Those of the user's module, class or object that the code names."""
-        is_object = not isinstance(owner, type | ModuleType)
+        """Those of the user's module, class, function or object that the code names."""
+        is_object = not isinstance(owner, type | ModuleType | FunctionType)
         takes_all = is_object and (dataclasses.is_dataclass(owner) or bool(self._named & REFLECTION))
         found = {name: value for name, value in _variables(owner).items() if takes_all or name in self._named}
         yield _without_state(found, ".{}", self._changes)

@@ -12,7 +12,7 @@ from upswing.prompts.answers import json_in
 from upswing.prompts.examples import Example, folded
 from upswing.prompts.scorers import CONCLUSION, NUMBER, named_label, plain, read_number
 
-USUAL_LEAD = re.compile(r"(Q|Question|Input|Problem|User|Human) ?\d*:")
+USUAL_LEAD = re.compile(r"[#* ]*(Q|Question|Input|Problem|User|Human) ?\d*:")
 INPUT_LEAD = re.compile(r"^\w+:(?= )")
 SPARE_WORDS = 4  # As in "I make it 12".
 
@@ -40,18 +40,23 @@ def first_answer(reply: str, question: Example, asked: str, layout: Layout, labe
         is_led = bool(lead) and tail.startswith(lead)
         is_parted = layout.separator in gap[0] and bool(layout.separator.strip(" "))
         is_break = is_parted or "\n" in gap[0]
-        if not (is_led or is_break) or head.endswith(":") or (own and f"{folded(tail)} ".startswith(f"{own} ")):
+        if not (is_led or is_break) or head.endswith(":") or not _may_answer(head, question, labels):
             continue
-        if is_led:
-            is_cut = is_break or _has_cue(tail, layout)
+        is_bare, is_cued, is_usual = _is_bare(head, question, labels), _has_cue(tail, layout), USUAL_LEAD.match(tail)
+        if not is_bare and own and f"{folded(tail)} ".startswith(f"{own} "):
+            continue  # It repeats the real question, and has yet to answer it.
+        if is_led:  # A lead such as "-" begins other things too.
+            is_cut = is_cued or (is_break and (is_bare or lead.endswith(":")))
         elif has_parts:
             is_cut = False
-        elif _is_bare(head, question, labels):
-            is_cut = is_parted or _has_cue(tail, layout) or bool(USUAL_LEAD.match(tail))
+        elif is_bare:
+            is_cut = is_parted or is_cued or bool(is_usual)
         else:
-            is_question = bool(USUAL_LEAD.match(tail)) or (is_parted and not lead and _has_cue(tail, layout))
-            is_cut = is_question and _is_final(head, question)
-        if is_cut and _may_answer(head, question, labels):
+            # Reasoning may show one of these signs, so it takes two.
+            is_asking = is_parted and tail.partition("\n")[0].rstrip().endswith("?")
+            signs = bool(is_usual) or is_asking, is_parted and is_cued and not lead, _is_final(head, question)
+            is_cut = sum(signs) >= 2
+        if is_cut:
             return head
     return reply
 
