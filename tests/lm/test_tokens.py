@@ -122,8 +122,9 @@ def test_a_label_is_spelt_as_the_model_would_write_it(parrot, template, first):
     assert dict(model.answers([Prompt("c:")], Decoding(3, labels=("a", "b", "c")))) == {0: "b"}
 
 
-def test_the_reward_sees_a_special_tag_and_nothing_after_the_turn(parrot):
-    folder, _ = parrot(["<answer>", "7", "</answer>", "<|end|>", "x"], chat_template=TURNS)
+@pytest.mark.parametrize(("template", "end"), [(TURNS, "<|end|>"), (TURNS.replace("<|end|>", ""), "<|turn|>")])
+def test_the_reward_sees_a_special_tag_and_nothing_after_the_turn(parrot, template, end):
+    folder, _ = parrot(["<answer>", "7", "</answer>", end, "x"], chat_template=template)
     seen = []
     tuned = tune(folder, ["a"], lambda prompt, completion, truncated: seen.append((completion, truncated)) or 0)
     assert seen == [("<answer>7</answer>", False)] * 2

@@ -75,7 +75,10 @@ class Codec:
         return (ends - {None}) | self._turn_ends()
 
     def _turn_ends(self) -> set[int]:
-        ending = self.template.reply_ending.lstrip() if self.template else ""
+        if self.template is None:
+            return set()
+        # Where nothing closes a reply, the user's next turn does.
+        ending = self.template.reply_ending.lstrip() or self.template.next_turn.lstrip()
         added = self.tokenizer.added_tokens_decoder
         return {index for index, token in added.items() if ending.startswith(token.content)}
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, Protocol
 
@@ -101,7 +101,7 @@ class CachedDecoder:
         options = {name: self.cache, "attention_mask": self._mask, **_keeping(network, last)}
         if all(getattr(self.cache, "is_linear", [False])):  # With no attention, a model masks only what it reads.
             options["attention_mask"] = self._mask[:, -tokens.shape[1] :]
-        if "position_ids" in _parameters(type(network)):
+        if "position_ids" in _parameters(type(network).forward):
             options["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = network(input_ids=tokens.clamp(min=0), use_cache=True, return_dict=True, **options)
         self.cache = output[name]
@@ -252,15 +252,16 @@ def _past(cache: Any, mask: Tensor, row: int) -> Past:
 
 
 @cache
-def _parameters(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _parameters(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def _cache_name(network: Any) -> str:
     """transformers has had three names for it."""
-    return next((name for name in ("cache", "cache_params") if name in _parameters(type(network))), "past_key_values")
+    taken = _parameters(type(network).forward)
+    return next((name for name in ("cache", "cache_params") if name in taken), "past_key_values")
 
 
 def _keeping(network: Any, last: int) -> dict[str, Any]:
     """The option that spares the logits of all but the `last` positions."""
-    return {"logits_to_keep": last} if "logits_to_keep" in _parameters(type(network)) else {}
+    return {"logits_to_keep": last} if "logits_to_keep" in _parameters(type(network).forward) else {}

@@ -1,10 +1,8 @@
 """Hugging Face models as this package uses them: frozen, and with its own error."""
 
-from types import ModuleType
 from typing import Any
 
-from upswing.lm.loading import Pretrained, transformers
-from upswing.lm.loading import context_length as context_length
+from upswing.lm.loading import Pretrained
 from upswing.prompts.models.protocol import ModelError
 
 
@@ -22,15 +20,3 @@ def frozen_on(network: Any, device: str) -> Any:
         return network.to(device).requires_grad_(False)
     except (RuntimeError, AssertionError) as error:
         raise ModelError(f"Cannot put {network.name_or_path!r} on the device {device!r}: {error}. Try cpu.") from None
-
-
-def library() -> ModuleType:
-    return transformers("prompts")
-
-
-def load_part(loader: str, name: str) -> Any:
-    return pretrained(name).config if loader == "AutoConfig" else pretrained(name).tokenizer()
-
-
-def load_network(loader: str, name: str, device: str) -> Any:
-    return frozen_on(pretrained(name).network(loader, precision_on(device)), device)
