@@ -54,7 +54,7 @@ class GradientPass:
 
     def sample(self) -> Array:
         """The first minibatch's values and outputs from before the first step, for a `Comparison`."""
-        return self._sweep.result("sample")
+        return _sample_of(self._sweep)
 
     def _descend_on(self, describe: Describe, inputs: Mapping[Hashable, tuple[int, ...]], *watches: Watch) -> None:
         _, watch, weights, adam, crew = self._setting
@@ -71,7 +71,8 @@ class GradientPass:
     def _forward(self, recording: Recording) -> tuple[SlotBlock, PolicyScores, dict[Hashable, Node]]:
         block = SlotBlock(recording, self._rollout, self._example, self._arrays)
         scores = block.scores(self._setting.policy)
-        return block, scores, {"sample": _side_by_side(recording, [scores.value, scores.outputs[..., : OUTPUTS - 1]])}
+        outputs = scores.outputs[..., : OUTPUTS - 1]
+        return block, scores, {"value": recording.result(scores.value), "outputs": recording.result(outputs)}
 
     def _load(self, minibatches: Sequence[Array]) -> int:
         """Gives the number of valid slots."""
@@ -154,7 +155,7 @@ class SplitLearning(GradientPass):
             self._scoring.load([index])
             self._scoring.run()
             if number == 0:
-                self._sample = self._scoring.result("sample").copy()
+                self._sample = _sample_of(self._scoring)
             counted = self._sweep.by_step("share") > 0
             scores = torch.from_numpy(self._scoring.by_step("scores")[counted]).requires_grad_()
             loss(
@@ -169,6 +170,10 @@ class SplitLearning(GradientPass):
             self._sweep.run()
             weights.push()
         return loss.means()
+
+
+def _sample_of(sweep: Sweep) -> Array:
+    return np.concatenate([sweep.result("value")[..., None], sweep.result("outputs")], -1)
 
 
 def _side_by_side(recording: Recording, scores: Sequence[Tensor]) -> Node:

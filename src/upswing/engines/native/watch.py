@@ -66,8 +66,10 @@ class Watch:
         self._visit(root, "", 0)
         filled = [container for _, container, _ in self._containers if container]
         self._empty = [container for _, container, _ in self._containers if not container]
-        self._views = [*filled, *(each.values() for each in filled if isinstance(each, dict))]
-        self._whole = [each for each in self._tensors if self._code and each.dtype in (torch.int64, torch.int32)]
+        self._views = [each.values() if isinstance(each, dict) else each for each in filled]
+        # Only a user's code renames an entry, or counts in a buffer.
+        self._views += [each.keys() for each in filled if self._code and isinstance(each, dict)]
+        self._whole = [each for each in self._tensors if self._code and _holds_integers(each)]
         self._objects, self._values = self._objects_now(), self._values_now()
 
     @property
@@ -198,6 +200,10 @@ def _variable(name: str, holder: Any) -> Any:
     with suppress(ValueError):
         return holder.cell_contents
     return _MISSING
+
+
+def _holds_integers(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -147,6 +147,12 @@ def _are_opposed(a: Lanes, b: Lanes) -> Lanes:
     return ((a < 0.0) & (b > 0.0)) | ((a > 0.0) & (b < 0.0))
 
 
+def lerp(a: Lanes, b: Lanes, weight: Lanes) -> Lanes:
+    """From the nearer end, so that a weight of 1 gives `b` itself."""
+    is_near = weight.call("fabs") < 0.5
+    return where(is_near, a, b) + where(is_near, weight, weight - 1.0) * (b - a)
+
+
 def _clamp(x: Lanes, low: float, high: float) -> Lanes:
     x = where(x < low, low, x)
     return where(x > high, high, x)
@@ -234,6 +240,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "at_least": maximum,
     "at_most": minimum,
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "trunc", "sin", "cos", "log2", "log10")},
-    **{function.__name__: function for function in (where, maximum, minimum, fmod, remainder, floor_divide)},
+    **{function.__name__: function for function in (where, maximum, minimum, fmod, remainder, floor_divide, lerp)},
     **{function.__name__: function for function in (exp, log, log1p, expm1, tanh, sigmoid, erf)},
 }

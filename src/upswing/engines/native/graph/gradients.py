@@ -50,6 +50,7 @@ SLOPES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "minimum": lambda g, y, a, b: (_if_larger(g, b, a), _if_larger(g, a, b)),
     "at_least": lambda g, y, x, low: (where(apply("less_equal", low, x), g, 0), where(x < low, g, 0)),
     "at_most": lambda g, y, x, high: (where(apply("less_equal", x, high), g, 0), where(x > high, g, 0)),
+    "lerp": lambda g, y, a, b, weight: (g * (1 - weight), g * weight, g * (b - a)),
     "where": lambda g, y, test, a, b: (None, where(test, g, 0), where(test, 0, g)),
     "relu": lambda g, y, x: (where(apply("less_equal", y, 0), 0, g),),
     "abs": lambda g, y, x: (g * ((x > 0) - (x < 0)),),

@@ -62,12 +62,6 @@ def _divided(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     return apply("trunc", a / b) if rounding_mode == "trunc" else a / b
 
 
-def _interpolated(a: Node, b: Node, weight: Node) -> Node:
-    """From the nearer end, so that a weight of 1 gives `b` itself."""
-    is_near = absolute(weight) < 0.5
-    return where(is_near, a, b) + where(is_near, weight, weight - 1) * (b - a)
-
-
 def _clamped(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
     if min and max and min.learns:  # Where the bounds meet, torch sends the lower one no gradient.
         min = where(min < max, min, detach(min))
@@ -87,8 +81,7 @@ ARITHMETIC: dict[str, Rule] = {
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": lambda a, b: a * b,
     "div": _divided,
-    **{name: _named(name) for name in ("floor_divide", "fmod", "remainder")},
-    "lerp": _interpolated,
+    **{name: _named(name) for name in ("floor_divide", "fmod", "remainder", "lerp")},
     "xlogy": _times_log,
     "addcmul": lambda x, a, b, value=1: x + a * value * b,
     "addcdiv": lambda x, a, b, value=1: x + a * value / b,
@@ -134,8 +127,7 @@ RULES: dict[str, Rule] = {
     "mish": lambda x: x * tanh(softplus(x)),
     "celu": lambda x, alpha=1: elu(x, alpha, 1, 1 / alpha),
     "hardtanh": lambda x, low=-1, high=1: where(x > low, where(x < high, x, high), detach(clamp(x, low))),
-    "hardsigmoid": lambda x: where(absolute(x) < 3, x + 3, detach(clamp(x + 3, 0, 6))) / 6,
-    "hardswish": lambda x: where(x < 3, x * RULES["hardsigmoid"](x), x),
+    "hardswish": lambda x: where(x < 3, x * hardsigmoid(x), x),
     "hardshrink": lambda x, limit=0.5: where(absolute(x) > limit, x, where(equal(x, x), 0, math.nan)),
     "_prelu_kernel": lambda x, slope: where(x > 0, x, where(x > 0, 0, x) * slope),
     "log_sigmoid_forward": lambda x: (-softplus(-x), None),
@@ -189,6 +181,11 @@ def nan_to_num(x: Node, nan: float | None = None, posinf: float | None = None, n
 @rule
 def softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     return where(x * beta > threshold, x, apply("log1p", exp(clamp(x * beta, None, threshold))) / beta)
+
+
+@rule
+def hardsigmoid(x: Node) -> Node:
+    return where(absolute(x) < 3, x + 3, detach(clamp(x + 3, 0, 6))) / 6
 
 
 @rule
