@@ -66,7 +66,8 @@ class Pretrained:
         return config
 
     def tokenizer(self, **options: Any) -> Any:
-        tokenizer = self._load("AutoTokenizer", **options)
+        # Mistral's own tokenizer, which is preferred once it is installed, tells neither its tokens nor a template.
+        tokenizer = self._load("AutoTokenizer", mistral_format=False, **options)
         # Without its files, transformers makes one that knows only the special tokens.
         if len(tokenizer) < len(tokenizer.all_special_ids) + 2:
             raise self._refusal("it has no tokenizer. Save one beside the model, with tokenizer.save_pretrained.")
