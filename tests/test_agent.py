@@ -110,7 +110,7 @@ def test_bad_input_is_named(tmp_path):
     with pytest.raises(up.UpswingError, match=r"your own memory \(Leaky\)"):
         up.load(tmp_path)
     with pytest.raises(up.UpswingError, match="does not fit the weights"):
-        up.load(tmp_path, network=up.Network())
+        up.load(tmp_path, network=up.Network((7,), memory=toys.Leaky))
     agent = up.load(tmp_path, network=up.Network(memory=toys.Leaky, previous_reward=True))
     for obs, message in (
         ([0, np.inf, 0], r"obs\[1\] is inf"),

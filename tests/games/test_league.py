@@ -55,7 +55,7 @@ def test_ratings_rise_with_skill_and_choose_the_best(tmp_path):
     assert trainer.train(128 * 12)["rating"] > 10
     run = RunFolder.open(tmp_path)
     assert run.load("best")["score"] == max(line["rating"] for line in run.metrics() if line["updates"] % 3 == 0)
-    assert up.load(tmp_path, checkpoint="best").act({"left": 1, "right": 1}) == {"left": 0, "right": 1}
+    assert up.load(tmp_path, checkpoint="best").act({"left": 1, "right": 1}, greedy=True) == {"left": 0, "right": 1}
 
 
 def test_members_that_win_are_met_more_often():
@@ -83,7 +83,7 @@ def test_the_opponent_makes_its_own_moves():
     agents = [toys.trainer(Rivals).agent() for _ in range(2)]
     for choice, agent in enumerate(agents):
         agent.policy.action_head.linear.bias.data[choice] = 50
-    result = up.evaluate(agents[0], Rivals, episodes=4, opponent=agents[1])
+    result = up.evaluate(agents[0], Rivals, episodes=4, opponent=agents[1], greedy=True)
     assert (result.returns, result.opponent_returns) == ([1, 0, 1, 0], [1, 0, 1, 0])
     assert np.mean(up.evaluate(agents[0], Rivals, episodes=200, opponent="random").opponent_returns) == pytest.approx(
         0.5, abs=0.1

@@ -24,7 +24,7 @@ QUICK = up.PPO(lr=0.03, epochs=2, minibatches=1)
 def test_opposite_goals_need_policies_or_ids(options, learns):
     trainer = toys.trainer(Rivals, QUICK, **options, rollout_steps=16)
     trainer.train(640)
-    assert sum(up.evaluate(trainer.agent(), Rivals, episodes=4).by_agent.values()) == (2 if learns else 1)
+    assert sum(up.evaluate(trainer.agent(), Rivals, episodes=4, greedy=True).by_agent.values()) == (2 if learns else 1)
 
 
 @pytest.mark.slow
@@ -37,7 +37,7 @@ def test_sides_have_their_own_spaces_metrics_and_place_in_the_run(tmp_path):
     assert metrics["pair/entropy"] < 0.3 and metrics["alone/return"] > 0.5 and not trainer.findings
     obs = Rivals(odd=True).reset()[0]
     for agent in (trainer.agent(), up.load(tmp_path), pickle.loads(pickle.dumps(trainer.agent()))):
-        actions = agent.act(obs)
+        actions = agent.act(obs, greedy=True)
         assert (actions["left"], actions["right"]) == (0, 1) and actions["odd"][0] > 0.5
     assert up.load(tmp_path, policy="pair").probabilities({"left": 1})["left"][0] > 0.9
     resumed = up.Trainer.resume(tmp_path, Rivals, progress=False)

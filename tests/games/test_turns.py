@@ -104,7 +104,7 @@ def test_an_agent_keeps_each_players_memory_as_training_does():
         obs, reward, *_ = env.last()
         chances = agent.probabilities(obs, player=player, reward=reward)
         assert np.log(chances.max()) == pytest.approx(stage.rollout.log_prob[t, "ab".index(player), 0], abs=1e-5)
-        assert agent.act(obs, player=player, reward=reward) == chances.argmax()
+        assert agent.act(obs, player=player, reward=reward, greedy=True) == chances.argmax()
         env.step(0)
     with pytest.raises(up.UpswingError, match=r"player= one of \['a', 'b'\], not None"):
         agent.act(obs)
@@ -119,7 +119,7 @@ def test_every_objective_plays_pettingzoos_own_game(objective):
     metrics = trainer.train(64)
     assert np.isfinite(list(metrics.values())).all()
     assert metrics["return/player_1"] == -metrics["return/player_2"]  # An illegal move would cost its maker alone.
-    assert (trainer.objective.magnet_weight > 0) == (objective is None)
+    assert trainer.objective.magnet_weight == GAME.objective.magnet_weight > 0
 
 
 def test_the_command_gives_any_game_the_settings_for_games():
