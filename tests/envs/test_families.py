@@ -2,12 +2,12 @@
 
 import json
 import sys
+from contextlib import closing
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
-from gymnasium.vector import SyncVectorEnv
 from PIL import Image
 
 import upswing as up
@@ -133,8 +133,9 @@ def test_every_way_in_gives_the_usual_atari_frames(asteroids):
     expected, ready = frames_of(usual), gymnasium.make(asteroids)
     for source in (asteroids, "Asteroids-v4", lambda: ready, ready, usual):
         np.testing.assert_array_equal(frames_of(make_env(source, None, Preparation())), expected)
-    vector = make_env(SyncVectorEnv([lambda: ready]), None, Preparation())
-    np.testing.assert_array_equal(vector.reset(seed=0)[0][0], expected[0])
+    for mode in ("sync", "async"):
+        with closing(gymnasium.make_vec(asteroids, 1, mode)) as raw, closing(make_env(raw, None, Preparation())) as env:
+            np.testing.assert_array_equal(env.reset(seed=0)[0][0], expected[0])
     ready.reset()
     before, after = (ready.step(0)[4]["frame_number"] for _ in range(2))
     assert after - before == 4

@@ -3,11 +3,12 @@
 import difflib
 import functools
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.error import DependencyNotInstalled
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from upswing.base.errors import ConfigError, UpswingError
 from upswing.base.modules import import_users
@@ -18,6 +19,7 @@ from upswing.envs.families import frames, minigrid
 from upswing.envs.keys import with_keys
 from upswing.envs.naming import missing
 from upswing.envs.normalisers import take_over
+from upswing.spaces.observations import image_axes
 
 
 class Usual(NamedTuple):
@@ -52,14 +54,11 @@ def prepared(env: Any, preparation: Preparation, *, announce: bool = False) -> A
     """
     if getattr(env, DONE, None) == preparation:
         return env
-    raw, is_vector = env, type(env) is SyncVectorEnv and preparation.version > 1
-    usual = usual_for(env.envs[0] if is_vector else env)
-    is_applied = usual is not None and _is_wanted(usual, env, preparation)
-    if usual and is_applied and is_vector:
-        makers = [functools.partial(_applied, usual, each, preparation) for each in env.envs]
-        env = SyncVectorEnv(makers, autoreset_mode=env.autoreset_mode)
-    elif usual and is_applied:
-        env = _applied(usual, env, preparation)
+    raw, single = env, _one_of(env) if preparation.version > 1 else env
+    usual = usual_for(single)
+    is_applied = usual is not None and _is_wanted(usual, env, single, preparation)
+    if usual and is_applied:
+        env = _in_each(env, functools.partial(_applied, usual, preparation))
     if preparation.keep_keys or preparation.drop_keys:
         env = with_keys(env, preparation.keep_keys, preparation.drop_keys)
     env = functools.reduce(_wrapped, preparation.wrappers, env)
@@ -71,23 +70,43 @@ def prepared(env: Any, preparation: Preparation, *, announce: bool = False) -> A
     return env
 
 
-def _is_wanted(usual: Usual, env: Any, preparation: Preparation) -> bool:
+def _one_of(env: Any) -> Any:
+    """To look at: one of a vector env's own envs, if those can be prepared. Otherwise `env`."""
+    if type(env) is SyncVectorEnv:
+        return env.envs[0]
+    if type(env) is AsyncVectorEnv and image_axes(env.single_observation_space):
+        with closing(env.env_fns[0]()) as sample:
+            return sample
+    return env
+
+
+def _in_each(env: Any, wrap: Callable[[Any], Any]) -> Any:
+    """`wrap(env)`, or for a vector env another of its kind, whose envs are wrapped."""
+    if isinstance(env, SyncVectorEnv):
+        return SyncVectorEnv([functools.partial(wrap, each) for each in env.envs], autoreset_mode=env.autoreset_mode)
+    if isinstance(env, AsyncVectorEnv):
+        makers: Any = [lambda make=make: wrap(make()) for make in env.env_fns]
+        return AsyncVectorEnv(makers, context=env.context, autoreset_mode=env.autoreset_mode)
+    return wrap(env)
+
+
+def _is_wanted(usual: Usual, env: Any, single: Any, preparation: Preparation) -> bool:
     if not usual.optional:
         return True
     if preparation.version == 1 or preparation.usual is False:
         return bool(preparation.usual)
-    if not frames.has_raw_frames(env.envs[0] if isinstance(env, SyncVectorEnv) else env):
+    if not frames.has_raw_frames(single):
         return False
     if preparation.usual or not preparation.wrappers:
         return True
     # Only a wrapper that has been made shows what it does. Making one leaves the env beneath it as it was.
     wrapped = functools.reduce(_wrapped, preparation.wrappers, env)
-    if isinstance(env, SyncVectorEnv):
+    if env is not single:
         return bool(wrapped.observation_space == env.observation_space)
     return frames.has_raw_frames(wrapped)
 
 
-def _applied(usual: Usual, env: Any, preparation: Preparation) -> Any:
+def _applied(usual: Usual, preparation: Preparation, env: Any) -> Any:
     apply = frames.prepare_atari_on_top if usual.family is ATARI and preparation.version == 1 else usual.apply
     try:
         return apply(env)
