@@ -47,6 +47,7 @@ def main() -> None:
             seed=0,
             progress=False,
         )
+        selector.method = "learnt"  # One round does not beat nearest neighbour, and it is the policy that is timed.
         spent = median_milliseconds(partial(selector.select_embedded, "a new question"), questions)
         print(f"shots={shots}: {spent:.2f} ms, {spent / floor:.1f} times that")
 

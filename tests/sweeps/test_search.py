@@ -1,4 +1,4 @@
-"""The search itself, with a crew that looks each outcome up in place of training."""
+"""The search itself, with a pool that looks each outcome up in place of training."""
 
 import statistics
 
@@ -7,15 +7,16 @@ import pytest
 import upswing as up
 from upswing.objectives import OBJECTIVES
 from upswing.runs.folder import RunFolder
-from upswing.sweeps.crew import Interim
 from upswing.sweeps.search import Search
 from upswing.sweeps.space import read_axis, stock_space
+from upswing.sweeps.trial import Interim
+from upswing.training.processes import Question, Result
 
 SPACE = {"x": read_axis("x", {"low": 0, "high": 1}, whole=False)}
 
 
 class Lookup:
-    """A crew of one. `score(x, seed)` is a trial's return at every stage, or None if it fails."""
+    """A pool of one. `score(x, seed)` is a trial's return at every stage, or None if it fails."""
 
     def __init__(self, score):
         self.score, self.job, self.started = score, None, []
@@ -23,7 +24,8 @@ class Lookup:
     has_room = property(lambda self: self.job is None)
     is_busy = property(lambda self: self.job is not None)
 
-    def start(self, key, settings, seed):
+    def start(self, key, job):
+        settings, seed = job
         self.job, self.value, self.stage, self.stops = key, self.score(settings.get("x"), seed), 0, False
         self.started.append(key)
 
@@ -34,16 +36,18 @@ class Lookup:
         key, curve = self.job, [(stage + 1, self.value) for stage in range(self.stage)]
         if self.value is not None and not self.stops and self.stage < 5:
             self.stage += 1
-            return [(key, Interim(self.stage, self.value))]
+            return [(key, Question(Interim(self.stage, self.value)))]
         self.job, complete = None, {"state": "complete", "score": self.value, "pace": 0}
         outcome = {"state": "pruned"} if self.stops else complete
-        return [(key, {"state": "failed", "error": "NaN"} if self.value is None else outcome | {"curve": curve})]
+        return [
+            (key, Result({"state": "failed", "error": "NaN"} if self.value is None else outcome | {"curve": curve}))
+        ]
 
 
 @pytest.fixture
 def search(tmp_path):
     run = RunFolder.create(tmp_path, "sweep", {"seed": 0})
-    yield lambda crew, prune=True, space=SPACE: Search(run, space, dict, crew, prune=prune, progress=False)
+    yield lambda pool, prune=True, space=SPACE: Search(run, space, lambda *job: job, pool, prune=prune, progress=False)
     run.release()
 
 
@@ -78,12 +82,12 @@ def test_going_on_repeats_nothing_that_ended(search):
 
     first = search(Lookup(score))
     first.search(9)
-    second = search(crew := Lookup(score))
+    second = search(pool := Lookup(score))
     second.search(12)
     finalists = second.confirm(2, 2)
-    assert crew.started[:3] == [9, 10, 11] and len(crew.started) == 3 + 3 * 2
+    assert pool.started[:3] == [9, 10, 11] and len(pool.started) == 3 + 3 * 2
     assert second.trials[9]["drawn"] != first.trials[0]["drawn"]
-    assert search(crew := Lookup(score)).confirm(2, 2) == finalists and not crew.started
+    assert search(pool := Lookup(score)).confirm(2, 2) == finalists and not pool.started
 
 
 def test_trials_that_all_fail_alike_stop_the_sweep(search):
@@ -121,7 +125,7 @@ class Dying(Lookup):
 def test_a_killed_search_ends_as_an_unbroken_one(search, tmp_path_factory, kills, choices):
     space = {"x": read_axis("x", choices, whole=False)} if choices else SPACE
     run = RunFolder.create(tmp_path_factory.mktemp("whole"), "sweep", {"seed": 0})
-    whole = Search(run, space, dict, Dying(), prune=True, progress=False)
+    whole = Search(run, space, lambda *job: job, Dying(), prune=True, progress=False)
     whole.search(24)
     for trial in kills:
         with pytest.raises(KeyboardInterrupt):
@@ -139,6 +143,6 @@ def test_trials_that_ran_side_by_side_still_guide_the_search(search, tmp_path, p
     for number in range(40):
         x = number / 40
         run.log({"trial": number, "state": "complete", "score": -abs(x - peak), "pace": 0, "drawn": {"x": x}})
-    made = Search(run, SPACE, dict, Lookup(lambda x, seed: -abs(x - peak)), prune=False, progress=False)
+    made = Search(run, SPACE, lambda *job: job, Lookup(lambda x, seed: -abs(x - peak)), prune=False, progress=False)
     made.search(45)
     assert statistics.median(line["drawn"]["x"] for line in made.trials[40:]) == pytest.approx(peak, abs=0.1)

@@ -39,8 +39,8 @@ def load(
     for name, interface in sides_of(recipe.interface, recipe.policies).items():
         with torch.random.fork_rng(devices=[]):
             module = Policy(interface, recipe.network)
-        own = part_of(saved, name, run)
-        load_weights(module, own["policy"], run)
+        own = part_of(saved, name)
+        load_weights(module, own["policy"])
         sides[name] = Agent(module, masked=own["masked"], preparation=recipe.preparation, contested=contested)
     agent = as_one(recipe.interface, sides)
     return agent if policy is None else one_side(agent, policy)
@@ -61,21 +61,21 @@ def one_side(agent: Agent, name: str | None) -> Agent:
     return agent.sides[name]
 
 
-def part_of(checkpoint: Mapping[str, Any], name: str, run: RunFolder) -> Mapping[str, Any]:
+def part_of(checkpoint: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     """One policy's part. Several stand under `policies`, and a single one at the top."""
     if "policies" not in checkpoint:
         return checkpoint
     if name not in checkpoint["policies"]:
-        raise RunError(f"{run.path} has the policies {list(checkpoint['policies'])}, and none named {name!r}.")
+        raise RunError(f"The run has the policies {list(checkpoint['policies'])}, and none named {name!r}.")
     return dict(checkpoint["policies"][name])
 
 
-def load_weights(policy: Policy, saved: Mapping[str, torch.Tensor], run: RunFolder) -> None:
+def load_weights(policy: Policy, saved: Mapping[str, torch.Tensor]) -> None:
     ours, theirs = ({name: list(part.shape) for name, part in each.items()} for each in (policy.state_dict(), saved))
     for name in [*ours, *theirs]:
         if ours.get(name) != theirs.get(name):
             raise RunError(
-                f"The network does not fit the weights in {run.path}: {name} is {theirs.get(name, 'absent')} there "
+                f"The network does not fit the weights that were saved: {name} is {theirs.get(name, 'absent')} there "
                 f"and {ours.get(name, 'absent')} here. Use the network that the run was trained with."
             )
     policy.load_state_dict(saved)

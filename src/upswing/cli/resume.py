@@ -3,15 +3,17 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
+from upswing import cli
 from upswing.base.errors import ConfigError
 from upswing.base.progress import format_number, notice
-from upswing.cli.flags import parse, print_json, required
+from upswing.cli.flags import flag_for, parse, print_json, required
 from upswing.cli.objectives import objective_class
 from upswing.config.fields import option, validate
 from upswing.runs.folder import RunFolder
@@ -83,10 +85,10 @@ def finish(trainer: "Trainer", options: Command) -> int:
 def finish_seeds(runs: Sequence[RunFolder], folder: Path, options: Command) -> int:
     from upswing.training.seeds import finish_runs, summarise
 
-    flags = [
-        [flag, *value] if isinstance(value, tuple) else [f"{flag}={value}"] for flag, value in _given(options).items()
-    ]
-    finish_runs(runs, [part for flag in flags for part in flag], steps=options.steps, progress=options.progress)
+    flags = _given(options)
+    jobs = {run: partial(_resume_seed, [str(run.path.absolute()), "--no-progress", *flags]) for run in runs}
+    hint = shlex.join(["upswing", "resume", str(folder), *flags])
+    finish_runs(jobs, steps=options.steps, progress=options.progress, resume_hint=hint)
     summary = summarise(runs, folder)
     if options.json:
         print_json(summary)
@@ -100,6 +102,10 @@ def finish_seeds(runs: Sequence[RunFolder], folder: Path, options: Command) -> i
     return 0
 
 
+def _resume_seed(arguments: Sequence[str], _: object) -> int:
+    return cli.main(["resume", *arguments])
+
+
 def _require_seeds(runs: Sequence[RunFolder], folder: Path, env: str | None) -> None:
     from upswing.runs.recipe import Recipe
 
@@ -111,19 +117,24 @@ def _require_seeds(runs: Sequence[RunFolder], folder: Path, env: str | None) -> 
 
 def _resume_other(run: RunFolder, options: Command) -> int:
     command = "text" if run.kind == "tune" else run.kind
-    if flags := [*_given(options), *["--json"] * options.json]:
+    if flags := _given(options) or (options.json and ["--json"]):
         own = command if run.kind == "sweep" else f"{command} resume"
-        raise ConfigError(f"{flags[0]} is for an agent's run. For this one, see: upswing {own} --help")
-    run.claim()
-    try:
+        raise ConfigError(
+            f"{flags[0].partition('=')[0]} is for an agent's run. For this one, see: upswing {own} --help"
+        )
+    with run:
         return int(import_module(f"upswing.cli.{command}").resume(run))
-    finally:
-        run.release()
 
 
-def _given(options: Command) -> dict[str, Any]:
-    flags = {f"--{name.replace('_', '-')}": getattr(options, name) for name in AGENTS_ONLY}
-    return {flag: value for flag, value in flags.items() if value is not None}
+def _given(options: Command) -> list[str]:
+    """The flags that were given, of those that only an agent's run takes."""
+    flags = []
+    for name in AGENTS_ONLY:
+        if isinstance(value := getattr(options, name), tuple):
+            flags += [flag_for(name), *value]
+        elif value is not None:
+            flags.append(f"{flag_for(name)}={value}")
+    return flags
 
 
 def _shown(number: float | None) -> str:

@@ -119,14 +119,17 @@ def require_trust(settings: Mapping[str, Any], file: object) -> None:
 
 def trusting_flags(settings: Mapping[str, Any]) -> list[str]:
     """Those of `settings` that only the command line can give."""
-    env, algo, wrappers = settings.get("env") or "", settings.get("algo", ""), settings.get("wrappers", ())
-    own_wrappers = any(isinstance(wrapper_from_file(text), Withheld) for text in wrappers)
-    return [
-        *[env] * (":" in env),
-        *["--algo", algo] * (":" in algo),
-        *["--ray-address", settings.get("ray_address", "")] * bool(settings.get("ray_address")),
-        *["--wrappers", *wrappers] * own_wrappers,
-    ]
+    flags = []
+    if ":" in (env := settings.get("env") or ""):
+        flags.append(env)
+    if ":" in (algo := settings.get("algo", "")):
+        flags += ["--algo", algo]
+    if address := settings.get("ray_address"):
+        flags += ["--ray-address", address]
+    wrappers = settings.get("wrappers", ())
+    if any(isinstance(wrapper_from_file(text), Withheld) for text in wrappers):
+        flags += ["--wrappers", *wrappers]
+    return flags
 
 
 def resolve(settings: Mapping[str, Any], command: type[C]) -> Chosen[C]:

@@ -1,6 +1,5 @@
 """`upswing sweep`."""
 
-import secrets
 import shlex
 import typing
 from collections.abc import Mapping, Sequence
@@ -16,21 +15,24 @@ from upswing.base.progress import format_number, notice
 from upswing.cli import settings as shared
 from upswing.cli.configs import as_toml, read_table, settings_of
 from upswing.cli.flags import names_in, print_json
+from upswing.cli.objectives import objective_class
 from upswing.config.fields import hint, option
 from upswing.runs.folder import CONFIG, RunFolder, fresh_path, require_unused
+from upswing.runs.lifecycle import seed_or_drawn
 from upswing.runs.signals import sigterm_as_exit
 from upswing.runs.storage import write_bytes
 from upswing.runs.values import decode, encode
-from upswing.sweeps.crew import TrialRunners
 from upswing.sweeps.picture import draw_sweep
 from upswing.sweeps.search import FRESH_SEEDS, Finalist, Search, require_optuna
 from upswing.sweeps.space import Axis, read_axis, stock_space
 from upswing.sweeps.trial import TrialPlan
+from upswing.training.processes import Job, ProcessPool
 
 DESCRIPTION = (
     "Search for good settings, confirm the best on fresh seeds, and write them to best.toml. It takes the flags of "
     "upswing train, and a setting that is given is held fixed. The same command goes on with a sweep that stopped."
 )
+GRACE = 2.0  # Seconds that a trial has to end by itself.
 BEST, PICTURE = "best.toml", "sweep.png"
 CONDUCT = "trials", "finalists", "seeds", "prune", "jobs", "progress", "json"  # These may change when a sweep goes on.
 UNSEARCHABLE = *CONDUCT, "env", "algo", "steps", "seed", "run_dir", "space", "data"
@@ -64,6 +66,7 @@ def main(arguments: Sequence[str]) -> int:
     config = {
         "settings": encode(fixed | {"env": command.env, "steps": command.steps}),
         "space": space,
+        "inherits_preset": True,
         "own_space": command.space is not None,
         "conduct": {name: getattr(command, name) for name in CONDUCT[:-2]},
     }
@@ -73,7 +76,7 @@ def main(arguments: Sequence[str]) -> int:
         conduct = run.config["conduct"] | {name: given[name] for name in CONDUCT if name in given}
         return _finish(run.config | {"conduct": conduct}, folder, run)
     require_unused(folder)
-    config |= {"seed": secrets.randbelow(2**31) if options.seed is None else options.seed}
+    config |= {"seed": seed_or_drawn(options.seed)}
     return _finish(
         config | {"conduct": config["conduct"] | {"progress": command.progress, "json": command.json}}, folder
     )
@@ -92,7 +95,7 @@ def resume(run: RunFolder) -> int:
 def _finish(config: Mapping[str, Any], folder: Path, run: RunFolder | None = None) -> int:
     require_optuna()
     require("tomli_w", extra="sweep", purpose="A sweep")
-    start = decode(config["settings"])
+    start = _starting_settings(config)
     command = Command(**{name: value for name, value in config["conduct"].items() if name in CONDUCT})
     space = _read_space(config["space"], start)
     config = {**config, "conduct": {name: getattr(command, name) for name in CONDUCT[:-2]}}
@@ -103,7 +106,11 @@ def _finish(config: Mapping[str, Any], folder: Path, run: RunFolder | None = Non
 
     cores = usable_cores()
     jobs = command.jobs or min(cores, max(command.trials, (command.finalists + 1) * command.seeds))
-    with sigterm_as_exit(), TrialRunners(jobs, threads=max(1, cores // jobs)) as crew:
+
+    def job_for(settings: Mapping[str, Any], seed: int) -> Job:
+        return plan_for(settings).job(seed, threads=max(1, cores // jobs))
+
+    with sigterm_as_exit(), ProcessPool(jobs, reuse=True, grace=GRACE) as pool:
         # Bad input is found once, and before there is a folder.
         with closing(plan_for({}).trainer(config["seed"], progress=command.progress)) as trainer:
             usual = settings_of(trainer.recipe)
@@ -112,7 +119,7 @@ def _finish(config: Mapping[str, Any], folder: Path, run: RunFolder | None = Non
             run.update_config(config)
             if command.progress:
                 notice(f"Searching {', '.join(space)}, {jobs} at a time. Seed: {config['seed']}.")
-            search = Search(run, space, plan_for, crew, prune=command.prune, progress=command.progress)
+            search = Search(run, space, job_for, pool, prune=command.prune, progress=command.progress)
             search.search(command.trials)
             finalists = search.confirm(command.finalists, command.seeds)
             # With a space of the user's own, the answer is to come from it.
@@ -127,6 +134,16 @@ def _finish(config: Mapping[str, Any], folder: Path, run: RunFolder | None = Non
             run.release()
     _report(search, finalists, best._replace(settings=found), folder, start, as_json=command.json)
     return 0
+
+
+def _starting_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """In a sweep that does not say otherwise, an objective of another class than the preset's took nothing from it."""
+    start = decode(config["settings"])
+    if config.get("inherits_preset") or start["algo"] == ("awr" if start.get("data") else "ppo"):
+        return dict(start)
+    kind, fields = objective_class(start["algo"]), shared.flags_for(start, Command).fields
+    defaults = {name: field.default for name, field in fields.items() if field.owner is kind and field.kind}
+    return defaults | ({} if start.get("data") else {"rollout_steps": kind.default_rollout_steps}) | dict(start)
 
 
 def _read_space(written: Mapping[str, Any], start: Mapping[str, Any]) -> dict[str, Axis]:

@@ -320,6 +320,6 @@ def _learn(training: SelectionTraining, run: RunFolder | None, progress: bool) -
         headlines=("calls", "tokens", "cost"),
         seconds=lambda: training.seconds,
     )
-    Loop(training, run, progress=progress, tensorboard=bool(run and run.config.get("tensorboard")), keep=2).run(phase)
+    Loop(training, run, progress=progress, keep=2).run(phase)
     if run:
         run.claim()  # The loop has let go, and the comparison is still to be written.

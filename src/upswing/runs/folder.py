@@ -69,8 +69,8 @@ def require_no_link(path: Path) -> None:
 class RunFolder:
     """One run on disk. Make it with `create` or `open`.
 
-    Any write claims the run for this process, until `release` or the end of this object. Once another `RunFolder`
-    has written to a run that this one had claimed, in any process, this one may not write again.
+    Any write claims the run for this process, until `release`, the end of a `with` block or the end of this object.
+    Once another `RunFolder` has written to a run that this one had claimed, in any process, it may not write again.
     """
 
     def __init__(self, path: Path, kind: str, config: dict[str, Any]) -> None:
@@ -108,8 +108,8 @@ class RunFolder:
         return run
 
     @classmethod
-    def open(cls, path: str | PathLike[str], kind: str | None = None) -> Self:
-        """Open a run, and refuse it if it is not of `kind`."""
+    def open(cls, path: str | PathLike[str], *kinds: str) -> Self:
+        """Open a run, and refuse it if it is not of one of the `kinds`."""
         path = Path(path)
         with reading(path):
             if not (path / CONFIG).is_file():
@@ -119,9 +119,16 @@ class RunFolder:
         config.pop("upswing", None)
         if not isinstance(found, str) or found not in OPENERS:
             raise DamagedError(f"{path / CONFIG} is damaged: it names no known kind of run.")
-        if kind not in (None, found):
-            raise RunError(f"{path} holds a run of kind {found!r}, not {kind!r}. Open it with {OPENERS[found]}.")
+        if kinds and found not in kinds:
+            raise RunError(f"{path} holds a run of kind {found!r}, not {kinds[0]!r}. Open it with {OPENERS[found]}.")
         return cls(path, found, config)
+
+    def __enter__(self) -> Self:
+        self.claim()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     @property
     def resume_command(self) -> str:

@@ -62,12 +62,11 @@ class Loop:
         folder: RunFolder | None,
         *,
         progress: bool = True,
-        tensorboard: bool = False,
         save_every: float | None = None,
         keep: int = 3,
         resume_hint: str | None = None,
     ) -> None:
-        self._training, self.folder, self._progress, self._tensorboard = training, folder, progress, tensorboard
+        self._training, self.folder, self._progress = training, folder, progress
         self._save_every, self._keep, self._resume_hint = save_every, keep, resume_hint
         self._board: Board | None = None
         self._is_writing = self.is_midway = False  # Midway, a step was begun and not finished.
@@ -193,7 +192,7 @@ class Loop:
             return
         last = self.folder.rewind_metrics(self._training.updates)
         self._seconds = self._seconds or last.get("seconds") or 0.0
-        if self._tensorboard:
+        if self.folder.config.get("tensorboard"):
             self._board = Board(self.folder.path, _place(last) if last else 0)
         self._is_writing = True
 

@@ -24,6 +24,8 @@ from upswing.runs.storage import DamagedError
 from upswing.runs.values import decode, encode, holds_code
 from upswing.spaces.interface import Interface
 
+KIND = "agent"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Options):

@@ -15,9 +15,9 @@ from upswing.base.findings import Finding
 from upswing.base.progress import Progress
 from upswing.runs.folder import RunFolder
 from upswing.runs.values import encode
-from upswing.sweeps.crew import Interim, TrialRunners
 from upswing.sweeps.space import Axis, grid
-from upswing.sweeps.trial import STAGES, TrialPlan
+from upswing.sweeps.trial import STAGES, Interim
+from upswing.training.processes import Death, Job, ProcessPool, Question, Result
 
 FRESH_SEEDS = 1_000_000  # Trial n has the seed plus n. Those for confirming start this far on.
 UNPRUNED_TRIALS, UNPRUNED_STAGES = 5, 3
@@ -54,19 +54,19 @@ def require_optuna() -> Any:
 
 
 class Search:
-    """`plan_for` puts some settings on top of those that the sweep starts from."""
+    """`job_for(settings, seed)` is a trial with those settings on top of the ones that the sweep starts from."""
 
     def __init__(
         self,
         run: RunFolder,
         space: Mapping[str, Axis],
-        plan_for: Callable[[Mapping[str, Any]], TrialPlan],
-        crew: TrialRunners,
+        job_for: Callable[[Mapping[str, Any], int], Job],
+        pool: ProcessPool,
         *,
         prune: bool,
         progress: bool,
     ) -> None:
-        self._run, self._space, self._plan_for, self._crew, self._progress = run, space, plan_for, crew, progress
+        self._run, self._space, self._job_for, self._pool, self._progress = run, space, job_for, pool, progress
         self._optuna = optuna = require_optuna()
         self._seed, lines = run.config["seed"], run.metrics()
         self.trials = [line for line in lines if "trial" in line]
@@ -165,26 +165,32 @@ class Search:
         self._told += 1
 
     def _outcomes(
-        self, keys: Sequence[Any], job_for: Callable[[Any], tuple[Mapping[str, Any], int]]
+        self, keys: Sequence[Any], choose: Callable[[Any], tuple[Mapping[str, Any], int]]
     ) -> Iterator[tuple[Any, Line]]:
-        """Keep every process busy. A job is made only when there is room, so it profits from all that have ended."""
-        waiting, crew = list(reversed(keys)), self._crew
-        while waiting or crew.is_busy:
-            while waiting and crew.has_room:
-                settings, seed = job_for(key := waiting.pop())
+        """Keep every process busy. Settings are chosen only when there is room, so they profit from all that ended."""
+        waiting, pool = list(reversed(keys)), self._pool
+        while waiting or pool.is_busy:
+            while waiting and pool.has_room:
+                settings, seed = choose(key := waiting.pop())
                 try:
-                    crew.start(key, self._plan_for(settings), seed)
+                    pool.start(key, self._job_for(settings, seed))
                 except ConfigError as error:  # Values that work alone may not work together.
                     yield key, {"state": "failed", "error": str(error)}
-            for key, message in crew.listen(timeout=1.0) if crew.is_busy else ():
-                if not isinstance(message, Interim):
-                    yield key, message
-                elif asked := self._asked.get(key):
-                    asked.report(message.value, message.stage)
-                    self._reports.setdefault(key, []).append(message)
-                    crew.answer(key, asked.should_prune())
-                else:
-                    crew.answer(key, False)
+            for key, event in pool.listen(timeout=1.0) if pool.is_busy else ():
+                match event:  # Output is dropped, since this process has shown what a trainer says as it starts.
+                    case Question(report):
+                        pool.answer(key, self._should_prune(key, report))
+                    case Result(outcome):
+                        yield key, outcome
+                    case Death(cause):
+                        yield key, {"state": "failed", "error": f"Its process {cause}."}
+
+    def _should_prune(self, key: Any, report: Interim) -> bool:
+        if not (asked := self._asked.get(key)):
+            return False
+        asked.report(report.value, report.stage)
+        self._reports.setdefault(key, []).append(report)
+        return bool(asked.should_prune())
 
     def _state(self, line: Line) -> Any:
         """Optuna learns nothing from a trial that it knows as failed, and would try such settings again."""

@@ -7,15 +7,25 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import gymnasium
+
 from upswing.base.errors import UpswingError
 from upswing.config.network import Network
 from upswing.config.training import Options
 from upswing.objectives import Objective
+from upswing.training.processes import Ask, Job
 
 if TYPE_CHECKING:
     from upswing import Trainer
 
 STAGES = 10  # A trial reports after each of this many equal parts of its steps.
+
+
+class Interim(NamedTuple):
+    """A trial's return at a stage."""
+
+    stage: int
+    value: float
 
 
 class TrialPlan(NamedTuple):
@@ -31,8 +41,21 @@ class TrialPlan(NamedTuple):
         options: dict[str, Any] = vars(self.options) | {"seed": seed}
         return Trainer(self.env, self.objective, self.network, **options, progress=progress)
 
+    def job(self, seed: int, threads: int) -> Job:
+        spec = gymnasium.registry.get(self.env)  # The id may be registered in this process alone.
 
-def run_trial(plan: TrialPlan, seed: int, should_stop: Callable[[int, float], bool]) -> dict[str, Any]:
+        def run(ask: Ask) -> dict[str, Any]:
+            import torch
+
+            torch.set_num_threads(threads)
+            if spec:
+                gymnasium.registry.setdefault(spec.id, spec)
+            return run_trial(self, seed, ask)
+
+        return run
+
+
+def run_trial(plan: TrialPlan, seed: int, should_stop: Callable[[Interim], bool]) -> dict[str, Any]:
     """Train, and tell `should_stop` the return at each stage.
 
     The outcome's `state` is complete, pruned or failed. A complete trial has a `score`, its evaluation, and a `pace`,
@@ -47,7 +70,7 @@ def run_trial(plan: TrialPlan, seed: int, should_stop: Callable[[int, float], bo
             stage = reached
             if (value := _score(trainer, plan) if _needs_evaluating(trainer) else metrics.get("return")) is not None:
                 curve[stage] = value
-                outcome["state"] = "pruned" if stage < STAGES and should_stop(stage, value) else "complete"
+                outcome["state"] = "pruned" if stage < STAGES and should_stop(Interim(stage, value)) else "complete"
         return bool(outcome["state"] == "pruned")
 
     try:

@@ -147,8 +147,7 @@ def finish(
         for phase in PHASES
     ]
     hint = saving.resume_with_reward(run) if run and training.reward else None
-    tensorboard = bool(run and run.config.get("tensorboard"))
-    Loop(training, run, progress=progress, tensorboard=tensorboard, resume_hint=hint).run(*phases, callback=callback)
+    Loop(training, run, progress=progress, resume_hint=hint).run(*phases, callback=callback)
     run_dir = run.path if run else None
     result = Generator(
         training.generator,

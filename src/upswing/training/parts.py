@@ -1,4 +1,4 @@
-"""The parts of a trainer that change as it trains: one update of them all, and what a checkpoint holds of them."""
+"""All that changes as an agent trains: one update of it, and what a checkpoint holds of it."""
 
 import math
 import time
@@ -11,14 +11,16 @@ import numpy as np
 from upswing.agents.loading import load_weights, part_of
 from upswing.base.errors import GuardError
 from upswing.base.progress import notice
+from upswing.data.rollout import Rollout
 from upswing.data.source import Source
-from upswing.runs.folder import CONFIG, RunFolder
-from upswing.runs.storage import DamagedError
+from upswing.runs.folder import RunFolder
 from upswing.sources.games.league import Ladder
 from upswing.training.learner import Learner
 from upswing.training.plateau import Plateau
 from upswing.training.rivalry import Rivalry
 from upswing.training.tally import Tally
+
+RIVALS_PERIOD = 16  # After the first updates, a team's rewards are looked at only this often.
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Parts:
     _is_collecting: bool = False  # If it stays true, an error left the envs in the middle of a step.
 
     def __post_init__(self) -> None:
-        self._rivalry = Rivalry(self.learner.health.alerts)
+        self._zero_sum = Rivalry(self.learner.health.alerts)
         # Whether the policy has opponents, and so must draw its moves. In a parallel env, only the rewards show it.
         self.contested = self.learner.health.contested and self.source.rollout.agents > 1
 
@@ -57,12 +59,7 @@ class Parts:
         began, self._is_collecting = time.perf_counter(), True
         rollout = self.source.collect(progress)
         collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
-        # Several policies share rewards within each side, so rivalry between the sides is no fault.
-        if rollout.agents > 1 and len(self.learners) == 1:
-            averaged = bool(self.learner.objective.team_reward)
-            if averaged or self.updates < 16 or self.updates % 16 == 0:
-                are_rivals = self._rivalry.see(rollout, averaged=averaged)
-                self.contested |= are_rivals and not self.learner.health.contested
+        self._look_for_rivals(rollout)
         learnt = self._learn(progress)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected
@@ -95,22 +92,16 @@ class Parts:
             "contested": self.contested,
         }
 
-    def restore(self, state: Mapping[str, Any], run: RunFolder) -> None:
+    def load_state(self, state: Mapping[str, Any]) -> None:
         for name, learner in self.learners.items():
-            load_weights(learner.policy, part_of(state, name, run)["policy"], run)
-        try:
-            for name, learner in self.learners.items():
-                learner.load_state(part_of(state, name, run))
-            if self.ladder:
-                self.ladder.load_state(state["league"])
-            self.rng.bit_generator.state = state["rng"]
-            if (envs := state.get(self.source.name)) is None:
-                self.source.reseed(int(self.rng.integers(2**31)))
-            is_exact = envs is not None and self.source.load_state(envs)
-        except (KeyError, ValueError, TypeError) as error:
-            raise DamagedError(
-                f"{run.path / CONFIG} does not fit the run's checkpoints ({error!r}). If it was edited, undo the edit."
-            ) from None
+            load_weights(learner.policy, part_of(state, name)["policy"])
+            learner.load_state(part_of(state, name))
+        if self.ladder:
+            self.ladder.load_state(state["league"])
+        self.rng.bit_generator.state = state["rng"]
+        if (envs := state.get(self.source.name)) is None:
+            self.source.reseed(int(self.rng.integers(2**31)))
+        is_exact = envs is not None and self.source.load_state(envs)
         self.tally.load_state(state["tally"])
         self.contested = state.get("contested", False)
         self.plateau.load_state(state.get("plateau"))
@@ -120,13 +111,21 @@ class Parts:
     def start_from(self, run: RunFolder) -> None:
         """Take another run's weights, and the statistics that its inputs and values are scaled by."""
         state = run.load()
-        self.plateau.is_watching = False  # Its first episodes are no random policy's.
+        self.plateau.is_watching = False  # Its first episodes are no beginner's.
         for name, learner in self.learners.items():
-            own = part_of(state, name, run)
-            load_weights(learner.policy, own["policy"], run)
+            own = part_of(state, name)
+            load_weights(learner.policy, own["policy"])
             if (std := learner.policy.network.initial_std) and learner.policy.action_head.log_std is not None:
                 learner.policy.action_head.log_std.detach().fill_(math.log(std))
             learner.normalisers.load_state(own["normalisers"] | {"running": 0})
+
+    def _look_for_rivals(self, rollout: Rollout) -> None:
+        if rollout.agents == 1 or len(self.learners) > 1:
+            return  # Several policies share rewards within each side, so rivalry between the sides is no fault.
+        averaged = bool(self.learner.objective.team_reward)
+        if averaged or self.updates < RIVALS_PERIOD or self.updates % RIVALS_PERIOD == 0:
+            are_rivals = self._zero_sum.see(rollout, averaged=averaged)
+            self.contested |= are_rivals and not self.learner.health.contested
 
     def _learn(self, progress: float) -> dict[str, dict[str, float]]:
         """A learner that fails undoes its own update. Those before it are undone here."""

@@ -1,13 +1,7 @@
 """Several seeds of one recipe, each an ordinary run in a process of its own."""
 
 import dataclasses
-import os
-import shlex
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +16,7 @@ from upswing.runs.metrics import METRICS, last_line
 from upswing.runs.plots import PICTURE, plot
 from upswing.runs.recipe import Recipe
 from upswing.runs.signals import HeldSignals
+from upswing.training.processes import Death, Job, Output, ProcessPool, Result
 
 HEADLINES = "rating", "return", "eval_return"
 
@@ -31,76 +26,48 @@ def create_runs(recipe: Recipe, folder: Path, count: int) -> list[RunFolder]:
     require_unused(folder)
     runs = []
     for seed in range(recipe.seed, recipe.seed + count):
-        runs.append(
-            RunFolder.create(folder / f"seed-{seed}", "agent", dataclasses.replace(recipe, seed=seed).to_json())
-        )
-        runs[-1].release()
+        with RunFolder.create(
+            folder / f"seed-{seed}", "agent", dataclasses.replace(recipe, seed=seed).to_json()
+        ) as run:
+            runs.append(run)
     return runs
 
 
-class Child:
-    """The process that trains one run. It says what it has to say into `log`, which never blocks it as a pipe can.
+def finish_runs(jobs: Mapping[RunFolder, Job], *, steps: int | None, progress: bool, resume_hint: str) -> None:
+    """Do each run's job, which gives an exit code, as many at a time as there are cores. `steps` is a new target.
 
-    Sums depend on the number of threads, so it keeps as many as it would have alone. They sleep when they wait.
+    Sums depend on the number of threads, so each keeps as many as it would have alone.
     """
-
-    def __init__(self, run: RunFolder, flags: Sequence[str], log: Path) -> None:
-        command = [sys.executable, "-m", "upswing.cli.seed", str(run.path.absolute()), "--no-progress", *flags]
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "PYTHONIOENCODING": "utf-8"}
-        with log.open("wb") as said:
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=said, env=environment)
-        self.run, self._log = run, log.open(encoding="utf-8", errors="replace")
-
-    def relay(self) -> None:
-        for line in self._log.read().splitlines():
-            notice(f"{self.run.path.name}: {line}")
-
-    def finish(self) -> int:
-        """Wait for its end, and give its exit code."""
-        self.process.wait()
-        self.process.communicate()  # Only now, since closing its input asks it to stop.
-        self.relay()
-        self._log.close()
-        return self.process.returncode
-
-
-def finish_runs(runs: Sequence[RunFolder], flags: Sequence[str], *, steps: int | None, progress: bool) -> None:
-    """`upswing resume` each run with `flags`, as many at a time as there are cores. `steps` is a new target."""
-    targets = {run: steps or run.config["target_steps"] or 0 for run in runs}
-    cores, waiting, failed = usable_cores(), deque(runs), []
-    running: list[Child] = []
-    latest = {run: last_line(run.path / METRICS) for run in runs}
+    targets = {run: steps or run.config["target_steps"] or 0 for run in jobs}
+    latest = {run: last_line(run.path / METRICS) for run in jobs}
+    waiting, failed = deque(jobs), []
 
     def taken() -> int:
-        return sum(min(latest[run].get("steps", 0), targets[run]) for run in runs)
+        return sum(min(latest[run].get("steps", 0), targets[run]) for run in jobs)
 
     start = taken()
-    display = Progress(f"{len(runs)} seeds", sum(targets.values()), unit="steps", start=start, enabled=progress)
-    with HeldSignals() as signals, display, tempfile.TemporaryDirectory() as logs:
-        try:
-            while (waiting or running) and not signals.received:
-                while waiting and len(running) < cores:
-                    running.append(Child(waiting.popleft(), flags, Path(logs, str(len(waiting)))))
-                time.sleep(0.2)
-                for child in [*running]:
-                    child.relay()
-                    if child.process.poll() is not None:
-                        running.remove(child)
-                        failed += [f"{child.run.path} (exit code {code})"] if (code := child.finish()) else []
-                    latest[child.run] = last_line(child.run.path / METRICS)
+    display = Progress(f"{len(jobs)} seeds", sum(targets.values()), unit="steps", start=start, enabled=progress)
+    with HeldSignals() as signals, display:
+        with ProcessPool(usable_cores(), reuse=False, grace=None) as pool:  # Each saves before it ends.
+            while (waiting or pool.is_busy) and not signals.received:
+                while waiting and pool.has_room:
+                    pool.start(run := waiting.popleft(), jobs[run])
+                for run, event in pool.listen(timeout=0.2):
+                    match event:
+                        case Output(line):
+                            notice(f"{run.path.name}: {line}")
+                        case Result(code) if code:
+                            failed.append(f"{run.path} (exit code {code})")
+                        case Death(cause):
+                            failed.append(f"{run.path} (its process {cause})")
+                latest.update({run: last_line(run.path / METRICS) for run in jobs if run not in waiting})
                 if taken() > start:
                     spreads = _spreads([*map(_scores, latest.values())])
                     display.update(taken(), {name: spreads[name]["mean"] for name in HEADLINES if name in spreads})
-        finally:
-            for child in running:
-                child.process.terminate()
-            for child in running:
-                child.finish()
         if signals.received:
-            command = shlex.join(["upswing", "resume", str(runs[0].path.parent), *flags])
-            notice(f"To go on with all the seeds: {command}")
+            notice(f"To go on with all the seeds: {resume_hint}")
     if failed:
-        message = f"{len(failed)} of {len(runs)} seeds stopped early, for the reasons above: {', '.join(failed)}."
+        message = f"{len(failed)} of {len(jobs)} seeds stopped early, for the reasons above: {', '.join(failed)}."
         raise GuardError(Finding("seed-failed", message))
 
 

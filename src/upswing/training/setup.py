@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import secrets
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -32,6 +31,7 @@ from upswing.nn.policy import Policy
 from upswing.objectives import Cloning, Objective
 from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder
+from upswing.runs.lifecycle import seed_or_drawn
 from upswing.runs.recipe import Recipe
 from upswing.sources.collector import Collector
 from upswing.sources.games.game import Game
@@ -94,7 +94,7 @@ def settle(
         "env_kwargs": dict(options.env_kwargs or {}),
         "num_envs": num_envs,
         "rollout_steps": options.rollout_steps or preset.rollout_steps_for(objective),
-        "seed": secrets.randbelow(2**31) if options.seed is None else options.seed,
+        "seed": seed_or_drawn(options.seed),
         "device": str(device),
         "policies": origin.policies if origin and options.policies is None else options.policies,
     }

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -25,10 +26,11 @@ from upswing.data.view import RolloutView
 from upswing.engines.threads import torch_threads
 from upswing.nn.policy import Policy
 from upswing.objectives import Objective
-from upswing.runs.folder import RunFolder, fresh_path, require_unused
+from upswing.runs.folder import RunFolder, fresh_path
+from upswing.runs.lifecycle import check_new, reopen, restore
 from upswing.runs.loop import Callback, Loop, Phase
 from upswing.runs.objectives import Absent
-from upswing.runs.recipe import Recipe
+from upswing.runs.recipe import KIND, Recipe
 from upswing.training.examiner import Examiner
 from upswing.training.setup import assemble, could_use_pool, settle
 
@@ -67,8 +69,8 @@ class Trainer:
         network = checked("network", network, Network | None)
         if checked("ray_address", ray_address, str | None) and not chosen.workers:
             raise ConfigError("ray_address says where workers run, but there are none. Give workers=N, or --workers N.")
-        if run_dir is not None:
-            require_unused(run_dir)
+        if run_dir is not None:  # Without one, `save` may make a folder later.
+            check_new(run_dir, tensorboard=chosen.tensorboard)
 
         self.recipe, batch = settle(env, objective, network, chosen, announce=progress)
         try:
@@ -103,36 +105,24 @@ class Trainer:
         `env`, `network`, `objective`, `env_kwargs`, `wrappers` and `data` are needed where they held code. The
         objective's settings stay the run's own. `workers` and `device` replace the run's.
         """
-        run = RunFolder.open(run_dir, "agent")
-        run.claim()
-        try:
-            recipe = Recipe.of(run, network, objective)
-            if isinstance(recipe.objective, Absent):
-                recipe.objective.refuse()
-            changes = {"workers": workers, "device": device, "env_kwargs": env_kwargs, "wrappers": wrappers}
-            changes = {name: value for name, value in changes.items() if value is not None}
-            recipe = dataclasses.replace(recipe, **changes)  # type: ignore[arg-type]
-            if data is not None and recipe.data is None:
-                raise ConfigError("This run learnt online. To go on from data, start a new run with init_from.")
+        given = {"workers": workers, "device": device, "env_kwargs": env_kwargs, "wrappers": wrappers}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        with ExitStack() as on_error:
+            run = on_error.enter_context(reopen(run_dir, KIND))
+            recipe = dataclasses.replace(Recipe.of(run, network, objective), **changes)
+            _require_resumable(recipe, data)
             env, arguments = recipe.env_to_use(env) if recipe.plays_env else (recipe.interface, recipe.env_kwargs)
-            if recipe.workers and recipe.num_envs % recipe.workers:
-                raise ConfigError(f"workers must divide the run's {recipe.num_envs} envs, and {workers} does not.")
-            state = run.load_to_resume()
             options = recipe.options() | ({} if data is None else {"data": data})
-            options |= {"env_kwargs": arguments, "init_from": None if state else recipe.init_from}
+            options |= {"env_kwargs": arguments, "init_from": None if run.checkpoints() else recipe.init_from}
             trainer = cls(env, recipe.objective, recipe.network, **options, ray_address=ray_address, progress=progress)
+            on_error.callback(trainer.close)
             recipe.interface.require_fit(trainer.recipe.interface)
-            if state:
-                trainer._parts.restore(state, run)
-            elif progress or any(run.each_metrics()):
-                notice(f"{run.path} stopped before its first checkpoint, so it starts again from step 0.")
-        except BaseException:
-            run.release()
-            raise
+            restore(run, trainer._parts, announce=progress)
+            on_error.pop_all()  # The trainer holds the run until it has trained.
         if isinstance(env, str) and env != recipe.env:
             changes |= {"env": env, "env_kwargs": arguments}
         changes |= {} if data is None else {"data": trainer.recipe.data}
-        trainer.recipe = dataclasses.replace(recipe, **changes)  # type: ignore[arg-type]
+        trainer.recipe = dataclasses.replace(recipe, **changes)
         trainer._unrecorded, trainer._loop = changes, trainer._loop_in(run)
         return trainer
 
@@ -280,7 +270,7 @@ class Trainer:
         return dataclasses.replace(finding, message=f"{finding.message} {outcome}.")
 
     def _new_run(self, path: str | PathLike[str]) -> RunFolder:
-        return RunFolder.create(path, "agent", self.recipe.to_json())
+        return RunFolder.create(path, KIND, self.recipe.to_json())
 
     def _loop_in(self, run: RunFolder | None) -> Loop:
         recipe = self.recipe
@@ -288,7 +278,15 @@ class Trainer:
             self._parts,
             run,
             progress=self._progress,
-            tensorboard=recipe.tensorboard,
             save_every=recipe.save_every,
             resume_hint=recipe.resume_command(run) if run else None,
         )
+
+
+def _require_resumable(recipe: Recipe, data: Any) -> None:
+    if isinstance(recipe.objective, Absent):
+        recipe.objective.refuse()
+    if data is not None and recipe.data is None:
+        raise ConfigError("This run learnt online. To go on from data, start a new run with init_from.")
+    if recipe.workers and recipe.num_envs % recipe.workers:
+        raise ConfigError(f"workers must divide the run's {recipe.num_envs} envs, and {recipe.workers} does not.")

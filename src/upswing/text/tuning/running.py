@@ -191,7 +191,6 @@ def _finish(tuner: Tuner, run: RunFolder | None, progress: bool, callback: Callb
         tuner,
         run,
         progress=progress,
-        tensorboard=bool(run and run.config["tensorboard"]),
         keep=KEPT_CHECKPOINTS,
         resume_hint=resume_with_reward(run) if run and needs_code else None,
     )
