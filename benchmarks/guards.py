@@ -12,8 +12,8 @@ from unittest.mock import patch
 from measure import print_head, print_row, use_one_core
 from workloads import WORKLOADS, make_trainer
 
+from upswing.agents.sources import collector
 from upswing.engines.native.engine import NativeEngine
-from upswing.sources import collector
 from upswing.training import guards, learner
 
 GUARDS = [

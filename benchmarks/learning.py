@@ -11,7 +11,7 @@ from typing import NamedTuple
 from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
-from upswing.config.overrides import pinned
+from upswing.base.overrides import pinned
 from upswing.training.presets import preset_for
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from upswing.config.prompts import DEFAULT_ENCODER
 from upswing.prompts import Example, Learning, fit, read_examples
 from upswing.prompts.encoders import PretrainedEncoder
+from upswing.prompts.options import DEFAULT_ENCODER
 
 PLAIN = {"imagined": 0, "phrases": 0, "round_calls": 1}
 CHANGES = [

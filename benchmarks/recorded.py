@@ -18,7 +18,7 @@ import psutil
 from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
-from upswing.sources.recorded.datasets import write_dataset
+from upswing.agents.sources.recorded.datasets import write_dataset
 
 HOPPER, MIDDLING, EVERY, EPISODES = "Hopper-v5", 1500, 10, 30
 LENGTH = 1000

@@ -15,8 +15,8 @@ import ray
 from ray.cluster_utils import Cluster as LocalNodes
 
 import upswing as up
+from upswing.agents.sources.ray.cluster import Cluster
 from upswing.runs.folder import RunFolder
-from upswing.sources.ray.cluster import Cluster
 
 WAIT = 0.005
 
@@ -89,7 +89,7 @@ def costs() -> None:
         trainer = up.Trainer("CartPole-v1", objective, seed=0, workers=2, progress=False)
         for _ in range(3):
             trainer.step()
-        collect, spent = trainer._parts.source.collect, []
+        collect, spent = trainer._state.source.collect, []
 
         def timed(progress: float, collect=collect, spent=spent):
             began = time.process_time()
@@ -97,7 +97,7 @@ def costs() -> None:
             spent.append(time.process_time() - began)
             return rollout
 
-        trainer._parts.source.collect = timed
+        trainer._state.source.collect = timed
         before, began = trainer.steps, time.process_time()
         trainer.train(before + 60_000)
         total, steps = time.process_time() - began, trainer.steps - before

@@ -20,11 +20,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from workloads import WORKLOADS, make_trainer
 
 import upswing as up
-from upswing.engines.native.graph.arrays import product
-from upswing.engines.native.graph.lowering import lower
-from upswing.engines.native.graph.nodes import Leaf
-from upswing.kernels.compile import aligned
-from upswing.kernels.program import Program
+from upswing.compiler.codegen.lowering import lower
+from upswing.compiler.graph.arrays import product
+from upswing.compiler.graph.nodes import Leaf
+from upswing.compiler.kernels.jit import aligned
+from upswing.compiler.program import Program
 
 SMALL = "mlp", "lstm", "pendulum"
 TURN, EPISODES = 5, 50
@@ -162,7 +162,7 @@ def main():
 
         rate = results[name]["Upswing, built-in task"][0] * arithmetic_per_step(work, on_python.policy)
         peak = max(peak, product_peak())  # a slow spell of the machine must not lower it
-        in_env = on_python._parts.source.seconds["env"] / on_python.metrics["seconds"]
+        in_env = on_python._state.source.seconds["env"] / on_python.metrics["seconds"]
         notes.append((name, rate, in_env))
     print_head("Workload", "GFLOP/s, built-in task", "Peak", "Share of peak", "Time in the Python env")
     for name, rate, in_env in notes:

@@ -5,10 +5,10 @@ import time
 from typing import Any
 
 from upswing.base.guards import Alerts
-from upswing.config.text import SeqGAN
 from upswing.text.corpus import Corpus
 from upswing.text.fitting import finish
 from upswing.text.generator import Generator
+from upswing.text.options import SeqGAN
 from upswing.text.training import GeneratorTraining
 
 

@@ -16,10 +16,10 @@ from matplotlib.figure import Figure
 from text_arms import Trunk
 from torch import Tensor
 
-from upswing.config.text import SeqGAN
 from upswing.text.corpus import Corpus
 from upswing.text.discriminators import log_odds
 from upswing.text.model import LanguageModel
+from upswing.text.options import SeqGAN
 from upswing.text.sampling import sample_chunks
 from upswing.text.sequences import Sequences, after_start
 from upswing.text.vocabulary import Vocabulary

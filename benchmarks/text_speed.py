@@ -17,10 +17,10 @@ import torch
 from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 
 from upswing import text
-from upswing.config.text import SeqGAN
 from upswing.text.corpus import Corpus
 from upswing.text.credit import token_rewards
 from upswing.text.model import LanguageModel
+from upswing.text.options import SeqGAN
 from upswing.text.sampling import prefix_states, sample
 from upswing.text.sequences import Sequences, after_start
 from upswing.text.vocabulary import Vocabulary

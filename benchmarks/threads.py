@@ -16,7 +16,7 @@ import torch
 from measure import cpu_seconds, print_head, print_row
 from workloads import WORKLOADS, make_trainer
 
-from upswing.kernels.program import Program
+from upswing.compiler.program import Program
 
 SECONDS, TURN_SECONDS = 4, 0.25
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 import upswing as up
-from upswing.config.overrides import pinned
+from upswing.base.overrides import pinned
 
 
 def stateless_cartpole():

@@ -7,7 +7,7 @@ import inspect
 import textwrap
 from pathlib import Path
 
-from upswing.config.training import Options
+from upswing.agents.options import Options
 
 MODULES = "", ".returns", ".losses", ".envs", ".nn", ".export", ".text", ".prompts", ".doctor", ".compat.ding"
 HEAD = """# Reference

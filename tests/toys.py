@@ -10,12 +10,12 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from pettingzoo import ParallelEnv
 
 import upswing as up
-from upswing.data.rollout import Rollout
+from upswing.agents.sources.collector import Collector
 from upswing.engines.choice import make_engine
 from upswing.envs.making import make_envs
+from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
-from upswing.sources.collector import Collector
-from upswing.spaces.interface import Interface
+from upswing.nn.spaces.interface import Interface
 
 
 class Counter(gymnasium.Env):
@@ -152,8 +152,8 @@ def random_rollout(made, steps, envs, seed=0):
 
 
 def learn(trainer, rollout):
-    assert rollout is trainer._parts.learner.rollout
-    return trainer._parts.learner.update(0.0, trainer._parts.updates)
+    assert rollout is trainer._state.learner.rollout
+    return trainer._state.learner.update(0.0, trainer._state.updates)
 
 
 def weights(made):

@@ -8,9 +8,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from upswing.agents.options import League
 from upswing.base.errors import UpswingError, UpswingWarning
-from upswing.config.league import League
-from upswing.config.network import CommNet, GTrXL, Network
+from upswing.nn.network import CommNet, GTrXL, Network
 from upswing.objectives import AWR, IMPALA, PPO, Cloning, Objective, Reinforce
 
 if TYPE_CHECKING:

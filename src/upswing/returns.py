@@ -19,8 +19,8 @@ from torch import Tensor
 
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.tensors import is_constant_array, require_shape
-from upswing.kernels.compile import Kernel
-from upswing.kernels.scan import MAX_LOG_RATIO, SCANS, one_step_return, temporal_difference, upgoing
+from upswing.compiler.kernels.jit import Kernel
+from upswing.compiler.kernels.scan import MAX_LOG_RATIO, SCANS, one_step_return, temporal_difference, upgoing
 
 __all__ = ["gae", "lambda_returns", "upgo", "vtrace"]
 

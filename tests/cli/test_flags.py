@@ -8,7 +8,7 @@ from upswing.base.errors import ConfigError
 from upswing.cli import plot, prompts
 from upswing.cli.flags import parse
 from upswing.cli.train import read
-from upswing.config.prompts import Asking, Columns
+from upswing.prompts.options import Asking, Columns
 
 
 def parsed(config, *arguments):

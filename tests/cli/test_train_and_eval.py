@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import upswing as up
+from upswing.base.overrides import settings
 from upswing.cli import main
 from upswing.cli.train import read
-from upswing.config.overrides import settings
 from upswing.objectives import OBJECTIVES
 from upswing.training.presets import DEFAULT_TASK, preset_for
 

@@ -11,9 +11,9 @@ from gymnasium.spaces import Box
 import upswing as up
 from tests import toys
 from tests.engines.test_own_code import Encoder, assert_learn_alike, make
+from upswing.compiler.torch_frontend.watch import Watch
 from upswing.engines.native.comparison import Comparison
 from upswing.engines.native.engine import NativeEngine
-from upswing.engines.native.watch import Watch
 
 LONG = 10_007
 
@@ -94,7 +94,7 @@ def test_a_hidden_change_to_few_rows_is_not_learnt_from(monkeypatch):
     network = up.Network((), encoder=lambda _: Encoder(rarely), shared=True)
     trainer = toys.trainer("upswing/CartPole-v1", None, network, engine="native", num_envs=16, rollout_steps=128)
     trainer.step()
-    engine = trainer._parts.learner.engine
+    engine = trainer._state.learner.engine
     before = engine._setting
     monkeypatch.setattr(random, "GAIN", 3.0, raising=False)
     trainer.step()

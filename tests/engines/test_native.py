@@ -11,12 +11,12 @@ from numpy.testing import assert_allclose
 
 import upswing as up
 from tests import toys
-from upswing.data.draws import Passes
+from upswing.agents.sources.acting import draw_noise, make_noise
 from upswing.engines.native import blocks
 from upswing.engines.native.engine import NativeEngine
 from upswing.engines.torch.engine import TorchEngine
 from upswing.engines.torch.transfers import read_numbers
-from upswing.sources.acting import draw_noise, make_noise
+from upswing.objectives.minibatches import Passes
 
 MIXED_OBS = Dict(a=Box(-1, 1, (5,)), b=Discrete(23), c=MultiBinary(2))
 MIXED_ACTION = Tuple([Box(-1, 1, (2,)), MultiDiscrete([3, 19]), Discrete(2, start=4)])

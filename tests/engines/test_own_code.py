@@ -116,10 +116,10 @@ def test_auto_leaves_a_module_that_never_stays_the_same_to_torch(monkeypatch, ca
 def test_a_change_that_no_bookkeeping_sees_is_caught_before_it_is_learnt_from(monkeypatch):
     trainer = make(lambda _, x: x * random.GAIN if hasattr(random, "GAIN") else x, "native")
     trainer.step()
-    engine = trainer._parts.learner.engine
+    engine = trainer._state.learner.engine
     monkeypatch.setattr(random, "GAIN", 3.0, raising=False)
     trainer.step()
-    rollout = trainer._parts.learner.rollout
+    rollout = trainer._state.learner.rollout
     values = trainer.policy.distribution(rollout.obs[0, :, 0])[1] / trainer.policy.return_scale
     torch.testing.assert_close(engine.values(rollout, rollout.slots[:1]).flatten(), values.detach())
 
@@ -148,7 +148,7 @@ def with_term(term):
 def test_a_users_loss_is_compiled_where_it_can_be(term, obstacle):
     trainers = [make(None, engine, with_term(term)) for engine in ("native", "torch")]
     assert_learn_alike(trainers)
-    found = trainers[0]._parts.learner.engine.loss_obstacle
+    found = trainers[0]._state.learner.engine.loss_obstacle
     assert found is None if obstacle is None else obstacle in found
 
 
@@ -156,7 +156,7 @@ def test_a_loss_whose_numbers_keep_changing_is_followed_and_then_left_to_torch(m
     objective = with_term(lambda samples: SETTINGS["gain"] * samples.value.square())
     trainers = [make(None, engine, objective) for engine in ("native", "torch")]
     assert_learn_alike(trainers, lambda trainer: monkeypatch.setitem(SETTINGS, "gain", 2 + trainer.steps / 16), 6)
-    assert "change with every update" in trainers[0]._parts.learner.engine.loss_obstacle
+    assert "change with every update" in trainers[0]._state.learner.engine.loss_obstacle
 
 
 def test_a_loss_that_reads_its_trainers_progress_is_followed():
@@ -165,7 +165,7 @@ def test_a_loss_that_reads_its_trainers_progress_is_followed():
         term = lambda samples, k=len(trainers): (trainers[k].steps > 16) * samples.value.square()  # noqa: E731, B008
         trainers.append(make(None, engine, with_term(term)))
     assert_learn_alike(trainers, updates=4)
-    assert trainers[0]._parts.learner.engine.loss_obstacle is None
+    assert trainers[0]._state.learner.engine.loss_obstacle is None
 
 
 def test_schedules_are_followed_with_no_new_recording(monkeypatch):

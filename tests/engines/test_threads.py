@@ -12,12 +12,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 import upswing as up
 from tests import toys
 from tests.engines.test_native import CASES, LOSSES, random_targets
-from upswing.data.draws import Passes
-from upswing.engines.native import actor, blocks, crew, engine, optimizer
+from upswing.compiler import threads as crew
+from upswing.compiler.kernels import adam, handover
+from upswing.compiler.kernels.jit import kernel
+from upswing.compiler.program import Program
+from upswing.engines.native import actor, blocks, engine, optimizer
 from upswing.envs import Task
-from upswing.kernels import adam, handover
-from upswing.kernels.compile import kernel
-from upswing.kernels.program import Program
+from upswing.objectives.minibatches import Passes
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +64,7 @@ def test_results_do_not_depend_on_whether_the_helper_comes(memory, monkeypatch):
         trainer = toys.trainer(
             "upswing/CartPole-v1", up.PPO(epochs=1), network, num_envs=16, engine="native", threads=2
         )
-        (helper,), done = trainer._parts.learner.engine._setting.crew._helpers, threading.Event()
+        (helper,), done = trainer._state.learner.engine._setting.crew._helpers, threading.Event()
 
         def serve():
             while helps and not done.is_set():
@@ -126,8 +127,8 @@ def test_each_threads_envs_have_draws_of_their_own_and_resume_exactly(tmp_path):
     seen = []
     for each in (trainer, resumed):
         each.step()
-        seen.append((rollout := each._parts.source.rollout).obs[:9].copy())
-    assert len(trainer._parts.source.batch._groups) == 3
+        seen.append((rollout := each._state.source.rollout).obs[:9].copy())
+    assert len(trainer._state.source.batch._groups) == 3
     assert_array_equal(*seen)
     assert len(np.unique(seen[0][..., rollout.observations.real])) == 9 * 13
     remembered = rollout.obs[1:9, ..., rollout.observations.previous_choices]

@@ -45,7 +45,7 @@ def crossings(objective, memory, steps):
     for _ in range(2):
         trainer.step()
     with Crossings() as acting:
-        rollout = trainer._parts.source.collect()
+        rollout = trainer._state.source.collect()
     with Crossings() as learning:
         toys.learn(trainer, rollout)
     return acting.count, learning.count

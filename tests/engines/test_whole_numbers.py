@@ -12,9 +12,9 @@ from torch import nn
 import upswing as up
 from tests import toys
 from tests.engines.test_own_code import assert_learn_alike
-from upswing.engines.native.graph.bounds import Bounds, Intervals
-from upswing.engines.native.graph.nodes import Leaf, apply
-from upswing.engines.native.graph.rules import RULES
+from upswing.compiler.graph.bounds import Bounds, Intervals
+from upswing.compiler.graph.nodes import Leaf, apply
+from upswing.compiler.torch_frontend.rules import RULES
 
 
 class Hashed(nn.Module):
@@ -33,7 +33,7 @@ def hashing(space, code, engine, **options):
 
 
 def is_looked_at(trainer):
-    actor = trainer._parts.learner.engine.actor(trainer._parts.learner.rollout, None)
+    actor = trainer._state.learner.engine.actor(trainer._state.learner.rollout, None)
     actor.begin()
     return actor.compiled is None
 
@@ -101,7 +101,7 @@ def test_a_loss_whose_numbers_grow_too_large_goes_to_torch_by_itself():
 
     trainers = [toys.trainer(toys.Random, Own(epochs=1), engine=engine) for engine in ("native", "torch")]
     assert_learn_alike(trainers, updates=2)
-    assert "whole numbers" in trainers[0]._parts.learner.engine.loss_obstacle
+    assert "whole numbers" in trainers[0]._state.learner.engine.loss_obstacle
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "floor_divide", "fmod", "remainder", "maximum", "clamp_max"])

@@ -14,10 +14,10 @@ import upswing as up
 from tests import toys
 from upswing.base.errors import EnvError
 from upswing.cli import main
-from upswing.config import families
-from upswing.config.preparation import Preparation
+from upswing.envs.families import catalog as families
 from upswing.envs.families.minigrid import WORDS, words_of
 from upswing.envs.making import make_env, make_envs
+from upswing.envs.preparation import Preparation
 from upswing.training.presets import FAMILY_PRESETS, preset_for
 
 TINY = {"num_envs": 2, "rollout_steps": 8, "engine": "torch"}

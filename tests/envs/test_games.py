@@ -8,8 +8,8 @@ from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.test import api_test, seed_test
 
 import upswing as up
-from upswing.data.rollout import Rollout
 from upswing.envs import TurnTask, tasks
+from upswing.envs.rollout import Rollout
 from upswing.envs.tasks import leduc
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.turns import TurnEnvs

@@ -6,7 +6,7 @@ from gymnasium.vector import AutoresetMode
 import upswing as up
 from tests import toys
 from tests.envs.test_adapters import batch_of, every_mode
-from upswing.spaces.actions import ActionLayout
+from upswing.nn.spaces.actions import ActionLayout
 
 
 @pytest.mark.slow
@@ -16,7 +16,7 @@ from upswing.spaces.actions import ActionLayout
 def test_the_only_legal_action_is_taken_and_certain(mode, source, engine):
     trainer = toys.trainer(batch_of([lambda: toys.Masked(source)] * 2, mode), engine=engine)
     metrics = trainer.step()
-    rollout = trainer._parts.source.rollout
+    rollout = trainer._state.source.rollout
     assert not rollout.log_prob[rollout.counted].any()
     assert (metrics["entropy"], metrics["kl"]) == (0, 0)
 

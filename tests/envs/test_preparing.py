@@ -15,8 +15,8 @@ import upswing as up
 from tests import toys
 from upswing.base.errors import ConfigError, EnvError, RunError
 from upswing.cli import main
-from upswing.config.preparation import Preparation
 from upswing.envs.making import make_env, make_envs
+from upswing.envs.preparation import Preparation
 
 ARM = Dict(angle=Box(-1, 1, (2,)), name=Text(4))
 SPACE = Dict(arm=ARM, goal=Discrete(3))

@@ -123,7 +123,7 @@ def test_the_arrival_rate_rises_in_training_and_is_final_in_evaluation():
     rates = []
     for _ in range(4):
         trainer.step()
-        rates.append(trainer._parts.source.batch.state()["states"][0, junction.RATE])
+        rates.append(trainer._state.source.batch.state()["states"][0, junction.RATE])
     assert_allclose(rates, [0.1, 0.2, 0.3, 0.3])
     assert junction.easy().state[junction.RATE] == 0.3
 

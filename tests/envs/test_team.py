@@ -10,10 +10,10 @@ import upswing as up
 from tests import toys
 from upswing import returns
 from upswing.base.guards import Alerts
-from upswing.data.rollout import Rollout
 from upswing.engines.choice import make_engine
-from upswing.training.rivalry import Rivalry
+from upswing.envs.rollout import Rollout
 from upswing.training.targets import transitions
+from upswing.training.zero_sum import ZeroSumCheck
 
 TALKING = up.Network(hidden=(4,), memory="lstm", memory_size=4, comm=up.CommNet())
 
@@ -44,7 +44,7 @@ def test_what_absent_slots_hold_changes_no_update(engine):
     results = []
     for junk in (0, np.nan):
         trainer = toys.trainer(toys.Shifts, None, TALKING, engine=engine)
-        rollout = trainer._parts.source.collect()
+        rollout = trainer._state.source.collect()
         for array in (rollout.obs[:8], rollout.action, rollout.log_prob, rollout.reward):
             array[~rollout.counted] = junk
         toys.learn(trainer, rollout)
@@ -76,7 +76,7 @@ def test_rewards_that_cancel_are_told_from_those_that_do_not(pay, steps, warns):
     policy, alerts = toys.collector(lambda: toys.Shifts({"a": (0, 4), "b": (0, 4)}), 1)._policy, Alerts()
     rollout = Rollout(policy, steps // 4, 4)
     rollout.reward[..., 0], rollout.reward[..., 1] = pay(*np.random.default_rng(0).normal(size=(2, steps // 4, 4)))
-    Rivalry(alerts).see(rollout)
+    ZeroSumCheck(alerts).see(rollout)
     assert [finding.code for finding in alerts.findings] == ["rewards-cancel"] * warns
 
 

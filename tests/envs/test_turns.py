@@ -11,7 +11,7 @@ from pettingzoo.utils.conversions import parallel_to_aec
 
 import upswing as up
 from tests import toys
-from upswing.data.rollout import Rollout
+from upswing.envs.rollout import Rollout
 from upswing.envs.turns import TurnEnvs
 from upswing.nn.policy import Policy
 

@@ -14,7 +14,7 @@ CENTRAL = up.Network(hidden=(4,), central_critic=True)
 
 
 def first_rollout(env, steps=4, **options):
-    return toys.trainer(env, None, CENTRAL, num_envs=1, rollout_steps=steps, **options)._parts.source.collect()
+    return toys.trainer(env, None, CENTRAL, num_envs=1, rollout_steps=steps, **options)._state.source.collect()
 
 
 def with_state(state, space=None):

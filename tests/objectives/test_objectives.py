@@ -7,8 +7,8 @@ from torch.testing import assert_close
 import upswing as up
 from tests import toys
 from upswing import losses
-from upswing.data.draws import Passes
 from upswing.engines.torch.engine import TorchEngine
+from upswing.objectives.minibatches import Passes
 from upswing.returns import gae
 from upswing.training.learner import Learner
 from upswing.training.targets import transitions
@@ -95,7 +95,7 @@ def test_a_log_ratio_of_100_and_9000_action_dimensions_stay_finite(engine):
     trainer = toys.trainer(lambda: toys.Random(action_space=Box(-1, 1, (9000,))), up.PPO(epochs=2), engine=engine)
     with pytest.warns(up.UpswingWarning, match="runaway-kl"):
         trainer.step()
-    rollout = trainer._parts.source.collect()
+    rollout = trainer._state.source.collect()
     rollout.log_prob -= 100
     assert np.isfinite(list(toys.learn(trainer, rollout).values())).all()
 
@@ -111,7 +111,7 @@ def test_awrs_replay_keeps_the_newest_rollouts():
     rewards = []
     for _ in range(3):
         trainer.step()
-        rewards.append(trainer._parts.source.rollout.reward.copy())
+        rewards.append(trainer._state.source.rollout.reward.copy())
     np.testing.assert_array_equal(
-        trainer._parts.learner._replay.state()["record"]["reward"], np.concatenate(rewards[:0:-1], 1)
+        trainer._state.learner._replay.state()["record"]["reward"], np.concatenate(rewards[:0:-1], 1)
     )

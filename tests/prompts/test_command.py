@@ -12,8 +12,8 @@ from tests.prompts.server import completion, failure, prompt_of
 from tests.prompts.toys import write
 from upswing.cli import main
 from upswing.cli.prompts import resume
-from upswing.config.prompts import Asking
 from upswing.prompts import Example
+from upswing.prompts.options import Asking
 from upswing.prompts.specs import settled
 from upswing.runs.folder import RunFolder
 

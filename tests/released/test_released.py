@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import upswing as up
+from tests.agents.recorded.episodes import cues
 from tests.cli.test_train_and_eval import run
-from tests.recorded.episodes import cues
 from tests.released import own_code
 from upswing.runs.folder import RunFolder
 

@@ -3,9 +3,9 @@ import itertools
 import pytest
 import torch
 
-from upswing.config.text import SeqGAN
 from upswing.text.corpus import Corpus
 from upswing.text.model import LanguageModel
+from upswing.text.options import SeqGAN
 from upswing.text.sequences import Sequences
 from upswing.text.vocabulary import Vocabulary
 

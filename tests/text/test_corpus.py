@@ -6,8 +6,8 @@ import pytest
 from upswing import UpswingWarning
 from upswing.base.errors import DataError
 from upswing.base.guards import Alerts
-from upswing.config.text import SeqGAN
 from upswing.text.corpus import MAX_BYTES, read_corpus, read_lines
+from upswing.text.options import SeqGAN
 
 LATIN = "un café “noir”\nune crème brûlée\nun thé\n"
 SCRIPTS = "кошка спит\nη γάτα κοιμάται\n猫 が 寝る\nقطة تلعب\nबिल्ली सोती है\n"

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from upswing.config.text import SeqGAN
 from upswing.text import discriminators
 from upswing.text.discriminators import build_discriminator, discriminator_loss, log_odds
+from upswing.text.options import SeqGAN
 from upswing.text.sequences import resized
 
 

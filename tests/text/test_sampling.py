@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from upswing.kernels.tokens import draw
+from upswing.compiler.kernels.tokens import draw
 from upswing.text import sampling
 from upswing.text.sequences import lengths_of
 

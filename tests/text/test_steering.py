@@ -14,12 +14,12 @@ import torch
 
 from upswing import cli, text
 from upswing.base.errors import ConfigError, DataError, RunError
-from upswing.config.text import SeqGAN
 from upswing.runs.folder import RunFolder
 from upswing.text import softmax
 from upswing.text.corpus import Corpus
 from upswing.text.defaults import settled
 from upswing.text.judge import OwnReward
+from upswing.text.options import SeqGAN
 from upswing.text.sequences import Sequences
 from upswing.text.vocabulary import Vocabulary
 

@@ -17,9 +17,9 @@ import upswing as up
 from tests import toys
 from tests.pairs import features
 from tests.training import isolated
+from upswing.agents.sources.ray.cluster import Cluster
 from upswing.base.errors import ConfigError, EnvError, GuardError
 from upswing.runs.folder import RunFolder
-from upswing.sources.ray.cluster import Cluster
 
 pytestmark = pytest.mark.skipif(not isolated.is_inside(), reason="run it through isolated.py")
 
@@ -89,12 +89,12 @@ def test_a_team_with_memory_trains_in_step_and_resumes_bit_for_bit(cluster, tmp_
             shutil.copytree(whole, cut)
 
     trainer.train(28 * 6, callback=watch)
-    rollout = trainer._parts.source.rollout
+    rollout = trainer._state.source.rollout
     assert not np.array_equal(rollout.obs[:, :2], rollout.obs[:, 2:])
     # The workers act with the learner's weights and statistics, and hand over the memory that they began with.
-    played = trainer._parts.source.collect(1.0)
+    played = trainer._state.source.collect(1.0)
     assert all(part.any() for part in played.state)
-    rescored = trainer._parts.learner.engine.log_probs(played)
+    rescored = trainer._state.learner.engine.log_probs(played)
     np.testing.assert_allclose(rescored[played.counted], played.log_prob[played.counted], atol=1e-5)
     trainer.close()
 
@@ -116,7 +116,7 @@ def test_impala_outlives_a_killed_worker_and_reports_an_envs_errors(cluster, tmp
     trainer = toys.trainer("OnlyHere-v0", up.IMPALA(gamma=0.0), up.Network((16,)), **options)
 
     def pids():
-        return [int(episode.info["pid"]) for episode in trainer._parts.source.episodes]
+        return [int(episode.info["pid"]) for episode in trainer._state.source.episodes]
 
     seen = set()
     while len(seen) < 2:

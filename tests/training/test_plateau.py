@@ -5,8 +5,8 @@ import pytest
 
 import upswing as up
 from tests import toys
+from upswing.agents.sources.protocol import Episode
 from upswing.base.guards import Alerts
-from upswing.data.source import Episode
 from upswing.training.plateau import Plateau
 
 

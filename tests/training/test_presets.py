@@ -10,8 +10,8 @@ from torch import nn
 
 import upswing as up
 from tests import toys
+from upswing.base.overrides import settings
 from upswing.cli.train import read
-from upswing.config.overrides import settings
 from upswing.training.presets import preset_for
 
 LEDUC, BLIND, LEVERS = "upswing/LeducPoker-v0", "upswing/StatelessCartPole-v0", "upswing/Levers-v0"

@@ -154,7 +154,7 @@ def test_init_from_takes_the_policy_its_network_and_its_statistics(tmp_path):
     assert second.steps == 0
     torch.testing.assert_close(second.policy.state_dict(), first.policy.state_dict(), rtol=0, atol=0)
     second.step()
-    assert second._parts.learner.normalisers.state()["observations"] == 160 + 24
+    assert second._state.learner.normalisers.state()["observations"] == 160 + 24
     with pytest.raises(RunError, match="does not fit the weights"):
         toys.trainer("CartPole-v1", None, up.Network(memory=None), init_from=tmp_path)
     with pytest.raises(EnvError, match="was trained on"):

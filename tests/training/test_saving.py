@@ -13,7 +13,7 @@ from tests.training.test_resume import no_pictures  # noqa: F401
 from upswing.base.errors import ConfigError, RunError
 from upswing.runs import loop
 from upswing.runs.folder import RunFolder
-from upswing.training import examiner
+from upswing.training import periodic_evaluation as examiner
 
 POLE, QUICK = "upswing/CartPole-v1", up.PPO(epochs=1, minibatches=1)
 

@@ -72,7 +72,7 @@ class Pile:
 
 
 def pids_of(trainer):
-    return {int(episode.info["pid"]) for episode in trainer._parts.source.episodes}
+    return {int(episode.info["pid"]) for episode in trainer._state.source.episodes}
 
 
 def run_script(folder, text):
@@ -229,6 +229,6 @@ def test_idle_cores_are_mentioned_once(cores, vector, times, monkeypatch, capsys
     for module in ("setup", "trainer"):
         monkeypatch.setattr(f"upswing.training.{module}.usable_cores", lambda: cores)
     trainer = up.Trainer(toys.Counter, num_envs=2, rollout_steps=2, vector=vector, engine="torch")
-    trainer._parts.source.seconds["env"] = 1000.0
+    trainer._state.source.seconds["env"] = 1000.0
     trainer.step(), trainer.step(), trainer.close()
     assert capsys.readouterr().err.count("--vector pool") == times

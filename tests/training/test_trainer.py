@@ -56,7 +56,7 @@ def test_the_statistics_are_those_of_all_steps_so_far():
     trainer, seen = toys.trainer(toys.Random), []
     for _ in range(3):
         trainer.step()
-        seen.append(trainer._parts.source.rollout.obs[:8].reshape(-1, 3).copy())
+        seen.append(trainer._state.source.rollout.obs[:8].reshape(-1, 3).copy())
     np.testing.assert_allclose(trainer.policy.inputs.mean, np.concatenate(seen).mean(0), atol=1e-6)
     np.testing.assert_allclose(trainer.policy.inputs.scale, 1 / np.concatenate(seen).std(0), rtol=1e-5)
 

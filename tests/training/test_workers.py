@@ -8,9 +8,9 @@ import pytest
 
 import upswing as up
 from tests import toys
+from upswing.agents.options import Options
+from upswing.agents.sources.ray.workers import _pickled
 from upswing.base.errors import ConfigError
-from upswing.config.training import Options
-from upswing.sources.ray.workers import _pickled
 from upswing.training.setup import settle
 
 HERE = Path(__file__).parent

@@ -1,1 +1,1 @@
-"""Using a trained policy: acting, evaluating and exporting."""
+"""Agents in envs: the sources of their rollouts, and acting, evaluating and loading a trained one."""

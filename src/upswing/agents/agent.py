@@ -9,24 +9,24 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 
+from upswing.agents.sources.acting import draw_noise, make_noise, record_look_back
+from upswing.agents.sources.divergence import explain_divergence
 from upswing.base.errors import ConfigError, EnvError, GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
-from upswing.config.network import EngineName
-from upswing.config.preparation import Preparation
-from upswing.data.rollout import Rollout
 from upswing.engines.choice import make_engine
 from upswing.engines.interface import Actor, Engine
 from upswing.engines.torch.engine import TorchEngine
 from upswing.envs.families.minigrid import as_learnt
 from upswing.envs.making import make_env
 from upswing.envs.normalisers import OBSERVATIONS, require_raw
+from upswing.envs.preparation import Preparation
 from upswing.envs.protocol import find_mask, observe
+from upswing.envs.rollout import Rollout
 from upswing.envs.team import Seats
+from upswing.nn.network import EngineName
 from upswing.nn.policy import Policy
-from upswing.sources.acting import draw_noise, make_noise, record_look_back
-from upswing.sources.divergence import explain_divergence
-from upswing.spaces.sides import SHARED
+from upswing.nn.spaces.sides import SHARED
 
 
 class Agent:

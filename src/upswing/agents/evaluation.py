@@ -11,17 +11,17 @@ import numpy as np
 
 from upswing.agents.agent import Agent
 from upswing.agents.sides import Sides
+from upswing.agents.sources.collector import Collector, mean_info
+from upswing.agents.sources.games.collector import MultiPolicyCollector, seats_of
+from upswing.agents.sources.protocol import Episode
+from upswing.agents.sources.scores import Scoreboard, mean_over
 from upswing.base.errors import ConfigError, EnvError
-from upswing.config.fields import checked
-from upswing.data.source import Episode
+from upswing.base.settings import checked
 from upswing.engines.threads import torch_threads
 from upswing.envs.copies import playing_here
 from upswing.envs.making import make_envs
 from upswing.envs.protocol import Envs
 from upswing.nn import Communication
-from upswing.sources.collector import Collector, mean_info
-from upswing.sources.games.table import Table, seats_of
-from upswing.sources.scores import Scoreboard, mean_over
 
 MAX_ENVS, STRETCH, MAX_EPISODE_STEPS = 16, 32, 100_000
 
@@ -125,7 +125,7 @@ def _collector(
     if opponent is None and len(agent.engines) == 1 and not batch.interface.takes_turns:
         return Collector(batch, agent.engine, STRETCH, seed, greedy=greedy, learning=False)
     engines = [*agent.engines.values(), *(opponent.engines.values() if isinstance(opponent, Agent) else ())]
-    table = Table(batch, [engine.policy.network for engine in engines], STRETCH, seed, learning=False)
+    table = MultiPolicyCollector(batch, [engine.policy.network for engine in engines], STRETCH, seed, learning=False)
     plays = np.ones_like(table.ours)
     if opponent is not None:
         plays[:] = table.ours[:] = seat

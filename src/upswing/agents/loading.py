@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from upswing.agents.agent import Agent
+from upswing.agents.recipe import Recipe
 from upswing.agents.sides import Sides
 from upswing.base.errors import ConfigError, RunError
-from upswing.config.network import Network
-from upswing.config.preparation import Wrapper
+from upswing.envs.preparation import Wrapper
+from upswing.nn.network import Network
 from upswing.nn.policy import Policy
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.sides import sides_of
 from upswing.runs.folder import RunFolder
-from upswing.runs.recipe import Recipe
-from upswing.spaces.interface import Interface
-from upswing.spaces.sides import sides_of
 
 
 def load(

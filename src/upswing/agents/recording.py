@@ -11,15 +11,15 @@ from gymnasium.spaces import Dict, Text, Tuple
 
 from upswing.agents.agent import Agent
 from upswing.agents.evaluation import MAX_EPISODE_STEPS, EndlessEpisodeError
+from upswing.agents.sources.recorded.datasets import write_dataset
 from upswing.base.errors import ConfigError, EnvError
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.envs.copies import playing_here
 from upswing.envs.making import is_ready
 from upswing.envs.protocol import find_mask, mask_getter, reset_result
-from upswing.sources.recorded.datasets import write_dataset
-from upswing.spaces.actions import ActionLayout
-from upswing.spaces.interface import Interface
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.actions import ActionLayout
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.observations import MASK
 
 
 @playing_here()

@@ -8,7 +8,7 @@ import numpy as np
 from upswing.agents.agent import Agent
 from upswing.base.errors import ConfigError, EnvError
 from upswing.engines.interface import Engine
-from upswing.spaces.interface import Interface
+from upswing.nn.spaces.interface import Interface
 
 
 class Sides(Agent):

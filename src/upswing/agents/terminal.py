@@ -11,7 +11,7 @@ from upswing.agents.agent import Agent
 from upswing.base.errors import ConfigError
 from upswing.envs.protocol import find_mask
 from upswing.envs.turns import TurnEnvs
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.observations import MASK
 
 
 def play(

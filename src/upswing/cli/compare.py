@@ -10,8 +10,8 @@ import tyro
 
 from upswing.base.errors import RunError, UpswingWarning
 from upswing.base.progress import format_number
+from upswing.base.settings import option, validate
 from upswing.cli.flags import parse, print_json, required
-from upswing.config.fields import option, validate
 from upswing.runs.comparison import Group, estimate, find_groups
 from upswing.runs.folder import RunFolder
 
@@ -73,7 +73,7 @@ def _last_values(run: RunFolder) -> dict[str, float]:
 def _score(run: RunFolder, last: Mapping[str, float], metric: str, options: Command) -> float:
     if options.episodes:
         from upswing import evaluate, load
-        from upswing.runs.recipe import Recipe
+        from upswing.agents.recipe import Recipe
 
         env, arguments = (recipe := Recipe.of(run)).env_to_use(options.env)
         return evaluate(

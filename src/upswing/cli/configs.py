@@ -9,17 +9,17 @@ from enum import EnumType
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from upswing.base import overrides
 from upswing.base.errors import ConfigError
 from upswing.base.extras import require
 from upswing.base.reading import read_text
+from upswing.base.settings import checked, declared, hint
 from upswing.cli.flags import Field, JsonObject, json_object
-from upswing.config import overrides
-from upswing.config.fields import checked, declared, hint
 from upswing.runs.folder import CONFIG, RunFolder
-from upswing.runs.values import Code, decode, encode
+from upswing.runs.json_values import Code, decode, encode
 
 if TYPE_CHECKING:
-    from upswing.runs.recipe import Recipe
+    from upswing.agents.recipe import Recipe
 
 MAX_BYTES = 2**26  # A run's config holds the bounds of its spaces.
 IMPLIED: dict[str, dict[str, Any]] = {"gtrxl": {"memory": "gtrxl"}, "comm": {"comm": True}, "league": {"league": True}}
@@ -37,7 +37,7 @@ def read_config(path: str) -> dict[str, Any]:
         better = f" Give {file.with_name('best.toml')}." if content["kind"] == "sweep" else ""
         raise ConfigError(f"{file} is the config of a run of kind {content['kind']!r}, not of an agent.{better}")
 
-    from upswing.runs.recipe import Recipe
+    from upswing.agents.recipe import Recipe
 
     return settings_of(Recipe.of(RunFolder(file.parent, "agent", content)))
 

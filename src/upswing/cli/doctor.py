@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 
 DESCRIPTION = "Run an unmodified PyTorch script and name the cause of its faults, or check an env."
 EXITS = "Exits with 0 if nothing was found, 1 with findings, 2 on bad input, 3 after an unexplained crash."

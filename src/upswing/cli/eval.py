@@ -8,8 +8,8 @@ from typing import Annotated
 import tyro
 
 from upswing.base.progress import format_number, notice
+from upswing.base.settings import option, validate
 from upswing.cli.flags import json_object, parse, print_json, required
-from upswing.config.fields import option, validate
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def main(arguments: Sequence[str]) -> int:
     from upswing import evaluate, load
     from upswing.agents.evaluation import muted
     from upswing.agents.gif import save_gif
+    from upswing.agents.recipe import Recipe
     from upswing.runs.folder import RunFolder
-    from upswing.runs.recipe import Recipe
 
     agent = load(options.run, checkpoint=options.checkpoint, wrappers=options.wrappers)
     agent = muted(agent) if options.mute else agent

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import tyro
 
+from upswing.base.settings import option, validate
 from upswing.cli.flags import parse, print_json, required
-from upswing.config.fields import option, validate
 
 DESCRIPTION = "Write a trained agent as one ONNX file: raw observations in, the env's actions out."
 
@@ -32,7 +32,7 @@ class Command:
 def main(arguments: Sequence[str]) -> int:
     (options,) = parse("upswing export", DESCRIPTION, arguments, Command)
 
-    from upswing.agents.export import export_onnx
+    from upswing.export import export_onnx
 
     which = {"checkpoint": options.checkpoint, "policy": options.policy, "player": options.player}
     ports = export_onnx(options.run, options.out, mask=options.mask or None, greedy=options.greedy, **which)

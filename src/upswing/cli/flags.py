@@ -15,7 +15,7 @@ import tyro
 
 from upswing.base.errors import ConfigError
 from upswing.base.progress import notice
-from upswing.config.fields import checked, declared, hint
+from upswing.base.settings import checked, declared, hint
 
 JsonObject = NewType("JsonObject", str)  # As a kind of flag: text that becomes a dict.
 

@@ -8,8 +8,8 @@ from typing import Annotated
 import tyro
 
 from upswing.base.progress import format_number
+from upswing.base.settings import option, validate
 from upswing.cli.flags import parse, print_json, required
-from upswing.config.fields import option, validate
 
 DESCRIPTION = "Play two agents against each other, in every seat, and report the first one's results."
 
@@ -38,8 +38,8 @@ def main(arguments: Sequence[str]) -> int:
 
     from upswing import evaluate, load
     from upswing.agents.matches import Match
+    from upswing.agents.recipe import Recipe
     from upswing.runs.folder import RunFolder
-    from upswing.runs.recipe import Recipe
 
     agent = load(options.first, checkpoint=options.checkpoint, wrappers=options.wrappers)
     opponent = "random" if options.second == "random" else load(options.second, checkpoint=options.opponent_checkpoint)

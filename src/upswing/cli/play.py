@@ -6,8 +6,8 @@ from typing import Annotated
 
 import tyro
 
+from upswing.base.settings import option, validate
 from upswing.cli.flags import parse, required
-from upswing.config.fields import option, validate
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ def main(arguments: Sequence[str]) -> int:
     (options,) = parse("upswing play", "Play a turn-based game against a trained agent.", arguments, Command)
 
     from upswing import load
+    from upswing.agents.recipe import Recipe
     from upswing.agents.terminal import play
     from upswing.runs.folder import RunFolder
-    from upswing.runs.recipe import Recipe
 
     agent = load(options.run, checkpoint=options.checkpoint, wrappers=options.wrappers)
     env, env_kwargs = Recipe.of(RunFolder.open(options.run)).env_to_use(options.env)

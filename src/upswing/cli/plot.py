@@ -7,8 +7,8 @@ from typing import Annotated
 
 import tyro
 
+from upswing.base.settings import option, validate
 from upswing.cli.flags import parse, print_json, required
-from upswing.config.fields import option, validate
 from upswing.runs.plots import PICTURE, plot
 
 DESCRIPTION = "Draw learning curves and health metrics. Runs that differ only in their seed share a line and a band."

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import Positional
 
 from upswing.base.errors import ConfigError
+from upswing.base.settings import option
 from upswing.cli.flags import Group, json_object, parse, print_json, required
-from upswing.config.fields import option
-from upswing.config.prompts import Asking, Columns, Learning, Money, TrainOptions
+from upswing.prompts.options import Asking, Columns, Learning, Money, TrainOptions
 
 if TYPE_CHECKING:
     from upswing.prompts import Example, Plan, Report, Selector

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import tyro
 
 from upswing.base.progress import Progress, format_number, notice
+from upswing.base.settings import option, validate
 from upswing.cli.flags import json_object, parse, print_json, required
-from upswing.config.fields import option, validate
 
 DESCRIPTION = "Play episodes with a trained agent, and write them as a Minari dataset."
 
@@ -40,10 +40,10 @@ def main(arguments: Sequence[str]) -> int:
     changes = json_object("--env-kwargs", options.env_kwargs) or {}
 
     from upswing import load
+    from upswing.agents.recipe import Recipe
     from upswing.agents.recording import env_for, play
+    from upswing.agents.sources.recorded.datasets import write_dataset
     from upswing.runs.folder import RunFolder
-    from upswing.runs.recipe import Recipe
-    from upswing.sources.recorded.datasets import write_dataset
 
     agent = load(options.run, checkpoint=options.checkpoint, wrappers=options.wrappers)
     name, env_kwargs = Recipe.of(RunFolder.open(options.run)).env_to_use(options.env)

@@ -13,9 +13,9 @@ import tyro
 from upswing import cli
 from upswing.base.errors import ConfigError
 from upswing.base.progress import format_number, notice
+from upswing.base.settings import option, validate
 from upswing.cli.flags import flag_for, parse, print_json, required
 from upswing.cli.objectives import objective_class
-from upswing.config.fields import option, validate
 from upswing.runs.folder import RunFolder
 from upswing.runs.plots import find_runs
 
@@ -107,7 +107,7 @@ def _resume_seed(arguments: Sequence[str], _: object) -> int:
 
 
 def _require_seeds(runs: Sequence[RunFolder], folder: Path, env: str | None) -> None:
-    from upswing.runs.recipe import Recipe
+    from upswing.agents.recipe import Recipe
 
     if any(run.kind != "agent" or run.path.name != f"seed-{run.config.get('seed')}" for run in runs):
         raise ConfigError(f"{folder} holds runs, but is not one. Give one of them, such as {runs[0].path}.")

@@ -12,19 +12,18 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 import tyro
 
+from upswing.agents.options import League, Options
 from upswing.base.errors import ConfigError
 from upswing.base.progress import notice
+from upswing.base.settings import checked, declared, option, validate
 from upswing.cli.configs import IMPLIED, converted, read_config, unknown_key
 from upswing.cli.flags import Flags, Group, JsonObject, flag_for, json_object, names_in
 from upswing.cli.objectives import objective_class
-from upswing.config.fields import checked, declared, option, validate
-from upswing.config.league import League
-from upswing.config.network import GTrXL, MemoryName, Network
-from upswing.config.preparation import Withheld, wrapper_from_file
-from upswing.config.training import Options
+from upswing.envs.preparation import Withheld, wrapper_from_file
+from upswing.nn.network import GTrXL, MemoryName, Network
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.base import ScheduleName
-from upswing.runs.values import holds_code
+from upswing.runs.json_values import holds_code
 from upswing.training.presets import DEFAULT_TASK, GAME, Preset, preset_for, preset_for_data
 
 KINDS = {  # Where Python takes more than a flag can.
@@ -205,7 +204,7 @@ def _preset_of(env: Any, arguments: Mapping[str, Any] | None) -> Preset:
 
 
 def _network_of(run_dir: str) -> Network:
+    from upswing.agents.recipe import Recipe
     from upswing.runs.folder import RunFolder
-    from upswing.runs.recipe import Recipe
 
     return Recipe.of(RunFolder.open(run_dir, "agent")).network

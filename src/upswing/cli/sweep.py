@@ -12,21 +12,21 @@ from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, RunError
 from upswing.base.extras import require
 from upswing.base.progress import format_number, notice
+from upswing.base.settings import hint, option
 from upswing.cli import settings as shared
 from upswing.cli.configs import as_toml, read_table, settings_of
 from upswing.cli.flags import names_in, print_json
 from upswing.cli.objectives import objective_class
-from upswing.config.fields import hint, option
 from upswing.runs.folder import CONFIG, RunFolder, fresh_path, require_unused
+from upswing.runs.json_values import decode, encode
 from upswing.runs.lifecycle import seed_or_drawn
 from upswing.runs.signals import sigterm_as_exit
 from upswing.runs.storage import write_bytes
-from upswing.runs.values import decode, encode
-from upswing.sweeps.picture import draw_sweep
-from upswing.sweeps.search import FRESH_SEEDS, Finalist, Search, require_optuna
-from upswing.sweeps.space import Axis, read_axis, stock_space
-from upswing.sweeps.trial import TrialPlan
 from upswing.training.processes import Job, ProcessPool
+from upswing.training.sweeps.picture import draw_sweep
+from upswing.training.sweeps.search import FRESH_SEEDS, Finalist, Search, require_optuna
+from upswing.training.sweeps.space import Axis, read_axis, stock_space
+from upswing.training.sweeps.trial import TrialPlan
 
 DESCRIPTION = (
     "Search for good settings, confirm the best on fresh seeds, and write them to best.toml. It takes the flags of "

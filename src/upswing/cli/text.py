@@ -13,9 +13,9 @@ from tyro.conf import Positional, arg
 from upswing.base.errors import ConfigError
 from upswing.base.modules import import_users
 from upswing.base.progress import notice
+from upswing.base.settings import option
 from upswing.cli.flags import Group, names_in, parse, print_json, required
-from upswing.config.fields import option
-from upswing.config.text import FIXED_BY_PRETRAINING, TEMPERATURES, SeqGAN, Tuning
+from upswing.text.options import FIXED_BY_PRETRAINING, TEMPERATURES, SeqGAN, Tuning
 
 if TYPE_CHECKING:
     from upswing.runs.folder import RunFolder

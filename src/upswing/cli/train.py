@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from upswing.base.settings import option
 from upswing.cli import settings as shared
-from upswing.config.fields import option
 
 DESCRIPTION = (
     "Train an agent. A built-in task, a standard one or a turn-based game brings tuned settings in place of the "

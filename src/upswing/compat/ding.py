@@ -13,7 +13,7 @@ from torch import Tensor
 from upswing import returns
 from upswing.base.errors import ShapeError
 from upswing.base.tensors import is_constant_array, is_plain_memory
-from upswing.kernels.scan import upgoing
+from upswing.compiler.kernels.scan import upgoing
 from upswing.losses.scoring import log_prob, weighted_log_prob
 
 __all__ = ["tb_cross_entropy", "upgo_loss", "upgo_returns"]

@@ -15,7 +15,7 @@ from gymnasium.vector import VectorEnv
 from upswing.base.errors import EnvError, UpswingError
 from upswing.base.findings import Finding
 from upswing.base.guards import first_non_finite
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.doctor.players import OldApi, Player, Turn
 from upswing.doctor.report import Report
 from upswing.doctor.sites import definition_of, is_library

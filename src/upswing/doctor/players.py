@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from gymnasium.utils import passive_env_checker
 
 from upswing.base.extras import require
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.observations import MASK
 
 
 class OldApi(Exception):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.doctor import patches
 from upswing.doctor.panel import Panel
 from upswing.doctor.report import Casebook, Report, is_explained

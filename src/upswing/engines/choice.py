@@ -3,13 +3,13 @@
 import torch
 
 from upswing.base.errors import ConfigError
-from upswing.config.network import EngineName
+from upswing.compiler.graph.arrays import SPARSE
+from upswing.compiler.torch_frontend.rules import UnsupportedError
 from upswing.engines.fallback import FallbackEngine
 from upswing.engines.interface import Engine
 from upswing.engines.native.engine import NativeEngine
-from upswing.engines.native.graph.arrays import SPARSE
-from upswing.engines.native.graph.rules import UnsupportedError
 from upswing.engines.torch.engine import TorchEngine
+from upswing.nn.network import EngineName
 from upswing.nn.policy import Policy
 
 WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of BLAS win.

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from upswing.base.progress import notice
-from upswing.data.rollout import Rollout
+from upswing.compiler.torch_frontend.rules import UnsupportedError
 from upswing.engines.interface import Actor, Compiled, Engine
-from upswing.engines.native.graph.rules import UnsupportedError
+from upswing.envs.rollout import Rollout
 from upswing.objectives.base import Objective
 
 Result = TypeVar("Result")

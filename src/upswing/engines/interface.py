@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from upswing.data.rollout import Rollout
-from upswing.kernels.program import Program
+from upswing.compiler.program import Program
+from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 

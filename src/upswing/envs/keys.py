@@ -10,7 +10,7 @@ from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from upswing.base.errors import ConfigError
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.observations import MASK
 
 
 def with_keys(env: Any, keep: Sequence[str], drop: Sequence[str]) -> Any:

@@ -16,13 +16,12 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
-from upswing.config.families import ATARI, family_of
-from upswing.config.preparation import Preparation
-from upswing.config.training import VectorName
+from upswing.envs.families.catalog import ATARI, family_of
 from upswing.envs.naming import find
 from upswing.envs.normalisers import take_over
 from upswing.envs.plain import PlainEnvs
 from upswing.envs.pool.batch import PoolEnvs
+from upswing.envs.preparation import Preparation, VectorName
 from upswing.envs.preparing import prepared
 from upswing.envs.protocol import OLD_API, Envs, are_distinct
 from upswing.envs.stable_baselines import StableBaselinesEnv, is_vec_env

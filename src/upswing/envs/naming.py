@@ -9,8 +9,8 @@ from gymnasium.error import DependencyNotInstalled
 
 from upswing.base.errors import EnvError
 from upswing.base.modules import import_users
-from upswing.config.families import MINATAR, Family, family_of
 from upswing.envs import tasks
+from upswing.envs.families.catalog import MINATAR, Family, family_of
 
 
 def find(name: str) -> Any:

@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from upswing.base.errors import UpswingError
-from upswing.data.rollout import Rollout
 from upswing.envs.protocol import (
     as_reward,
     mask_getter,
@@ -19,8 +18,9 @@ from upswing.envs.protocol import (
     reset_result,
     wrong_step_result,
 )
-from upswing.spaces.interface import Interface
-from upswing.spaces.observations import MASK
+from upswing.envs.rollout import Rollout
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.observations import MASK
 
 
 class PlainEnvs:

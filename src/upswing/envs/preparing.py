@@ -13,13 +13,13 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from upswing.base.errors import ConfigError, UpswingError
 from upswing.base.modules import import_users
 from upswing.base.progress import notice
-from upswing.config.families import ATARI, BOX2D, MINATAR, MINIGRID, Family
-from upswing.config.preparation import Preparation, Wrapper, read_wrapper, wrapper_text
 from upswing.envs.families import frames, minigrid
+from upswing.envs.families.catalog import ATARI, BOX2D, MINATAR, MINIGRID, Family
 from upswing.envs.keys import with_keys
 from upswing.envs.naming import missing
 from upswing.envs.normalisers import take_over
-from upswing.spaces.observations import image_axes
+from upswing.envs.preparation import Preparation, Wrapper, read_wrapper, wrapper_text
+from upswing.nn.spaces.observations import image_axes
 
 
 class Usual(NamedTuple):

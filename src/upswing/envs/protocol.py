@@ -11,9 +11,9 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.data.rollout import Rollout
-from upswing.spaces.interface import Interface
-from upswing.spaces.observations import MASK
+from upswing.envs.rollout import Rollout
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.observations import MASK
 
 OLD_API = "Port it to Gymnasium, or wrap it with shimmy's GymV21CompatibilityV0."
 OLD_RESET = f"The env's reset does not return (obs, info), so it has the old Gym API. {OLD_API}"

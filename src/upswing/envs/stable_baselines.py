@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.observations import MASK
 
 
 def is_vec_env(env: Any) -> bool:

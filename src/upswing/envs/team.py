@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.data.rollout import POSITION_SIZE, Rollout
 from upswing.envs.protocol import (
     as_reward,
     mean_numbers,
@@ -17,8 +16,9 @@ from upswing.envs.protocol import (
     reset_result,
     wrong_step_result,
 )
+from upswing.envs.rollout import POSITION_SIZE, Rollout
 from upswing.envs.world import World
-from upswing.spaces.interface import Interface
+from upswing.nn.spaces.interface import Interface
 
 
 class Seats:

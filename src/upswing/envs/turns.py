@@ -10,10 +10,10 @@ import numpy as np
 
 from upswing.base.errors import EnvError, UpswingError
 from upswing.base.guards import Alerts
-from upswing.data.rollout import Rollout
 from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
+from upswing.envs.rollout import Rollout
 from upswing.envs.world import World
-from upswing.spaces.interface import Interface
+from upswing.nn.spaces.interface import Interface
 
 
 class TurnEnvs:

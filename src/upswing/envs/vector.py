@@ -12,7 +12,6 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upswing.base.errors import EnvError
-from upswing.data.rollout import Rollout
 from upswing.envs.protocol import (
     SubprocessError,
     are_distinct,
@@ -24,9 +23,10 @@ from upswing.envs.protocol import (
     reset_result,
     write_mask,
 )
+from upswing.envs.rollout import Rollout
 from upswing.envs.stable_baselines import StableBaselinesEnv
-from upswing.spaces.interface import Interface
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.observations import MASK
 
 
 class CopyFinal(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.spaces import Box, flatdim, flatten
 
 from upswing.base.errors import EnvError
-from upswing.data.rollout import Rollout
-from upswing.spaces.interface import Interface
-from upswing.spaces.observations import without_mask
+from upswing.envs.rollout import Rollout
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.observations import without_mask
 
 
 class World:

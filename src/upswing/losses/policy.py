@@ -16,7 +16,7 @@ from upswing import returns
 from upswing.base.errors import ConfigError, GuardError
 from upswing.base.findings import Finding
 from upswing.base.tensors import require_shape, require_tensors
-from upswing.kernels.scan import MAX_LOG_RATIO
+from upswing.compiler.kernels.scan import MAX_LOG_RATIO
 from upswing.losses import scoring
 from upswing.losses.weights import awr_weights
 

@@ -9,8 +9,8 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from upswing.base.errors import ShapeError
 from upswing.base.tensors import is_plain_memory, require_shape, require_tensors
-from upswing.kernels import categorical, few_choices
-from upswing.kernels.vector import LANES
+from upswing.compiler.kernels import categorical, few_choices
+from upswing.compiler.kernels.vector import LANES
 
 
 def log_prob(

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.tensors import require_shape
-from upswing.config.network import CommNet
-from upswing.nn import heads, loops
+from upswing.compiler.torch_frontend import scan as loops
+from upswing.nn import heads
+from upswing.nn.network import CommNet
 from upswing.nn.recurrent import Memory, State
 
 NONLINEARITIES = {"tanh": nn.Tanh, "relu": nn.ReLU, "none": nn.Identity}

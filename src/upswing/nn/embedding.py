@@ -8,7 +8,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
-from upswing.spaces.leaves import leaves_of
+from upswing.nn.spaces.leaves import leaves_of
 
 
 class EmbeddingSum(nn.Module):

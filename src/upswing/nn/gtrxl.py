@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from upswing.config.network import GTrXL
+from upswing.nn.network import GTrXL
 from upswing.nn.recurrent import Memory, State
 
 RECENCY = 2.0

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from upswing.kernels.categorical import ILLEGAL
-from upswing.spaces.actions import ActionLayout
+from upswing.compiler.kernels.categorical import ILLEGAL
+from upswing.nn.spaces.actions import ActionLayout
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from upswing.config.network import ImageForm
-from upswing.spaces.leaves import Leaf
-from upswing.spaces.observations import image_axes
+from upswing.nn.network import ImageForm
+from upswing.nn.spaces.leaves import Leaf
+from upswing.nn.spaces.observations import image_axes
 
 BOARD = 20  # Up to this side every cell counts, so none is strided over.
 LOOSE = 4  # Bounds this many times as wide as the pixels say nothing about them.

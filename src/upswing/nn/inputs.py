@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
-from upswing.config.network import ImageForm
 from upswing.nn.first_layers import CLIP, FirstLayers, Rescaling
 from upswing.nn.images import ImageEncoder
 from upswing.nn.nesting import nested_observations
+from upswing.nn.network import ImageForm
 from upswing.nn.protocols import check_encoder
-from upswing.spaces.observations import ObservationLayout
+from upswing.nn.spaces.observations import ObservationLayout
 
 
 class Inputs(nn.Module):

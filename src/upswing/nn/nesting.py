@@ -10,11 +10,11 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from torch.nn.functional import pad
 
 from upswing.base.errors import ConfigError, ShapeError
-from upswing.kernels.categorical import ILLEGAL
-from upswing.spaces.actions import ActionLayout
-from upswing.spaces.interface import Interface
-from upswing.spaces.leaves import Leaf, assemble, name_of
-from upswing.spaces.observations import ObservationLayout
+from upswing.compiler.kernels.categorical import ILLEGAL
+from upswing.nn.spaces.actions import ActionLayout
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.leaves import Leaf, assemble, name_of
+from upswing.nn.spaces.observations import ObservationLayout
 
 
 def nested_observations(layout: ObservationLayout, rows: Tensor, pixels: Tensor | None) -> Any:

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
-from upswing.config.network import CommNet, Network
 from upswing.nn.communication import NONLINEARITIES, Channel, Communication, Speech
 from upswing.nn.gtrxl import GatedTransformer
 from upswing.nn.heads import ActionHead, dense
 from upswing.nn.inputs import Inputs, StockEncoder, UserEncoder
 from upswing.nn.nesting import flat_observations, nested_distribution
+from upswing.nn.network import CommNet, Network
 from upswing.nn.protocols import UserMemory
 from upswing.nn.recurrent import GRU, LSTM, RNN, GatedCell, Memory, MinGRU, Packing, State
-from upswing.spaces.actions import ActionLayout
-from upswing.spaces.interface import Interface
-from upswing.spaces.observations import MASK, ObservationLayout
+from upswing.nn.spaces.actions import ActionLayout
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.observations import MASK, ObservationLayout
 
 CELLS = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU, "rnn": RNN}
 EMBEDDING_STD = 0.2

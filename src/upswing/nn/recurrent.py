@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from upswing.nn import loops
+from upswing.compiler.torch_frontend import scan as loops
 
 State = tuple[Tensor, ...]
 MAX_PADDING = 6  # Past this much padding for each real step, a plain loop is quicker than torch's fused cell.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from upswing.base.errors import ConfigError
 from upswing.nn.communication import Channel
 from upswing.nn.policy import Policy, Steps
-from upswing.spaces.leaves import Leaf
+from upswing.nn.spaces.leaves import Leaf
 
 EXAMPLE_BATCH = 3  # An exporter would take a size of 1 for a constant.
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import checked, option
-from upswing.config.overrides import Overrides
-from upswing.data.draws import Passes, Replayed
+from upswing.base.overrides import Overrides
+from upswing.base.settings import checked, option
+from upswing.objectives.minibatches import Passes, Replayed
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 import upswing as up
-from upswing.config.fields import option
+from upswing.base.settings import option
 from upswing.objectives.base import Objective, lam_option
 
 if TYPE_CHECKING:

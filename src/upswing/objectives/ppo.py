@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import upswing as up
-from upswing.config.fields import option
-from upswing.data.draws import Passes
+from upswing.base.settings import option
 from upswing.objectives.base import Objective, lam_option
+from upswing.objectives.minibatches import Passes
 
 if TYPE_CHECKING:
     from torch import Tensor

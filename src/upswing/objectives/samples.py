@@ -13,9 +13,9 @@ from torch import Tensor
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.sites import users_line
 from upswing.base.tensors import is_constant_array
-from upswing.data.rollout import Rollout
-from upswing.kernels.samples import standardize
-from upswing.kernels.scan import MAX_LOG_RATIO
+from upswing.compiler.kernels.samples import standardize
+from upswing.compiler.kernels.scan import MAX_LOG_RATIO
+from upswing.envs.rollout import Rollout
 from upswing.losses.weights import ROUNDING, standardized
 
 RULED_OUT = -1000.0  # An illegal choice's logit. Its probability is exactly 0, and its square is still finite.

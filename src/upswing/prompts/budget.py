@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from upswing.base.errors import ConfigError
-from upswing.config.prompts import Learning
 from upswing.prompts.methods import TITLES
+from upswing.prompts.options import Learning
 from upswing.prompts.settings import Settings
 
 FEWEST_QUESTIONS = 2

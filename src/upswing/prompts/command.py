@@ -9,13 +9,13 @@ from typing import Any
 
 from upswing.base.errors import ConfigError, DataError, RunError
 from upswing.base.progress import notice
-from upswing.config.fields import from_json
-from upswing.config.prompts import Asking, Columns, Learning, Money, TrainOptions
+from upswing.base.settings import from_json
 from upswing.prompts import saving
 from upswing.prompts.examples import Example
 from upswing.prompts.files import read_examples
 from upswing.prompts.fitting import fit, plan, resume
 from upswing.prompts.models.protocol import ModelError
+from upswing.prompts.options import Asking, Columns, Learning, Money, TrainOptions
 from upswing.prompts.planning import Plan
 from upswing.prompts.report import Report
 from upswing.prompts.selector import Selector

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 
 INPUT_NAMES, OUTPUT_NAMES = ("input", "question", "text"), ("output", "answer", "label")
 

@@ -7,9 +7,9 @@ from itertools import filterfalse
 import torch
 from torch import Tensor
 
-from upswing.config.prompts import Learning
 from upswing.prompts.calls import Call, CallLog
 from upswing.prompts.imagination import Imagination
+from upswing.prompts.options import Learning
 from upswing.prompts.policy import SelectionPolicy
 from upswing.prompts.splits import Splits
 

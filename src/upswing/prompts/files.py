@@ -8,8 +8,8 @@ from typing import Any
 
 from upswing.base.errors import DataError
 from upswing.base.reading import read_text
+from upswing.base.settings import checked
 from upswing.base.tables import MAX_BYTES, Record, column_key, is_json, parse_table
-from upswing.config.fields import checked
 from upswing.prompts.examples import INPUT_NAMES, OUTPUT_NAMES, Example
 from upswing.prompts.tabmwp import is_problem, problem_example
 

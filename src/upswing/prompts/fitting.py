@@ -9,8 +9,7 @@ from typing import Any
 from upswing.base.errors import ConfigError
 from upswing.base.guards import Alerts
 from upswing.base.progress import notice
-from upswing.config.fields import checked
-from upswing.config.prompts import DEFAULT_ENCODER, Learning
+from upswing.base.settings import checked
 from upswing.prompts import checks, saving
 from upswing.prompts.budget import Budget, run_budget
 from upswing.prompts.calls import CallLog
@@ -21,6 +20,7 @@ from upswing.prompts.examples import Example, example_list
 from upswing.prompts.extending import extend
 from upswing.prompts.mending import require_same_rewards
 from upswing.prompts.methods import Methods, picks_for
+from upswing.prompts.options import DEFAULT_ENCODER, Learning
 from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
 from upswing.prompts.pool import Pool
 from upswing.prompts.report import Choice
@@ -30,9 +30,9 @@ from upswing.prompts.settings import Settings
 from upswing.prompts.spending import Meter, Prices
 from upswing.prompts.splits import Splits
 from upswing.prompts.training import SelectionTraining
-from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, require_unused
 from upswing.runs.loop import Loop, Phase
+from upswing.runs.tensorboard import require_tensorboard
 
 WAVE = 64  # The fewest calls in a round, so that workers have enough to do.
 MODEL_PATIENCE, OTHER_PATIENCE = 200, 1000

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upswing.base.errors import ConfigError
+from upswing.base.fingerprints import fingerprint
 from upswing.base.guards import Alerts, require_finite
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.prompts.answers import THOUGHT_END, without_thoughts
 from upswing.prompts.cache import AnswerCache, request_key
 from upswing.prompts.examples import Example, excerpt
-from upswing.prompts.fingerprints import fingerprint
 from upswing.prompts.models.function import FunctionModel
 from upswing.prompts.models.protocol import Decoding, Model, ModelError, Prompt, Reply
 from upswing.prompts.oversight import Fault, Oversight

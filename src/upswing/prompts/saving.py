@@ -22,7 +22,7 @@ from torch import Tensor
 
 from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.base.findings import Finding
-from upswing.config.fields import from_json
+from upswing.base.settings import from_json
 from upswing.prompts.encoders import Encoder, as_encoder
 from upswing.prompts.examples import Example
 from upswing.prompts.methods import Method, Methods

@@ -12,7 +12,7 @@ from fractions import Fraction
 from typing import Any
 
 from upswing.base.errors import ConfigError, DataError
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.prompts.answers import json_in
 from upswing.prompts.examples import Example, excerpt, folded
 

@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 from upswing.base.errors import ConfigError, RunError, ShapeError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts, require_finite
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.prompts.budget import Budget, share_out
 from upswing.prompts.calls import CallLog
 from upswing.prompts.comparison import compare, compared_methods

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from upswing.config.fields import checked, from_json
-from upswing.config.prompts import Learning
+from upswing.base.settings import checked, from_json
+from upswing.prompts.options import Learning
 from upswing.prompts.policy import SelectionPolicy
 from upswing.prompts.spending import Prices
 from upswing.prompts.templates import Template

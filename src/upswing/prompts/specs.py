@@ -14,12 +14,12 @@ from typing import Any
 from upswing.base.errors import ConfigError, RunError
 from upswing.base.progress import notice
 from upswing.base.reading import read_text
-from upswing.config.prompts import Asking
 from upswing.prompts.examples import Example, part_names
 from upswing.prompts.models.endpoint import BASE_URL, OPENAI_URL, Endpoint
 from upswing.prompts.models.function import FunctionModel
 from upswing.prompts.models.local import LocalModel
 from upswing.prompts.models.protocol import Model
+from upswing.prompts.options import Asking
 from upswing.prompts.reward import ModelReward
 from upswing.prompts.scorers import Labels, Scorer, exact, json_match, json_overlap, numeric, read_number
 from upswing.prompts.tabmwp import TABMWP_TEMPLATE, is_problem_example, tabmwp_match

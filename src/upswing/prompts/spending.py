@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from upswing.base.errors import ConfigError, UpswingError
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.prompts.journal import CallJournal
 
 MARGIN = 1.03  # On the mean cost so far, for calls to come that are dearer.

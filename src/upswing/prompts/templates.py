@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import checked, validate
+from upswing.base.settings import checked, validate
 from upswing.prompts.answers import AnswerForm, opening_of
 from upswing.prompts.examples import Example, Question, as_example, excerpt
 from upswing.prompts.models.protocol import Prompt

@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 from upswing.base.errors import ConfigError
 from upswing.base.progress import notice
-from upswing.config.prompts import Asking
 from upswing.prompts.models.endpoint import BASE_URL, OPENAI_URL, check_url, holds_key
+from upswing.prompts.options import Asking
 from upswing.prompts.specs import CACHE, code_options, request_options
 
 WITHHELD = "[withheld]"

@@ -22,10 +22,10 @@ from typing import Any, Self
 
 from upswing import __version__
 from upswing.base.errors import RunError, UpswingWarning
-from upswing.runs.board import TENSORBOARD
 from upswing.runs.lock import LOCK, Lock, acquire
 from upswing.runs.metrics import METRICS, UNDONE, append_line, each_line, replace_last_line, rewind
 from upswing.runs.storage import DamagedError, read_json, reading, write_json, writing
+from upswing.runs.tensorboard import TENSORBOARD
 
 CONFIG, CHECKPOINTS = "config.json", "checkpoints"
 MAKING = ".making"  # It marks a folder whose first checkpoints are being written. Its config comes last.

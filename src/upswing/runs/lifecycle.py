@@ -17,10 +17,10 @@ from typing import Any, Protocol
 
 from upswing.base.errors import ConfigError, UpswingError
 from upswing.base.progress import notice
-from upswing.config.fields import checked
-from upswing.runs.board import require_tensorboard
+from upswing.base.settings import checked
 from upswing.runs.folder import CONFIG, RunFolder, require_unused
 from upswing.runs.storage import DamagedError
+from upswing.runs.tensorboard import require_tensorboard
 
 RunDir = str | PathLike[str]
 

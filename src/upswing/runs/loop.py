@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 from upswing.base.errors import GuardError, RunError
 from upswing.base.progress import Progress, notice
-from upswing.runs.board import Board
 from upswing.runs.folder import RunFolder
 from upswing.runs.plots import draw_run
 from upswing.runs.signals import HeldSignals
+from upswing.runs.tensorboard import Board
 
 SAVE_PERIOD, SAVE_SHARE = 15.0, 0.02  # Seconds between checkpoints, unless they would take over this share of the time.
 

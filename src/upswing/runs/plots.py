@@ -15,8 +15,8 @@ import numpy as np
 
 from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.runs.folder import CONFIG, RunFolder
-from upswing.runs.layouts import LAYOUTS, Layout
 from upswing.runs.metrics import METRICS
+from upswing.runs.panels import LAYOUTS, Layout
 from upswing.runs.storage import reading, write_bytes
 
 if TYPE_CHECKING:

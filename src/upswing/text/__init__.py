@@ -1,31 +1,6 @@
 """Policy gradients on text: tune a pretrained language model, or train a small generator as SeqGAN does."""
 
-from upswing.config.text import SeqGAN, Tuning
-from upswing.text.evaluation import Scores, compare, evaluate, plot
-from upswing.text.fitting import fit, steer
-from upswing.text.generator import Generator
-from upswing.text.opening import load, resume
-from upswing.text.overlap import bleu, self_bleu
-from upswing.text.tuning.rewards import Classifier, Discriminator
-from upswing.text.tuning.running import tune
-from upswing.text.tuning.tuned import TunedModel
+import lazy_loader
 
-__all__ = [
-    "Classifier",
-    "Discriminator",
-    "Generator",
-    "Scores",
-    "SeqGAN",
-    "TunedModel",
-    "Tuning",
-    "bleu",
-    "compare",
-    "evaluate",
-    "fit",
-    "load",
-    "plot",
-    "resume",
-    "self_bleu",
-    "steer",
-    "tune",
-]
+# The names stand in __init__.pyi. Each is imported on first use, so that its settings can be read without torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

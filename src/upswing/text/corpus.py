@@ -11,8 +11,8 @@ import numpy as np
 from upswing.base.errors import DataError
 from upswing.base.guards import Alerts
 from upswing.base.reading import read_text
-from upswing.config.text import SeqGAN
 from upswing.text.files import MAX_BYTES, read_column
+from upswing.text.options import SeqGAN
 from upswing.text.sequences import Sequences
 from upswing.text.vocabulary import Vocabulary, split
 

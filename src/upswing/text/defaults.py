@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from upswing.config.text import SeqGAN
 from upswing.text.corpus import Corpus
+from upswing.text.options import SeqGAN
 
 # Options that the first release did not have, at the values that do what it did.
 FIRST_RELEASE = {

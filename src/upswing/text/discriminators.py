@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from upswing.config.text import SeqGAN
 from upswing.nn.recurrent import GRU
 from upswing.text.model import LanguageModel
+from upswing.text.options import SeqGAN
 from upswing.text.sequences import after_start, lengths_of, resized
 
 # Tokens scored at once: few enough for the features to stay in the processor's cache.

@@ -7,11 +7,11 @@ from os import PathLike
 from pathlib import Path
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import checked
-from upswing.config.text import TEMPERATURES
+from upswing.base.settings import checked
 from upswing.runs.storage import write_bytes, writing
 from upswing.text.corpus import Lines, read_lines
 from upswing.text.generator import Generator
+from upswing.text.options import TEMPERATURES
 from upswing.text.overlap import bleu, self_bleu
 
 

@@ -11,16 +11,16 @@ import torch
 from upswing.base.errors import ConfigError, RunError
 from upswing.base.guards import Alerts
 from upswing.base.progress import notice
-from upswing.config.fields import checked
-from upswing.config.text import FIXED_BY_PRETRAINING, SeqGAN, with_options
+from upswing.base.settings import checked
 from upswing.engines.choice import usable_device
-from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, require_unused
 from upswing.runs.loop import Callback, Loop, Phase
+from upswing.runs.tensorboard import require_tensorboard
 from upswing.text import saving
 from upswing.text.corpus import Lines, read_corpus
 from upswing.text.generator import Generator
 from upswing.text.judge import TextReward
+from upswing.text.options import FIXED_BY_PRETRAINING, SeqGAN, with_options
 from upswing.text.seeding import CPU, given_or_drawn
 from upswing.text.training import PHASES, GeneratorTraining
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from upswing.base.errors import ConfigError, DataError
 from upswing.base.findings import Finding
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.text.corpus import Corpus, Lines, read_lines
 from upswing.text.model import LanguageModel
 from upswing.text.sampling import sample_chunks

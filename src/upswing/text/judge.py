@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from upswing.config.text import SeqGAN
 from upswing.text.discriminators import log_odds
+from upswing.text.options import SeqGAN
 from upswing.text.scores import call_on_all, call_on_each
 from upswing.text.vocabulary import Vocabulary
 

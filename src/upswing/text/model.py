@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from upswing.config.text import SeqGAN
 from upswing.nn.recurrent import GRU, LSTM, Memory, State
 from upswing.text.corpus import Corpus
+from upswing.text.options import SeqGAN
 from upswing.text.output import output_log_prob, output_nll
 from upswing.text.sequences import Sequences, after_start, lengths_of
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 
 Sentences = Sequence[Sequence[Hashable]]
 Counts = NDArray[np.int64]

@@ -19,14 +19,14 @@ import torch
 from upswing.base.errors import DataError, RunError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
-from upswing.config.fields import from_json
-from upswing.config.text import SeqGAN
+from upswing.base.settings import from_json
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.storage import DamagedError
 from upswing.text.corpus import Corpus, Lines, read_corpus
 from upswing.text.defaults import FIRST_RELEASE
 from upswing.text.generator import Generator
 from upswing.text.model import LanguageModel
+from upswing.text.options import SeqGAN
 from upswing.text.sequences import Sequences
 from upswing.text.training import GeneratorTraining
 from upswing.text.vocabulary import Vocabulary

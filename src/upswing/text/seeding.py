@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 
 CPU = torch.device("cpu")
 

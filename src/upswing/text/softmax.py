@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from upswing.base.tensors import is_plain_memory
-from upswing.kernels import tokens
+from upswing.compiler.kernels import tokens
 
 # Colder than this is greedy for all purposes, and its inverse would soon overflow.
 GREEDY_BELOW = 1e-6

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
-from upswing.config.text import SeqGAN
 from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.runs.loop import Metrics
 from upswing.text import health
@@ -21,6 +20,7 @@ from upswing.text.defaults import settled
 from upswing.text.discriminators import Dense, build_discriminator, discriminator_loss
 from upswing.text.judge import Judge, OwnReward, TextReward
 from upswing.text.model import LanguageModel
+from upswing.text.options import SeqGAN
 from upswing.text.sampling import sample
 from upswing.text.seeding import CPU, seeded
 from upswing.text.sequences import lengths_of

@@ -1,1 +1,1 @@
-"""The trainer, with its normalisers and guards."""
+"""Training an agent: the trainer, its presets and guards, several seeds and sweeps."""

@@ -12,13 +12,13 @@ from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts, require_finite
 from upswing.base.sites import returning_line, users_line
-from upswing.data.draws import Epochs
-from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
 from upswing.engines.torch.engine import TorchEngine
 from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.engines.torch.optimizer import blame_gradient
+from upswing.envs.rollout import Rollout
 from upswing.objectives import OBJECTIVES, Objective
+from upswing.objectives.minibatches import Epochs
 
 
 def blame(

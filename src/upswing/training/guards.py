@@ -9,8 +9,8 @@ import numpy as np
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
-from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
+from upswing.envs.rollout import Rollout
 from upswing.nn.inputs import UserEncoder
 from upswing.nn.protocols import UserMemory
 

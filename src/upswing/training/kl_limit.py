@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 
 from upswing.base.guards import Alerts
-from upswing.data.rollout import Rollout
-from upswing.kernels.scan import MAX_LOG_RATIO
+from upswing.compiler.kernels.scan import MAX_LOG_RATIO
+from upswing.envs.rollout import Rollout
 
 RUNAWAY_KL, CAREFUL_KL = 1.0, 0.05
 CHECK_PERIOD = 32  # Measuring an update takes two passes, so with no limit in force it is done only this often.

@@ -10,18 +10,18 @@ import numpy as np
 from torch import Tensor
 
 from upswing.base.findings import Finding
-from upswing.data.draws import Epochs
-from upswing.data.replay import Replay
-from upswing.data.rollout import Rollout
 from upswing.engines.interface import Engine
 from upswing.engines.torch.transfers import read_numbers
+from upswing.envs.rollout import Rollout
 from upswing.objectives import Objective
+from upswing.objectives.minibatches import Epochs
 from upswing.objectives.samples import Transitions
 from upswing.training.blame import blame, check_policy_is_trained
 from upswing.training.guards import Health, check_rescoring
 from upswing.training.kl_limit import KLLimit, divergence
 from upswing.training.layers import SameLayers
 from upswing.training.normalisers import Normalisers
+from upswing.training.replay import Replay
 from upswing.training.reward_transforms import reward_transforms, transformed
 from upswing.training.targets import explained_variance, targets_of, transitions
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from upswing.data.rollout import Rollout, flat
-from upswing.kernels.episodes import discounted_squares
-from upswing.kernels.samples import add_moments
+from upswing.compiler.kernels.episodes import discounted_squares
+from upswing.compiler.kernels.samples import add_moments
+from upswing.envs.rollout import Rollout, flat
 from upswing.nn.first_layers import Rescaling
 from upswing.nn.images import ImageEncoder
 from upswing.nn.inputs import UserEncoder

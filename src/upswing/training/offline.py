@@ -9,20 +9,20 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Text
 
+from upswing.agents.options import Options
+from upswing.agents.sources.recorded.checks import KEYS, part_of
+from upswing.agents.sources.recorded.datasets import folder_of, open_dataset, reading_dataset
+from upswing.agents.sources.recorded.store import Store
 from upswing.base.errors import ConfigError, DataError, RunError
 from upswing.base.progress import notice
-from upswing.config.families import MINIGRID, family_of
-from upswing.config.network import Network
-from upswing.config.training import Options
+from upswing.envs.families.catalog import MINIGRID, family_of
 from upswing.envs.families.minigrid import coded_for
 from upswing.envs.making import make_envs
+from upswing.nn.network import Network
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.leaves import leaves_of
 from upswing.objectives import IMPALA, PPO, Objective, Reinforce
-from upswing.runs.values import Code
-from upswing.sources.recorded.checks import KEYS, part_of
-from upswing.sources.recorded.datasets import folder_of, open_dataset, reading_dataset
-from upswing.sources.recorded.store import Store
-from upswing.spaces.interface import Interface
-from upswing.spaces.leaves import leaves_of
+from upswing.runs.json_values import Code
 
 IN_MEMORY = Code("episodes")  # What a run keeps of data that no folder holds.
 ROLLOUT_SIZE = 2048

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from upswing.agents.sources.protocol import Episode
 from upswing.base.guards import Alerts
 from upswing.base.progress import format_number
-from upswing.config.network import Network
-from upswing.data.rollout import Rollout
-from upswing.data.source import Episode
+from upswing.envs.rollout import Rollout
+from upswing.nn.network import Network
 from upswing.objectives import Objective
 
 EPISODES, FEWEST_EPISODES = 100, 10

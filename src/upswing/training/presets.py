@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from upswing.config import families
-from upswing.config.network import CommNet, GTrXL, Network
-from upswing.config.overrides import overlay, settings
+from upswing.base.overrides import overlay, settings
+from upswing.envs.families import catalog as families
+from upswing.nn.network import CommNet, GTrXL, Network
 from upswing.objectives import AWR, PPO, Objective
 
 DEFAULT_TASK = "upswing/StatelessCartPole-v0"

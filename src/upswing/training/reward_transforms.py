@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from upswing.base.errors import ConfigError, ShapeError
-from upswing.data.rollout import Rollout
 from upswing.engines.choice import engine_like
 from upswing.engines.interface import Engine
+from upswing.envs.rollout import Rollout
 from upswing.objectives.base import Objective, RewardTransform
 from upswing.objectives.samples import Transitions
 

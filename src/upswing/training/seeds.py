@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from upswing.agents.recipe import Recipe
 from upswing.base.cores import usable_cores
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
@@ -14,7 +15,6 @@ from upswing.base.progress import Progress, notice
 from upswing.runs.folder import RunFolder, require_unused
 from upswing.runs.metrics import METRICS, last_line
 from upswing.runs.plots import PICTURE, plot
-from upswing.runs.recipe import Recipe
 from upswing.runs.signals import HeldSignals
 from upswing.training.processes import Death, Job, Output, ProcessPool, Result
 

@@ -1,4 +1,4 @@
-"""From what a user gave `Trainer` to a recipe with nothing left open, and to the parts that train."""
+"""From what a user gave `Trainer` to a recipe with nothing left open, and to the state that train."""
 
 import dataclasses
 import math
@@ -10,41 +10,41 @@ import gymnasium
 import numpy as np
 import torch
 
+from upswing.agents.options import Options
+from upswing.agents.recipe import Recipe
+from upswing.agents.sources.collector import Collector
+from upswing.agents.sources.games.game import Game
+from upswing.agents.sources.protocol import Source
+from upswing.agents.sources.ray.worker import Assignment
+from upswing.agents.sources.ray.workers import Workers
+from upswing.agents.sources.recorded.source import Recorded
+from upswing.agents.sources.recorded.store import Store
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, UpswingWarning
 from upswing.base.guards import Alerts
+from upswing.base.overrides import settings
 from upswing.base.progress import notice
-from upswing.config.families import family_of
-from upswing.config.network import Network
-from upswing.config.overrides import settings
-from upswing.config.training import Options
-from upswing.data.source import Source
 from upswing.engines.choice import make_engine, usable_device
 from upswing.engines.interface import Engine
 from upswing.engines.threads import thread_count
 from upswing.engines.torch.precision import has_bf16
+from upswing.envs.families.catalog import family_of
 from upswing.envs.making import is_ready, make_envs
 from upswing.envs.protocol import Envs, HasWorld
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.vector import VectorEnvs
+from upswing.nn.network import Network
 from upswing.nn.policy import Policy
+from upswing.nn.spaces.sides import sides_of
 from upswing.objectives import Cloning, Objective
-from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder
 from upswing.runs.lifecycle import seed_or_drawn
-from upswing.runs.recipe import Recipe
-from upswing.sources.collector import Collector
-from upswing.sources.games.game import Game
-from upswing.sources.ray.worker import Assignment
-from upswing.sources.ray.workers import Workers
-from upswing.sources.recorded.source import Recorded
-from upswing.sources.recorded.store import Store
-from upswing.spaces.sides import sides_of
+from upswing.runs.tensorboard import require_tensorboard
 from upswing.training.guards import Health
 from upswing.training.learner import Learner
 from upswing.training.offline import open_data
-from upswing.training.parts import Parts
 from upswing.training.presets import GAME, Preset, preset_for, preset_for_data
+from upswing.training.state import TrainState
 
 
 def settle(
@@ -115,8 +115,8 @@ def could_use_pool(env: Any, batch: Envs | Store, recipe: Recipe) -> bool:
     return in_python and recipe.vector == "sync" and not recipe.workers and min(recipe.num_envs, usable_cores()) > 1
 
 
-def assemble(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str | None) -> tuple[Parts, str]:
-    """The parts, and the reason for their engine."""
+def assemble(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str | None) -> tuple[TrainState, str]:
+    """The state, and the reason for their engine."""
     objective, bf16, engines = recipe.objective, _bf16(recipe), {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
@@ -131,10 +131,10 @@ def assemble(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str | N
     for name, engine in engines.items():
         rollout, health = game.lessons[name] if game else source.rollout, Health(alerts, contested=bool(game))
         learners[name] = Learner(engine, objective, rollout, rng, health, on_policy=recipe.data is None)
-    parts = Parts(source, learners, rng, game.ladder if game else None)
+    state = TrainState(source, learners, rng, game.ladder if game else None)
     if recipe.init_from is not None:
-        parts.start_from(RunFolder.open(recipe.init_from, "agent"))
-    return parts, reason
+        state.start_from(RunFolder.open(recipe.init_from, "agent"))
+    return state, reason
 
 
 def _bf16(recipe: Recipe) -> bool:

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from upswing.data.source import Episode
-from upswing.sources.collector import mean_info
+from upswing.agents.sources.collector import mean_info
+from upswing.agents.sources.protocol import Episode
 
 RECENT_EPISODES, MOST_EPISODES = 100, 1000  # Means are over the latest update's episodes, within these limits.
 OWN = {"steps", "updates", "episodes", "seconds", "steps_per_second", "return", "episode_length", "eval_return"}

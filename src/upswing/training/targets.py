@@ -10,10 +10,10 @@ from torch import Tensor
 from upswing.base.errors import ShapeError
 from upswing.base.sites import returning_line
 from upswing.base.tensors import is_constant_array
-from upswing.data.rollout import Rollout
+from upswing.compiler.kernels.samples import share_explained
 from upswing.engines.interface import Engine
 from upswing.engines.torch.loss import read_slots
-from upswing.kernels.samples import share_explained
+from upswing.envs.rollout import Rollout
 from upswing.objectives import Objective
 from upswing.objectives.samples import Transitions
 

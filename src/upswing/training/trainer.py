@@ -14,24 +14,24 @@ import torch
 
 from upswing.agents.agent import Agent
 from upswing.agents.loading import as_one
+from upswing.agents.options import Options
+from upswing.agents.recipe import KIND, Recipe
+from upswing.agents.saved_objective import Absent
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, GuardError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.progress import notice
-from upswing.config.fields import checked, from_keywords, keywords_of
-from upswing.config.network import EngineName, Network
-from upswing.config.preparation import Wrapper
-from upswing.config.training import Options
-from upswing.data.view import RolloutView
+from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.threads import torch_threads
+from upswing.envs.preparation import Wrapper
+from upswing.nn.network import EngineName, Network
 from upswing.nn.policy import Policy
 from upswing.objectives import Objective
 from upswing.runs.folder import RunFolder, fresh_path
 from upswing.runs.lifecycle import check_new, reopen, restore
 from upswing.runs.loop import Callback, Loop, Phase
-from upswing.runs.objectives import Absent
-from upswing.runs.recipe import KIND, Recipe
-from upswing.training.examiner import Examiner
+from upswing.training.periodic_evaluation import PeriodicEvaluator
+from upswing.training.rollout_view import RolloutView
 from upswing.training.setup import assemble, could_use_pool, settle
 
 __all__ = ["Trainer"]
@@ -74,11 +74,11 @@ class Trainer:
 
         self.recipe, batch = settle(env, objective, network, chosen, announce=progress)
         try:
-            self._parts, self._reason = assemble(env, batch, self.recipe, ray_address)
+            self._state, self._reason = assemble(env, batch, self.recipe, ray_address)
         except BaseException:
             batch.close()
             raise
-        self._examiner = Examiner(env, self.recipe, self._parts.learner.health.alerts)
+        self._evaluator = PeriodicEvaluator(env, self.recipe, self._state.learner.health.alerts)
         self._progress = progress
         self._may_suggest_pool = progress and could_use_pool(env, batch, self.recipe)
         self._unrecorded: dict[str, Any] = {}  # What resuming changed. The config takes it once training goes on.
@@ -117,7 +117,7 @@ class Trainer:
             trainer = cls(env, recipe.objective, recipe.network, **options, ray_address=ray_address, progress=progress)
             on_error.callback(trainer.close)
             recipe.interface.require_fit(trainer.recipe.interface)
-            restore(run, trainer._parts, announce=progress)
+            restore(run, trainer._state, announce=progress)
             on_error.pop_all()  # The trainer holds the run until it has trained.
         if isinstance(env, str) and env != recipe.env:
             changes |= {"env": env, "env_kwargs": arguments}
@@ -131,43 +131,43 @@ class Trainer:
         """The module that is being trained."""
         if len(names := list(self.policies)) > 1:
             raise ConfigError(f"This trainer has the policies {names}. Choose one: trainer.policies[name].")
-        return self._parts.learner.policy
+        return self._state.learner.policy
 
     @property
     def policies(self) -> dict[str, Policy]:
         """Each module by its name. One that all agents share is named `shared`."""
-        return {name: learner.policy for name, learner in self._parts.learners.items()}
+        return {name: learner.policy for name, learner in self._state.learners.items()}
 
     @property
     def objective(self) -> Objective:
         """The objective in use: the settings that were named, on top of the task's preset."""
-        return self._parts.learner.objective
+        return self._state.learner.objective
 
     @property
     def rollout(self) -> RolloutView:
         """A copy of the latest rollout. In a turn-based game, only the mover is valid in each step."""
-        if not self._parts.has_collected:
+        if not self._state.has_collected:
             raise ConfigError("There is no rollout yet. Call step() or train() first.")
-        return RolloutView.of(self._parts.source.rollout)
+        return RolloutView.of(self._state.source.rollout)
 
     @property
     def steps(self) -> int:
         """Env steps taken in all. A team's step counts once."""
-        return self._parts.tally.steps
+        return self._state.tally.steps
 
     @property
     def metrics(self) -> dict[str, float]:
         """Those of the latest update."""
-        return self._parts.tally.metrics
+        return self._state.tally.metrics
 
     @property
     def engine_name(self) -> str:
-        return self._parts.learner.engine.name
+        return self._state.learner.engine.name
 
     @property
     def findings(self) -> list[Finding]:
         """What the guards have warned about."""
-        return self._parts.learner.health.alerts.findings
+        return self._state.learner.health.alerts.findings
 
     def train(self, total_steps: int | None = None, *, callback: Callback | None = None) -> dict[str, float]:
         """Train until `total_steps` env steps have been taken in all, and return the latest metrics.
@@ -189,9 +189,9 @@ class Trainer:
             self._aim_at(target)
             if self._progress:
                 notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
-            title, parts = self.recipe.env or "training", self._parts
-            shown = "rating" if parts.ladder else "return", "log_likelihood", "entropy"
-            phase = Phase(title, "steps", self._update, lambda: self.steps, lambda: target, shown, parts.seconds)
+            title, state = self.recipe.env or "training", self._state
+            shown = "rating" if state.ladder else "return", "log_likelihood", "entropy"
+            phase = Phase(title, "steps", self._update, lambda: self.steps, lambda: target, shown, state.seconds)
             self._loop.run(phase, callback=callback)
         finally:
             self._loop.pause()
@@ -204,10 +204,10 @@ class Trainer:
     def agent(self) -> Agent:
         """An agent with a copy of the policy as it is now."""
         engine: EngineName = "torch" if self.engine_name == "torch" else "auto"
-        how: dict[str, Any] = {"preparation": self.recipe.preparation, "contested": self._parts.contested}
+        how: dict[str, Any] = {"preparation": self.recipe.preparation, "contested": self._state.contested}
         sides = {
             name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, **how)
-            for name, each in self._parts.learners.items()
+            for name, each in self._state.learners.items()
         }
         return as_one(self.recipe.interface, sides)
 
@@ -222,7 +222,7 @@ class Trainer:
     def close(self) -> None:
         """Close the envs and the workers that this trainer made, and let go of its run folder."""
         try:
-            self._parts.source.close()
+            self._state.source.close()
         finally:
             self._loop.pause()
 
@@ -234,25 +234,25 @@ class Trainer:
 
     def _update(self) -> dict[str, float]:
         recipe, before = self.recipe, self.steps
-        for learner in self._parts.learners.values():
+        for learner in self._state.learners.values():
             learner.layers.require_trainable()
             if self._loop.folder:  # Now, and not when there is work to lose.
                 learner.layers.require_savable()
         try:
-            with torch_threads(recipe.threads, self._parts.learner.policy):
-                metrics = self._parts.update(recipe.progress(before))
+            with torch_threads(recipe.threads, self._state.learner.policy):
+                metrics = self._state.update(recipe.progress(before))
         except GuardError as error:
             raise GuardError(self._with_outcome(error.finding)) from None
         if self._may_suggest_pool:
-            self._suggest_pool(self._parts.seconds())
+            self._suggest_pool(self._state.seconds())
         if recipe.eval_every and self.steps // recipe.eval_every > before // recipe.eval_every:
-            metrics |= self._examiner.examine(self.agent(), metrics.get("episode_length", 0))
-        score, ladder = metrics.get("eval_return"), self._parts.ladder
+            metrics |= self._evaluator.score(self.agent(), metrics.get("episode_length", 0))
+        score, ladder = metrics.get("eval_return"), self._state.ladder
         if ladder:
             is_due = ladder.has_new_member or not before or self.steps >= (recipe.target_steps or math.inf)
             score = ladder.rating if is_due else None
         if score is not None and self._loop.folder:
-            self._examiner.keep_if_best(score, self._parts.for_acting(), self._loop.folder)
+            self._evaluator.keep_if_best(score, self._state.for_acting(), self._loop.folder)
         return metrics
 
     def _suggest_pool(self, seconds: Mapping[str, float]) -> None:
@@ -275,7 +275,7 @@ class Trainer:
     def _loop_in(self, run: RunFolder | None) -> Loop:
         recipe = self.recipe
         return Loop(
-            self._parts,
+            self._state,
             run,
             progress=self._progress,
             save_every=recipe.save_every,

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.data.rollout import Rollout
+from upswing.compiler.graph.bounds import around
+from upswing.compiler.graph.nodes import Leaf
+from upswing.compiler.kernels.jit import Array
+from upswing.compiler.program import PerStep, Program
+from upswing.compiler.threads import ThreadPool
+from upswing.compiler.torch_frontend.integers import EXACT, TOO_LARGE
+from upswing.compiler.torch_frontend.recording import Recording
+from upswing.compiler.torch_frontend.rules import InexactError
 from upswing.engines.interface import Compiled
 from upswing.engines.native.blocks import BLOCK_ROWS, LEAST_SHARE
-from upswing.engines.native.crew import Crew
-from upswing.engines.native.graph.bounds import around
-from upswing.engines.native.graph.integers import EXACT, TOO_LARGE
-from upswing.engines.native.graph.nodes import Leaf
-from upswing.engines.native.graph.recording import Recording
-from upswing.engines.native.graph.rules import InexactError
-from upswing.engines.native.learning import Setting
+from upswing.engines.native.learning import EngineState
 from upswing.engines.native.passes import Pass, Work
 from upswing.engines.torch.steps import as_steps, shown_names
-from upswing.kernels.compile import Array
-from upswing.kernels.program import PerStep, Program
+from upswing.envs.rollout import Rollout
 
 LEAST_ROWS = 4  # Fewer would leave a product waiting for its weights.
 
@@ -29,7 +29,7 @@ LEAST_ROWS = 4  # Fewer would leave a product waiting for its weights.
 class GroupedActs:
     """Each thread takes its own envs through every step, and waits for no other."""
 
-    def __init__(self, groups: Sequence[slice], acts: Sequence[Program], crew: Crew, steps: int) -> None:
+    def __init__(self, groups: Sequence[slice], acts: Sequence[Program], crew: ThreadPool, steps: int) -> None:
         self.groups, self._acts, self._crew, self._steps = groups, acts, crew, steps
         self._follows: Sequence[Program] | None = None
 
@@ -45,10 +45,10 @@ class GroupedActs:
 class NativeActor:
     """Each thread has a group of envs, which it takes a block at a time. `current` gives the setting."""
 
-    def __init__(self, current: Callable[[], Setting], rollout: Rollout, noise: np.ndarray | None) -> None:
+    def __init__(self, current: Callable[[], EngineState], rollout: Rollout, noise: np.ndarray | None) -> None:
         self._current, self._rollout, self._noise = current, rollout, noise
         self._state = [np.zeros(part.shape, np.float32) for part in rollout.state]
-        self._setting: Setting | None = None
+        self._setting: EngineState | None = None
         self._versions: list[tuple[int, int]] = []
         self.compiled: Compiled | None = None
 
@@ -97,7 +97,7 @@ class NativeActor:
         if np.count_nonzero(self._sums):
             next(iter(self._passes.values())).check(self._sums)
 
-    def _link(self, setting: Setting) -> None:
+    def _link(self, setting: EngineState) -> None:
         rollout, self._crew = self._rollout, setting.crew
         work = rollout.envs * rollout.agents * setting.policy.size
         shares = min(self._crew.size, rollout.envs * rollout.agents // LEAST_ROWS, work * rollout.steps // LEAST_SHARE)
@@ -137,7 +137,7 @@ class NativeActor:
             **{("state", k): part[rows] for k, part in enumerate(self._state)},
         }
 
-    def _record(self, setting: Setting, envs: slice) -> Pass:
+    def _record(self, setting: EngineState, envs: slice) -> Pass:
         rollout, policy = self._rollout, setting.policy
 
         def describe(recording: Recording) -> Work:

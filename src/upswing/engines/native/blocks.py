@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.data.rollout import Rollout, flat
-from upswing.engines.native.graph.arrays import select, take
-from upswing.engines.native.graph.nodes import Leaf, Node
-from upswing.engines.native.graph.recording import Recording
+from upswing.compiler.graph.arrays import select, take
+from upswing.compiler.graph.nodes import Leaf, Node
+from upswing.compiler.kernels.jit import Array
+from upswing.compiler.torch_frontend.recording import Recording
 from upswing.engines.torch.loss import PolicyScores
 from upswing.engines.torch.steps import as_steps, shown_names
-from upswing.kernels.compile import Array
+from upswing.envs.rollout import Rollout, flat
 from upswing.nn.policy import Policy
 
 BLOCK_ROWS = 64  # Slots in a block without memory. Every thread's activations then stay in the cache.
@@ -24,14 +24,14 @@ LARGE_PICTURE = 4096  # Pixels. With more, the activations outweigh the weights.
 LEAST_SHARE = 500_000  # Slots times weights. Less than this is not worth another thread's while.
 
 
-class Cut(NamedTuple):
+class BlockShape(NamedTuple):
     """An index is cut into blocks of this `shape`, `[steps, columns, A]`, which `shares` threads divide."""
 
     shape: tuple[int, int, int]
     shares: int
 
     @classmethod
-    def of(cls, policy: Policy, rollout: Rollout, steps: int, columns: int, threads: int) -> "Cut":
+    def of(cls, policy: Policy, rollout: Rollout, steps: int, columns: int, threads: int) -> "BlockShape":
         """It depends on nothing else, so that a resumed run adds in the same order. There are few widths."""
         agents = rollout.agents
         shares = max(1, min(threads, columns, steps * columns * agents * policy.size // LEAST_SHARE))

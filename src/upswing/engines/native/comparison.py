@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.data.rollout import Rollout
+from upswing.compiler.kernels.categorical import ILLEGAL
+from upswing.compiler.kernels.jit import Array
 from upswing.engines.torch.engine import MAX_ROWS, steps_at
-from upswing.kernels.categorical import ILLEGAL
-from upswing.kernels.compile import Array
+from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
 
 OUTPUTS = 32  # Of each row, the value and the first of the action head's.

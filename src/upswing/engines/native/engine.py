@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 
 from upswing.base.progress import notice
-from upswing.data.rollout import Rollout
+from upswing.compiler.kernels import adam
+from upswing.compiler.kernels.jit import Array
+from upswing.compiler.program import Program
+from upswing.compiler.threads import ThreadPool
+from upswing.compiler.torch_frontend.recording import Recording
+from upswing.compiler.torch_frontend.rules import InexactError, UnsupportedError
+from upswing.compiler.torch_frontend.watch import Watch
 from upswing.engines.native.actor import NativeActor
-from upswing.engines.native.blocks import Cut, SlotBlock
+from upswing.engines.native.block_runner import BlockRunner, fitted
+from upswing.engines.native.blocks import BlockShape, SlotBlock
 from upswing.engines.native.comparison import Comparison
-from upswing.engines.native.crew import Crew
-from upswing.engines.native.graph.recording import Recording
-from upswing.engines.native.graph.rules import InexactError, UnsupportedError
-from upswing.engines.native.learning import GradientPass, Setting
-from upswing.engines.native.lessons import Lesson
+from upswing.engines.native.compiled_loss import CompiledLoss
+from upswing.engines.native.learning import EngineState, GradientPass
 from upswing.engines.native.obstacles import GLOBAL_HOOKS, require_plain
 from upswing.engines.native.optimizer import Adam
 from upswing.engines.native.passes import Pass, Work, record
-from upswing.engines.native.sweeps import Sweep, fitted
-from upswing.engines.native.watch import Watch
 from upswing.engines.native.weights import Weights
-from upswing.kernels import adam
-from upswing.kernels.compile import Array
-from upswing.kernels.program import Program
+from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 
@@ -48,9 +48,9 @@ class NativeEngine:
         self.policy, self._max_grad_norm = policy, max_grad_norm
         require_plain(policy)
         weights = Weights(policy)
-        self._setting = Setting(policy, Watch(policy), weights, Adam(weights, max_grad_norm), Crew(threads))
-        self._readings: dict[Hashable, Sweep] = {}
-        self._lessons: dict[Rollout, Lesson] = {}
+        self._setting = EngineState(policy, Watch(policy), weights, Adam(weights, max_grad_norm), ThreadPool(threads))
+        self._readings: dict[Hashable, BlockRunner] = {}
+        self._lessons: dict[Rollout, CompiledLoss] = {}
         self._restores: WeakValueDictionary[int, Callable[[], None]] = WeakValueDictionary()  # To share their copies.
         self._patience, self._changes_running = patience, 0
         self._fits = 0  # Since the policy was recorded.
@@ -112,7 +112,7 @@ class NativeEngine:
         self._setting.adam.load_state(state)
         self._restores.clear()
 
-    def _current(self) -> Setting:
+    def _current(self) -> EngineState:
         if self._setting.watch.has_changed() or any(GLOBAL_HOOKS):
             self._start_over()
         self._setting.weights.pull()
@@ -148,7 +148,7 @@ class NativeEngine:
         # A few lengths serve all, since a step that is added at the end changes none before it.
         more = len(index) - rollout.steps
         steps = rollout.steps + max(4, 2 ** (more - 1).bit_length()) if more > 0 else len(index)
-        cut = Cut.of(self.policy, rollout, steps, index.shape[1], setting.crew.size)
+        cut = BlockShape.of(self.policy, rollout, steps, index.shape[1], setting.crew.size)
         if (key := (rollout, score, cut)) not in self._readings:
             example, arrays = fitted(index, *cut.shape[:2]), dict[Hashable, Array]()
             work = Pass(
@@ -156,7 +156,7 @@ class NativeEngine:
                 lambda each: _reading(each, self.policy, rollout, example, arrays, score),
                 setting.watch,
             )
-            self._readings[key] = Sweep(work, cut, setting.crew, lambda _: arrays)
+            self._readings[key] = BlockRunner(work, cut, setting.crew, lambda _: arrays)
         sweep = self._readings[key]
         sweep.load([index])
         sweep.run()
@@ -172,7 +172,7 @@ class NativeEngine:
     ) -> tuple[Mapping[str, Tensor | float], GradientPass]:
         setting = self._setting
         if rollout not in self._lessons:
-            self._lessons[rollout] = Lesson(setting, rollout)
+            self._lessons[rollout] = CompiledLoss(setting, rollout)
         lesson = self._lessons[rollout]
         lesson.prepare(objective, targets)
         if lesson.obstacle and not self.loss_obstacle:

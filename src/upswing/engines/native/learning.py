@@ -7,34 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.data.rollout import Rollout, flat
-from upswing.engines.native.blocks import Cut, SlotBlock
+from upswing.compiler.graph.arrays import concatenate, total, unsqueeze, where
+from upswing.compiler.graph.nodes import Leaf, Node
+from upswing.compiler.kernels.jit import Array
+from upswing.compiler.threads import ThreadPool
+from upswing.compiler.torch_frontend.recording import Recording
+from upswing.compiler.torch_frontend.rules import UnsupportedError
+from upswing.compiler.torch_frontend.watch import Watch
+from upswing.engines.native.block_runner import BlockRunner, fitted
+from upswing.engines.native.blocks import BlockShape, SlotBlock
 from upswing.engines.native.comparison import OUTPUTS
-from upswing.engines.native.crew import Crew
-from upswing.engines.native.graph.arrays import concatenate, total, unsqueeze, where
-from upswing.engines.native.graph.nodes import Leaf, Node
-from upswing.engines.native.graph.recording import Recording
-from upswing.engines.native.graph.rules import UnsupportedError
 from upswing.engines.native.losses import record_loss
 from upswing.engines.native.optimizer import Adam
 from upswing.engines.native.passes import Describe, Pass, Work
-from upswing.engines.native.sweeps import Sweep, fitted
-from upswing.engines.native.watch import Watch
 from upswing.engines.native.weights import Weights
 from upswing.engines.torch.loss import PolicyScores, TorchLoss
-from upswing.kernels.compile import Array
+from upswing.envs.rollout import Rollout, flat
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 
 
-class Setting(NamedTuple):
+class EngineState(NamedTuple):
     """What every recording of one state of the policy works with."""
 
     policy: Policy
     watch: Watch
     weights: Weights
     adam: Adam
-    crew: Crew
+    crew: ThreadPool
 
 
 class Loss(NamedTuple):
@@ -48,7 +48,7 @@ class Loss(NamedTuple):
 class GradientPass:
     """What the two ways to learn share. A block's `share` is each slot's weight in the mean, or 0."""
 
-    def __init__(self, setting: Setting, rollout: Rollout, cut: Cut, example: Array) -> None:
+    def __init__(self, setting: EngineState, rollout: Rollout, cut: BlockShape, example: Array) -> None:
         self._setting, self._rollout, self._cut = setting, rollout, cut
         self._example, self._arrays = fitted(example, *cut.shape[:2]), dict[Hashable, Array]()
 
@@ -66,7 +66,7 @@ class GradientPass:
         def arrays(share: int) -> dict[Hashable, Array]:
             return self._arrays | {("gradient", name): part for name, part in gradients[share].items()}
 
-        self._sweep = Sweep(work, self._cut, crew, arrays, {"share": self._cut.shape, **inputs}, step)
+        self._sweep = BlockRunner(work, self._cut, crew, arrays, {"share": self._cut.shape, **inputs}, step)
 
     def _forward(self, recording: Recording) -> tuple[SlotBlock, PolicyScores, dict[Hashable, Node]]:
         block = SlotBlock(recording, self._rollout, self._example, self._arrays)
@@ -95,7 +95,7 @@ class GradientPass:
 class RecordedLearning(GradientPass):
     """With the loss in the recording."""
 
-    def __init__(self, setting: Setting, rollout: Rollout, cut: Cut, example: Array, loss: Loss) -> None:
+    def __init__(self, setting: EngineState, rollout: Rollout, cut: BlockShape, example: Array, loss: Loss) -> None:
         super().__init__(setting, rollout, cut, example)
 
         def describe(recording: Recording) -> Work:
@@ -127,7 +127,7 @@ class RecordedLearning(GradientPass):
 class SplitLearning(GradientPass):
     """With the loss in torch, between a pass that gives its scores and one that takes its slopes in them."""
 
-    def __init__(self, setting: Setting, rollout: Rollout, cut: Cut, example: Array) -> None:
+    def __init__(self, setting: EngineState, rollout: Rollout, cut: BlockShape, example: Array) -> None:
         super().__init__(setting, rollout, cut, example)
 
         def forward(recording: Recording) -> Work:
@@ -138,7 +138,9 @@ class SplitLearning(GradientPass):
             scores = _side_by_side(recording, self._forward(recording)[1])
             return Work({}, {}, scores, Leaf("slopes", scores.shape))
 
-        self._scoring = Sweep(Pass(setting.weights, forward, setting.watch), cut, setting.crew, lambda _: self._arrays)
+        self._scoring = BlockRunner(
+            Pass(setting.weights, forward, setting.watch), cut, setting.crew, lambda _: self._arrays
+        )
         self._descend_on(backward, {"slopes": self._scoring.work.shapes["scores"]})
 
     def sample(self) -> Array:
@@ -172,7 +174,7 @@ class SplitLearning(GradientPass):
         return loss.means()
 
 
-def _sample_of(sweep: Sweep) -> Array:
+def _sample_of(sweep: BlockRunner) -> Array:
     return np.concatenate([sweep.result("value")[..., None], sweep.result("outputs")], -1)
 
 

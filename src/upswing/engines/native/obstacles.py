@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from upswing.base.sites import place_of
-from upswing.engines.native.graph.rules import UnsupportedError
+from upswing.compiler.torch_frontend.rules import UnsupportedError
 
 HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{kind}") for kind in HOOKS]

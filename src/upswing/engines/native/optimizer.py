@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from upswing.compiler.codegen.formulas import LINE
+from upswing.compiler.kernels import adam
+from upswing.compiler.kernels.jit import Array, aligned
+from upswing.compiler.program import Program
+from upswing.compiler.threads import ThreadPool
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
-from upswing.engines.native.crew import Crew
 from upswing.engines.native.weights import Weights
-from upswing.kernels import adam
-from upswing.kernels.compile import Array, aligned
-from upswing.kernels.nests.formulas import LINE
-from upswing.kernels.program import Program
 
 LEAST_SHARE = 8192  # Fewer weights than this are not worth another thread's while.
 
@@ -27,7 +27,7 @@ class Adam:
         self.control[[adam.BETA1, adam.BETA2, adam.EPS]] = *ADAM_BETAS, ADAM_EPS
         self.control[adam.MAX_NORM] = max_grad_norm or math.inf
 
-    def record(self, trained: Collection[str], shares: int, crew: Crew) -> tuple[list[dict[str, Array]], Program]:
+    def record(self, trained: Collection[str], shares: int, crew: ThreadPool) -> tuple[list[dict[str, Array]], Program]:
         """Where each thread leaves its gradients of the `trained` weights, and a program that steps along their sum."""
         weights, size = self._weights, len(self._weights.row)
         if len(self._gradients) < shares:

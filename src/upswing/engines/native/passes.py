@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.distributions import Distribution
 
-from upswing.engines.native.graph.gradients import gradients
-from upswing.engines.native.graph.integers import TOO_LARGE
-from upswing.engines.native.graph.lowering import lower
-from upswing.engines.native.graph.nodes import Fill, Leaf, Node, Place, Segment, signature, walk
-from upswing.engines.native.graph.plans import Blueprint, Linked
-from upswing.engines.native.graph.recording import Fault, Recording
-from upswing.engines.native.graph.rules import InexactError, UnsupportedError
-from upswing.engines.native.graph.windows import TangledError, Window
-from upswing.engines.native.watch import Watch
+from upswing.compiler.codegen.lowering import lower
+from upswing.compiler.codegen.plans import Blueprint, Linked
+from upswing.compiler.graph.gradients import gradients
+from upswing.compiler.graph.nodes import Fill, Leaf, Node, Place, Segment, signature, walk
+from upswing.compiler.graph.windows import TangledError, Window
+from upswing.compiler.kernels.jit import Array
+from upswing.compiler.program import PerStep
+from upswing.compiler.torch_frontend.integers import TOO_LARGE
+from upswing.compiler.torch_frontend.recording import Fault, Recording
+from upswing.compiler.torch_frontend.rules import InexactError, UnsupportedError
+from upswing.compiler.torch_frontend.watch import Watch
 from upswing.engines.native.weights import Mirror, Weights
-from upswing.kernels.compile import Array
-from upswing.kernels.program import PerStep
 
 MOST_PLANS = 64
 MOST_NODES = 20_000  # Lowering more would take minutes.

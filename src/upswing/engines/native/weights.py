@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from upswing.kernels.compile import Array
-from upswing.kernels.nests.formulas import FLOAT_BYTES, LINE
+from upswing.compiler.codegen.formulas import FLOAT_BYTES, LINE
+from upswing.compiler.kernels.jit import Array
 
 
 class Mirror:

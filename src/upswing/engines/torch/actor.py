@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.data.rollout import Rollout
 from upswing.engines.interface import Compiled
 from upswing.engines.torch.steps import as_steps, shown_names
 from upswing.engines.torch.transfers import download, upload
+from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Outputs, Policy
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.data.rollout import Rollout, flat
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
 from upswing.engines.torch.actor import TorchActor
 from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.engines.torch.steps import as_steps, shown_names
 from upswing.engines.torch.transfers import upload
+from upswing.envs.rollout import Rollout, flat
 from upswing.nn.policy import Outputs, Policy, Steps
 from upswing.nn.recurrent import Packing, State
 from upswing.objectives.base import Objective

@@ -10,8 +10,8 @@ from torch import Tensor
 from upswing.base.errors import GuardError, ShapeError
 from upswing.base.findings import Finding
 from upswing.base.sites import returning_line
-from upswing.data.rollout import Rollout, flat
-from upswing.kernels.scan import MAX_LOG_RATIO
+from upswing.compiler.kernels.scan import MAX_LOG_RATIO
+from upswing.envs.rollout import Rollout, flat
 from upswing.nn.nesting import nested_actions, nested_observations
 from upswing.objectives.base import Objective
 from upswing.objectives.samples import RULED_OUT, Samples, Targets

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from upswing.data.rollout import Rollout
+from upswing.envs.rollout import Rollout
 from upswing.nn.communication import Channel
 from upswing.nn.policy import Steps
 

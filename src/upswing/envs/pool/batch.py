@@ -21,11 +21,11 @@ import cloudpickle
 
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError
-from upswing.data.rollout import Rollout
 from upswing.envs.copies import Watch, adopt
 from upswing.envs.pool.memory import SharedRollout
 from upswing.envs.pool.process import CLOSE, GRACE, RESET, Job, Order, serve
 from upswing.envs.protocol import Envs, SubprocessError, ending
+from upswing.envs.rollout import Rollout
 from upswing.envs.variables import Variables
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from upswing.data.rollout import Rollout
+from upswing.envs.rollout import Rollout
 
 CACHE_LINE = 64
 COUNTERS = "steps_before", "age_before"  # By env. A process reads them to say where a fault happened.

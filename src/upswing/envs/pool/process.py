@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.data.rollout import Rollout
 from upswing.envs.protocol import Envs
+from upswing.envs.rollout import Rollout
 
 RESET, CLOSE = -1, -2  # Any other order is the number of the step to take.
 GRACE = 3.0  # Seconds that envs get to close.

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.data.rollout import Rollout
-from upswing.envs.tasks import slips
+from upswing.compiler.kernels.stepping import NOBODY, RAISED, STUCK
+from upswing.compiler.program import Program
+from upswing.envs.rollout import Rollout
+from upswing.envs.tasks import errors as slips
 from upswing.envs.tasks.rules import Rules
 from upswing.envs.tasks.runners import Compiling, Plainly
 from upswing.envs.tasks.snapshot import Snapshot
 from upswing.envs.tasks.steps import TaskSteps, interface_of
-from upswing.kernels.program import Program
-from upswing.kernels.stepping import NOBODY, RAISED, STUCK
 
 
 class EnvGroup(NamedTuple):

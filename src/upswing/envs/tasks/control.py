@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from numba.extending import register_jitable
 from numpy.random import Generator
 
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.envs.tasks.rules import Array
 from upswing.envs.tasks.task import Task
 

@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete
 
-from upswing.envs.tasks import slips
+from upswing.envs.tasks import errors as slips
 from upswing.envs.tasks.rules import Array, Rules
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.observations import MASK
 
 
 class _WholeNumbers(np.ndarray):

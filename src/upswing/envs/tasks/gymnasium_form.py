@@ -7,7 +7,7 @@ import numpy as np
 
 from upswing.envs.tasks.forms import as_action, blank_observation, in_space, legal_choices, named_state, take_step
 from upswing.envs.tasks.rules import Rules
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.observations import MASK
 
 
 class TaskEnv(gymnasium.Env[Any, Any]):

@@ -12,7 +12,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from numba.extending import register_jitable
 from numpy.random import Generator
 
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.envs.tasks.roads import draw, lay_roads
 from upswing.envs.tasks.rules import Array
 from upswing.envs.tasks.task import TeamTask

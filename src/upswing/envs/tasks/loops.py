@@ -7,9 +7,9 @@ Compiled code has no way to pass an exception on, so a loop marks the env in `ou
 from collections.abc import Callable
 from typing import Any
 
+from upswing.compiler.kernels.jit import Array
+from upswing.compiler.kernels.stepping import CUT, NOBODY, OVER, RAISED
 from upswing.envs.tasks.dialect import dense, fuller
-from upswing.kernels.compile import Array
-from upswing.kernels.stepping import CUT, NOBODY, OVER, RAISED
 
 Function = Callable[..., Any]
 

@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import Space
 
 from upswing.base.extras import require
-from upswing.data.rollout import POSITION_SIZE
+from upswing.envs.rollout import POSITION_SIZE
 from upswing.envs.tasks import forms
 from upswing.envs.tasks.rules import Rules
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.observations import MASK
 
 ParallelEnv: Any = require("pettingzoo", extra="multiagent", purpose="A task's PettingZoo form").ParallelEnv
 

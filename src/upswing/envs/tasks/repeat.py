@@ -3,7 +3,7 @@
 from gymnasium.spaces import Discrete
 from numpy.random import Generator
 
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.envs.tasks.rules import Array
 from upswing.envs.tasks.task import Task
 

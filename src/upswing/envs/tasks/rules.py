@@ -11,9 +11,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from upswing.base.errors import EnvError
-from upswing.config.fields import checked
-from upswing.envs.tasks import slips
-from upswing.spaces.leaves import choices_of, leaves_of
+from upswing.base.settings import checked
+from upswing.envs.tasks import errors as slips
+from upswing.nn.spaces.leaves import choices_of, leaves_of
 
 Array = np.ndarray
 

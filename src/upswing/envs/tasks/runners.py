@@ -8,12 +8,12 @@ import numba
 from numba.core.errors import NumbaError, NumbaPerformanceWarning, UnsupportedBytecodeError
 
 from upswing.base.errors import EnvError
-from upswing.envs.tasks import slips
+from upswing.compiler.kernels.jit import Kernel
+from upswing.compiler.program import PerStep, Program
+from upswing.envs.tasks import errors as slips
 from upswing.envs.tasks.loops import Function
 from upswing.envs.tasks.rules import Rules
 from upswing.envs.tasks.snapshot import Snapshot
-from upswing.kernels.compile import Kernel
-from upswing.kernels.program import PerStep, Program
 
 
 class Runner(Protocol):

@@ -15,11 +15,11 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from upswing.base.errors import EnvError
-from upswing.envs.tasks import slips
+from upswing.compiler.kernels.jit import Kernel
+from upswing.envs.tasks import errors as slips
 from upswing.envs.tasks.dialect import ConstantDict, alike
-from upswing.envs.tasks.slips import plain
+from upswing.envs.tasks.errors import plain
 from upswing.envs.variables import names_in
-from upswing.kernels.compile import Kernel
 
 LIBRARIES = {"numba", "numpy", "scipy", "torch", *sys.stdlib_module_names}
 LONGEST_TUPLE, DEEPEST = 100, 6

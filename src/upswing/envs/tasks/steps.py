@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from upswing.data.rollout import Rollout
+from upswing.compiler.kernels import stepping
+from upswing.compiler.kernels.jit import Array
+from upswing.compiler.program import PerStep
+from upswing.envs.rollout import Rollout
 from upswing.envs.tasks import loops
 from upswing.envs.tasks.forms import player_names, player_space
 from upswing.envs.tasks.rules import Rules
 from upswing.envs.tasks.runners import Runner
 from upswing.envs.tasks.task import TeamTask, TurnTask
-from upswing.kernels import stepping
-from upswing.kernels.compile import Array
-from upswing.kernels.program import PerStep
-from upswing.spaces.interface import Interface
+from upswing.nn.spaces.interface import Interface
 
 
 def interface_of(task: Rules) -> Interface:

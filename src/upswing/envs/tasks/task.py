@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from upswing.config.fields import checked
+from upswing.base.settings import checked
+from upswing.envs.tasks.errors import Form
 from upswing.envs.tasks.gymnasium_form import TaskEnv
 from upswing.envs.tasks.rules import Array, Rules
-from upswing.envs.tasks.slips import Form
 
 
 @dataclass(frozen=True)

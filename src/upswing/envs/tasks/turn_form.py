@@ -11,7 +11,7 @@ from upswing.base.errors import ConfigError, EnvError
 from upswing.base.extras import require
 from upswing.envs.tasks import forms
 from upswing.envs.tasks.rules import Array, Rules
-from upswing.spaces.observations import MASK
+from upswing.nn.spaces.observations import MASK
 
 AECEnv: Any = require("pettingzoo", extra="multiagent", purpose="A task's PettingZoo form").AECEnv
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from upswing.base.errors import ConfigError
 from upswing.base.extras import require
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.prompts.models import completions
 from upswing.prompts.models.function import Untokenized
 from upswing.prompts.models.protocol import Decoding, ModelError, Prompt, Reply

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.prompts.examples import excerpt
 from upswing.prompts.models.protocol import Decoding, ModelError, Prompt
 from upswing.prompts.models.workers import side_by_side

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
-from upswing.config.fields import checked
+from upswing.base.settings import checked
 from upswing.lm.chat import ChatError
 from upswing.lm.codec import Codec
 from upswing.lm.decoders import PlainDecoder, PrefixCache, decoder_start

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.config.text import SeqGAN
 from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.text.discriminators import Convolutional, discriminator_loss, log_odds
+from upswing.text.options import SeqGAN
 from upswing.text.sequences import Sequences
 from upswing.text.tuning.rewards import Scored
 

@@ -11,9 +11,9 @@ On the defaults its gradient is, in expectation, exactly that of `reward - kl_we
 import torch
 from torch import Tensor
 
-from upswing.config.text import Tuning
 from upswing.losses import policy_loss
 from upswing.text.credit import kl_costs, mean_of_others
+from upswing.text.options import Tuning
 from upswing.text.tuning.sampler import Completions
 
 

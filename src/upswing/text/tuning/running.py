@@ -21,14 +21,14 @@ import torch
 from upswing.base.errors import ConfigError, RunError
 from upswing.base.findings import Finding
 from upswing.base.progress import notice
-from upswing.config.fields import checked, from_json
-from upswing.config.text import Tuning, with_options
+from upswing.base.settings import checked, from_json
 from upswing.engines.choice import usable_device
-from upswing.runs.board import require_tensorboard
 from upswing.runs.folder import RunFolder, require_unused
 from upswing.runs.loop import Callback, Loop, Phase
 from upswing.runs.storage import writing
+from upswing.runs.tensorboard import require_tensorboard
 from upswing.text.corpus import read_lines
+from upswing.text.options import Tuning, with_options
 from upswing.text.saving import restoring, resume_with_reward
 from upswing.text.seeding import given_or_drawn
 from upswing.text.tuning import weights

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from upswing.base.findings import Finding
-from upswing.config.fields import checked
-from upswing.config.text import Tuning
+from upswing.base.settings import checked
 from upswing.lm.codec import Codec
 from upswing.lm.loading import save_pretrained
 from upswing.runs.storage import writing
+from upswing.text.options import Tuning
 from upswing.text.tuning.prompts import encode, read_prompts
 from upswing.text.tuning.sampler import Sampler
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
-from upswing.config.text import Tuning
 from upswing.lm.loading import fuse_activations
 from upswing.text import health
+from upswing.text.options import Tuning
 from upswing.text.seeding import seeded
 from upswing.text.stopwatch import Stopwatch
 from upswing.text.tuning import weights

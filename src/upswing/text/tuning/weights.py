@@ -10,9 +10,9 @@ from torch.optim.adam import adam
 
 from upswing.base.errors import ConfigError
 from upswing.base.extras import require
-from upswing.config.text import Tuning
 from upswing.engines.torch.optimizer import blame_gradient
 from upswing.engines.torch.precision import has_bf16
+from upswing.text.options import Tuning
 
 PIECE = 2**18  # Weights stepped at once. Their float32 gradient stays in the processor's cache.
 DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}

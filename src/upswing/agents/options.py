@@ -1,0 +1,82 @@
+"""How an agent is trained, apart from its env, objective and network.
+
+Each option is declared here alone. `Trainer`'s keywords, a run's config and the flags of `upswing train` follow.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from upswing.base.errors import ConfigError
+from upswing.base.settings import option, validate
+from upswing.envs.preparation import Preparation, VectorName, Wrapper
+from upswing.nn.network import EngineName
+
+Precision = Literal["float32", "bf16"]
+
+
+@dataclass(frozen=True)
+class League:
+    """Some envs seat the policy against frozen earlier selves, the more often the more they win."""
+
+    size: int = option(16, "The most frozen selves to keep; the one that wins least makes room.", at_least=2)
+    every: int = option(10, "Updates between one frozen self and the next.", at_least=1)
+    share: float = option(0.5, "The share of the envs that have a frozen opponent.", above=0, at_most=1)
+    opponents: int | None = option(None, "Frozen selves in play at once; 2 by default, if size allows.", at_least=1)
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.opponents and self.opponents >= self.size:
+            raise ConfigError(f"League.size must be over opponents, {self.opponents}, to leave room for the newest.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    env_kwargs: Mapping[str, Any] | None = option(None, "Arguments for the env; as a flag, a JSON object.")
+    prepare: bool | None = option(
+        None, "Skip, grey and stack the frames of Atari or CarRacing; by default unless your wrappers change them."
+    )
+    preparation_version: int = option(2, "How envs are prepared. A run that does not say has 1.", at_least=1, at_most=2)
+    keep_keys: tuple[str, ...] = option((), "Of a Dict observation, keep only these keys; outer/inner is nested.")
+    drop_keys: tuple[str, ...] = option((), "Of a Dict observation, drop these keys.")
+    wrappers: tuple[Wrapper, ...] = option((), 'Wrap each env in these: Gymnasium\'s "Name(4)", or "module:Name(k=4)".')
+    num_envs: int | None = option(None, "Envs played side by side; 16 by default.", at_least=1)
+    rollout_steps: int | None = option(None, "Steps of each env between updates.", at_least=1)
+    seed: int | None = option(None, "Drawn and recorded if not given.", at_least=0, below=2**63)
+    max_agents: int | None = option(None, "The most agents at once, in a team without possible_agents.", at_least=1)
+    vector: VectorName = option("sync", "With pool, envs run in a process for each core; with async, one each.")
+    processes: int | None = option(None, "The processes of a pool; by default one for each core.", at_least=1)
+    policies: Literal["separate"] | Mapping[str, Sequence[Any]] | None = option(
+        None, "One policy for each agent (separate), or a name for each list of agents; by default all share one."
+    )
+    league: League | None = option(None, "Also play against frozen earlier selves.")
+    workers: int = option(0, "Ray actors to share the envs out among.", at_least=0)
+    engine: EngineName = option("auto", "What runs the policy; auto takes native where it can.")
+    device: str = option("cpu", "The torch device.")
+    precision: Precision = option("float32", "With bf16, the torch engine multiplies in 16 bits.")
+    threads: int | None = option(None, "Threads to learn with.", at_least=1)
+    init_from: str | None = option(None, "Start from this run's policy, and take its network as the default.")
+    data: Any = option(None, "Learn from recorded episodes alone: a Minari dataset's folder or id.")
+    save_every: float | None = option(None, "Seconds between checkpoints; 15 by default, or more if slow.", at_least=0)
+    eval_every: int | None = option(None, "Steps between evaluations; the best is kept as a checkpoint.", at_least=1)
+    eval_episodes: int = option(20, "Episodes in each of those evaluations.", at_least=1)
+    tensorboard: bool = option(False, "Also log for TensorBoard, in the run folder.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.init_from, os.PathLike):
+            object.__setattr__(self, "init_from", os.fspath(self.init_from))
+        object.__setattr__(self, "device", str(self.device))
+        for name in ("keep_keys", "drop_keys", "wrappers"):
+            if isinstance(one := getattr(self, name), str) or callable(one):
+                object.__setattr__(self, name, (one,))
+        validate(self, prefix="")
+
+    @property
+    def preparation(self) -> Preparation:
+        return Preparation(self.prepare, self.keep_keys, self.drop_keys, self.wrappers, self.preparation_version)
+
+    def for_envs(self) -> dict[str, Any]:
+        """The keyword arguments that `make_envs` takes from these."""
+        names = "max_agents", "vector", "processes", "preparation"
+        return {"arguments": self.env_kwargs} | {name: getattr(self, name) for name in names}

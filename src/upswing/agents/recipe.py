@@ -1,0 +1,219 @@
+"""Everything that an agent's run was started with, as it stands in the run's config."""
+
+import dataclasses
+import inspect
+import math
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from upswing.agents.options import League, Options
+from upswing.agents.saved_objective import objective_from_json, objective_to_json
+from upswing.base.errors import ConfigError, RunError
+from upswing.base.overrides import pinned, settings
+from upswing.base.progress import notice
+from upswing.base.settings import from_json
+from upswing.envs.making import is_ready
+from upswing.envs.preparation import Withheld, wrapper_from_file, wrapper_text
+from upswing.nn.network import CommNet, GTrXL, Network
+from upswing.nn.spaces.interface import Interface
+from upswing.objectives import OBJECTIVES, Objective, objective_name
+from upswing.runs.folder import CONFIG, RunFolder
+from upswing.runs.json_values import decode, encode, holds_code
+from upswing.runs.storage import DamagedError
+
+KIND = "agent"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Options):
+    """The options with nothing left open, and what they are for.
+
+    `env` is None where the env was given as code. A run never holds code, only its name.
+    """
+
+    env: str | None
+    interface: Interface
+    objective: Objective
+    network: Network
+    target_steps: int | None = None
+    schedule_from: tuple[int, float] = 0, 0.0  # The steps and the progress from which schedules run to that target.
+    env_kwargs: Mapping[str, Any] = dataclasses.field()
+    num_envs: int = dataclasses.field()
+    rollout_steps: int = dataclasses.field()
+    seed: int = dataclasses.field()
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "env": self.env,
+            **{name: _saved(value) for name, value in self.options().items()},
+            "env_kwargs": encode(dict(self.env_kwargs)),
+            "wrappers": [*map(wrapper_text, self.wrappers)],
+            "policies": encode(dict(self.policies) if isinstance(self.policies, Mapping) else self.policies),
+            "data": encode(self.data),
+            "target_steps": self.target_steps,
+            "schedule_from": self.schedule_from,
+            "objective": objective_to_json(self.objective),
+            "network": {name: _saved(value) for name, value in settings(self.network).items()},
+            "interface": self.interface.to_json(),
+        }
+
+    @classmethod
+    def of(
+        cls, run: RunFolder, network: Network | None = None, objective: Objective | type[Objective] | None = None
+    ) -> Self:
+        """The recipe of a run. `network` and `objective` bring what was code, and change none of its settings."""
+        if not (
+            objective is None or issubclass(objective if isinstance(objective, type) else type(objective), Objective)
+        ):
+            raise ConfigError(f"objective must be an Objective, or its class, not {objective!r}.")
+        try:
+            content = {
+                field.name: run.config[field.name] for field in dataclasses.fields(cls) if field.name in run.config
+            }
+            content = {"prepare": False, "preparation_version": 1} | content
+            content["env_kwargs"] = decode(content["env_kwargs"])
+            content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
+            content["policies"] = decode(content.get("policies"))
+            content["league"] = content.get("league") and from_json(League, content["league"])
+            content["data"] = decode(content.get("data"))
+            content["objective"] = pinned(objective_from_json(content["objective"], objective))
+            content["interface"] = Interface.from_json(content["interface"])
+            content["network"] = _network(content["network"], network, run)
+            return cls(**content)
+        except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
+            cause = error if isinstance(error, ConfigError) else repr(error)
+            raise DamagedError(f"{run.path / CONFIG} is damaged: {cause}") from None
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that make a `Trainer` of this recipe."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+
+    def progress(self, steps: int) -> float:
+        """How far the schedules are after `steps`, from 0 to 1."""
+        if self.objective.anneal_steps:
+            return min(1.0, steps / self.objective.anneal_steps)
+        if self.target_steps is None:
+            return 0.0
+        first, progress = self.schedule_from
+        return min(1.0, progress + (1 - progress) * max(0, steps - first) / (self.target_steps - first))
+
+    def aimed_at(self, target: int, steps: int) -> Self:
+        """With a target that is set after `steps`. Schedules go back for a new one, the further the more it adds.
+
+        The square root leaves a run that is extended again and again with rates that fall as `1 / sqrt(steps)`.
+        """
+        if self.target_steps in (None, target):
+            return dataclasses.replace(self, target_steps=target)
+        progress = min(self.progress(steps), 1 - math.sqrt(1 - steps / target))
+        return dataclasses.replace(self, target_steps=target, schedule_from=(steps, progress))
+
+    @property
+    def opponent(self) -> Literal["random"] | None:
+        """Whom a policy is scored against. In a game, its return against itself says nothing."""
+        return "random" if (self.interface.takes_turns and self.interface.slots > 1) or self.league else None
+
+    @property
+    def plays_env(self) -> bool:
+        """Whether training needs the env. With recorded episodes, only evaluating does."""
+        return self.data is None or bool(self.eval_every)
+
+    def resume_command(self, run: RunFolder) -> str:
+        config, algo = self.to_json(), objective_name(self.objective)
+        needs = {
+            "env": self.env is None and self.plays_env,
+            "data": holds_code(self.data),
+            "env_kwargs": holds_code(decode(config["env_kwargs"])),
+            "wrappers": any(map(callable, self.wrappers)),
+            "network": any(map(callable, vars(self.network).values())),
+            "objective": holds_code(decode(config["objective"])) or algo.startswith("__main__") or "<" in algo,
+        }
+        if any(needs.values()):
+            needs["objective"] |= algo not in OBJECTIVES
+            needs["wrappers"] = bool(self.wrapper_flags())
+            again = "".join(f", {name}={name}" for name, needed in needs.items() if needed).replace("env=env", "env", 1)
+            return f"Trainer.resume({str(run.path)!r}{again}).train()"
+        flags = [
+            part for flag, name in (("--env", str(self.env)), ("--algo", algo)) if ":" in name for part in (flag, name)
+        ]
+        return shlex.join(["upswing", "resume", str(run.path), *flags, *self.wrapper_flags()])
+
+    def wrapper_flags(self) -> list[str]:
+        """What gives the wrappers again, if the run's config is not enough."""
+        texts = [*map(wrapper_text, self.wrappers)]
+        return ["--wrappers", *texts] if any(isinstance(wrapper_from_file(text), Withheld) for text in texts) else []
+
+    def env_to_use(self, given: Any) -> tuple[Any, Mapping[str, Any]]:
+        """`given`, or else the run's own env if making it imports nothing, and the run's arguments if it takes them."""
+        env = self._own_env() if given is None else given
+        if self.env_kwargs and not self._takes_arguments(env):
+            notice(
+                f"The run's env was made with {dict(self.env_kwargs)}. The one given is used as it is, without them."
+            )
+            return env, {}
+        if lost := [name for name, value in self.env_kwargs.items() if holds_code(value)]:
+            raise RunError(
+                f"This run's env has the argument {lost[0]!r}, which is code or an object, and a run keeps neither. "
+                "Give the arguments again, as env_kwargs=, or a callable that makes the env without any."
+            )
+        return env, self.env_kwargs
+
+    def _own_env(self) -> str:
+        if self.env is None and self.data:
+            raise RunError("This run learnt from recorded episodes, and names no env. Give one: --env, or env=.")
+        if self.env is None:
+            raise RunError(
+                "This run's env was given as code, which a run does not keep. Give it again: --env, or env=."
+            )
+        if ":" in self.env:
+            raise RunError(
+                f"This run's env is {self.env}, and opening a run imports no module that it names. "
+                f"If you trust it, give it again: --env {self.env}"
+            )
+        return self.env
+
+    def _takes_arguments(self, env: Any) -> bool:
+        if isinstance(env, str):
+            return ":" in env if self.env is None else env.rpartition(":")[2] == self.env.rpartition(":")[2]
+        try:
+            inspect.signature(env).bind(**self.env_kwargs)
+        except (TypeError, ValueError):
+            return False
+        return not is_ready(env)
+
+
+def _saved(value: Any) -> Any:
+    if isinstance(value, GTrXL | CommNet | League):
+        return settings(value)
+    return {"code": getattr(value, "__qualname__", type(value).__name__)} if callable(value) else value
+
+
+def _network(saved: Mapping[str, Any], given: Network | None, run: RunFolder) -> Network:
+    options = {"image_form": "strided", "normalize_encoder": False, **saved}  # As before runs recorded these.
+    if "normalize_encoder" not in saved and run.config.get("init_from"):
+        options["initial_std"] = None  # Such a run took its noise from the other, whatever this said.
+    for name, value in saved.items():
+        if isinstance(value, dict) and "code" in value:
+            options[name] = getattr(given, name, None)
+            if not callable(options[name]):
+                raise RunError(
+                    f"The policy in {run.path} has your own {name} ({value['code']}), and a run keeps no code. "
+                    f"Give the network that it was trained with, as in load(run_dir, network=Network({name}=...))."
+                )
+        elif isinstance(value, dict):
+            options[name] = from_json({"memory": GTrXL, "comm": CommNet}[name], value)
+        elif value == "gtrxl":
+            options[name] = GTrXL()
+    network = pinned(from_json(Network, options))
+    if given and (differing := _differences(given.over(network), network)):
+        raise RunError(
+            f"The network does not fit the weights in {run.path}: they were trained with {differing[0]}="
+            f"{getattr(network, differing[0])!r}. Name only your own modules, and the rest comes from the run."
+        )
+    return network
+
+
+def _differences(one: Network, other: Network) -> list[str]:
+    """The settings in which they act differently with the same weights."""
+    return [name for name, value in settings(one).items() if value != getattr(other, name) and name != "initial_std"]

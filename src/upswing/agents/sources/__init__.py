@@ -1,0 +1,1 @@
+"""Where rollouts come from: envs in this process, games, Ray workers and recorded episodes."""

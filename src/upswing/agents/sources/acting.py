@@ -1,0 +1,50 @@
+"""What an actor needs besides observations: noise to draw with, its own last action and reward, and the world."""
+
+import numpy as np
+
+from upswing.compiler.kernels import inputs
+from upswing.compiler.kernels.jit import Array, kernel
+from upswing.compiler.program import PerStep, Program
+from upswing.envs.rollout import Rollout
+
+
+def make_noise(rollout: Rollout) -> np.ndarray:
+    return np.zeros((*rollout.log_prob.shape, rollout.actions.width + rollout.symbols.shape[-1]), np.float32)
+
+
+def draw_noise(noise: np.ndarray, rollout: Rollout, rng: np.random.Generator) -> None:
+    """Normal for real actions and uniform for the rest. Both engines turn the same noise into the same actions."""
+    real = noise[..., rollout.actions.real]
+    if real.size < noise.size:
+        rng.random(dtype=np.float32, out=noise)
+    real[:] = rng.standard_normal(real.shape, np.float32)
+
+
+def record_look_back(rollout: Rollout) -> Program | None:
+    """The calls that add to the observations which step t led to: its action, its reward and the world, as wanted."""
+    layout, actions = rollout.observations, rollout.actions
+    if not (layout.looks_back or rollout.world.size):
+        return None
+    obs, start, action, reward = (
+        array.reshape(len(array), rollout.slots[0].size, -1)
+        for array in (rollout.obs, rollout.start, rollout.action, rollout.reward)
+    )
+    program = Program()
+    for taken, blank, columns in (
+        (action[..., actions.discrete], -1.0, layout.previous_choices),
+        (action[..., actions.real], 0.0, layout.previous_numbers),
+        (reward, 0.0, layout.previous_reward),
+    ):
+        if columns.stop > columns.start:
+            shown = PerStep(obs[1:, :, columns]), PerStep(obs[rollout.final(0) :, :, columns])
+            program.add(inputs.remember, PerStep(taken), PerStep(start[1:, :, 0]), blank, *shown)
+    for first in (1, rollout.final(0)) if rollout.world.size else ():
+        program.add_per_step(_show_to_all, rollout.world[first:], rollout.obs[first:, ..., layout.world])
+    return program
+
+
+@kernel
+def _show_to_all(world: Array, obs: Array) -> None:
+    """`obs [B, A, K] = world [B, K]`."""
+    for b, a, k in np.ndindex(obs.shape):
+        obs[b, a, k] = world[b, k]

@@ -1,0 +1,184 @@
+"""Fills a rollout, again and again, from where the last one stopped."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from upswing.agents.sources.acting import draw_noise, make_noise, record_look_back
+from upswing.agents.sources.checks import check_rollout
+from upswing.agents.sources.protocol import Episode, Episodes
+from upswing.base.errors import UpswingError
+from upswing.compiler.kernels import episodes
+from upswing.compiler.program import Program
+from upswing.engines.interface import Acting, Compiled
+from upswing.envs.protocol import Envs, mean_numbers
+from upswing.envs.rollout import Rollout
+from upswing.envs.tasks.compiled import CompiledEnvs
+
+# Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
+_PLAYERS: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
+
+
+def mean_info(ended: Iterable[Episode]) -> dict[str, float]:
+    return mean_numbers([episode.info for episode in ended if episode.info])
+
+
+class Collector:
+    """The `Source` for one policy and one batch of envs. Without `learning`, nothing is recorded for a critic."""
+
+    name = "collector"
+
+    def __init__(
+        self, batch: Envs, engine: Acting, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
+    ) -> None:
+        self.batch, self._policy = batch, engine.policy
+        float_pixels = isinstance(batch, CompiledEnvs) or not learning
+        self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=float_pixels, world=learning)
+        self.episodes = Episodes(*np.zeros((4, 0)), {})  # type: ignore[call-arg]
+        self.metrics: dict[str, float] = {}
+        self.seconds: dict[str, float] = {}
+        self.is_exact = isinstance(batch, CompiledEnvs)
+        self.rng = np.random.default_rng([seed, 1])
+        self._noise = None if greedy else make_noise(rollout)
+        self._running = np.zeros((batch.size, 3))
+        self._memory: list[np.ndarray] | None = None  # After the last step, until the next rollout begins.
+        self._unfinished = False
+        self.restart(seed)
+        self._actor = engine.actor(rollout, self._noise)
+        self._look_back = record_look_back(rollout)
+
+    def restart(self, seed: int) -> None:
+        """Start a new episode in every env."""
+        rollout = self.rollout
+        self._turn_page()
+        rollout.observations.blank(rollout.obs[0])
+        rollout.start[0] = rollout.valid[0] = rollout.legal[0] = True
+        rollout.clear()
+        rollout.age_before[:] = self._running[:] = 0
+        self.batch.reset(rollout, seed)
+        if rollout.world.size:
+            rollout.obs[0, ..., rollout.observations.world] = rollout.world[0, :, None]
+        _PLAYERS[self.batch.identity] = self
+        self._groups: Sequence[slice] = ()  # Those that `_follows` were made for.
+
+    def reseed(self, seed: int) -> None:
+        """The same, and draw actions from a fresh random stream."""
+        self.rng = np.random.default_rng([seed, 1])
+        self.restart(seed)
+
+    def collect(self, progress: float | None = None) -> Rollout:
+        """The next rollout, checked. It is the same object each time. `progress` moves a task's curriculum."""
+        rollout = self.rollout
+        if progress is not None and isinstance(self.batch, CompiledEnvs):
+            self.batch.set_progress(progress)
+        self._turn_page()
+        if _PLAYERS.get(self.batch.identity) is not self:
+            self.restart(int(self.rng.integers(2**31)))
+        self._unfinished = True
+        if self._noise is not None:
+            draw_noise(self._noise, rollout, self.rng)
+        self._actor.begin()
+        if isinstance(self.batch, CompiledEnvs) and self._actor.compiled:
+            self._play_compiled(self._actor.compiled, self.batch)
+        else:
+            self._play()
+        memory = self._actor.end()
+        if isinstance(self.batch, CompiledEnvs):
+            self.batch.finish(rollout)
+        self._check()
+        self._tally()
+        self._memory, self._unfinished = memory, False
+        return rollout
+
+    def state(self) -> dict[str, Any]:
+        """Everything that the next rollout starts from. A Python env's own state is not among it."""
+        if self._unfinished:
+            self._turn_page()
+        rollout, is_played = self.rollout, self._memory is not None
+        return {
+            "rng": self.rng.bit_generator.state,
+            "shown": {name: array[rollout.steps if is_played else 0] for name, array in rollout.shown.items()},
+            "memory": self._memory if is_played else rollout.state,
+            "running": self._running,
+            "steps": rollout.steps_before + (rollout.stepped.sum(0) if is_played else 0),
+            "env": self.batch.state() if isinstance(self.batch, CompiledEnvs) else None,
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> bool:
+        """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
+        self._turn_page()
+        rollout = self.rollout
+        self.rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
+        if state["env"] is None or not isinstance(self.batch, CompiledEnvs):
+            self.restart(int(self.rng.integers(2**31)))
+            return False
+        self.batch.load_state(state["env"])
+        for name, row in rollout.split_pixels(state["shown"]).items():
+            rollout.shown[name][0] = row
+        for part, saved in zip(rollout.state, state["memory"], strict=True):
+            part[:] = saved
+        self._running[:] = state["running"]
+        rollout.age_before[:] = self._running[:, episodes.LENGTH]
+        return True
+
+    def close(self) -> None:
+        self.batch.close()
+
+    def _turn_page(self) -> None:
+        if self._unfinished:
+            # An error or an interrupt left the envs somewhere that the rollout does not know.
+            self._unfinished = False
+            self.restart(int(self.rng.integers(2**31)))
+        if self._memory is None:
+            return
+        rollout = self.rollout
+        rollout.steps_before += rollout.stepped.sum(0)
+        rollout.age_before[:] = self._running[:, episodes.LENGTH]
+        for part, latest in zip(rollout.state, self._memory, strict=True):
+            part[:] = latest
+        rollout.begin_next()
+        self._memory = None
+
+    def _play_compiled(self, actor: Compiled, batch: CompiledEnvs) -> None:
+        if actor.groups != self._groups:
+            looks = (record_look_back(self.rollout.part(envs)) or Program() for envs in actor.groups)
+            self._groups, self._follows = actor.groups, list(map(Program, batch.divide(actor.groups), looks))
+        began = time.perf_counter()
+        batch.seed_groups()
+        actor.play(self._follows)
+        self._spend("play", time.perf_counter() - began)
+
+    def _play(self) -> None:
+        rollout, act, step, clock = self.rollout, self._actor.act, self.batch.step, time.perf_counter
+        began, in_env, t = clock(), 0.0, 0
+        try:
+            for t in range(rollout.steps):
+                act(t)
+                acted = clock()
+                step(rollout, t)
+                in_env += clock() - acted
+                if self._look_back:
+                    self._look_back.run(t, t + 1)
+        except Exception as error:
+            if not isinstance(error, UpswingError):
+                self._actor.end()
+                self._check(t + 1)  # An env may well choke on a NaN action.
+            raise
+        self._spend("env", in_env)
+        self._spend("act", clock() - began - in_env)
+
+    def _check(self, steps: int | None = None) -> None:
+        check_rollout(self.rollout, self._policy, steps)
+
+    def _tally(self) -> None:
+        rollout, finished = self.rollout, np.empty((*self.rollout.ended.shape, 3))
+        episodes.tally(rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, finished)
+        total, arrivals, length = finished[rollout.ended].T
+        steps, envs = rollout.ended.nonzero()
+        self.episodes = Episodes(steps, envs, total / np.maximum(arrivals, 1), length, rollout.infos)
+
+    def _spend(self, part: str, seconds: float) -> None:
+        self.seconds[part] = self.seconds.get(part, 0.0) + seconds

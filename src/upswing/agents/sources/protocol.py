@@ -1,0 +1,69 @@
+"""Where rollouts come from: envs in this process or in others, workers, games or recorded episodes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from upswing.envs.rollout import Rollout
+
+
+class Episode(NamedTuple):
+    """A team's `total` is the mean over the agents that took part. `info` has the numbers of the last info."""
+
+    env: int
+    total: float
+    length: int
+    info: dict[str, float]
+
+
+@dataclass
+class Episodes(Sequence[Episode]):
+    """Those that ended in a rollout, in order. Short games end by the thousand, so each is made only when read."""
+
+    steps: np.ndarray
+    envs: np.ndarray
+    totals: np.ndarray
+    lengths: np.ndarray
+    infos: Mapping[tuple[int, int], dict[str, float]]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self[range(len(self))[index] :][0]
+        rows = zip(
+            *(array[index].tolist() for array in (self.steps, self.envs, self.totals, self.lengths)), strict=True
+        )
+        return [Episode(b, total, int(length), self.infos.get((t, b), {})) for t, b, total, length in rows]
+
+    def __iter__(self) -> Iterator[Episode]:
+        return iter(self[:])
+
+
+class Source(Protocol):
+    name: str  # Of its part of a checkpoint.
+    rollout: Rollout
+    metrics: dict[str, float]  # Its own, of the latest rollout.
+    seconds: dict[str, float]  # Where its time has gone, by part.
+    is_exact: bool  # Whether `state` is enough to go on bit for bit.
+
+    @property
+    def episodes(self) -> Sequence[Episode]:
+        """Those that ended in the latest rollout."""
+
+    def collect(self, progress: float = 0.0) -> Rollout:
+        """Fill `rollout` with the policy as it is now, and check it. `progress`, from 0 to 1, moves a curriculum."""
+
+    def state(self) -> dict[str, Any]:
+        """What the next rollout starts from."""
+
+    def load_state(self, state: Mapping[str, Any]) -> bool:
+        """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
+
+    def reseed(self, seed: int) -> None:
+        """Start new episodes, with fresh random streams."""
+
+    def close(self) -> None: ...

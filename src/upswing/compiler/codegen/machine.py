@@ -1,0 +1,91 @@
+"""This processor's vectors, and LLVM's code for it, made on first use and kept in a cache on disk."""
+
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llvmlite.binding as llvm
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+from numba.misc.appdirs import user_cache_dir
+
+from upswing.compiler.kernels.jit import explain_wait
+
+Key = TypeVar("Key", bound=Hashable)
+
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
+WIDTH = 16 if "avx512f" in _HAS else 8 if "avx" in _HAS else 4  # The float32 numbers in a register.
+REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
+DIGEST_SIZE = 32
+
+_addresses: dict[Any, int] = {}
+_lock = threading.Lock()
+
+
+def link(keys: Iterable[Key], write: Callable[[Key, str], str]) -> dict[Key, int]:
+    """The address of each key's function. `write(key, name)` gives its source, if no cache has its code.
+
+    Functions that are linked together lie together in memory, where they do not compete for the same cache lines.
+    """
+    with _lock:
+        target, engine, stamp = _compiler()
+        names = {key: f"nest_{_digest(stamp + repr(key).encode()).hex()[:32]}" for key in keys if key not in _addresses}
+        for key, name in names.items():
+            if (code := _read(name)) is None:
+                explain_wait()
+                code = target.emit_object(llvm.parse_assembly(write(key, name), llvm.create_context()))
+                _keep(name, code)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _addresses.update({key: engine.get_function_address(name) for key, name in names.items()})
+    return _addresses
+
+
+@functools.cache
+def _compiler() -> tuple[Any, Any, bytes]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target, cpu = llvm.Target.from_triple(llvm.get_process_triple()), config.CPU_NAME or llvm.get_host_cpu_name()
+    relocation = "static" if target.name.startswith("x86") else "default"
+    machine = target.create_target_machine(cpu, _FEATURES, opt=2, reloc=relocation, jit=True)
+    here = Path(__file__).parent
+    sources = (
+        path.read_bytes()
+        for path in (here / "arithmetic.py", here / "tiles.py", here.parent / "kernels" / "functions.py")
+    )
+    stamp = _digest(b"".join(sources) + repr((target.triple, cpu, _FEATURES, WIDTH, llvm.llvm_version_info)).encode())
+    return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine), stamp
+
+
+def _folder() -> Path:
+    return Path(config.CACHE_DIR or user_cache_dir("upswing", appauthor=False), "nests")
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def _read(name: str) -> bytes | None:
+    """A file that is cut short or damaged counts as missing: running it would crash the process."""
+    with suppress(OSError):
+        content = (_folder() / name).read_bytes()
+        if content[:DIGEST_SIZE] == _digest(content[DIGEST_SIZE:]):
+            return content[DIGEST_SIZE:]
+    return None
+
+
+def _keep(name: str, code: bytes) -> None:
+    draft = _folder() / f"{name}.{os.getpid()}"
+    with suppress(OSError):  # With no room or no right to write, each process compiles for itself.
+        _folder().mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(_digest(code) + code)
+            draft.replace(_folder() / name)
+        finally:
+            draft.unlink(missing_ok=True)

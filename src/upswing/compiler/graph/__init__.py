@@ -1,0 +1,1 @@
+"""What is computed, as a small graph: its nodes, their gradients, and which of them are fused."""

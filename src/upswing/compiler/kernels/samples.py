@@ -1,0 +1,70 @@
+"""Shuffling and measuring a rollout's samples. Each is a few calls of NumPy or torch in one, which are its twin."""
+
+import functools
+
+import numpy as np
+
+from upswing.compiler.kernels.jit import Array, Kernel, kernel
+
+
+def permutations(count: int, size: int, rng: np.random.Generator) -> Array:
+    """`[count, size]`: each row is `range(size)` in a random order."""
+    orders = np.empty((count, size), np.int64)
+    _shuffle(rng.random(orders.shape), orders)
+    return orders
+
+
+@kernel
+def _shuffle(uniform: Array, orders: Array) -> None:
+    """Fisher and Yates's, from the inside out."""
+    for n in range(len(orders)):
+        for i in range(orders.shape[1]):
+            j = min(int(uniform[n, i] * (i + 1)), i)
+            orders[n, i] = orders[n, j]
+            orders[n, j] = i
+
+
+@kernel
+def add_moments(x: Array, counted: Array, mean: Array, deviations: Array, count: Array, out: Array) -> None:
+    """Take `x[counted]` into each column's running `mean`, its sum of squared `deviations` and their `count [1]`.
+
+    `out [2, K]` gets the shift and the scale that normalise. A column that has never varied has its size as its unit.
+    """
+    old, new = count[0], counted.sum()
+    count[0] = old + new
+    for k in range(x.shape[1]):
+        own_mean, variance = _mean_and_variance(x[:, k], counted)
+        shift, share = own_mean - mean[k], new / count[0]
+        deviations[k] += variance * new + shift**2 * (old * share)
+        mean[k] += shift * share
+        spread = np.sqrt(deviations[k] / count[0])
+        unit = spread if spread > 1e-7 * abs(mean[k]) else abs(mean[k])
+        out[0, k], out[1, k] = mean[k], 1 / unit if unit > 1e-30 else 1.0
+
+
+@functools.partial(Kernel, fastmath={"reassoc"})
+def _mean_and_variance(x: Array, counted: Array) -> tuple[float, float]:
+    count, total, squares = 0, 0.0, 0.0
+    for i in range(len(x)):
+        count, total = count + counted[i], total + (x[i] if counted[i] else 0.0)
+    mean = total / count
+    for i in range(len(x)):
+        squares += (x[i] - mean) ** 2 if counted[i] else 0.0
+    return mean, squares / count
+
+
+@kernel
+def standardize(x: Array, counted: Array, rounding: float, out: Array) -> None:
+    """All are flat. `out` is 0 where it is not counted, and everywhere if the deviation is `rounding` of the mean."""
+    mean, variance = _mean_and_variance(x, counted)
+    deviation = np.sqrt(variance)
+    factor = 0.0 if deviation <= rounding * abs(mean) else 1 / deviation
+    for i in range(len(x)):
+        out[i] = (x[i] - mean) * factor if counted[i] else 0.0
+
+
+@kernel
+def share_explained(returns: Array, errors: Array, counted: Array) -> float:
+    """`1 - var(errors) / var(returns)`, or 0 where that is not finite."""
+    share = 1 - _mean_and_variance(errors, counted)[1] / _mean_and_variance(returns, counted)[1]
+    return share if np.isfinite(share) else 0.0

@@ -1,0 +1,1 @@
+"""From what a torch module or a loss does to a graph, and whether that recording still holds."""

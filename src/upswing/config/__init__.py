@@ -1,1 +1,0 @@
-"""The frozen configs and the tasks' presets. Nothing here imports torch."""

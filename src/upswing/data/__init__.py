@@ -1,1 +1,0 @@
-"""What a source of rollouts gives, and where it is kept."""

@@ -1,1 +1,0 @@
-"""What a module computes, as a small graph: how it is recorded, differentiated and lowered to kernels."""

@@ -1,0 +1,92 @@
+"""The settings that shape a policy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from upswing.base.errors import ConfigError
+from upswing.base.overrides import Overrides, overlay
+from upswing.base.settings import option
+
+EngineName = Literal["auto", "native", "torch"]
+MemoryName = Literal["lstm", "gru", "mingru", "rnn", "gtrxl"]
+ImageForm = Literal["fitted", "strided"]
+
+
+@dataclass(frozen=True)
+class GTrXL(Overrides):
+    """A gated Transformer-XL as the memory. Its width is the network's `memory_size`."""
+
+    layers: int = option(1, "Blocks of attention and feed-forward layers.", at_least=1)
+    heads: int = option(2, "Attention heads; they must divide memory_size.", at_least=1)
+    window: int = option(100, "Earlier steps that each block attends to.", at_least=1)
+    feedforward: int = option(64, "The width inside each block's feed-forward layer.", at_least=1)
+    gate_bias: float = option(2.0, "How firmly each gate starts by passing its input through.")
+    qk_norm: bool = option(False, "Normalise queries and keys, so that attention cannot settle early on noise.")
+
+
+@dataclass(frozen=True)
+class CommNet(Overrides):
+    """Messages between a team's agents, within one env step. Its width is the network's `memory_size`."""
+
+    hops: int = option(2, "Rounds of messages in each env step.", at_least=1)
+    skip: bool = option(True, "Give every hop the agent's own input as well.")
+    layers: int = option(1, "Dense layers in each hop.", at_least=1)
+    nonlinearity: Literal["tanh", "relu", "none"] = option("tanh", "What follows each of its dense layers.")
+    encoder: Literal["identity", "linear"] = option("identity", "How a hidden state becomes a message.")
+    decoder: Literal["identity", "linear", "nonlinear"] = option("identity", "How what was heard is read.")
+    share_hops: bool = option(True, "Use the same weights in every hop.")
+    share_agents: bool = option(True, "Use the same weights for every agent.")
+    fully_connected: bool = option(False, "The baseline with weights per agent and a message per receiver.")
+    symbols: int = option(0, "Say one of this many symbols, learnt by REINFORCE; 0 sends vectors.", at_least=0)
+    range: float | None = option(None, "Hear only agents this near, by each one's info['position'].", at_least=0)
+    neighbours: bool = option(False, "Hear only the agents that the env lists in info['neighbours'].")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.symbols == 1:
+            raise ConfigError("CommNet.symbols must be at least 2, since one symbol says nothing, or 0 for vectors.")
+        if self.symbols and self.fully_connected:
+            raise ConfigError("CommNet cannot have both symbols and fully_connected, which sends vectors. Drop one.")
+
+
+@dataclass(frozen=True)
+class Network(Overrides):
+    """The policy: an encoder, dense layers, then memory and communication, and the two heads.
+
+    It changes only the settings that it names. The others come from the task's preset, if it has one.
+    """
+
+    hidden: tuple[int, ...] = option((64, 64), "Widths of the dense layers before the memory.", at_least=1)
+    activation: Literal["tanh", "relu"] = option("tanh", "What follows each dense layer.")
+    memory: MemoryName | GTrXL | Callable[[int], Any] | None = option(None, "What carries the past.")
+    memory_size: int = option(64, "The width of the memory and of a team's messages.", at_least=1)
+    shared: bool = option(False, "Give the actor and the critic one trunk.")
+    comm: CommNet | None = option(None, "Let a team's agents talk.")
+    encoder: Callable[[Any], Any] | None = option(None, "Makes your own module from the observation space.")
+    previous_action: bool = option(False, "Add the previous action to the inputs.")
+    previous_reward: bool = option(False, "Add the previous reward to the inputs.")
+    normalize_observations: bool = option(True, "Centre and scale real-valued inputs by running statistics.")
+    agent_ids: bool = option(False, "In a team or a game, tell each agent which one it is.")
+    central_critic: bool = option(False, "Give the critic its own trunk, and the env's state or all observations.")
+    initial_std: float | None = option(
+        1.0, "The first noise in real actions, for a Box from -1 to 1. With init_from, None keeps that run's.", above=0
+    )
+    image_form: ImageForm = option("fitted", "How images are read. A run that does not say has the strided form.")
+    normalize_encoder: bool = option(True, "Also normalise badly scaled numbers where your encoder first weighs them.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (gtrxl := self.gtrxl) and self.memory_size % gtrxl.heads:
+            raise ConfigError(f"GTrXL's {gtrxl.heads} heads must divide memory_size, which is {self.memory_size}.")
+
+    @property
+    def gtrxl(self) -> GTrXL | None:
+        """The GTrXL settings, if that is the memory."""
+        if isinstance(self.memory, GTrXL):
+            return self.memory
+        return GTrXL() if self.memory == "gtrxl" else None
+
+    def over(self, base: "Network") -> "Network":
+        """With the settings of `base` for all that it does not name, those of a GTrXL included."""
+        return overlay(self.with_settings(memory=self.gtrxl) if self.gtrxl and base.gtrxl else self, base)

@@ -1,1 +1,0 @@
-"""Sources of rollouts: envs in this process, and Ray workers."""

@@ -1,0 +1,152 @@
+"""All that changes as an agent trains: one update of it, and what a checkpoint holds of it."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from upswing.agents.loading import load_weights, part_of
+from upswing.agents.sources.games.league import Ladder
+from upswing.agents.sources.protocol import Source
+from upswing.base.errors import GuardError
+from upswing.base.progress import notice
+from upswing.envs.rollout import Rollout
+from upswing.runs.folder import RunFolder
+from upswing.training.learner import Learner
+from upswing.training.plateau import Plateau
+from upswing.training.tally import Tally
+from upswing.training.zero_sum import ZeroSumCheck
+
+RIVALS_PERIOD = 16  # After the first updates, a team's rewards are looked at only this often.
+
+
+@dataclass
+class TrainState:
+    """What the loop trains. There is a learner for each policy, by its name."""
+
+    source: Source
+    learners: dict[str, Learner]
+    rng: np.random.Generator
+    ladder: Ladder | None = None
+    tally: Tally = field(default_factory=Tally)
+    plateau: Plateau = field(default_factory=Plateau)
+    has_collected: bool = False
+    _learning_seconds: float = 0.0
+    _is_collecting: bool = False  # If it stays true, an error left the envs in the middle of a step.
+
+    def __post_init__(self) -> None:
+        self._zero_sum = ZeroSumCheck(self.learner.health.alerts)
+        # Whether the policy has opponents, and so must draw its moves. In a parallel env, only the rewards show it.
+        self.contested = self.learner.health.contested and self.source.rollout.agents > 1
+
+    @property
+    def learner(self) -> Learner:
+        """The first, which as a rule is the only one."""
+        return next(iter(self.learners.values()))
+
+    @property
+    def updates(self) -> int:
+        return self.tally.updates
+
+    def seconds(self) -> dict[str, float]:
+        return self.source.seconds | {"learn": self._learning_seconds}
+
+    def update(self, progress: float) -> dict[str, float]:
+        """Collect one rollout and learn from it. `progress` is that of the schedules, from 0 to 1."""
+        began, self._is_collecting = time.perf_counter(), True
+        rollout = self.source.collect(progress)
+        collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
+        self._look_for_rivals(rollout)
+        learnt = self._learn(progress)
+        ended = time.perf_counter()
+        self._learning_seconds += ended - collected
+
+        steps = int(np.count_nonzero(rollout.stepped))
+        metrics = self.tally.add(steps, self.source.episodes, ended - began, _merged(learnt) | self.source.metrics)
+        for name, learner in self.learners.items():
+            if "loss" in learnt[name]:
+                learner.health.see(learner.rollout, metrics | learnt[name], on_policy=learner.on_policy)
+        # In a game, one's gain is as a rule another's loss, and a mean return that stays level says nothing.
+        if not self.learner.health.contested and self.plateau.is_stuck(self.source.episodes, metrics, progress):
+            first = self.learner
+            self.plateau.warn(first.health.alerts, self.tally.steps, rollout, first.policy.network, first.objective)
+        return metrics
+
+    def can_save_after(self, error: BaseException) -> bool:
+        """Where a guard stopped the run, or resuming is exact, the last checkpoint is the better place to go on."""
+        return not (isinstance(error, GuardError) or self.source.is_exact)
+
+    def for_acting(self) -> dict[str, Any]:
+        return self._by_policy(Learner.for_acting) | {"steps": self.tally.steps, "contested": self.contested}
+
+    def state(self) -> dict[str, Any]:
+        return self._by_policy(Learner.state) | {
+            self.source.name: None if self._is_collecting else self.source.state(),
+            "league": self.ladder and self.ladder.state(),
+            "rng": self.rng.bit_generator.state,
+            "tally": self.tally.state(),
+            "plateau": self.plateau.state(),
+            "contested": self.contested,
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        for name, learner in self.learners.items():
+            load_weights(learner.policy, part_of(state, name)["policy"])
+            learner.load_state(part_of(state, name))
+        if self.ladder:
+            self.ladder.load_state(state["league"])
+        self.rng.bit_generator.state = state["rng"]
+        if (envs := state.get(self.source.name)) is None:
+            self.source.reseed(int(self.rng.integers(2**31)))
+        is_exact = envs is not None and self.source.load_state(envs)
+        self.tally.load_state(state["tally"])
+        self.contested = state.get("contested", False)
+        self.plateau.load_state(state.get("plateau"))
+        if not is_exact:
+            notice("The envs' own state could not be restored, so each was reset and starts a new episode.")
+
+    def start_from(self, run: RunFolder) -> None:
+        """Take another run's weights, and the statistics that its inputs and values are scaled by."""
+        state = run.load()
+        self.plateau.is_watching = False  # Its first episodes are no beginner's.
+        for name, learner in self.learners.items():
+            own = part_of(state, name)
+            load_weights(learner.policy, own["policy"])
+            if (std := learner.policy.network.initial_std) and learner.policy.action_head.log_std is not None:
+                learner.policy.action_head.log_std.detach().fill_(math.log(std))
+            learner.normalisers.load_state(own["normalisers"] | {"running": 0})
+
+    def _look_for_rivals(self, rollout: Rollout) -> None:
+        if rollout.agents == 1 or len(self.learners) > 1:
+            return  # Several policies share rewards within each side, so rivalry between the sides is no fault.
+        averaged = bool(self.learner.objective.team_reward)
+        if averaged or self.updates < RIVALS_PERIOD or self.updates % RIVALS_PERIOD == 0:
+            are_rivals = self._zero_sum.see(rollout, averaged=averaged)
+            self.contested |= are_rivals and not self.learner.health.contested
+
+    def _learn(self, progress: float) -> dict[str, dict[str, float]]:
+        """A learner that fails undoes its own update. Those before it are undone here."""
+        restores = [learner.engine.snapshot() for learner in list(self.learners.values())[:-1]]
+        try:
+            return {name: learner.update(progress, self.updates) for name, learner in self.learners.items()}
+        except BaseException:
+            for restore in restores:
+                restore()
+            raise
+
+    def _by_policy(self, part: Callable[[Learner], dict[str, Any]]) -> dict[str, Any]:
+        if len(self.learners) == 1:
+            return part(self.learner)
+        return {"policies": {name: part(learner) for name, learner in self.learners.items()}}
+
+
+def _merged(learnt: Mapping[str, dict[str, float]]) -> dict[str, float]:
+    """Several policies' metrics as `name/metric`, with their means under the plain names."""
+    if len(learnt) == 1:
+        return next(iter(learnt.values()))
+    keys = dict.fromkeys(key for own in learnt.values() for key in own)
+    means = {key: float(np.mean([own[key] for own in learnt.values() if key in own])) for key in keys}
+    return means | {f"{name}/{key}": value for name, own in learnt.items() for key, value in own.items()}

@@ -1,0 +1,103 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+import tomllib
+from pathlib import Path
+
+import psutil
+import pytest
+from PIL import Image
+
+from tests import toys
+from tests.cli.test_train_and_eval import SMALL, run
+from upswing.cli.train import read
+from upswing.runs.folder import RunFolder
+
+PAYS = "tests.training.sweeps.envs:Pays"
+QUICK = *SMALL, "--epochs", 1, "--finalists", 1, "--seeds", 1, "--jobs", 1, "--eval-episodes", 2
+FIXTURE = Path(__file__).parent / "format-1"
+
+
+def trials(folder):
+    return [line for line in RunFolder.open(folder).metrics() if "trial" in line]
+
+
+@pytest.mark.slow
+def test_a_sweep_outlives_a_diverged_trial_and_a_dead_process_and_its_best_trains(capsys, tmp_path):
+    (tmp_path / "space.toml").write_text("env_kwargs = [{reward = 1}, {reward = 5}, {reward = nan}, {dies = true}]")
+    folder, own = tmp_path / "sweep", ("--space", tmp_path / "space.toml", "--trials", 4)
+    code, out, err = run(capsys, "sweep", PAYS, *QUICK, *own, "--run-dir", folder, "--json")
+    assert code == 0, err
+    assert (json.loads(out)["mean"], json.loads(out)["settings"]) == (5, {"env_kwargs": {"reward": 5}})
+    errors = " ".join(line.get("error", "") for line in trials(folder))
+    assert "nan" in errors and "Its process" in errors
+    with Image.open(folder / "sweep.png") as picture:
+        assert len(picture.getcolors(2**24)) > 20
+    _, out, _ = run(capsys, "train", PAYS, "--config", folder / "best.toml", "--run-dir", tmp_path / "best", "--json")
+    assert (json.loads(out)["return"], json.loads(out)["steps"]) == (5, 32)
+    assert "a file alone never" in run(capsys, "resume", folder)[2]
+    assert "trials must compare" in run(capsys, "sweep", PAYS, *QUICK, *own, "--lr", 1, "--run-dir", folder)[2]
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_leaves_no_process_and_goes_on(capsys, tmp_path):
+    arguments = [*map(str, ("sweep", "upswing/CartPole-v1", *QUICK, "--run-dir", tmp_path))]
+    with subprocess.Popen([sys.executable, "-m", "upswing", *arguments, "--trials=9999", "--no-progress"]) as process:
+        while not (tmp_path / "metrics.jsonl").exists() or len(trials(tmp_path)) < 3:
+            assert process.poll() is None
+            time.sleep(0.05)
+        children = psutil.Process(process.pid).children()
+        process.kill()
+    _, alive = psutil.wait_procs(children, timeout=5)
+    assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+    before = trials(tmp_path)
+    assert run(capsys, *arguments, "--trials", len(before) + 2)[0] == 0
+    assert trials(tmp_path)[:-2] == before
+    assert all(not {"epochs", "rollout_steps"} & line["settings"].keys() for line in before)  # They were given.
+    assert read(["--config", str(tmp_path / "best.toml")]).objective.epochs == 1
+
+
+@pytest.mark.slow
+def test_a_runs_config_is_where_the_search_starts(capsys, tmp_path):
+    toys.trainer("upswing/CartPole-v1", num_envs=3, run_dir=tmp_path / "run").save()
+    flags = "--config", tmp_path / "run", "--steps=32", "--gamma=0.7", "--trials=1", "--seeds=1", "--jobs=1"
+    assert run(capsys, "sweep", *flags, "--run-dir", tmp_path / "sweep")[0] == 0
+    assert {"lr", "gamma"} & trials(tmp_path / "sweep")[0]["settings"].keys() == {"lr"}
+    _, objective, _, options = read(["--config", str(tmp_path / "sweep" / "best.toml")])
+    assert (objective.gamma, options.num_envs) == (0.7, 3)
+
+
+@pytest.mark.slow
+def test_a_saved_sweep_goes_on(capsys, tmp_path):
+    """`format-1` is the first sweep, stopped after two of three trials. Never write it again."""
+    folder = shutil.copytree(FIXTURE, tmp_path / "sweep")
+    code, out, _ = run(capsys, "resume", folder)
+    assert (code, out[:9], trials(folder)[:2]) == (0, "3 trials:", trials(FIXTURE))
+    assert tomllib.loads((folder / "best.toml").read_text())["steps"] == 32
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ("gama = [0.9]", "Did you mean 'gamma'?"),
+        ("gamma = [0.9, 2]", "gamma in the space"),
+        ("lr = 0.1", "Give a list of choices"),
+        ("lr = {low = 0, high = 1, log = true}", "low of lr"),
+        ("epochs = {low = 4, high = 2}", "high of epochs"),
+        ("steps = [1, 2]", "cannot be searched"),
+        ('wrappers = [["own_code:Wrap()"]]', "a file alone never"),
+    ],
+)
+def test_a_bad_space_is_refused_before_anything_is_written(capsys, tmp_path, space, message):
+    (tmp_path / "space.toml").write_text(space)
+    code, _, err = run(capsys, "sweep", PAYS, "--space", tmp_path / "space.toml", "--run-dir", tmp_path / "sweep")
+    assert (code, (tmp_path / "sweep").exists()) == (2, False)
+    assert message in err
+
+
+def test_without_optuna_the_extra_is_named(capsys, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    assert "upswing[sweep]" in run(capsys, "sweep", PAYS, "--run-dir", tmp_path)[2]
