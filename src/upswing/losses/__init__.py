@@ -3,6 +3,7 @@
 from upswing.losses.policy import (
     VTraceLoss,
     awr_loss,
+    clipped_surrogate,
     policy_loss,
     ppo_loss,
     reinforce_loss,
@@ -16,6 +17,7 @@ __all__ = [
     "VTraceLoss",
     "awr_loss",
     "awr_weights",
+    "clipped_surrogate",
     "effective_sample_share",
     "log_prob",
     "log_prob_and_entropy",

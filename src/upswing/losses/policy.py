@@ -77,13 +77,18 @@ def ppo_loss(
     valid: Tensor | None = None,
     action_mask: Tensor | None = None,
 ) -> Tensor:
-    """`-mean(min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage))`."""
+    """`-mean(clipped_surrogate(ratio, advantage, clip))`, with `ratio = pi(action) / exp(old_log_prob)`."""
     if not clip > 0:
         raise ConfigError(f"clip must be above 0, not {clip}.")
     log_prob, valid = _score(logits, action, valid, action_mask, advantage=advantage, old_log_prob=old_log_prob)
     ratio = _only(valid, log_prob - old_log_prob.detach()).clamp(max=MAX_LOG_RATIO).exp()
     advantage = _only(valid, advantage.detach())
-    return -_mean(torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage), valid)
+    return -_mean(clipped_surrogate(ratio, advantage, clip), valid)
+
+
+def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's objective for each sample: `min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage)`."""
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
 def upgo_loss(

@@ -1,6 +1,6 @@
 """What to learn: each objective is its settings, its targets and its loss, in plain torch.
 
-They reach the estimators through `upswing`'s lazy names, as a user's would, so making one imports no torch.
+They reach the estimators and losses through `upswing`'s lazy names, as a user's would, so making one imports no torch.
 """
 
 from upswing.objectives.awr import AWR

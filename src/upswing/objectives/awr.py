@@ -29,7 +29,8 @@ class AWR(Objective):
 
     def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
         advantage = up.returns.gae(*steps, gamma=self.gamma, lam=self.lam)
-        weight = (steps.standardize(advantage) / self.beta).exp().clamp(max=self.max_weight)
+        scaled = steps.standardize(advantage)  # Over the valid steps alone.
+        weight = up.losses.awr_weights(scaled, beta=self.beta, max_weight=self.max_weight, standardize=False)
         share = steps.mean(weight).square() / steps.mean(weight.square())
         steps.log("effective_samples", share)
         return {"weight": weight, "return": steps.value + advantage}

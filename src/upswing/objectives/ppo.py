@@ -30,8 +30,8 @@ class PPO(Objective):
         return {"advantage": steps.standardize(advantage), "return": steps.value + advantage, "value": steps.value}
 
     def loss(self, samples: up.Samples) -> Tensor:
-        ratio, advantage = samples.ratio, samples.targets["advantage"]
-        surrogate = (ratio * advantage).minimum(ratio.clamp(1 - self.clip, 1 + self.clip) * advantage)
+        ratio = samples.ratio
+        surrogate = up.losses.clipped_surrogate(ratio, samples.targets["advantage"], self.clip)
         samples.log("clip_fraction", (ratio - 1).abs() > self.clip)
 
         error = (samples.value - samples.targets["return"]).square()

@@ -11,7 +11,7 @@ On the defaults its gradient is, in expectation, exactly that of `reward - kl_we
 import torch
 from torch import Tensor
 
-from upswing.losses import policy_loss
+from upswing.losses import clipped_surrogate
 from upswing.text.credit import kl_costs, mean_of_others
 from upswing.text.options import Tuning
 from upswing.text.tuning.sampler import Completions
@@ -54,10 +54,9 @@ class ClippedLoss:
     def __call__(self, places: tuple[Tensor, Tensor], log_prob: Tensor) -> Tensor:
         weight, old = self._weights[places], self._old_log_prob[places]
         self._old_log_prob[places] = old = log_prob.detach().where(old.isnan(), old)
-        ratio = (log_prob.detach() - old).exp()
-        is_clipped = ratio * weight > ratio.clamp(1 - self._clip, 1 + self._clip) * weight
-        # The gradient of the ratio is the ratio times that of the log-probability, and a clipped one has none.
-        loss = policy_loss(log_prob, (ratio * weight).where(~is_clipped, 0)) * len(log_prob)
+        ratio = (log_prob - old).exp()
+        surrogate = clipped_surrogate(ratio, weight, self._clip)
+        loss = -surrogate.sum()
         self.total, self.tokens = self.total + loss.item(), self.tokens + len(log_prob)
-        self.clipped += int(is_clipped.sum())
+        self.clipped += int((surrogate < ratio * weight).sum())
         return loss
