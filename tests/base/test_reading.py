@@ -6,7 +6,7 @@ from upswing.base.reading import read_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 
-TEXT = "caf\u00e9 \u20ac5\nsecond line\n"
+TEXT = "the caf\u00e9 asks \u20ac5 for it\nsecond line\n"
 
 
 def read(folder, data, **options):
@@ -30,7 +30,8 @@ def test_another_encoding_can_be_named(tmp_path):
         (b" \n", {}, "is empty"),
         (b"PK\x03\x04 sheet", {}, "is a binary file"),
         (b"a" * 1001, {}, "larger than the limit"),
-        (TEXT.encode() + b"\xff", {}, "line 3, is not utf-8"),
+        (TEXT.encode() + b"\xff", {}, "encoding is in doubt"),
+        (TEXT.encode() + b"\xc3", {}, "line 3, is not utf-8"),
         (b"a", {"encoding": "klingon"}, "not an encoding"),
     ],
 )
@@ -55,8 +56,8 @@ def test_a_stray_zero_in_utf8_is_not_taken_for_utf16(tmp_path, data):
         read_text(tmp_path / "file", max_bytes=100)
 
 
-WESTERN = ["é", "naïve", "São João, ação", "It’s £5 — ok…", "été à côté", "blåbær på øya", "Þórður á Ísafirði þýðir það",
-           "“Hi”—“yo”…", "«\xa0Ça va\xa0?\xa0» ½ °C ±5 µm", "hääyöaie älä lyö", "price\n£5\n£6\n———"]  # fmt: skip
+WESTERN = ["é", "São João, ação", "It’s £5 — ok…", "été à côté", "blåbær på øya", "Þórður á Ísafirði þýðir það",
+           "hääyöaie älä lyö", "# résumé\nlr = 0.1\n", "The café is open and the señor is naïve about it."]  # fmt: skip
 NATIONAL = {
     "cp1251": "вопрос,ответ\nгде находится ближайшая станция метро,транспорт\nсколько стоит билет до Москвы,цена\n",
     "koi8_r": "кошка спит на ковре у двери\nсобака бежит по дороге домой\nмы читаем новую книгу вечером\n",
@@ -88,3 +89,16 @@ def test_one_word_is_enough(tmp_path, encoding, text):
 def test_the_end_of_a_long_file_counts(tmp_path, encoding, end):
     text = "a plain line of text\n" * 20_000 + end
     assert read(tmp_path, text.encode(encoding), max_bytes=2**20) == text
+
+
+@pytest.mark.parametrize(
+    "text", ["naïve", "café €5", "“Hi”—“yo”…", "«\xa0Ça va\xa0?\xa0» ½ °C ±5 µm", "price\n£5\n£6\n———"]
+)
+def test_too_little_to_tell_by_is_refused_until_the_encoding_is_named(tmp_path, text):
+    with pytest.raises(DataError, match=r"in doubt: .* cp1252 gives .* --encoding"):
+        read(tmp_path, text.encode("cp1252"))
+    assert read(tmp_path, text.encode("cp1252"), encoding="cp1252") == text
+
+
+def test_terminal_colours_are_text(tmp_path):
+    assert read(tmp_path, b"a\x1b[0m ~{ +AGE-") == "a\x1b[0m ~{ +AGE-"

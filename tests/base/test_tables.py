@@ -6,8 +6,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis.strategies import lists, sampled_from, text, tuples
 
-from upswing.base.errors import DataError, UpswingWarning
-from upswing.base.tables import read_table
+from upswing.base.errors import DataError
+from upswing.base.reading import read_text
+from upswing.base.tables import MAX_BYTES, parse_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 
@@ -22,7 +23,7 @@ OBJECTS = [
 
 def read(folder, content, name="rows.txt", encoding="utf-8"):
     (folder / name).write_bytes(content.encode(encoding))
-    records = read_table(folder / name, [["input", "question"], ["output"]])
+    records = parse_table(read_text(folder / name, max_bytes=MAX_BYTES), name, [["input", "question"], ["output"]])
     return [(record.text("input", "question"), record.text("output")) for record in records]
 
 
@@ -59,13 +60,13 @@ def test_quotes_in_unquoted_tab_separated_text_are_characters(tmp_path):
 @pytest.mark.parametrize("first", [('"Weird Al', "singer"), ("singer", '"Weird Al')])
 def test_two_stray_quotes_do_not_join_the_rows_between_them(tmp_path, first):
     rows = [first, ("b", "c"), ("height", '6 ft 2"'), ("d", "e")]
-    with pytest.warns(UpswingWarning, match="line 2, opens a double quote that closes on line 4"):
-        assert read(tmp_path, "\n".join(map("\t".join, [("input", "output"), *rows]))) == rows
+    with pytest.raises(DataError, match="line 2, opens a double quote that closes on line 4"):
+        read(tmp_path, "\n".join(map("\t".join, [("input", "output"), *rows])))
 
 
-def test_rows_that_quotes_join_in_a_csv_file_are_named(tmp_path):
-    with pytest.warns(UpswingWarning, match="line 2, .* read as one row"):
-        assert read(tmp_path, 'input,output\n"a,b\nc",d\n') == [("a,b\nc", "d")]
+@pytest.mark.filterwarnings("error")
+def test_a_quoted_cell_keeps_its_commas_lines_and_spaces(tmp_path):
+    assert read(tmp_path, 'input,output\n"a,""b"" \nc",d\n') == [('a,"b" \nc', "d")]
 
 
 @pytest.mark.parametrize("edge", ["|", ""])

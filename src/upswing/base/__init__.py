@@ -1,1 +1,1 @@
-"""Errors, findings, the progress display and readers of users' files. Nothing here imports torch."""
+"""What all else stands on: errors and findings, progress, users' files and code, and the machinery of settings."""

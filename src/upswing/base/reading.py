@@ -1,6 +1,5 @@
 """The one place where a user's file becomes text."""
 
-import codecs
 import re
 import warnings
 from os import PathLike
@@ -9,33 +8,23 @@ from pathlib import Path
 from upswing.base.errors import DataError, UpswingWarning
 
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
-WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # What Windows and spreadsheets save in. Old mainframes' and DOS's code pages would win on short files.
-GUESSED = (
-    "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252", "cp1253", "cp1255", "cp1256",
-    "koi8-r", "cp932", "euc-jp", "gb18030", "big5", "cp949",
+CODE_PAGES = (
+    "cp1250", "cp1251", "cp1252", "cp1253", "cp1255", "cp1256", "koi8-r", "cp932", "euc-jp", "gb18030", "big5", "cp949",
 )  # fmt: skip
-WESTERN_LEAD = 0.05  # A few accents fit many encodings equally badly, and are most often Windows-1252.
-SAMPLE_BYTES = 2**16
+LEAST_CONFIDENCE = 0.14  # A word or two of another script scores just above this, and a wrong guess below.
 
 
 def read_text(path: str | PathLike[str], *, max_bytes: int, encoding: str | None = None) -> str:
     """The file's text, with `\\n` line endings and no byte-order mark.
 
-    Without `encoding`, that of a file which is not UTF-8 is guessed, with a warning unless the file names it in a
-    byte-order mark. A file that is missing, empty, binary or larger than `max_bytes` is refused.
+    Without `encoding` it is detected, and a warning names it unless it is Unicode. A file is refused if it is missing,
+    empty, binary or larger than `max_bytes`, or if its encoding is in doubt.
     """
     path = Path(path)
-    try:
-        with path.open("rb") as file:
-            data = b"" if path.stat().st_size > max_bytes else file.read(max_bytes + 1)
-        if max(len(data), path.stat().st_size) > max_bytes:
-            raise DataError(f"{path} is larger than the limit of {max_bytes / 2**20:,.0f} MiB. Use a part of it.")
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
-    guess = None if encoding or _is_utf8(data) else _guess_encoding(data, path)
-    encoding = encoding or guess or "utf-8"
+    data = _read_bytes(path, max_bytes)
+    encoding = encoding or _detect_encoding(data, path)
     try:
         text = data.decode(encoding)
     except LookupError:
@@ -50,34 +39,48 @@ def read_text(path: str | PathLike[str], *, max_bytes: int, encoding: str | None
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise DataError(f"{path} is empty.")
-    if guess and not data.startswith(WIDE_MARKS):
-        warnings.warn(
-            f"{path} is not UTF-8. It was read as {guess}, which gives {_excerpt(text)!r}. "
-            "If that is wrong, name its --encoding.",
-            UpswingWarning,
-            stacklevel=2,
-        )
     return text
 
 
-def _is_utf8(data: bytes) -> bool:
-    """True also where a few bytes are damaged: any other reading would garble all the rest."""
-    text = data.decode("utf-8", errors="ignore")
-    broken, intact = len(data) - len(text.encode()), len(text) - len(text.encode("ascii", errors="ignore"))
-    head = text[:SAMPLE_BYTES]
-    return broken <= intact and 10 * len(CONTROL.findall(head)) <= len(head)
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
+    too_large = DataError(f"{path} is larger than the limit of {max_bytes / 2**20:,.0f} MiB. Use a part of it.")
+    try:
+        if path.stat().st_size > max_bytes:
+            raise too_large
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > max_bytes:  # A pipe has no size.
+        raise too_large
+    return data
 
 
-def _guess_encoding(data: bytes, path: Path) -> str:
+def _detect_encoding(data: bytes, path: Path) -> str:
     import chardet
 
-    # Lines of plain ASCII are the same in all of them, and would pass for English.
-    telling = data if b"\0" in data else b"\n".join(line for line in data.splitlines() if not line.isascii()) or data
-    guesses = chardet.detect_all(telling, ignore_threshold=True, include_encodings=GUESSED, compat_names=False)
-    best = max(guesses, key=lambda guess: guess["confidence"] + WESTERN_LEAD * (guess["encoding"] == "cp1252"))
-    if best["encoding"] is None:
+    # Lines of plain ASCII are the same in every code page, and would pass for English. UTF-16 has no such lines.
+    sample = data if b"\0" in data else b"\n".join(line for line in data.splitlines() if not line.isascii())
+    found = chardet.detect(sample, max_bytes=len(data) + 1, include_encodings=UNICODE + CODE_PAGES, compat_names=False)
+    encoding = found["encoding"]
+    if encoding is None:
         raise DataError(f"{path} is a binary file, not text. Save it as plain UTF-8.")
-    return best["encoding"]
+    if encoding in UNICODE:
+        return encoding
+    # Western text is nearly all ASCII, so it never scores high. Any other reading of it must be a confident one.
+    text, western = sample.decode(encoding, "replace"), sample.decode("cp1252", "replace")
+    if found["confidence"] < LEAST_CONFIDENCE and text != western:
+        raise DataError(
+            f"{path} is not UTF-8, and its encoding is in doubt: {encoding} gives {_excerpt(text)!r}, and cp1252 gives "
+            f"{_excerpt(western)!r}. Save it as plain UTF-8, or name its --encoding."
+        )
+    warnings.warn(
+        f"{path} is not UTF-8. It was read as {encoding}, which gives {_excerpt(text)!r}. "
+        "If that is wrong, name its --encoding.",
+        UpswingWarning,
+        stacklevel=3,
+    )
+    return encoding
 
 
 def _excerpt(text: str) -> str:

@@ -5,17 +5,14 @@ import io
 import json
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice, pairwise
-from os import PathLike
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from upswing.base.errors import DataError, UpswingWarning
-from upswing.base.reading import read_text
+from upswing.base.errors import DataError
 
 MAX_BYTES = 256 * 2**20
 DELIMITERS = ",\t;|"
@@ -76,20 +73,12 @@ class Record:
         return self.text(name) if isinstance(value, str) and value.strip() else ""
 
 
-def read_table(
-    path: str | PathLike[str], columns: Sequence[Sequence[str]], *, encoding: str | None = None
-) -> list[Record]:
-    """The records of a file, whose content tells its format.
+def parse_table(text: str, path: str, columns: Sequence[Sequence[str]], *, numbers: bool = False) -> list[Record]:
+    """The records in a file's text, whose content tells its format. With `numbers`, those of JSON stay numbers.
 
     `columns` has the names that each needed column may go by. They find the header and the delimiter of a CSV
-    file. JSON may be objects one after another, a list of them, or an object that holds them by id or in a
-    list.
+    file. JSON may be objects one after another, a list of them, or an object that holds them by id or in a list.
     """
-    return parse_table(read_text(path, max_bytes=MAX_BYTES, encoding=encoding), str(path), columns)
-
-
-def parse_table(text: str, path: str, columns: Sequence[Sequence[str]], *, numbers: bool = False) -> list[Record]:
-    """`read_table` on a file's text. With `numbers`, those of JSON stay numbers."""
     if fenced := FENCED.fullmatch(text):
         text = "\n" * fenced[1].count("\n") + fenced[2]
     if is_json(text, path):
@@ -114,8 +103,9 @@ def _record(where: str, pairs: Sequence[tuple[str, Any]], columns: Sequence[Sequ
     values = {column_key(name): value for name, value in pairs}
     if len(values) < len(pairs):
         keys = [column_key(name) for name, _ in pairs]
-        for name in (name for names in columns for name in names if keys.count(column_key(name)) > 1):
-            raise DataError(f"{where}, has two columns named {name!r}. Rename or remove one.")
+        for name in chain(*columns):
+            if keys.count(column_key(name)) > 1:
+                raise DataError(f"{where}, has two columns named {name!r}. Rename or remove one.")
     return Record(where, values, [name for name, _ in pairs])
 
 
@@ -200,8 +190,10 @@ def _delimited_records(text: str, path: str, columns: Sequence[Sequence[str]]) -
     _record(f"{path}, line {start}", [(key, None) for key in keys], columns)
     if start < len(lines) and MARKDOWN_RULE.fullmatch(lines[start].strip()):
         rows = list(_markdown_rows(lines, start))
+    elif delimiter == "\t":
+        rows = _tab_separated_rows(lines, start, path, len(keys))
     else:
-        rows = _delimited_rows(lines, start, path, delimiter, len(keys))
+        rows = list(_csv_rows(lines, start, path, delimiter))
     records = []
     for line, cells in rows:
         filled = max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)
@@ -224,24 +216,21 @@ def _markdown_rows(lines: list[str], start: int) -> Iterator[tuple[int, list[str
             yield number, [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", line)]
 
 
-def _delimited_rows(lines: list[str], start: int, path: str, delimiter: str, width: int) -> list[tuple[int, list[str]]]:
-    """Many programs write tab-separated text with no quoting at all, so a quote there may be just a character."""
+def _tab_separated_rows(lines: list[str], start: int, path: str, width: int) -> list[tuple[int, list[str]]]:
+    """The format has two dialects: a spreadsheet's, which quotes as CSV does, and one in which quotes are text."""
     try:
-        rows = list(_rows(lines, start, path, delimiter, quoted=True))
+        rows = list(_csv_rows(lines, start, path, "\t"))
     except DataError:
-        if delimiter != "\t":
-            raise
-        return list(_rows(lines, start, path, delimiter, quoted=False))
-    for first, after in pairwise([*(line for line, _ in rows), len(lines) + 1]):
-        joined = [line for line in lines[first - 1 : after - 1] if line.strip()]
-        if width > 1 and len(joined) > 1 and all(line.count(delimiter) >= width - 1 for line in joined):
-            doubt = f"{path}, line {first}, opens a double quote that closes on line {after - 1}, yet each line has"
-            if delimiter == "\t":
-                warnings.warn(f"{doubt} all its cells. Quotes were read as text.", UpswingWarning, stacklevel=2)
-                return list(_rows(lines, start, path, delimiter, quoted=False))
-            advice = 'They were read as one row. If they are several, quote the cells and write each quote twice ("").'
-            warnings.warn(f"{doubt} all its cells. {advice}", UpswingWarning, stacklevel=2)
-            break
+        return list(enumerate(csv.reader(lines[start:], delimiter="\t", quoting=csv.QUOTE_NONE), start=start + 1))
+    for first, cells in rows:
+        last = first + sum(cell.count("\n") for cell in cells)
+        spanned = [line for line in lines[first - 1 : last] if line.strip()]
+        if width > 1 and len(spanned) > 1 and all(line.count("\t") >= width - 1 for line in spanned):
+            raise DataError(
+                f"{path}, line {first}, opens a double quote that closes on line {last}, yet each line has all its "
+                'cells, so they may be one row or several. Quote those cells and write each quote twice (""), or save '
+                "the table as CSV."
+            )
     return rows
 
 
@@ -268,17 +257,9 @@ def _find_header(lines: list[str], path: str, columns: Sequence[Sequence[str]]) 
     )
 
 
-def _rows(lines: list[str], start: int, path: str, delimiter: str, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _csv_rows(lines: list[str], start: int, path: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row after line `start`, with the line on which it begins."""
-    # A strict reader takes spaces after a line's last quote for a broken cell.
-    trimmed = (re.sub(r'" +$', '"', line) for line in lines[start:])
-    reader = csv.reader(
-        trimmed,
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
     try:
         for cells in reader:
@@ -287,5 +268,5 @@ def _rows(lines: list[str], start: int, path: str, delimiter: str, *, quoted: bo
     except csv.Error:
         raise DataError(
             f"{path}, line {line}, opens a double quote that does not close at the end of a cell. "
-            'Inside quoted text, write a double quote twice ("").'
+            'Put nothing after a closing quote, not even a space, and write a quote inside the text twice ("").'
         ) from None

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor.provenance import Node
-from upswing.doctor.sites import Site
 
 
 @dataclass(slots=True)

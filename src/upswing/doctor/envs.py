@@ -16,9 +16,9 @@ from upswing.base.errors import EnvError, UpswingError
 from upswing.base.findings import Finding
 from upswing.base.guards import first_non_finite
 from upswing.base.settings import checked
+from upswing.base.sites import definition_of, is_library
 from upswing.doctor.players import OldApi, Player, Turn
 from upswing.doctor.report import Report
-from upswing.doctor.sites import definition_of, is_library
 from upswing.envs.making import is_ready, make_env
 from upswing.envs.protocol import OLD_API
 from upswing.envs.statistics import running_statistics

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.optim import Optimizer
 
+from upswing.base.sites import Site
 from upswing.doctor import roles
 from upswing.doctor.naming import paths
 from upswing.doctor.operations import COPIES, VIEWS
 from upswing.doctor.provenance import Node, Owner, Role, Weight
-from upswing.doctor.sites import Site
 
 REMEMBERED_OPERATIONS = 100_000
 REMEMBERED_EXPORTS = 8192

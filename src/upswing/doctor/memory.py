@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.findings import Finding
 from upswing.base.settings import checked
+from upswing.base.sites import definition_of
 from upswing.doctor.report import Report
-from upswing.doctor.sites import definition_of
 from upswing.nn.protocols import ROWS, check_cell
 
 STEPS = 32

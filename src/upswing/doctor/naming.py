@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from upswing.doctor.sites import frames, is_library
+from upswing.base.sites import frames, is_library
 
 LARGEST_CONTAINER = 64
 

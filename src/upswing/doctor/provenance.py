@@ -13,8 +13,8 @@ from weakref import ref
 
 from torch import Tensor, nn
 
+from upswing.base.sites import Site
 from upswing.doctor.operations import COPIES, DIFFERENCES, JOINS, PRODUCTS, RISING, SUMS
-from upswing.doctor.sites import Site
 
 
 class Role(Enum):

@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass, field
 
 from upswing.base.findings import Finding
-from upswing.doctor.sites import Site
+from upswing.base.sites import Site
 
 # A fault can bring about the ones after it, and never those before it.
 CAUSAL_ORDER = (

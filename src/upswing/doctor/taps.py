@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
-from upswing.doctor.sites import Site, current_site
+from upswing.base.sites import Site, current_site
 
 Kind = Literal["single", "vector", "parallel", "turns"]
 

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
+from upswing.base.sites import Site, current_site
 from upswing.doctor import operations as ops
 from upswing.doctor.calls import Call
 from upswing.doctor.operations import tensors_in
@@ -18,7 +19,6 @@ from upswing.doctor.panel import Panel
 from upswing.doctor.provenance import Node, Role, Weight, lineage
 from upswing.doctor.rules.non_finite import SAFE, is_alarming
 from upswing.doctor.rules.rule import Rule
-from upswing.doctor.sites import Site, current_site
 from upswing.doctor.tape import Tape
 from upswing.doctor.updates import Updates
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
 
+from upswing.base.sites import Site, current_site
 from upswing.doctor.operations import tensors_in
 from upswing.doctor.panel import Panel
 from upswing.doctor.provenance import Node, Owner, Weight
 from upswing.doctor.rules.rule import Backward, Step
-from upswing.doctor.sites import Site, current_site
 
 ALWAYS_EXAMINED = 8  # the first passes from each line; after those, one in EXAMINE_EVERY
 EXAMINE_EVERY = 31  # a prime, so as not to keep step with a loop's own rhythm

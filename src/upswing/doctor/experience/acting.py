@@ -3,10 +3,10 @@
 from collections import Counter
 from itertools import islice
 
+from upswing.base.sites import Site
 from upswing.doctor.experience.journal import Move, Stream
 from upswing.doctor.provenance import ancestors
 from upswing.doctor.report import Casebook
-from upswing.doctor.sites import Site
 
 REMEMBERED_OBSERVATIONS = 100_000
 SURVIVES = (

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.experience.journal import Move
 from upswing.doctor.experience.readings import Reading
 from upswing.doctor.operations import DRAWS, names
 from upswing.doctor.provenance import Node, Role
-from upswing.doctor.sites import Site
 from upswing.doctor.tape import policy_of
 
 SAMPLERS = DRAWS | names("rsample normal")

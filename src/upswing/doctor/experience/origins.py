@@ -2,9 +2,9 @@
 
 from itertools import islice
 
+from upswing.base.sites import Site
 from upswing.doctor.operations import CONVERSIONS, LAYERS
 from upswing.doctor.provenance import Node, ancestors
-from upswing.doctor.sites import Site
 
 
 def where_made(node: Node | None, fallback: Site) -> Site:

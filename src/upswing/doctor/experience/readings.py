@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor import operations as ops
 from upswing.doctor.calls import Call
 from upswing.doctor.experience.fingerprints import row_keys
 from upswing.doctor.provenance import Node, Weight, ancestors, lineage
-from upswing.doctor.sites import Site
 
 CONVOLUTIONS = {"conv1d": 2, "conv2d": 3, "conv3d": 4}  # the axes of one sample
 FIRST_LAYERS = ops.RECURRENT | CONVOLUTIONS.keys() | ops.names("linear matmul mm embedding layer_norm batch_norm")

@@ -4,11 +4,11 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from upswing.base.sites import Site
 from upswing.doctor.experience.fingerprints import Numbers
 from upswing.doctor.experience.journal import Move
 from upswing.doctor.experience.readings import Pick, Reading
 from upswing.doctor.provenance import Node
-from upswing.doctor.sites import Site
 
 
 @dataclass

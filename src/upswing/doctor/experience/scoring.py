@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from upswing.base.sites import Site
 from upswing.doctor.experience.acting import SURVIVES
 from upswing.doctor.experience.fingerprints import Numbers, numbers
 from upswing.doctor.experience.journal import Move
 from upswing.doctor.report import Casebook
-from upswing.doctor.sites import Site
 from upswing.doctor.tape import Entry, PolicyTerm
 
 REMEMBERED_SAMPLES = 1024

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from upswing.base.sites import Site
 from upswing.doctor.report import Casebook
-from upswing.doctor.sites import Site
 
 Verdict = tuple[str, str]
 

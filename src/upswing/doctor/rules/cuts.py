@@ -7,11 +7,11 @@ all, when the weights behind it never learn, or when it leaves the policy's term
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from upswing.base.sites import Site
 from upswing.doctor.operations import CHOICES, DRAWS, EXPORTS, LAYERS
 from upswing.doctor.provenance import Node, Role, Weight, ancestors, describe, terms, weights_behind
 from upswing.doctor.rules.optimizers import orphans
 from upswing.doctor.rules.rule import Backward, Rule, Step
-from upswing.doctor.sites import Site
 
 REWRAP = "Use the tensor itself, and join several with torch.stack."
 ADVICE = {

@@ -1,9 +1,9 @@
 """`entropy-sign`: the loss of a policy falls as its entropy does."""
 
+from upswing.base.sites import Site
 from upswing.doctor.operations import COPIES, DISTRIBUTIONS
 from upswing.doctor.provenance import Node, Weight, graph, lineage, terms
 from upswing.doctor.rules.rule import Backward, Rule, Step
-from upswing.doctor.sites import Site
 from upswing.doctor.tape import Entry, PolicyTerm
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.operations import COPIES, names
 from upswing.doctor.provenance import Node, Weight
 from upswing.doctor.rules.poisons import peak
-from upswing.doctor.sites import Site
 
 LONGEST_SEARCH = 512
 FIRST_USES = 4  # of each layer are measured, and after them those with a large result

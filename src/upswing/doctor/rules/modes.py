@@ -3,12 +3,12 @@
 from typing import Any
 from weakref import WeakSet
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.operations import CHOICES, COPIES, DRAWS, EXPORTS, names
 from upswing.doctor.provenance import Node, Role, ancestors, graph, lineage, weights_behind
 from upswing.doctor.roles import SURPRISES, factors
 from upswing.doctor.rules.rule import Backward, Rule
-from upswing.doctor.sites import Site
 
 DROPOUTS = names("dropout dropout1d dropout2d dropout3d alpha_dropout")
 COMPARISONS = names("eq ne lt le gt ge invert logical_not")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor import operations as ops
 from upswing.doctor.calls import Call
 from upswing.doctor.provenance import Node, Weight, ancestors
@@ -18,7 +19,6 @@ from upswing.doctor.rules import poisons
 from upswing.doctor.rules.feedback import Feedback
 from upswing.doctor.rules.poisons import Poison, is_finite
 from upswing.doctor.rules.rule import Backward, Rule, Step
-from upswing.doctor.sites import Site
 
 # Finite inputs give these finite results, so they are checked only when an input is spoilt.
 BOUNDED = ops.names("""

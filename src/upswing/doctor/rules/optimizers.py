@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.ledger import Ledger
 from upswing.doctor.provenance import Node, Owner, Weight, describe, lineage
 from upswing.doctor.rules.rule import Rule, Step
-from upswing.doctor.sites import Site
 
 # In a run that was cut short, a step may merely not have been due yet.
 PASSES_WITHOUT_STEP = 64

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.operations import CONSTANTS, CONVERSIONS, SOFTMAXES, names
 from upswing.doctor.provenance import Weight
-from upswing.doctor.sites import Site
 
 FILLS = CONSTANTS | names("masked_fill where fill setitem index_fill scatter pad")
 DIVERGED = 1e3

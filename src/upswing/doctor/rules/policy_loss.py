@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.operations import DIFFERENCES, DISTRIBUTIONS, DRAWS, LAYERS, PRODUCTS, is_binary
 from upswing.doctor.provenance import Node, Role, Weight, graph, lineage, terms
 from upswing.doctor.roles import SURPRISES, factors, residual
 from upswing.doctor.rules.rule import Backward, Rule, Step
-from upswing.doctor.sites import Site
 
 ACTING = DRAWS | {"rsample", "numpy", "tolist"}
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.operations import CLAMPS, DRAWS
 from upswing.doctor.provenance import Node, Weight, ancestors, graph
 from upswing.doctor.rules.rule import Backward, Rule, Step
-from upswing.doctor.sites import Site
 from upswing.doctor.tape import Entry, PolicyTerm
 
 FAR_ABOVE, FAR_BELOW = 1.9, 0.4  # outside any usual clip, and inside the second bound of a dual clip

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.ledger import Ledger
 from upswing.doctor.provenance import Node, Weight, graph
 from upswing.doctor.report import Casebook
 from upswing.doctor.roles import factors
-from upswing.doctor.sites import Site
 from upswing.doctor.tape import PolicyTerm
 from upswing.doctor.taps import EnvCall
 

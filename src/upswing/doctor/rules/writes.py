@@ -7,11 +7,11 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from upswing.base.sites import Site, frames
 from upswing.doctor.calls import Call
 from upswing.doctor.operations import CONSTANTS, JOINS, LAYERS, RANDOM, VIEWS, is_binary, names, tensors_in
 from upswing.doctor.provenance import Node, Owner, Weight, ancestors, lineage
 from upswing.doctor.rules.rule import Rule
-from upswing.doctor.sites import Site, frames
 
 ERASERS = names("zero fill normal uniform random bernoulli")
 ARITHMETIC = names("add sub mul div addcmul addcdiv lerp neg relu masked_fill")

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor.calls import Call
 from upswing.doctor.operations import DIFFERENCES, LAYERS
 from upswing.doctor.provenance import Node, Weight, ancestors, describe, lineage
 from upswing.doctor.rules.rule import Backward, Rule, Step
-from upswing.doctor.sites import Site
 
 PASSES = 3
 STEPS = 4  # layers that start at zero wake one another, one in each step
