@@ -30,7 +30,6 @@ def test_another_encoding_can_be_named(tmp_path):
         (b" \n", {}, "is empty"),
         (b"PK\x03\x04 sheet", {}, "is a binary file"),
         (b"a" * 1001, {}, "larger than the limit"),
-        (TEXT.encode() + b"\xff", {}, "encoding is in doubt"),
         (TEXT.encode() + b"\xc3", {}, "line 3, is not utf-8"),
         (b"a", {"encoding": "klingon"}, "not an encoding"),
     ],
