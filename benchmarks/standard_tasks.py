@@ -14,8 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
-from upswing.runs.panels import AGENT
-from upswing.runs.plots import find_runs, read_curves
+from upswing.runs.plots import AGENT, find_runs, read_curves
 from upswing.training.presets import preset_for
 
 

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from upswing.base.errors import ConfigError
 from upswing.base.settings import option, validate
-from upswing.envs.preparation import Preparation, VectorName, Wrapper
+from upswing.envs.preparation import Preparation, VectorName
+from upswing.envs.wrappers import Wrapper
 from upswing.nn.network import EngineName
 
 Precision = Literal["float32", "bf16"]

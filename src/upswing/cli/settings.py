@@ -19,7 +19,7 @@ from upswing.base.settings import checked, declared, option, validate
 from upswing.cli.configs import IMPLIED, converted, read_config, unknown_key
 from upswing.cli.flags import Flags, Group, JsonObject, flag_for, json_object, names_in
 from upswing.cli.objectives import objective_class
-from upswing.envs.preparation import Withheld, wrapper_from_file
+from upswing.envs.wrappers import Withheld, wrapper_from_file
 from upswing.nn.network import GTrXL, MemoryName, Network
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.base import ScheduleName

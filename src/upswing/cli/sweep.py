@@ -11,6 +11,7 @@ from typing import Any
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, RunError
 from upswing.base.extras import require
+from upswing.base.processes import Job, ProcessPool
 from upswing.base.progress import format_number, notice
 from upswing.base.settings import hint, option
 from upswing.cli import settings as shared
@@ -22,7 +23,6 @@ from upswing.runs.json_values import decode, encode
 from upswing.runs.lifecycle import seed_or_drawn
 from upswing.runs.signals import sigterm_as_exit
 from upswing.runs.storage import write_bytes
-from upswing.training.processes import Job, ProcessPool
 from upswing.training.sweeps.picture import draw_sweep
 from upswing.training.sweeps.search import FRESH_SEEDS, Finalist, Search, require_optuna
 from upswing.training.sweeps.space import Axis, read_axis, stock_space

@@ -1,7 +1,9 @@
 """From whatever a user calls an env (an id, `module:name`, a callable, an env) to envs and to a batch."""
 
 import dataclasses
+import difflib
 import functools
+import importlib
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -10,29 +12,30 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
-from upswing.envs.families.catalog import ATARI, family_of
-from upswing.envs.naming import find
-from upswing.envs.normalisers import take_over
+from upswing.base.modules import import_users
+from upswing.envs import tasks
+from upswing.envs.families.catalog import ATARI, MINATAR, Family, family_of
+from upswing.envs.gym_api import OLD_API
+from upswing.envs.normalisers import refuse_own_normalisers, running_statistics, switch_off_normalisers
 from upswing.envs.plain import PlainEnvs
 from upswing.envs.pool.batch import PoolEnvs
-from upswing.envs.preparation import Preparation, VectorName
-from upswing.envs.preparing import prepared
-from upswing.envs.protocol import OLD_API, Envs, are_distinct
+from upswing.envs.preparation import Preparation, VectorName, prepared
+from upswing.envs.protocol import Envs
 from upswing.envs.stable_baselines import StableBaselinesEnv, is_vec_env
-from upswing.envs.statistics import refuse_own_normalisers, running_statistics
 from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.tasks.gymnasium_form import TaskEnv
 from upswing.envs.tasks.rules import Rules
 from upswing.envs.tasks.task import TurnTask
 from upswing.envs.team import TeamEnvs
 from upswing.envs.turns import TurnEnvs
-from upswing.envs.vector import VectorEnvs
+from upswing.envs.vector import VectorEnvs, are_distinct
 
 
 def is_ready(source: Any) -> bool:
@@ -93,7 +96,7 @@ def make_envs(
             f"vector={vector!r} makes envs in each of its subprocesses. Give the id or a callable, not a ready env."
         )
     if is_current:
-        batch.interface = dataclasses.replace(batch.interface, normalised=tuple(sorted(take_over(first))))
+        batch.interface = dataclasses.replace(batch.interface, normalised=tuple(sorted(switch_off_normalisers(first))))
     return batch
 
 
@@ -125,7 +128,8 @@ def _as_compiled(env: Any, size: int) -> CompiledEnvs | None:
     """A `Task` under nothing but `gymnasium.make`'s own wrappers can be compiled."""
     limits = []
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
-        limits += [env._max_episode_steps] if isinstance(env, TimeLimit) else []
+        if isinstance(env, TimeLimit):
+            limits.append(env._max_episode_steps)
         env = env.env
     return CompiledEnvs(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
 
@@ -148,7 +152,7 @@ def _make(source: Any, arguments: Mapping[str, Any]) -> Any:
         if arguments:
             raise ConfigError("env_kwargs cannot reach an env that is already made. Give its id or a callable.")
         return _supported(source)
-    factory = find(source) if isinstance(source, str) else source
+    factory = _find(source) if isinstance(source, str) else source
     if not callable(factory):
         return _make(factory, arguments) if isinstance(factory, Rules) else _supported(factory)
     try:
@@ -163,6 +167,45 @@ def _make(source: Any, arguments: Mapping[str, Any]) -> Any:
             f"Making the env with the arguments {dict(arguments)} raised {type(error).__name__}: {cause} "
             f"({Path(place.filename).name}, line {place.lineno}). Check the arguments against the env's own."
         ) from error
+
+
+def _find(name: str) -> Any:
+    """What a registered id, `package:Id` or `module:callable` stands for: as a rule, a factory of envs."""
+    prefix, _, id = name.rpartition(":")
+    if family := family_of(name):
+        _register(family, id)
+    module = import_users(prefix, f"the env {name!r}", EnvError) if prefix else None
+    if id in tasks.MULTI_AGENT:
+        return lambda **arguments: _team_task(id, **arguments)
+    if module is not None and id not in gymnasium.registry and hasattr(module, id):
+        return getattr(module, id)
+    if id in gymnasium.registry or any(known.rpartition("-v")[0] == id for known in gymnasium.registry):
+        return lambda **arguments: gymnasium.make(id, **{"disable_env_checker": True, **arguments})
+
+    known = [*gymnasium.registry, *tasks.MULTI_AGENT]
+    if module is not None:
+        known += [key for key in dir(module) if not key.startswith("_")]
+    close = difflib.get_close_matches(id, known, n=2)
+    hint = f"Did you mean {' or '.join(close)}?" if close else 'Give a Gymnasium id, "package:Id" or "module:callable".'
+    raise EnvError(f"Unknown env {name!r}. {hint}")
+
+
+def _register(family: Family, id: str) -> None:
+    """The module comes from our own table, so an id in a run's config cannot choose what is imported."""
+    spec = gymnasium.registry.get(id)
+    if spec and not str(spec.entry_point).startswith(family.module):
+        return  # Someone's own env, under a name like the family's.
+    try:
+        module = importlib.import_module(family.module)
+    except (ModuleNotFoundError, DependencyNotInstalled):
+        raise family.not_installed(f"The {family.name} task {id}") from None
+    if family is MINATAR and not spec and "MinAtar/Breakout-v1" not in gymnasium.registry:
+        module.register_envs()
+
+
+def _team_task(id: str, render_mode: str | None = None, **arguments: Any) -> Any:
+    task = tasks.make_task(id, **arguments)
+    return task if render_mode is None else task.env(render_mode)
 
 
 def _supported(env: Any) -> Any:

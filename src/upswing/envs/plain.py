@@ -8,16 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from upswing.base.errors import UpswingError
-from upswing.envs.protocol import (
-    as_reward,
-    mask_getter,
-    name_old_api,
-    numbers_in,
-    observe,
-    observe_last,
-    reset_result,
-    wrong_step_result,
-)
+from upswing.envs.gym_api import name_old_api, reset_result, wrong_step_result
+from upswing.envs.protocol import as_reward, mask_getter, numbers_in, observe, observe_last
 from upswing.envs.rollout import Rollout
 from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.observations import MASK
@@ -68,8 +60,9 @@ class PlainEnvs:
             raise
 
     def close(self) -> None:
-        for env in self.envs if self._owned else ():
-            env.close()
+        if self._owned:
+            for env in self.envs:
+                env.close()
 
     def _observe(self, rollout: Rollout, t: int, b: int, obs: Any, info: Any) -> None:
         observe(rollout, t, b, 0, obs, info, self._masks[b]() if self._masks else None)

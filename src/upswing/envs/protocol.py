@@ -1,22 +1,17 @@
-"""What every adapter offers, and the steps that they share."""
+"""The `Envs` protocol, and the helpers with which an adapter writes an env's results into a rollout."""
 
 import numbers
-import re
-import signal
-import traceback
-from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from upswing.base.errors import EnvError
+from upswing.envs.gym_api import OLD_API as OLD_API
+from upswing.envs.gym_api import reset_result as reset_result
 from upswing.envs.rollout import Rollout
 from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.observations import MASK
-
-OLD_API = "Port it to Gymnasium, or wrap it with shimmy's GymV21CompatibilityV0."
-OLD_RESET = f"The env's reset does not return (obs, info), so it has the old Gym API. {OLD_API}"
 
 
 class SubprocessError(EnvError):
@@ -48,11 +43,6 @@ class HasWorld(Protocol):
         """Put the size of that state in the interface. It is called before the first reset."""
 
 
-def are_distinct(envs: Sequence[Any]) -> bool:
-    """Whether no two are one env, under whatever wrappers."""
-    return len({id(getattr(env, "unwrapped", env)) for env in envs}) == len(envs)
-
-
 def observe(rollout: Rollout, t: int, b: int, a: int, obs: Any, info: Any, mask: Any = None) -> None:
     """Write what a live agent is shown in row t: its observation, and its mask from wherever there is one."""
     try:
@@ -67,7 +57,9 @@ def observe(rollout: Rollout, t: int, b: int, a: int, obs: Any, info: Any, mask:
 def find_mask(obs: Any, info: Any, mask: Any) -> Any:
     if mask is None and isinstance(obs, dict):
         mask = obs.get(MASK)
-    return info.get(MASK) if mask is None and isinstance(info, dict) else mask
+    if mask is None and isinstance(info, dict):
+        mask = info.get(MASK)
+    return mask
 
 
 def mask_getter(env: Any) -> Callable[[], Any] | None:
@@ -110,8 +102,10 @@ def as_reward(reward: Any, rollout: Rollout, t: int, b: int, a: int) -> float:
 
 def numbers_in(info: Any) -> dict[str, float]:
     """The plain numbers in an info, with those of nested dicts under `outer/inner`."""
+    if not isinstance(info, Mapping):
+        return {}
     found: dict[str, float] = {}
-    for key, value in info.items() if isinstance(info, Mapping) else ():
+    for key, value in info.items():
         if isinstance(value, numbers.Real | np.bool_):
             found[str(key)] = float(value)
         else:
@@ -123,44 +117,3 @@ def mean_numbers(found: list[dict[str, float]]) -> dict[str, float]:
     """The mean of each key, over the dicts that have it."""
     columns = {key: [each[key] for each in found if key in each] for key in sorted(set().union(*found))}
     return {key: sum(column) / len(column) for key, column in columns.items()}
-
-
-def reset_result(env: Any, **arguments: Any) -> tuple[Any, Any]:
-    """`env.reset(**arguments)`, naming an env that has the old Gym's `reset`."""
-    try:
-        result = env.reset(**arguments)
-    except (TypeError, ValueError) as error:
-        name_old_api(error)
-        raise
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], list):
-        raise EnvError("The env's info is a list, not a dict. If it is wrapped in DictInfoToList, leave that out.")
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise EnvError(OLD_RESET)
-    return result
-
-
-def ending(process: BaseProcess) -> str:
-    """How a subprocess died, such as `exited with code 3`."""
-    process.join(1)
-    code = process.exitcode
-    return (
-        f"was ended by signal {-code} ({signal.strsignal(-code)})" if code and code < 0 else f"exited with code {code}"
-    )
-
-
-def name_old_api(error: Exception) -> None:
-    """Raise a clearer error if this is how a wrapper or a subprocess trips over the old Gym API."""
-    if re.search(r"reset\(\) got an unexpected keyword argument", str(error)):
-        raise EnvError(f"{error}. That is the old Gym API: reset must take seed and options. {OLD_API}") from None
-    if "unpack (expected 5, got 4)" in str(error):
-        raise wrong_step_result((None,) * 4) from None
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    # An error from a vector env's subprocess has lost its place, and is raised again by Gymnasium.
-    if "unpack (expected 2" in str(error) and (".reset(" in str(place.line) or "async_vector_env" in place.filename):
-        raise EnvError(OLD_RESET) from None
-
-
-def wrong_step_result(result: Any) -> EnvError:
-    if isinstance(result, tuple) and len(result) == 4:
-        return EnvError(f"The env's step returns 4 values, with one done flag, so it has the old Gym API. {OLD_API}")
-    return EnvError(f"The env's step must return (obs, reward, terminated, truncated, info), not {result!r:.120}.")

@@ -7,17 +7,10 @@ from typing import Any
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.envs.protocol import (
-    as_reward,
-    mean_numbers,
-    numbers_in,
-    observe,
-    observe_last,
-    reset_result,
-    wrong_step_result,
-)
+from upswing.envs.gym_api import reset_result, wrong_step_result
+from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
 from upswing.envs.rollout import POSITION_SIZE, Rollout
-from upswing.envs.world import World
+from upswing.envs.world_state import WorldState
 from upswing.nn.spaces.interface import Interface
 
 
@@ -100,7 +93,7 @@ class TeamEnvs:
     def __init__(self, envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> None:
         self.envs, self.size, self._owned = envs, len(envs), owned
         interface = _interface(envs[0], max_agents)
-        self._world = World(envs[0], interface)
+        self._world = WorldState(envs[0], interface)
         self.interface = dataclasses.replace(interface, world_size=self._world.size)
         self.identity = id(getattr(envs[0], "unwrapped", envs[0]))
         self._seats = [Seats(self.interface, b) for b in range(self.size)]
@@ -118,8 +111,9 @@ class TeamEnvs:
             self._step(rollout, t, b)
 
     def close(self) -> None:
-        for env in self.envs if self._owned else ():
-            env.close()
+        if self._owned:
+            for env in self.envs:
+                env.close()
 
     def _restart(self, rollout: Rollout, t: int, b: int, seed: int | None = None) -> None:
         obs, infos = reset_result(self.envs[b], seed=seed)

@@ -12,7 +12,7 @@ from upswing.base.errors import EnvError, UpswingError
 from upswing.base.guards import Alerts
 from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
 from upswing.envs.rollout import Rollout
-from upswing.envs.world import World
+from upswing.envs.world_state import WorldState
 from upswing.nn.spaces.interface import Interface
 
 
@@ -31,7 +31,7 @@ class TurnEnvs:
             raise EnvError("The turn-based env has no possible_agents. List every player that may take part there.")
         spaces = tuple(map(env.observation_space, names)), tuple(map(env.action_space, names))
         interface = Interface(*spaces, is_team=True, agents=names, takes_turns=True)
-        self._world, alerts = World(env, interface), Alerts()
+        self._world, alerts = WorldState(env, interface), Alerts()
         self.interface = dataclasses.replace(interface, world_size=self._world.size)
         self.identity = id(getattr(env, "unwrapped", env))
         self._games = [_Game(env, b, names, self._world, alerts) for b, env in enumerate(envs)]
@@ -49,14 +49,15 @@ class TurnEnvs:
             game.move(rollout, t)
 
     def close(self) -> None:
-        for env in self.envs if self._owned else ():
-            env.close()
+        if self._owned:
+            for env in self.envs:
+                env.close()
 
 
 class _Game:
     """Env b of the batch, and what its players have been paid."""
 
-    def __init__(self, env: Any, b: int, names: Sequence[Any], world: World, alerts: Alerts) -> None:
+    def __init__(self, env: Any, b: int, names: Sequence[Any], world: WorldState, alerts: Alerts) -> None:
         self._env, self._b, self._world, self._alerts = env, b, world, alerts
         self._slots = {name: slot for slot, name in enumerate(names)}
 
@@ -99,7 +100,7 @@ class _Game:
     def _find_mover(self, rollout: Rollout, row: int, t: int | None) -> bool:
         """After step t or a reset, see off the players who have ended, and show `row` to the next who must move."""
         env = self._env
-        while self._take_stock(rollout, t):
+        while self._collect_rewards(rollout, t):
             player = env.agent_selection
             if player in self._last_infos:
                 raise EnvError(
@@ -107,7 +108,7 @@ class _Game:
                     "When a player that has ended steps with None, call self._was_dead_step(action)."
                 )
             obs, reward, terminated, truncated, info = env.last()
-            self._settle(player, as_reward(reward, rollout, t or 0, self._b, self._slot(player)))
+            self._reconcile_reward(player, as_reward(reward, rollout, t or 0, self._b, self._slot(player)))
             if not (terminated or truncated):
                 self._show(rollout, row, player, obs, info)
                 return True
@@ -115,7 +116,7 @@ class _Game:
             env.step(None)
         return False
 
-    def _take_stock(self, rollout: Rollout, t: int | None) -> bool:
+    def _collect_rewards(self, rollout: Rollout, t: int | None) -> bool:
         """Collect what the env's last call paid, and say whether anyone is still in the game."""
         env = self._env
         for player, reward in env.rewards.items():
@@ -131,7 +132,7 @@ class _Game:
         self._playing = present
         return bool(present)
 
-    def _settle(self, player: Any, reward: float) -> None:
+    def _reconcile_reward(self, player: Any, reward: float) -> None:
         """`last()` has the last word on what a player has earned since its last move."""
         slot = self._slots[player]
         if not math.isfinite(self._paid[slot]) or math.isclose(reward, self._paid[slot], rel_tol=1e-4, abs_tol=1e-6):

@@ -1,29 +1,42 @@
-"""The variables that an env's code can read: its attributes, and the globals, closures and objects that it names."""
+"""The variables that an env's code can read: its attributes, and the globals, closures and objects that it names.
+
+Envs in other processes have copies of them, which must not come to differ from this process's unnoticed.
+"""
 
 import argparse
 import ctypes
 import dataclasses
 import dis
 import functools
+import importlib
 import mmap
 import os
+import pickle
 import sys
 import sysconfig
+import time
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import pairwise, zip_longest
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
+
+from upswing.base.errors import ConfigError
 
 PLAIN = int, float, complex, str, bytes, type(None), np.generic, range
 COLLECTIONS = list, tuple, set, frozenset, deque
 INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 FRAMEWORKS = {"gymnasium", "pettingzoo", "upswing"}
 BY_ANY_NAME = {"getattr", "vars", "__dict__", "asdict", "astuple"}  # Code with these may read any attribute.
+# A check that takes more seconds than this, as of a large table, gets only that share of the time.
+SLOW_CHECK, TIME_SHARE = 0.05, 0.05
+_WATCHES: "WeakSet[Watch]" = WeakSet()
 
 
 class Variable(NamedTuple):
@@ -155,6 +168,71 @@ class Variables:
     def _is_followed(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
         return package in self._packages or not (package in FRAMEWORKS or _is_installed(package))
+
+
+class Watch:
+    """Notices a change in what `env` reads. That env is of this process and is never played; `where` its copies are."""
+
+    def __init__(self, env: Any, where: str) -> None:
+        self._env, self._where, self._due = env, where, 0.0
+        self._changed: str | None = None
+        self.restart()
+        _WATCHES.add(self)
+
+    def restart(self) -> None:
+        self._variables = Variables(self._env)
+        self._before = self._variables.fingerprints()
+
+    def check(self) -> None:
+        began = time.process_time()
+        for before, now in zip_longest(self._before, self._variables.fingerprints()):
+            if before != now and not self._changed:
+                self._changed, _ = now or before
+        spent = time.process_time() - began
+        if spent > SLOW_CHECK:
+            self._due = time.monotonic() + spent / TIME_SHARE
+
+    def require_unchanged(self) -> None:
+        if time.monotonic() >= self._due:
+            self.check()
+        if self._changed:
+            raise ConfigError(
+                f"`{self._changed}` has changed, and the env reads it, but the envs are {self._where}, with copies "
+                "that no change reaches. Train in one process (vector='sync', and no workers); or, for a pool, keep "
+                "the value in a multiprocessing.Value."
+            )
+
+
+@contextmanager
+def playing_here() -> Iterator[None]:
+    """For envs that are played in this process meanwhile. What they change, such as a cache, is their own affair."""
+    for watch in _WATCHES:
+        watch.check()
+    try:
+        yield
+    finally:
+        for watch in _WATCHES:
+            watch.restart()
+
+
+def adopt(settings: Iterable[Variable]) -> None:
+    """In a process that imports the env's modules afresh, give them the values that the trainer's have."""
+    for _, value, (module, *path, name) in settings:
+        with suppress(ImportError):  # What cannot be imported is sent whole, values and all.
+            _assign(functools.reduce(getattr, path, importlib.import_module(module)), name, value)
+
+
+def _assign(holder: Any, name: str, value: Any) -> None:
+    if hasattr(holder, name) and _is_equal(getattr(holder, name), value):
+        return
+    if isinstance(holder, type):
+        setattr(holder, name, value)
+    else:
+        object.__setattr__(holder, name, value)  # It may be a frozen dataclass.
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    return type(one) is type(other) and pickle.dumps(one) == pickle.dumps(other)
 
 
 @functools.cache

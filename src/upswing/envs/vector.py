@@ -1,7 +1,7 @@
 """A ready Gymnasium vector env, in any of its three autoreset modes."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from multiprocessing.connection import wait
 from typing import Any
@@ -12,24 +12,16 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from upswing.base.errors import EnvError
-from upswing.envs.protocol import (
-    SubprocessError,
-    are_distinct,
-    ending,
-    located,
-    name_old_api,
-    numbers_in,
-    observe_last,
-    reset_result,
-    write_mask,
-)
+from upswing.base.processes import cause_of_death
+from upswing.envs.gym_api import name_old_api, reset_result
+from upswing.envs.protocol import SubprocessError, located, numbers_in, observe_last, write_mask
 from upswing.envs.rollout import Rollout
 from upswing.envs.stable_baselines import StableBaselinesEnv
 from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.observations import MASK
 
 
-class CopyFinal(gymnasium.Wrapper[Any, Any, Any, Any]):
+class CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Copies the observation and the info that end an episode."""
 
     def step(self, action: Any) -> Any:
@@ -55,16 +47,16 @@ class VectorEnvs:
         if hasattr(owner, "action_masks"):
             self._masks = owner.action_masks if callable(owner.action_masks) else lambda: owner.action_masks
         elif hasattr(base, "call"):
-            with self._naming_faults():
+            with self._explaining_errors():
                 if all(base.call("has_wrapper_attr", "action_masks")):
                     self._masks = lambda: base.call("action_masks")
 
     def reset(self, rollout: Rollout, seed: int) -> None:
-        with self._naming_faults():
+        with self._explaining_errors():
             self._observe(rollout, 0, *reset_result(self.env, seed=seed))
 
     def step(self, rollout: Rollout, t: int) -> None:
-        with self._naming_faults():
+        with self._explaining_errors():
             self._record_step(rollout, t)
 
     def close(self) -> None:
@@ -126,14 +118,14 @@ class VectorEnvs:
         self._has_tried_resets = True
 
     @contextmanager
-    def _naming_faults(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, ConnectionError) as error:
             base: Any = self.env.unwrapped
             processes = getattr(base, "processes", ())
             gone = wait([process.sentinel for process in processes], 1) if processes else []
-            dead = [f"env {b} {ending(each)}" for b, each in enumerate(processes) if each.sentinel in gone]
+            dead = [f"env {b} {cause_of_death(each)}" for b, each in enumerate(processes) if each.sentinel in gone]
             if not dead:
                 raise
             # Gymnasium's own close would talk to the dead process, and fail in the same way.
@@ -153,7 +145,7 @@ class VectorEnvs:
         if self._mode is not AutoresetMode.SAME_STEP or base is None:
             return self.env.step(actions)
         # The final observation is handed on uncopied, so the reset would overwrite a reused buffer.
-        originals, base.envs = base.envs, [CopyFinal(env) for env in base.envs]
+        originals, base.envs = base.envs, [CopyFinalObservation(env) for env in base.envs]
         try:
             return self.env.step(actions)
         finally:
@@ -184,6 +176,11 @@ class VectorEnvs:
             for b in np.flatnonzero(live).tolist():
                 own = {key: source[key] for key in (MASK, f"_{MASK}") if key in source}
                 write_mask(rollout, t, b, 0, _of_env(own, b).get(MASK) if masks is None else masks[b])
+
+
+def are_distinct(envs: Sequence[Any]) -> bool:
+    """Whether no two are one env, under whatever wrappers."""
+    return len({id(getattr(env, "unwrapped", env)) for env in envs}) == len(envs)
 
 
 def _arrays_in(obs: Any) -> list[np.ndarray]:

@@ -23,9 +23,8 @@ from typing import Any, Self
 from upswing import __version__
 from upswing.base.errors import RunError, UpswingWarning
 from upswing.runs.lock import LOCK, Lock, acquire
-from upswing.runs.metrics import METRICS, UNDONE, append_line, each_line, replace_last_line, rewind
+from upswing.runs.metrics import METRICS, TENSORBOARD, UNDONE, append_line, each_line, replace_last_line, rewind
 from upswing.runs.storage import DamagedError, read_json, reading, write_json, writing
-from upswing.runs.tensorboard import TENSORBOARD
 
 CONFIG, CHECKPOINTS = "config.json", "checkpoints"
 MAKING = ".making"  # It marks a folder whose first checkpoints are being written. Its config comes last.
@@ -53,9 +52,12 @@ def require_unused(path: str | PathLike[str]) -> None:
     """Refuse a path that holds anything, so that no run is ever overwritten."""
     path = Path(path)
     with reading(path):
-        names = {entry.name for entry in path.iterdir()} if path.is_dir() else {path.name} if path.exists() else set()
-    # All that a kill or a full disk leaves of a run that was just being made.
-    harmless = {LOCK, f".{CONFIG}.partial"} | ({MAKING, CHECKPOINTS} if MAKING in names else set())
+        if not path.exists():
+            return
+        names = {entry.name for entry in path.iterdir()} if path.is_dir() else {path.name}
+    harmless = {LOCK, f".{CONFIG}.partial"}  # All that a kill or a full disk leaves of a run that was just being made.
+    if MAKING in names:
+        harmless |= {MAKING, CHECKPOINTS}
     if names - harmless:
         raise RunError(f"{path} already exists, and a run is never overwritten. Choose another run folder.")
 
@@ -272,7 +274,8 @@ def _why_no_run(path: Path) -> str:
         return "it was never finished being made. Start the run again; the same folder will do."
     if (path / CHECKPOINTS).exists():
         return f"its {CONFIG} is gone. Put it back, or copy in that of a run made with the same settings."
-    return f"{f'it has no {CONFIG}' if path.exists() else 'it does not exist'}. Give the folder that training wrote to."
+    problem = f"it has no {CONFIG}" if path.exists() else "it does not exist"
+    return f"{problem}. Give the folder that training wrote to."
 
 
 def _number(checkpoint: Path) -> int:

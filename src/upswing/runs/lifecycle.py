@@ -19,8 +19,8 @@ from upswing.base.errors import ConfigError, UpswingError
 from upswing.base.progress import notice
 from upswing.base.settings import checked
 from upswing.runs.folder import CONFIG, RunFolder, require_unused
+from upswing.runs.metrics import require_tensorboard
 from upswing.runs.storage import DamagedError
-from upswing.runs.tensorboard import require_tensorboard
 
 RunDir = str | PathLike[str]
 

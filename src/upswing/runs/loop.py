@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Protocol, SupportsFloat
 from upswing.base.errors import GuardError, RunError
 from upswing.base.progress import Progress, notice
 from upswing.runs.folder import RunFolder
+from upswing.runs.metrics import TensorBoardWriter
 from upswing.runs.plots import draw_run
 from upswing.runs.signals import HeldSignals
-from upswing.runs.tensorboard import Board
 
 SAVE_PERIOD, SAVE_SHARE = 15.0, 0.02  # Seconds between checkpoints, unless they would take over this share of the time.
 
@@ -68,9 +68,9 @@ class Loop:
     ) -> None:
         self._training, self.folder, self._progress = training, folder, progress
         self._save_every, self._keep, self._resume_hint = save_every, keep, resume_hint
-        self._board: Board | None = None
+        self._tensorboard: TensorBoardWriter | None = None
         self._is_writing = self.is_midway = False  # Midway, a step was begun and not finished.
-        self._seconds, self._place = 0.0, 0
+        self._seconds, self._position = 0.0, 0
         self._saved_updates = training.updates
         self._save_at = time.monotonic() + self._period(0) if folder and folder.checkpoints() else -math.inf
 
@@ -98,11 +98,11 @@ class Loop:
         self._seconds += time.perf_counter() - began
         metrics.setdefault("updates", self._training.updates)
         metrics.setdefault("seconds", self._seconds)
-        self._place = _place(metrics)
+        self._position = _position(metrics)
         if self.folder:
             self.folder.log(metrics)
-            if self._board:
-                self._board.log(metrics, _place(metrics))
+            if self._tensorboard:
+                self._tensorboard.log(metrics, _position(metrics))
             if time.monotonic() >= self._save_at:
                 self.save()
         return metrics
@@ -113,8 +113,8 @@ class Loop:
             return
         began = time.monotonic()
         self._begin_writing()
-        if self._board:
-            self._board.flush()
+        if self._tensorboard:
+            self._tensorboard.flush()
         self.folder.save(self._training.state(), keep=self._keep)
         self._saved_updates, now = self._training.updates, time.monotonic()
         self._save_at = now + self._period(now - began)
@@ -126,10 +126,10 @@ class Loop:
     def pause(self) -> None:
         """Let another trainer take the run over. If none does, this loop can go on."""
         self._is_writing = False
-        board, self._board = self._board, None
+        tensorboard, self._tensorboard = self._tensorboard, None
         try:
-            if board:
-                board.close()
+            if tensorboard:
+                tensorboard.close()
         finally:
             if self.folder:
                 self.folder.release()
@@ -159,8 +159,8 @@ class Loop:
             if self.folder:
                 self._begin_writing()
                 self.folder.amend(metrics)
-            if self._board:
-                self._board.log(added, _place(metrics))
+            if self._tensorboard:
+                self._tensorboard.log(added, _position(metrics))
         return stop
 
     @contextmanager
@@ -177,7 +177,7 @@ class Loop:
             raise
         self._save_if_behind()
         if self.folder and signals.received:
-            notice(f"Saved at step {self._place:,}. To go on: {self._resume_hint or self.folder.resume_command}")
+            notice(f"Saved at step {self._position:,}. To go on: {self._resume_hint or self.folder.resume_command}")
 
     def _save_if_behind(self) -> None:
         if self._training.updates > self._saved_updates:
@@ -193,14 +193,14 @@ class Loop:
         last = self.folder.rewind_metrics(self._training.updates)
         self._seconds = self._seconds or last.get("seconds") or 0.0
         if self.folder.config.get("tensorboard"):
-            self._board = Board(self.folder.path, _place(last) if last else 0)
+            self._tensorboard = TensorBoardWriter(self.folder.path, _position(last) if last else 0)
         self._is_writing = True
 
     def _period(self, cost: float) -> float:
         return max(SAVE_PERIOD, cost / SAVE_SHARE) if self._save_every is None else self._save_every
 
 
-def _place(metrics: Mapping[str, Any]) -> int:
+def _position(metrics: Mapping[str, Any]) -> int:
     """Where a line stands on TensorBoard's axis: at its env steps if it counts any."""
     return int(metrics.get("steps", metrics.get("updates", 0)))
 

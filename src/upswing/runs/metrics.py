@@ -1,4 +1,7 @@
-"""A run's metrics: one JSON object on a line for each update. A kill can cut only the last line short."""
+"""A run's metrics: one JSON object on a line for each update, and a copy for TensorBoard.
+
+A kill can cut only the last line short.
+"""
 
 import json
 import math
@@ -7,10 +10,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from upswing.base.extras import require
 from upswing.runs.storage import DamagedError, reading, writing
 
 METRICS, UNDONE = "metrics.jsonl", "metrics-undone.jsonl"
 TAIL = 2**16  # Bytes that hold a whole line, even of a game with dozens of policies.
+TENSORBOARD = "tensorboard"
 
 
 def append_line(path: Path, metrics: Mapping[str, Any]) -> None:
@@ -71,6 +76,38 @@ def rewind(path: Path, updates: float = math.inf) -> dict[str, Any]:
         if end < size:
             file.truncate(end)
     return last
+
+
+def require_tensorboard() -> None:
+    require("tensorboard", extra="tensorboard", purpose="Logging to TensorBoard")
+
+
+class TensorBoardWriter:
+    """Hides whatever a stopped run logged past `place` on the axis, which is about to be logged again."""
+
+    def __init__(self, run: Path, place: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._folder = run / TENSORBOARD
+        with writing(self._folder):
+            self._writer: Any = SummaryWriter(str(self._folder), purge_step=place + 1, flush_secs=5)
+
+    def log(self, metrics: Mapping[str, Any], place: int) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        # One event for the whole update: `add_scalar` would make one for each number.
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float) and name != "steps"}
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+        with writing(self._folder):
+            self._writer.file_writer.add_summary(Summary(value=values), place)
+
+    def flush(self) -> None:
+        with writing(self._folder):
+            self._writer.flush()
+
+    def close(self) -> None:
+        with writing(self._folder):
+            self._writer.close()
 
 
 def _encoded(metrics: Mapping[str, Any]) -> bytes:

@@ -9,14 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.metrics import METRICS
-from upswing.runs.panels import LAYOUTS, Layout
 from upswing.runs.storage import reading, write_bytes
 
 if TYPE_CHECKING:
@@ -26,9 +25,75 @@ if TYPE_CHECKING:
 PICTURE = "curves.png"
 FORMATS = (".png", ".svg")
 MOST_POINTS, COLUMNS = 400, 3
+MOST_PANELS = 18
+NEVER_DRAWN = "updates", "seconds", "lr"
+PER_POLICY = {"return", "entropy"}  # Where a run has several policies, its other metrics are drawn only as means.
 QUOTES, QUOTE_HEIGHT, QUOTE_LETTERS = 5, 0.24, 50  # Samples under the panels, inches for each, and letters a column.
 
 Curves = dict[str, np.ndarray]  # For each metric its points `[n, 2]`, each an x and a value.
+
+
+class Layout(NamedTuple):
+    """Which metrics a kind of run draws. `x` names the metric along the bottom, or else it is the line's number.
+
+    `others` are the run's own metrics that get no panel, each a name or the start of names, such as `info/`. Where
+    they are given, whatever else was logged is the user's, and is drawn.
+    """
+
+    x: str | None
+    x_label: str
+    panels: tuple[str, ...]
+    others: tuple[str, ...] | None = None
+
+    def panels_for(self, logged: Iterable[str]) -> list[str]:
+        if self.others is None:
+            return list(self.panels)
+        known, groups = {*self.panels, *self.others, *NEVER_DRAWN, self.x}, tuple(o for o in self.others if "/" in o)
+        names = list(logged)
+        policies = [name.removesuffix("lr") for name in names if name.endswith("/lr")]
+        known |= {f"{policy}{name}" for policy in policies for name in known - PER_POLICY}
+        added = [name for name in names if name not in known and not name.startswith(groups)]
+        return [*self.panels, *added[:MOST_PANELS]]
+
+
+AGENT = Layout(
+    "steps",
+    "env steps",
+    ("rating", "return", "eval_return", "info/failure", "episode_length", "entropy", "kl", "explained_variance",
+     "grad_norm", "policy_lag"),
+    ("episodes", "steps_per_second", "policy_loss", "value_loss", "loss", "clip_fraction", "effective_samples",
+     "entropy_weight", "epochs", "action_std", "league_size", "policy_lag_max", "worker_seconds", "worker_restarts",
+     "magnet_kl", "info/", "return/"),
+)  # fmt: skip
+
+
+TEXT = Layout(
+    None,
+    "epochs, then rounds",
+    ("train_nll", "held_out_nll", "reward", "discriminator_score", "accuracy", "entropy", "kl", "distinct"),
+    ("step", "policy_loss", "discriminator_loss", "grad_norm", "length"),
+)
+
+
+TUNE = Layout(
+    "updates",
+    "steps",
+    ("reward", "kl", "length", "entropy", "distinct", "grad_norm", "accuracy"),
+    ("truncated", "learnt_from", "policy_loss", "clip_fraction", "discriminator_loss"),
+)
+
+
+PROMPTS = Layout(
+    "round",
+    "rounds",
+    ("reward", "calls", "cost", "policy_loss", "value_loss", "entropy", "grad_norm", "effective_samples"),
+)
+
+
+SWEEP = Layout(None, "trials, as they ended", ("score",))
+
+
+LAYOUTS = {"agent": AGENT, "text": TEXT, "tune": TUNE, "prompts": PROMPTS, "sweep": SWEEP}
 
 
 def plot(
@@ -97,7 +162,7 @@ def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "
     lines: dict[str, Any] = {}
     for place, name in enumerate(panels):
         axes = result.add_subplot(grid[place])
-        dress(axes, name, layout.x_label)
+        style_axes(axes, name, layout.x_label)
         for number, (label, group) in enumerate(groups.items()):
             if seeds := [curves[run][name] for run in group if name in curves[run]]:
                 lines[label] = _draw_band(axes, seeds, number)
@@ -157,7 +222,7 @@ def _without_seed(config: Any) -> Any:
     return {key: _without_seed(value) for key, value in config.items() if key not in ("seed", "job", "cache")}
 
 
-def dress(axes: "Axes", name: str, x_label: str) -> None:
+def style_axes(axes: "Axes", name: str, x_label: str) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     axes.set_title(name.replace("_", " "), loc="left", fontsize=11, y=1, parse_math=False)

@@ -11,12 +11,12 @@ from upswing.agents.recipe import Recipe
 from upswing.base.cores import usable_cores
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
+from upswing.base.processes import Death, Job, Output, ProcessPool, Result
 from upswing.base.progress import Progress, notice
 from upswing.runs.folder import RunFolder, require_unused
 from upswing.runs.metrics import METRICS, last_line
 from upswing.runs.plots import PICTURE, plot
 from upswing.runs.signals import HeldSignals
-from upswing.training.processes import Death, Job, Output, ProcessPool, Result
 
 HEADLINES = "rating", "return", "eval_return"
 

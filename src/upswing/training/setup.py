@@ -39,7 +39,7 @@ from upswing.nn.spaces.sides import sides_of
 from upswing.objectives import Cloning, Objective
 from upswing.runs.folder import RunFolder
 from upswing.runs.lifecycle import seed_or_drawn
-from upswing.runs.tensorboard import require_tensorboard
+from upswing.runs.metrics import require_tensorboard
 from upswing.training.guards import Health
 from upswing.training.learner import Learner
 from upswing.training.offline import open_data

@@ -15,15 +15,14 @@ import torch
 from upswing.agents.agent import Agent
 from upswing.agents.loading import as_one
 from upswing.agents.options import Options
-from upswing.agents.recipe import KIND, Recipe
-from upswing.agents.saved_objective import Absent
+from upswing.agents.recipe import KIND, MissingObjective, Recipe
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, GuardError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.progress import notice
 from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.threads import torch_threads
-from upswing.envs.preparation import Wrapper
+from upswing.envs.wrappers import Wrapper
 from upswing.nn.network import EngineName, Network
 from upswing.nn.policy import Policy
 from upswing.objectives import Objective
@@ -284,7 +283,7 @@ class Trainer:
 
 
 def _require_resumable(recipe: Recipe, data: Any) -> None:
-    if isinstance(recipe.objective, Absent):
+    if isinstance(recipe.objective, MissingObjective):
         recipe.objective.refuse()
     if data is not None and recipe.data is None:
         raise ConfigError("This run learnt online. To go on from data, start a new run with init_from.")

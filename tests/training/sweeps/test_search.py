@@ -5,9 +5,9 @@ import statistics
 import pytest
 
 import upswing as up
+from upswing.base.processes import Question, Result
 from upswing.objectives import OBJECTIVES
 from upswing.runs.folder import RunFolder
-from upswing.training.processes import Question, Result
 from upswing.training.sweeps.search import Search
 from upswing.training.sweeps.space import read_axis, stock_space
 from upswing.training.sweeps.trial import Interim

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import gymnasium
 
+from upswing.base.errors import EnvError
+
 
 @dataclass(frozen=True)
 class Family:
@@ -16,6 +18,9 @@ class Family:
     ids: str
     module: str
     requirement: str
+
+    def not_installed(self, what: str) -> EnvError:
+        return EnvError(f"{what} needs a package that is not installed. Run: pip install {self.requirement}")
 
 
 MUJOCO = Family(

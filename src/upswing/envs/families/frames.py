@@ -75,7 +75,7 @@ class AtariFrames(wrappers.AtariPreprocessing):
             self._game._frameskip = own
 
 
-class Drawn(gymnasium.Wrapper[Any, Any, Any, Any]):
+class EnlargedRender(gymnasium.Wrapper[Any, Any, Any, Any]):
     """MinAtar draws a pixel for each cell, in floats up to 1, where Gymnasium asks for bytes."""
 
     def render(self) -> Any:

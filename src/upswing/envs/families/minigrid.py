@@ -30,7 +30,7 @@ def has_text(env: gymnasium.Env[Any, Any]) -> bool:
     return isinstance(space, Dict) and isinstance(space.get("mission"), MissionSpace)
 
 
-class Coded(gymnasium.ObservationWrapper[Any, Any, Any]):
+class CodedObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
     """`image` keeps its values, but as choices, not brightness. `mission` becomes the places of its `WORDS`."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
@@ -46,7 +46,7 @@ class Coded(gymnasium.ObservationWrapper[Any, Any, Any]):
 
 
 def coded_for(spec: EnvSpec, space: Dict) -> Dict:
-    """What `Coded` would make of the observation `space` of a dataset, which was recorded in the env of `spec`."""
+    """What `CodedObservation` would make of the `space` of a dataset that was recorded in the env of `spec`."""
     length = LONG_MISSION if spec.id.startswith("BabyAI") else SHORT_MISSION
     return _coded(space, spec.kwargs.get("agent_view_size", VIEW), length)
 
@@ -59,14 +59,14 @@ def _coded(space: Any, view: int, length: int) -> Dict:
 
 
 def missions_as_words(missions: Any, length: int) -> Any:
-    """An episode's missions, if they were recorded as text, as `Coded` gives them."""
+    """An episode's missions, if they were recorded as text, as `CodedObservation` gives them."""
     if isinstance(missions, list | tuple | np.ndarray) and all(isinstance(each, str) for each in missions):
         return [words_of(mission, length) for mission in missions]
     return missions
 
 
 def as_learnt(obs: Any, space: gymnasium.Space[Any]) -> Any:
-    """An observation of a raw env, for an agent whose observation `space` is that of a `Coded` one."""
+    """An observation of a raw env, for an agent whose observation `space` is that of `CodedObservation`."""
     if isinstance(obs, dict) and isinstance(obs.get("mission"), str) and isinstance(space, Dict):
         words = space.get("mission")
         if isinstance(words, MultiDiscrete):

@@ -1,5 +1,6 @@
 """The trainer's side: a batch whose envs are shared out among subprocesses."""
 
+import copy
 import ctypes
 import functools
 import json
@@ -18,18 +19,21 @@ from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError
-from upswing.envs.copies import Watch, adopt
-from upswing.envs.pool.memory import SharedRollout
-from upswing.envs.pool.process import CLOSE, GRACE, RESET, Job, Order, serve
-from upswing.envs.protocol import Envs, SubprocessError, ending
+from upswing.base.processes import cause_of_death
+from upswing.envs.pool.worker import CLOSE, GRACE, RESET, Command, Job, serve
+from upswing.envs.protocol import Envs, SubprocessError
 from upswing.envs.rollout import Rollout
-from upswing.envs.variables import Variables
+from upswing.envs.variables import Variables, Watch, adopt
+
+CACHE_LINE = 64
+COUNTERS = "steps_before", "age_before"  # By env. A process reads them to say where a fault happened.
 
 
-class PoolProcess(NamedTuple):
+class Worker(NamedTuple):
     process: BaseProcess
     envs: range
     go: Semaphore
@@ -50,11 +54,11 @@ class PoolEnvs:
         self._env = env
         edges = [size * group // processes for group in range(processes + 1)]
         self._make, self._groups = make, [range(*ends) for ends in pairwise(edges)]
-        self._order: Any = RawValue(Order)
-        self._members: list[PoolProcess] = []
+        self._command: Any = RawValue(Command)
+        self._workers: list[Worker] = []
         self._rollout: Rollout | None = None
         # Unlike `atexit`, this runs before Python waits for subprocesses, and never in a forked copy of the trainer.
-        Finalize(self, _stop, (self._members, self._order), exitpriority=0)
+        Finalize(self, _stop, (self._workers, self._command), exitpriority=0)
 
     def measure_world(self) -> None:
         self._sample.measure_world()
@@ -64,27 +68,27 @@ class PoolEnvs:
         if rollout is not self._rollout:
             self.close()
             self._rollout, self._shared = rollout, SharedRollout(rollout)
-        if not self._members:
+        if not self._workers:
             self._start()
-        self._order.seed = seed
+        self._command.seed = seed
         self.step(rollout, RESET)
 
     def step(self, rollout: Rollout, t: int) -> None:
-        if not self._members:
+        if not self._workers:
             raise EnvError("The envs' processes have been closed. Make a new trainer, or resume the run.")
         if t == 0:
             self._watch.require_unchanged()
-        self._order.step = t
+        self._command.step = t
         try:
-            for member in self._members:
-                member.go.release()
-            for member in self._members:
+            for worker in self._workers:
+                worker.go.release()
+            for worker in self._workers:
                 try:
-                    news = member.replies.recv_bytes()
+                    reply = worker.replies.recv_bytes()
                 except (EOFError, OSError):
-                    raise SubprocessError(_obituary(member, rollout, t)) from None
-                if news:
-                    _take_in(json.loads(news), member, rollout)
+                    raise SubprocessError(_death_message(worker, rollout, t)) from None
+                if reply:
+                    _apply_reply(json.loads(reply), worker, rollout)
         except BaseException:
             self.close()
             raise
@@ -93,23 +97,56 @@ class PoolEnvs:
         if sample := self._sample:
             self._sample = None
             sample.close()
-        _stop(self._members, self._order)
+        _stop(self._workers, self._command)
 
     def _start(self) -> None:
         context: Any = multiprocessing.get_context()
-        make = self._make if context.get_start_method() == "fork" else _Parcel(self._make, self._env)
+        make = self._make if context.get_start_method() == "fork" else _PickledFactory(self._make, self._env)
         self._watch = Watch(self._env, "in subprocesses")
         spins = hasattr(os, "sched_yield") and len(self._groups) <= usable_cores()
-        self._job = Job(make, self._shared.part, self._order, spins)  # Kept, since it holds shared memory.
+        self._job = Job(make, self._shared.part, self._command, spins)  # Kept, since it holds shared memory.
         for envs in self._groups:
             (replies, theirs), go = context.Pipe(duplex=False), context.Semaphore(0)
             with theirs:
                 process = context.Process(target=serve, args=(self._job, envs, go, theirs), name=_name(envs))
                 process.start()
-            self._members.append(PoolProcess(process, envs, go, replies))
+            self._workers.append(Worker(process, envs, go, replies))
 
 
-class _Parcel:
+class SharedRollout:
+    """Moves a rollout's arrays into one shared block, so it must come before anything takes their addresses.
+
+    Give it to a process as that starts. The block has no name in the file system, so a kill leaves nothing behind.
+    """
+
+    def __init__(self, rollout: Rollout) -> None:
+        arrays = rollout.record | {name: getattr(rollout, name) for name in COUNTERS}
+        self._places, size = {}, 0
+        for name, array in arrays.items():
+            self._places[name] = array.shape, array.dtype, size
+            size += array.nbytes + -array.nbytes % CACHE_LINE
+        self._block: Any = RawArray(ctypes.c_byte, size)
+        self._bare = copy.copy(rollout)
+        vars(self._bare).update(dict.fromkeys([*arrays, "state", "slots"]))
+        for name, shared in self._views().items():
+            shared[...] = arrays[name]
+            setattr(rollout, name, shared)
+
+    def part(self, envs: range) -> Rollout:
+        """What an adapter needs of the rollout, as if `envs` were all its envs."""
+        part, own = copy.copy(self._bare), slice(envs.start, envs.stop)
+        part.envs, part.first_env, part.infos = len(envs), envs.start, {}
+        for name, shared in self._views().items():
+            setattr(part, name, shared[own] if name in COUNTERS else shared[:, own])
+        return part
+
+    def _views(self) -> dict[str, np.ndarray]:
+        return {
+            name: np.ndarray(shape, dtype, self._block, offset) for name, (shape, dtype, offset) in self._places.items()
+        }
+
+
+class _PickledFactory:
     """A factory on its way to a process that starts afresh. It may be a lambda, and it is opened once called, so
     that a failure to open it is reported like any other."""
 
@@ -136,41 +173,41 @@ def _measured(make: Callable[[int], Any], size: int) -> Envs:
     return batch
 
 
-def _take_in(news: dict[str, Any], member: PoolProcess, rollout: Rollout) -> None:
-    if "error" in news:
-        if news["traceback"] is None:
-            raise EnvError(news["error"])
-        raise SubprocessError(f"{_title(member)} raised an error:\n\n{news['traceback']}")
-    rollout.masked |= news["masked"]
-    rollout.infos.update({(t, member.envs[b]): info for t, b, info in news["infos"]})
+def _apply_reply(reply: dict[str, Any], worker: Worker, rollout: Rollout) -> None:
+    if "error" in reply:
+        if reply["traceback"] is None:
+            raise EnvError(reply["error"])
+        raise SubprocessError(f"{_title(worker)} raised an error:\n\n{reply['traceback']}")
+    rollout.masked |= reply["masked"]
+    rollout.infos.update({(t, worker.envs[b]): info for t, b, info in reply["infos"]})
 
 
-def _obituary(member: PoolProcess, rollout: Rollout, t: int) -> str:
-    how, code = ending(member.process), member.process.exitcode
-    when = "at a reset" if t == RESET else f"at step {rollout.steps_before[member.envs.start] + t + 1:,}"
+def _death_message(worker: Worker, rollout: Rollout, t: int) -> str:
+    how, code = cause_of_death(worker.process), worker.process.exitcode
+    when = "at a reset" if t == RESET else f"at step {rollout.steps_before[worker.envs.start] + t + 1:,}"
     if code == -getattr(signal, "SIGKILL", 9):
         advice = "The system does that when memory runs out: try fewer envs."
     elif t == RESET and code == 1 and multiprocessing.get_start_method() != "fork":
         advice = 'It starts by importing your script, so put the training under `if __name__ == "__main__":`.'
     else:
         advice = "After a crash, its traceback is above. To debug the env in this process, use vector='sync'."
-    return f"{_title(member)} died {when}: it {how}. {advice}"
+    return f"{_title(worker)} died {when}: it {how}. {advice}"
 
 
 def _name(envs: range) -> str:
     return f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]} to {envs[-1]}"
 
 
-def _title(member: PoolProcess) -> str:
-    return f"The process of {member.process.name} (pid {member.process.pid})"
+def _title(worker: Worker) -> str:
+    return f"The process of {worker.process.name} (pid {worker.process.pid})"
 
 
-def _stop(members: list[PoolProcess], order: Order) -> None:
-    order.step, deadline = CLOSE, time.monotonic() + GRACE
-    for member in members:
-        member.go.release()
-    while members:
-        process, _, _, replies = members.pop()
+def _stop(workers: list[Worker], command: Command) -> None:
+    command.step, deadline = CLOSE, time.monotonic() + GRACE
+    for worker in workers:
+        worker.go.release()
+    while workers:
+        process, _, _, replies = workers.pop()
         process.join(max(0, deadline - time.monotonic()))
         process.kill()
         process.join()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from upswing.runs.plots import dress
+from upswing.runs.plots import style_axes
 from upswing.runs.storage import write_bytes
 from upswing.training.sweeps.search import Finalist, Search
 from upswing.training.sweeps.space import Axis, Choices
@@ -43,7 +43,7 @@ def draw_sweep(search: Search, space: Mapping[str, Axis], finalists: list[Finali
             if state in states:
                 axes.scatter(np.asarray(x)[states == state], scores[states == state], **style)
 
-    dress(history := next(places), "score of each trial", "")
+    style_axes(history := next(places), "score of each trial", "")
     scatter(history, numbers := [line["trial"] for line in trials])
     leading = itertools.accumulate((line.get("score", -math.inf) for line in trials), max)
     history.step(numbers, list(leading), where="post", color="C0", linewidth=1)
@@ -51,7 +51,7 @@ def draw_sweep(search: Search, space: Mapping[str, Axis], finalists: list[Finali
 
     jitter = np.random.default_rng(0).uniform(-0.2, 0.2, len(trials))
     for (name, axis), axes in zip(space.items(), places, strict=True):
-        dress(axes, "", "")
+        style_axes(axes, "", "")
         axes.set_title(name, loc="left", fontsize=11, y=1, parse_math=False)
         drawn = np.array([line["drawn"][name] for line in trials])
         if isinstance(axis, Choices):
@@ -75,7 +75,7 @@ def _height(line: Mapping[str, Any]) -> float:
 
 
 def _draw_finalists(axes: "Axes", finalists: list[Finalist], best: Finalist) -> None:
-    dress(axes, "scores on fresh seeds", "")
+    style_axes(axes, "scores on fresh seeds", "")
     for place, finalist in enumerate(finalists):
         scores, color = np.array(finalist.scores, float), "C1" if finalist is best else "C0"
         axes.scatter(place + np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1], scores, color=color, s=20, linewidths=0)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from upswing.base.errors import ConfigError, GuardError
 from upswing.base.extras import require
 from upswing.base.findings import Finding
+from upswing.base.processes import Death, Job, ProcessPool, Question, Result
 from upswing.base.progress import Progress
 from upswing.runs.folder import RunFolder
 from upswing.runs.json_values import encode
-from upswing.training.processes import Death, Job, ProcessPool, Question, Result
 from upswing.training.sweeps.space import Axis, grid
 from upswing.training.sweeps.trial import STAGES, Interim
 

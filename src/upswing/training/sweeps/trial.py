@@ -11,9 +11,9 @@ import gymnasium
 
 from upswing.agents.options import Options
 from upswing.base.errors import UpswingError
+from upswing.base.processes import Ask, Job
 from upswing.nn.network import Network
 from upswing.objectives import Objective
-from upswing.training.processes import Ask, Job
 
 if TYPE_CHECKING:
     from upswing import Trainer

@@ -15,8 +15,7 @@ import torch
 
 from tests import toys
 from upswing.base.errors import ConfigError
-from upswing.envs.copies import Watch, adopt
-from upswing.envs.variables import Variables
+from upswing.envs.variables import Variables, Watch, adopt
 
 LEVEL, START, TABLE, OPTIONS, CACHE = 1.0, 0, np.zeros(3), {"wind": [0.0, np.nan]}, {}
 RIVAL = torch.nn.Linear(1, 1)

@@ -10,11 +10,10 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, Self
 
 import cloudpickle
-
-from upswing.envs.protocol import ending
 
 Ask = Callable[[Any], Any]
 Job = Callable[[Ask], Any]  # It runs in a process, and may put questions to the one that started it.
@@ -55,8 +54,9 @@ class ProcessPool:
         self._size, self._reuse, self._grace = size, reuse, grace
         self._processes: dict[Any, Any] = {}  # By their connections.
         self._busy: dict[Hashable, Any] = {}  # Connections, by the keys of their jobs.
-        for _ in range(size if reuse else 0):  # They load torch while their owner gets ready.
-            self._spawn()
+        if reuse:  # They load torch while their owner gets ready.
+            for _ in range(size):
+                self._spawn()
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +105,7 @@ class ProcessPool:
                 return connection.recv()
             if is_alive:
                 return None
-        return Death(ending(process))
+        return Death(cause_of_death(process))
 
     def _spawn(self) -> Any:
         context = multiprocessing.get_context("spawn")
@@ -176,3 +176,12 @@ def _end_with_owner(grace: float | None) -> None:
     if grace is not None:
         time.sleep(grace)
         os._exit(1)
+
+
+def cause_of_death(process: BaseProcess) -> str:
+    """Such as `exited with code 3`."""
+    process.join(1)
+    code = process.exitcode
+    if code and code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"

@@ -9,7 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 import upswing as up
 from tests import toys
 from upswing.doctor import check_env
-from upswing.envs.statistics import running_statistics
+from upswing.envs.normalisers import running_statistics
 
 
 class Centred(gymnasium.ObservationWrapper):

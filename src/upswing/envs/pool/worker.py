@@ -1,4 +1,4 @@
-"""What runs in each subprocess: an ordinary adapter over its group of envs, and a loop that takes orders."""
+"""What runs in each subprocess: an ordinary adapter over its group of envs, and a loop that takes commands."""
 
 import ctypes
 import faulthandler
@@ -22,12 +22,12 @@ from upswing.base.errors import EnvError
 from upswing.envs.protocol import Envs
 from upswing.envs.rollout import Rollout
 
-RESET, CLOSE = -1, -2  # Any other order is the number of the step to take.
+RESET, CLOSE = -1, -2  # Any other command is the number of the step to take.
 GRACE = 3.0  # Seconds that envs get to close.
 SPIN, LONGEST_REST = 3e-4, 256
 
 
-class Order(ctypes.Structure):
+class Command(ctypes.Structure):
     """What every process is to do next, in shared memory."""
 
     _fields_ = (("step", ctypes.c_int64), ("seed", ctypes.c_uint64))
@@ -38,44 +38,46 @@ class Job(NamedTuple):
 
     make: Callable[[int], Envs]
     part: Callable[[range], Rollout]
-    order: Order
+    command: Command
     spins: bool
 
 
 def serve(job: Job, envs: range, go: Semaphore, replies: Connection) -> None:
-    """Carry out the order each time that `go` is released, and reply: as a rule with no bytes, otherwise in JSON."""
-    _settle(job.order, go, replies)
+    """Carry out the command each time that `go` is released, and reply: as a rule with no bytes, otherwise in JSON."""
+    _set_up(job.command, go, replies)
     batch = None
     try:
-        rollout, order, told_of_masks = job.part(envs), job.order, False
+        rollout, command, told_of_masks = job.part(envs), job.command, False
         wait = _Spinner(go).wait if job.spins else go.acquire
         go.acquire()
-        while (t := order.step) != CLOSE:
+        while (t := command.step) != CLOSE:
             if t == RESET:
-                _seed_globals(order.seed + envs.start)
+                _seed_globals(command.seed + envs.start)
                 batch = batch or job.make(len(envs))
-                batch.reset(rollout, order.seed + envs.start)
+                batch.reset(rollout, command.seed + envs.start)
             elif batch:
                 batch.step(rollout, t)
-            news = b""
+            reply = b""
             if rollout.infos or rollout.masked != told_of_masks:
                 infos = [(*at, info) for at, info in rollout.infos.items()]
-                news = json.dumps({"infos": infos, "masked": rollout.masked}).encode()
+                reply = json.dumps({"infos": infos, "masked": rollout.masked}).encode()
                 rollout.infos, told_of_masks = {}, rollout.masked
-            replies.send_bytes(news)
-            # After a rollout's last step, the learner needs the cores.
-            wait() if t + 1 < rollout.steps else go.acquire()
+            replies.send_bytes(reply)
+            if t + 1 < rollout.steps:
+                wait()
+            else:  # After a rollout's last step, the learner needs the cores.
+                go.acquire()
     except BaseException as error:
         if (trainer := multiprocessing.parent_process()) and trainer.is_alive():
-            news = json.dumps({"error": str(error), "traceback": _traceback(error)}).encode()
-            replies.send_bytes(news)
+            reply = json.dumps({"error": str(error), "traceback": _traceback(error)}).encode()
+            replies.send_bytes(reply)
     finally:
         if batch:
             batch.close()
 
 
 class _Spinner:
-    """Waits without sleeping while orders come quickly, since waking a core takes as long as a quick env's step.
+    """Waits without sleeping while commands come quickly, since waking a core takes as long as a quick env's step.
 
     A spin that is slow to pay means a large policy or a busy machine, so ever more waits sleep before the next try.
     """
@@ -90,17 +92,17 @@ class _Spinner:
             acquire()
             return
         deadline = clock() + SPIN
-        while not (ordered := acquire(False)) and clock() < deadline:
+        while not (has_command := acquire(False)) and clock() < deadline:
             os.sched_yield()  # The trainer has no core of its own.
         if clock() < deadline:
             self._rest //= 2
         else:
             self._resting, self._rest = self._rest, min(2 * self._rest + 1, LONGEST_REST)
-        if not ordered:
+        if not has_command:
             acquire()
 
 
-def _settle(order: Order, go: Semaphore, replies: Connection) -> None:
+def _set_up(command: Command, go: Semaphore, replies: Connection) -> None:
     # Ctrl-C reaches every process of a terminal, and the trainer needs its envs to finish the update.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -110,15 +112,15 @@ def _settle(order: Order, go: Semaphore, replies: Connection) -> None:
     if hasattr(os, "register_at_fork"):
         # The trainer learns of a death when the pipe closes, so an env's own children must not hold it open.
         os.register_at_fork(after_in_child=replies.close)
-    threading.Thread(target=_end_with_trainer, args=(order, go, os.getppid()), daemon=True).start()
+    threading.Thread(target=_end_with_trainer, args=(command, go, os.getppid()), daemon=True).start()
 
 
-def _end_with_trainer(order: Order, go: Semaphore, parent: int) -> None:
+def _end_with_trainer(command: Command, go: Semaphore, parent: int) -> None:
     trainer: Any = multiprocessing.parent_process()
     # Whatever else the trainer has forked keeps it looking alive, so a change of parent counts too.
     while trainer.is_alive() and os.getppid() == parent:
         trainer.join(0.25)
-    order.step = CLOSE
+    command.step = CLOSE
     go.release()
     time.sleep(GRACE / 3)
     os._exit(1)

@@ -13,7 +13,7 @@ from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.observations import without_mask
 
 
-class World:
+class WorldState:
     """Takes an env at its word, by whether it declares a `state_space`, until `measure` has asked it."""
 
     def __init__(self, env: Any, interface: Interface) -> None:
