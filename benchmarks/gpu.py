@@ -16,8 +16,7 @@ from workloads import WORKLOADS, make_trainer
 
 import upswing as up
 from upswing.base.cores import usable_cores
-from upswing.engines.choice import usable_device
-from upswing.engines.torch.precision import has_bf16
+from upswing.engines.choice import has_bf16, usable_device
 
 LSTM = WORKLOADS["lstm"]
 CASES = {

@@ -12,7 +12,7 @@ from measure import median_seconds, print_head, print_row, use_one_core
 from workloads import WORKLOADS, make_trainer
 
 import upswing as up
-from upswing.engines.torch.precision import has_bf16
+from upswing.engines.choice import has_bf16
 from upswing.training import setup
 
 PRECISIONS = "float32", "bf16"

@@ -8,8 +8,7 @@ import upswing as up
 from tests import toys
 from upswing.base.errors import ConfigError
 from upswing.envs.making import make_env
-from upswing.export import export_onnx
-from upswing.nn.standalone import Standalone
+from upswing.export import ExportedPolicy, export_onnx
 
 SMALL = {"hidden": (8,), "memory_size": 8}
 
@@ -126,7 +125,7 @@ def test_agents_with_different_spaces_get_tensors_of_their_own():
 
     env = Unlike({"a": (0, 9), "b": (0, 9)})
     agent = opinionated(lambda: Unlike(env.shifts), up.Network(previous_action=True, **SMALL))
-    module, obs = Standalone(agent.policy, masked=False), env.reset()[0]
+    module, obs = ExportedPolicy(agent.policy, masked=False), env.reset()[0]
     assert (list(module.examples), module.output_names[:2]) == (
         ["obs.a", "obs.b", "start", "state_0"],
         ["action.a", "action.b"],

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from upswing.compiler.graph.nodes import Leaf
+from upswing.compiler.torch_frontend.passes import Pass, Work
 from upswing.compiler.torch_frontend.watch import Watch
-from upswing.engines.native.passes import Pass, Work
-from upswing.engines.native.weights import Weights
+from upswing.compiler.torch_frontend.weights import Weights
 
 
 class Given(torch.nn.Module):

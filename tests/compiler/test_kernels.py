@@ -19,12 +19,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from upswing.base.errors import ShapeError
 from upswing.compiler.codegen import lowering, machine
 from upswing.compiler.graph.nodes import Leaf
-from upswing.compiler.kernels import adam, functions
+from upswing.compiler.kernels import adam, vector
 from upswing.compiler.kernels import jit as compile_
 from upswing.compiler.kernels.jit import Kernel, kernel
 from upswing.compiler.kernels.samples import add_moments, permutations
-from upswing.compiler.kernels.transpose import transpose
-from upswing.compiler.kernels.vector import LANES, load, store
+from upswing.compiler.kernels.vector import LANES, load, store, transpose
 from upswing.compiler.program import PerStep, Program
 
 
@@ -62,7 +61,7 @@ def test_the_logarithm_of_small_numbers_is_good_to_rounding():
     @kernel
     def apply(x):
         for j in range(0, x.shape[1], LANES):
-            store(x, 0, j, functions.log_of_small(load(x, 0, j)))
+            store(x, 0, j, vector.log_of_small(load(x, 0, j)))
 
     x = np.float32([[*np.geomspace(1, 180, 9999), np.nan]])
     expected = np.log(x, dtype=np.float64)
@@ -74,7 +73,7 @@ def test_the_exponential_is_good_to_rounding():
     @kernel
     def apply(x):
         for j in range(0, x.shape[1], LANES):
-            store(x, 0, j, functions.exp(load(x, 0, j)))
+            store(x, 0, j, vector.exp(load(x, 0, j)))
 
     x = np.float32([[*np.linspace(-87, 88, 20001), *np.geomspace(1e-20, 1, 99), -np.inf, -1e30, np.nan]])
     expected = torch.from_numpy(x).double().exp()
@@ -129,10 +128,11 @@ print(len(compiles.buffer))
 
 BOTH_KINDS = """
 import numpy as np
-from upswing.compiler.kernels import transpose, vector
-from upswing.compiler.graph import arrays, lowering, nodes
+from upswing.compiler.codegen import lowering
+from upswing.compiler.graph import arrays, nodes
+from upswing.compiler.kernels import vector
 x, y, z = np.random.default_rng(0).standard_normal((3, 11, 11), np.float32)
-transpose.transpose(x, y)
+vector.transpose(x, y)
 square = arrays.product(*[nodes.Leaf("y", y.shape)] * 2)
 lowering.lower({"z": square}, {}).link({"y": y, "z": z}).body.run()
 np.testing.assert_allclose(z, x.T @ x.T, atol=1e-5)
@@ -199,7 +199,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache, monkeypatch, code
 def test_a_read_only_install_caches_in_the_users_folder(tmp_path):
     package = tmp_path / "site" / "upswing"
     shutil.copytree(Path(adam.__file__).parents[2], package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "kernels" / "__pycache__").touch()  # Unlike permissions, a file in the way stops root too.
+    (package / "compiler" / "kernels" / "__pycache__").touch()  # Unlike permissions, a file in the way stops root too.
     where = {"PYTHONPATH": str(package.parent), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     first, second = (python(BOTH_KINDS, NUMBA_CACHE_DIR="", **where) for _ in range(2))
     assert "Compiling kernels" in first.stderr

@@ -95,10 +95,10 @@ def test_a_hidden_change_to_few_rows_is_not_learnt_from(monkeypatch):
     trainer = toys.trainer("upswing/CartPole-v1", None, network, engine="native", num_envs=16, rollout_steps=128)
     trainer.step()
     engine = trainer._state.learner.engine
-    before = engine._setting
+    before = engine._state
     monkeypatch.setattr(random, "GAIN", 3.0, raising=False)
     trainer.step()
-    assert engine._setting is not before
+    assert engine._state is not before
 
 
 def test_a_module_that_looks_across_its_batch_is_refused_even_if_that_is_one_block():

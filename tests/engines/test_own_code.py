@@ -11,8 +11,8 @@ from torch import nn
 
 import upswing as up
 from tests import toys
+from upswing.compiler.torch_frontend import passes
 from upswing.engines import choice
-from upswing.engines.native import passes
 
 SETTINGS = {"gain": 1.0}
 

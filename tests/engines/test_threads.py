@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import upswing as up
 from tests import toys
 from tests.engines.test_native import CASES, LOSSES, random_targets
-from upswing.compiler import threads as crew
-from upswing.compiler.kernels import adam, handover
+from upswing.compiler import threads as thread_pool
+from upswing.compiler.kernels import adam
 from upswing.compiler.kernels.jit import kernel
 from upswing.compiler.program import Program
 from upswing.engines.native import actor, blocks, engine, optimizer
@@ -39,20 +39,22 @@ def test_threads_find_what_one_does(case, threads, envs):
     assert_allclose(many.values(rollout, index), one.values(rollout, index), atol=1e-6)
     assert_allclose(many.log_probs(rollout), one.log_probs(rollout), atol=1e-6)
 
-    lesson = LOSSES["clipped"], random_targets(rollout, one), 1e-3
+    arguments = LOSSES["clipped"], random_targets(rollout, one), 1e-3
     for epoch in Passes(2, 2).indexes(rollout, np.random.default_rng(0)):
-        assert many.fit(rollout, epoch, *lesson) == pytest.approx(one.fit(rollout, epoch, *lesson), rel=1e-3, abs=1e-5)
+        assert many.fit(rollout, epoch, *arguments) == pytest.approx(
+            one.fit(rollout, epoch, *arguments), rel=1e-3, abs=1e-5
+        )
     torch.testing.assert_close(toys.weights(many.policy), toys.weights(one.policy), atol=3e-5, rtol=0)
 
 
-needs_posix = pytest.mark.skipif(not crew.CAN_HELP, reason="needs POSIX")
+needs_posix = pytest.mark.skipif(not thread_pool.CAN_HELP, reason="needs POSIX")
 
 
 @kernel
-def wait_for_helper(post):
+def wait_for_helper(mailbox):
     """In the place of `collect`, which would take the job back on a busy machine."""
-    while not handover._move(post, handover.EMPTY, handover.EMPTY):
-        handover._yield_core()
+    while not thread_pool._move(mailbox, thread_pool.EMPTY, thread_pool.EMPTY):
+        thread_pool._yield_core()
 
 
 @pytest.mark.slow
@@ -64,7 +66,7 @@ def test_results_do_not_depend_on_whether_the_helper_comes(memory, monkeypatch):
         trainer = toys.trainer(
             "upswing/CartPole-v1", up.PPO(epochs=1), network, num_envs=16, engine="native", threads=2
         )
-        (helper,), done = trainer._state.learner.engine._setting.crew._helpers, threading.Event()
+        (helper,), done = trainer._state.learner.engine._state.pool._helpers, threading.Event()
 
         def serve():
             while helps and not done.is_set():
@@ -75,11 +77,11 @@ def test_results_do_not_depend_on_whether_the_helper_comes(memory, monkeypatch):
             losses = [trainer.step()["value_loss"] for _ in range(3)]
         finally:
             done.set()
-        return helper.post[handover.SERVED], losses, toys.weights(trainer.policy).tolist()
+        return helper.mailbox[thread_pool.SERVED], losses, toys.weights(trainer.policy).tolist()
 
-    monkeypatch.setattr(crew.Helper, "wake", lambda helper: None)
+    monkeypatch.setattr(thread_pool.HelperThread, "wake", lambda helper: None)
     unserved, *alone = train(helps=False)
-    monkeypatch.setattr(handover, "collect", wait_for_helper)
+    monkeypatch.setattr(thread_pool, "collect", wait_for_helper)
     served, *helped = train(helps=True)
     assert unserved == 0 and served >= 3 * 8
     assert helped == alone
@@ -87,11 +89,11 @@ def test_results_do_not_depend_on_whether_the_helper_comes(memory, monkeypatch):
 
 @needs_posix
 def test_a_helper_does_an_offered_job_exactly_once():
-    helper, rows = crew.Helper(), np.float32([[0, 0, 0], [1, 1, 1]])
+    helper, rows = thread_pool.HelperThread(), np.float32([[0, 0, 0], [1, 1, 1]])
     job, offer, collect = Program(), Program(), Program()
     job.add(adam.add_up, rows, np.zeros(1))
-    offer.add(handover.offer, helper.post, offer.as_call(job), np.zeros(1, np.int64))
-    collect.add(handover.collect, helper.post)
+    offer.add(thread_pool.offer, helper.mailbox, offer.as_call(job), np.zeros(1, np.int64))
+    collect.add(thread_pool.collect, helper.mailbox)
     offer.run()
     for _ in range(6000):
         if rows.all():

@@ -29,8 +29,7 @@ class Crossings(TorchFunctionMode):
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("upswing.base.tensors.is_plain_memory", lambda tensor: False)
-    for module in ("actor", "engine"):
-        monkeypatch.setattr(f"upswing.engines.torch.{module}.upload", upload_packed)
+    monkeypatch.setattr("upswing.engines.torch.engine.upload", upload_packed)
 
 
 def test_packed_arrays_arrive_as_plain_copies_do():

@@ -12,7 +12,7 @@ from torch import nn
 import upswing as up
 from tests import toys
 from tests.engines.test_own_code import assert_learn_alike
-from upswing.compiler.graph.bounds import Bounds, Intervals
+from upswing.compiler.graph.analysis import Bounds, Intervals
 from upswing.compiler.graph.nodes import Leaf, apply
 from upswing.compiler.torch_frontend.rules import RULES
 

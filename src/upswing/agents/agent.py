@@ -1,7 +1,7 @@
-"""A trained policy that acts on raw observations."""
+"""A trained policy, or several as one, that acts on raw observations."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 from upswing.agents.sources.acting import draw_noise, make_noise, record_look_back
-from upswing.agents.sources.divergence import explain_divergence
+from upswing.agents.sources.checks import explain_divergence
 from upswing.base.errors import ConfigError, EnvError, GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
@@ -26,7 +26,7 @@ from upswing.envs.rollout import Rollout
 from upswing.envs.team import Seats
 from upswing.nn.network import EngineName
 from upswing.nn.policy import Policy
-from upswing.nn.spaces.sides import SHARED
+from upswing.nn.spaces.interface import SHARED, Interface
 
 
 class Agent:
@@ -46,7 +46,9 @@ class Agent:
         preparation: Preparation | None = None,
         contested: bool | None = None,
     ) -> None:
-        self.contested = policy.interface.takes_turns and policy.interface.slots > 1 if contested is None else contested
+        if contested is None:
+            contested = policy.interface.takes_turns and policy.interface.slots > 1
+        self.contested = contested
         self.preparation = preparation or Preparation()
         self.policy, self.engine, self.masked = policy, make_engine(policy, engine)[0], masked
         self.interface, self._alerts = policy.interface, Alerts()
@@ -72,7 +74,7 @@ class Agent:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         policy, engine, masked, preparation = state["made_from"]
-        Agent.__init__(self, policy, engine, masked=masked, preparation=preparation, contested=state.get("contested"))
+        Agent.__init__(self, policy, engine, masked=masked, preparation=preparation, contested=state["contested"])
         self._seats, self._rng = copy.deepcopy((state["seats"], state["rng"]))
         for array, saved in zip(self.__getstate__()["arrays"], state["arrays"], strict=True):
             array[...] = saved
@@ -154,7 +156,7 @@ class Agent:
         agents: Any = None,
     ) -> Any:
         """`[n]`: the chance of each action of a Discrete space, or for a team a dict of such. Memory does not move."""
-        rollout, seats = self._glance(obs, mask, reward, info, agents, player)
+        rollout, seats = self._peek(obs, mask, reward, info, agents, player)
         engine, chances = self._in_torch, {}
         with torch.no_grad():
             outputs = engine.run(rollout, *engine.place(rollout, [rollout.slots[:1]]), value=False).action
@@ -170,7 +172,7 @@ class Agent:
         """The critic's estimate of the discounted return from `obs`, in the env's units. Memory does not move."""
         if self.policy.network.central_critic:
             raise ConfigError("A central critic needs the env's state, which an agent is not given.")
-        rollout, seats = self._glance(obs, None, reward, info, agents, player)
+        rollout, seats = self._peek(obs, None, reward, info, agents, player)
         values = (self.engine.values(rollout, rollout.slots[:1]) * self.policy.return_scale.item()).ravel().tolist()
         return {agent: values[slot] for agent, slot in seats.items()} if self._is_team else values[seats[None]]
 
@@ -203,7 +205,7 @@ class Agent:
             raise ConfigError(f"Say who is to move, with player= one of {list(names)}, not {player!r}.")
         return 0
 
-    def _glance(self, *shown: Any) -> tuple[Rollout, dict[Any, int]]:
+    def _peek(self, *shown: Any) -> tuple[Rollout, dict[Any, int]]:
         """`_show` with no lasting effect, and the slot of each agent shown. One that acts alone is under None."""
         taken = self._seats.taken
         rollout = self._show(*shown)
@@ -262,3 +264,60 @@ class Agent:
                 if own is None:
                     raise ConfigError("This policy has the previous reward as an input. Call act(obs, reward=reward).")
                 rollout.reward[0, 0, slot] = own
+
+
+class MultiPolicyAgent(Agent):
+    """Each of the env's agents is played by its own side. `sides` has each policy as an agent by itself."""
+
+    def __init__(self, interface: Interface, sides: Mapping[str, Agent]) -> None:
+        self.interface, self.sides = interface, dict(sides)
+        self.masked = any(side.masked for side in sides.values())
+        self.contested = any(side.contested for side in sides.values())
+        self.preparation = next(iter(sides.values())).preparation
+        self._side_of = {agent: side for side in sides.values() for agent in side.interface.agents or ()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("policy", "engine"):
+            raise ConfigError(f"This agent has a {name} for each of {list(self.sides)}. Choose one: agent.sides[name].")
+        raise AttributeError(name)
+
+    @property
+    def engines(self) -> dict[str, Engine]:
+        return {name: side.engine for name, side in self.sides.items()}
+
+    def reset(self, *, seed: int | None = None) -> None:
+        for number, side in enumerate(self.sides.values()):
+            side.reset(seed=None if seed is None else int(np.random.default_rng([seed, number]).integers(2**31)))
+
+    def act(self, obs: Any, **given: Any) -> Any:
+        return self._ask(Agent.act, obs, given)
+
+    def probabilities(self, obs: Any, **given: Any) -> Any:
+        return self._ask(Agent.probabilities, obs, given)
+
+    def value(self, obs: Any, **given: Any) -> Any:
+        return self._ask(Agent.value, obs, given)
+
+    def _ask(self, method: Callable[..., Any], obs: Any, given: dict[str, Any]) -> Any:
+        if self.interface.takes_turns or given.get("player") is not None:
+            if (side := self._side_of.get(given.get("player"))) is None:
+                raise ConfigError(
+                    f"Say who is to move, with player= one of {list(self._side_of)}, not {given.get('player')!r}."
+                )
+            return method(side, obs, **given)
+        if not isinstance(obs, Mapping):
+            raise EnvError(f"A team takes a dict of observations by agent, not a {type(obs).__name__}.")
+        if unknown := [agent for agent in obs if agent not in self._side_of]:
+            raise EnvError(f"Agent {unknown[0]!r} has no policy. There are policies for {list(self._side_of)}.")
+        answers, live = dict[Any, Any](), given.get("agents")
+        for side in self.sides.values():
+            own = {agent: seen for agent, seen in obs.items() if self._side_of[agent] is side}
+            agents = None if live is None else [agent for agent in live if self._side_of.get(agent) is side]
+            answers |= method(side, own, **given | {"agents": agents})
+        return answers

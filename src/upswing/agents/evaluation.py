@@ -1,29 +1,31 @@
-"""How well an agent plays."""
+"""How well an agent plays, alone or in a match, and how sure that is."""
 
 import copy
 import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from statistics import NormalDist
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from upswing.agents.agent import Agent
-from upswing.agents.sides import Sides
+from upswing.agents.agent import Agent, MultiPolicyAgent
 from upswing.agents.sources.collector import Collector, mean_info
+from upswing.agents.sources.episodes import AgentReturns, mean_over
 from upswing.agents.sources.games.collector import MultiPolicyCollector, seats_of
 from upswing.agents.sources.protocol import Episode
-from upswing.agents.sources.scores import Scoreboard, mean_over
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.settings import checked
-from upswing.engines.threads import torch_threads
+from upswing.engines.choice import torch_threads
 from upswing.envs.copies import playing_here
 from upswing.envs.making import make_envs
 from upswing.envs.protocol import Envs
 from upswing.nn import Communication
 
-MAX_ENVS, STRETCH, MAX_EPISODE_STEPS = 16, 32, 100_000
+MAX_ENVS, ROLLOUT_STEPS, MAX_EPISODE_STEPS = 16, 32, 100_000
+
+Z = NormalDist().inv_cdf(0.975)  # Of a 95% interval.
 
 
 class EndlessEpisodeError(EnvError):
@@ -76,7 +78,9 @@ def evaluate(
         raise ConfigError(f"opponent must be 'random' or an Agent, as from load(run), not {opponent!r}.")
     if greedy is None:
         greedy = opponent is None and not agent.contested
-    agent, interface = muted(agent) if mute else agent, agent.interface
+    if mute:
+        agent = muted(agent)
+    interface = agent.interface
     max_agents = interface.slots if interface.agents is None else None
     batch = make_envs(env, env_kwargs, min(episodes, MAX_ENVS), max_agents=max_agents, preparation=agent.preparation)
     try:
@@ -93,7 +97,9 @@ def evaluate(
 
     kept, returns_of_all = zip(*(by_seat[i % len(seats)][i // len(seats)] for i in range(episodes)), strict=True)
     returns, each = [episode.total for episode in kept], np.array(returns_of_all)
-    ours = ~np.isnan(each) & (opponent is None or np.resize(seats, each.shape))
+    ours = ~np.isnan(each)
+    if opponent is not None:
+        ours &= np.resize(seats, each.shape)
     means = zip(interface.agents or (), mean_over(each, ours, axis=0).tolist(), ours.any(0), strict=False)
     return Evaluation(
         float(np.mean(returns)),
@@ -123,28 +129,31 @@ def _collector(
     batch: Envs, agent: Agent, opponent: Agent | str | None, seat: Any, seed: int, greedy: bool
 ) -> Collector:
     if opponent is None and len(agent.engines) == 1 and not batch.interface.takes_turns:
-        return Collector(batch, agent.engine, STRETCH, seed, greedy=greedy, learning=False)
+        return Collector(batch, agent.engine, ROLLOUT_STEPS, seed, greedy=greedy, learning=False)
     engines = [*agent.engines.values(), *(opponent.engines.values() if isinstance(opponent, Agent) else ())]
-    table = MultiPolicyCollector(batch, [engine.policy.network for engine in engines], STRETCH, seed, learning=False)
-    plays = np.ones_like(table.ours)
+    collector = MultiPolicyCollector(
+        batch, [engine.policy.network for engine in engines], ROLLOUT_STEPS, seed, learning=False
+    )
+    plays = np.ones_like(collector.ours)
     if opponent is not None:
-        plays[:] = table.ours[:] = seat
-    table.seat(agent.engines, plays, greedy=greedy)
+        plays[:] = collector.ours[:] = seat
+    collector.seat(agent.engines, plays, greedy=greedy)
     if isinstance(opponent, Agent):
-        table.seat(opponent.engines, ~plays, greedy=greedy)
+        collector.seat(opponent.engines, ~plays, greedy=greedy)
     elif opponent:
-        table.seat_random(~plays)
-    return table
+        collector.seat_random(~plays)
+    return collector
 
 
 def _play(collector: Collector, count: int, most_steps: int) -> list[tuple[Episode, np.ndarray]]:
     """`count` episodes, with each agent's return."""
-    size, scores = collector.batch.size, Scoreboard(collector.rollout)
+    size, scores = collector.batch.size, AgentReturns(collector.rollout)
     # Each env owes a fixed share. Taking the first episodes to end would favour the short ones.
     owed = [math.ceil((count - b) / size) for b in range(size)]
     played: list[list[tuple[Episode, np.ndarray]]] = [[] for _ in owed]
     while waiting := [b for b, share in enumerate(owed) if len(played[b]) < share]:
-        if (rollout := collector.collect()).age_before[waiting].max() > most_steps:
+        rollout = collector.collect()
+        if rollout.age_before[waiting].max() > most_steps:
             raise EndlessEpisodeError(
                 f"An episode has not ended after {most_steps:,} steps. Give the env a time limit, "
                 "such as env_kwargs={'max_episode_steps': 1000}, or raise evaluate's max_episode_steps."
@@ -156,8 +165,8 @@ def _play(collector: Collector, count: int, most_steps: int) -> list[tuple[Episo
 
 def muted(agent: Agent) -> Agent:
     """A copy of a team whose agents hear nothing."""
-    if isinstance(agent, Sides):
-        return Sides(agent.interface, {name: muted(side) for name, side in agent.sides.items()})
+    if isinstance(agent, MultiPolicyAgent):
+        return MultiPolicyAgent(agent.interface, {name: muted(side) for name, side in agent.sides.items()})
     if agent.policy.network.comm is None:
         raise ConfigError("This agent sends no messages, so there is nothing to mute.")
     policy = copy.deepcopy(agent.policy)
@@ -165,3 +174,31 @@ def muted(agent: Agent) -> Agent:
         if isinstance(module, Communication):
             module.muted = True
     return Agent(policy, masked=agent.masked, preparation=agent.preparation, contested=agent.contested)
+
+
+@dataclass(frozen=True)
+class Match:
+    """The first player's results, with 95% intervals. It wins a game if it earns more than its opponents' mean."""
+
+    games: int
+    wins: int
+    draws: int
+    losses: int
+    score: float  # The share of the points, with a draw as half.
+    score_interval: tuple[float, float]
+    mean_return: float
+    return_interval: tuple[float, float]
+    by_agent: dict[str, float]
+
+    @classmethod
+    def of(cls, played: Evaluation) -> Self:
+        games, outcomes = len(played.returns), np.sign(np.subtract(played.returns, played.opponent_returns))
+        wins, draws, losses = (int(np.count_nonzero(outcomes == outcome)) for outcome in (1, 0, -1))
+        score = (wins + draws / 2) / games
+        # Wilson's interval, which stays honest when every game is won. Draws only make it wider than it need be.
+        centre, spread = games * score + Z**2 / 2, Z * math.sqrt(games * score * (1 - score) + Z**2 / 4)
+        points = (centre - spread) / (games + Z**2), (centre + spread) / (games + Z**2)
+        error = Z * played.std / math.sqrt(games - 1)
+        by_agent = {str(agent): mean for agent, mean in played.by_agent.items()}
+        returns = played.mean - error, played.mean + error
+        return cls(games, wins, draws, losses, score, points, played.mean, returns, by_agent)

@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from upswing.agents.agent import Agent
+from upswing.agents.agent import Agent, MultiPolicyAgent
 from upswing.agents.recipe import Recipe
-from upswing.agents.sides import Sides
 from upswing.base.errors import ConfigError, RunError
 from upswing.envs.preparation import Wrapper
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy
-from upswing.nn.spaces.interface import Interface
-from upswing.nn.spaces.sides import sides_of
+from upswing.nn.spaces.interface import Interface, sides_of
 from upswing.runs.folder import RunFolder
 
 
@@ -47,12 +45,12 @@ def load(
 
 
 def as_one(interface: Interface, sides: Mapping[str, Agent]) -> Agent:
-    return Sides(interface, sides) if len(sides) > 1 else next(iter(sides.values()))
+    return MultiPolicyAgent(interface, sides) if len(sides) > 1 else next(iter(sides.values()))
 
 
 def one_side(agent: Agent, name: str | None) -> Agent:
     """The policy of that name. Only an agent with a single policy needs none."""
-    if not isinstance(agent, Sides):
+    if not isinstance(agent, MultiPolicyAgent):
         if name is not None:
             raise ConfigError(f"This agent has one policy for all, and none named {name!r}. Leave policy out.")
         return agent

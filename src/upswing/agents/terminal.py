@@ -21,7 +21,8 @@ def play(
     names = {str(name): name for name in agent.interface.agents or ()}
     if not agent.interface.takes_turns:
         raise ConfigError("Only a turn-based game can be played at the terminal. To watch this agent, use eval --gif.")
-    if (person := person or next(iter(names))) not in names:
+    person = person or next(iter(names))
+    if person not in names:
         raise ConfigError(f"--player must be one of {', '.join(names)}, not {person!r}.")
     with closing(_open(agent, source, arguments)) as env:
         agent.interface.require_fit(TurnEnvs([env], owned=False).interface)

@@ -1,4 +1,7 @@
-"""Which engine runs a policy, and why."""
+"""Which engine runs a policy and why, on which device, in what precision and with how many threads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -15,6 +18,10 @@ from upswing.nn.policy import Policy
 WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of BLAS win.
 MANY_CHOICES = 1024  # With more one-hot inputs than this, torch loses more on them than it wins on a wide layer.
 PATIENCE = 20  # Updates running for which a policy is recorded anew. Each costs more than torch's whole update.
+
+SMALL_POLICY = 300_000  # Below this many weights, waking a second thread costs more than it saves.
+
+BF16_FEATURES = "avx512_bf16", "amx_bf16", "bf16"
 
 
 def make_engine(
@@ -65,3 +72,29 @@ def _is_wide(policy: Policy) -> bool:
         return False
     layers = (module for module in policy.modules() if isinstance(module, torch.nn.Linear))
     return any(layer.in_features * layer.out_features > WIDE_LAYER for layer in layers)
+
+
+def thread_count(threads: int | None, policy: Policy) -> int:
+    """`threads` if it is given. Otherwise one for a small policy, and torch's own setting for a large one."""
+    return threads or (torch.get_num_threads() if policy.inputs.layout.images or policy.size > SMALL_POLICY else 1)
+
+
+@contextmanager
+def torch_threads(threads: int | None, policy: Policy) -> Iterator[None]:
+    """Let torch use `thread_count` inside the block, and leave the user's setting as it was."""
+    before, threads = torch.get_num_threads(), thread_count(threads, policy)
+    if threads != before:
+        torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        if threads != before:
+            torch.set_num_threads(before)
+
+
+def has_bf16(device: torch.device | str) -> bool:
+    """Whether it multiplies bfloat16 in hardware. Elsewhere torch imitates that, more slowly than float32."""
+    kind = torch.device(device).type
+    if kind == "cpu":
+        return any(map(torch.cpu.get_capabilities().get, BF16_FEATURES))
+    return kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,4 +1,4 @@
 from .communication import Communication
-from .embedding import EmbeddingSum
+from .inputs import EmbeddingSum
 
 __all__ = ["Communication", "EmbeddingSum"]

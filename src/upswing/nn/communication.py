@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.tensors import require_shape
-from upswing.compiler.torch_frontend import scan as loops
+from upswing.compiler.torch_frontend.scan import scan
 from upswing.nn import heads
 from upswing.nn.network import CommNet
 from upswing.nn.recurrent import Memory, State
@@ -99,7 +99,7 @@ class Communication(nn.Module):
                 said.append(speech)
             return (hidden.reshape(own.shape), *(_summed(said) or ())), (hidden, *inner)
 
-        (outputs, *spoken), state = loops.scan(step, (self.entry(x), start, *given.values()), state)
+        (outputs, *spoken), state = scan(step, (self.entry(x), start, *given.values()), state)
         return outputs, state, Speech(*spoken) if spoken else None
 
     def _hop(self, number: int, hidden: Tensor, own: Tensor, channel: Channel) -> tuple[Tensor, Speech | None]:
@@ -125,7 +125,7 @@ class Hop(nn.Module):
         self.decoder = nn.Sequential(_dense(message, size, agents)) if decodes else nn.Sequential()
         if config.decoder == "nonlinear":
             self.decoder.append(nn.Tanh() if config.nonlinearity == "none" else NONLINEARITIES[config.nonlinearity]())
-        first = size + (size if decodes else message) + size * config.skip
+        first = size + (size if decodes else message) + (size if config.skip else 0)
         self.update = _layers([first] + [size] * (config.layers - 1), size, config, agents)
         self.links = None
         if config.fully_connected and agents:
@@ -142,6 +142,14 @@ class AgentLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.einsum("...ai,aoi->...ao", x, self.weight) + self.bias
+
+
+def in_hearing(config: CommNet, neighbours: Tensor | None, position: Tensor | None) -> Tensor | None:
+    """`[..., A, A]`: those of the `neighbours` whose `position [..., A, 3]` is within range. None means everyone."""
+    if config.range is None or position is None:
+        return neighbours
+    within = (position[..., None, :] - position[..., None, :, :]).norm(dim=-1) <= config.range
+    return within if neighbours is None else neighbours & within
 
 
 def _dense(input_size: int, output_size: int, agents: int | None) -> nn.Module:

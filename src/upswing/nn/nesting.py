@@ -13,7 +13,7 @@ from upswing.base.errors import ConfigError, ShapeError
 from upswing.compiler.kernels.categorical import ILLEGAL
 from upswing.nn.spaces.actions import ActionLayout
 from upswing.nn.spaces.interface import Interface
-from upswing.nn.spaces.leaves import Leaf, assemble, name_of
+from upswing.nn.spaces.leaves import SpaceLeaf, assemble, name_of
 from upswing.nn.spaces.observations import ObservationLayout
 
 
@@ -52,7 +52,8 @@ def flat_observations(
     if len(layout.spaces) > 1:
         raise ConfigError("This team's agents have different spaces, so their observations make no one batch.")
     values = [(leaf, _batch_of(leaf, observations, device)) for leaf in layout.leaves()]
-    batch, agents = values[0][1].shape[:-1], (interface.slots,) * interface.is_team
+    batch = values[0][1].shape[:-1]
+    agents = (interface.slots,) if interface.is_team else ()
     axes = len(batch) - len(agents)
     if axes not in (1, 2) or batch[axes:] != agents or any(value.shape[:-1] != batch for _, value in values):
         wanted = ", ".join(map(str, ("N", *agents)))
@@ -74,7 +75,7 @@ def nested_distribution(layout: ActionLayout, outputs: Tensor, log_std: Tensor |
     return assemble(layout.spaces[0], found.__getitem__)
 
 
-def _batch_of(leaf: Leaf, observations: Any, device: torch.device) -> Tensor:
+def _batch_of(leaf: SpaceLeaf, observations: Any, device: torch.device) -> Tensor:
     name, shape = name_of("observations", leaf.path), leaf.space.shape
     try:
         value = leaf.pick(observations)
@@ -87,7 +88,7 @@ def _batch_of(leaf: Leaf, observations: Any, device: torch.device) -> Tensor:
     return value.to(device, torch.float32).reshape(*value.shape[:axes], leaf.size)
 
 
-def _distribution(layout: ActionLayout, leaf: Leaf, outputs: Tensor, log_std: Tensor | None) -> Distribution:
+def _distribution(layout: ActionLayout, leaf: SpaceLeaf, outputs: Tensor, log_std: Tensor | None) -> Distribution:
     shape = (*outputs.shape[:-1], *leaf.space.shape)
     if leaf.choices is None:
         assert log_std is not None

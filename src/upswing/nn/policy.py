@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from upswing.nn.spaces.actions import ActionLayout
 from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.observations import MASK, ObservationLayout
 
-CELLS = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU, "rnn": RNN}
+CELLS: dict[str, Callable[[int, int], Memory]] = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU, "rnn": RNN}
 EMBEDDING_STD = 0.2
 
 
@@ -129,10 +130,11 @@ class Policy(nn.Module):
         device = self.return_scale.device
         rows, pixels = flat_observations(self.inputs.layout, observations, self.interface, device)
         batch, slots = rows.shape[:-1], self.interface.slots
-        shape = (len(rows) if len(batch) > 1 + self.interface.is_team else 1, -1, slots)
-        if self.network.central_critic or (self.inputs.layout.looks_back and shape[0] > 1):
+        has_time = len(batch) > (2 if self.interface.is_team else 1)
+        length = len(rows) if has_time else 1
+        if self.network.central_critic or (self.inputs.layout.looks_back and length > 1):
             raise ConfigError("This policy has inputs besides its observations. Use the objective's samples instead.")
-        rows = rows.reshape(*shape[:1], math.prod(batch) // (shape[0] * slots), slots, rows.shape[-1])
+        rows = rows.reshape(length, math.prod(batch) // (length * slots), slots, rows.shape[-1])
         if mask is None and isinstance(observations, dict):
             mask = observations.get(MASK)
         legal = None if mask is None else torch.as_tensor(mask, device=device).reshape(*rows.shape[:3], -1) != 0
@@ -206,7 +208,7 @@ def _memory(network: Network, input_size: int) -> Memory | None:
     if config := network.gtrxl:
         return GatedTransformer(input_size, network.memory_size, config)
     if isinstance(network.memory, str):
-        return CELLS[network.memory](input_size, network.memory_size)  # type: ignore[abstract]
+        return CELLS[network.memory](input_size, network.memory_size)
     if isinstance(network.memory, nn.Module):
         raise ConfigError(
             "Network.memory takes a factory, such as `lambda input_size: MyCell(input_size)`, not a module."

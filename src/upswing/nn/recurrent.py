@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from upswing.compiler.torch_frontend import scan as loops
+from upswing.compiler.torch_frontend.scan import scan
 
 State = tuple[Tensor, ...]
 MAX_PADDING = 6  # Past this much padding for each real step, a plain loop is quicker than torch's fused cell.
@@ -60,7 +60,7 @@ class Memory(nn.Module, ABC):
             y, state = self(now[0], self.reset(state, *now[1:]) if now[1:] else state)
             return (y,), state
 
-        (y,), state = loops.scan(step, (x,) if start is None else (x, start), state)
+        (y,), state = scan(step, (x,) if start is None else (x, start), state)
         return y, state
 
     def outputs(self, x: Tensor, state: State, start: Tensor) -> Tensor:
@@ -189,5 +189,6 @@ class MinGRU(Memory):
             return (output,), (output,)
 
         gate, candidate = self.project(x).to(state[0].dtype).chunk(2, -1)
-        (y,), state = loops.scan(step, (gate.sigmoid(), candidate, *(() if start is None else (start,))), state)
+        inputs = gate.sigmoid(), candidate
+        (y,), state = scan(step, inputs if start is None else (*inputs, start), state)
         return y, state

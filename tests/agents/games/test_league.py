@@ -67,7 +67,7 @@ def test_members_that_win_are_met_more_often():
         for member in ladder.members:
             member.wins = 0.9 if member.update == 2 else 0.1
         ladder.rate(trainer._state.rng)
-        met.append(ladder._meetings[0].member)
+        met.append(ladder._pairings[0].member)
     assert 40 < met.count(2) < 60
 
 

@@ -85,9 +85,9 @@ def test_learning_meets_each_move_with_the_memory_that_made_it(engine):
         learner.policy.action_head.linear.weight.normal_()
     for _ in range(9):
         trainer._state.source.collect()
-        lesson = learner.rollout
+        rollout = learner.rollout
         np.testing.assert_allclose(
-            learner.engine.log_probs(lesson)[lesson.counted], lesson.log_prob[lesson.counted], atol=1e-5
+            learner.engine.log_probs(rollout)[rollout.counted], rollout.log_prob[rollout.counted], atol=1e-5
         )
 
 
@@ -96,14 +96,14 @@ def test_an_agent_keeps_each_players_memory_as_training_does():
     with torch.no_grad():
         trainer.policy.action_head.linear.weight.normal_()
     agent, env, source = trainer.agent(), Script(LONG), trainer._state.source
-    stage = source._kept[0]
-    stage._actor = trainer._state.learner.engine.actor(stage.rollout, None)
+    seats = source._saved_parts[0]
+    seats._actor = trainer._state.learner.engine.actor(seats.rollout, None)
     source.collect()
     env.reset()
     for t, (player, *_) in enumerate(LONG):
         obs, reward, *_ = env.last()
         chances = agent.probabilities(obs, player=player, reward=reward)
-        assert np.log(chances.max()) == pytest.approx(stage.rollout.log_prob[t, "ab".index(player), 0], abs=1e-5)
+        assert np.log(chances.max()) == pytest.approx(seats.rollout.log_prob[t, "ab".index(player), 0], abs=1e-5)
         assert agent.act(obs, player=player, reward=reward, greedy=True) == chances.argmax()
         env.step(0)
     with pytest.raises(up.UpswingError, match=r"player= one of \['a', 'b'\], not None"):

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from upswing.compiler.kernels import inputs
 from upswing.compiler.kernels.jit import Array, kernel
 from upswing.compiler.program import PerStep, Program
 from upswing.envs.rollout import Rollout
@@ -37,9 +36,10 @@ def record_look_back(rollout: Rollout) -> Program | None:
     ):
         if columns.stop > columns.start:
             shown = PerStep(obs[1:, :, columns]), PerStep(obs[rollout.final(0) :, :, columns])
-            program.add(inputs.remember, PerStep(taken), PerStep(start[1:, :, 0]), blank, *shown)
-    for first in (1, rollout.final(0)) if rollout.world.size else ():
-        program.add_per_step(_show_to_all, rollout.world[first:], rollout.obs[first:, ..., layout.world])
+            program.add(_show_previous, PerStep(taken), PerStep(start[1:, :, 0]), blank, *shown)
+    if rollout.world.size:
+        for first in (1, rollout.final(0)):
+            program.add_per_step(_show_to_all, rollout.world[first:], rollout.obs[first:, ..., layout.world])
     return program
 
 
@@ -48,3 +48,12 @@ def _show_to_all(world: Array, obs: Array) -> None:
     """`obs [B, A, K] = world [B, K]`."""
     for b, a, k in np.ndindex(obs.shape):
         obs[b, a, k] = world[b, k]
+
+
+@kernel
+def _show_previous(taken: Array, start: Array, blank: float, following: Array, final: Array) -> None:
+    """Show `taken [N, K]` with the next observation, unless it starts an episode, and with the final one."""
+    for i in range(taken.shape[0]):
+        for j in range(taken.shape[1]):
+            final[i, j] = taken[i, j]
+            following[i, j] = blank if start[i] else taken[i, j]

@@ -9,9 +9,9 @@ import numpy as np
 
 from upswing.agents.sources.acting import draw_noise, make_noise, record_look_back
 from upswing.agents.sources.checks import check_rollout
-from upswing.agents.sources.protocol import Episode, Episodes
+from upswing.agents.sources.episodes import LENGTH, Episodes, tally
+from upswing.agents.sources.protocol import Episode
 from upswing.base.errors import UpswingError
-from upswing.compiler.kernels import episodes
 from upswing.compiler.program import Program
 from upswing.engines.interface import Acting, Compiled
 from upswing.envs.protocol import Envs, mean_numbers
@@ -19,7 +19,7 @@ from upswing.envs.rollout import Rollout
 from upswing.envs.tasks.compiled import CompiledEnvs
 
 # Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
-_PLAYERS: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
+_LAST_RESET_BY: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
 
 
 def mean_info(ended: Iterable[Episode]) -> dict[str, float]:
@@ -37,7 +37,8 @@ class Collector:
         self.batch, self._policy = batch, engine.policy
         float_pixels = isinstance(batch, CompiledEnvs) or not learning
         self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=float_pixels, world=learning)
-        self.episodes = Episodes(*np.zeros((4, 0)), {})  # type: ignore[call-arg]
+        none = np.zeros(0)
+        self.episodes = Episodes(steps=none, envs=none, totals=none, lengths=none, infos={})
         self.metrics: dict[str, float] = {}
         self.seconds: dict[str, float] = {}
         self.is_exact = isinstance(batch, CompiledEnvs)
@@ -53,7 +54,7 @@ class Collector:
     def restart(self, seed: int) -> None:
         """Start a new episode in every env."""
         rollout = self.rollout
-        self._turn_page()
+        self._advance()
         rollout.observations.blank(rollout.obs[0])
         rollout.start[0] = rollout.valid[0] = rollout.legal[0] = True
         rollout.clear()
@@ -61,7 +62,7 @@ class Collector:
         self.batch.reset(rollout, seed)
         if rollout.world.size:
             rollout.obs[0, ..., rollout.observations.world] = rollout.world[0, :, None]
-        _PLAYERS[self.batch.identity] = self
+        _LAST_RESET_BY[self.batch.identity] = self
         self._groups: Sequence[slice] = ()  # Those that `_follows` were made for.
 
     def reseed(self, seed: int) -> None:
@@ -74,8 +75,8 @@ class Collector:
         rollout = self.rollout
         if progress is not None and isinstance(self.batch, CompiledEnvs):
             self.batch.set_progress(progress)
-        self._turn_page()
-        if _PLAYERS.get(self.batch.identity) is not self:
+        self._advance()
+        if _LAST_RESET_BY.get(self.batch.identity) is not self:
             self.restart(int(self.rng.integers(2**31)))
         self._unfinished = True
         if self._noise is not None:
@@ -96,7 +97,7 @@ class Collector:
     def state(self) -> dict[str, Any]:
         """Everything that the next rollout starts from. A Python env's own state is not among it."""
         if self._unfinished:
-            self._turn_page()
+            self._advance()
         rollout, is_played = self.rollout, self._memory is not None
         return {
             "rng": self.rng.bit_generator.state,
@@ -109,7 +110,7 @@ class Collector:
 
     def load_state(self, state: Mapping[str, Any]) -> bool:
         """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
-        self._turn_page()
+        self._advance()
         rollout = self.rollout
         self.rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
         if state["env"] is None or not isinstance(self.batch, CompiledEnvs):
@@ -121,13 +122,13 @@ class Collector:
         for part, saved in zip(rollout.state, state["memory"], strict=True):
             part[:] = saved
         self._running[:] = state["running"]
-        rollout.age_before[:] = self._running[:, episodes.LENGTH]
+        rollout.age_before[:] = self._running[:, LENGTH]
         return True
 
     def close(self) -> None:
         self.batch.close()
 
-    def _turn_page(self) -> None:
+    def _advance(self) -> None:
         if self._unfinished:
             # An error or an interrupt left the envs somewhere that the rollout does not know.
             self._unfinished = False
@@ -136,7 +137,7 @@ class Collector:
             return
         rollout = self.rollout
         rollout.steps_before += rollout.stepped.sum(0)
-        rollout.age_before[:] = self._running[:, episodes.LENGTH]
+        rollout.age_before[:] = self._running[:, LENGTH]
         for part, latest in zip(rollout.state, self._memory, strict=True):
             part[:] = latest
         rollout.begin_next()
@@ -175,7 +176,7 @@ class Collector:
 
     def _tally(self) -> None:
         rollout, finished = self.rollout, np.empty((*self.rollout.ended.shape, 3))
-        episodes.tally(rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, finished)
+        tally(rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, finished)
         total, arrivals, length = finished[rollout.ended].T
         steps, envs = rollout.ended.nonzero()
         self.episodes = Episodes(steps, envs, total / np.maximum(arrivals, 1), length, rollout.infos)

@@ -1,10 +1,7 @@
 """Where rollouts come from: envs in this process or in others, workers, games or recorded episodes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
-
-import numpy as np
 
 from upswing.envs.rollout import Rollout
 
@@ -16,31 +13,6 @@ class Episode(NamedTuple):
     total: float
     length: int
     info: dict[str, float]
-
-
-@dataclass
-class Episodes(Sequence[Episode]):
-    """Those that ended in a rollout, in order. Short games end by the thousand, so each is made only when read."""
-
-    steps: np.ndarray
-    envs: np.ndarray
-    totals: np.ndarray
-    lengths: np.ndarray
-    infos: Mapping[tuple[int, int], dict[str, float]]
-
-    def __len__(self) -> int:
-        return len(self.steps)
-
-    def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, slice):
-            return self[range(len(self))[index] :][0]
-        rows = zip(
-            *(array[index].tolist() for array in (self.steps, self.envs, self.totals, self.lengths)), strict=True
-        )
-        return [Episode(b, total, int(length), self.infos.get((t, b), {})) for t, b, total, length in rows]
-
-    def __iter__(self) -> Iterator[Episode]:
-        return iter(self[:])
 
 
 class Source(Protocol):

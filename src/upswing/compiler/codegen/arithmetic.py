@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.kernels.functions import LOG2_HIGH, LOG2_LOW, ROUNDER
+from upswing.compiler.kernels.vector import LOG2_HIGH, LOG2_LOW, ROUNDER
 
 
 class FunctionBody:

@@ -36,7 +36,7 @@ class Apply(NamedTuple):
     operands: tuple["Formula", ...]
 
 
-class Folding(NamedTuple):
+class Reduction(NamedTuple):
     """Folds `operand` with `add` or `maximum` over further axes, whose strides come last. A nest has at most one."""
 
     name: str
@@ -44,7 +44,7 @@ class Folding(NamedTuple):
     sizes: tuple[int, ...]
 
 
-Formula = Load | Apply | Folding | float
+Formula = Load | Apply | Reduction | float
 
 
 def parts(formula: Formula) -> Iterator[Formula]:
@@ -56,7 +56,7 @@ def parts(formula: Formula) -> Iterator[Formula]:
     elif isinstance(formula, Apply):
         for operand in formula.operands:
             yield from parts(operand)
-    elif isinstance(formula, Folding):
+    elif isinstance(formula, Reduction):
         yield from parts(formula.operand)
 
 
@@ -66,8 +66,8 @@ def moved(formula: Formula, move: Callable[[Load], Load]) -> Formula:
         return moved_load(formula, move)
     if isinstance(formula, Apply):
         return Apply(formula.name, tuple([moved(operand, move) for operand in formula.operands]))
-    if isinstance(formula, Folding):
-        return Folding(formula.name, moved(formula.operand, move), formula.sizes)
+    if isinstance(formula, Reduction):
+        return Reduction(formula.name, moved(formula.operand, move), formula.sizes)
     return formula
 
 

@@ -55,11 +55,9 @@ def _compiler() -> tuple[Any, Any, bytes]:
     relocation = "static" if target.name.startswith("x86") else "default"
     machine = target.create_target_machine(cpu, _FEATURES, opt=2, reloc=relocation, jit=True)
     here = Path(__file__).parent
-    sources = (
-        path.read_bytes()
-        for path in (here / "arithmetic.py", here / "tiles.py", here.parent / "kernels" / "functions.py")
-    )
-    stamp = _digest(b"".join(sources) + repr((target.triple, cpu, _FEATURES, WIDTH, llvm.llvm_version_info)).encode())
+    paths = here / "arithmetic.py", here / "tiles.py", here.parent / "kernels" / "vector.py"
+    sources = b"".join(path.read_bytes() for path in paths)
+    stamp = _digest(sources + repr((target.triple, cpu, _FEATURES, WIDTH, llvm.llvm_version_info)).encode())
     return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine), stamp
 
 

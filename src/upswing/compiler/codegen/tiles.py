@@ -93,10 +93,11 @@ class _Writer:
 
     def _compute(self, carried: list[Lanes]) -> list[Lanes]:
         tile = self._tile
-        for k, operand in enumerate(() if tile.fetches is None else tile.operands):
-            is_new = operand.steps if tile.fetches else operand.strides[ROW]
-            if is_new and not operand.is_reduced and self._is_contiguous(k, LANE):
-                self._fetch(k)
+        if tile.fetches is not None:
+            for k, operand in enumerate(tile.operands):
+                is_new = operand.steps if tile.fetches else operand.strides[ROW]
+                if is_new and not operand.is_reduced and self._is_contiguous(k, LANE):
+                    self._fetch(k)
         if reduction := _reduction_in(tile.term):
             _, name, term = reduction
             if isinstance(term, tuple) and term[0] == "multiply":
@@ -149,7 +150,7 @@ class _Writer:
             self._addresses = before
             return sums
 
-        around = self._depth_loops[: tile.depth_loops - tile.has_whole_vectors]
+        around = self._depth_loops[:-1] if tile.has_whole_vectors else self._depth_loops
         sums = self._nest(around, self._reduced_operands(), [neutral] * tile.lanes, along)
         for _ in range(WIDTH.bit_length() - 1):
             pairs = itertools.zip_longest(sums[::2], sums[1::2], fillvalue=sums[-1])
@@ -213,7 +214,7 @@ class _Writer:
         if isinstance(term, str):
             return self.code.constant(float(term), width)
         if isinstance(term, int):
-            key: Any = term, width, along, *(at * self._varies(term, axis) for axis, at in enumerate(point))
+            key: Any = term, width, along, *(at if self._varies(term, axis) else 0 for axis, at in enumerate(point))
         elif term[0] == REDUCE:
             return self._reduced[point]
         else:
@@ -302,7 +303,7 @@ class _Writer:
 
 
 def _further(point: Point, axis: int, distance: int) -> Point:
-    row, lane, depth = (at + distance * (k == axis) for k, at in enumerate(point))
+    row, lane, depth = (at + distance if k == axis else at for k, at in enumerate(point))
     return row, lane, depth
 
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 import numpy as np
 
 from upswing.compiler.graph.nodes import (
+    CumSum,
     Fill,
     Node,
     Operand,
     Pick,
     Place,
     Reduce,
-    Running,
     Segment,
     View,
     apply,
@@ -131,7 +131,7 @@ def first_largest(x: Node, count: int = 1) -> tuple[Node, Node]:
 
 
 def running(x: Node, axis: int) -> Node:
-    return x if not x.shape or x.shape[axis] == 1 else move(once(Running, move(x, axis, -1)), -1, axis)
+    return x if not x.shape or x.shape[axis] == 1 else move(once(CumSum, move(x, axis, -1)), -1, axis)
 
 
 def place(shape: Shape, pieces: Sequence[Segment]) -> Node:
@@ -208,7 +208,7 @@ def _is_sparse(rows: Place) -> bool:
     count, width = rows.shape
     lengths = [piece.window.shape[-1] for piece in rows.pieces]
     return SPARSE * sum(lengths) < width and all(
-        piece.window.axes[:-1] == [(count, width * (count > 1))]
+        piece.window.axes[:-1] == Window.of([(count, width)]).axes
         and piece.window.offset + (length - 1) * piece.window.strides[-1] + _reach(piece.picks) < width
         for piece, length in zip(rows.pieces, lengths, strict=True)
     )

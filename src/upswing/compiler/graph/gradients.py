@@ -16,6 +16,7 @@ from upswing.compiler.graph.arrays import (
     where,
 )
 from upswing.compiler.graph.nodes import (
+    CumSum,
     Delay,
     Fill,
     Leaf,
@@ -23,7 +24,6 @@ from upswing.compiler.graph.nodes import (
     Node,
     Place,
     Reduce,
-    Running,
     Segment,
     View,
     apply,
@@ -35,7 +35,7 @@ from upswing.compiler.graph.nodes import (
 from upswing.compiler.graph.windows import Window
 
 # From the gradient `g` of the result `y`, and the operands, to the gradient of each operand.
-SLOPES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
+DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "subtract": lambda g, y, a, b: (g, -g),
     "multiply": lambda g, y, a, b: (None if is_filled(b, 0) else g * b, None if is_filled(a, 0) else g * a),
@@ -92,18 +92,18 @@ def gradients(result: Node, seed: Node) -> dict[Leaf, Place]:
             groups = [[piece] for piece in apart] + [[piece for piece in pieces if piece not in apart]]
             parts[node.source] += [_unview(node, place(node.shape, group)) for group in groups if group]
         elif pieces:
-            for source, slope in _slopes(node, place(node.shape, pieces)):
-                if source.learns and slope is not None:
-                    parts[source].append(_whole(slope))
+            for source, part in _input_gradients(node, place(node.shape, pieces)):
+                if source.learns and part is not None:
+                    parts[source].append(_whole(part))
     return found
 
 
-def _slopes(node: Node, g: Node) -> Iterator[tuple[Node, Node | None]]:
+def _input_gradients(node: Node, g: Node) -> Iterator[tuple[Node, Node | None]]:
     if isinstance(node, Map):
-        yield from zip(node.inputs, SLOPES[node.name](g, node, *node.inputs), strict=True)
+        yield from zip(node.inputs, DERIVATIVES[node.name](g, node, *node.inputs), strict=True)
     elif isinstance(node, Place):
         yield from ((piece.value, view(g, piece.window, piece.picks)) for piece in node.pieces)
-    elif isinstance(node, Running):
+    elif isinstance(node, CumSum):
         yield node.source, unsqueeze(total(g, -1), -1) - running(g, -1) + g
     elif isinstance(node, Reduce):
         kept = node.shape + (1,) * node.count

@@ -70,7 +70,8 @@ class Leaf(Node):
         self, name: Hashable, shape: Shape, dtype: str = "f4", *, learns: bool = False, steady: bool = False
     ) -> None:
         super().__init__(shape, (), (name, dtype, learns, steady))
-        self.name, self.dtype, self.learns, self.steady = name, dtype, learns, steady
+        self.name: Any = name
+        self.dtype, self.learns, self.steady = dtype, learns, steady
 
 
 class Fill(Node):
@@ -82,7 +83,7 @@ class Fill(Node):
 
 
 class Map(Node):
-    """An operation of `kernels.nests.arithmetic`, entry by entry, on inputs of one shape."""
+    """An operation of `codegen.arithmetic`, entry by entry, on inputs of one shape."""
 
     def __init__(self, name: str, *operands: Node) -> None:
         super().__init__(operands[0].shape, operands, name)
@@ -134,7 +135,7 @@ class Reduce(Node):
         self.name, self.source, self.count = name, source, count
 
 
-class Running(Node):
+class CumSum(Node):
     """The running sum along the last axis."""
 
     def __init__(self, source: Node) -> None:

@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from upswing.compiler.graph.nodes import (
+    CumSum,
     Delay,
     Map,
     Node,
     Pick,
     Place,
     Reduce,
-    Running,
     Segment,
     View,
     apply,
@@ -55,8 +55,8 @@ def over_time(results: Sequence[Node], sequences: Mapping[Node, Node], steps: in
             timed[node] = Place((steps, *node.shape), pieces, tiled=node.tiled)
         elif isinstance(node, Reduce):
             timed[node] = once(Reduce, node.name, timed[node.source], node.count)
-        elif isinstance(node, Running):
-            timed[node] = once(Running, timed[node.source])
+        elif isinstance(node, CumSum):
+            timed[node] = once(CumSum, timed[node.source])
     return [lifted(result) for result in results]
 
 

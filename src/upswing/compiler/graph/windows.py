@@ -26,7 +26,8 @@ class Window(NamedTuple):
     def of(cls, axes: Iterable[tuple[int, int]], offset: int = 0) -> "Window":
         """From each axis's size and stride. An axis of one point gets no stride, so that equal views compare equal."""
         axes = list(axes)
-        return cls(tuple([size for size, _ in axes]), tuple([stride * (size > 1) for size, stride in axes]), offset)
+        strides = tuple([stride if size > 1 else 0 for size, stride in axes])
+        return cls(tuple([size for size, _ in axes]), strides, offset)
 
     @property
     def axes(self) -> list[tuple[int, int]]:
@@ -81,7 +82,7 @@ def follow(walk: Window, view: Window) -> Window:
     return Window(walk.shape, tuple(moves[1:]), view.offset + moves[0])
 
 
-def cut(shape: Shape, axis: int, inner: int) -> Shape:
+def split_axis(shape: Shape, axis: int, inner: int) -> Shape:
     return *shape[:axis], shape[axis] // inner, inner, *shape[axis + 1 :]
 
 

@@ -8,7 +8,8 @@ import math
 from upswing.compiler.kernels.jit import Array, kernel
 from upswing.compiler.kernels.vector import LANES, load, splat, sqrt, store, total
 
-LR, BETA1, BETA2, EPS, MAX_NORM, NORM, NORMS, SCALE = range(CONTROL_SIZE := 8)
+LR, BETA1, BETA2, EPS, MAX_NORM, NORM, NORMS, SCALE = range(8)
+CONTROL_SIZE = 8
 TINY = 1e-30  # Keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
 
 

@@ -5,13 +5,26 @@ The plain twin is `log_softmax` with `gather`. A logit may be -inf.
 
 import math
 
-from upswing.compiler.kernels.functions import exp, maximum
 from upswing.compiler.kernels.jit import Array, inline, kernel
-from upswing.compiler.kernels.vector import LANES, largest, load, load_or, splat, store, total
+from upswing.compiler.kernels.vector import (
+    LANES,
+    exp,
+    largest,
+    load,
+    load_or,
+    log_of_small,
+    maximum,
+    splat,
+    store,
+    total,
+    transpose,
+)
 
 ILLEGAL = -1e30  # Its probability is exactly 0, and 0 times it is not NaN.
 PEAK, LOG_SUM, ENTROPY = range(3)
 SUMMARY_SIZE = 3
+
+FEW = 24  # With up to this many choices, a vector along a row would be mostly idle.
 
 
 @inline
@@ -93,4 +106,35 @@ def weighted_sum(logits: Array, action: Array, weight: Array, summary: Array, d_
             store(d_logits, i, j, load(d_logits, i, j) * (-weight[i] / mass_sum))
         d_logits[i, choice] += weight[i]
         result += weight[i] * (logits[i, choice] - summary[i, PEAK] - math.log(mass_sum))
+    return result
+
+
+@kernel
+def weighted_sum_of_few(logits: Array, action: Array, weight: Array, scratch: Array, d_logits: Array) -> float:
+    """`weighted_sum` for up to `FEW` choices, with vectors that run across the samples.
+
+    It transposes a vector's worth of `logits [N, choices]` at a time into `scratch [choices + 1, LANES]`. `weight` is
+    `[1, N]`, and every action is in range.
+    """
+    result, choices = 0.0, logits.shape[1]
+    for first in range(0, len(logits), LANES):
+        last = min(first + LANES, len(logits))
+        across = scratch[:choices, : last - first]
+        transpose(logits[first:last], across)
+        peak, mass, weights = splat(ILLEGAL), splat(0.0), load(weight, 0, first)
+        for j in range(choices):
+            peak = maximum(peak, load(across, j, 0))
+        for j in range(choices):
+            unnormalised = exp(load(across, j, 0) - peak)
+            store(across, j, 0, unnormalised)
+            mass += unnormalised
+        factor = (0.0 - weights) / mass
+        for j in range(choices):
+            store(across, j, 0, load(across, j, 0) * factor)
+        transpose(across, d_logits[first:last])
+        store(scratch, choices, 0, peak)
+        result -= total(weights * log_of_small(mass))
+        for i in range(first, last):
+            d_logits[i, action[i]] += weight[0, i]
+            result += weight[0, i] * (logits[i, action[i]] - scratch[choices, i - first])
     return result

@@ -68,3 +68,16 @@ def share_explained(returns: Array, errors: Array, counted: Array) -> float:
     """`1 - var(errors) / var(returns)`, or 0 where that is not finite."""
     share = 1 - _mean_and_variance(errors, counted)[1] / _mean_and_variance(returns, counted)[1]
     return share if np.isfinite(share) else 0.0
+
+
+@kernel
+def discounted_squares(reward: Array, valid: Array, start: Array, gamma: float, running: Array) -> float:
+    """The sum of squares of each agent's discounted return so far, which `running [B, A]` carries."""
+    squares = np.float64(0)
+    for t in range(reward.shape[0]):
+        for b in range(reward.shape[1]):
+            for a in range(reward.shape[2]):
+                if valid[t, b, a]:
+                    running[b, a] = reward[t, b, a] + (0.0 if start[t, b, a] else gamma * running[b, a])
+                    squares += running[b, a] ** 2
+    return squares

@@ -6,7 +6,8 @@ from upswing.compiler.kernels.jit import Array, kernel
 
 SHIFT, SCALE, LOW, HIGH, WHOLE = range(5)
 # What a task's step came to: it terminated or was truncated; or it raised, left no legal action, or named no player.
-OVER, CUT, RAISED, STUCK, NOBODY = range(OUTCOMES := 5)
+OVER, CUT, RAISED, STUCK, NOBODY = range(5)
+OUTCOMES = 5
 
 
 @kernel
@@ -69,7 +70,9 @@ def set_flags(
 def set_aside(ended: Array, shown: Array, final: Array) -> None:
     """Move `shown [B, A, width]` to `final` in the envs that ended, leaving zeros."""
     for b in range(shown.shape[0]):
-        for a in range(shown.shape[1] if ended[b] else 0):
+        if not ended[b]:
+            continue
+        for a in range(shown.shape[1]):
             for j in range(shown.shape[2]):
                 final[b, a, j], shown[b, a, j] = shown[b, a, j], 0
 
@@ -80,7 +83,9 @@ def end_games(
 ) -> None:
     """End every player's episode `[B, A]` in the games that ended. `final` marks those with a last observation."""
     for b in range(to_move.shape[0]):
-        for a in range(to_move.shape[1] if ended[b] else 0):
+        if not ended[b]:
+            continue
+        for a in range(to_move.shape[1]):
             terminated[b, a] = outcome[b, OVER]
             truncated[b, a] = final[b, a] = not outcome[b, OVER]
             to_move[b, a], start[b, a] = False, True

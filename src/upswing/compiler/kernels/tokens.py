@@ -6,9 +6,8 @@ Choice 0 is the end token, which is barred in the rows where `may_end [N]` is fa
 
 import math
 
-from upswing.compiler.kernels.functions import exp, maximum
 from upswing.compiler.kernels.jit import Array, inline, kernel
-from upswing.compiler.kernels.vector import LANES, largest, load, load_or, splat, store, total
+from upswing.compiler.kernels.vector import LANES, exp, largest, load, load_or, maximum, splat, store, total
 
 
 @inline

@@ -1,9 +1,11 @@
 """An explicit SIMD value for kernels: `LANES` float32 numbers, with `+ - * /` against vectors and scalars.
 
 A kernel walks a row with `for j in range(0, columns, LANES)`. `load` and `store` take a 2-D float32 array whose
-rows are contiguous, and stop at the row's end, so no size needs padding or a second loop.
+rows are contiguous, and stop at the row's end, so no size needs padding or a second loop. A NaN stays a NaN in
+each of the elementary functions.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +15,18 @@ from numba import config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from upswing.compiler.kernels.jit import Array, inline, kernel
+
+# Adding this rounds a float32 to a whole number n, and leaves n + 127 in its low bits: the exponent of 2**n.
+ROUNDER = 1.5 * 2**23 + 127
+LOG2_HIGH = 0.693359375  # Exact in few bits, so that n times it is exact too.
+LOG2_LOW = math.log(2) - LOG2_HIGH
+
+TILE = 8
+ROW = ir.VectorType(ir.FloatType(), TILE)
+# Interleaving each row with the one half a tile below it, log2(TILE) times over, transposes the tile.
+HALVES = [[half + k // 2 + k % 2 * TILE for k in range(TILE)] for half in (0, TILE // 2)]
 
 
 def _lanes() -> int:
@@ -188,3 +202,79 @@ def store(_: Any, array: Any, i: Any, j: Any, x: Any) -> Any:
 
 for _each in (load, load_or, store):
     _each.reads_vectors = True
+
+
+@inline
+def maximum(x: Vector, low: Vector) -> Vector:
+    return if_less(x, low, low, x)
+
+
+@inline
+def minimum(x: Vector, high: Vector) -> Vector:
+    return if_less(high, x, high, x)
+
+
+@inline
+def clamp(x: Vector, low: float, high: float) -> Vector:
+    return minimum(maximum(x, low), high)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """2**n times a Taylor series in what is left of x, good to float32's rounding. Exactly 0 below -87."""
+    bounded = clamp(x, -87.0, 88.0)
+    rounded = bounded * (1 / math.log(2)) + ROUNDER
+    n = rounded - ROUNDER
+    r = bounded - n * LOG2_HIGH - n * LOG2_LOW
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    return if_less(x, -87.0, 0.0, series * shift_into_exponent(rounded))
+
+
+@inline
+def log_of_small(x: Vector) -> Vector:
+    """For x from 1 to 180: halve it to near 1, where the series of `2 * atanh((x - 1) / (x + 1))` is short."""
+    halvings = 0.0 * x
+    for count, power in ((4.0, 16.0), (2.0, 4.0), (1.0, 2.0)):
+        least = power / math.sqrt(2)
+        halvings, x = if_less(least, x, halvings + count, halvings), if_less(least, x, x * (1 / power), x)
+    s = (x - 1.0) / (x + 1.0)
+    z = s * s
+    return halvings * math.log(2) + s * (2.0 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9)))))
+
+
+@intrinsic
+def _transpose_tile(_: Any, x: Any, i: Any, j: Any, out: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        def rows(kind: Any, array: Any, first: Any, column: Any) -> list[Any]:
+            struct = context.make_array(kind)(context, builder, array)
+            places = ([builder.add(first, first.type(k)), column] for k in range(TILE))
+            pointers = (cgutils.get_item_pointer(context, builder, kind, struct, place) for place in places)
+            return [builder.bitcast(pointer, ROW.as_pointer()) for pointer in pointers]
+
+        tile = [builder.load(pointer, align=4) for pointer in rows(x, given[0], given[1], given[2])]
+        masks = [ir.VectorType(ir.IntType(32), TILE)(half) for half in HALVES]
+        for _ in range(TILE.bit_length() - 1):
+            pairs = zip(tile[: TILE // 2], tile[TILE // 2 :], strict=True)
+            tile = [builder.shuffle_vector(*pair, mask) for pair in pairs for mask in masks]
+        for row, pointer in zip(tile, rows(out, given[3], given[2], given[1]), strict=True):
+            builder.store(row, pointer, align=4)
+
+    return types.void(x, types.intp, types.intp, out), build
+
+
+_transpose_tile.reads_vectors = True
+
+
+@kernel
+def transpose(x: Array, out: Array) -> None:
+    """`out[:] = x.T`, for float32 arrays with contiguous rows, in tiles that stay in registers."""
+    rows, columns = x.shape
+    if min(rows, columns) < TILE:
+        source, target = (x.T, out) if rows > columns else (x, out.T)  # The long side makes the inner loop.
+        for i in range(source.shape[0]):
+            for j in range(source.shape[1]):
+                target[i, j] = source[i, j]
+        return
+    for i in range(0, rows, TILE):
+        for j in range(0, columns, TILE):
+            _transpose_tile(x, min(i, rows - TILE), min(j, columns - TILE), out)  # The last tiles overlap.

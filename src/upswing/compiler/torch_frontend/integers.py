@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from upswing.compiler.graph.analysis import Bounds
 from upswing.compiler.graph.arrays import where
-from upswing.compiler.graph.bounds import Bounds
 from upswing.compiler.graph.nodes import Fill, Map, Node, apply, once
 from upswing.compiler.torch_frontend.rules import RULES
 

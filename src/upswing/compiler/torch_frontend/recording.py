@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from upswing.base.sites import is_users, place_of
+from upswing.compiler.graph.analysis import FLAG, WHOLE, Intervals, around
 from upswing.compiler.graph.arrays import detach, reshape, select, total, unbroadcast, where
-from upswing.compiler.graph.bounds import FLAG, WHOLE, Intervals, around
-from upswing.compiler.graph.nodes import Delay, Fill, Leaf, Node, Place, View, apply, broadcast, walk
+from upswing.compiler.graph.nodes import Delay, Fill, Leaf, Node, Pick, Place, View, apply, broadcast, walk
 from upswing.compiler.graph.recurrence import over_time
 from upswing.compiler.graph.windows import Window
 from upswing.compiler.torch_frontend import integers
@@ -37,8 +37,8 @@ ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 SHAPE_ONLY = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")} | {
     f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")
 }
-# These put an operand into a result whose type may be another.
-CASTING = {"_to_copy", "copy", "fill", "masked_fill", "scatter", "constant_pad_nd"}
+# These put the operand at this place into a result whose type may be another.
+CASTING = {"_to_copy": 0, "copy": 1, "fill": -1, "masked_fill": -1, "scatter": -1, "constant_pad_nd": -1}
 PLACEMENT = {"layout", "device", "pin_memory", "non_blocking", "memory_format"}  # Keywords that the result shows.
 INDEXING = {"embedding", "gather", "index", "index_select", "scatter", "scatter_add"}
 DTYPES = torch.float32, torch.bool, torch.int64, torch.int32
@@ -162,7 +162,7 @@ class Recording(TorchDispatchMode):
             given[0] = self._converted(given[0], args[0], results[0].dtype)
         nodes = self._applied(name, given, options)
         if name in CASTING:
-            nodes = self._converted(nodes, args[0 if name == "_to_copy" else 1 if name == "copy" else -1], result.dtype)
+            nodes = self._converted(nodes, args[CASTING[name]], result.dtype)
         elif results[0].dtype in WHOLE_DTYPES and name not in integers.CHOOSING:
             nodes = self._kept_exact(nodes, name, given, options)
         elif results[0].dtype == torch.bool and name in integers.GROWING:
@@ -200,7 +200,7 @@ class Recording(TorchDispatchMode):
 
     def _converted(self, node: Node, source: Any, dtype: torch.dtype) -> Node:
         """`node`, which holds `source`, a tensor or a number, as `dtype` holds it."""
-        before = source.dtype if isinstance(source, Tensor) else torch.float32 if isinstance(source, float) else None
+        before = torch.float32 if isinstance(source, float) else getattr(source, "dtype", None)
         if dtype.is_floating_point or dtype == before:
             return node
         if dtype == torch.bool:
@@ -354,13 +354,12 @@ class Recording(TorchDispatchMode):
     def _watch_indexes(self, result: Node, began: int) -> None:
         place = _place() or "the policy"
         for node in (node for node in walk([result]) if node.serial > began):
-            holders = node.pieces if isinstance(node, Place) else [node] if isinstance(node, View) else []
-            for at, _, limit in (pick for holder in holders for pick in holder.picks):
+            for at, _, limit in _picks(node):
                 outside = apply("or", unbroadcast(at) < 0, unbroadcast(at) > limit - 1)
                 self._count(Fault(False, place), outside)
 
     def _loop(self, step: Step, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        """What `nn.loops.scan` does while recording: one step, which then stands for all."""
+        """What `scan.scan` does while recording: one step, which then stands for all."""
         steps, outer_faults, self.faults = len(inputs[0]), self.faults, {}
         firsts = zip(map(self.result, state), state, strict=True)
         delays = [Delay(first, steps, learns=part.is_floating_point()) for first, part in firsts]
@@ -413,6 +412,12 @@ class _Functions(TorchFunctionMode):
         return SUBSTITUTES.get(func, func)(*args, **kwargs or {})
 
 
+def _picks(node: Node) -> Sequence[Pick]:
+    if isinstance(node, Place):
+        return [pick for piece in node.pieces for pick in piece.picks]
+    return node.picks if isinstance(node, View) else ()
+
+
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -424,7 +429,7 @@ def _flattened(values: Sequence[Any]) -> list[Any]:
 def _place(*, users_only: bool = False) -> str | None:
     """The innermost of the user's lines under the policy or the loss, or else the layer of torch's that is running."""
     frame, layer = sys._getframe(), None
-    while frame.f_back and frame.f_globals.get("__name__") != "upswing.engines.native.passes":
+    while frame.f_back and frame.f_globals.get("__name__") != "upswing.compiler.torch_frontend.passes":
         if is_users(frame.f_globals.get("__name__")):
             return place_of(frame)
         if isinstance(module := frame.f_locals.get("self"), nn.Module) and not users_only:

@@ -9,8 +9,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from upswing.base.errors import ConfigError
 from upswing.compiler.graph import arrays
+from upswing.compiler.graph.analysis import FLOAT_MAX
 from upswing.compiler.graph.arrays import (
     Axes,
     clamp,
@@ -25,7 +28,6 @@ from upswing.compiler.graph.arrays import (
     unsqueeze,
     where,
 )
-from upswing.compiler.graph.bounds import FLOAT_MAX
 from upswing.compiler.graph.nodes import Fill, Node, Operand, Pick, Segment, apply, broadcast, is_filled, view
 from upswing.compiler.graph.windows import Window, row_major
 
@@ -322,7 +324,8 @@ def _scaled_dot_product_flash_attention_for_cpu(
 
 @rule
 def native_layer_norm(x: Node, shape: Sequence[int], weight: Node | None, bias: Node | None, eps: float) -> Any:
-    centred = x - mean(x, axes := range(-len(shape), 0), True)
+    axes = range(-len(shape), 0)
+    centred = x - mean(x, axes, True)
     return centred * (1 / sqrt(mean(centred * centred, axes, True) + eps)) * (weight or 1) + (bias or 0), None, None
 
 
@@ -452,7 +455,7 @@ def index(x: Node, indexes: Sequence[Node | range | None]) -> Node:
     """A `range` stands for an index that counts along its whole axis, as in `x[torch.arange(len(x)), choice]`."""
     axes, strides = Window.whole(x.shape).axes, row_major(x.shape)
     given = {axis: each for axis, each in enumerate(indexes) if each is not None}
-    shape = sum(Fill(0, each.shape if isinstance(each, Node) else (len(each),)) for each in given.values()).shape  # type: ignore[union-attr]
+    shape = np.broadcast_shapes(*(each.shape if isinstance(each, Node) else (len(each),) for each in given.values()))
     counted = sum(axes[axis][1] for axis, each in given.items() if isinstance(each, range))
     middle = [(size, counted if k == len(shape) - 1 else 0) for k, size in enumerate(shape)]
     rest = [each for axis, each in enumerate(axes) if axis not in given]

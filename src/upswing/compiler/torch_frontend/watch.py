@@ -34,7 +34,7 @@ DEPTH = 12  # Objects further than this from a module or a function are not watc
 NOT_RECORDED = "__init__", "__post_init__", "targets", "draw"
 _traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 _MISSING = object()
-DICE = np.random.Generator, np.random.RandomState, random.Random
+GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
 
 class Contents:
@@ -67,9 +67,10 @@ class Watch:
         filled = [container for _, container, _ in self._containers if container]
         self._empty = [container for _, container, _ in self._containers if not container]
         self._views = [each.values() if isinstance(each, dict) else each for each in filled]
-        # Only a user's code renames an entry, or counts in a buffer.
-        self._views += [each.keys() for each in filled if self._code and isinstance(each, dict)]
-        self._whole = [each for each in self._tensors if self._code and _holds_integers(each)]
+        self._whole: list[Tensor] = []
+        if self.has_users_code:  # Only that renames an entry, or counts in a buffer.
+            self._views += [each.keys() for each in filled if isinstance(each, dict)]
+            self._whole = [each for each in self._tensors if _holds_integers(each)]
         self._objects, self._values = self._objects_now(), self._values_now()
 
     @property
@@ -89,13 +90,14 @@ class Watch:
         for name, container, before in self._containers:
             if isinstance(container, dict):
                 keys = [key for key in {**before, **container} if container.get(key, _MISSING) is not before.get(key)]
-                names += [name or str(key) for key in keys]
+                changed = [name or str(key) for key in keys]
             else:
-                keys = [name] * (list(map(id, container)) != list(map(id, before)))
-                names += keys
-            if keys:
+                changed = [] if list(map(id, container)) == list(map(id, before)) else [name]
+            if changed:
+                names += changed
                 container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(before)
+                refill = container.update if isinstance(container, dict | set) else container.extend
+                refill(before)
         for (name, holder), before in zip(self._variables, self._objects, strict=False):
             if _variable(name, holder) is not before:
                 names.append(name)
@@ -120,7 +122,7 @@ class Watch:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self._tensors.append(value)
-        elif isinstance(value, np.ndarray | array.array | bytearray) or type(value) in DICE:
+        elif isinstance(value, np.ndarray | array.array | bytearray) or type(value) in GENERATORS:
             self._arrays.append(Contents(name, value))
         elif isinstance(value, dict | list | set | deque | tuple):
             self._visit_items(value, name, depth)
@@ -154,7 +156,8 @@ class Watch:
             *zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         ]
         if is_users(function.__globals__.get("__name__")):
-            self._code += (code := list(_nested(function.__code__)))
+            code = list(_nested(function.__code__))
+            self._code += code
             steps = (step for each in code for step in dis.get_instructions(each) if step.opname.endswith("_GLOBAL"))
             variables += [(name, function.__globals__) for name in sorted({step.argval for step in steps})]
             attributes = sorted({name for each in code for name in each.co_names})
@@ -207,7 +210,7 @@ def _holds_integers(tensor: Tensor) -> bool:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    if isinstance(value, DICE):
+    if isinstance(value, GENERATORS):
         return np.frombuffer(pickle.dumps(value), np.uint8)
     return np.ascontiguousarray(value)
 

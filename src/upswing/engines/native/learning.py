@@ -1,7 +1,9 @@
 """A whole update as one program: for each minibatch, every block's forward and backward pass, and then Adam."""
 
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,31 +12,18 @@ from torch import Tensor
 from upswing.compiler.graph.arrays import concatenate, total, unsqueeze, where
 from upswing.compiler.graph.nodes import Leaf, Node
 from upswing.compiler.kernels.jit import Array
-from upswing.compiler.threads import ThreadPool
+from upswing.compiler.torch_frontend.passes import Describe, Pass, Work
 from upswing.compiler.torch_frontend.recording import Recording
 from upswing.compiler.torch_frontend.rules import UnsupportedError
 from upswing.compiler.torch_frontend.watch import Watch
-from upswing.engines.native.block_runner import BlockRunner, fitted
-from upswing.engines.native.blocks import BlockShape, SlotBlock
+from upswing.engines.native.blocks import BlockRunner, BlockShape, EngineState, SlotBlock, fitted
 from upswing.engines.native.comparison import OUTPUTS
-from upswing.engines.native.losses import record_loss
-from upswing.engines.native.optimizer import Adam
-from upswing.engines.native.passes import Describe, Pass, Work
-from upswing.engines.native.weights import Weights
+from upswing.engines.native.loss import LossCheck, record_loss, require_separable
 from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.envs.rollout import Rollout, flat
-from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 
-
-class EngineState(NamedTuple):
-    """What every recording of one state of the policy works with."""
-
-    policy: Policy
-    watch: Watch
-    weights: Weights
-    adam: Adam
-    crew: ThreadPool
+MOST_RECORDINGS = 4  # A loss that had to be recorded for this many updates running is quicker in torch.
 
 
 class Loss(NamedTuple):
@@ -45,64 +34,76 @@ class Loss(NamedTuple):
     watch: Watch
 
 
-class GradientPass:
-    """What the two ways to learn share. A block's `share` is each slot's weight in the mean, or 0."""
+class GradientPass(ABC):
+    """Steps down a loss, for blocks of one shape. A block's `slot_weight` is each slot's weight in the mean, or 0."""
 
-    def __init__(self, setting: EngineState, rollout: Rollout, cut: BlockShape, example: Array) -> None:
-        self._setting, self._rollout, self._cut = setting, rollout, cut
-        self._example, self._arrays = fitted(example, *cut.shape[:2]), dict[Hashable, Array]()
+    def __init__(self, state: EngineState, rollout: Rollout, block_shape: BlockShape, example: Array) -> None:
+        self._state, self._rollout, self._block_shape = state, rollout, block_shape
+        self._example, self._arrays = fitted(example, *block_shape.shape[:2]), dict[Hashable, Array]()
+
+    @abstractmethod
+    def fit(
+        self, minibatches: Sequence[Array], objective: Objective, targets: Mapping[str, Tensor]
+    ) -> Mapping[str, Tensor | float]:
+        """Take a step on each minibatch, and give the means of what the loss logged."""
 
     def sample(self) -> Array:
         """The first minibatch's values and outputs from before the first step, for a `Comparison`."""
-        return _sample_of(self._sweep)
+        return _sample_of(self._runner)
 
     def _descend_on(self, describe: Describe, inputs: Mapping[Hashable, tuple[int, ...]], *watches: Watch) -> None:
-        _, watch, weights, adam, crew = self._setting
+        _, watch, weights, adam, pool = self._state
         work = Pass(weights, describe, watch, *watches)
         self.may_be_inexact = work.may_be_inexact
         trained = [name[1] for name in work.plan.names if isinstance(name, tuple) and name[0] == "gradient"]
-        gradients, step = adam.record(trained, self._cut.shares, crew)
+        gradients, step = adam.record(trained, self._block_shape.shares, pool)
 
         def arrays(share: int) -> dict[Hashable, Array]:
             return self._arrays | {("gradient", name): part for name, part in gradients[share].items()}
 
-        self._sweep = BlockRunner(work, self._cut, crew, arrays, {"share": self._cut.shape, **inputs}, step)
+        self._runner = BlockRunner(
+            work, self._block_shape, pool, arrays, {"slot_weight": self._block_shape.shape, **inputs}, step
+        )
 
     def _forward(self, recording: Recording) -> tuple[SlotBlock, PolicyScores, dict[Hashable, Node]]:
         block = SlotBlock(recording, self._rollout, self._example, self._arrays)
-        scores = block.scores(self._setting.policy)
+        scores = block.scores(self._state.policy)
         outputs = scores.outputs[..., : OUTPUTS - 1]
         return block, scores, {"value": recording.result(scores.value), "outputs": recording.result(outputs)}
 
     def _load(self, minibatches: Sequence[Array]) -> int:
         """Gives the number of valid slots."""
-        sweep, valid, width = self._sweep, flat(self._rollout.valid), self._cut.shape[1]
-        sweep.load(minibatches)
+        runner, valid, width = self._runner, flat(self._rollout.valid), self._block_shape.shape[1]
+        runner.load(minibatches)
         sizes = {index.shape[1] for index in minibatches}
-        if len(sizes) == 1 and not sizes.pop() % width and self._rollout.counted.all():
-            sweep.blocks["share"][:] = 1 / minibatches[0].size
+        fills_its_blocks = len(sizes) == 1 and minibatches[0].shape[1] % width == 0
+        if fills_its_blocks and self._rollout.counted.all():
+            runner.blocks["slot_weight"][:] = 1 / minibatches[0].size
             return len(minibatches) * minibatches[0].size
         seen = 0
-        for index, span in zip(minibatches, sweep.spans, strict=True):
-            share = sweep.blocks["share"][span]
-            share[:] = valid[sweep.blocks["slots"][span]]
-            share[-1, :, (index.shape[1] - 1) % width + 1 :] = 0
-            share /= (count := int(np.count_nonzero(share))) or 1
+        for index, span in zip(minibatches, runner.spans, strict=True):
+            slot_weight = runner.blocks["slot_weight"][span]
+            slot_weight[:] = valid[runner.blocks["slots"][span]]
+            slot_weight[-1, :, (index.shape[1] - 1) % width + 1 :] = 0
+            count = int(np.count_nonzero(slot_weight))
+            slot_weight /= max(count, 1)
             seen += count
         return seen
 
 
-class RecordedLearning(GradientPass):
+class RecordedLossPass(GradientPass):
     """With the loss in the recording."""
 
-    def __init__(self, setting: EngineState, rollout: Rollout, cut: BlockShape, example: Array, loss: Loss) -> None:
-        super().__init__(setting, rollout, cut, example)
+    def __init__(
+        self, state: EngineState, rollout: Rollout, block_shape: BlockShape, example: Array, loss: Loss
+    ) -> None:
+        super().__init__(state, rollout, block_shape, example)
 
         def describe(recording: Recording) -> Work:
             block, scores, writes = self._forward(recording)
-            share = Leaf("share", (self._example.size,))
+            slot_weight = Leaf("slot_weight", (self._example.size,))
             # A choice and not a product: what a slot that counts for nothing sends back may be NaN.
-            counts = recording.given(torch.ones(share.size, dtype=torch.bool), share > 0)
+            counts = recording.given(torch.ones(slot_weight.size, dtype=torch.bool), slot_weight > 0)
             flats = (part.flatten(0, 2) for part in scores)
             scores = PolicyScores(*(part.where(counts.view(-1, *[1] * (part.ndim - 1)), 0) for part in flats))
             found = record_loss(
@@ -113,22 +114,24 @@ class RecordedLearning(GradientPass):
                 loss.targets,
                 lambda *named: block.rows(*named).flatten(0, 2),
             )
-            sums = {name: total(where(share, each, 0)) for name, each in found.items()}
-            return Work(writes, sums, found["loss"], share)
+            sums = {name: total(where(slot_weight, each, 0)) for name, each in found.items()}
+            return Work(writes, sums, found["loss"], slot_weight)
 
         self._descend_on(describe, {}, loss.watch)
 
-    def fit(self, minibatches: Sequence[Array], *_: object) -> Mapping[str, float]:
+    def fit(
+        self, minibatches: Sequence[Array], objective: Objective, targets: Mapping[str, Tensor]
+    ) -> Mapping[str, float]:
         count = self._load(minibatches)
-        means = (self._sweep.run().sum((0, 1), np.float64) / count).tolist()
-        return {name: mean for name, mean in zip(self._sweep.work.sums, means, strict=True) if isinstance(name, str)}
+        means = (self._runner.run().sum((0, 1), np.float64) / count).tolist()
+        return {name: mean for name, mean in zip(self._runner.work.sums, means, strict=True) if isinstance(name, str)}
 
 
-class SplitLearning(GradientPass):
-    """With the loss in torch, between a pass that gives its scores and one that takes its slopes in them."""
+class TorchLossPass(GradientPass):
+    """With the loss in torch, between a pass that gives its scores and one that takes the loss's gradient in them."""
 
-    def __init__(self, setting: EngineState, rollout: Rollout, cut: BlockShape, example: Array) -> None:
-        super().__init__(setting, rollout, cut, example)
+    def __init__(self, state: EngineState, rollout: Rollout, block_shape: BlockShape, example: Array) -> None:
+        super().__init__(state, rollout, block_shape, example)
 
         def forward(recording: Recording) -> Work:
             _, scores, writes = self._forward(recording)
@@ -136,12 +139,12 @@ class SplitLearning(GradientPass):
 
         def backward(recording: Recording) -> Work:
             scores = _side_by_side(recording, self._forward(recording)[1])
-            return Work({}, {}, scores, Leaf("slopes", scores.shape))
+            return Work({}, {}, scores, Leaf("d_scores", scores.shape))
 
         self._scoring = BlockRunner(
-            Pass(setting.weights, forward, setting.watch), cut, setting.crew, lambda _: self._arrays
+            Pass(state.weights, forward, state.watch), block_shape, state.pool, lambda _: self._arrays
         )
-        self._descend_on(backward, {"slopes": self._scoring.work.shapes["scores"]})
+        self._descend_on(backward, {"d_scores": self._scoring.work.shapes["scores"]})
 
     def sample(self) -> Array:
         return self._sample
@@ -150,34 +153,95 @@ class SplitLearning(GradientPass):
     def fit(
         self, minibatches: Sequence[Array], objective: Objective, targets: Mapping[str, Tensor]
     ) -> Mapping[str, Tensor]:
-        loss, weights = TorchLoss(self._rollout, objective, targets), self._setting.weights
-        self._setting.policy.zero_grad()
+        loss, weights = TorchLoss(self._rollout, objective, targets), self._state.weights
+        self._state.policy.zero_grad()
         for number, index in enumerate(minibatches):
             self._load([index])
             self._scoring.load([index])
             self._scoring.run()
             if number == 0:
                 self._sample = _sample_of(self._scoring)
-            counted = self._sweep.by_step("share") > 0
+            counted = self._runner.by_step("slot_weight") > 0
             scores = torch.from_numpy(self._scoring.by_step("scores")[counted]).requires_grad_()
             loss(
                 PolicyScores(scores[:, 0], scores[:, 1], scores[:, 2], scores[:, 3:]),
-                torch.from_numpy(self._sweep.by_step("slots")[counted]),
+                torch.from_numpy(self._runner.by_step("slots")[counted]),
             ).backward()
             if any(weight.grad is not None for weight in weights.tensors):
                 raise UnsupportedError("a loss that uses the policy's weights itself, and cannot be recorded")
-            slopes = self._sweep.by_step("slopes")
-            slopes[...] = 0
-            slopes[counted] = 0 if scores.grad is None else scores.grad.numpy()
-            self._sweep.run()
+            d_scores = self._runner.by_step("d_scores")
+            d_scores[...] = 0
+            d_scores[counted] = 0 if scores.grad is None else scores.grad.numpy()
+            self._runner.run()
             weights.push()
         return loss.means()
 
 
-def _sample_of(sweep: BlockRunner) -> Array:
-    return np.concatenate([sweep.result("value")[..., None], sweep.result("outputs")], -1)
+def _sample_of(runner: BlockRunner) -> Array:
+    return np.concatenate([runner.result("value")[..., None], runner.result("outputs")], -1)
 
 
 def _side_by_side(recording: Recording, scores: Sequence[Tensor]) -> Node:
     nodes = map(recording.result, scores)
     return concatenate([node if len(node.shape) > 3 else unsqueeze(node, -1) for node in nodes], -1)
+
+
+class CompiledLoss:
+    """One objective on one rollout: whether its loss can be recorded, and whether that recording still holds.
+
+    If there is an `obstacle`, the loss runs in torch, between the policy's two passes.
+    """
+
+    def __init__(self, state: EngineState, rollout: Rollout) -> None:
+        self._state, self._rollout = state, rollout
+        self._passes: dict[BlockShape, GradientPass] = {}
+        self._form: Any = None
+        self._check: LossCheck | None = None
+        self._recordings_running = 0
+        self._scheduled: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float32))
+        self.obstacle: str | None = None
+
+    def prepare(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
+        settings = {name: value for name, value in vars(objective).items() if name != "_named"}
+        for name in objective.scheduled:  # As a tensor, it can change without a new recording.
+            settings[name] = self._scheduled[name].fill_(settings[name])
+        shapes = [(name, target.shape, target.dtype) for name, target in targets.items()]
+        form = type(objective), self._rollout.masked, shapes, [(name, id(value)) for name, value in settings.items()]
+        if self.obstacle and form[0] is self._form[0]:
+            return
+        if form != self._form or self._loss.watch.has_changed() or (self._check and not self._check.agrees()):
+            self._record(objective.with_settings(**settings), targets)
+            self._form = form
+        else:
+            self._recordings_running = 0
+        if self.obstacle:
+            return
+        for name, rows in self._loss.targets.items():
+            rows[...] = targets[name].numpy(force=True).reshape(rows.shape)
+
+    def gradient_pass(self, minibatches: Sequence[Array]) -> GradientPass:
+        state, example = self._state, minibatches[0]
+        columns = max(index.shape[1] for index in minibatches)
+        block_shape = BlockShape.of(state.policy, self._rollout, len(example), columns, state.pool.size)
+        if block_shape not in self._passes:
+            given = state, self._rollout, block_shape, example
+            self._passes[block_shape] = TorchLossPass(*given) if self.obstacle else RecordedLossPass(*given, self._loss)
+        return self._passes[block_shape]
+
+    def leave_to_torch(self, obstacle: str) -> None:
+        self.obstacle, self._passes = obstacle, {}
+
+    def _record(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
+        arrays = {name: flat(target.numpy(force=True)).copy() for name, target in targets.items()}
+        self._loss, self._passes, self.obstacle = Loss(objective, arrays, Watch(objective)), {}, None
+        self._recordings_running += 1
+        try:
+            if self._recordings_running == MOST_RECORDINGS:
+                raise UnsupportedError("numbers in Python that change with every update")
+            given = self._state.weights, self._rollout, objective, arrays, self._state.watch, self._loss.watch
+            require_separable(*given)
+            self._check = LossCheck(*given) if self._loss.watch.has_users_code else None
+            if self._check and not self._check.agrees():
+                raise UnsupportedError("a loss that differs from its own recording")
+        except UnsupportedError as error:
+            self.obstacle = error.what

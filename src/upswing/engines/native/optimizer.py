@@ -12,8 +12,8 @@ from upswing.compiler.kernels import adam
 from upswing.compiler.kernels.jit import Array, aligned
 from upswing.compiler.program import Program
 from upswing.compiler.threads import ThreadPool
+from upswing.compiler.torch_frontend.weights import Weights
 from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
-from upswing.engines.native.weights import Weights
 
 LEAST_SHARE = 8192  # Fewer weights than this are not worth another thread's while.
 
@@ -27,7 +27,7 @@ class Adam:
         self.control[[adam.BETA1, adam.BETA2, adam.EPS]] = *ADAM_BETAS, ADAM_EPS
         self.control[adam.MAX_NORM] = max_grad_norm or math.inf
 
-    def record(self, trained: Collection[str], shares: int, crew: ThreadPool) -> tuple[list[dict[str, Array]], Program]:
+    def record(self, trained: Collection[str], shares: int, pool: ThreadPool) -> tuple[list[dict[str, Array]], Program]:
         """Where each thread leaves its gradients of the `trained` weights, and a program that steps along their sum."""
         weights, size = self._weights, len(self._weights.row)
         if len(self._gradients) < shares:
@@ -43,9 +43,9 @@ class Adam:
                 sums[k].add(adam.add_up, gradients[:, part], squares[k, j:])
                 rows = (row[None, part] for row in (weights.row, gradients[0], *self._moments.values()))
                 updates[k].add(adam.update, *rows, self._steps[j:], self.control)
-        program = crew.side_by_side(sums)
+        program = pool.side_by_side(sums)
         program.add(adam.begin, squares.reshape(-1), self.control, self._steps, is_trained)
-        program.extend(crew.side_by_side(updates))
+        program.extend(pool.side_by_side(updates))
         return [dict(zip(weights.named, weights.parts(row), strict=True)) for row in gradients], program
 
     def saved(self) -> list[tuple[Array, Array]]:

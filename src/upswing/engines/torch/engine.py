@@ -8,12 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.engines.interface import ADAM_BETAS, ADAM_EPS
-from upswing.engines.torch.actor import TorchActor
+from upswing.engines.interface import ADAM_BETAS, ADAM_EPS, Compiled
 from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.engines.torch.optimizer import GuardedAdam
-from upswing.engines.torch.steps import as_steps, shown_names
-from upswing.engines.torch.transfers import upload
+from upswing.engines.torch.transfers import as_steps, download, shown_names, upload
 from upswing.envs.rollout import Rollout, flat
 from upswing.nn.policy import Outputs, Policy, Steps
 from upswing.nn.recurrent import Packing, State
@@ -23,7 +21,7 @@ MAX_ROWS = 4096  # A pass without a gradient takes about this many slots at a ti
 MAX_PIXELS = 2**23  # and fewer if they hold more pixels than this.
 
 
-class Placed(NamedTuple):
+class DeviceIndex(NamedTuple):
     """An index on the device, with what the host worked out about it."""
 
     slots: Tensor
@@ -41,7 +39,7 @@ class TorchEngine:
         self._parameters = list(policy.parameters())
         self._adam = GuardedAdam(policy, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPS, max_grad_norm=max_grad_norm)
 
-    def actor(self, rollout: Rollout, noise: np.ndarray | None) -> TorchActor:
+    def actor(self, rollout: Rollout, noise: np.ndarray | None) -> "TorchActor":
         return TorchActor(self.policy, self.forward, rollout, noise)
 
     @torch.no_grad()
@@ -86,30 +84,37 @@ class TorchEngine:
     def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         self._adam.load_state(state)
 
-    def place(self, rollout: Rollout, indexes: Sequence[np.ndarray]) -> list[Placed]:
+    def place(self, rollout: Rollout, indexes: Sequence[np.ndarray]) -> list[DeviceIndex]:
         """All of `indexes` on the device, in one transfer."""
         plans, arrays = [], []
         for index in indexes:
-            valid = flat(rollout.valid)[index]
-            starts = flat(rollout.start)[index].reshape(len(index), -1) if rollout.state else None
-            plans.append((valid.all(), packing := None if starts is None else Packing.of(starts)))
-            arrays += [index, *([] if valid.all() else [np.flatnonzero(valid)]), *(packing[:2] if packing else ())]
-        moved = iter(upload(arrays, self.device))
-        return [
-            Placed(
-                next(moved), None if whole else next(moved), packing and Packing(next(moved), next(moved), *packing[2:])
-            )
-            for whole, packing in plans
-        ]
+            valid, packing = flat(rollout.valid)[index], None
+            arrays.append(index)
+            if not valid.all():
+                arrays.append(np.flatnonzero(valid))
+            if rollout.state:
+                packing = Packing.of(flat(rollout.start)[index].reshape(len(index), -1))
+            if packing:
+                arrays += [packing.place, packing.carried]
+            plans.append((valid.all(), packing))
 
-    def scores(self, rollout: Rollout, placed: Placed) -> tuple[PolicyScores, Tensor]:
+        moved, placed = iter(upload(arrays, self.device)), []
+        for all_valid, packing in plans:
+            slots = next(moved)
+            counted = None if all_valid else next(moved)
+            if packing:
+                packing = packing._replace(place=next(moved), carried=next(moved))
+            placed.append(DeviceIndex(slots, counted, packing))
+        return placed
+
+    def scores(self, rollout: Rollout, placed: DeviceIndex) -> tuple[PolicyScores, Tensor]:
         """Those of a minibatch's valid slots, and the slots."""
         outputs = self.run(rollout, placed)
         parts = *self._score(rollout, placed, outputs), outputs.value, outputs.action, placed.slots
         *scores, slots = (flat(part) if placed.counted is None else flat(part)[placed.counted] for part in parts)
         return PolicyScores(*scores), slots
 
-    def run(self, rollout: Rollout, placed: Placed, *, act: bool = True, value: bool = True) -> Outputs:
+    def run(self, rollout: Rollout, placed: DeviceIndex, *, act: bool = True, value: bool = True) -> Outputs:
         """The policy along an index whose first row, if there is memory, is in the rollout's first."""
         steps, state = steps_at(rollout, placed.slots, masks=act)
         return self.forward(steps._replace(packing=placed.packing), state, act=act, value=value, carry=False)
@@ -123,13 +128,68 @@ class TorchEngine:
         state = tuple(part.to(before.dtype) for part, before in zip(outputs.state, state, strict=False))
         return outputs._replace(action=action, value=value, state=state)
 
-    def _score(self, rollout: Rollout, placed: Placed, outputs: Outputs) -> tuple[Tensor, Tensor]:
+    def _score(self, rollout: Rollout, placed: DeviceIndex, outputs: Outputs) -> tuple[Tensor, Tensor]:
         assert outputs.action is not None
         action = _take(rollout, rollout.action, placed.slots).nan_to_num(0.0, 0.0, 0.0)
         log_prob, entropy = self.policy.action_head.score(outputs.action, action)
         if outputs.speech is None:
             return log_prob, entropy
         return log_prob + outputs.speech.log_prob, entropy + outputs.speech.entropy
+
+
+class TorchActor:
+    """It makes one transfer each way for a step."""
+
+    compiled: Compiled | None = None
+
+    def __init__(
+        self, policy: Policy, forward: Callable[..., Outputs], rollout: Rollout, noise: np.ndarray | None
+    ) -> None:
+        self._policy, self._forward, self._rollout, self._noise = policy, forward, rollout, noise
+
+    def begin(self) -> None:
+        self._device, noise = self._policy.return_scale.device, [] if self._noise is None else [self._noise]
+        moved = upload([*self._rollout.state, *noise], self._device)
+        self._drawn = moved.pop() if noise else None
+        self._state = tuple(moved)
+        self._steps: list[tuple[Tensor, Tensor]] = []
+        self._speech: list[Tensor] = []
+        self._rollout.symbols[:] = -1
+
+    @torch.no_grad()
+    def act(self, t: int) -> None:
+        rollout, row, names = self._rollout, slice(t, t + 1), shown_names(self._rollout)
+        shown = upload([getattr(rollout, name)[row] for name in names], self._device)
+        noise = None if self._drawn is None else self._drawn[row]
+        for_symbols = noise[..., rollout.actions.width :] if noise is not None and rollout.symbols.size else None
+        steps = as_steps(rollout, dict(zip(names, shown, strict=True)), for_symbols)
+        outputs, _, self._state, speech = self._forward(steps, self._state, value=False)
+        assert outputs is not None
+        action = self._policy.action_head.choose(outputs, noise)
+        self._steps.append((outputs, action))
+        self._stop = t + 1
+        if speech:
+            rollout.action[row], rollout.symbols[row] = download([action, speech.symbols])
+            self._speech.append(speech.log_prob)
+        else:
+            rollout.action[row] = action.numpy(force=True)
+
+    def memory(self) -> list[np.ndarray]:
+        return download(self._state) if self._state else []
+
+    def set_memory(self, state: Sequence[np.ndarray]) -> None:
+        self._state = tuple(upload(state, self._device))
+
+    @torch.no_grad()
+    def end(self) -> list[np.ndarray]:
+        """Scoring all steps at once saves a dozen small operations on each."""
+        if not self._steps:
+            return self.memory()
+        log_prob = self._policy.action_head.score(*map(torch.cat, zip(*self._steps, strict=True)))[0]
+        if self._speech:
+            log_prob += torch.cat(self._speech)
+        self._rollout.log_prob[self._stop - len(log_prob) : self._stop], *memory = download([log_prob, *self._state])
+        return memory
 
 
 def steps_at(rollout: Rollout, index: Tensor, *, masks: bool = True) -> tuple[Steps, State]:

@@ -1,4 +1,7 @@
-"""Several arrays between the host and a device in one transfer, since each transfer has a fixed cost."""
+"""Between a rollout's arrays and the tensors that a policy takes and gives.
+
+Each transfer between the host and a device has a fixed cost, so several arrays share one.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +11,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from upswing.envs.rollout import Rollout
+from upswing.nn.communication import Channel, in_hearing
+from upswing.nn.policy import Steps
+
 ALIGNMENT = 8
+
+
+def shown_names(rollout: Rollout, *, masks: bool = True) -> list[str]:
+    """The arrays that this rollout's policy reads."""
+    names = ["obs", "start"]
+    names += [name for name in ("pixels", "position", "neighbours", "symbols") if getattr(rollout, name).size]
+    if masks and rollout.masked:
+        names.append("legal")
+    if rollout.comm:
+        names.append("valid")
+    return names
+
+
+def as_steps(rollout: Rollout, shown: Mapping[str, Tensor], noise: Tensor | None = None) -> Steps:
+    """`shown` has a tensor `[T, B, A, ...]` for each of `shown_names`. `noise` draws a team's symbols."""
+    channel = None
+    if comm := rollout.comm:
+        near = in_hearing(comm, shown.get("neighbours"), shown.get("position"))
+        channel = Channel(shown["valid"], near, shown.get("symbols"), noise)
+    return Steps(shown["obs"], shown["start"], shown.get("legal"), channel, shown.get("pixels"))
 
 
 def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
@@ -44,7 +71,6 @@ def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
 def read_numbers(numbers: Mapping[str, Any]) -> dict[str, float]:
     """Floats as they are, and tensors of one number each in a single read."""
     tensors = {name: number for name, number in numbers.items() if isinstance(number, Tensor)}
-    return {
-        **numbers,
-        **dict(zip(tensors, torch.stack(list(tensors.values())).tolist() if tensors else (), strict=True)),
-    }
+    if not tensors:
+        return dict(numbers)
+    return {**numbers, **dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))}

@@ -8,7 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from upswing.base.errors import EnvError
-from upswing.nn.spaces.leaves import Leaf, assemble, assign_columns, choices_of, distinct, leaves_of, name_of
+from upswing.nn.spaces.leaves import SpaceLeaf, assemble, assign_columns, choices_of, distinct, leaves_of, name_of
 
 
 class ActionLayout:
@@ -50,7 +50,7 @@ class ActionLayout:
         self.shift[bounded] = (self.high[bounded] + self.low[bounded]) / 2
         self.scale[bounded] = (self.high[bounded] - self.low[bounded]) / 2
 
-    def leaves(self, slot: int = 0) -> list[Leaf]:
+    def leaves(self, slot: int = 0) -> list[SpaceLeaf]:
         return self._leaves[self._role[slot]]
 
     def for_batch(self, rows: np.ndarray, slot: int = 0) -> Any:
@@ -98,7 +98,7 @@ class ActionLayout:
             return bool(np.count_nonzero(row))
         return self.logit_count == 0 or bool(np.logical_or.reduceat(row, self._edges[:-1]).all())
 
-    def _decode(self, leaf: Leaf, rows: np.ndarray) -> np.ndarray:
+    def _decode(self, leaf: SpaceLeaf, rows: np.ndarray) -> np.ndarray:
         columns, space = leaf.columns, leaf.space
         if isinstance(space, Box):
             values = self.shift[columns] + self.scale[columns] * rows[:, columns]
@@ -109,7 +109,7 @@ class ActionLayout:
         return values.astype(space.dtype).reshape(len(rows), *space.shape)
 
 
-def _unbatch(leaf: Leaf, batch: np.ndarray) -> list[Any]:
+def _unbatch(leaf: SpaceLeaf, batch: np.ndarray) -> list[Any]:
     return batch.tolist() if isinstance(leaf.space, Discrete) else [batch[b, ...] for b in range(len(batch))]
 
 
@@ -123,7 +123,7 @@ def _flatten(mask: Any) -> np.ndarray:
     return np.asarray(mask).ravel()
 
 
-def _legal(mask: Any, leaves: list[Leaf]) -> np.ndarray:
+def _legal(mask: Any, leaves: list[SpaceLeaf]) -> np.ndarray:
     count = int(choices_of(leaves).sum())
     if mask is None:
         return np.ones(count, np.bool_)

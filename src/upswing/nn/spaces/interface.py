@@ -1,16 +1,20 @@
-"""All that a policy knows of its env, in a form that a run's config can hold."""
+"""All that a policy knows of its env, in a form that a run's config can hold, and which policy plays which agents."""
 
-from collections.abc import Mapping
+import dataclasses
+import difflib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from upswing.base.errors import EnvError
+from upswing.base.errors import ConfigError, EnvError
 from upswing.nn.spaces.leaves import distinct, leaves_of
 from upswing.nn.spaces.observations import without_mask
+
+SHARED = "shared"  # The name of a policy that plays every agent.
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Interface:
 
     def require_fit(self, env: "Interface") -> None:
         """Refuse an env whose observations or actions mean something else than this policy's do."""
-        if self._cast != env._cast:
+        if self._roster != env._roster:
             raise EnvError(f"The policy is for {self._who()}, but the env has {env._who()}. Use the same env.")
         pairs = (
             ("observation", "obs", self.observation_spaces, env.observation_spaces),
@@ -87,7 +91,7 @@ class Interface:
         return cls(observations, actions, content["is_team"], names, takes_turns, world_size, normalised)
 
     @property
-    def _cast(self) -> tuple[Any, ...]:
+    def _roster(self) -> tuple[Any, ...]:
         return self.is_team, self.takes_turns, self.slots, self.agents
 
     def _who(self) -> str:
@@ -157,3 +161,48 @@ def _from_json(saved: Mapping[str, Any]) -> Space[Any]:
         np.resize(np.array(saved[end], object).astype(saved["dtype"]), saved["shape"]) for end in ("low", "high")
     )
     return Box(low, high, dtype=saved["dtype"])
+
+
+def sides_of(
+    interface: Interface, policies: Literal["separate"] | Mapping[str, Sequence[Any]] | None
+) -> dict[str, Interface]:
+    """The interface of each policy, by its name."""
+    if policies is None:
+        return {SHARED: interface}
+    if not (agents := interface.agents):
+        has = "no possible_agents" if interface.is_team else "a single agent"
+        raise ConfigError(f"policies shares named agents out, but this env has {has}. Leave policies out.")
+    wanted = {str(agent): [agent] for agent in agents} if isinstance(policies, str) else policies
+    owners: dict[Any, str] = {}
+    for name, own in wanted.items():
+        if not isinstance(name, str) or isinstance(own, str) or not isinstance(own, Sequence) or not own:
+            raise ConfigError(
+                f"policies maps each name to a list of agents, as {{'a': [{agents[0]!r}]}}, not {name!r} to {own!r}."
+            )
+        for agent in own:
+            if agent not in agents:
+                close = difflib.get_close_matches(str(agent), map(str, agents), n=1)
+                hint = f" Did you mean {close[0]!r}?" if close else ""
+                raise ConfigError(
+                    f"The policy {name!r} has the unknown agent {agent!r}. The env has {list(agents)}.{hint}"
+                )
+            if agent in owners:
+                raise ConfigError(f"Agent {agent!r} is assigned twice: to {owners[agent]!r} and to {name!r}. Keep one.")
+            owners[agent] = name
+    if left := [agent for agent in agents if agent not in owners]:
+        raise ConfigError(f"Agent {left[0]!r} has no policy. Add it to one of {list(wanted)}, or give it its own.")
+    return {name: _part(interface, [a for a, agent in enumerate(agents) if owners[agent] == name]) for name in wanted}
+
+
+def slots_of(side: Interface, whole: Interface) -> list[int]:
+    """Where a side's agents sit in the whole env."""
+    if side.agents is None or whole.agents is None:
+        return list(range(whole.slots))
+    places = {agent: slot for slot, agent in enumerate(whole.agents)}
+    return [places[agent] for agent in side.agents]
+
+
+def _part(whole: Interface, slots: list[int]) -> Interface:
+    names = "observation_spaces", "action_spaces", "agents"
+    parts: dict[str, Any] = {name: tuple(getattr(whole, name)[slot] for slot in slots) for name in names}
+    return dataclasses.replace(whole, **parts)

@@ -17,7 +17,7 @@ MAX_CHOICES = 2**24  # float32 holds every whole number up to here.
 
 
 @dataclass
-class Leaf:
+class SpaceLeaf:
     """A Box's columns hold its numbers. Any other leaf's hold choices counted from 0, `choices` of them each."""
 
     path: Path
@@ -46,7 +46,7 @@ def name_of(what: str, path: Path) -> str:
     return what + "".join(f"[{key!r}]" for key in path)
 
 
-def leaves_of(space: Space[Any], what: str, path: Path = ()) -> Iterator[Leaf]:
+def leaves_of(space: Space[Any], what: str, path: Path = ()) -> Iterator[SpaceLeaf]:
     """The leaves, with no columns yet. `what` is `obs` or `action`, for messages."""
     if isinstance(space, Dict | Tuple):
         for key, part in _parts(space):
@@ -65,10 +65,10 @@ def leaves_of(space: Space[Any], what: str, path: Path = ()) -> Iterator[Leaf]:
         raise EnvError(_unsupported(space, what, path))
     if choices is not None and choices.max(initial=0) > MAX_CHOICES:
         raise EnvError(f"{name_of(what, path)} has over {MAX_CHOICES:,} choices, the limit. Split it into parts.")
-    yield Leaf(path, space, choices, start, slice(0))
+    yield SpaceLeaf(path, space, choices, start, slice(0))
 
 
-def assign_columns(leaves: Sequence[Leaf], first: int) -> slice:
+def assign_columns(leaves: Sequence[SpaceLeaf], first: int) -> slice:
     """Lay `leaves` side by side from column `first`, and return the columns that they take."""
     stop = first
     for leaf in leaves:
@@ -77,7 +77,7 @@ def assign_columns(leaves: Sequence[Leaf], first: int) -> slice:
     return slice(first, stop)
 
 
-def choices_of(leaves: Sequence[Leaf]) -> np.ndarray:
+def choices_of(leaves: Sequence[SpaceLeaf]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *(leaf.choices for leaf in leaves if leaf.choices is not None)])
 
 

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict
 from upswing.base.errors import EnvError
 from upswing.nn.network import ImageForm
 from upswing.nn.spaces.actions import ActionLayout
-from upswing.nn.spaces.leaves import Leaf, assign_columns, choices_of, distinct, leaves_of, name_of
+from upswing.nn.spaces.leaves import SpaceLeaf, assign_columns, choices_of, distinct, leaves_of, name_of
 
 MASK = "action_mask"
 MAX_CHANNELS, MIN_SIDE = 16, 5
@@ -79,14 +79,14 @@ class ObservationLayout:
         self.pixels_are_bytes = all(leaf.space.dtype in (np.uint8, np.bool_) for leaf in self.images)
         self.looks_back = previous_action is not None or previous_reward
 
-    def leaves(self, slot: int = 0) -> list[Leaf]:
+    def leaves(self, slot: int = 0) -> list[SpaceLeaf]:
         return self._leaves[self._role[slot]]
 
-    def part(self, leaf: Leaf, rows: Any, pixels: Any) -> Any:
+    def part(self, leaf: SpaceLeaf, rows: Any, pixels: Any) -> Any:
         """A leaf's columns, `[..., leaf.size]`, of `rows [..., width]` or of `pixels [..., pixel_count]`."""
         return (pixels if self.is_image(leaf) else rows)[..., leaf.columns]
 
-    def is_image(self, leaf: Leaf) -> bool:
+    def is_image(self, leaf: SpaceLeaf) -> bool:
         return bool(self.images) and any(leaf is image for image in self.images)
 
     def write(self, obs: Any, rows: np.ndarray, pixels: np.ndarray, slot: int = 0) -> None:
@@ -153,7 +153,7 @@ class ObservationLayout:
         return bad
 
 
-def _write_pixels(leaf: Leaf, value: np.ndarray, pixels: np.ndarray) -> None:
+def _write_pixels(leaf: SpaceLeaf, value: np.ndarray, pixels: np.ndarray) -> None:
     if pixels.dtype != np.uint8 or value.dtype in (np.uint8, np.bool_):
         pixels[...] = value
         return

@@ -1,1 +1,1 @@
-"""Several policies, opponents and turns: one table of envs, at which each policy plays its own seats."""
+"""Several policies, opponents and turns: one batch of envs, in which each policy plays its own seats."""

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from upswing.agents.sources.checks import check_rollout
+from upswing.agents.sources.checks import check_rollout, explain_divergence
 from upswing.agents.sources.collector import Collector
-from upswing.agents.sources.divergence import explain_divergence
-from upswing.agents.sources.games.seat_actor import RandomSeatActor, SeatActor
-from upswing.agents.sources.scores import Scoreboard, mean_over
+from upswing.agents.sources.episodes import AgentReturns, mean_over
+from upswing.agents.sources.games.seats import RandomSeatActor, SeatActor
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
 from upswing.engines.interface import Compiled, Engine
@@ -18,8 +17,7 @@ from upswing.envs.protocol import Envs
 from upswing.envs.rollout import Rollout
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy
-from upswing.nn.spaces.interface import Interface
-from upswing.nn.spaces.sides import slots_of
+from upswing.nn.spaces.interface import Interface, slots_of
 
 Lineup = Mapping[str, Engine]  # Policies by name, which between them can play every agent.
 
@@ -40,81 +38,81 @@ class MultiPolicyCollector(Collector):
     """
 
     def __init__(self, batch: Envs, networks: Sequence[Network], steps: int, seed: int, *, learning: bool) -> None:
-        self._players = _Players(batch.interface, networks)
-        super().__init__(batch, self._players, steps, seed, greedy=True, learning=learning)
-        self._players.collector = self
-        self._scores, self.returns = Scoreboard(self.rollout), np.zeros((0, self.rollout.agents))
+        self._seated = _SeatedActors(batch.interface, networks)
+        super().__init__(batch, self._seated, steps, seed, greedy=True, learning=learning)
+        self._seated.collector = self
+        self._agent_returns, self.returns = AgentReturns(self.rollout), np.zeros((0, self.rollout.agents))
         self.ours = np.ones((batch.size, batch.interface.slots), np.bool_)
         self.ours[:, 1:] = not batch.interface.takes_turns
 
     def seat(self, lineup: Lineup, plays: np.ndarray, *, greedy: bool = False) -> dict[str, SeatActor]:
-        """Give the seats `plays [B, P]` to a lineup. A policy that has none of them gets no stage."""
-        stages = {
+        """Give the seats `plays [B, P]` to a lineup. A policy that has none of them gets no actor."""
+        actors = {
             name: SeatActor(self.rollout, engine, plays, greedy=greedy)
             for name, engine in lineup.items()
             if plays[:, slots_of(engine.policy.interface, self.rollout.interface)].any()
         }
-        self._players.stages += stages.values()
-        return stages
+        self._seated.actors += actors.values()
+        return actors
 
     def seat_random(self, plays: np.ndarray) -> None:
-        self._players.stages.append(RandomSeatActor(self.rollout, plays))
+        self._seated.actors.append(RandomSeatActor(self.rollout, plays))
 
     def _check(self, steps: int | None = None) -> None:
-        faults = [
-            (tuple(at[0].tolist()), stage)
-            for stage in self._players.stages
-            if isinstance(stage, SeatActor)
-            and len(at := np.argwhere((~np.isfinite(stage.rollout.log_prob) & stage.rollout.counted)[:steps]))
-        ]
+        faults = []
+        for actor in self._seated.actors:
+            if isinstance(actor, SeatActor):
+                bad = ~np.isfinite(actor.rollout.log_prob) & actor.rollout.counted
+                if bad[:steps].any():
+                    faults.append((np.argwhere(bad)[0].tolist(), actor))
         if not faults:
             return check_rollout(self.rollout, self._policy, steps)
-        (t, b, a), stage = min(faults, key=lambda fault: fault[0])
+        (t, b, a), actor = min(faults, key=lambda fault: fault[0])
         check_rollout(self.rollout, self._policy, t)  # A bad observation before it is the cause.
-        where = self.rollout.at_step(t, *(int(index[b, a]) for index in stage.seats))
-        cause = explain_divergence(stage.policy, stage.rollout, b)
+        where = self.rollout.at_step(t, *(int(index[b, a]) for index in actor.seats))
+        cause = explain_divergence(actor.policy, actor.rollout, b)
         raise GuardError(Finding("non-finite", f"The policy's output is not finite {where}. {cause}"))
 
     def _tally(self) -> None:
         super()._tally()
-        self.returns = self._scores.add(self.rollout)
+        self.returns = self._agent_returns.add(self.rollout)
         self.episodes.totals = mean_over(self.returns, self.ours[self.episodes.envs])
 
 
-class _Players:
-    """To the collector, all stages are one engine and one actor. Its `policy` only lays the rollout out."""
+class _SeatedActors:
+    """To the collector, all who are seated are one engine and one actor. Its `policy` only lays the rollout out."""
 
     compiled: Compiled | None = None
     collector: Collector
 
     def __init__(self, interface: Interface, networks: Sequence[Network]) -> None:
         comms = [network.comm for network in networks if network.comm]
-        comm = comms and dataclasses.replace(
-            comms[0],
-            neighbours=any(each.neighbours for each in comms),
-            range=next((each.range for each in comms if each.range is not None), None),
-        )
-        bare = Network(
-            hidden=(), memory_size=1, shared=True, comm=comm or None, central_critic=networks[0].central_critic
-        )
+        comm = None
+        if comms:
+            comm = dataclasses.replace(
+                comms[0],
+                neighbours=any(each.neighbours for each in comms),
+                range=next((each.range for each in comms if each.range is not None), None),
+            )
+        bare = Network(hidden=(), memory_size=1, shared=True, comm=comm, central_critic=networks[0].central_critic)
         with torch.random.fork_rng(devices=[]):
             self.policy = Policy(interface, bare)
-        self.stages: list[SeatActor | RandomSeatActor] = []
+        self.actors: list[SeatActor | RandomSeatActor] = []
 
-    def actor(self, rollout: Rollout, noise: np.ndarray | None) -> "_Players":
+    def actor(self, rollout: Rollout, noise: np.ndarray | None) -> "_SeatedActors":
         return self
 
     def begin(self) -> None:
-        for stage in self.stages:
-            stage.begin(self.collector.rng)
+        for actor in self.actors:
+            actor.begin(self.collector.rng)
 
     def act(self, t: int) -> None:
-        for stage in self.stages:
-            stage.act(t)
+        for actor in self.actors:
+            actor.act(t)
 
     def end(self) -> list[np.ndarray]:
-        for stage in self.stages:
-            stage.end()
+        for actor in self.actors:
+            actor.end()
         return []
 
     def memory(self) -> list[np.ndarray]:

@@ -6,20 +6,19 @@ from typing import Any
 import numpy as np
 
 from upswing.agents.options import League
+from upswing.agents.sources.episodes import mean_over
 from upswing.agents.sources.games.collector import Lineup, MultiPolicyCollector
 from upswing.agents.sources.games.league import Ladder
-from upswing.agents.sources.games.seat_actor import SeatActor
-from upswing.agents.sources.games.turn_splitter import TurnSplitter
-from upswing.agents.sources.scores import mean_over
+from upswing.agents.sources.games.seats import SeatActor, TurnSplitter
 from upswing.envs.protocol import Envs
 from upswing.envs.rollout import Rollout
-from upswing.nn.spaces.sides import slots_of
+from upswing.nn.spaces.interface import slots_of
 
 MOST_NAMED = 16  # Past this many agents, only the policies' returns are logged.
 
 
 class Game(MultiPolicyCollector):
-    """`rollout` is the table's. `lessons` are what each policy learns from: its own seats, and no frozen player's."""
+    """`rollout` has all seats. `lessons` are what each policy learns from: its own seats, and no frozen player's."""
 
     name = "game"
 
@@ -37,17 +36,17 @@ class Game(MultiPolicyCollector):
         self.ladder = Ladder(league, self, live) if league else None
         self._plays = self.ladder.plays if self.ladder else np.ones_like(self.ours)
         self.ours = self._plays if self.ladder else self.ours
-        stages, interface = self.seat(live, self._plays), batch.interface
-        self._dealers = {
-            name: TurnSplitter(stage, team_reward) for name, stage in stages.items() if interface.takes_turns
-        }
-        self.lessons = {name: self._dealers.get(name, stage).rollout for name, stage in stages.items()}
-        frozen = self.ladder.stages if self.ladder else []
-        self._kept: list[SeatActor | TurnSplitter] = [*stages.values(), *self._dealers.values(), *frozen]
+        actors, interface = self.seat(live, self._plays), batch.interface
+        self._splitters: dict[str, TurnSplitter] = {}
+        if interface.takes_turns:
+            self._splitters = {name: TurnSplitter(actor, team_reward) for name, actor in actors.items()}
+        self.lessons = {name: self._splitters.get(name, actor).rollout for name, actor in actors.items()}
+        frozen = self.ladder.actors if self.ladder else []
+        self._saved_parts: list[SeatActor | TurnSplitter] = [*actors.values(), *self._splitters.values(), *frozen]
 
-        self._logged = {
-            f"return/{agent}": [a] for a, agent in enumerate(interface.agents or ()) if interface.slots <= MOST_NAMED
-        }
+        self._logged: dict[str, list[int]] = {}
+        if interface.slots <= MOST_NAMED:
+            self._logged = {f"return/{agent}": [a] for a, agent in enumerate(interface.agents or ())}
         if len(live) > 1:
             self._logged |= {
                 f"{name}/return": slots_of(each.policy.interface, interface) for name, each in live.items()
@@ -57,8 +56,8 @@ class Game(MultiPolicyCollector):
         if self.ladder:
             self.ladder.prepare()
         rollout = super().collect(progress)
-        for dealer in self._dealers.values():
-            dealer.deal(rollout)
+        for splitter in self._splitters.values():
+            splitter.split(rollout)
         played = self._plays[rollout.ended.nonzero()[1]] & ~np.isnan(self.returns)
         for name, slots in self._logged.items():
             if played[:, slots].any():
@@ -68,11 +67,15 @@ class Game(MultiPolicyCollector):
         return rollout
 
     def state(self) -> dict[str, Any]:
-        kept = {"seats": [each.state() for each in self._kept], "scores": self._scores.running, "metrics": self.metrics}
+        kept = {
+            "seats": [each.state() for each in self._saved_parts],
+            "scores": self._agent_returns.running,
+            "metrics": self.metrics,
+        }
         return super().state() | kept
 
     def load_state(self, state: Mapping[str, Any]) -> bool:
-        for each, saved in zip(self._kept, state["seats"], strict=True):
+        for each, saved in zip(self._saved_parts, state["seats"], strict=True):
             each.load_state(saved)
-        self._scores.running[:], self.metrics = state["scores"], dict(state["metrics"])
+        self._agent_returns.running[:], self.metrics = state["scores"], dict(state["metrics"])
         return super().load_state(state)

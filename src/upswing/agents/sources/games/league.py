@@ -9,14 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from upswing.agents.options import League
+from upswing.agents.sources.episodes import mean_over
 from upswing.agents.sources.games.collector import Lineup, MultiPolicyCollector, seats_of
-from upswing.agents.sources.games.seat_actor import SeatActor
-from upswing.agents.sources.scores import mean_over
+from upswing.agents.sources.games.seats import SeatActor
 from upswing.base.errors import ConfigError
 from upswing.engines.choice import engine_like
 
 ELO_SCALE = 400.0  # A lead of this much is odds of 10 to 1.
-STEP, HALF_TRUST = 200.0, 200  # A meeting moves the rating by up to STEP, and by half of that at HALF_TRUST games.
+STEP, HALF_TRUST = 200.0, 200  # A pairing moves the rating by up to STEP, and by half of that at HALF_TRUST games.
 LEAST_CHANCE = 0.01  # Added to each member's weight, so that a beaten one is still met now and then.
 
 
@@ -31,7 +31,7 @@ class Member:
 
 
 @dataclass
-class Meeting:
+class Pairing:
     """Some envs, in which a copy of one member plays all seats but `live [envs]`."""
 
     envs: slice
@@ -45,27 +45,27 @@ class Meeting:
 class Ladder:
     """The league of one run. `plays [B, P]` are the seats that it leaves to the `live` policies."""
 
-    def __init__(self, config: League, table: MultiPolicyCollector, live: Lineup) -> None:
-        self._config, self._table, self._live = config, table, live
-        self._seats, envs = seats_of(table.rollout.interface, live), table.rollout.envs
+    def __init__(self, config: League, collector: MultiPolicyCollector, live: Lineup) -> None:
+        self._config, self._collector, self._live = config, collector, live
+        self._seats, envs = seats_of(collector.rollout.interface, live), collector.rollout.envs
         count = len(self._seats)
-        if count < 2 or table.rollout.interface.agents is None:
+        if count < 2 or collector.rollout.interface.agents is None:
             raise ConfigError("A league needs a game of two or more named agents. Leave league out for this env.")
         if envs < count:
             raise ConfigError(f"A league plays each of the {count} seats in an env of its own. Raise num_envs.")
         rounds = max(1, int(config.share * envs) // count)  # Of envs, one for each seat.
         groups = min(config.opponents or min(2, config.size - 1), rounds)
         self.rating, self.members, self._updates = 0.0, [self._frozen(0.0, 0)], 0
-        self.plays, self._meetings, self.stages = np.ones_like(table.ours), list[Meeting](), list[SeatActor]()
+        self.plays, self._pairings, self.actors = np.ones_like(collector.ours), list[Pairing](), list[SeatActor]()
         for group in range(groups):
             own = slice(count * (rounds * group // groups), count * (rounds * (group + 1) // groups))
             lineup = {name: engine_like(engine, copy.deepcopy(engine.policy)) for name, engine in live.items()}
-            meeting = Meeting(own, np.arange(own.start, own.stop) % count, lineup)
-            self.plays[own], theirs = self._seats[meeting.live], np.zeros_like(self.plays)
+            pairing = Pairing(own, np.arange(own.start, own.stop) % count, lineup)
+            self.plays[own], theirs = self._seats[pairing.live], np.zeros_like(self.plays)
             theirs[own] = ~self.plays[own]
-            self.stages += table.seat(lineup, theirs).values()
-            self._meetings.append(meeting)
-            self._open(meeting, self.members[0])
+            self.actors += collector.seat(lineup, theirs).values()
+            self._pairings.append(pairing)
+            self._open(pairing, self.members[0])
 
     @property
     def has_new_member(self) -> bool:
@@ -76,48 +76,48 @@ class Ladder:
         """Before a rollout. The first member is the policy as training finds it."""
         if self._updates == 0:
             self.members = [self._frozen(0.0, 0)]
-            for meeting in self._meetings:
-                self._open(meeting, self.members[0])
+            for pairing in self._pairings:
+                self._open(pairing, self.members[0])
         elif self.has_new_member and self.members[-1].update < self._updates:
             if len(self.members) == self._config.size:
-                busy = {meeting.member for meeting in self._meetings}
+                busy = {pairing.member for pairing in self._pairings}
                 idle = [member for member in self.members if member.update not in busy]
                 weakest = min(idle, key=lambda member: member.wins)
                 self.members = [member for member in self.members if member is not weakest]
             self.members.append(self._frozen(self.rating, self._updates))
 
     def rate(self, rng: np.random.Generator) -> dict[str, float]:
-        """After a rollout. A meeting that has seen a game for each of its envs is scored, and another begins."""
-        table, self._updates = self._table, self._updates + 1
-        envs = table.rollout.ended.nonzero()[1]
-        returns = mean_over(table.returns[:, None], self._seats)
-        for meeting in self._meetings:
-            games = np.flatnonzero((envs >= meeting.envs.start) & (envs < meeting.envs.stop))
-            places = envs[games] - meeting.envs.start
+        """After a rollout. A pairing that has seen a game for each of its envs is scored, and another begins."""
+        collector, self._updates = self._collector, self._updates + 1
+        envs = collector.rollout.ended.nonzero()[1]
+        returns = mean_over(collector.returns[:, None], self._seats)
+        for pairing in self._pairings:
+            games = np.flatnonzero((envs >= pairing.envs.start) & (envs < pairing.envs.stop))
+            places = envs[games] - pairing.envs.start
             ended, first = np.unique(places, return_index=True)
-            rated = np.delete(np.arange(len(games)), first[meeting.mixed[ended]])
-            meeting.mixed[ended] = False
-            results = np.column_stack([meeting.live[places[rated]], returns[games[rated]]])
-            meeting.results = np.concatenate([meeting.results, results])
-            if len(meeting.results) >= len(meeting.live) and len(set(meeting.results[:, 0])) == len(self._seats):
-                self._score(meeting)
+            rated = np.delete(np.arange(len(games)), first[pairing.mixed[ended]])
+            pairing.mixed[ended] = False
+            results = np.column_stack([pairing.live[places[rated]], returns[games[rated]]])
+            pairing.results = np.concatenate([pairing.results, results])
+            if len(pairing.results) >= len(pairing.live) and len(set(pairing.results[:, 0])) == len(self._seats):
+                self._score(pairing)
                 weights = np.array([member.wins**2 + LEAST_CHANCE for member in self.members])
-                self._open(meeting, self.members[rng.choice(len(weights), p=weights / weights.sum())])
-                meeting.mixed = ~table.rollout.ended[-1, meeting.envs]
+                self._open(pairing, self.members[rng.choice(len(weights), p=weights / weights.sum())])
+                pairing.mixed = ~collector.rollout.ended[-1, pairing.envs]
         wins = [member.wins for member in self.members]
         return {"rating": self.rating, "league_size": len(wins), "league_worst_score": 1 - max(wins)}
 
     def state(self) -> dict[str, Any]:
-        meetings = [{"member": each.member, "mixed": each.mixed, "results": each.results} for each in self._meetings]
+        pairings = [{"member": each.member, "mixed": each.mixed, "results": each.results} for each in self._pairings]
         members = [vars(member) for member in self.members]
-        return {"rating": self.rating, "updates": self._updates, "members": members, "meetings": meetings}
+        return {"rating": self.rating, "updates": self._updates, "members": members, "meetings": pairings}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self.rating, self._updates = state["rating"], state["updates"]
         self.members = [Member(**member) for member in state["members"]]
-        for meeting, saved in zip(self._meetings, state["meetings"], strict=True):
-            self._open(meeting, self._member(saved["member"]))
-            meeting.mixed, meeting.results = saved["mixed"], saved["results"]
+        for pairing, saved in zip(self._pairings, state["meetings"], strict=True):
+            self._open(pairing, self._member(saved["member"]))
+            pairing.mixed, pairing.results = saved["mixed"], saved["results"]
 
     def _frozen(self, rating: float, update: int) -> Member:
         weights = {name: copy.deepcopy(engine.policy.state_dict()) for name, engine in self._live.items()}
@@ -126,15 +126,15 @@ class Ladder:
     def _member(self, update: int) -> Member:
         return next(member for member in self.members if member.update == update)
 
-    def _open(self, meeting: Meeting, member: Member) -> None:
-        for name, engine in meeting.lineup.items():
+    def _open(self, pairing: Pairing, member: Member) -> None:
+        for name, engine in pairing.lineup.items():
             engine.policy.load_state_dict(member.weights[name])
-        meeting.member, meeting.mixed = member.update, np.zeros(len(meeting.live), np.bool_)
-        meeting.results = np.zeros((0, 1 + len(self._seats)))
+        pairing.member, pairing.mixed = member.update, np.zeros(len(pairing.live), np.bool_)
+        pairing.results = np.zeros((0, 1 + len(self._seats)))
 
-    def _score(self, meeting: Meeting) -> None:
-        member, games = self._member(meeting.member), len(meeting.results)
-        score, trust = points(meeting.results[:, 0], meeting.results[:, 1:]), games / (games + HALF_TRUST)
+    def _score(self, pairing: Pairing) -> None:
+        member, games = self._member(pairing.member), len(pairing.results)
+        score, trust = points(pairing.results[:, 0], pairing.results[:, 1:]), games / (games + HALF_TRUST)
         expected = 1 / (1 + 10 ** ((member.rating - self.rating) / ELO_SCALE))
         self.rating += STEP * trust * (score - expected)
         member.wins += max(trust, 0.25) * (1 - score - member.wins)

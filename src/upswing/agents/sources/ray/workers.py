@@ -1,31 +1,127 @@
-"""Collects with Ray actors, and lays their rollouts side by side as one."""
+"""Ray actors that each play some envs with a copy of the policy, and the source that joins their rollouts."""
 
 import dataclasses
 import os
+import pickle
 import sys
 import time
+import traceback
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import gymnasium
 import numpy as np
+import torch
 
+from upswing.agents.options import Options
+from upswing.agents.sources.collector import Collector
 from upswing.agents.sources.protocol import Episode
 from upswing.agents.sources.ray.cluster import Cluster
-from upswing.agents.sources.ray.worker import Assignment, Failure, Piece, Worker
-from upswing.base.errors import ConfigError, EnvError, GuardError, UpswingWarning
+from upswing.base.errors import ConfigError, EnvError, GuardError, UpswingError, UpswingWarning
 from upswing.base.progress import notice
-from upswing.envs.copies import Watch
-from upswing.envs.making import make_env
+from upswing.engines.choice import make_engine
+from upswing.envs.copies import Watch, adopt
+from upswing.envs.making import make_env, make_envs
+from upswing.envs.protocol import HasWorld
 from upswing.envs.rollout import Rollout
-from upswing.envs.variables import Variables
+from upswing.envs.variables import Variable, Variables
+from upswing.nn.network import Network
 from upswing.nn.policy import Policy
 
 MOST_DEATHS = 3  # In a row, with no rollout in between. Past that the cause is the env, not bad luck.
 PATIENCE = 120.0  # Seconds before saying that a wait is long.
 CPU_SHARE = 0.01  # Enough to keep workers off a head node with no CPUs, and to let many slow envs share one.
+
+
+class Assignment(NamedTuple):
+    """The same for every worker. `envs` is one worker's share, and `spec` is Gymnasium's entry for an id.
+
+    `settings` are the values that the env's modules have in the trainer's process.
+    """
+
+    env: Any
+    spec: Any
+    network: Network
+    options: Options
+    envs: int
+    steps: int
+    settings: Sequence[Variable] = ()
+
+
+class Fragment(NamedTuple):
+    """One worker's rollout, played with the weights of `version`."""
+
+    version: int
+    record: dict[str, np.ndarray]
+    memory: list[np.ndarray]
+    masked: bool
+    steps_before: np.ndarray
+    age_before: np.ndarray
+    episodes: list[Episode]
+    seconds: float
+
+
+class Failure(NamedTuple):
+    """An exception as text, since a user's may not survive pickling. Upswing's own travel as `error` too."""
+
+    traceback: str
+    error: UpswingError | None
+
+
+class Worker:
+    """A Ray actor. It keeps nothing that a replacement could not do without: every request brings its weights."""
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, method)(*arguments)
+        except Exception as error:
+            if isinstance(error, UpswingError) and type(error).__module__.startswith("upswing."):
+                return Failure(traceback.format_exc(), error)
+            return Failure(traceback.format_exc(), None)
+
+    def start(self, pickled: bytes, seed: int, paths: list[str], home: str | None) -> None:
+        """Make the envs. The `Assignment` is unpickled only once the trainer's modules can be found."""
+        sys.path += [path for path in paths if path not in sys.path]
+        if home:
+            os.environ["HOME"] = home
+        assignment: Assignment = pickle.loads(pickled)
+        adopt(assignment.settings)
+        if assignment.spec:
+            gymnasium.registry[assignment.spec.id] = assignment.spec
+        torch.set_num_threads(1)
+        batch = make_envs(assignment.env, size=assignment.envs, **assignment.options.for_envs())
+        if assignment.network.central_critic and isinstance(batch, HasWorld):
+            batch.measure_world()
+        policy = Policy(batch.interface, assignment.network)
+        self._weights = policy.state_dict()
+        engine = make_engine(policy, "torch" if assignment.options.engine == "torch" else "auto")[0]
+        self._collector = Collector(batch, engine, assignment.steps, seed)
+
+    def collect(self, weights: Mapping[str, np.ndarray], version: int, progress: float) -> Fragment:
+        began, collector = time.perf_counter(), self._collector
+        for name, tensor in self._weights.items():
+            tensor.numpy()[...] = weights[name]
+        rollout = collector.collect(progress)
+        places = rollout.steps_before, rollout.age_before
+        seconds = time.perf_counter() - began
+        return Fragment(
+            version, rollout.record, rollout.state, rollout.masked, *places, list(collector.episodes), seconds
+        )
+
+    def state(self) -> dict[str, Any]:
+        return self._collector.state()
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._collector.load_state(state)
+
+    def reseed(self, seed: int) -> None:
+        self._collector.reseed(seed)
+
+    def close(self) -> None:
+        self._collector.close()
 
 
 class Request(NamedTuple):
@@ -36,9 +132,9 @@ class Request(NamedTuple):
 class Workers:
     """The `Source` whose envs are played by Ray actors.
 
-    In step, a rollout is one piece from each worker, all played with the newest weights. Otherwise it is the first
-    `count` pieces to arrive, and each worker plays on while the learner learns. Either way a worker has at most one
-    piece under way or waiting, which bounds the queue and the policy lag.
+    In step, a rollout is one fragment from each worker, all played with the newest weights. Otherwise it is the first
+    `count` fragments to arrive, and each worker plays on while the learner learns. Either way a worker has at most one
+    fragment under way or waiting, which bounds the queue and the policy lag.
     """
 
     name = "workers"
@@ -88,26 +184,26 @@ class Workers:
         began, count = time.perf_counter(), len(self._actors)
         weights = {name: tensor.cpu().numpy() for name, tensor in self._policy.state_dict().items()}
         order = self._ray.put(weights), self._version, progress
-        pieces: list[tuple[int, Piece]] = []
+        fragments: list[tuple[int, Fragment]] = []
         while True:
-            resting = {request.worker for request in self._pending.values()}
+            busy = {request.worker for request in self._pending.values()}
             if self._in_step:
-                resting |= {worker for worker, _ in pieces}
-            for worker in sorted(set(range(count)) - resting):
+                busy |= {worker for worker, _ in fragments}
+            for worker in sorted(set(range(count)) - busy):
                 self._ask(worker, "collect", *order)
-            if len(pieces) == count:
+            if len(fragments) == count:
                 break
             worker, answer = self._next_answer()
-            if isinstance(answer, Piece):
-                pieces.append((worker, answer))
+            if isinstance(answer, Fragment):
+                fragments.append((worker, answer))
                 self._deaths[worker] = 0
 
-        self._lay_out(pieces)
-        lags = [self._version - piece.version for _, piece in pieces]
+        self._lay_out(fragments)
+        lags = [self._version - fragment.version for _, fragment in fragments]
         self.metrics = {
             "policy_lag": sum(lags) / count,
             "policy_lag_max": max(lags),
-            "worker_seconds": sum(piece.seconds for _, piece in pieces) / count,
+            "worker_seconds": sum(fragment.seconds for _, fragment in fragments) / count,
             "worker_restarts": self._restarts,
         }
         self._version += 1
@@ -210,19 +306,19 @@ class Workers:
             raise type(error)(f"{where}: {error}")
         raise EnvError(f"{where}, the env or the policy raised an exception:\n{failure.traceback.rstrip()}")
 
-    def _lay_out(self, pieces: list[tuple[int, Piece]]) -> None:
+    def _lay_out(self, fragments: list[tuple[int, Fragment]]) -> None:
         rollout, width = self.rollout, self._assignment.envs
         self.episodes = []
-        # A worker's first piece takes its own columns, which keeps each env's running return with that env. Its
+        # A worker's first fragment takes its own columns, which keeps each env's running return with that env. Its
         # second takes those of a worker that is late: the running returns only set the critic's unit.
-        placed = dict(reversed(pieces))
-        spare = [piece for worker, piece in pieces if placed[worker] is not piece]
-        for place in range(len(pieces)):
-            piece, envs = placed.get(place) or spare.pop(), slice(place * width, (place + 1) * width)
-            rollout.store(piece.record, piece.memory, envs.start)
-            rollout.steps_before[envs], rollout.age_before[envs] = piece.steps_before, piece.age_before
-            rollout.masked |= piece.masked
-            self.episodes += [episode._replace(env=envs.start + episode.env) for episode in piece.episodes]
+        placed = dict(reversed(fragments))
+        spare = [fragment for worker, fragment in fragments if placed[worker] is not fragment]
+        for place in range(len(fragments)):
+            fragment, envs = placed.get(place) or spare.pop(), slice(place * width, (place + 1) * width)
+            rollout.store(fragment.record, fragment.memory, envs.start)
+            rollout.steps_before[envs], rollout.age_before[envs] = fragment.steps_before, fragment.age_before
+            rollout.masked |= fragment.masked
+            self.episodes += [episode._replace(env=envs.start + episode.env) for episode in fragment.episodes]
 
 
 def _pickled(assignment: Assignment) -> bytes:

@@ -1,1 +1,1 @@
-"""Recorded episodes: read, checked, kept compactly, and dealt out as rollouts."""
+"""Recorded episodes: read, checked, kept compactly, and turned into rollouts."""

@@ -12,7 +12,7 @@ from upswing.base.errors import DataError, EnvError
 from upswing.envs.families.minigrid import missions_as_words
 from upswing.nn.spaces.actions import ActionLayout
 from upswing.nn.spaces.interface import Interface
-from upswing.nn.spaces.leaves import Leaf, Path, leaves_of, name_of
+from upswing.nn.spaces.leaves import Path, SpaceLeaf, leaves_of, name_of
 from upswing.nn.spaces.observations import MASK, without_mask
 
 KEYS = "observations", "actions", "rewards", "terminations", "truncations"
@@ -20,7 +20,7 @@ REWARDS, LEGAL = ("rewards",), ("legal",)
 ROUNDING = 1e-6  # The share of its range by which an action may pass a bound, as between float32 and float64.
 
 
-class Checked(NamedTuple):
+class CheckedEpisode(NamedTuple):
     """`arrays` go by their path, such as `("observations", "arm")`. Observations have T + 1 rows, and the rest T."""
 
     arrays: dict[Path, np.ndarray]
@@ -32,18 +32,19 @@ def part_of(episode: Any, key: str) -> Any:
     return episode.get(key) if isinstance(episode, Mapping) else getattr(episode, key, None)
 
 
-class Checker:
+class EpisodeChecker:
     def __init__(self, interface: Interface) -> None:
         self._space = interface.observation_spaces[0]
         self._actions = ActionLayout(interface.action_spaces)
         self._shown = list(leaves_of(without_mask(self._space), "obs"))
 
-    def __call__(self, episode: Any) -> Checked:
+    def __call__(self, episode: Any) -> CheckedEpisode:
         """Raises a `DataError` whose message goes on from "Episode 3"."""
         if missing := [key for key in KEYS if part_of(episode, key) is None]:
             raise DataError(f"has no {missing[0]!r}. An episode is a dict of {', '.join(KEYS)}.")
         rewards = _rows("rewards", part_of(episode, "rewards"), ())
-        if not (steps := len(rewards)):
+        steps = len(rewards)
+        if not steps:
             raise DataError("has no steps. Leave it out.")
         _refuse("rewards", rewards, ~(np.abs(rewards, dtype=np.float64) <= LARGEST), "Mend or drop that episode.")
         terminated, _ = (_ends(key, part_of(episode, key), steps) for key in KEYS[3:])
@@ -61,7 +62,7 @@ class Checker:
         if (masks := self._masks(episode)) is not None:
             arrays[LEGAL] = self._legal(masks, steps)
             self._refuse_illegal(arrays, steps)
-        return Checked(arrays, terminated)
+        return CheckedEpisode(arrays, terminated)
 
     def _masks(self, episode: Any) -> Any:
         if isinstance(self._space, Dict) and MASK in self._space.spaces:
@@ -130,16 +131,18 @@ def _fit(entry: Any, shape: tuple[int, ...]) -> bool:
 
 def _name_misfit(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     wanted = f"numbers of shape {list(shape)}" if shape else "one number"
-    for step, entry in enumerate(value if isinstance(value, list | tuple | np.ndarray) and _length(value) else ()):
-        if not _fit(entry, shape):
-            found = f"of shape {list(entry.shape)}" if getattr(entry, "ndim", 0) else f"= {entry!r:.60}"
-            raise DataError(f"has {name} {found} at step {step:,}, but each step needs {wanted}.")
+    if isinstance(value, list | tuple | np.ndarray) and _length(value):
+        for step, entry in enumerate(value):
+            if not _fit(entry, shape):
+                found = f"of shape {list(entry.shape)}" if getattr(entry, "ndim", 0) else f"= {entry!r:.60}"
+                raise DataError(f"has {name} {found} at step {step:,}, but each step needs {wanted}.")
     raise DataError(f"has {name} = {value!r:.60}, but needs an array with {wanted} for each step.")
 
 
 def _require_length(name: str, count: int, steps: int, *, more: bool = False) -> None:
-    if count != steps + more:
-        step = min(count, steps + more)
+    wanted = steps + 1 if more else steps
+    if count != wanted:
+        step = min(count, wanted)
         raise DataError(
             f"has {count:,} {name} for {steps:,} rewards, so step {step:,} is "
             f"{'missing' if count == step else 'one too many'}. An episode of T steps has T + 1 observations, the "
@@ -156,7 +159,7 @@ def _ends(key: str, value: Any, steps: int) -> bool:
     return bool(flags[-1])
 
 
-def _in_space(name: str, rows: np.ndarray, leaf: Leaf, *, bounded: bool, spare_last: bool) -> np.ndarray:
+def _in_space(name: str, rows: np.ndarray, leaf: SpaceLeaf, *, bounded: bool, spare_last: bool) -> np.ndarray:
     """`rows` in a small dtype. As in an env, observations may pass a Box's bounds, and a terminal one is never used."""
     space = leaf.space
     if rows.dtype.kind == "f":
@@ -164,7 +167,9 @@ def _in_space(name: str, rows: np.ndarray, leaf: Leaf, *, bounded: bool, spare_l
     if leaf.choices is not None:
         low = np.reshape(leaf.start, space.shape) if np.ndim(leaf.start) else leaf.start
         high = low + leaf.choices.reshape(space.shape) - 1
-        outside = (rows < low) | (rows > high) | (rows % 1 != 0 if rows.dtype.kind == "f" else False)
+        outside = (rows < low) | (rows > high)
+        if rows.dtype.kind == "f":
+            outside |= rows % 1 != 0
         dtype = np.promote_types(np.min_scalar_type(np.min(low)), np.min_scalar_type(np.max(high)))
     else:
         dtype = np.dtype(np.float32) if space.dtype.kind == "f" else space.dtype
@@ -175,7 +180,7 @@ def _in_space(name: str, rows: np.ndarray, leaf: Leaf, *, bounded: bool, spare_l
             slack = ROUNDING * np.where(span < LARGEST, span, 0)
             outside = outside | (rows < space.low - slack) | (rows > space.high + slack)
     if outside.any():
-        used = outside[: len(rows) - (spare_last and not bounded)]
+        used = outside[: len(rows) - 1] if spare_last and not bounded else outside
         clip = " Record the action that the env took, after any clipping." if bounded and leaf.choices is None else ""
         _refuse(name, rows, used, f"That is outside the space, {space}.{clip}")
     return _narrowed(rows, dtype)
@@ -188,9 +193,8 @@ def _narrowed(rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 def _refuse(name: str, rows: np.ndarray, bad: np.ndarray, advice: str) -> None:
     if bad.any():
         step, *index = np.argwhere(bad)[0].tolist()
-        raise DataError(
-            f"has {name} = {rows[step, *index]} at step {step:,}{f', entry {index}' * bool(index)}. {advice}"
-        )
+        entry = f", entry {index}" if index else ""
+        raise DataError(f"has {name} = {rows[step, *index]} at step {step:,}{entry}. {advice}")
 
 
 def _length(nest: Any) -> int:

@@ -1,21 +1,81 @@
-"""Rollouts from recorded episodes."""
+"""Recorded episodes, kept end to end in one array for each part, and rollouts read from them."""
 
 import math
 import time
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from upswing.agents.sources.protocol import Episode
-from upswing.agents.sources.recorded.checks import LEGAL, REWARDS
-from upswing.agents.sources.recorded.store import Store
+from upswing.agents.sources.recorded.checks import LEGAL, REWARDS, EpisodeChecker, part_of
 from upswing.base.errors import DataError
 from upswing.engines.interface import Engine
 from upswing.envs.rollout import Rollout
-from upswing.nn.spaces.leaves import assemble
+from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.leaves import Path, assemble
 
-LONGEST_RUN_UP = 4096  # Steps that a memory is shown before it first learns, unless every episode is shorter.
+LONGEST_BURN_IN = 4096  # Steps that a memory is shown before it first learns, unless every episode is shorter.
+
+
+class Store:
+    """Steps count on from one episode to the next. Step n of the whole, if it is in episode e, has row n of each array
+    but the observations. Those have one more row for each episode, so there it has row n + e.
+
+    `count` and `steps` say how many episodes and steps to make room for. `name` is the data's, for messages.
+    """
+
+    def __init__(self, interface: Interface, episodes: Iterable[Any], count: int, steps: int, name: str) -> None:
+        if not count:
+            raise DataError(f"There are no episodes in {name}.")
+        self.interface, self.name, self.steps = interface, name, 0
+        self.arrays: dict[Path, np.ndarray] = {}
+        self.firsts = np.zeros(count + 1, np.int64)  # Each episode's first step, and then the total.
+        self.terminated = np.zeros(count, np.bool_)  # The others were cut short, and their future is estimated.
+        check = EpisodeChecker(interface)
+        for number, episode in enumerate(episodes):
+            try:
+                arrays, self.terminated[number] = check(episode)
+            except DataError as error:
+                label = None if isinstance(episodes, list) else part_of(episode, "id")
+                raise DataError(f"In {name}, episode {number if label is None else label} {error}") from None
+            if self.steps + len(arrays[REWARDS]) > steps:
+                raise DataError(f"{name} has more steps than the {steps:,} that its metadata counts.")
+            for path, rows in arrays.items():
+                self._put(path, rows, _row(path, self.steps, number), _row(path, steps, count))
+            self.firsts[number + 1] = self.steps = self.steps + len(arrays[REWARDS])
+        self.arrays = {path: rows[: _row(path, self.steps, count)] for path, rows in self.arrays.items()}
+
+    def checksum(self) -> int:
+        """What tells these episodes from others."""
+        total = 0
+        for array in (self.firsts, self.terminated, *self.arrays.values()):
+            total = zlib.crc32(array.data, total)
+        return total
+
+    def summary(self) -> str:
+        sums = np.add.reduceat(self.arrays[REWARDS], self.firsts[:-1], dtype=np.float32)
+        return (
+            f"{len(sums):,} episodes and {self.steps:,} steps, with returns from {sums.min():,.4g} to {sums.max():,.4g}"
+            f" and a mean of {sums.mean():,.4g}"
+        )
+
+    def close(self) -> None:
+        """No file is open, but the arrays may be large."""
+        self.arrays = {}
+
+    def _put(self, path: Path, rows: np.ndarray, first: int, room: int) -> None:
+        if path not in self.arrays:
+            make = np.ones if path == LEGAL else np.zeros  # An episode with no masks allows everything.
+            self.arrays[path] = make((room, *rows.shape[1:]), rows.dtype)
+        elif not np.can_cast(rows.dtype, self.arrays[path].dtype):
+            self.arrays[path] = self.arrays[path].astype(np.promote_types(rows.dtype, self.arrays[path].dtype))
+        self.arrays[path][first : first + len(rows)] = rows
+
+
+def _row(path: Path, step: int, episode: int) -> int:
+    return step + episode if path[0] == "observations" else step
 
 
 class Recorded:
@@ -44,7 +104,7 @@ class Recorded:
         if self._actor is None:
             self._places = self._spread()
         elif not self._memory:
-            self._run_up()
+            self._burn_in()
         self._read()
         # The recording has no probabilities, so the policy's own, before it learns from these steps, stand in.
         rollout.log_prob[:] = self._engine.log_probs(rollout).numpy(force=True)
@@ -82,9 +142,9 @@ class Recorded:
         size, total = self.rollout.envs, self._store.steps
         return ((np.arange(size) + self._rng.random(size)) * total / size).astype(np.int64) % total
 
-    def _run_up(self) -> None:
+    def _burn_in(self) -> None:
         """A place may be in the middle of an episode, whose start the memory has yet to see."""
-        for _ in range(math.ceil(min(np.diff(self._store.firsts).max(), LONGEST_RUN_UP) / self.rollout.steps)):
+        for _ in range(math.ceil(min(np.diff(self._store.firsts).max(), LONGEST_BURN_IN) / self.rollout.steps)):
             self._read()
 
     def _read(self) -> None:

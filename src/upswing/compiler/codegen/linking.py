@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upswing.compiler.codegen import machine, tiles
-from upswing.compiler.codegen.buffers import SYMBOL
-from upswing.compiler.codegen.planning import TileCall
+from upswing.compiler.codegen.layouts import SYMBOL
+from upswing.compiler.codegen.scheduling import TileCall
 from upswing.compiler.graph.nodes import Leaf
 from upswing.compiler.kernels.jit import Array, aligned
 from upswing.compiler.program import PerStep, Program
@@ -29,12 +29,12 @@ class Linked(NamedTuple):
     arena: Array
 
 
-class Blueprint:
-    def __init__(self, symbols: Sequence[int | Leaf], *stages: Sequence[TileCall | Repeat]) -> None:
-        self._symbols, self._stages = symbols, stages
+class Plan:
+    def __init__(self, symbols: Sequence[int | Leaf], *phases: Sequence[TileCall | Repeat]) -> None:
+        self._symbols, self._phases = symbols, phases
         self.names = [symbol.name for symbol in symbols if isinstance(symbol, Leaf)]
-        self._entries = machine.link([call.tile for stage in stages for call in _calls(stage)], tiles.source)
-        self._offsets, self._size = _share_memory(symbols, stages)
+        self._entries = machine.link([call.tile for phase in phases for call in _calls(phase)], tiles.source)
+        self._offsets, self._size = _share_memory(symbols, phases)
 
     def link(self, arrays: Mapping[Hashable, Array | PerStep], arena: Array | None = None) -> Linked:
         """It keeps `arrays` alive. Its buffers are its own, unless it is given the `arena` of another."""
@@ -45,14 +45,14 @@ class Blueprint:
             else:
                 places.append((_address(arena) + self._offsets.get(number, 0), 0))
         owners = arena, dict(arrays)
-        refresh, opening, body, closing = (self._program(stage, places, owners) for stage in self._stages)
+        refresh, opening, body, closing = (self._program(phase, places, owners) for phase in self._phases)
         return Linked(refresh, opening, body, closing, arena)
 
     def _program(
-        self, stage: Sequence[TileCall | Repeat], places: Sequence[tuple[int, int]], owners: Any, nested: bool = False
+        self, phase: Sequence[TileCall | Repeat], places: Sequence[tuple[int, int]], owners: Any, nested: bool = False
     ) -> Program:
         program = Program()
-        for call in stage:
+        for call in phase:
             if isinstance(call, Repeat):
                 program.repeat(self._program(call.calls, places, owners, nested=True), call.steps)
                 continue
@@ -65,20 +65,20 @@ class Blueprint:
         return program
 
 
-def _calls(stage: Sequence[TileCall | Repeat]) -> Iterator[TileCall]:
-    for call in stage:
+def _calls(phase: Sequence[TileCall | Repeat]) -> Iterator[TileCall]:
+    for call in phase:
         yield from call.calls if isinstance(call, Repeat) else [call]
 
 
-def _used(stage: Sequence[TileCall | Repeat]) -> set[int]:
-    return {word // SYMBOL for call in _calls(stage) for word in call.words[: 2 * len(call.tile.operands) : 2]}
+def _used(phase: Sequence[TileCall | Repeat]) -> set[int]:
+    return {word // SYMBOL for call in _calls(phase) for word in call.words[: 2 * len(call.tile.operands) : 2]}
 
 
 def _share_memory(
-    symbols: Sequence[int | Leaf], stages: Sequence[Sequence[TileCall | Repeat]]
+    symbols: Sequence[int | Leaf], phases: Sequence[Sequence[TileCall | Repeat]]
 ) -> tuple[dict[int, int], int]:
     """Each buffer's offset, and the size of them all. A new buffer takes the place of the last to fall out of use."""
-    refresh, opening, body, closing = stages
+    refresh, opening, body, closing = phases
     lasting = _used([*refresh, *opening, *closing])
     uses = [sorted(lasting), *(sorted(_used([call])) for call in body)]
     last = {number: moment for moment, used in enumerate(uses) for number in used if number not in lasting}
@@ -87,8 +87,13 @@ def _share_memory(
     for moment, used in enumerate(uses):
         buffers = {number: size for number in used if isinstance(size := symbols[number], int)}
         for number, size in buffers.items():
-            if number not in offsets:
-                offsets[number], end = (free[size].pop(), end) if free[size] else (end, end + size)
+            if number in offsets:
+                continue
+            if free[size]:
+                offsets[number] = free[size].pop()
+            else:
+                offsets[number] = end
+                end += size
         for number, size in buffers.items():
             if last.get(number) == moment:
                 free[size].append(offsets[number])

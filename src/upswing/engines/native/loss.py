@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from upswing.compiler.graph.analysis import keeps_rows_apart
 from upswing.compiler.graph.arrays import mean, reshape
 from upswing.compiler.graph.nodes import Leaf, Map, Node, Reduce, View, broadcast, is_filled
-from upswing.compiler.graph.rows import keeps_rows_apart
 from upswing.compiler.kernels.jit import Array
 from upswing.compiler.kernels.scan import MAX_LOG_RATIO
 from upswing.compiler.program import Program
+from upswing.compiler.torch_frontend.passes import Pass, Work, record, used_constants
 from upswing.compiler.torch_frontend.recording import Recording
 from upswing.compiler.torch_frontend.rules import UnsupportedError
 from upswing.compiler.torch_frontend.watch import Watch
-from upswing.engines.native.passes import Pass, Work, record, used_constants
-from upswing.engines.native.weights import Weights
+from upswing.compiler.torch_frontend.weights import Weights
 from upswing.engines.torch.loss import PolicyScores, read_field
 from upswing.envs.rollout import Rollout, flat
 from upswing.objectives.base import Objective

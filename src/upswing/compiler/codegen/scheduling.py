@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from upswing.compiler.codegen.formulas import FLOAT, FLOAT_BYTES, Apply, Folding, Formula, Load, moved, parts
+from upswing.compiler.codegen.formulas import FLOAT, FLOAT_BYTES, Apply, Formula, Load, Reduction, moved, parts
+from upswing.compiler.codegen.layouts import plain, spread
 from upswing.compiler.codegen.machine import REGISTERS, WIDTH
 from upswing.compiler.codegen.tiles import REDUCE, Operand, Term, Tile
+from upswing.compiler.graph.windows import Shape, Window
 
 SUMS = 3 * REGISTERS // 4  # The registers that a tile may fill with running sums.
 IN_FLIGHT = 8  # With fewer sums than this, each multiply-add waits for the one before it.
@@ -20,14 +22,40 @@ SLOW = "exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"
 OPERATION_COSTS = {"multiply": 0.5, "add": 0.5, **dict.fromkeys(SLOW, 16.0)}
 
 
-class Packer(Protocol):
-    """Makes copies of an operand that are quicker to read."""
+class Packer(NamedTuple):
+    """Copies a product's operands, each once, into the order that its kernel reads best.
 
-    def reordered(self, load: Load, sizes: tuple[int, ...], order: Sequence[int], run: int) -> Load:
+    It adds to the `calls` of one phase, or for weights to those that `refresh` them. `reserve` gives a buffer.
+    """
+
+    calls: list[Any]
+    refresh: list[Any]
+    reserve: Callable[[Window], int]
+    made: dict[Hashable, int]
+
+    def reordered(self, load: Load, sizes: Shape, order: Sequence[int], run: int) -> Load:
         """With its axes in `order`. The last `run` of them make its rows."""
+        order, count = [axis for axis in order if load.strides[axis]], len(load.lookups)
+        axes = [(each.limit, each.stride) for each in load.lookups] + [(sizes[k], load.strides[k]) for k in order]
+        shape, strides = zip(*axes, strict=True)
+        layout = Window(shape, tuple(spread(shape, run)))
+        address = self._copy(load._replace(strides=strides, lookups=()), layout)
+        moved = dict(zip(order, layout.strides[count:], strict=True))
+        lookups = [each._replace(stride=stride) for each, stride in zip(load.lookups, layout.strides, strict=False)]
+        strides = tuple([moved.get(axis, 0) for axis in range(len(load.strides))])
+        return Load(address, strides, lookups=tuple(lookups), steady=load.steady)
 
     def streamed(self, address: int, axes: Sequence[tuple[int, int]]) -> int:
         """The address of weights laid end to end, in the order in which loops of these sizes and strides meet them."""
+        read = Window.of(axes)
+        return self._copy(Load(address, read.strides, steady=True), plain(read.shape))
+
+    def _copy(self, source: Load, layout: Window) -> int:
+        calls = self.refresh if source.steady else self.calls
+        if (key := (source, layout, id(calls))) not in self.made:
+            self.made[key] = self.reserve(layout)
+            calls += schedule(layout.shape, source, Load(self.made[key], layout.strides), None)
+        return self.made[key]
 
 
 class TileCall(NamedTuple):
@@ -48,10 +76,10 @@ class Axis(NamedTuple):
 
 def best_innermost(shape: tuple[int, ...], formula: Formula, barred: Sequence[int] = ()) -> tuple[int, ...]:
     """The axes that the array for this formula's values should have innermost."""
-    return _Nest(shape, formula, None, barred).choose()[0].members
+    return _Scheduler(shape, formula, None, barred).choose()[0].members
 
 
-def plan(
+def schedule(
     shape: tuple[int, ...],
     formula: Formula,
     target: Load,
@@ -65,16 +93,16 @@ def plan(
 
     In a loop over time, the next step is `ahead` of this one.
     """
-    nest = _Nest(shape, formula, target, ordered, may_pack=packer is not None)
-    lanes, dot = nest.choose()
-    if packer and (copies := nest.packed(lanes, dot, packer)):
+    scheduler = _Scheduler(shape, formula, target, ordered, may_pack=packer is not None)
+    lanes, dot = scheduler.choose()
+    if packer and (copies := scheduler.packed(lanes, dot, packer)):
         formula = moved(formula, lambda load: copies.get(load, load))
-        nest = _Nest(shape, formula, target, ordered, may_pack=False)
-        lanes, dot = nest.choose()
-    return list(nest.calls(lanes, dot, accumulates, packer, ahead))
+        scheduler = _Scheduler(shape, formula, target, ordered, may_pack=False)
+        lanes, dot = scheduler.choose()
+    return list(scheduler.calls(lanes, dot, accumulates, packer, ahead))
 
 
-class _Nest:
+class _Scheduler:
     def __init__(
         self,
         shape: tuple[int, ...],
@@ -92,7 +120,7 @@ class _Nest:
             k for k, load in enumerate(self._loads) if k and all(k != each[0] for row in self._lookups for each in row)
         ]
 
-        self._inner_cost = sum(_cost(part.operand) + 0.5 for part in parts(formula) if isinstance(part, Folding))
+        self._inner_cost = sum(_cost(part.operand) + 0.5 for part in parts(formula) if isinstance(part, Reduction))
         self._outer_cost = _cost(formula) - self._inner_cost + 1
         padding = (0,) * len(self._sizes)
         columns = zip(*[(load.strides + padding)[: len(padding)] for load in self._loads], strict=True)
@@ -123,7 +151,7 @@ class _Nest:
             return {}  # `calls` will stream them from where they are.
         others = [each for each in (*self._kept, *self._reduced) if each is not axis]
         order = [member for each in (*others, axis) for member in each.members]
-        runs = {k: len(axis.members) * bool(axis.strides[k]) for k in sorted(wanted)}
+        runs = {k: len(axis.members) if axis.strides[k] else 0 for k in sorted(wanted)}
         return {self._loads[k]: packer.reordered(self._loads[k], self._sizes, order, run) for k, run in runs.items()}
 
     def calls(
@@ -135,17 +163,25 @@ class _Nest:
         streams = {k for k in streams if self._is_scattered(k, lanes) or self._bytes(k) > NEAR}
         outermost = list(self._ordered)
         if accumulates and not (dot or streams) and isinstance(self._term, tuple) and self._term[:2] == (REDUCE, "add"):
-            pieces, reduced = _cut(reduced)
+            pieces, reduced = _split_reduction(reduced)
             outermost += pieces
         if dot:
             rows, height, length = self._unit, 1, min(WIDTH, SUMS)
-            depth_loops = [*reduced[:-1], *[dot.in_steps_of(WIDTH)] * (dot.size >= WIDTH)]
+            depth_loops = reduced[:-1]
+            if dot.size >= WIDTH:
+                depth_loops.append(dot.in_steps_of(WIDTH))
             depth = dot._replace(size=dot.size % WIDTH)
         else:
-            rows, height, length = self._tile_shape(lanes, around, streams) if reduced else self._turn(lanes, around)
+            rows, height, length = (
+                self._tile_shape(lanes, around, streams) if reduced else self._elementwise_tile(lanes, around)
+            )
             is_short = bool(reduced) and reduced[-1].size <= UNROLLED
             depth_loops, depth = (reduced[:-1], reduced[-1]) if is_short else (reduced, self._unit)
         around = [axis for axis in around if axis is not rows]
+
+        fetches: int | None = ahead
+        if not ahead and (dot or not depth_loops or self._bytes(0) <= 2 * NEAR):
+            fetches = None
 
         for (first_row, down, tall), (first_lane, across, long) in itertools.product(
             _pieces(rows, height), _pieces(lanes, length)
@@ -162,14 +198,15 @@ class _Nest:
             ]
             words += [word for axis in axes[:-3] for word in (axis.size, *axis.strides)]
             form = tall, long, len(loops), len(depth_loops), depth.size, bool(dot), bool(dot and dot.size >= WIDTH)
-            fetches = ahead or (0 if depth_loops and not dot and self._bytes(0) > 2 * NEAR else None)
             yield TileCall(Tile(self._term, self._operands(axes[-3:], bool(dot)), accumulates, *form, fetches), words)
 
     def _operands(self, tile: Sequence[Axis], dot: bool) -> tuple[Operand, ...]:
         """A stride that is never taken is left out, so that more nests share their code."""
         depth, rows, lanes = tile
         taken = zip((rows, lanes, depth), (rows.size > 1, lanes.size > 1, depth.size > 1 or dot), strict=True)
-        strides = zip(*[[stride * is_taken for stride in axis.strides] for axis, is_taken in taken], strict=True)
+        strides = zip(
+            *[[stride if is_taken else 0 for stride in axis.strides] for axis, is_taken in taken], strict=True
+        )
         each = zip(self._loads, strides, self._lookups, self._is_reduced, strict=True)
         return tuple(
             [
@@ -197,10 +234,11 @@ class _Nest:
         sizes = zip(self._sizes, self._loads[k].strides, strict=False)
         return FLOAT_BYTES * math.prod(size for size, stride in sizes if stride)
 
-    def _turn(self, lanes: Axis, around: Sequence[Axis]) -> tuple[Axis, int, int]:
+    def _elementwise_tile(self, lanes: Axis, around: Sequence[Axis]) -> tuple[Axis, int, int]:
         """The tile of a nest with no reduction: a square if it is to be transposed, and otherwise one vector."""
-        for k in self._values if self._outer_cost <= 4 and lanes.size >= WIDTH else ():
-            for rows in around if self._is_scattered(k, lanes) and not self._lookups[k] else ():
+        if self._outer_cost <= 4 and lanes.size >= WIDTH:
+            scattered = [k for k in self._values if self._is_scattered(k, lanes) and not self._lookups[k]]
+            for k, rows in itertools.product(scattered, around):
                 if rows.size >= WIDTH and rows.strides[k] and rows.strides[0] and not self._is_scattered(k, rows):
                     return rows, WIDTH, WIDTH
         return self._unit, 1, WIDTH
@@ -209,7 +247,7 @@ class _Nest:
         """The formula with its loads replaced by their places among the operands."""
         if isinstance(formula, Apply):
             return formula.name, *[self._number(operand, is_reduced) for operand in formula.operands]
-        if isinstance(formula, Folding):
+        if isinstance(formula, Reduction):
             self._sizes = self._sizes[: len(self._loads[0].strides)] + formula.sizes
             return REDUCE, formula.name, self._number(formula.operand, True)
         if not isinstance(formula, Load):
@@ -281,7 +319,10 @@ class _Nest:
     def _access_cost(self, k: int, axis: Axis) -> float:
         if not self._is_scattered(k, axis):
             return LOAD_COST
-        lanes = min(axis.size, WIDTH) * (1 + self._jumps(k, axis) + 0.1 * (k == 0))
+        accesses = 2.0 if self._jumps(k, axis) else 1.0  # A lookup reads its index too.
+        if k == 0:
+            accesses += 0.1  # Scattered writes are a little dearer than scattered reads.
+        lanes = min(axis.size, WIDTH) * accesses
         return LOAD_COST + LANE_COST * lanes * self._packing_cost(k, axis)
 
     def _estimate(self, lanes: Axis, dot: Axis | None) -> float:
@@ -291,9 +332,12 @@ class _Nest:
         outer = self._outer_cost + sum(
             self._access_cost(k, lanes) for k in (0, *self._values) if not self._is_reduced[k]
         )
-        inner *= max(1, min(WIDTH, IN_FLIGHT) / lanes.size) if dot else 1  # Each lane has one running sum.
+        if dot:
+            inner *= max(1, min(WIDTH, IN_FLIGHT) / lanes.size)  # Each lane has one running sum.
         depth = math.prod(axis.size for axis in self._reduced)
-        cycles = outer * _vectors_each(lanes) + depth * inner * _vectors_each(along) + FOLD_COST * bool(dot)
+        cycles = outer * _vectors_each(lanes) + depth * inner * _vectors_each(along)
+        if dot:
+            cycles += FOLD_COST
         # Arrays that meet later are the likelier to agree in layout if each keeps its last axis innermost.
         return cycles * (1 if self._loads[0].address or set(self._long[-1:]) <= set(lanes.members) else 1.08)
 
@@ -332,7 +376,7 @@ def _streamed(k: int, address: int, axes: Sequence[Axis], packer: Packer) -> tup
     address = packer.streamed(address, [(axis.size, axis.strides[k]) for axis in axes if axis.strides[k]])
     result, stride = [], FLOAT_BYTES
     for axis in reversed(axes):
-        own = stride * bool(axis.strides[k])
+        own = stride if axis.strides[k] else 0
         result.append(axis._replace(strides=(*axis.strides[:k], own, *axis.strides[k + 1 :])))
         stride = own * axis.size or stride
     return address, result[::-1]
@@ -340,10 +384,18 @@ def _streamed(k: int, address: int, axes: Sequence[Axis], packer: Packer) -> tup
 
 def _tiling_cost(rows: int, tall: int, vectors: int, wide: int) -> float:
     """Cycles for one turn of the reduction in all tiles. Tiles of another shape at the edges count a little more."""
-    heights = [(rows // tall, tall), (rows % tall > 0, rows % tall)]
-    widths = [(vectors // wide, wide), (vectors % wide > 0, vectors % wide)]
+    heights = _tile_counts(rows, tall)
+    widths = _tile_counts(vectors, wide)
     cost = sum(m * n * (max(h * w, IN_FLIGHT + 0.5) + 0.3 * h + 0.5 * w) for m, h in heights for n, w in widths)
-    return cost * (1.1 if vectors % wide else 1.02 if rows % tall else 1)
+    if vectors % wide:
+        return cost * 1.1
+    return cost * 1.02 if rows % tall else cost
+
+
+def _tile_counts(size: int, length: int) -> list[tuple[int, int]]:
+    """How many tiles of each length cover `size`: the whole ones, and one for what is left."""
+    whole, left = divmod(size, length)
+    return [(whole, length), (1, left)] if left else [(whole, length)]
 
 
 def _cost(formula: Formula) -> float:
@@ -354,14 +406,15 @@ def _vectors_each(axis: Axis) -> float:
     return math.ceil(axis.size / WIDTH) / axis.size
 
 
-def _cut(reduced: Sequence[Axis]) -> tuple[list[Axis], list[Axis]]:
+def _split_reduction(reduced: Sequence[Axis]) -> tuple[list[Axis], list[Axis]]:
     """A long reduction as the axes that count its pieces, and the axes of one piece."""
     depth = 1
     for k in reversed(range(len(reduced))):
         axis = reduced[k]
         if depth * axis.size > CACHED_DEPTH:
             fitting = (n for n in range(CACHED_DEPTH // depth, 0, -1) if axis.size % n == 0)
-            if (length := next(fitting)) * depth < CACHED_DEPTH // 8:
+            length = next(fitting)
+            if length * depth < CACHED_DEPTH // 8:
                 return list(reduced[:k]), list(reduced[k:])
             inner = [Axis(length, axis.strides)] if length > 1 else []
             return [*reduced[:k], axis.in_steps_of(length)], [*inner, *reduced[k + 1 :]]

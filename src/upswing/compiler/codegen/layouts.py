@@ -39,7 +39,7 @@ def spread(sizes: Sequence[int], run: int) -> list[int]:
     width = math.prod(inner)
     if width > LINE:
         lines = math.ceil(width / LINE)
-        width = LINE * (lines + (lines % 8 == 0))
+        width = LINE * (lines + 1 if lines % 8 == 0 else lines)
     return [FLOAT_BYTES * stride for stride in [each * width for each in row_major(outer)] + row_major(inner)]
 
 

@@ -1,13 +1,18 @@
-"""What is known of a node's values before it runs. It shows where float32 holds whole numbers exactly."""
+"""What is known of a graph before it runs.
+
+The bounds of its values show where float32 holds whole numbers exactly. And only a graph that keeps its rows apart may
+be run a block of rows at a time.
+"""
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from upswing.compiler.graph.nodes import FLAGS, Fill, Leaf, Map, Node, Place, Reduce, Running, View
+from upswing.compiler.graph.nodes import FLAGS, CumSum, Fill, Leaf, Map, Node, Pick, Place, Reduce, View, walk
+from upswing.compiler.graph.windows import TangledError, Window, follow
 
 FLOAT_MAX = 3.4028234663852886e38
 
@@ -64,7 +69,7 @@ class Intervals:
             return _mapped(node, *(self._known[each] for each in node.inputs))
         if isinstance(node, View) or (isinstance(node, Reduce) and node.name == "maximum"):
             return self._known[node.source]
-        if isinstance(node, Reduce | Running):
+        if isinstance(node, Reduce | CumSum):
             count = node.source.size // node.size if isinstance(node, Reduce) else node.shape[-1]
             return _combined("multiply", self._known[node.source], Bounds(1, count))
         if isinstance(node, Place):
@@ -120,3 +125,49 @@ def _combined(name: str, a: Bounds, b: Bounds) -> Bounds:
 def _either(*options: Bounds) -> Bounds:
     lows, highs, nans = zip(*options, strict=True)
     return Bounds(min(lows), max(highs), any(nans))
+
+
+def keeps_rows_apart(results: Sequence[Node], inputs: Collection[Node], rows: int) -> bool:
+    """The first axis of `inputs` and of `results` has `rows` entries."""
+    strides: dict[Node, int] = {}  # How far apart a node's rows are, in row-major order.
+    for node in walk(results):
+        if isinstance(node, Leaf):
+            found = {node.size // rows} if node in inputs else set()
+        elif isinstance(node, Place):
+            pieces = [piece for piece in node.pieces if {piece.value, *(at for at, *_ in piece.picks)} & strides.keys()]
+            found = {_placed(node, piece.window, strides.get(piece.value), rows) for piece in pieces}
+        else:
+            aligned = [pick.at for pick in node.picks] if isinstance(node, View) else node.inputs
+            found = {strides[each] for each in aligned if each in strides}
+        if isinstance(node, View) and node.source in strides:
+            found.add(_viewed(node.window, node.picks, node.source.size, strides[node.source], rows))
+        if isinstance(node, Reduce | CumSum):
+            depth = node.source.size // node.size if isinstance(node, Reduce) else node.shape[-1]
+            found = {0 if stride % depth else stride * node.size // node.source.size for stride in found}
+        if len(found) > 1 or 0 in found:
+            return False
+        if found:
+            strides[node] = found.pop()
+    return all(strides[node] == node.size // rows for node in results if node in strides)
+
+
+def _viewed(window: Window, picks: Sequence[Pick], size: int, stride: int, rows: int) -> int:
+    """The rows' stride in a view, or 0 if it does not show each row once, in order."""
+    if not picks and window == Window.whole(window.shape) and window.size == size:
+        return stride
+    walked = Window.of(window.axes + [(pick.limit, pick.stride) for pick in picks], window.offset)
+    try:
+        row = follow(walked, Window.of([(size // (rows * stride), 0), (rows, 1), (stride, 0)]))
+    except TangledError:
+        return 0
+    moving = [axis for axis, step in enumerate(row.strides) if step]
+    is_one_axis = len(moving) == 1 and moving[0] < len(window.shape) and row.axes[moving[0]] == (rows, 1)
+    return Window.whole(window.shape).strides[moving[0]] if is_one_axis and not row.offset else 0
+
+
+def _placed(node: Place, window: Window, stride: int | None, rows: int) -> int:
+    axes = Window.whole(window.shape).axes
+    if (axis := (rows, stride or window.size // rows)) not in axes:
+        return 0
+    placed = window.strides[axes.index(axis)]
+    return placed if placed and node.size % (rows * placed) == 0 and window.offset // placed % rows == 0 else 0

@@ -1,6 +1,7 @@
-"""A pass is some torch code, recorded and lowered. This is where a recording is checked for side effects."""
+"""A pass is some torch code, recorded, checked for side effects, and lowered."""
 
 import gc
+import inspect
 import io
 import random
 import sys
@@ -9,10 +10,13 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import nn
 from torch.distributions import Distribution
 
+from upswing.base.sites import place_of
+from upswing.compiler.codegen.linking import Linked, Plan
 from upswing.compiler.codegen.lowering import lower
-from upswing.compiler.codegen.plans import Blueprint, Linked
 from upswing.compiler.graph.gradients import gradients
 from upswing.compiler.graph.nodes import Fill, Leaf, Node, Place, Segment, signature, walk
 from upswing.compiler.graph.windows import TangledError, Window
@@ -22,12 +26,15 @@ from upswing.compiler.torch_frontend.integers import TOO_LARGE
 from upswing.compiler.torch_frontend.recording import Fault, Recording
 from upswing.compiler.torch_frontend.rules import InexactError, UnsupportedError
 from upswing.compiler.torch_frontend.watch import Watch
-from upswing.engines.native.weights import Mirror, Weights
+from upswing.compiler.torch_frontend.weights import Mirror, Weights
 
 MOST_PLANS = 64
 MOST_NODES = 20_000  # Lowering more would take minutes.
 
-_plans: dict[Hashable, Blueprint] = {}  # Agents, and recordings that differ only in their numbers, share these.
+_plans: dict[Hashable, Plan] = {}  # Agents, and recordings that differ only in their numbers, share these.
+
+HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{kind}") for kind in HOOKS]
 
 
 class Work(NamedTuple):
@@ -43,7 +50,7 @@ Describe = Callable[[Recording], Work]
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def _without_gc() -> Iterator[None]:
     """A graph is many small objects, and the collector would go over all of torch's again and again."""
     was_on = gc.isenabled()
     gc.disable()
@@ -57,7 +64,7 @@ def _uncollected() -> Iterator[None]:
 class Pass:
     """Besides its writes and inputs, `link` needs an array for each of `sums`, and `("gradient", name)` for weights."""
 
-    @_uncollected()
+    @_without_gc()
     def __init__(self, weights: Weights, describe: Describe, *watches: Watch) -> None:
         recording, work = record(weights, describe, *watches)
         sums: dict[Hashable, Node] = dict([*work.sums.items(), *recording.faults.items()])
@@ -110,29 +117,30 @@ def used_constants(recording: Recording, results: list[Node]) -> list[Any]:
 @contextmanager
 def _without_side_effects(watches: tuple[Watch, ...]) -> Iterator[None]:
     """A replay would not repeat them."""
-    printed, dice, validates = io.StringIO(), _dice(), Distribution._validate_args
+    printed, random_state, validates = io.StringIO(), _random_state(), Distribution._validate_args
     Distribution.set_default_validate_args(False)  # Those checks read values. The guards find a NaN all the same.
     try:
         with redirect_stdout(printed):
             yield
     finally:
         Distribution.set_default_validate_args(validates)
-        sys.stdout.write(printed.getvalue()) if printed.tell() else None
+        if printed.tell():
+            sys.stdout.write(printed.getvalue())
         changed = [watch.undo() for watch in watches if watch.has_changed()]
     if changed:
         raise UnsupportedError(f"a side effect on {changed[0]}")
     if printed.tell():
         raise UnsupportedError("code that prints")
-    if _dice() != dice:
+    if _random_state() != random_state:
         raise UnsupportedError("code that draws from Python's or NumPy's random numbers")
 
 
-def _dice() -> tuple[Any, ...]:
+def _random_state() -> tuple[Any, ...]:
     _, key, *rest = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), *rest
 
 
-def _planned(work: Work) -> Blueprint:
+def _planned(work: Work) -> Plan:
     roots = [*work.writes.values(), *work.sums.values(), *filter(None, (work.loss, work.weight))]
     key = tuple(work.writes), tuple(work.sums), signature(roots)
     if len(key[-1]) > MOST_NODES:
@@ -143,7 +151,7 @@ def _planned(work: Work) -> Blueprint:
         }
         if work.loss:
             found = gradients(work.loss, work.weight or Fill(1, work.loss.shape))
-            sums |= {("gradient", leaf.name[1]): gradient for leaf, gradient in found.items()}  # type: ignore[index]
+            sums |= {("gradient", leaf.name[1]): gradient for leaf, gradient in found.items()}
         try:
             plan = lower(work.writes, sums)
         except (TangledError, RecursionError) as error:
@@ -152,3 +160,27 @@ def _planned(work: Work) -> Blueprint:
     if len(_plans) > MOST_PLANS:
         del _plans[next(iter(_plans))]
     return plan
+
+
+def require_recordable(policy: nn.Module) -> None:
+    """Refuse what no recording could see or hold: hooks, compiled modules, other devices and other dtypes."""
+    for hooks in GLOBAL_HOOKS:
+        _refuse_hooks(hooks, "every module")
+    for name, module in policy.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod") or module._compiled_call_impl:
+            raise UnsupportedError(f"{name or 'a policy'}, which is scripted or compiled")
+        for kind in HOOKS:
+            _refuse_hooks(getattr(module, f"_{kind}"), name or "the policy")
+    for name, tensor in (*policy.named_parameters(), *policy.named_buffers()):
+        if not tensor.is_cpu:
+            raise UnsupportedError(f"on the device {tensor.device}")
+        if tensor.is_floating_point() and tensor.dtype != torch.float32:
+            raise UnsupportedError(f"{name}, which is {str(tensor.dtype).removeprefix('torch.')}")
+        for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+            _refuse_hooks(hooks, name)
+
+
+def _refuse_hooks(hooks: Any, owner: str) -> None:
+    for hook in (hooks or {}).values():
+        place = f" ({place_of(hook)})" if inspect.isfunction(hook) or inspect.ismethod(hook) else ""
+        raise UnsupportedError(f"a hook on {owner}{place}")
