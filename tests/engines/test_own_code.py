@@ -174,3 +174,19 @@ def test_schedules_are_followed_with_no_new_recording(monkeypatch):
     assert_learn_alike(trainers, updates=1)
     monkeypatch.setattr(passes, "Recording", None)
     assert_learn_alike(trainers)
+
+
+def test_a_reward_transform_that_counts_leaves_a_users_loss_compiled():
+    seen = []
+
+    def count(steps):
+        seen.append(steps.updates)
+        return steps.reward
+
+    trainer = make(
+        None, "native", with_term(lambda samples: samples.value.square()).with_settings(reward_transforms=[count])
+    )
+    for _ in range(5):
+        trainer.step()
+    assert len(seen) == 5
+    assert trainer._state.learner.engine.loss_obstacle is None

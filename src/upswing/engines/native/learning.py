@@ -203,6 +203,7 @@ class CompiledLoss:
 
     def prepare(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
         settings = {name: value for name, value in vars(objective).items() if name != "_named"}
+        settings["reward_transforms"] = ()  # No part of the loss, so a change in one is no cause to record it again.
         for name in objective.scheduled:  # As a tensor, it can change without a new recording.
             settings[name] = self._scheduled[name].fill_(settings[name])
         shapes = [(name, target.shape, target.dtype) for name, target in targets.items()]
