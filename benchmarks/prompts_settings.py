@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from upswing.prompts import Example, Learning, fit, read_examples
-from upswing.prompts.encoders import PretrainedEncoder
+from upswing.prompts.models.encoders import PretrainedEncoder
 from upswing.prompts.options import DEFAULT_ENCODER
 
 PLAIN = {"imagined": 0, "phrases": 0, "round_calls": 1}

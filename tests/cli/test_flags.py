@@ -8,7 +8,7 @@ from upswing.base.errors import ConfigError
 from upswing.cli import plot, prompts
 from upswing.cli.flags import parse
 from upswing.cli.train import read
-from upswing.prompts.options import Asking, Columns
+from upswing.prompts.options import Columns, ModelOptions
 
 
 def parsed(config, *arguments):
@@ -16,8 +16,10 @@ def parsed(config, *arguments):
 
 
 def test_texts_are_joined():
-    asking = parsed(Asking, "--instruction", "Be brief.", "--model=hf:m", "--instruction=--a=b {c}", "--system=Hi")
-    assert (asking.instruction, asking.system) == ("Be brief.\n--a=b {c}", "Hi")
+    options = parsed(
+        ModelOptions, "--instruction", "Be brief.", "--model=hf:m", "--instruction=--a=b {c}", "--system=Hi"
+    )
+    assert (options.instruction, options.system) == ("Be brief.\n--a=b {c}", "Hi")
 
 
 def test_lists_are_joined():
@@ -31,7 +33,7 @@ def test_lists_are_joined():
 
 def test_json_objects_are_merged():
     flags = '--extra-body={"seed": 1, "a": {"b": 1}}', "--extra-body", '{"a": {"c": 2}}'
-    assert json.loads(parsed(Asking, "--model=openai:m", *flags).extra_body) == {"seed": 1, "a": {"b": 1, "c": 2}}
+    assert json.loads(parsed(ModelOptions, "--model=openai:m", *flags).extra_body) == {"seed": 1, "a": {"b": 1, "c": 2}}
     chosen = read(["--env-kwargs", '{"delay": 3}', "upswing/RepeatAfterMe-v0", "--env-kwargs", '{"steps": 5}'])
     assert (chosen.command.env, chosen.options.env_kwargs) == ("upswing/RepeatAfterMe-v0", {"delay": 3, "steps": 5})
 

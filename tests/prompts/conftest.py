@@ -21,6 +21,6 @@ def server(monkeypatch):
 def toy_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("upswing.prompts.encoders.PretrainedEncoder", lambda *_, **__: toys.encoder)
+    monkeypatch.setattr("upswing.prompts.models.encoders.PretrainedEncoder", lambda *_, **__: toys.encoder)
     for name, examples in {"pool": toys.POOL, "train": toys.TRAIN, "dev": toys.DEV}.items():
         toys.write(name, examples)

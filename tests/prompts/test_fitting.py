@@ -250,8 +250,8 @@ def test_a_finished_run_loads_and_is_never_overwritten(whole_run):
 
 def test_the_logged_losses_add_up(whole_run):
     for line in RunFolder.open(whole_run[0]).metrics()[-3:]:
-        parts = line["policy_loss"] + 0.5 * line["value_loss"] + 0.001 * line["entropy_loss"]
-        assert line["total_loss"] == pytest.approx(parts, rel=1e-5)
+        parts = line["policy_loss"] + 0.5 * line["value_loss"] - 0.001 * line["entropy"]
+        assert line["loss"] == pytest.approx(parts, rel=1e-5)
         assert line["lr"] == pytest.approx(QUICK.lr * (1 - (line["round"] - 1) / QUICK.rounds))
         assert line["reward_abs_max"] == 1
         assert line["grad_norm"] > 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from upswing.prompts import Example, Learning, fit
+from upswing.prompts import Example, Learning, fit, resume
 
 KINDS = ("ant", "bee", "cat")
 QUICK = Learning(rounds=12, episodes=48, updates=8, batch_size=32, lr=0.01, rank=4, fixed_calls=120)
@@ -53,6 +53,10 @@ def write(name, examples):
 
 def quick_fit(reward, pool=POOL, train=TRAIN, **options):
     return fit(pool, train, reward, **{"encoder": encoder, "learning": QUICK, "seed": 0, "progress": False} | options)
+
+
+def resume_quietly(path, reward, **limits):
+    return resume(path, reward, encoder=encoder, progress=False, **limits)
 
 
 def mean_reward(selector, reward, questions=TEST):

@@ -11,7 +11,7 @@ from tyro.conf import Positional
 from upswing.base.errors import ConfigError
 from upswing.base.settings import option
 from upswing.cli.flags import Group, json_object, parse, print_json, required
-from upswing.prompts.options import Asking, Columns, Learning, Money, TrainOptions
+from upswing.prompts.options import Columns, CostOptions, Learning, ModelOptions, TrainOptions
 
 if TYPE_CHECKING:
     from upswing.prompts import Example, Plan, Report, Selector
@@ -32,7 +32,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     dry_run: bool = option(False, "Show one full prompt and the planned calls and tokens, and stop.")
 
 
@@ -53,7 +53,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Changes:
-    """Options of the run's `Asking` that are given anew."""
+    """Options of the run's `ModelOptions` that are given anew."""
 
     model: str | None = option(None, "The run's MODULE:CALLABLE, if its model was one; for eval, any model.")
     scorer: str | None = option(None, "The run's MODULE:CALLABLE, if its scorer was one; for eval, any scorer.")
@@ -78,7 +78,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TestFile:
     test: str | None = option(None, "Questions with answers; the run's own held-out ones if not given.")
 
 
@@ -99,11 +99,13 @@ def main(arguments: Sequence[str]) -> int:
         raise ConfigError(f"{action!r} is not an action of upswing prompts. Choose from: {', '.join(ACTIONS)}.")
     heading, columns = (f"upswing prompts {action}", ACTIONS[action], rest), Group(Columns(), without=("fields",))
     if action == "train":
-        return _train(*parse(*heading, TrainOptions, Columns(), Asking, Money(), Rehearsal(), Learning(), Output()))
+        return _train(
+            *parse(*heading, TrainOptions, Columns(), ModelOptions, CostOptions(), DryRun(), Learning(), Output())
+        )
     if action == "select":
         return _select(*parse(*heading, Run, Question(), columns, Output()))
     if action == "eval":
-        return _evaluate(*parse(*heading, Run, Trial(), columns, Changes(), Money(), Rehearsal(), Output()))
+        return _evaluate(*parse(*heading, Run, TestFile(), columns, Changes(), CostOptions(), DryRun(), Output()))
     if action == "pool":
         return _edit(*parse(*heading, Run, Edits(), columns, Output()))
     run, changes, limits, output = parse(*heading, Run, Changes(), Limits(), Output())
@@ -118,41 +120,41 @@ def resume(
     json: bool = False,
 ) -> int:
     """Finish a prompt run and print its table."""
-    from upswing.prompts.command import go_on
+    from upswing.prompts.commands.actions import resume_run
 
-    return _conclude(go_on(run, changes or {}, limits or {}), run.path, json)
+    return _print_result(resume_run(run, changes or {}, limits or {}), run.path, json)
 
 
 def _train(
     options: TrainOptions,
     columns: Columns,
-    asking: Asking,
-    money: Money,
-    rehearsal: Rehearsal,
+    model_options: ModelOptions,
+    costs: CostOptions,
+    dry: DryRun,
     learning: Learning,
     output: Output,
 ) -> int:
-    from upswing.prompts.command import rehearse, train
+    from upswing.prompts.commands.actions import dry_run, train
     from upswing.runs.folder import fresh_path
 
-    if rehearsal.dry_run:
-        return _show(rehearse(options, columns, asking, learning, money), output.json)
+    if dry.dry_run:
+        return _show(dry_run(options, columns, model_options, learning, costs), output.json)
     path = Path(options.run_dir) if options.run_dir else fresh_path("prompts")
-    return _conclude(train(options, columns, asking, learning, money, path), path, output.json)
+    return _print_result(train(options, columns, model_options, learning, costs, path), path, output.json)
 
 
 def _evaluate(
-    run: Run, trial: Trial, columns: Columns, changes: Changes, money: Money, rehearsal: Rehearsal, output: Output
+    run: Run, test_file: TestFile, columns: Columns, changes: Changes, costs: CostOptions, dry: DryRun, output: Output
 ) -> int:
-    from upswing.prompts.command import evaluate
+    from upswing.prompts.commands.actions import evaluate
 
-    result = evaluate(_open(run), trial.test, _given(columns), _given(changes), money, dry=rehearsal.dry_run)
+    result = evaluate(_open(run), test_file.test, _given(columns), _given(changes), costs, dry=dry.dry_run)
     return _show(result, output.json)
 
 
 def _select(run: Run, question: Question, columns: Columns, output: Output) -> int:
     from upswing.prompts import Template, load
-    from upswing.prompts.command import read_file
+    from upswing.prompts.commands.actions import read_file
 
     if (question.text is None and question.fields is None) == (question.file is None):
         raise ConfigError("Give either one question, as text or with --fields, or a --file of them.")
@@ -179,7 +181,7 @@ def _select(run: Run, question: Question, columns: Columns, output: Output) -> i
 
 def _edit(run: Run, edits: Edits, columns: Columns, output: Output) -> int:
     from upswing.prompts import load
-    from upswing.prompts.command import read_file
+    from upswing.prompts.commands.actions import read_file
 
     selector = load(run.run)
     added = selector.add(read_file(_open(run), edits.add, _given(columns))) if edits.add else []
@@ -197,7 +199,7 @@ def _edit(run: Run, edits: Edits, columns: Columns, output: Output) -> int:
     return 0
 
 
-def _conclude(selector: "Selector", path: Path, json: bool) -> int:
+def _print_result(selector: "Selector", path: Path, json: bool) -> int:
     from upswing.prompts import Template
 
     report = selector.report
@@ -222,7 +224,7 @@ def _show(result: "Plan | Report", json: bool) -> int:
 
 
 def _list(pool: Mapping[int, "Example"]) -> None:
-    from upswing.prompts.examples import excerpt
+    from upswing.prompts.data.examples import excerpt
 
     for place, example in pool.items():
         print(f"{place:>5}  {excerpt(example.text, 70)} -> {excerpt(example.output, 40)}")

@@ -1,4 +1,8 @@
-"""Learn which few-shot examples to put in a prompt, and find out whether that was worth it."""
+"""Learn which few-shot examples to put in a prompt, and find out whether that was worth it.
+
+`fitting.py` is a run from end to end. The folders build on one another in this order: data, models, rewards, learning,
+evaluation, commands.
+"""
 
 import lazy_loader
 

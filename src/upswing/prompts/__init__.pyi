@@ -1,5 +1,6 @@
-from .examples import Example
-from .files import read_examples
+from .data.examples import Example
+from .data.files import read_examples
+from .evaluation.report import Report, Score
 from .fitting import fit, plan, resume
 from .models.endpoint import Endpoint
 from .models.function import FunctionModel
@@ -7,14 +8,13 @@ from .models.local import LocalModel
 from .models.protocol import ModelError
 from .options import Learning
 from .planning import Plan
-from .report import Report, Score
-from .reward import ModelReward
+from .rewards.costs import CostError, Usage
+from .rewards.model_reward import ModelReward
+from .rewards.scorers import Labels, exact, json_match, json_overlap, numeric
+from .rewards.tabmwp import TABMWP_TEMPLATE, tabmwp_match
+from .rewards.templates import Template
 from .saving import load
-from .scorers import Labels, exact, json_match, json_overlap, numeric
 from .selector import Selector
-from .spending import CostError, Usage
-from .tabmwp import TABMWP_TEMPLATE, tabmwp_match
-from .templates import Template
 
 __all__ = [
     "TABMWP_TEMPLATE",

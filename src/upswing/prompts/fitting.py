@@ -1,40 +1,36 @@
 """A run from end to end: check, embed, learn, compare, save."""
 
 import dataclasses
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike
 from typing import Any
 
 from upswing.base.errors import ConfigError
 from upswing.base.guards import Alerts
 from upswing.base.progress import notice
 from upswing.base.settings import checked
-from upswing.prompts import checks, saving
-from upswing.prompts.budget import Budget, run_budget
-from upswing.prompts.calls import CallLog
-from upswing.prompts.choosing import choose_on_train
-from upswing.prompts.comparison import compare, compared_methods, watching, with_fixed_set
-from upswing.prompts.encoders import Encoder, as_encoder, embed
-from upswing.prompts.examples import Example, example_list
-from upswing.prompts.extending import extend
-from upswing.prompts.mending import require_same_rewards
-from upswing.prompts.methods import Methods, picks_for
+from upswing.prompts import saving
+from upswing.prompts.data.examples import Example, example_list
+from upswing.prompts.data.pool import Pool, Splits
+from upswing.prompts.evaluation.choice import choose_on_train
+from upswing.prompts.evaluation.comparison import compare, interruptible_progress, with_fixed_set
+from upswing.prompts.evaluation.methods import Methods, compared_methods, picks_for
+from upswing.prompts.evaluation.report import Choice
+from upswing.prompts.learning import checks
+from upswing.prompts.learning.training import SelectionTraining
+from upswing.prompts.models.encoders import Encoder, as_encoder, embed
 from upswing.prompts.options import DEFAULT_ENCODER, Learning
-from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
-from upswing.prompts.pool import Pool
-from upswing.prompts.report import Choice
-from upswing.prompts.reward import ModelReward, Reward
+from upswing.prompts.planning import Budget, Plan, plan_of, run_budget, sample_trials, tokens_per_call
+from upswing.prompts.resuming import extend, require_same_rewards, rescore_held_out
+from upswing.prompts.rewards.calls import CallLog
+from upswing.prompts.rewards.costs import Prices, UsageMeter
+from upswing.prompts.rewards.model_reward import ModelReward, Reward
 from upswing.prompts.selector import Selector
 from upswing.prompts.settings import Settings
-from upswing.prompts.spending import Meter, Prices
-from upswing.prompts.splits import Splits
-from upswing.prompts.training import SelectionTraining
-from upswing.runs.folder import RunFolder, require_unused
+from upswing.runs.folder import RunFolder
+from upswing.runs.lifecycle import RunDir, check_new, reopen, restore, seed_or_drawn
 from upswing.runs.loop import Loop, Phase
-from upswing.runs.tensorboard import require_tensorboard
 
-WAVE = 64  # The fewest calls in a round, so that workers have enough to do.
+ROUND_CALLS = 64  # The fewest calls in a round, so that workers have enough to do.
 MODEL_PATIENCE, OTHER_PATIENCE = 200, 1000
 
 
@@ -51,7 +47,7 @@ def fit(
     encoder: str | Encoder = DEFAULT_ENCODER,
     zero_shot: bool = False,
     max_calls: int | None = None,
-    run_dir: str | PathLike[str] | None = None,
+    run_dir: RunDir | None = None,
     device: str = "cpu",
     progress: bool = True,
     notes: Mapping[str, Any] | None = None,
@@ -69,13 +65,9 @@ def fit(
     a callable from a list of texts to their vectors [N, D]. With `run_dir`, the run is saved as it goes, with
     the JSON `notes`. Prices are of a million tokens.
     """
-    if run_dir is not None:
-        require_unused(run_dir)
-    if checked("tensorboard", tensorboard, bool):
-        if run_dir is None:
-            raise ConfigError("tensorboard needs a run_dir to write into.")
-        require_tensorboard()
-    name, encoder = encoder if isinstance(encoder, str) else None, as_encoder(encoder, device)
+    check_new(run_dir, tensorboard=tensorboard)
+    name = encoder if isinstance(encoder, str) else None
+    encoder = as_encoder(encoder, device)
     prices, alerts = Prices(input_price, output_price, max_cost), Alerts()
     settings = _settings(reward, shots, seed, learning, name, zero_shot, max_calls, prices)
     examples, questions, sizes, settings, planned = _checked_plan(pool, train, dev, test, reward, settings, alerts)
@@ -91,15 +83,11 @@ def fit(
 
     vectors = embed(encoder, examples.texts() + [question.text for question in questions])
     splits = Splits(examples, vectors[: len(examples)].clone(), questions, vectors[len(examples) :], sizes)
-    code = reward.fingerprint() if isinstance(reward, ModelReward) else None
-    run = None if run_dir is None else saving.create_run(run_dir, settings, splits, notes or {}, code)
-    try:
-        if run and tensorboard:
-            run.update_config({"tensorboard": True})
-        return _finish(splits, reward, settings, encoder, run, alerts, progress)
-    finally:
-        if run:
-            run.release()
+    config: dict[str, Any] = {"notes": dict(notes or {}), "tensorboard": tensorboard}
+    if isinstance(reward, ModelReward):
+        config[saving.CODE] = reward.fingerprint()
+    with saving.create_run(run_dir, settings, splits, config) as run:
+        return _learn_and_compare(splits, reward, settings, encoder, run, alerts, progress)
 
 
 def plan(
@@ -124,7 +112,7 @@ def plan(
 
 
 def resume(
-    run_dir: str | PathLike[str],
+    run_dir: RunDir,
     reward: Reward,
     *,
     encoder: str | Encoder | None = None,
@@ -146,15 +134,15 @@ def resume(
         return saving.load(run_dir, encoder=encoder, device=device)
     checked("reward", reward, Reward)
     encoder = saving.run_encoder(run, saving.settings_of(run), encoder, device)
-    run.claim()
-    try:
+    with reopen(run_dir, saving.KIND) as run:
         require_same_rewards(run, reward)
         extend(run, limits)
         if saving.is_finished(run):
             return saving.load(run_dir, encoder=encoder)
-        return _finish(saving.load_splits(run), reward, saving.settings_of(run), encoder, run, Alerts(), progress)
-    finally:
-        run.release()
+        alerts = Alerts()
+        rescore_held_out(run, reward, alerts, progress=progress)
+        splits, settings = saving.load_splits(run), saving.settings_of(run)
+        return _learn_and_compare(splits, reward, settings, encoder, run, alerts, progress)
 
 
 def _settings(
@@ -169,15 +157,18 @@ def _settings(
 ) -> Settings:
     """With all that the user left open filled in, so that a resumed run finds it recorded."""
     checked("reward", reward, Reward)
-    asks = reward if isinstance(reward, ModelReward) else None
-    prices.require_tokens(asks is not None)
+    prices.require_tokens(isinstance(reward, ModelReward))
+    if isinstance(reward, ModelReward):
+        template, round_calls, patience = reward.template, max(ROUND_CALLS, reward.at_once), MODEL_PATIENCE
+    else:
+        template, round_calls, patience = None, ROUND_CALLS, OTHER_PATIENCE
     given: Learning = checked("learning", learning, Learning | None) or Learning()
-    # REINFORCE learns only from a round's own calls, so it needs them spread over all rounds.
-    wave = max(WAVE, asks.at_once if asks else 1) if given.algo == "awr" else 1
-    patience = given.patience or (MODEL_PATIENCE if asks else OTHER_PATIENCE)
-    filled = dataclasses.replace(given, round_calls=given.round_calls or wave, patience=patience)
-    seed = secrets.randbelow(2**31) if seed is None else seed
-    return Settings(shots, seed, zero_shot, max_calls, encoder, filled, asks.template if asks else None, prices)
+    if given.algo == "reinforce":
+        round_calls = 1  # It learns only from a round's own calls, so it needs them spread over all rounds.
+    filled = dataclasses.replace(
+        given, round_calls=given.round_calls or round_calls, patience=given.patience or patience
+    )
+    return Settings(shots, seed_or_drawn(seed), zero_shot, max_calls, encoder, filled, template, prices)
 
 
 def _checked_plan(
@@ -203,15 +194,16 @@ def _checked_plan(
     if isinstance(reward, ModelReward):
         checks.check_braces(alerts, reward.template, examples.examples + questions)
         reward.check(examples, questions, settings.shots)
-    settings = dataclasses.replace(settings, chooses_on_train=len(checks.also_trained(splits, "dev")) == sizes["dev"])
+    has_unseen_dev = len(checks.also_trained(splits, "dev")) < sizes["dev"]
+    settings = dataclasses.replace(settings, chooses_on_train=not has_unseen_dev)
     trials = sample_trials(examples, questions, settings.shots)
-    budget = run_budget(settings, sizes, Meter(settings.prices, tokens_a_call(reward, trials)).affordable())
+    budget = run_budget(settings, sizes, UsageMeter(settings.prices, tokens_per_call(reward, trials)).affordable())
     checks.check_overlap(alerts, splits)
     planned = plan_of(settings.prices, budget, sizes["dev"] + sizes["test"], reward, trials)
     return examples, questions, sizes, settings, planned
 
 
-def _finish(
+def _learn_and_compare(
     splits: Splits,
     reward: Reward,
     settings: Settings,
@@ -220,31 +212,31 @@ def _finish(
     alerts: Alerts,
     progress: bool,
 ) -> Selector:
-    expected = tokens_a_call(reward, sample_trials(splits.pool, splits.questions, settings.shots))
-    meter = Meter(settings.prices, expected, run.path / saving.TOKENS if run else None)
+    expected = tokens_per_call(reward, sample_trials(splits.pool, splits.questions, settings.shots))
+    meter = UsageMeter(settings.prices, expected, run.path / saving.TOKENS if run else None)
     journal = run.path / saving.REWARDS if run else None
     calls = CallLog(splits, reward, alerts, meter, max_calls=settings.max_calls, journal=journal)
 
     def budget() -> Budget:
         """Under a cap on cost it follows what the calls so far have cost."""
         affordable = meter.affordable()
-        cap = None if affordable is None else max(len(calls.paid) - settings.spent_calls, 0) + affordable
+        if affordable is None:
+            return run_budget(settings, splits.sizes, learnt=len(calls.known))
+        cap = max(len(calls.paid) - settings.spent_calls, 0) + affordable
         try:
             return run_budget(settings, splits.sizes, cap, learnt=len(calls.known))
         except ConfigError:
-            if cap is None:
-                raise
-            raise meter.shortfall() from None
+            raise meter.cost_error() from None
 
     training = SelectionTraining(splits, calls, settings, lambda: budget().train, alerts)
     _learn(training, run, progress)
-    checks.check_rewards(alerts, calls, stopped=training.is_futile())
+    checks.check_rewards(alerts, calls, stopped=training.is_out_of_patience())
     methods, report, seed = Methods(training.policy, (), settings.seed), None, settings.seed
     if calls.varied():
         checks.check_collapse(alerts, splits, picks_for(splits, methods, "learnt", splits.numbers("train")))
-    left = budget().after_futile_learning() if training.is_futile() else budget()
-    if progress and not training.is_futile() and (meter.is_capped or settings.extensions):
-        _tell_cuts(left, settings.learning.train_calls, splits.sizes["dev"] + splits.sizes["test"])
+    left = budget().for_constant_reward() if training.is_out_of_patience() else budget()
+    if progress and not training.is_out_of_patience() and (meter.is_capped or settings.extensions):
+        _announce_cuts(left, settings.learning.train_calls, splits.sizes["dev"] + splits.sizes["test"])
     train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0)
     train_calls["learnt"] = len(calls.known)
     if left.dev or left.test:
@@ -255,7 +247,17 @@ def _finish(
         choice = _choose(splits, calls, training, methods, settings, left, progress)
     method = choice.method if choice else "learnt"
     if left.dev or left.test:
-        report = compare(splits, calls, methods, left, train_calls, seed=seed, progress=progress, choice=choice)
+        report = compare(
+            splits,
+            calls,
+            methods,
+            train_calls,
+            dev=left.dev,
+            test=left.test,
+            seed=seed,
+            progress=progress,
+            choice=choice,
+        )
         report, method = dataclasses.replace(report, usage=meter.usage), report.chosen
     elif choice and progress:
         notice(str(choice))
@@ -283,21 +285,21 @@ def _choose(
     budget: Budget,
     progress: bool,
 ) -> Choice:
-    names, evidence = compared_methods(settings.zero_shot), calls.evidence()
-    if training.is_futile():  # All examples did alike, so only doing without them may differ.
+    names, observations = compared_methods(settings.zero_shot), calls.observations()
+    if training.is_out_of_patience():  # All examples did alike, so only doing without them may differ.
         names = [name for name in names if name in ("zero-shot", "nearest")]
     elif not methods.fixed:
         names = [name for name in names if name not in ("random", "fixed")]
 
     def learnt_without(numbers: Sequence[int]) -> Methods:
-        return Methods(training.policy_without(numbers, evidence), (), settings.seed)
+        return Methods(training.policy_without(numbers, observations), (), settings.seed)
 
-    with watching("choose", budget.choice_calls, progress) as watch:
+    with interruptible_progress("choose", budget.choice_calls, progress) as on_progress:
         count, seed = budget.choice, settings.seed
-        return choose_on_train(splits, calls, methods, names, learnt_without, watch, count=count, seed=seed)
+        return choose_on_train(splits, calls, methods, names, learnt_without, on_progress, count=count, seed=seed)
 
 
-def _tell_cuts(budget: Budget, train_calls: int, held_out: int) -> None:
+def _announce_cuts(budget: Budget, train_calls: int, held_out: int) -> None:
     """For a cap whose effect was not known at the start."""
     if (compared := budget.dev + budget.test) < held_out or budget.train < train_calls:
         notice(
@@ -307,9 +309,8 @@ def _tell_cuts(budget: Budget, train_calls: int, held_out: int) -> None:
 
 
 def _learn(training: SelectionTraining, run: RunFolder | None, progress: bool) -> None:
-    if run and (state := run.load_to_resume()):
-        with saving.reading(run):
-            training.load_state(state)
+    if run:
+        restore(run, training, announce=False)
     # The reward of a round is no headline: it is of draws that explore, on questions that are being learnt.
     phase = Phase(
         "learn",

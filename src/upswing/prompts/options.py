@@ -65,7 +65,7 @@ class TrainOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Money:
+class CostOptions:
     """What a run may spend."""
 
     max_calls: int | None = option(None, "A cap on all calls, the comparison's too.", at_least=1)
@@ -93,7 +93,7 @@ class Columns:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asking:
+class ModelOptions:
     """How the command puts a question to a model and scores the answer."""
 
     model: str = field(metadata={"help": "The language model: hf:NAME, openai:NAME or MODULE:CALLABLE."})

@@ -1,17 +1,101 @@
-"""What a run would send and spend, worked out before any call."""
+"""What a run may send and spend, worked out before any call.
+
+A cap on calls is shared out, so that a capped run still ends with its comparison.
+"""
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from upswing.prompts.budget import Budget
-from upswing.prompts.examples import Example
-from upswing.prompts.pool import Pool
-from upswing.prompts.reward import ModelReward, Reward, Trial
-from upswing.prompts.spending import Prices
+from upswing.base.errors import ConfigError
+from upswing.prompts.data.examples import Example
+from upswing.prompts.data.pool import Pool
+from upswing.prompts.evaluation.methods import compared_methods
+from upswing.prompts.options import Learning
+from upswing.prompts.rewards.costs import Prices
+from upswing.prompts.rewards.model_reward import ModelReward, Reward, Trial
+from upswing.prompts.settings import Settings
 
+FEWEST_QUESTIONS = 2
+CHOICE_QUESTIONS, CHOICE_SHARE = 200, 0.25  # The most that a choice on training questions takes, and of a cap.
+CONSTANT_REWARD_QUESTIONS = 10  # Of each split, once the reward has proved constant.
 SAMPLES = 100
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Calls for learning and for the fixed set's search, and how many dev and test questions are compared.
+
+    With no dev split, the method is chosen on `choice` training questions, in `choice_calls` at most.
+    """
+
+    train: int
+    fixed: int
+    dev: int
+    test: int
+    methods: int = field(default=0, compare=False)
+    choice: int = 0
+    choice_calls: int = 0
+
+    def for_constant_reward(self) -> "Budget":
+        fewer = {name: min(getattr(self, name), CONSTANT_REWARD_QUESTIONS) for name in ("dev", "test", "choice")}
+        return replace(self, fixed=0, **fewer)
+
+
+def tightest(*caps: int | None) -> int | None:
+    return min((cap for cap in caps if cap is not None), default=None)
+
+
+def run_budget(settings: Settings, sizes: Mapping[str, int], affordable: int | None = None, learnt: int = 0) -> Budget:
+    """Under the run's cap, or the calls that are `affordable` if those are fewer. Learning has had `learnt`."""
+    unspent = None if settings.max_calls is None else max(settings.max_calls - settings.spent_calls, 0)
+    cap, methods = tightest(affordable, unspent), len(compared_methods(settings.zero_shot))
+    choice = min(sizes["train"], CHOICE_QUESTIONS) if settings.chooses_on_train else 0
+    # With nothing held out, neither random nor fixed sets compete. Cross-validation takes one more call.
+    each = methods + 1 if sizes["dev"] or sizes["test"] else methods - 1
+    if cap is not None:
+        whole = _after_learning(settings.learning, sizes, methods, None, 0)
+        spare = cap - whole.train - whole.fixed - methods * (whole.dev + whole.test)
+        fewest = methods * (min(sizes["dev"], FEWEST_QUESTIONS) + min(sizes["test"], FEWEST_QUESTIONS))
+        room = min(max(spare, int(CHOICE_SHARE * cap)), cap - fewest - max(fewest, learnt))
+        choice = min(choice, max(room, 0) // each)
+        cap -= choice * each
+    return replace(
+        _after_learning(settings.learning, sizes, methods, cap, learnt), choice=choice, choice_calls=choice * each
+    )
+
+
+def _after_learning(learning: Learning, sizes: Mapping[str, int], methods: int, cap: int | None, learnt: int) -> Budget:
+    budget = allocate_calls(learning, dev=sizes["dev"], test=sizes["test"], methods=methods, max_calls=cap)
+    if cap is None or learnt <= budget.train:
+        return budget
+    rest = allocate_calls(None, dev=budget.dev, test=budget.test, methods=methods, max_calls=cap - learnt)
+    return replace(rest, train=learnt, fixed=min(budget.fixed, cap - learnt - methods * (rest.dev + rest.test)))
+
+
+def allocate_calls(learning: Learning | None, *, dev: int, test: int, methods: int, max_calls: int | None) -> Budget:
+    """The comparison gets what learning leaves of the cap, or half of it if that is more."""
+    train = learning.train_calls if learning else 0
+    fixed = learning.fixed_calls if learning and (dev or test) else 0
+    wanted = train + fixed
+    if max_calls is None or wanted + methods * (dev + test) <= max_calls:
+        return Budget(train, fixed, dev, test, methods)
+
+    questions = min(dev + test, max(max_calls // 2, max_calls - wanted) // methods)
+    fewest_dev, fewest_test = min(dev, FEWEST_QUESTIONS), min(test, FEWEST_QUESTIONS)
+    if questions < fewest_dev + fewest_test:
+        least, purpose = methods * (fewest_dev + fewest_test), f"a comparison of {methods} methods"
+        if learning:
+            least, purpose = 2 * least, f"learning and for {purpose}"
+        raise ConfigError(
+            f"The cap allows {max_calls:,} calls, which cannot pay for {purpose}. No call was made. "
+            f"Allow at least {least} with max_calls or max_cost."
+        )
+    kept_dev = min(max(questions * dev // max(dev + test, 1), fewest_dev), questions - fewest_test)
+    left = min(max_calls - methods * questions, wanted)
+    fixed = left * fixed // max(wanted, 1)
+    return Budget(left - fixed, fixed, kept_dev, questions - kept_dev, methods)
 
 
 @dataclass(frozen=True)
@@ -37,7 +121,8 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"--- {message['role']} ---\n{message['content']}" for message in self.messages]
-        lines += ["--- end of the prompt ---", ""] if lines else []
+        if lines:
+            lines += ["--- end of the prompt ---", ""]
         parts = {
             "to learn": self.train_calls,
             "for the fixed set": self.fixed_calls,
@@ -62,11 +147,11 @@ def sample_trials(pool: Pool, questions: Sequence[Example], shots: int) -> list[
     ]
 
 
-def tokens_a_call(reward: Reward, trials: Sequence[Trial]) -> tuple[float, float]:
+def tokens_per_call(reward: Reward, trials: Sequence[Trial]) -> tuple[float, float]:
     """The mean of a prompt, and the most of a reply."""
     if not isinstance(reward, ModelReward):
         return 0, 0
-    return fmean(reward.count_tokens(*trial) for trial in trials), reward.max_tokens
+    return fmean(reward.count_tokens(*trial) for trial in trials), reward.longest_reply
 
 
 def plan_of(prices: Prices, budget: Budget, held_out: int, reward: Reward, trials: Sequence[Trial]) -> Plan:
@@ -74,6 +159,6 @@ def plan_of(prices: Prices, budget: Budget, held_out: int, reward: Reward, trial
     left_out = held_out - budget.dev - budget.test
     if not isinstance(reward, ModelReward):
         return Plan(*counts, left_out)
-    sent, received = (round(sum(counts) * tokens) for tokens in tokens_a_call(reward, trials))
+    sent, received = (round(sum(counts) * tokens) for tokens in tokens_per_call(reward, trials))
     messages = reward.template.messages(*trials[0])
     return Plan(*counts, left_out, messages, sent, received, prices.cost(sent, received))

@@ -1,20 +1,19 @@
 """A prompt run on disk. It is all data: opening it executes no code and imports nothing that it names.
 
-config.json             `Settings`, and a fingerprint of the code of the model and the scorer
+config.json             `Settings`, and a fingerprint of the model and the scorer
 checkpoints/pool-*      the examples and their embeddings
 checkpoints/questions-* the splits and their embeddings
 checkpoints/last-*      training after a round
 checkpoints/selector-*  the finished policy, the fixed set and the report
 checkpoints/edits-*     the examples that were added to the pool or removed from it afterwards
-rewards.jsonl           one line for each call: the question's number, its picks, the reward and any grade
+rewards.jsonl           a line for each call, of which the last holds: question's number, picks, reward, any grade
 tokens.jsonl            one line for each request: its input and output tokens, and whether they are estimates
 """
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from os import PathLike
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,45 +22,40 @@ from torch import Tensor
 from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.settings import from_json
-from upswing.prompts.encoders import Encoder, as_encoder
-from upswing.prompts.examples import Example
-from upswing.prompts.methods import Method, Methods
-from upswing.prompts.pool import Pool
-from upswing.prompts.report import Report
+from upswing.prompts.data.examples import Example
+from upswing.prompts.data.pool import Pool, Splits
+from upswing.prompts.evaluation.methods import Method, Methods
+from upswing.prompts.evaluation.report import Report
+from upswing.prompts.learning.policy import untrained_policy
+from upswing.prompts.models.encoders import Encoder, as_encoder
+from upswing.prompts.rewards.costs import Usage
 from upswing.prompts.selector import Selector
 from upswing.prompts.settings import Settings
-from upswing.prompts.spending import Usage
-from upswing.prompts.splits import Splits
-from upswing.runs.folder import CONFIG, RunFolder
+from upswing.runs import lifecycle
+from upswing.runs.folder import RunFolder
+from upswing.runs.lifecycle import RunDir, blaming_config
 from upswing.runs.storage import DamagedError
 
 KIND, REWARDS, TOKENS = "prompts", "rewards.jsonl", "tokens.jsonl"
 CODE = "reward_code"
 
 
-@contextmanager
-def reading(run: RunFolder) -> Iterator[None]:
-    """Checkpoints have checksums, so what does not fit them is an edit to the config."""
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
-        raise DamagedError(f"{run.path / CONFIG} is damaged, or does not fit its checkpoints: {error!r}.") from None
-
-
 def settings_of(run: RunFolder) -> Settings:
-    with reading(run):
+    with blaming_config(run):
         return Settings.from_json(run.config["settings"])
 
 
 def create_run(
-    path: str | PathLike[str], settings: Settings, splits: Splits, notes: Mapping[str, Any], code: str | None
-) -> RunFolder:
+    run_dir: RunDir | None, settings: Settings, splits: Splits, config: Mapping[str, Any]
+) -> AbstractContextManager[RunFolder | None]:
+    """A new run with its data, whose config has the `settings` and the rest of `config`."""
+    if run_dir is None:
+        return nullcontext()
     data = {
         "pool": _examples_tree(splits.pool.examples, splits.pool_vectors),
         "questions": _examples_tree(splits.questions, splits.question_vectors) | {"sizes": splits.sizes},
     }
-    config = {"settings": dataclasses.asdict(settings), "notes": dict(notes)} | ({CODE: code} if code else {})
-    return RunFolder.create(path, KIND, config, data)
+    return lifecycle.create(run_dir, KIND, {"settings": dataclasses.asdict(settings), **config}, data)
 
 
 def load_splits(run: RunFolder) -> Splits:
@@ -82,7 +76,7 @@ def save_selector(
         "policy": methods.policy.state_dict(),
         "fixed": methods.fixed,
         "method": method,
-        "report": report and dataclasses.asdict(report),
+        "report": dataclasses.asdict(report) if report else None,
         "findings": list(map(dataclasses.asdict, findings)),
         "usage": dataclasses.asdict(usage),
         "extensions": settings.extensions,
@@ -108,7 +102,7 @@ def is_finished(run: RunFolder) -> bool:
 
 
 def load(
-    run_dir: str | PathLike[str],
+    run_dir: RunDir,
     *,
     encoder: str | Encoder | None = None,
     device: str = "cpu",
@@ -123,15 +117,16 @@ def load(
     encoder = run_encoder(run, settings, encoder, device)
     if checkpoint:
         run.require_among(["selector", "last"], checkpoint)
-    if (tree := run.load(checkpoint) if checkpoint else newest_selector(run)) is None:
+    tree = run.load(checkpoint) if checkpoint else newest_selector(run)
+    if tree is None:
         tree = run.load()
         message = f"{run.path} stopped early, so this is its policy after round {tree['round']}. Resume it."
         warnings.warn(message, UpswingWarning, stacklevel=2)
     elif not checkpoint and tree.get("extensions", 0) < settings.extensions:
         message = f"{run.path} has not used up its further calls, so this is its selector from before. Resume it."
         warnings.warn(message, UpswingWarning, stacklevel=2)
-    with reading(run):
-        policy = settings.policy(pool["vectors"], tree["policy"].get("vocabulary"), torch.Generator())
+    with blaming_config(run):
+        policy = untrained_policy(settings, pool["vectors"], tree["policy"].get("vocabulary"), torch.Generator())
         policy.load_state_dict(tree["policy"])
     edits = _Edits(run, len(pool["vectors"]))
     selector = Selector(
@@ -174,15 +169,11 @@ class _Edits:
                 selector.remove(self._saved["removed"])
 
     def save(self, pool: Pool, vectors: Tensor) -> None:
-        run = RunFolder.open(self._path, KIND)
-        run.claim()
-        try:
+        with RunFolder.open(self._path, KIND) as run:
             if [path.name for path in run.checkpoints("edits")[:1]] != [path.name for path in self._seen]:
                 raise RunError(f"The pool of {run.path} has changed since this selector was loaded. Load it again.")
             tree = _examples_tree(pool.examples[self._size :], vectors[self._size :]) | {"removed": pool.removed}
             self._seen = [run.save(tree, "edits")]
-        finally:
-            run.release()
 
 
 def _examples_tree(examples: Sequence[Example], vectors: Tensor) -> dict[str, Any]:

@@ -14,19 +14,26 @@ from upswing.base.errors import ConfigError, RunError, ShapeError, UpswingWarnin
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts, require_finite
 from upswing.base.settings import checked
-from upswing.prompts.budget import Budget, share_out
-from upswing.prompts.calls import CallLog
-from upswing.prompts.comparison import compare, compared_methods
-from upswing.prompts.encoders import Encoder, embed
-from upswing.prompts.examples import Example, Question, as_example, example_list, excerpt, folded, part_names, positions
-from upswing.prompts.methods import BATCH, Method, Methods
-from upswing.prompts.planning import Plan, plan_of, sample_trials, tokens_a_call
-from upswing.prompts.pool import Pool
-from upswing.prompts.report import Report
-from upswing.prompts.reward import ModelReward, Reward
-from upswing.prompts.spending import Meter, Prices, Usage
-from upswing.prompts.splits import Splits
-from upswing.prompts.templates import Template
+from upswing.prompts.data.examples import (
+    Example,
+    Question,
+    as_example,
+    example_list,
+    excerpt,
+    normalize_text,
+    part_names,
+    positions,
+)
+from upswing.prompts.data.pool import Pool, Splits
+from upswing.prompts.evaluation.comparison import compare
+from upswing.prompts.evaluation.methods import BATCH, Method, Methods, compared_methods
+from upswing.prompts.evaluation.report import Report
+from upswing.prompts.models.encoders import Encoder, embed
+from upswing.prompts.planning import Budget, Plan, allocate_calls, plan_of, sample_trials, tightest, tokens_per_call
+from upswing.prompts.rewards.calls import CallLog
+from upswing.prompts.rewards.costs import Prices, Usage, UsageMeter
+from upswing.prompts.rewards.model_reward import ModelReward, Reward
+from upswing.prompts.rewards.templates import Template
 
 
 class Selector:
@@ -126,8 +133,8 @@ class Selector:
         vectors = self._embed([question.text for question in listed])
         sizes = {"train": 0, "dev": 0, "test": len(listed)}
         splits = Splits(self._pool, self._methods.policy.candidates, listed, vectors, sizes)
-        calls = CallLog(splits, reward, Alerts(), meter)
-        report = compare(splits, calls, self._methods, budget, dict.fromkeys(names, 0), seed=0, progress=progress)
+        calls, train_calls = CallLog(splits, reward, Alerts(), meter), dict.fromkeys(names, 0)
+        report = compare(splits, calls, self._methods, train_calls, dev=0, test=budget.test, seed=0, progress=progress)
         return dataclasses.replace(report, chosen=self.method, is_evaluation=True, usage=meter.usage)
 
     def plan_evaluation(
@@ -147,10 +154,13 @@ class Selector:
 
     def add_embedded(self, examples: Sequence[Example], vectors: Tensor) -> None:
         """`add` for examples whose unit `vectors` [M, D] the run's encoder has already made."""
-        policy, outputs = self._methods.policy, np.array([folded(example.output) for example in self._pool.examples])
+        policy, outputs = (
+            self._methods.policy,
+            np.array([normalize_text(example.output) for example in self._pool.examples]),
+        )
         # Each starts with the mean bias of the examples with its output, or of all if it has a new one.
-        kin = [torch.from_numpy(outputs == folded(example.output)) for example in examples]
-        bias = [policy.bias.detach()[:, same if same.any() else ~same].mean(1) for same in kin]
+        same_output = [torch.from_numpy(outputs == normalize_text(example.output)) for example in examples]
+        bias = [policy.bias.detach()[:, same if same.any() else ~same].mean(1) for same in same_output]
         policy.add(vectors, torch.stack(bias, dim=1))
         self._methods = self._methods.refreshed()
         self._pool = Pool([*self._pool.examples, *examples], self._pool.removed)
@@ -161,15 +171,15 @@ class Selector:
         for each in examples:
             if isinstance(each, Example):
                 found = {place for place, e in present.items() if (e.text, e.output) == (each.text, each.output)}
+                described = excerpt(each.text)
             else:
-                found = {checked("A position", each, int)} & present.keys()
+                found, described = {checked("A position", each, int)} & present.keys(), f"position {each}"
             if not found:
-                raise ConfigError(
-                    f"The pool has no {excerpt(each.text) if isinstance(each, Example) else f'position {each}'}."
-                )
+                raise ConfigError(f"The pool has no {described}.")
             removed |= found
         pool = Pool(self._pool.examples, [*self._pool.removed, *removed])
-        if (left := pool.available.sum()) < (shots := self._methods.policy.shots):
+        left, shots = pool.available.sum(), self._methods.policy.shots
+        if left < shots:
             raise ConfigError(f"That would leave {left} distinct examples, and a prompt takes {shots}. Add some first.")
         if self.method == "fixed" and removed & set(self._methods.fixed):
             message = "That changes the fixed set: an early example of the pool stands in. Evaluate the run again."
@@ -184,7 +194,7 @@ class Selector:
 
     def _evaluation(
         self, questions: list[Example], reward: Reward, max_calls: int | None, prices: Prices
-    ) -> tuple[list[Method], Budget, Meter, Plan]:
+    ) -> tuple[list[Method], Budget, UsageMeter, Plan]:
         checked("reward", reward, Reward)
         prices.require_tokens(isinstance(reward, ModelReward))
         shots = self._methods.policy.shots
@@ -195,10 +205,9 @@ class Selector:
         names = list(self.report.train_calls) if self.report else compared_methods(isinstance(reward, ModelReward))
         names = [name for name in names if self._methods.fixed or name != "fixed"]
         trials = sample_trials(self._pool, questions, shots)
-        meter = Meter(prices, tokens_a_call(reward, trials))
-        caps = checked("max_calls", max_calls, int | None, at_least=1), meter.affordable()
-        cap = min((cap for cap in caps if cap is not None), default=None)
-        budget = share_out(None, dev=0, test=len(questions), methods=len(names), max_calls=cap)
+        meter = UsageMeter(prices, tokens_per_call(reward, trials))
+        cap = tightest(checked("max_calls", max_calls, int | None, at_least=1), meter.affordable())
+        budget = allocate_calls(None, dev=0, test=len(questions), methods=len(names), max_calls=cap)
         return names, budget, meter, plan_of(prices, budget, len(questions), reward, trials)
 
     def _question(self, question: Question) -> Example:
@@ -210,7 +219,8 @@ class Selector:
         return vectors
 
     def _require_shape(self, vector: Tensor) -> None:
-        if vector.shape != (shape := self._methods.policy.candidates.shape[1:]):
+        shape = self._methods.policy.candidates.shape[1:]
+        if vector.shape != shape:
             raise ShapeError(
                 f"The question's embedding has shape {list(vector.shape)}, and the run's have "
                 f"{list(shape)}. Use the encoder that it was trained with."

@@ -6,14 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-
 from upswing.base.settings import checked, from_json
 from upswing.prompts.options import Learning
-from upswing.prompts.policy import SelectionPolicy
-from upswing.prompts.spending import Prices
-from upswing.prompts.templates import Template
+from upswing.prompts.rewards.costs import Prices
+from upswing.prompts.rewards.templates import Template
 
 # What the first release did, which its runs keep.
 FIRST_LEARNING = {"imagined": 0, "phrases": 0, "round_calls": 1, "patience": 1000}
@@ -69,10 +65,3 @@ class Settings:
         """With the rounds in which to spend `calls`. Few calls do not need many."""
         rounds = min(self.learning.rounds, max(math.ceil(calls / CALLS_A_ROUND), FEWEST_ROUNDS))
         return dataclasses.replace(self, first_round=first_round, last_round=first_round + rounds)
-
-    def policy(self, candidates: Tensor, vocabulary: Tensor | None, generator: torch.Generator) -> SelectionPolicy:
-        """An untrained policy of the run's shape."""
-        shape = {"shots": self.shots, "rank": self.learning.rank}
-        return SelectionPolicy(
-            candidates, **shape, temperature=self.learning.temperature, generator=generator, vocabulary=vocabulary
-        )

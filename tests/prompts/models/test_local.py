@@ -7,8 +7,8 @@ import transformers
 from upswing.base.errors import ConfigError
 from upswing.lm.decoders import PlainDecoder, PrefixCache, PrefixDecoder
 from upswing.prompts import LocalModel, ModelError
+from upswing.prompts.models.decoding import FreeText, GenerationRules, LabelTree, OneLabel, Row, decode_answers
 from upswing.prompts.models.protocol import Decoding, Prompt
-from upswing.prompts.models.readouts import FreeText, LabelTree, OneLabel, Row, Writing, read_out
 
 LABELS = (
     "card",
@@ -87,10 +87,10 @@ def test_a_prefix_is_read_once_until_it_is_evicted(folders):
 
     def answers(decoder):
         read.clear()
-        rows = [Row([5, 6, 7, 8, 9, token, 3], 5, FreeText(Writing(str, 1))) for token in (10, 11, 12)]
+        rows = [Row([5, 6, 7, 8, 9, token, 3], 5, FreeText(GenerationRules(str, 1))) for token in (10, 11, 12)]
         with torch.inference_mode():
-            read_out(decoder, rows)
-        return [row.readout.answer for row in rows], sum(read)
+            decode_answers(decoder, rows)
+        return [row.search.answer for row in rows], sum(read)
 
     expected, _ = answers(PlainDecoder(network))
     roomy, cramped = PrefixDecoder(network, PrefixCache()), PrefixDecoder(network, PrefixCache(max_bytes=1))
@@ -108,19 +108,19 @@ def test_a_label_needs_a_choice_only_where_labels_part():
     other.choose(liking(6))
     assert other.answer == "other"
     for last, label in [(0, "short"), (4, "long")]:
-        readout = OneLabel(tree)
-        readout.choose(liking(1))
-        assert (readout.answer, readout.unread) == (None, [1, 2, 3])
-        readout.choose(liking(last))
-        assert readout.answer == label
+        search = OneLabel(tree)
+        search.choose(liking(1))
+        assert (search.answer, search.unread) == (None, [1, 2, 3])
+        search.choose(liking(last))
+        assert search.answer == label
 
 
 def test_free_text_ends_at_the_stop_but_not_before_it_begins():
-    readout = FreeText(Writing(lambda tokens: "".join("\nab"[token] for token in tokens), 20, stop="\n\n"))
+    search = FreeText(GenerationRules(lambda tokens: "".join("\nab"[token] for token in tokens), 20, stop="\n\n"))
     for token in (0, 0, 1, 0, 2, 0, 0):
-        assert readout.answer is None
-        readout.choose(torch.eye(3)[token])
-    assert readout.answer == "a\nb"
+        assert search.answer is None
+        search.choose(torch.eye(3)[token])
+    assert search.answer == "a\nb"
 
 
 def test_the_name_of_a_special_token_is_text(folders):

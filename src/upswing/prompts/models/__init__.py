@@ -1,1 +1,1 @@
-"""Frozen language models: local ones, endpoints and Python callables."""
+"""Frozen models: language models (local ones, endpoints and callables), their cached answers, and text encoders."""

@@ -11,9 +11,7 @@ from upswing.base.errors import ConfigError
 from upswing.base.extras import require
 from upswing.base.settings import checked
 from upswing.prompts.models import completions
-from upswing.prompts.models.function import Untokenized
-from upswing.prompts.models.protocol import Decoding, ModelError, Prompt, Reply
-from upswing.prompts.models.workers import side_by_side
+from upswing.prompts.models.protocol import Decoding, EstimatedTokens, ModelError, Prompt, Reply, map_concurrently
 
 KEY, BASE_URL = "OPENAI_API_KEY", "OPENAI_BASE_URL"
 OPENAI_URL = "https://api.openai.com/v1"
@@ -27,7 +25,7 @@ ADVICE = {
 NO_QUOTA, BAD_GATEWAY = "insufficient_quota", 502
 
 
-class Endpoint(Untokenized):
+class Endpoint(EstimatedTokens):
     """The model `name` at `base_url`, asked at temperature 0 with the key in `OPENAI_API_KEY`.
 
     Time-outs, lost connections, broken or empty replies and statuses 408, 409, 429 and 5xx are tried again, `retries`
@@ -73,10 +71,12 @@ class Endpoint(Untokenized):
         self.identity: Mapping[str, Any] = {"endpoint": self.base_url, "model": name, **extra}
         self._refused = {"max_tokens"} if "max_completion_tokens" in self._extra_body else set()
         self._has_answered = False
+        limits = [self._extra_body.get(name) for name in ("max_tokens", "max_completion_tokens")]
+        self.own_max_tokens = max((limit for limit in limits if isinstance(limit, int)), default=0)
         self.last_refusal = ""  # Why a prompt got no answer, for messages.
 
     def answers(self, prompts: Iterable[Prompt], decoding: Decoding) -> Iterator[tuple[int, Reply | None]]:
-        return side_by_side(partial(self._ask, decoding=decoding), prompts, self.at_once)
+        return map_concurrently(partial(self._ask, decoding=decoding), prompts, self.at_once)
 
     def _ask(self, prompt: Prompt, decoding: Decoding) -> Reply | None:
         options = {"temperature": 0, "max_tokens": decoding.max_tokens}

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
@@ -10,27 +9,11 @@ from itertools import islice
 from typing import Any
 
 from upswing.base.settings import checked
-from upswing.prompts.examples import excerpt
-from upswing.prompts.models.protocol import Decoding, ModelError, Prompt
-from upswing.prompts.models.workers import side_by_side
-
-BYTES_PER_TOKEN = 4
+from upswing.prompts.data.examples import excerpt
+from upswing.prompts.models.protocol import Decoding, EstimatedTokens, ModelError, Prompt, map_concurrently
 
 
-class Untokenized:
-    """The limits of a model whose tokenizer is out of reach: a token is taken for four bytes."""
-
-    def __init__(self, context: int | None) -> None:
-        self._context: int | None = checked("context", context, int | None, at_least=1)
-
-    def count_tokens(self, text: str) -> int:
-        return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
-
-    def room(self, decoding: Decoding) -> int | None:
-        return None if self._context is None else self._context - decoding.max_tokens
-
-
-class FunctionModel(Untokenized):
+class FunctionModel(EstimatedTokens):
     """`function(prompt) -> answer`, plain or `async`. Answers are cached under `name` and a hash of its code.
 
     The prompt is text, or a list of chat messages under a template with `chat`. With `batch_size`, the function takes
@@ -58,8 +41,9 @@ class FunctionModel(Untokenized):
         size, left = self._batch_size or 1, iter(prompts)
         batches = iter(lambda: list(islice(left, size)), [])
         # One at a time, it stays in the caller's thread: it may hold something that is tied to that.
-        alone = self._concurrency == 1
-        results = enumerate(map(self._ask, batches)) if alone else side_by_side(self._ask, batches, self._concurrency)
+        results: Iterator[tuple[int, list[str]]] = enumerate(map(self._ask, batches))
+        if self._concurrency > 1:
+            results = map_concurrently(self._ask, batches, self._concurrency)
         for number, answers in results:
             yield from enumerate(answers, number * size)
 

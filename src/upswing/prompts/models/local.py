@@ -15,11 +15,10 @@ from upswing.base.settings import checked
 from upswing.lm.chat import ChatError
 from upswing.lm.codec import Codec
 from upswing.lm.decoders import PlainDecoder, PrefixCache, decoder_start
-from upswing.lm.loading import context_length, fingerprint, fuse_activations
+from upswing.lm.loading import Pretrained, context_length, fingerprint, fuse_activations
 from upswing.lm.trials import Decoders, looks_ahead
-from upswing.prompts.models.pretrained import frozen_on, precision_on, pretrained
+from upswing.prompts.models.decoding import FreeText, GenerationRules, LabelTree, OneLabel, Row, decode_answers
 from upswing.prompts.models.protocol import Decoding, ModelError, Prompt, Reply
-from upswing.prompts.models.readouts import FreeText, LabelTree, OneLabel, Row, Writing, read_out
 
 # Bounds on one batch: its key-value cache grows with rows times tokens.
 BATCH_ROWS, BATCH_TOKENS = 64, 4096
@@ -71,9 +70,9 @@ class LocalModel:
             yield from ((number * SORTED_PROMPTS + place, reply) for place, reply in self._answers(taken, decoding))
 
     def _answers(self, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[tuple[int, Reply]]:
-        tree, writing = self._tree(decoding) if decoding.labels else None, self._writing(decoding)
-        answer_tokens = tree.depth if tree else writing.max_tokens
-        rows = [Row(*self._split(prompt), OneLabel(tree) if tree else FreeText(writing)) for prompt in prompts]
+        tree, rules = self._tree(decoding) if decoding.labels else None, self._rules(decoding)
+        answer_tokens = tree.depth if tree else rules.max_tokens
+        rows = [Row(*self._split(prompt), OneLabel(tree) if tree else FreeText(rules)) for prompt in prompts]
         longest, room = max((len(row.tokens) for row in rows), default=0), self.room(decoding)
         if room is not None and longest > room:
             raise ConfigError(
@@ -81,44 +80,45 @@ class LocalModel:
                 "Use fewer shots, shorter examples or a model with a longer context."
             )
         for batch in _batches(rows, answer_tokens):
-            if unanswered := [rows[place] for place in batch if rows[place].readout.answer is None]:
-                self._read_out(unanswered, answer_tokens, tree)
-            for place, row in ((place, rows[place]) for place in batch):
-                assert row.readout.answer is not None
-                row.readout.answer.tokens = len(row.tokens), row.readout.length
-                yield place, row.readout.answer
+            if unanswered := [rows[place] for place in batch if rows[place].search.answer is None]:
+                self._decode(unanswered, answer_tokens, tree)
+            for place in batch:
+                row = rows[place]
+                assert row.search.answer is not None
+                row.search.answer.tokens = len(row.tokens), row.search.length
+                yield place, row.search.answer
 
     @torch.inference_mode()
-    def _read_out(self, rows: Sequence[Row], answer_tokens: int, tree: LabelTree | None) -> None:
+    def _decode(self, rows: Sequence[Row], answer_tokens: int, tree: LabelTree | None) -> None:
         if self._decoders is None:
-            read_out(PlainDecoder(self._network), rows)
+            decode_answers(PlainDecoder(self._network), rows)
             return
         longest = max(len(row.tokens) for row in rows) + answer_tokens
         # Prefixes, what follows them, and a label's forced tokens are each padded to the longest.
         spread = max(row.shared for row in rows) + max(len(row.tokens) - row.shared for row in rows)
         decoder = self._decoders.make(longest, spread=spread + 2 * answer_tokens)
         with _logits_only_for(self._network, tree.tokens if tree else None):
-            read_out(decoder, rows)
+            decode_answers(decoder, rows)
 
     def _conventions(self) -> dict[str, str]:
         """A digest of what decides an answer besides the weights and the words, where the model has any such thing."""
-        codec, writing = self._codec, self._writing(Decoding(1))
+        codec, rules = self._codec, self._rules(Decoding(1))
         conventions = [
             codec.tokenizer.chat_template,
             sorted(codec.special.keys() - codec.unwritten),
             [] if self._causal else decoder_start(self._network)[1:],
-            writing.barred,
-            writing.barred_first,
+            rules.barred,
+            rules.barred_first,
         ]
         digest = hashlib.sha256(json.dumps([*conventions, sorted(self._ends)]).encode()).hexdigest()
         return {"conventions": digest} if any(conventions) else {}
 
-    def _writing(self, decoding: Decoding) -> Writing:
+    def _rules(self, decoding: Decoding) -> GenerationRules:
         network, settings, max_tokens = self._network, self._network.generation_config, decoding.max_tokens
         if not self._causal and (positions := context_length(getattr(network.config, "decoder", network.config))):
             max_tokens = min(max_tokens, positions - len(decoder_start(network)))
         words = [word[0] for word in settings.bad_words_ids or () if len(word) == 1 and word[0] not in self._ends]
-        return Writing(
+        return GenerationRules(
             self._codec.decode,
             max_tokens,
             self._ends,
@@ -219,3 +219,19 @@ def _logits_only_for(network: Any, tokens: list[int] | None) -> Iterator[None]:
         yield
     finally:
         del layer.forward
+
+
+def pretrained(name: str) -> Pretrained:
+    return Pretrained(name, extra="prompts", error=ModelError)
+
+
+def precision_on(device: str) -> str:
+    """Half precision is slow on most CPUs, and its answers depend on how a batch is padded."""
+    return "float32" if device == "cpu" else "auto"
+
+
+def frozen_on(network: Any, device: str) -> Any:
+    try:
+        return network.to(device).requires_grad_(False)
+    except (RuntimeError, AssertionError) as error:
+        raise ModelError(f"Cannot put {network.name_or_path!r} on the device {device!r}: {error}. Try cpu.") from None

@@ -1,10 +1,17 @@
-"""What a language model is asked, and what it must offer."""
+"""What a language model is asked, what it must offer, and the parts that several kinds of model share."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self, runtime_checkable
+from typing import Any, Literal, Protocol, Self, TypeVar, runtime_checkable
 
 from upswing.base.errors import UpswingError
+from upswing.base.settings import checked
+
+BYTES_PER_TOKEN = 4
+Request = TypeVar("Request")
+Result = TypeVar("Result")
 
 
 class ModelError(UpswingError):
@@ -89,7 +96,48 @@ class Model(Protocol):
         """
 
 
+class EstimatedTokens:
+    """The limits of a model whose tokenizer is out of reach: a token is taken for four bytes."""
+
+    def __init__(self, context: int | None) -> None:
+        self._context: int | None = checked("context", context, int | None, at_least=1)
+
+    def count_tokens(self, text: str) -> int:
+        return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
+
+    def room(self, decoding: Decoding) -> int | None:
+        return None if self._context is None else self._context - decoding.max_tokens
+
+
 def cut_at_stop(text: str, stop: str) -> str:
     """The answer in a continuation. White space before it is no stop."""
     text = text.lstrip()
     return (text.partition(stop)[0] if stop else text).rstrip()
+
+
+def map_concurrently(
+    ask: Callable[[Request], Result], requests: Iterable[Request], concurrency: int
+) -> Iterator[tuple[int, Result]]:
+    """Each request's position and result, as they come. A request is taken only once a thread is free for it.
+
+    Requests under way are paid for, so after any failure their results are handed over before it is raised.
+    """
+    waiting: dict[Future[Result], int] = {}
+
+    def finished() -> Iterator[tuple[int, Result]]:
+        for future in sorted(wait(waiting, return_when=FIRST_COMPLETED).done, key=waiting.__getitem__):
+            yield waiting.pop(future), future.result()
+
+    threads = ThreadPoolExecutor(concurrency)
+    try:
+        for place, request in enumerate(requests):
+            waiting[threads.submit(ask, request)] = place
+            if len(waiting) == concurrency:
+                yield from finished()
+        while waiting:
+            yield from finished()
+    except (Exception, KeyboardInterrupt):
+        yield from ((place, future.result()) for future, place in waiting.items() if future.exception() is None)
+        raise
+    finally:
+        threads.shutdown(wait=False)

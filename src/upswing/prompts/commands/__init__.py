@@ -1,0 +1,1 @@
+"""What `upswing prompts` does between its flags and its output."""

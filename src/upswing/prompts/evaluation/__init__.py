@@ -1,0 +1,1 @@
+"""The learnt policy against simpler methods: the baselines, which one a run keeps, and the report."""

@@ -1,0 +1,175 @@
+"""Whether learning was worth it: every method on the same held-out questions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from upswing.prompts.evaluation.methods import SIMPLEST_FIRST, TITLES, Method
+from upswing.prompts.rewards.costs import Usage
+
+RESAMPLES = 2000
+# A bootstrap over fewer questions gives intervals that are far too narrow.
+FEWEST_QUESTIONS = 20
+
+
+@dataclass(frozen=True)
+class Score:
+    """A method's mean reward on a split, and its difference from the learnt selector's on the same questions.
+
+    The intervals are 95% percentile bootstraps over questions.
+    """
+
+    mean: float
+    interval: tuple[float, float]
+    difference: float
+    difference_interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a run with no dev split chose its `method`: by the `means` on some training `questions`, in some `calls`.
+
+    `cross_validated` is the learnt selector's mean on questions that it was learnt without, if it got that far.
+    """
+
+    method: Method
+    questions: int = 0
+    calls: int = 0
+    means: dict[Method, float] = field(default_factory=dict)
+    cross_validated: float | None = None
+
+    def __str__(self) -> str:
+        if not self.questions:
+            return f"The selector is {TITLES[self.method]}: nothing was shown to beat it."
+        means = ", ".join(f"{TITLES[method]} {mean:.3f}" for method, mean in self.means.items())
+        unseen = "" if self.cross_validated is None else f" ({self.cross_validated:.3f} when cross-validated)"
+        name = "the learnt one" if self.method == "learnt" else TITLES[self.method]
+        return f"The selector is {name}, chosen on {self.questions:,} training questions: {means}{unseen}."
+
+
+@dataclass(frozen=True)
+class Report:
+    """`scores[split][method]` for the splits `dev` and `test`, which had `questions[split]` questions.
+
+    `train_calls` went on finding each method, and `evaluation_calls` on scoring it; a call that two methods
+    share counts once, for the first. `chosen` is the method that the selector uses, and `tied` are others that did
+    about as well on dev; with no dev split, `choice` says why. `unanswered` questions were left out. A report that
+    `is_evaluation` chose nothing.
+    """
+
+    scores: dict[str, dict[Method, Score]]
+    questions: dict[str, int]
+    train_calls: dict[Method, int]
+    evaluation_calls: dict[Method, int]
+    chosen: Method
+    tied: tuple[Method, ...] = ()
+    unanswered: int = 0
+    is_evaluation: bool = False
+    usage: Usage = field(default=Usage(), compare=False)
+    choice: Choice | None = None
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        scores = {
+            split: {
+                method: Score(**score | {name: tuple(score[name]) for name in ("interval", "difference_interval")})
+                for method, score in methods.items()
+            }
+            for split, methods in saved["scores"].items()
+        }
+        parts = {"scores": scores, "tied": tuple(saved.get("tied", ())), "usage": Usage(**saved.get("usage", {}))}
+        return cls(**{**saved, **parts, "choice": saved.get("choice") and Choice(**saved["choice"])})
+
+    @property
+    def calls(self) -> int:
+        """The run's distinct calls, whether or not a cache held their answers."""
+        choosing = self.choice.calls if self.choice else 0
+        return sum(self.train_calls.values()) + sum(self.evaluation_calls.values()) + choosing
+
+    def __str__(self) -> str:
+        split = "test" if "test" in self.scores else "dev"
+        dev = self.scores.get("dev", {}) if split == "test" else {}
+        trained = "" if self.is_evaluation else "train calls"
+        rows = [["method", "dev" if dev else "", f"{split} [95%]", "minus learnt [95%]", trained, "eval calls"]]
+        for method, score in self.scores[split].items():
+            paired = "{:+.3f} [{:+.3f}, {:+.3f}]".format(score.difference, *score.difference_interval)
+            rows.append(
+                [
+                    TITLES[method],
+                    f"{dev[method].mean:.3f}" if dev else "",
+                    "{:.3f} [{:.3f}, {:.3f}]".format(score.mean, *score.interval),
+                    "" if method == "learnt" else paired,
+                    "" if self.is_evaluation else f"{self.train_calls[method]:,}",
+                    f"{self.evaluation_calls[method]:,}",
+                ]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *(c.rjust(w) for c, w in zip(cells, widths[1:], strict=True) if w)])
+            for name, *cells in rows
+        ]
+        counts = " and ".join(f"{count:,} {name}" for name, count in self.questions.items())
+        heading = f"Mean reward on {counts} questions, after {self.calls:,} distinct calls in all:"
+        notes = [self._verdict(split), self._choice()]
+        if self.unanswered:
+            notes.append(f"Left out, for want of a whole answer under some method: {self.unanswered:,} questions.")
+        if self.usage.requests:
+            notes.append(str(self.usage))
+        return "\n".join([heading, "", *lines, "", *notes])
+
+    def _verdict(self, split: str) -> str:
+        if self.questions[split] < FEWEST_QUESTIONS:
+            return f"With fewer than {FEWEST_QUESTIONS} {split} questions, the intervals prove nothing."
+        scores = self.scores[split]
+        best_other = max((method for method in scores if method != "learnt"), key=lambda method: scores[method].mean)
+        low, high = scores[best_other].difference_interval
+        if high < 0:
+            relation = "beats"
+        elif low > 0:
+            relation = "loses to"
+        else:
+            relation = "cannot be told apart from"
+        return f"On {split}, learnt selection {relation} the best other method, {TITLES[best_other]}."
+
+    def _choice(self) -> str:
+        if self.is_evaluation:
+            return f"The selector's method is {TITLES[self.chosen]}."
+        if self.choice:
+            return str(self.choice)
+        if self.tied:
+            *others, last = (TITLES[method] for method in (self.chosen, *self.tied))
+            is_simplest = min(self.chosen, *self.tied, key=SIMPLEST_FIRST.index) == self.chosen
+            why = "the simplest of them" if is_simplest else "the best baseline"
+            return (
+                f"On dev, {', '.join(others)} and {last} tie, to within a standard error. "
+                f"The selector is {why}, {TITLES[self.chosen]}, not the learnt one."
+            )
+        if "dev" not in self.scores:
+            return "The selector is the learnt one. With a dev split, it would be whichever does best there."
+        if self.chosen == "learnt":
+            return "The selector is the learnt one: no method did better on dev."
+        return f"The selector is {TITLES[self.chosen]}, not the learnt one: it did best on dev."
+
+
+def paired_scores(rewards: Mapping[Method, np.ndarray]) -> dict[Method, Score]:
+    """Scores from each method's rewards [Q] on the same questions."""
+    table = np.stack(list(rewards.values()))
+    generator, count = np.random.default_rng(0), table.shape[1]
+    means = np.stack([table[:, generator.integers(count, size=count)].mean(1) for _ in range(RESAMPLES)], axis=1)
+    learnt = list(rewards).index("learnt")
+
+    def interval(samples: np.ndarray) -> tuple[float, float]:
+        low, high = np.quantile(samples, [0.025, 0.975]).tolist()
+        return low, high
+
+    return {
+        method: Score(
+            float(table[row].mean()),
+            interval(means[row]),
+            float((table[row] - table[learnt]).mean()),
+            interval(means[row] - means[learnt]),
+        )
+        for row, method in enumerate(rewards)
+    }

@@ -1,0 +1,1 @@
+"""The policy that picks examples, and how it is trained."""
