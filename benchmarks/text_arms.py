@@ -5,14 +5,14 @@ import time
 from typing import Any
 
 from upswing.base.guards import Alerts
-from upswing.text.corpus import Corpus
-from upswing.text.fitting import finish
-from upswing.text.generator import Generator
-from upswing.text.options import SeqGAN
-from upswing.text.training import GeneratorTraining
+from upswing.text.seqgan.corpus import Corpus
+from upswing.text.seqgan.fitting import finish
+from upswing.text.seqgan.generator import Generator
+from upswing.text.seqgan.options import SeqGAN
+from upswing.text.seqgan.training import GeneratorTraining
 
 
-class Trunk:
+class Pretraining:
     """A pretrained generator and discriminator. `seconds` is their CPU time."""
 
     def __init__(self, corpus: Corpus, config: SeqGAN, seed: int) -> None:
@@ -24,9 +24,9 @@ class Trunk:
         self.seconds = time.process_time() - began
 
     def branch(self, reward: Any = None, **options: Any) -> tuple[Generator, float]:
-        """Finish the training under other options. The CPU seconds include the trunk's."""
-        began, trunk = time.process_time(), self.training
-        config = dataclasses.replace(trunk.config, **options)
-        arm = GeneratorTraining(trunk.corpus, config, seed=trunk.seed, alerts=Alerts(), reward=reward)
-        arm.load_state(trunk.state())
-        return finish(arm, None, progress=False), self.seconds + time.process_time() - began
+        """Finish the training under other options. The CPU seconds include the pretraining's."""
+        began, pretraining = time.process_time(), self.training
+        config = dataclasses.replace(pretraining.config, **options)
+        arm = GeneratorTraining(pretraining.corpus, config, seed=pretraining.seed, alerts=Alerts(), reward=reward)
+        arm.load_state(pretraining.state())
+        return finish(arm, None, progress=False).adversarial, self.seconds + time.process_time() - began

@@ -1,4 +1,4 @@
-"""A generator of 64 on COCO captions, against Texygen's SeqGAN row, and what the two anchors prevent.
+"""A generator of 64 on COCO captions, against Texygen's SeqGAN row, and what the two penalties prevent.
 
     python benchmarks/text_coco.py TRAIN TEST [--plot coco.png]
 
@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 from nltk.tokenize import NLTKWordTokenizer
-from text_arms import Trunk
+from text_arms import Pretraining
 
 from upswing import text
 from upswing.base.guards import Alerts
-from upswing.text.corpus import read_corpus, read_lines
+from upswing.text.files import read_lines
+from upswing.text.seqgan.corpus import read_corpus
 
 SAMPLES, TEMPERATURES = 10_000, (0.7, 0.8, 0.9, 1.0)
 TEXYGEN = "BLEU 0.745 0.498 0.294 0.180, self-BLEU 0.950 0.840 0.670 0.489"
@@ -23,7 +24,7 @@ CONFIG = text.SeqGAN(size=64, mle_average=0, group_by_length=False, completions=
 
 # A discriminator that stops learning, against a generator that learns fast, is a sure way to collapse.
 RECKLESS = {"discriminator_steps": 0, "lr": 1e-2, "completions": 0}
-ANCHORS = {"no anchor": {}} | {
+PENALTIES = {"no penalty": {}} | {
     f"{name}={weight}": {name: weight} for name in ("kl_weight", "likelihood_weight") for weight in (0.02, 0.3)
 }
 
@@ -51,8 +52,10 @@ def main() -> None:
     torch.set_num_threads(1)
 
     config, references = CONFIG, tokenised(flags.test)
-    trunk = Trunk(read_corpus(tokenised(flags.train), config, seed=flags.seed, alerts=Alerts()), config, flags.seed)
-    generator, seconds = trunk.branch()
+    pretraining = Pretraining(
+        read_corpus(tokenised(flags.train), config, seed=flags.seed, alerts=Alerts()), config, flags.seed
+    )
+    generator, seconds = pretraining.branch()
     print(f"Training: {seconds:.0f} CPU s. {SAMPLES:,} samples against {len(references):,} references.")
     print(f"Texygen's SeqGAN: {TEXYGEN}")
     curves = text.compare(generator, references, temperatures=TEMPERATURES, samples=SAMPLES)
@@ -62,8 +65,8 @@ def main() -> None:
     if flags.plot:
         text.plot(curves, flags.plot)
 
-    for name, anchor in ANCHORS.items():
-        generator, _ = trunk.branch(**RECKLESS, **anchor)
+    for name, penalty in PENALTIES.items():
+        generator, _ = pretraining.branch(**RECKLESS, **penalty)
         show(name, text.evaluate(generator, references, samples=SAMPLES))
         print(f"  findings: {[finding.code for finding in generator.findings]}")
 

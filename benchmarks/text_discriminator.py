@@ -22,8 +22,8 @@ from measure import print_head, print_row
 
 from upswing import UpswingWarning, text
 from upswing.base.guards import Alerts
-from upswing.text.fitting import finish
-from upswing.text.training import GeneratorTraining
+from upswing.text.seqgan.fitting import finish
+from upswing.text.seqgan.training import GeneratorTraining
 
 SAMPLES, TEMPERATURES = 2000, np.arange(1, 0.59, -0.025)
 LARGE = {"rounds": 30, "round_size": 512, "lr": 3e-4}
@@ -74,7 +74,7 @@ def after_rounds(start, seed, reward=None, **options):
     config = text.SeqGAN(**start.model.shape, mle_epochs=0, **options)
     training = GeneratorTraining(start.corpus, config, seed=seed, alerts=Alerts(), reward=reward)
     training.start_from(start.model)
-    return finish(training, None, progress=False)
+    return finish(training, None, progress=False).adversarial
 
 
 def cooled_to(generator, test, nll):

@@ -54,7 +54,7 @@ def main():
     for seed in flags.seeds:
         began, qed.calls = time.process_time(), 0
         fitted = text.fit(flags.train, tokens="char", mle_epochs=flags.mle_epochs, seed=seed, progress=False)
-        report("adversarial", seed, fitted, began)
+        report("adversarial", seed, fitted.adversarial, began)
         report("pretrained", seed, fitted.pretrained, began)
         began = time.process_time()
         report("steered", seed, text.steer(fitted.pretrained, qed, seed=seed, progress=False), began)

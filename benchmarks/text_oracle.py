@@ -13,16 +13,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from text_arms import Trunk
+from text_arms import Pretraining
 from torch import Tensor
 
-from upswing.text.corpus import Corpus
-from upswing.text.discriminators import log_odds
-from upswing.text.model import LanguageModel
-from upswing.text.options import SeqGAN
-from upswing.text.sampling import sample_chunks
-from upswing.text.sequences import Sequences, after_start
-from upswing.text.vocabulary import Vocabulary
+from upswing.text.seqgan.corpus import Corpus, Sequences, Vocabulary, after_start
+from upswing.text.seqgan.discriminators import log_odds
+from upswing.text.seqgan.model import LanguageModel
+from upswing.text.seqgan.options import SeqGAN
+from upswing.text.seqgan.sampling import sample_chunks
 
 VOCABULARY, LENGTH, SIZE = 5000, 20, 32
 TRAIN, HELD_OUT, SAMPLES = 10_000, 2_000, 5_000
@@ -127,9 +125,9 @@ def main() -> None:
     oracle, rng = Oracle(flags.oracle, DATA_SEED), np.random.default_rng([DATA_SEED, 1])
     train, held_out = oracle.sample(TRAIN, rng), oracle.sample(HELD_OUT, rng)
     vocabulary = Vocabulary([str(token) for token in range(VOCABULARY)], "word")
-    trunk = Trunk(Corpus(vocabulary, train, Sequences.of([])), CONFIG, flags.seed)
-    pretrained = trunk.training.pretrained
-    print(f"Pretraining both networks: {trunk.seconds:.0f} CPU s", flush=True)
+    pretraining = Pretraining(Corpus(vocabulary, train, Sequences.of([])), CONFIG, flags.seed)
+    pretrained = pretraining.training.pretrained
+    print(f"Pretraining both networks: {pretraining.seconds:.0f} CPU s", flush=True)
 
     points = []
     for temperature in TEMPERATURES:
@@ -138,12 +136,12 @@ def main() -> None:
         points.append((float(nll.mean()), pretrained.nll(held_out, temperature=temperature)))
         print(f"pretrained at {temperature}: oracle NLL {points[-1][0]:.3f}, held-out {points[-1][1]:.3f}")
         if temperature == 1:
-            agreement = np.corrcoef(log_odds(trunk.training.discriminator, tokens).sigmoid(), -nll)[0, 1]
+            agreement = np.corrcoef(log_odds(pretraining.training.discriminator, tokens).sigmoid(), -nll)[0, 1]
             print(f"  correlation of the discriminator's score with the oracle's: {agreement:.2f}")
     curve, arms = np.array(points), {}
 
     for name, options in ARMS.items():
-        generator, seconds = trunk.branch(**options)
+        generator, seconds = pretraining.branch(**options)
         nll = oracle.nll(samples(generator.model))
         arms[name] = mean, held = float(nll.mean()), generator.model.nll(held_out)
         error = nll.std() / SAMPLES**0.5

@@ -17,13 +17,11 @@ import torch
 from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 
 from upswing import text
-from upswing.text.corpus import Corpus
-from upswing.text.credit import token_rewards
-from upswing.text.model import LanguageModel
-from upswing.text.options import SeqGAN
-from upswing.text.sampling import prefix_states, sample
-from upswing.text.sequences import Sequences, after_start
-from upswing.text.vocabulary import Vocabulary
+from upswing.text.seqgan.corpus import Corpus, Sequences, Vocabulary, after_start
+from upswing.text.seqgan.model import LanguageModel
+from upswing.text.seqgan.options import SeqGAN
+from upswing.text.seqgan.rewards import token_rewards
+from upswing.text.seqgan.sampling import prefix_states, sample
 
 BATCH, COMPLETIONS, LENGTH, VOCABULARY = 64, 16, 20, 5000
 

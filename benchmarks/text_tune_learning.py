@@ -96,7 +96,7 @@ def main():
     start = Sampler(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), codec)
     print_head("", *(check.__name__ for check in checks), "KL", "Different texts", "The first three")
     for title, sampler in (("before", start), ("after", Sampler(tuned.model, codec))):
-        written = sampler.write(ids, EACH, length, 1.0, np.random.default_rng(0))
+        written = sampler.generate(ids, EACH, length, 1.0, np.random.default_rng(0))
         kl = 0 if sampler is start else (written.log_prob - start.log_prob(written, 1.0, at_once=512)).sum(0).mean()
         texts = sampler.texts(written)
         shares = [statistics.mean(check([held_out[owner] for owner in written.owner], texts)) for check in checks]

@@ -2,7 +2,7 @@
 
     python examples/text_reward.py
 
-Without the KL anchor the generator finds a few names that please the reward and writes little else. Both runs warn
+Without the KL penalty the generator finds a few names that please the reward and writes little else. Both runs warn
 that they have lost diversity, which this reward demands, and that the reward is constant once every name earns it.
 """
 
@@ -28,8 +28,8 @@ def describe(title: str, generator: text.Generator) -> None:
 if __name__ == "__main__":
     names = ["".join(parts) for parts in itertools.product(STARTS, MIDDLES, ENDS)]
     config = text.SeqGAN(tokens="char", size=32, discriminator="none", rounds=150, lr=1e-2, completions=2)
-    anchored = text.fit(names, config, reward=ends_in_a, kl_weight=0.1, seed=0, progress=False)
+    penalised = text.fit(names, config, reward=ends_in_a, kl_weight=0.1, seed=0, progress=False)
     free = text.fit(names, config, reward=ends_in_a, kl_weight=0, repeat_penalty=0, seed=0, progress=False)
-    describe("pretrained", anchored.pretrained)
-    describe("KL anchor", anchored)
-    describe("no anchor", free)
+    describe("pretrained", penalised.pretrained)
+    describe("KL penalty", penalised)
+    describe("no penalty", free)

@@ -11,9 +11,9 @@ from upswing.lm.decoders import CachedDecoder, PlainDecoder, PrefixCache, Prefix
 from upswing.lm.trials import Decoders
 from upswing.prompts import LocalModel
 from upswing.prompts.models.protocol import Decoding, Prompt
-from upswing.text.tuning.classifier import ClassifierScorer
 from upswing.text.tuning.prompts import PromptRow
-from upswing.text.tuning.rewards import Scored
+from upswing.text.tuning.reward_models import ClassifierScorer
+from upswing.text.tuning.rewards import RewardInputs
 from upswing.text.tuning.sampler import Sampler
 from upswing.text.tuning.source import LATEST
 
@@ -53,7 +53,7 @@ def gradient(model):
 def test_tuning_writes_and_learns_as_plain_transformers_does(kind):
     model = tiny.model(kind, **CAUSAL[kind])
     sampler = Sampler(model, Codec(tiny.words()))
-    written = sampler.write(PROMPTS, 2, 4, 1.0, np.random.default_rng(0))
+    written = sampler.generate(PROMPTS, 2, 4, 1.0, np.random.default_rng(0))
     columns = []
     for owner, row in zip(written.owner, written.tokens.T.tolist(), strict=True):
         logits = model(torch.tensor([PROMPTS[owner] + row]), use_cache=False).logits[0, -len(row) - 1 : -1]
@@ -124,7 +124,7 @@ def test_a_classifier_scores_a_text_in_a_batch_as_it_does_alone(kind, changes, o
     folder = tiny.saved(tmp_path, judge, tiny.words(**options))
     scorer = ClassifierScorer(text.Classifier(folder), torch.device("cpu"), chat=False, conventions=LATEST)
     rows = [*PROMPTS, PROMPTS[2][::-1]]
-    found = scorer(Scored([PromptRow("", {}, "")] * len(rows), list(map(tiny.spelt, rows)), [False] * len(rows)))
+    found = scorer(RewardInputs([PromptRow("", {}, "")] * len(rows), list(map(tiny.spelt, rows)), [False] * len(rows)))
     assert found.tolist() == pytest.approx([judge(torch.tensor([ids])).logits.item() for ids in rows], abs=1e-4)
 
 

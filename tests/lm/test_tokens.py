@@ -9,9 +9,9 @@ from upswing import text
 from upswing.lm.codec import Codec
 from upswing.prompts import Example, LocalModel, ModelError, ModelReward, Template
 from upswing.prompts.models.protocol import Decoding, Prompt
-from upswing.text.tuning.classifier import ClassifierScorer
 from upswing.text.tuning.prompts import PromptRow
-from upswing.text.tuning.rewards import Scored
+from upswing.text.tuning.reward_models import ClassifierScorer
+from upswing.text.tuning.rewards import RewardInputs
 from upswing.text.tuning.source import LATEST
 
 pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
@@ -186,7 +186,7 @@ def test_a_reward_model_reads_a_chat_through_its_own_template(tmp_path):
     prompts = [PromptRow(content, {}, "") for content in ("a b", messages([("user", "a b")]))]
     inputs = tokenizer.apply_chat_template(messages([("user", "a b"), ("assistant", "c")]), return_tensors="pt")
     expected = judge(**inputs).logits.item()
-    assert scorer(Scored(prompts, ["c"] * 2, [False] * 2)).tolist() == pytest.approx([expected] * 2, abs=1e-5)
+    assert scorer(RewardInputs(prompts, ["c"] * 2, [False] * 2)).tolist() == pytest.approx([expected] * 2, abs=1e-5)
 
 
 def test_a_classifier_reads_all_of_a_completion_that_is_too_long_for_it(tmp_path):
@@ -194,6 +194,6 @@ def test_a_classifier_reads_all_of_a_completion_that_is_too_long_for_it(tmp_path
     reward = text.Classifier(tiny.saved(tmp_path, judge, tiny.words()))
     scorer = ClassifierScorer(reward, torch.device("cpu"), chat=False, conventions=LATEST)
     first, second, whole = scorer(
-        Scored([PromptRow("", {}, "")] * 3, ["a b", "c d e", "a b c d e"], [False] * 3)
+        RewardInputs([PromptRow("", {}, "")] * 3, ["a b", "c d e", "a b c d e"], [False] * 3)
     ).tolist()
     assert whole == pytest.approx((first + 2 * second) / 3, abs=1e-5)

@@ -1,7 +1,6 @@
 """`upswing text`: tune a language model, or train, steer and evaluate a small generator. Resume and sample either."""
 
 import dataclasses
-import operator
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import Positional, arg
 
 from upswing.base.errors import ConfigError
-from upswing.base.modules import import_users
 from upswing.base.progress import notice
 from upswing.base.settings import option
 from upswing.cli.flags import Group, names_in, parse, print_json, required
-from upswing.text.options import FIXED_BY_PRETRAINING, TEMPERATURES, SeqGAN, Tuning
+from upswing.text.seqgan.options import FIXED_BY_PRETRAINING, TEMPERATURES, SeqGAN
+from upswing.text.tuning.options import Tuning
 
 if TYPE_CHECKING:
     from upswing.runs.folder import RunFolder
-    from upswing.text import Generator, Scores, TunedModel
+    from upswing.text import Generator, TunedModel
 
 RUN = "The folder that training wrote to."
 REWARD = "MODULE:FUNCTION, a function from a text to a number."
@@ -166,8 +165,9 @@ def _tune(flags: Tune, new: NewRun, config: Tuning) -> None:
     if (flags.label or flags.with_prompt) and not flags.classifier:
         raise ConfigError("--label and --with-prompt are a classifier's. Name it with --classifier.")
     from upswing import text
+    from upswing.text.rewards import import_reward
 
-    rewards = list(map(_import_reward, flags.reward))
+    rewards = list(map(import_reward, flags.reward))
     if flags.classifier:
         rewards.append(text.Classifier(flags.classifier, flags.label, with_prompt=flags.with_prompt))
     if flags.real:
@@ -178,61 +178,47 @@ def _tune(flags: Tune, new: NewRun, config: Tuning) -> None:
 
 def _train(flags: Train, new: NewRun, config: SeqGAN) -> None:
     from upswing import text
+    from upswing.text.rewards import import_reward
 
+    reward = None if flags.reward is None else import_reward(flags.reward)
     options = {"column": flags.column, "encoding": flags.encoding, **new.keywords(Path(flags.file).stem)}
-    _report(text.fit(flags.file, config, reward=_import_reward(flags.reward), **options), new.json)
+    _report(text.fit(flags.file, config, reward=reward, **options), new.json)
 
 
 def _steer(flags: Steer, new: NewRun, config: SeqGAN) -> None:
     from upswing import text
+    from upswing.text.rewards import import_reward
 
-    _report(text.steer(flags.run, _import_reward(flags.reward), config, **new.keywords("steered")), new.json)
+    _report(text.steer(flags.run, import_reward(flags.reward), config, **new.keywords("steered")), new.json)
 
 
 def _resume(flags: Resume) -> None:
     from upswing import text
+    from upswing.text.rewards import import_reward
 
-    rewards = list(map(_import_reward, flags.reward))
+    rewards = list(map(import_reward, flags.reward))
     options = {name: getattr(flags, name) for name in ("rounds", "steps", "data", "device", "progress")}
     result = text.resume(flags.run, reward=rewards[0] if len(rewards) == 1 else rewards or None, **options)
     (_report_tuned if isinstance(result, text.TunedModel) else _report)(result, flags.json)
 
 
 def _sample(flags: Sample) -> None:
-    from upswing import text
+    from upswing.text.runs import sample
 
-    saved = text.load(flags.run, device=flags.device)
-    if isinstance(saved, text.TunedModel):
-        _refuse(flags, ("top_k", "pretrained", "adversarial"), "a small generator")
-        samples = saved.sample(
-            flags.prefix, flags.n, max_new_tokens=flags.max_new_tokens, temperature=flags.temperature, seed=flags.seed
-        )
-    else:
-        _refuse(flags, ("max_new_tokens",), "a tuned language model")
-        if flags.pretrained and flags.adversarial:
-            raise ConfigError("Give --pretrained or --adversarial, not both.")
-        generator = saved.pretrained if flags.pretrained else saved if flags.adversarial else saved.recommended
-        temperature = 1.0 if flags.temperature is None else flags.temperature
-        samples = generator.sample(
-            flags.n, temperature=temperature, top_k=flags.top_k, prefix=flags.prefix, seed=flags.seed
-        )
+    samples = sample(flags.run, **{name: value for name, value in vars(flags).items() if name not in ("run", "json")})
     if flags.json:
         print_json({"samples": samples})
     else:
         _print_lines(samples)
 
 
-def _refuse(flags: Sample, names: Sequence[str], kind: str) -> None:
-    if given := [name for name in names if getattr(flags, name)]:
-        raise ConfigError(f"--{given[0].replace('_', '-')} is for {kind}, and {flags.run} holds none.")
-
-
 def _eval(flags: Eval) -> None:
     from upswing import text
-    from upswing.text.corpus import read_lines
-    from upswing.text.opening import open_run
+    from upswing.runs.folder import RunFolder
+    from upswing.text.files import read_lines
+    from upswing.text.seqgan.evaluation import table
 
-    if open_run(flags.run).kind == "tune":
+    if RunFolder.open(flags.run).kind == "tune":
         raise ConfigError(f"{flags.run} holds a tuned language model. Score the output of upswing text sample instead.")
     references = list(read_lines(flags.file, encoding=flags.encoding, column=flags.column).values())
     temperatures = sorted({1.0, *flags.temperatures})
@@ -240,7 +226,7 @@ def _eval(flags: Eval) -> None:
         text.load(flags.run), references, temperatures=temperatures, samples=flags.samples, seed=flags.seed
     )
     plain = curves["adversarial"][temperatures.index(1.0)]
-    print(_table(curves))
+    print(table(curves))
     print(
         f"{plain.samples:,} samples against {plain.references:,} references. "
         f"NLL covers the {plain.coverage:.1%} of their tokens that the generator can write."
@@ -253,23 +239,12 @@ def _eval(flags: Eval) -> None:
         print_json({**dataclasses.asdict(plain), "curves": rows, "plot": str(path)})
 
 
-def _table(curves: "dict[str, list[Scores]]") -> str:
-    lines = [f"{'generator':<12} temp    NLL  {'BLEU-2/3/4/5':<25}{'self-BLEU-2/3/4/5':<25}copied"]
-    for name, curve in curves.items():
-        for scores in curve:
-            bleu, self_bleu = (" ".join(f"{by[n]:.3f}" for n in range(2, 6)) for by in (scores.bleu, scores.self_bleu))
-            head = f"{name:<12}{scores.temperature:5.2f}{scores.nll:7.3f}"
-            lines.append(f"{head}  {bleu}  {self_bleu}  {scores.copied:6.1%}")
-    return "\n".join(lines)
-
-
 def _report(generator: "Generator", as_json: bool) -> None:
     samples, run_dir = generator.recommended.sample(5, seed=0), generator.run_dir
     notice(f"Saved in {run_dir}. For more samples than these, run: upswing text sample {shlex.quote(str(run_dir))}")
     if as_json:
-        nll = {"pretrained": generator.pretrained.held_out_nll, "adversarial": generator.held_out_nll}
-        better = "adversarial" if generator.better is generator else "pretrained"
-        print_json({**_facts(generator), "samples": samples, "held_out_nll": nll, "better": better})
+        nll = {each.name: each.held_out_nll for each in (generator.pretrained, generator.adversarial)}
+        print_json({**_facts(generator), "samples": samples, "held_out_nll": nll, "better": generator.better.name})
     else:
         _print_lines(samples)
 
@@ -289,16 +264,3 @@ def _print_lines(samples: Sequence[str]) -> None:
     """A sample's own line ends are spelt out. `--json` keeps them."""
     for sample in samples:
         print("\\n".join(sample.splitlines()))
-
-
-def _import_reward(name: str | None) -> Any:
-    if name is None:
-        return None
-    module, _, attribute = name.rpartition(":" if ":" in name else ".")
-    try:
-        return operator.attrgetter(attribute)(import_users(module, "the reward"))
-    except (ImportError, AttributeError, ValueError, ConfigError) as error:
-        cause = error.__context__ if isinstance(error, ConfigError) else error
-        raise ConfigError(
-            f"Cannot import the reward {name!r}: {cause}. For score() in ./rewards.py, write rewards:score."
-        ) from None

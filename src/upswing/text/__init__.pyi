@@ -1,11 +1,12 @@
-from .evaluation import Scores, compare, evaluate, plot
-from .fitting import fit, steer
-from .generator import Generator
-from .opening import load, resume
-from .options import SeqGAN, Tuning
-from .overlap import bleu, self_bleu
+from .runs import load, resume
+from .seqgan.bleu import bleu, self_bleu
+from .seqgan.evaluation import Scores, compare, evaluate, plot
+from .seqgan.fitting import fit, steer
+from .seqgan.generator import Generator
+from .seqgan.options import SeqGAN
+from .tuning.fitting import tune
+from .tuning.options import Tuning
 from .tuning.rewards import Classifier, Discriminator
-from .tuning.running import tune
 from .tuning.tuned import TunedModel
 
 __all__ = [

@@ -2,21 +2,62 @@
 
 import csv
 import re
+import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from os import PathLike
 from pathlib import Path
 
 from upswing.base.errors import DataError, UpswingWarning
+from upswing.base.reading import read_text
 from upswing.base.tables import DELIMITERS, JSON_SUFFIXES, MARKDOWN_RULE, Record, column_key, parse_table
 
+Lines = str | PathLike[str] | Iterable[str]
 MAX_BYTES = 64 * 2**20
+TEXT_COLUMNS = ("text", "sentence", "caption", "smiles", "line")
+# Byte-order marks inside joined files, zero-width spaces and DOS's end-of-file mark.
+INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
 TABLE_SUFFIXES = (".csv", ".tsv")
-RULE_WITHIN, TITLE_LINES = 50, 3
+HEADER_WITHIN = 50  # Lines that are searched for a table's header.
+TITLE_LINES = 3  # So many may stand above the header of a single column.
 # Above a file's only column, one of these is a header and not a text.
 LONE_HEADER = re.compile(
     r"(name|word|title|review|comment|content|message|quote|tweet|molecule|sequence|string|value|data|input|prompt"
     r"|question|text|sentence|caption|line)s?"
 )
+
+
+def read_lines(source: Lines, *, encoding: str | None = None, column: str | None = None) -> dict[int, str]:
+    """The lines of a file or an iterable, or the cells of a table's `column`, that are not blank, by their number."""
+    if isinstance(source, str | PathLike):
+        text = read_text(source, max_bytes=MAX_BYTES, encoding=encoding)
+        if table := read_column(text, str(source), column, TEXT_COLUMNS):
+            rows, column = table
+            entries = ["" if row.is_blank(column) else row.text(column) for row in rows]
+        else:
+            entries = text.splitlines()
+    elif isinstance(source, Iterable):
+        entries = list(source)
+    else:
+        raise DataError(f"The text must be a path or a list of strings, not {type(source).__name__}.")
+    lines = {}
+    for number, line in enumerate(entries, start=1):
+        if not isinstance(line, str):
+            raise DataError(f"Line {number:,} is {line!r:.60}, not a string. Give one string per sequence.")
+        if words := split_words(line):
+            lines[number] = " ".join(words)
+    if not lines:
+        raise DataError(f"There is nothing but white space in {name_of(source)}.")
+    return lines
+
+
+def split_words(line: str) -> list[str]:
+    """Accents are composed, and any run of white space parts two words."""
+    return unicodedata.normalize("NFC", line.translate(INVISIBLE)).split()
+
+
+def name_of(source: Lines) -> str:
+    return str(source) if isinstance(source, str | PathLike) else "the text"
 
 
 def read_column(
@@ -28,43 +69,58 @@ def read_column(
     """
     if column is not None:
         return parse_table(text, path, [[column]], numbers=numbers), column
-    suffix, lines = Path(path).suffix.lower(), text.split("\n", RULE_WITHIN)[:RULE_WITHIN]
+    suffix = Path(path).suffix.lower()
     if suffix in JSON_SUFFIXES:
         rows = parse_table(text, path, [usual], numbers=numbers)
         return rows, _choose([*dict.fromkeys(name for row in rows for name in row.names)], usual, path)
-    rule = next((place for place, line in enumerate(lines) if MARKDOWN_RULE.fullmatch(line.strip())), 0)
-    # Prose that holds a small table is still prose.
-    if rule and "|" in lines[rule - 1] and _is_mostly_table(text):
-        return read_column(text, path, _choose(lines[rule - 1].split("|"), usual, path), usual)
+    top = text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]
+    if header := _markdown_header(top, text):
+        return read_column(text, path, _choose(header, usual, path), usual)
     if suffix not in TABLE_SUFFIXES:
         return None
-
-    filled = [line for line in lines if line.strip() and not line.startswith("sep=")] or lines
-    splits = [max((_cells(line, delimiter) for delimiter in DELIMITERS), key=len) for line in filled]
-    # A title may stand above the header, so any line that has a usual name is it.
-    headers = (cells for place, cells in enumerate(splits) if len(cells) > 1 or place <= TITLE_LINES)
-    header = next((cells for cells in headers if set(map(column_key, cells)) & set(usual)), None)
-    if not header and LONE_HEADER.fullmatch(column_key("".join(splits[0]))):
-        header = splits[0]
-    if header or len(splits[0]) > 1:
-        return read_column(text, path, _choose(header or splits[0], usual, path), usual)
+    filled = [line for line in top if line.strip() and not line.startswith("sep=")] or top
+    if header := _delimited_header(filled, usual):
+        return read_column(text, path, _choose(header, usual, path), usual)
     warnings.warn(
         f"Each line of {path} is taken as a text, even the first, {filled[0][:40]!r}. "
         "If the file has a header, name the --column to use.",
         UpswingWarning,
         stacklevel=2,
     )
-    return [
-        Record(f"{path}, line {number}", {usual[0]: _unquoted(line)}, usual[:1])
-        for number, line in enumerate(text.split("\n"), start=1)
-    ], usual[0]
+    lines = enumerate(text.split("\n"), start=1)
+    rows = [Record(f"{path}, line {number}", {usual[0]: _unquoted(line)}, usual[:1]) for number, line in lines]
+    return rows, usual[0]
+
+
+def _markdown_header(top: Sequence[str], text: str) -> list[str] | None:
+    rule = next((place for place, line in enumerate(top) if MARKDOWN_RULE.fullmatch(line.strip())), 0)
+    # Prose that holds a small table is still prose.
+    if rule and "|" in top[rule - 1] and _is_mostly_table(text):
+        return top[rule - 1].split("|")
+    return None
+
+
+def _delimited_header(top: Sequence[str], usual: Sequence[str]) -> list[str] | None:
+    """None where the file is one column without a header."""
+    rows = [max((_cells(line, delimiter) for delimiter in DELIMITERS), key=len) for line in top]
+    # A title may stand above the header, so any line that has a usual name is it.
+    for place, cells in enumerate(rows):
+        if (len(cells) > 1 or place <= TITLE_LINES) and any(column_key(cell) in usual for cell in cells):
+            return cells
+    if len(rows[0]) > 1 or LONE_HEADER.fullmatch(column_key("".join(rows[0]))):
+        return rows[0]
+    return None
 
 
 def _choose(names: Sequence[str], usual: Sequence[str], path: str) -> str:
     by_key = {column_key(name): name.strip() for name in names if name.strip()}
-    if found := [by_key[name] for name in usual if name in by_key] or list(by_key.values()) * (len(by_key) == 1):
-        return found[0]
-    shown = ", ".join(repr(name[:40]) for name in list(by_key.values())[:12])
+    for name in usual:
+        if name in by_key:
+            return by_key[name]
+    columns = list(by_key.values())
+    if len(columns) == 1:
+        return columns[0]
+    shown = ", ".join(repr(name[:40]) for name in columns[:12])
     raise DataError(
         f"{path} is a table with the columns {shown}. Name the one to use with --column. "
         "If each line is one text, make it a plain .txt file."

@@ -8,9 +8,9 @@ import torch
 
 from upswing.lm.codec import Codec
 from upswing.text import Tuning
-from upswing.text.tuning import head, weights
+from upswing.text.tuning import weights
 from upswing.text.tuning.objective import ClippedLoss, advantages, token_weights
-from upswing.text.tuning.sampler import Completions, Sampler
+from upswing.text.tuning.sampler import Completions, PretrainedHead, Sampler
 
 PROMPTS = [[1, 4, 2, 2, 3], [3], [2, 1]]
 
@@ -42,11 +42,11 @@ def completions_of(rows, prompt, length):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "bloom", "opt", "mamba"])
 def test_any_architecture_writes_scores_and_learns_as_in_plain_transformers(make_lm, tokenizer, kind, monkeypatch):
-    monkeypatch.setattr(head, "FEW_ROWS", 5)
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(PretrainedHead, "min_chunk_rows", 5)
+    monkeypatch.setattr(PretrainedHead, "chunk_logits", 1)
     model = make_lm(kind)
     sampler = Sampler(model, Codec(tokenizer))
-    completions = sampler.write(PROMPTS, 4, 6, 0.7, np.random.default_rng(0))
+    completions = sampler.generate(PROMPTS, 4, 6, 0.7, np.random.default_rng(0))
     assert completions.truncated.any() and not completions.truncated.all()
     expected = plain_table(model, completions, 0.7)
     torch.testing.assert_close(completions.log_prob, expected, atol=1e-4, rtol=0)
@@ -64,16 +64,16 @@ def test_any_architecture_writes_scores_and_learns_as_in_plain_transformers(make
 def test_a_prompt_is_read_once_and_a_finished_row_no_more(make_lm, tokenizer, kind):
     model, read = make_lm(kind), []
     sampler = Sampler(model, Codec(tokenizer))
-    sampler.write(PROMPTS, 4, 6, 1.0, np.random.default_rng(0))  # The first time, it also tries its decoder.
+    sampler.generate(PROMPTS, 4, 6, 1.0, np.random.default_rng(0))  # The first time, it also tries its decoder.
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
-    completions = sampler.write(PROMPTS, 4, 6, 1.0, np.random.default_rng(0))
+    completions = sampler.generate(PROMPTS, 4, 6, 1.0, np.random.default_rng(0))
     assert read == [3 * 5, *completions.valid[1:].sum(1).tolist()]
     assert all(0 not in ids for ids in completions.ids())
 
 
 def test_tokens_are_drawn_with_the_probability_that_scores_them(make_lm, tokenizer):
     model = make_lm()
-    tokens = Sampler(model, Codec(tokenizer)).write([[1, 2]], 20_000, 1, 0.5, np.random.default_rng(0)).tokens[0]
+    tokens = Sampler(model, Codec(tokenizer)).generate([[1, 2]], 20_000, 1, 0.5, np.random.default_rng(0)).tokens[0]
     expected = (model(torch.tensor([[1, 2]])).logits[0, -1] / 0.5).softmax(-1)
     torch.testing.assert_close(tokens.bincount() / len(tokens), expected, atol=0.012, rtol=0)
 
@@ -148,5 +148,5 @@ def test_the_optimizer_is_adam_and_keeps_steps_that_bf16_would_round_away(monkey
             high.grad = low.grad.float()
         assert masters.step() == pytest.approx(float(torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)))
         adam.step()
-    masters.hand_back()
+    masters.restore_masters()
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-7, rtol=0)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from upswing.losses import clipped_surrogate
-from upswing.text.credit import kl_costs, mean_of_others
-from upswing.text.options import Tuning
+from upswing.text.rewards import kl_penalties, leave_one_out_mean
+from upswing.text.tuning.options import Tuning
 from upswing.text.tuning.sampler import Completions
 
 
@@ -22,7 +22,7 @@ def advantages(rewards: Tensor, counted: Tensor, config: Tuning) -> Tensor:
     rewards = (rewards - rewards.gather(1, counted.long().argmax(1, keepdim=True))) * counted
     members = counted.sum(1, keepdim=True)
     centred = (rewards - rewards.sum(1, keepdim=True) / members.clamp(min=1)) * counted
-    advantage = centred if config.baseline == "group" else (rewards - mean_of_others(rewards, counted)) * counted
+    advantage = centred if config.baseline == "group" else (rewards - leave_one_out_mean(rewards, counted)) * counted
     if config.scale_advantages:
         deviation = (centred.square().sum(1, keepdim=True) / (members - 1)).sqrt()
         advantage = (advantage / deviation).where(deviation > 0, 0)
@@ -37,7 +37,7 @@ def token_weights(completions: Completions, rewards: Tensor, log_ratio: Tensor |
     weights = advantages(rewards.view(-1, size), valid[0].view(-1, size), config).flatten() * valid
     if log_ratio is not None:
         groups = zip(log_ratio.split(size, dim=1), valid.split(size, dim=1), strict=True)
-        weights = weights - config.kl_weight * torch.cat([kl_costs(*group) for group in groups], dim=1)
+        weights = weights - config.kl_weight * torch.cat([kl_penalties(*group) for group in groups], dim=1)
     # A constant, since dividing by the tokens that were written would make a long wrong answer cheaper.
     tokens = config.max_new_tokens if config.average == "token" else completions.valid.sum(0)
     return (weights / tokens / len(rewards)).float()

@@ -30,7 +30,7 @@ def read_prompts(source: Any, *, column: str | None = None, encoding: str | None
     if isinstance(source, str | PathLike):
         prompts = _from_file(str(source), column, encoding)
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
-        entries = source.to_dict("records") if hasattr(source, "columns") else source  # type: ignore[attr-defined]
+        entries = source.to_dict("records") if hasattr(source, "to_dict") and hasattr(source, "columns") else source
         prompts = [_from_entry(entry, column, f"Prompt {number:,}") for number, entry in enumerate(entries, start=1)]
     else:
         raise DataError(f"The prompts must be a path or a list, not a {type(source).__name__}.")

@@ -1,11 +1,8 @@
 """What scores completions: the user's functions, a Hugging Face classifier, a discriminator, or several together."""
 
 import dataclasses
-import functools
-import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Any, NamedTuple
@@ -14,11 +11,12 @@ import torch
 from torch import Tensor
 
 from upswing.base.errors import ConfigError
+from upswing.base.fingerprints import fingerprint
 from upswing.base.tables import column_key
-from upswing.text.corpus import Lines
-from upswing.text.scores import call_on_all, call_on_each
+from upswing.text.files import Lines
+from upswing.text.rewards import call_on_all, call_on_each
 from upswing.text.tuning.prompts import PromptRow
-from upswing.text.tuning.source import lasting_name
+from upswing.text.tuning.source import absolute_name
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Discriminator:
     encoding: str | None = None
 
 
-class Scored(NamedTuple):
+class RewardInputs(NamedTuple):
     """What a reward is shown: N completions, the prompt of each, and whether it was cut off."""
 
     prompts: Sequence[PromptRow]
@@ -62,11 +60,13 @@ class Scored(NamedTuple):
         ]
 
 
-Scorer = Callable[[Scored], Tensor]
+Scorer = Callable[[RewardInputs], Tensor]
 
 
 def listed(reward: Any) -> list[Any]:
-    rewards = [] if reward is None else list(reward) if isinstance(reward, list | tuple) else [reward]
+    if reward is None:
+        return []
+    rewards = list(reward) if isinstance(reward, list | tuple) else [reward]
     for each in rewards:
         if isinstance(each, torch.nn.Module) or not (callable(each) or isinstance(each, Classifier | Discriminator)):
             raise ConfigError(
@@ -79,11 +79,18 @@ def listed(reward: Any) -> list[Any]:
 def describe(reward: Any) -> dict[str, Any]:
     """What a run keeps of a reward. Of a function, that is only its name and a digest."""
     if isinstance(reward, Classifier):
-        return {"kind": "classifier", **dataclasses.asdict(reward), "model": lasting_name(reward.model)}
+        return {"kind": "classifier", **dataclasses.asdict(reward), "model": absolute_name(reward.model)}
     if isinstance(reward, Discriminator):
         return {"kind": "discriminator"}
-    name = getattr(reward, "__name__", type(reward).__name__)
-    return {"kind": "function", "name": name, "code": _code_digest(reward)}
+    return {"kind": "function", "name": reward_name(reward), "code": fingerprint(reward)[:16]}
+
+
+def reward_name(reward: Any) -> str:
+    if isinstance(reward, Classifier):
+        return "classifier"
+    if isinstance(reward, Discriminator):
+        return "discriminator"
+    return str(getattr(reward, "__name__", type(reward).__name__))
 
 
 class FunctionScorer:
@@ -100,9 +107,8 @@ class FunctionScorer:
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         own = ("prompts", "completions") if self._is_batched else ("prompt", "completion")
         # A function that names the completion takes it wherever it likes, and need not take the prompt.
-        self._by_name = (
-            own if own[1] in parameters and (own[0] in parameters or next(iter(parameters)) == own[1]) else ()
-        )
+        names_completion = own[1] in parameters and (own[0] in parameters or next(iter(parameters)) == own[1])
+        self._by_name = own if names_completion else ()
         taken = own if self._by_name else list(parameters)[:2]
         offered = [
             name for name in dict.fromkeys([*columns, "truncated"]) if isinstance(name, str) and name not in taken
@@ -112,26 +118,27 @@ class FunctionScorer:
         for name in parameters:
             if name not in (*taken, *self._keywords) and column_key(name) in by_key:
                 self._keywords[name] = by_key[column_key(name)]
+        positional = () if self._by_name else (None, None)
         try:
-            signature.bind(*[None] * (0 if self._by_name else 2), **dict.fromkeys(self._keywords))
+            signature.bind(*positional, **dict.fromkeys(self._keywords))
         except TypeError as error:
             raise ConfigError(
-                f"The reward {describe(function)['name']}{signature} cannot be called: {error}. It gets a prompt and "
+                f"The reward {reward_name(function)}{signature} cannot be called: {error}. It gets a prompt and "
                 f"a completion, and any of these by name: {', '.join(offered)}."
             ) from None
 
-    def __call__(self, scored: Scored) -> Tensor:
-        pair = [prompt.content for prompt in scored.prompts], list(scored.texts)
-        columns: dict[str, list[Any]] = {"truncated": list(scored.truncated)}
-        columns |= {name: [prompt.columns[name] for prompt in scored.prompts] for name in scored.prompts[0].columns}
+    def __call__(self, batch: RewardInputs) -> Tensor:
+        pair = [prompt.content for prompt in batch.prompts], list(batch.texts)
+        columns: dict[str, list[Any]] = {"truncated": list(batch.truncated)}
+        columns |= {name: [prompt.columns[name] for prompt in batch.prompts] for name in batch.prompts[0].columns}
         columns |= dict(zip(self._by_name, pair, strict=False))
         arguments = () if self._by_name else pair
         keywords = {parameter: columns[name] for parameter, name in self._keywords.items()}
         if self._is_batched:
-            return call_on_all(lambda: self._function(*arguments, **keywords), scored.names())
+            return call_on_all(lambda: self._function(*arguments, **keywords), batch.names())
         return call_on_each(
             lambda row: self._function(*(each[row] for each in arguments), **{k: v[row] for k, v in keywords.items()}),
-            scored.names(),
+            batch.names(),
         )
 
 
@@ -152,20 +159,3 @@ def matched(functions: Sequence[Any], saved: Sequence[Mapping[str, Any]], *, in_
         return None
     rest = iter(left.values())
     return [found[place] if place in found else next(rest) for place in range(len(saved))]
-
-
-def _code_digest(function: Any) -> str:
-    """Tells apart functions of one name, such as lambdas, by their code and the plain values that are bound in."""
-    values: list[Any] = []
-    if isinstance(function, functools.partial):
-        function, values = function.func, [*function.args, *function.keywords.values()]
-    if inspect.isfunction(function):
-        code = function.__code__
-        values += [code.co_code, *code.co_names, *code.co_consts, *(function.__defaults__ or ())]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # Its variable has no value yet.
-                values.append(cell.cell_contents)
-    else:
-        values += getattr(function, "__dict__", {}).values()
-    plain = [value for value in values if isinstance(value, str | bytes | int | float)]
-    return hashlib.sha256(repr(plain).encode()).hexdigest()[:8]

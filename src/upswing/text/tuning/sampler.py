@@ -1,6 +1,7 @@
 """A causal language model that writes completions and scores them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from upswing.base.errors import ConfigError
 from upswing.lm.codec import Codec
 from upswing.lm.decoders import PlainDecoder
 from upswing.lm.trials import Decoders, looks_ahead
-from upswing.text import softmax
-from upswing.text.tuning.head import CHUNK_LOGITS, Head
+from upswing.text.head import GREEDY_BELOW, Head, draw
+from upswing.text.tuning.weights import onednn_takes
 
 
 class Completions(NamedTuple):
@@ -33,6 +34,30 @@ class Completions(NamedTuple):
         """Each row's tokens, without the end."""
         lengths = self.valid.sum(0) - (~self.truncated).long()
         return [row[:length] for row, length in zip(self.tokens.T.tolist(), lengths.tolist(), strict=True)]
+
+
+class PretrainedHead(Head):
+    """For a layer that is too large for the processor's cache, and may be in bf16."""
+
+    chunk_logits, min_chunk_rows = 2**23, 64
+
+    def __init__(self, layer: nn.Linear | None) -> None:
+        super().__init__(layer)
+        self._mean_row = torch.empty(0) if layer is None else layer.weight.detach().mean(0)
+
+    @torch.no_grad()
+    def logits(self, features: Tensor) -> Tensor:
+        if self.layer is None:
+            return super().logits(features)
+        # GPT-2's logits lie near -100, where bf16 counts in halves. So their mean goes before they are rounded.
+        weight, offset = self.layer.weight, -(features * self._mean_row).sum(-1)
+        if len(features) <= self.min_chunk_rows and weight.is_cpu and onednn_takes(weight.dtype):
+            # oneDNN rearranges the second matrix of a product. With few rows, that had better be the small one.
+            product = torch.ops.mkldnn._linear_pointwise(weight, features.contiguous(), offset, "none", [], "").T
+        else:
+            product = torch.addmm(offset[:, None], features, weight.T)
+        logits = product.contiguous().float()
+        return logits if self.layer.bias is None else logits.add_(self.layer.bias)
 
 
 class Sampler:
@@ -60,7 +85,7 @@ class Sampler:
         return texts
 
     @torch.no_grad()
-    def write(
+    def generate(
         self, prompts: Sequence[Sequence[int]], count: int, length: int, temperature: float, rng: np.random.Generator
     ) -> Completions:
         """`count` completions of each prompt, of up to `length` tokens. A row that ends leaves the batch."""
@@ -102,13 +127,13 @@ class Sampler:
         at_once: int,
     ) -> None:
         """Add to the weights the gradient of `loss((time, row), log_prob)` over the tokens of the rows `wanted [N]`."""
+
+        def loss_of_part(time: Tensor, row: Tensor, part: slice, log_prob: Tensor) -> Tensor:
+            return loss((time[part], row[part]), log_prob.cpu())
+
         for features, (time, row) in self._features(completions, wanted, at_once):
-            self._head.backward(
-                features,
-                completions.tokens[time, row].to(self._device),
-                temperature,
-                lambda part, log_prob, time=time, row=row: loss((time[part], row[part]), log_prob.cpu()),  # type: ignore[misc]
-            )
+            target = completions.tokens[time, row].to(self._device)
+            self._head.backward(features, target, temperature, partial(loss_of_part, time, row))
 
     def _features(
         self, completions: Completions, wanted: Tensor, at_once: int
@@ -116,10 +141,10 @@ class Sampler:
         """A few rows at a time: the features `[M, F]` before each valid token, and its time and row."""
         vocabulary = self.model.config.get_text_config().vocab_size
         if self._network is self.model:  # Its features are whole logits.
-            at_once = min(at_once, 2 * CHUNK_LOGITS // vocabulary)
+            at_once = min(at_once, 2 * self._head.chunk_logits // vocabulary)
         longest = max(map(len, completions.prompts)) + len(completions.tokens)
         shares_prompts = not isinstance(self._decoders.make(longest, gradients=True), PlainDecoder)
-        for rows in _portions(completions, wanted, at_once, shared=shares_prompts):
+        for rows in _micro_batches(completions, wanted, at_once, shared=shares_prompts):
             used, owner = (each.to(self._device) for each in completions.owner[rows].unique(return_inverse=True))
             steps = int(completions.valid[:, rows].sum(0).max())
             decoder = self._decoders.make(longest, gradients=True)
@@ -137,7 +162,7 @@ def _split(model: Any) -> tuple[nn.Module, Head]:
     """The body and the output layer apart, unless the model does more around that layer, such as capping logits."""
     body, layer = model.base_model, model.get_output_embeddings()
     if type(layer) is not nn.Linear or body is model:
-        return model, Head(None)
+        return model, PretrainedHead(None)
     tokens = torch.tensor([[1, 2, 2]], device=model.device)
     options = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False, "return_dict": True}
     # A cap leaves small logits as they are, so the layer's are replaced by large ones.
@@ -153,19 +178,19 @@ def _split(model: Any) -> tuple[nn.Module, Head]:
     if len(inputs) == 1 and torch.equal(logits.float(), large.float()):
         hidden = body(**options)[0]
         if hidden.dtype == layer.weight.dtype and torch.equal(hidden, inputs[0]):
-            return body, Head(layer)
-    return model, Head(None)
+            return body, PretrainedHead(layer)
+    return model, PretrainedHead(None)
 
 
 def _next_tokens(logits: Tensor, temperature: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """A token for each row and its log-probability, on the CPU."""
-    if temperature < softmax.GREEDY_BELOW:
+    if temperature < GREEDY_BELOW:
         return logits.argmax(-1).cpu(), logits.new_zeros(len(logits)).cpu()
-    token = softmax.draw(logits, rng.random(len(logits)), temperature)
+    token = draw(logits, rng.random(len(logits)), temperature)
     return token.cpu(), (logits.gather(1, token[:, None])[:, 0] / logits.sum(1)).log().cpu()
 
 
-def _portions(completions: Completions, wanted: Tensor, at_once: int, *, shared: bool) -> Iterator[Tensor]:
+def _micro_batches(completions: Completions, wanted: Tensor, at_once: int, *, shared: bool) -> Iterator[Tensor]:
     """The wanted rows, in runs that have about `at_once` tokens with their padding, or else one row."""
     lengths, owners = completions.valid.sum(0).tolist(), completions.owner.tolist()
     rows: list[int] = []

@@ -32,7 +32,7 @@ class Conventions(NamedTuple):
 LATEST = Conventions()
 
 
-class FirstCodec(Codec):
+class FirstVersionCodec(Codec):
     """The tokens and texts of the first conventions. A model that was tuned on them goes on with them."""
 
     def encode(self, text: str, *, markup: bool = False) -> list[int]:
@@ -51,7 +51,7 @@ class FirstCodec(Codec):
         return set()
 
 
-def lasting_name(name: str | PathLike[str]) -> str:
+def absolute_name(name: str | PathLike[str]) -> str:
     """A name that finds the same model from any working folder."""
     return str(Path(name).resolve()) if Path(name).is_dir() else str(name)
 
@@ -71,7 +71,7 @@ class ModelSource:
                     f"{model} is a run folder. A tuned model is in its subfolder model/, and a small generator is "
                     "tuned by upswing text steer."
                 )
-            self._model = Pretrained(lasting_name(model), own_pickles=conventions.own_pickles)
+            self._model = Pretrained(absolute_name(model), own_pickles=conventions.own_pickles)
             self.config = self._model.config
         elif hasattr(model, "peft_config"):
             raise ConfigError("The model has adapters already. Give model.merge_and_unload(), and set lora_rank.")
@@ -91,7 +91,7 @@ class ModelSource:
         if tokenizer == "":
             raise ConfigError("The model does not say where it came from. Give its tokenizer too: tokenizer=...")
         is_name = isinstance(tokenizer, str | PathLike)
-        codec = FirstCodec if conventions.are_first else Codec
+        codec = FirstVersionCodec if conventions.are_first else Codec
         self.codec = codec(Pretrained(tokenizer).tokenizer() if is_name else tokenizer)
 
     def load(self, dtype: torch.dtype) -> Any:

@@ -13,7 +13,7 @@ from upswing.base.settings import checked
 from upswing.lm.codec import Codec
 from upswing.lm.loading import save_pretrained
 from upswing.runs.storage import writing
-from upswing.text.options import Tuning
+from upswing.text.tuning.options import Tuning
 from upswing.text.tuning.prompts import encode, read_prompts
 from upswing.text.tuning.sampler import Sampler
 
@@ -63,9 +63,8 @@ class TunedModel:
         encoded = encode(rows, self._codec, self.model.config, chat=bool(config.chat), room=length)
         ids, texts = [each for each in encoded for _ in range(n)], []
         for start in range(0, len(ids), ROWS_AT_ONCE):
-            texts += self._sampler.texts(
-                self._sampler.write(ids[start : start + ROWS_AT_ONCE], 1, length, temperature, rng)
-            )
+            completions = self._sampler.generate(ids[start : start + ROWS_AT_ONCE], 1, length, temperature, rng)
+            texts += self._sampler.texts(completions)
         return texts
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:

@@ -12,7 +12,7 @@ from upswing.base.errors import ConfigError
 from upswing.base.extras import require
 from upswing.engines.torch.optimizer import blame_gradient
 from upswing.engines.torch.precision import has_bf16
-from upswing.text.options import Tuning
+from upswing.text.tuning.options import Tuning
 
 PIECE = 2**18  # Weights stepped at once. Their float32 gradient stays in the processor's cache.
 DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
@@ -120,7 +120,7 @@ class MasterAdam:
                 part.copy_(state["weights"][name][key])
             self._weights[name].data.copy_(parts["master"])
 
-    def hand_back(self) -> None:
+    def restore_masters(self) -> None:
         """Make the masters the model's weights again."""
         for name, weight in self._weights.items():
             weight.data = self._parts[name]["master"]
