@@ -14,14 +14,15 @@ from workloads import WORKLOADS, make_trainer
 
 from upswing.agents.sources import collector
 from upswing.engines.native.engine import NativeEngine
-from upswing.training import guards, learner
+from upswing.training import learner
+from upswing.training.guards.stalls import HealthMonitor
 
 GUARDS = [
     (collector, "check_rollout"),
     (NativeEngine, "snapshot"),
     (NativeEngine, "log_probs"),  # PPO asks for them only to measure how far an update moved the policy.
     (learner, "divergence"),
-    (guards.Health, "see"),
+    (HealthMonitor, "see"),
 ]
 
 

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from upswing.base.errors import ConfigError
-from upswing.cli import plot, prompts
+from upswing.cli import prompts
 from upswing.cli.flags import parse
+from upswing.cli.results import PlotFlags
 from upswing.cli.train import read
 from upswing.prompts.options import Columns, ModelOptions
 
@@ -25,7 +26,7 @@ def test_texts_are_joined():
 def test_lists_are_joined():
     assert parsed(Columns(), "--fields", "a", "b", "--encoding=ascii", "--fields=c").fields == ("a", "b", "c")
     assert parsed(prompts.Edits(), "--remove", "3", "--remove", "7").remove == (3, 7)
-    command = parsed(plot.Command, "run", "--metrics", "return", "--metrics", "loss")
+    command = parsed(PlotFlags, "run", "--metrics", "return", "--metrics", "loss")
     assert (command.runs, command.metrics) == (("run",), ("return", "loss"))
     options = read(["--wrappers", "TimeLimit(3)", "--drop-keys=a", "--wrappers", "ClipAction", "--drop_keys", "b"])[-1]
     assert (len(options.wrappers), options.drop_keys) == (2, ("a", "b"))

@@ -1,6 +1,9 @@
+import io
 import subprocess
 import sys
 from xml.etree import ElementTree
+
+import pytest
 
 from tests.runs.test_plots import make_run
 from upswing.cli import main
@@ -15,6 +18,15 @@ def test_plot_writes_png_or_svg(tmp_path, monkeypatch, capsys):
     assert main(["plot", "a", "--out", "no/such/folder.png"]) == 2 and "Cannot write" in capsys.readouterr().err
 
 
-def test_plotting_does_not_wait_for_torch():
-    check = "import sys, upswing.cli.plot, upswing.cli.resume; sys.exit(bool({'torch', 'matplotlib'} & {*sys.modules}))"
+def test_no_command_waits_for_torch_to_read_its_flags():
+    imports = "import sys, upswing.cli.results, upswing.cli.agent, upswing.cli.sweep"
+    check = f"{imports}; sys.exit('torch' in sys.modules or 'matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])
+def test_a_name_that_the_output_cannot_encode_is_escaped(errors, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", errors, write_through=True))
+    make_run("caf\xe9", [1, 2])
+    assert main(["plot", "caf\xe9"]) == 0 and sys.stdout.buffer.getvalue().startswith(rb"caf\xe9")

@@ -12,8 +12,8 @@ from upswing import returns
 from upswing.base.guards import Alerts
 from upswing.engines.choice import make_engine
 from upswing.envs.rollout import Rollout
+from upswing.training.guards.zero_sum import ZeroSumCheck
 from upswing.training.targets import transitions
-from upswing.training.zero_sum import ZeroSumCheck
 
 TALKING = up.Network(hidden=(4,), memory="lstm", memory_size=4, comm=up.CommNet())
 

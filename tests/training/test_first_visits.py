@@ -45,7 +45,7 @@ def test_the_bonus_moves_the_weights_until_it_has_faded_and_is_in_no_return():
     def after(bonus, steps_before):
         objective = up.PPO(epochs=1, first_visit_bonus=bonus, anneal_steps=100)
         trainer = toys.trainer(lambda: toys.Random(Discrete(5)), objective, engine="torch")
-        trainer._state.tally.steps = steps_before
+        trainer._state.totals.steps = steps_before
         return trainer.step()["return"], toys.weights(trainer.policy)
 
     (plain_return, plain), (own_return, own) = after(0, 0), after(1, 0)

@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 from dataclasses import dataclass
 
+import gymnasium
 import pytest
 from torch import nn
 
@@ -107,3 +108,37 @@ def test_a_run_keeps_its_own_settings_whatever_its_preset_says(tmp_path):
     assert up.load(tmp_path, network=up.Network(encoder=encoder)).policy.network.memory == "lstm"
     with pytest.raises(up.UpswingError, match="trained with activation='tanh'"):
         up.load(tmp_path, network=up.Network(encoder=encoder, activation="relu"))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda: gymnasium.make(BLIND),
+        lambda: gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make(BLIND)),
+        lambda: gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make(BLIND)] * 32),
+    ],
+)
+def test_a_callable_gets_the_preset_of_what_it_makes(given):
+    by_id, by_code = (up.Trainer(env, engine="torch", progress=False).recipe for env in (BLIND, given))
+    assert by_code.network.memory == "lstm"
+    for name in ("objective", "network", "num_envs", "rollout_steps"):
+        assert getattr(by_code, name) == getattr(by_id, name)
+
+
+def make_repeat():
+    from popgym.envs import RepeatPreviousEasy
+
+    return RepeatPreviousEasy()
+
+
+def test_a_familys_own_class_brings_its_preset_but_a_users_subclass_does_not():
+    pytest.importorskip("popgym")
+
+    class Own(type(make_repeat())):
+        pass
+
+    ready, own = (up.Trainer(env, engine="torch", progress=False).recipe for env in (make_repeat(), Own))
+    assert (ready.objective, ready.network) == (preset_for(POPGYM).objective, preset_for(POPGYM).network)
+    assert (own.objective, own.network) == (up.PPO(), up.Network())
+    command, *configs, _ = read([f"{__name__}:make_repeat"])
+    assert (command.steps, *configs) == (preset_for(POPGYM).steps, ready.objective, ready.network)

@@ -13,7 +13,7 @@ from tests.training.test_resume import no_pictures  # noqa: F401
 from upswing.base.errors import ConfigError, RunError
 from upswing.runs import loop
 from upswing.runs.folder import RunFolder
-from upswing.training import periodic_evaluation as examiner
+from upswing.training import periodic_evaluation
 
 POLE, QUICK = "upswing/CartPole-v1", up.PPO(epochs=1, minibatches=1)
 
@@ -124,7 +124,7 @@ def test_the_best_checkpoint_is_the_best_evaluated_even_across_a_resume(tmp_path
         weights.append(toys.weights(agent.policy))
         return up.Evaluation(next(scores), 0.0, True, {}, [], [])
 
-    monkeypatch.setattr(examiner, "evaluate", evaluate)
+    monkeypatch.setattr(periodic_evaluation, "evaluate", evaluate)
     toys.trainer(POLE, QUICK, run_dir=tmp_path, eval_every=30).train(96)
     up.Trainer.resume(tmp_path).train(128)
     lines = RunFolder.open(tmp_path).metrics()

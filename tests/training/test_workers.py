@@ -11,7 +11,7 @@ from tests import toys
 from upswing.agents.options import Options
 from upswing.agents.sources.ray.workers import _pickled
 from upswing.base.errors import ConfigError
-from upswing.training.setup import settle
+from upswing.training.setup import make_recipe
 
 HERE = Path(__file__).parent
 
@@ -30,7 +30,7 @@ def test_on_real_ray():
 
 @pytest.mark.parametrize(("asked", "workers", "total"), [(None, 2, 16), (None, 3, 18), (4, 8, 8), (6, 3, 6)])
 def test_workers_get_equal_shares(asked, workers, total, capsys):
-    assert settle(toys.Counter, None, None, Options(workers=workers, num_envs=asked))[0].num_envs == total
+    assert make_recipe(toys.Counter, None, None, Options(workers=workers, num_envs=asked))[0].num_envs == total
     assert ("rather than" in capsys.readouterr().err) == (asked not in (None, total))
 
 

@@ -64,9 +64,8 @@ class Recipe(Options):
         cls, run: RunFolder, network: Network | None = None, objective: Objective | type[Objective] | None = None
     ) -> Self:
         """The recipe of a run. `network` and `objective` bring what was code, and change none of its settings."""
-        if not (
-            objective is None or issubclass(objective if isinstance(objective, type) else type(objective), Objective)
-        ):
+        kind = objective if isinstance(objective, type) else type(objective)
+        if objective is not None and not issubclass(kind, Objective):
             raise ConfigError(f"objective must be an Objective, or its class, not {objective!r}.")
         try:
             content = {
@@ -132,11 +131,13 @@ class Recipe(Options):
         if any(needs.values()):
             needs["objective"] |= algo not in OBJECTIVES
             needs["wrappers"] = bool(self.wrapper_flags())
-            again = "".join(f", {name}={name}" for name, needed in needs.items() if needed).replace("env=env", "env", 1)
-            return f"Trainer.resume({str(run.path)!r}{again}).train()"
-        flags = [
-            part for flag, name in (("--env", str(self.env)), ("--algo", algo)) if ":" in name for part in (flag, name)
-        ]
+            again = ["env" if name == "env" else f"{name}={name}" for name in needs if needs[name]]
+            return f"Trainer.resume({', '.join([repr(str(run.path)), *again])}).train()"
+        flags = []
+        if self.env and ":" in self.env:
+            flags += ["--env", self.env]
+        if ":" in algo:
+            flags += ["--algo", algo]
         return shlex.join(["upswing", "resume", str(run.path), *flags, *self.wrapper_flags()])
 
     def wrapper_flags(self) -> list[str]:

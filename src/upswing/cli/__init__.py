@@ -1,30 +1,30 @@
-"""The `upswing` command. Each subcommand is a module with `main(arguments) -> int`, imported only when run."""
+"""The `upswing` command. Each subcommand is a function from arguments to an exit code, imported only when run."""
 
 import io
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from upswing import __version__
 from upswing.base.errors import GuardError, UpswingError, UpswingWarning
 from upswing.base.progress import notice
 
-COMMANDS = {
-    "train": "Train an agent.",
-    "eval": "Play episodes with a trained agent and report its returns.",
-    "match": "Play two agents against each other.",
-    "play": "Play a game against a trained agent.",
-    "resume": "Go on with a run that stopped.",
-    "sweep": "Search for good settings, and confirm them on fresh seeds.",
-    "compare": "Compare groups of runs, with confidence intervals.",
-    "record": "Write a trained agent's episodes as a Minari dataset.",
-    "plot": "Draw the learning curves of one run or several.",
-    "export": "Write a trained agent as an ONNX file.",
-    "doctor": "Name the cause of a fault in your own training script or env.",
-    "text": "Tune a language model, or train a small text generator.",
-    "prompts": "Learn which examples to put in a prompt.",
+COMMANDS = {  # Where each is in this package, and what it does.
+    "train": ("train:train", "Train an agent."),
+    "eval": ("agent:evaluate", "Play episodes with a trained agent and report its returns."),
+    "match": ("agent:match", "Play two agents against each other."),
+    "play": ("agent:play", "Play a game against a trained agent."),
+    "resume": ("train:resume", "Go on with a run that stopped."),
+    "sweep": ("sweep:main", "Search for good settings, and confirm them on fresh seeds."),
+    "compare": ("results:compare", "Compare groups of runs, with confidence intervals."),
+    "record": ("agent:record", "Write a trained agent's episodes as a Minari dataset."),
+    "plot": ("results:plot", "Draw the learning curves of one run or several."),
+    "export": ("agent:export", "Write a trained agent as an ONNX file."),
+    "doctor": ("doctor:main", "Name the cause of a fault in your own training script or env."),
+    "text": ("text:main", "Tune a language model, or train a small text generator."),
+    "prompts": ("prompts:main", "Learn which examples to put in a prompt."),
 }
 
 
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         notice(f"error: {command!r} is not a command. Choose from: {', '.join(COMMANDS)}.")
         return 2
 
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the output's encoding.
     show_others = warnings.showwarning
 
@@ -53,7 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     warnings.showwarning = show
     try:
-        return int(import_module(f"upswing.cli.{command}").main(rest))
+        function, _ = COMMANDS[command]
+        return int(resolve_name(f"upswing.cli.{function}")(rest))
     except UpswingError as error:
         notice(f"error: {error}")
         return 1 if isinstance(error, GuardError) else 2
@@ -65,5 +66,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items())
     return f"usage: upswing COMMAND [OPTIONS]\n\n{commands}\n\nSee a command's options with: upswing COMMAND --help"

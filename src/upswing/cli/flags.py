@@ -1,23 +1,23 @@
-"""Turns config dataclasses into flags, and results into output."""
+"""Reads config dataclasses from flags, and prints results."""
 
 import dataclasses
 import json
 import math
 import typing
-from collections.abc import Callable, Container, Mapping, Sequence
-from enum import EnumType
+from collections.abc import Container, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, Literal, NamedTuple, NewType, Union
+from typing import Annotated, Any, Union
 
 import tyro
 
 from upswing.base.errors import ConfigError
+from upswing.base.flat_settings import Field, FlatSettings, JsonObject, flag_for
+from upswing.base.flat_settings import Group as Group
+from upswing.base.flat_settings import json_object as json_object
 from upswing.base.progress import notice
-from upswing.base.settings import checked, declared, hint
-
-JsonObject = NewType("JsonObject", str)  # As a kind of flag: text that becomes a dict.
+from upswing.base.settings import checked
 
 # What it means to give a flag of text twice. Any that is not here is refused, since one of its values would be lost.
 JOINED = "instruction", "system"
@@ -25,103 +25,41 @@ MERGED = "env_kwargs", "extra_body", "fields", "policies"
 REPLACED = "algo", "device", "encoder", "model", "run_dir", "scorer"
 
 
-class Group(NamedTuple):
-    """A config whose flags all begin with `prefix`, and whose fields in `without` are no flags."""
-
-    config: Any
-    prefix: str = ""
-    without: tuple[str, ...] = ()
-
-
-class Field(NamedTuple):
-    """A field of the config at `place`. Its `kind` is None if no flag can give it."""
-
-    place: int
-    field: dataclasses.Field[Any]
-    owner: type
-    kind: Any
-    default: Any
-
-
-class Flags:
-    """The fields of some dataclasses under one set of names. Each that text can give is a flag of its own name.
-
-    A dataclass with required fields is given as its class. `kinds` replaces a flag's annotation where Python accepts
-    more than a flag can; None drops the flag.
-    """
-
-    def __init__(self, program: str, *defaults: Any, kinds: Mapping[str, Any] | None = None) -> None:
-        self._program, self._groups = program, [each if isinstance(each, Group) else Group(each) for each in defaults]
-        self.fields: dict[str, Field] = {}
-        for place, (config, prefix, without) in enumerate(self._groups):
-            for field in dataclasses.fields(config):
-                if field.init and field.name not in without and not field.name.startswith("_"):
-                    self._add(prefix + field.name, _field(place, config, field, kinds or {}))
-
-    def read(self, description: str, arguments: Sequence[str], optional: Container[str] = ()) -> dict[str, Any]:
-        """The values that `arguments` give. A required flag may be left out if it is in `optional`."""
-        flags = {name: field for name, field in self.fields.items() if field.kind is not None}
-        declarations = [(name, *_declaration(field, name in optional)) for name, field in flags.items()]
-        holder = dataclasses.make_dataclass("Flags", declarations, kw_only=True)
-        arguments = _each_flag_once(arguments, {name: field.kind for name, field in flags.items()})
-        values = vars(tyro.cli(holder, prog=self._program, description=description, args=arguments))
-        named, given = names_in(arguments), {}
-        for name, _, declared_as in declarations:
-            if name in named or f"no_{name}" in named or values[name] != declared_as.default:
-                given[name] = self._checked(name, values[name])
-        return given
-
-    def fill(self, values: Mapping[str, Any]) -> list[Any]:
-        """One copy of each dataclass, with the fields that `values` name."""
-        changes: list[dict[str, Any]] = [{} for _ in self._groups]
-        for name, value in values.items():
-            changes[self.fields[name].place][self.fields[name].field.name] = value
-        return [
-            config(**own) if isinstance(config, type) else dataclasses.replace(config, **own)
-            for (config, _, _), own in zip(self._groups, changes, strict=True)
-        ]
-
-    def _add(self, name: str, field: Field) -> None:
-        if name in self.fields and None not in (field.kind, self.fields[name].kind):
-            raise ConfigError(f"{flag_for(name)} is a flag of {self._program} already. Rename that setting.")
-        if name not in self.fields or field.kind is not None:
-            self.fields[name] = field
-
-    def _checked(self, name: str, value: Any) -> Any:
-        """The config checks it too, but would not name the flag."""
-        if isinstance(value, int | float):
-            checked(flag_for(name), value, type(value), **self.fields[name].field.metadata.get("bounds", {}))
-        return json_object(flag_for(name), value) if self.fields[name].kind is JsonObject else value
-
-
 def parse(
     program: str, description: str, arguments: Sequence[str], *defaults: Any, kinds: Mapping[str, Any] | None = None
 ) -> list[Any]:
-    """One copy of each dataclass in `defaults`, with the fields that `arguments` set."""
-    flags = Flags(program, *defaults, kinds=kinds)
-    return flags.fill(flags.read(description, arguments))
+    """One copy of each dataclass in `defaults`, with the fields that `arguments` set. `kinds` is `FlatSettings`'."""
+    settings = FlatSettings(*defaults, kinds=kinds)
+    return settings.fill(read_flags(program, description, arguments, settings))
 
 
-def flag_for(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def read_flags(
+    program: str, description: str, arguments: Sequence[str], settings: FlatSettings, optional: Container[str] = ()
+) -> dict[str, Any]:
+    """The values that `arguments` give. A required flag may be left out if it is in `optional`.
+
+    Their bounds are checked here, so a command's own dataclass needs no check.
+    """
+    flags = {name: field for name, field in settings.fields.items() if field.kind is not None}
+    declarations = [(name, *_declaration(field, name in optional)) for name, field in flags.items()]
+    holder = dataclasses.make_dataclass("Flags", declarations, kw_only=True)
+    arguments = _each_flag_once(arguments, {name: field.kind for name, field in flags.items()})
+    values = vars(tyro.cli(holder, prog=program, description=description, args=arguments))
+    named, given = names_in(arguments), {}
+    for name, _, declared_as in declarations:
+        if name in named or f"no_{name}" in named or values[name] != declared_as.default:
+            given[name] = _checked(flag_for(name), values[name], flags[name])
+    return given
+
+
+def required(help: str) -> Any:
+    """A field of a command's own dataclass that has no default."""
+    return dataclasses.field(metadata={"help": help})
 
 
 def names_in(arguments: Sequence[str]) -> list[str]:
     """The flags among `arguments`, spelt as fields are."""
     return [each[2:].partition("=")[0].replace("-", "_") for each in arguments if each.startswith("--")]
-
-
-def json_object(flag: str, text: str | None) -> dict[str, Any] | None:
-    """The value of a flag that holds a JSON object."""
-    if text is None:
-        return None
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise ConfigError(f"""{flag} takes a JSON object, such as '{{"delay": 3}}', not {text!r}.""")
-    return value
 
 
 def print_json(result: Any) -> None:
@@ -177,7 +115,9 @@ def _members(kind: Any) -> list[Any]:
     origin, members = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         return _members(members[0])
-    return [each for member in members for each in _members(member)] if origin in (Union, UnionType) else [kind]
+    if origin in (Union, UnionType):
+        return [each for member in members for each in _members(member)]
+    return [kind]
 
 
 def _merged(earlier: Any, later: Any) -> Any:
@@ -194,15 +134,6 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _field(place: int, config: Any, field: dataclasses.Field[Any], kinds: Mapping[str, Any]) -> Field:
-    owner = config if isinstance(config, type) else type(config)
-    default = getattr(config, field.name, dataclasses.MISSING)
-    kind = kinds[field.name] if field.name in kinds else hint(owner, field.name)
-    made_by_code = callable(default) or (isinstance(config, type) and callable(field.default_factory))
-    is_flag = kind is JsonObject or (kind is not None and not made_by_code and _is_plain(kind))
-    return Field(place, declared(owner).get(field.name, (kind, field))[1], owner, kind if is_flag else None, default)
-
-
 def _declaration(flag: Field, is_optional: bool) -> tuple[Any, Any]:
     kind, default = flag.kind, flag.default
     if kind is JsonObject:
@@ -212,13 +143,9 @@ def _declaration(flag: Field, is_optional: bool) -> tuple[Any, Any]:
     return Annotated[kind, tyro.conf.arg(help=flag.field.metadata.get("help"))], dataclasses.field(default=default)
 
 
-def _is_plain(kind: Any) -> bool:
-    origin, members = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (None, Literal):
-        return origin is Literal or kind in (bool, int, float, str, Path, type(None), ...) or isinstance(kind, EnumType)
-    return origin is not Callable and all(map(_is_plain, members[:1] if origin is Annotated else members))
-
-
-def required(help: str) -> Any:
-    """A field of a command's own dataclass that has no default."""
-    return dataclasses.field(metadata={"help": help})
+def _checked(flag: str, value: Any, field: Field) -> Any:
+    if field.kind is JsonObject:
+        return json_object(flag, value)
+    if isinstance(value, int | float):
+        return checked(flag, value, type(value), **field.field.metadata.get("bounds", {}))
+    return value

@@ -8,12 +8,12 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import DependencyNotInstalled
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upswing.base.cores import usable_cores
@@ -21,7 +21,7 @@ from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
 from upswing.base.modules import import_users
 from upswing.envs import tasks
-from upswing.envs.families.catalog import ATARI, MINATAR, Family, family_of
+from upswing.envs.families.catalog import ATARI, MINATAR, Family, family_of, is_id
 from upswing.envs.gym_api import OLD_API
 from upswing.envs.normalisers import refuse_own_normalisers, running_statistics, switch_off_normalisers
 from upswing.envs.plain import PlainEnvs
@@ -38,6 +38,13 @@ from upswing.envs.turns import TurnEnvs
 from upswing.envs.vector import VectorEnvs, are_distinct
 
 
+class EnvKind(NamedTuple):
+    """What decides an env's preset. `name` is its id, or else `module:Class`."""
+
+    name: str
+    takes_turns: bool
+
+
 def is_ready(source: Any) -> bool:
     """Whether `source` is an env already, and so cannot be multiplied."""
     return not isinstance(source, str | Rules | type) and hasattr(source, "step")
@@ -45,16 +52,41 @@ def is_ready(source: Any) -> bool:
 
 def make_env(source: Any, arguments: Mapping[str, Any] | None = None, preparation: Preparation | None = None) -> Any:
     """One Gymnasium env, vector env or PettingZoo env. Without a `preparation` it is raw, whatever its family."""
-    env = _make_prepared(source, arguments or {}, preparation)
+    env = make_env_or_task(source, arguments, preparation)
     return env.env() if isinstance(env, Rules) else env
 
 
-def takes_turns(source: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether `source` gives a turn-based game. One env is made, to see."""
-    if isinstance(env := _make(source, arguments), Rules):
-        return isinstance(env, TurnTask)
-    with closing(env):
-        return hasattr(env, "agent_iter")
+def make_env_or_task(
+    source: Any, arguments: Mapping[str, Any] | None, preparation: Preparation | None, *, announce: bool = False
+) -> Any:
+    """The same, but a task that needs no wrapper stays one, to be compiled. `announce` tells of the preparation."""
+    arguments = arguments or {}
+    if preparation is None:
+        return _make(source, arguments)
+    if preparation.version == 1 and preparation.usual and is_id(source) and family_of(source) is ATARI:
+        arguments = {"frameskip": 1, **arguments}
+    env = _make(source, arguments)
+    if isinstance(env, Rules) and (preparation.keep_keys or preparation.drop_keys or preparation.wrappers):
+        env = env.env()
+    return _supported(prepared(env, preparation, announce=announce))
+
+
+def identify(source: Any, env: Any) -> EnvKind:
+    """What `env` is, which `source` gave. The answer is the same whether that was an id, a callable or the env."""
+    name = source if is_id(source) else _name_of(env)
+    return EnvKind(name, isinstance(env, TurnTask) or hasattr(env, "agent_iter"))
+
+
+def make_and_identify(source: Any, arguments: Mapping[str, Any] | None) -> EnvKind:
+    """The same with no env at hand. One is made, to see, unless there is an id."""
+    if is_id(source):
+        return EnvKind(source, takes_turns=False)
+    env = _make(source, arguments or {})
+    try:
+        return identify(source, env)
+    finally:
+        if not (is_ready(source) or isinstance(env, Rules)):
+            env.close()
 
 
 def make_envs(
@@ -66,15 +98,15 @@ def make_envs(
     vector: VectorName = "sync",
     processes: int | None = None,
     preparation: Preparation | None = None,
-    announce: bool = False,
+    first: Any = None,
 ) -> Envs:
     """A batch of `size` envs. A ready env or a vector env brings its own size, and a bare task is always compiled.
 
     A "pool" shares them out among `processes`, by default one for each core, and "async" gives each env its own.
-    With `announce`, the user is told how they are prepared.
+    `first` is the first of them, if `make_env_or_task` has made it already.
     """
-    make = functools.partial(_make_prepared, source, arguments or {}, preparation)
-    first, owned = make(announce=announce), not is_ready(source)
+    make, owned = functools.partial(make_env_or_task, source, arguments, preparation), not is_ready(source)
+    first = make() if first is None else first
     if isinstance(first, Rules):
         return CompiledEnvs(first, size)
     if owned and (compiled := _as_compiled(first, size)):
@@ -88,7 +120,8 @@ def make_envs(
     if isinstance(first, VectorEnv):
         batch = VectorEnvs(first, owned=owned)
     elif vector == "sync":
-        batch = _adapter([first, *(make() for _ in range(size - 1 if owned else 0))], max_agents, owned=owned)
+        others = [make() for _ in range(size - 1)] if owned else []
+        batch = _adapter([first, *others], max_agents, owned=owned)
     elif owned:
         batch = _pool(make, first, size, size if vector == "async" else processes or usable_cores(), max_agents)
     else:
@@ -100,9 +133,22 @@ def make_envs(
     return batch
 
 
+def _name_of(env: Any) -> str:
+    inner = getattr(env, "unwrapped", env)
+    if isinstance(spec := getattr(inner, "spec", None), EnvSpec):
+        return spec.id
+    if isinstance(inner, StableBaselinesEnv) and hasattr(inner.venv.unwrapped, "envs"):
+        return _name_of(inner.venv.unwrapped.envs[0])
+    if isinstance(inner, SyncVectorEnv):
+        return _name_of(inner.envs[0])
+    if isinstance(inner, AsyncVectorEnv):
+        with closing(inner.env_fns[0]()) as sample:
+            return _name_of(sample)
+    return f"{type(inner).__module__}:{type(inner).__qualname__}"
+
+
 def _pool(make: Callable[[], Any], first: Any, size: int, processes: int, max_agents: int | None) -> PoolEnvs:
-    spec = getattr(getattr(first, "unwrapped", None), "spec", None)
-    registered = gymnasium.registry.get(spec.id) if isinstance(spec, EnvSpec) else None
+    registered = gymnasium.registry.get(_name_of(first))
     make_group = functools.partial(_make_group, make, max_agents, registered)
     return PoolEnvs(make_group, _adapter([first], max_agents, owned=True), first, size, min(size, processes))
 
@@ -132,19 +178,6 @@ def _as_compiled(env: Any, size: int) -> CompiledEnvs | None:
             limits.append(env._max_episode_steps)
         env = env.env
     return CompiledEnvs(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
-
-
-def _make_prepared(
-    source: Any, arguments: Mapping[str, Any], preparation: Preparation | None, announce: bool = False
-) -> Any:
-    if preparation is None:
-        return _make(source, arguments)
-    if preparation.version == 1 and preparation.usual and family_of(source) is ATARI:
-        arguments = {"frameskip": 1, **arguments}
-    env = _make(source, arguments)
-    if isinstance(env, Rules) and (preparation.keep_keys or preparation.drop_keys or preparation.wrappers):
-        env = env.env()
-    return _supported(prepared(env, preparation, announce=announce))
 
 
 def _make(source: Any, arguments: Mapping[str, Any]) -> Any:

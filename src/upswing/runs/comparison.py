@@ -1,14 +1,15 @@
 """Groups of runs, compared as Agarwal et al. (2021) advise: by interquartile means, with bootstrap intervals."""
 
 import json
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from upswing.base.errors import RunError
+from upswing.base.errors import RunError, UpswingWarning
 from upswing.runs.folder import CHECKPOINTS, CONFIG, RunFolder
 from upswing.runs.plots import by_setting
 from upswing.runs.storage import reading
@@ -16,6 +17,9 @@ from upswing.runs.storage import reading
 RESAMPLES = 10_000
 
 Group = dict[str, list[RunFolder]]  # Runs that differ only in their seed, by task.
+FEW_RUNS, UNEQUAL_STEPS = 5, 1.1
+OVERALL = "All tasks, each scaled from its lowest run (0) to its highest (1)"
+Scores = dict[str, list[np.ndarray]]  # For each group, the scores on each of some tasks.
 
 
 class Estimate(NamedTuple):
@@ -70,6 +74,64 @@ def task_of(run: RunFolder) -> str:
         return f"{run.kind} runs"
     env, arguments = run.config.get("env") or "an env with no name", run.config.get("env_kwargs")
     return f"{env} {json.dumps(arguments, sort_keys=True)}" if arguments else env
+
+
+def last_values(run: RunFolder) -> dict[str, float]:
+    """The last number that the run logged for each metric."""
+    last: dict[str, float] = {}
+    for line in run.each_metrics():
+        last |= {name: value for name, value in line.items() if isinstance(value, int | float)}
+    return last
+
+
+def warn_if_unfair(groups: Mapping[str, Group], logged: Mapping[RunFolder, Mapping[str, float]]) -> None:
+    for task in dict.fromkeys(task for group in groups.values() for task in group):
+        steps = {run: logged[run].get("steps", 0) for group in groups.values() for run in group.get(task, ())}
+        least, most = min(steps, key=steps.__getitem__), max(steps, key=steps.__getitem__)
+        if steps[most] > UNEQUAL_STEPS * steps[least]:
+            message = f"{least.path} has taken {steps[least]:,} steps and {most.path} {steps[most]:,}, so they do not"
+            warnings.warn(f"{message} compare fairly.", UpswingWarning, stacklevel=2)
+    if any(len(runs) < FEW_RUNS for group in groups.values() for runs in group.values()):
+        message = f"With fewer than {FEW_RUNS} runs, a bootstrap interval is too narrow. Train more with --seeds."
+        warnings.warn(message, UpswingWarning, stacklevel=2)
+
+
+def tables_of(
+    groups: Mapping[str, Group], scores: Mapping[RunFolder, float], confidence: float
+) -> dict[str, list[dict[str, Any]]]:
+    """A row for each group on each task, and under `OVERALL` if they share several. The first is the baseline."""
+    tables: dict[str, Scores] = {}
+    for name, group in groups.items():
+        for task, runs in group.items():
+            tables.setdefault(task, {})[name] = [np.array([scores[run] for run in runs])]
+    shared = [table for table in tables.values() if len(table) == len(groups)]
+    if len(shared) > 1:
+        tables[OVERALL] = {name: [_scaled(table[name][0], table) for table in shared] for name in groups}
+    return {task: _rows(table, confidence) for task, table in tables.items()}
+
+
+def _scaled(scores: np.ndarray, table: Scores) -> np.ndarray:
+    every = np.concatenate([tasks[0] for tasks in table.values()])
+    return (scores - every.min()) / (np.ptp(every) or 1.0)
+
+
+def _rows(table: Scores, confidence: float) -> list[dict[str, Any]]:
+    rows, baseline = [], next(iter(table.values()))
+    for name, tasks in table.items():
+        scores = np.concatenate(tasks).tolist()
+        row = {"name": name, "runs": len(scores), **_figures(tasks, confidence), "scores": scores}
+        if tasks is not baseline:
+            row["difference"] = _figures(tasks, confidence, baseline)
+        rows.append(row)
+    return rows
+
+
+def _figures(tasks: list[np.ndarray], confidence: float, baseline: list[np.ndarray] | None = None) -> dict[str, Any]:
+    """One run has no spread, and so no interval."""
+    figures = estimate(tasks, confidence, baseline)._asdict()
+    if any(len(scores) == 1 for scores in (*tasks, *(baseline or ()))):
+        return figures | {"low": None, "high": None}
+    return figures
 
 
 def _runs_in(path: Path) -> list[RunFolder]:

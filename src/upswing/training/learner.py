@@ -12,16 +12,17 @@ from torch import Tensor
 from upswing.base.findings import Finding
 from upswing.engines.interface import Engine
 from upswing.engines.torch.transfers import read_numbers
+from upswing.envs.protocol import mean_numbers
 from upswing.envs.rollout import Rollout
+from upswing.nn.policy import Policy
 from upswing.objectives import Objective
 from upswing.objectives.minibatches import Epochs
 from upswing.objectives.samples import Transitions
-from upswing.training.blame import blame, check_policy_is_trained
-from upswing.training.guards import Health, check_rescoring
-from upswing.training.kl_limit import KLLimit, divergence
-from upswing.training.layers import SameLayers
+from upswing.training.guards.kl_limit import KLLimit, divergence
+from upswing.training.guards.non_finite import explain_non_finite
+from upswing.training.guards.policy import StructureCheck, check_policy_is_trained, check_rescoring
+from upswing.training.guards.stalls import HealthMonitor
 from upswing.training.normalisers import Normalisers
-from upswing.training.replay import Replay
 from upswing.training.reward_transforms import reward_transforms, transformed
 from upswing.training.targets import explained_variance, targets_of, transitions
 
@@ -47,15 +48,16 @@ class Learner:
         objective: Objective,
         rollout: Rollout,
         rng: np.random.Generator,
-        health: Health | None = None,
+        health: HealthMonitor | None = None,
         *,
         on_policy: bool = True,
     ) -> None:
         self.engine, self.policy, self.objective, self._rng = engine, engine.policy, objective, rng
-        self.normalisers, self.health = Normalisers(self.policy, rollout), health or Health()
-        self.rollout, self.on_policy, capacity = rollout, on_policy, objective.draw().replay_steps
-        self.layers = SameLayers(self.policy)
-        self._replay = Replay(self.policy, rollout, capacity) if capacity else None
+        self.rollout, self.on_policy = rollout, on_policy
+        self.normalisers, self.health = Normalisers(self.policy, rollout), health or HealthMonitor()
+        self.structure = StructureCheck(self.policy)
+        capacity = objective.draw().replay_steps
+        self._replay = ReplayBuffer(self.policy, rollout, capacity) if capacity else None
         self._reward_transforms = reward_transforms(objective, engine)
         self._kl_limit = KLLimit(objective.max_kl, self.health.alerts)
 
@@ -82,8 +84,8 @@ class Learner:
 
     def for_acting(self) -> dict[str, Any]:
         """The part of `state` that acting and exporting need. `masked` says whether the env has ever given a mask."""
-        self.layers.require_trainable()
-        self.layers.require_savable()
+        self.structure.require_trainable()
+        self.structure.require_savable()
         return {"policy": self.policy.state_dict(), "masked": self.rollout.masked}
 
     def state(self) -> dict[str, Any]:
@@ -107,8 +109,9 @@ class Learner:
         for name, transform in self._transforms_with_state().items():
             transform.load_state(state[name])
         self._kl_limit.factor = state.get("lr_factor", 1.0)
-        for name, weight in self.policy.named_parameters() if "frozen" in state else ():
-            weight.requires_grad_(name not in state["frozen"])
+        if "frozen" in state:
+            for name, weight in self.policy.named_parameters():
+                weight.requires_grad_(name not in state["frozen"])
         self.health.load_state(state["health"])
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
         self.rollout.masked |= state["masked"]
@@ -146,7 +149,9 @@ class Learner:
             undo()
         if not math.isfinite(metrics["grad_norm"] + metrics["loss"]):
             undo()
-            blame(self.engine, batch.steps.rollout, batch.epochs, batch.objective, batch.targets, step_size)
+            explain_non_finite(
+                self.engine, batch.steps.rollout, batch.epochs, batch.objective, batch.targets, step_size
+            )
         return metrics
 
     def _measures(self, batch: Batch) -> dict[str, Tensor | float]:
@@ -167,6 +172,32 @@ class Learner:
             means.append(read_numbers(self.engine.fit(rollout, epoch, objective, targets, lr)))
             if not means[-1]["kl"] <= target_kl:
                 break
-        names = dict.fromkeys(name for each in means for name in each)
-        logged = {name: [each[name] for each in means if name in each] for name in names}
-        return {name: sum(values) / len(values) for name, values in logged.items()} | {"epochs": len(means)}
+        return mean_numbers(means) | {"epochs": len(means)}
+
+
+class ReplayBuffer:
+    """The newest few rollouts side by side, as one. Each keeps its first memory and its true final observations."""
+
+    def __init__(self, policy: Policy, like: Rollout, capacity: int) -> None:
+        envs = like.envs * math.ceil(capacity / (like.steps * like.envs))
+        float_pixels = like.pixels.dtype.kind == "f"
+        self._past = Rollout(policy, like.steps, envs, agents=like.agents, float_pixels=float_pixels, world=False)
+        self._past.valid[:] = False
+        self._next = 0
+
+    def add(self, rollout: Rollout) -> Rollout:
+        """Store `rollout` in place of the oldest, and return them all."""
+        self._past.store(rollout.record, rollout.state, self._next)
+        self._past.masked |= rollout.masked
+        self._next = (self._next + rollout.envs) % self._past.envs
+        return self._past
+
+    def state(self) -> dict[str, Any]:
+        past = self._past
+        return {"record": past.record, "memory": past.state, "masked": past.masked, "next": self._next}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        if state["record"]["ended"].shape != self._past.ended.shape:
+            raise ValueError("the replay has another size")
+        self._past.store(state["record"], state["memory"])
+        self._past.masked, self._next = state["masked"], state["next"]

@@ -1,7 +1,7 @@
 """Running statistics of observations and returns. They live on in the policy's buffers, which acting reads."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from upswing.nn.policy import Policy
 
 # A user's encoder must be run to see what its layers get, so after the first updates that is done seldom.
 ENCODER_PERIOD, ENCODER_SAMPLES = 16, 256
+
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 class Normalisers:
@@ -38,8 +40,8 @@ class Normalisers:
 
     def see_observations(self, rollout: Rollout, updates: int) -> None:
         """Call it after learning from `rollout`, so that acting and learning use the same statistics."""
-        for encoder in self._policy.modules() if rollout.pixels.size else ():
-            if isinstance(encoder, ImageEncoder):
+        if rollout.pixels.size:
+            for encoder in self._modules(ImageEncoder):
                 encoder.see(rollout.pixels[: rollout.steps], rollout.counted)
         if self._columns and (updates < ENCODER_PERIOD or updates % ENCODER_PERIOD == 0):
             self._see_first_layers(rollout)
@@ -66,13 +68,16 @@ class Normalisers:
         for name, array in self._arrays.items():
             array[...] = state[name]
 
+    def _modules(self, kind: type[Module]) -> list[Module]:
+        return [module for module in self._policy.modules() if isinstance(module, kind)]
+
     def _see_first_layers(self, rollout: Rollout) -> None:
         slots = np.flatnonzero(rollout.counted)
         slots = slots[np.linspace(0, len(slots) - 1, min(len(slots), ENCODER_SAMPLES)).astype(int)]
         device = self._policy.return_scale.device
         rows, pixels = (torch.from_numpy(flat(each)[slots]).to(device) for each in (rollout.obs, rollout.pixels))
-        for encoder in self._policy.modules():
-            for rescaling, x in encoder.first_inputs(rows, pixels).items() if isinstance(encoder, UserEncoder) else ():
+        for encoder in self._modules(UserEncoder):
+            for rescaling, x in encoder.first_inputs(rows, pixels).items():
                 _add_columns(self._columns[rescaling], x.double().nan_to_num(0.0, 0.0, 0.0).numpy(force=True))
                 _, mean, variance, least, most = torch.from_numpy(self._columns[rescaling])
                 rescaling.fit(mean, variance.sqrt(), least, most)

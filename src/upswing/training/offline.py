@@ -32,18 +32,18 @@ EPISODES_AT_ONCE = 256  # Until its file is closed, HDF5 keeps about 30 kB for e
 def open_data(
     env: Any, objective: Objective, network: Network, options: Options, *, announce: bool
 ) -> tuple[Store, Options]:
-    """The episodes, and the options as they settle them. `env` only gives the spaces, and may be an `Interface`."""
-    _require_sense(env, objective, options)
+    """The episodes, and the options that follow from them. `env` only gives the spaces, and may be an `Interface`."""
+    _require_offline(env, objective, options)
     data: Any = open_dataset(options.data) if isinstance(options.data, str | PathLike) else options.data
     if hasattr(data, "iterate_episodes"):
         with reading_dataset(data.id):
             count, steps, folder = data.total_episodes, data.total_steps, folder_of(data)
-        options = _for_frames(options, data.observation_space.shape)
+        options = _keeping_raw_frames(options, data.observation_space.shape)
         store = Store(_interface(env, options, data), _episodes_of(data), count, steps, data.id)
     else:
         episodes, folder = _listed(data), None
         steps = sum(_size(part_of(episode, "rewards")) for episode in episodes)
-        options = _for_frames(options, _first_shape(episodes))
+        options = _keeping_raw_frames(options, _first_shape(episodes))
         store = Store(_interface(env, options, None), episodes, len(episodes), steps, "the data")
     if announce:
         notice(f"Data: {store.summary()}.")
@@ -54,7 +54,7 @@ def open_data(
     return store, dataclasses.replace(options, data=kept, rollout_steps=length, num_envs=places)
 
 
-def _require_sense(env: Any, objective: Objective, options: Options) -> None:
+def _require_offline(env: Any, objective: Objective, options: Options) -> None:
     if isinstance(options.data, Code):
         raise RunError(
             "This run learnt from episodes that were given in code, and a run keeps no data. "
@@ -100,7 +100,7 @@ def _first_shape(episodes: Sequence[Any]) -> tuple[int, ...] | None:
         return None
 
 
-def _for_frames(options: Options, shape: tuple[int, ...] | None) -> Options:
+def _keeping_raw_frames(options: Options, shape: tuple[int, ...] | None) -> Options:
     """Frames that were recorded raw stay so, in the env too: the usual ones need the frames that a step skips."""
     is_one_frame = shape is not None and (len(shape) == 2 or shape[2:] == (3,))
     return dataclasses.replace(options, prepare=False) if is_one_frame and options.prepare is None else options
@@ -110,8 +110,10 @@ def _interface(env: Any, options: Options, dataset: Any) -> Interface:
     if env is None and dataset is None:
         raise ConfigError("A list of episodes does not say what its spaces are. Give the env as well.")
     if env is None:
-        return Interface((_readable(dataset, options),), (dataset.action_space,))
-    if not isinstance(interface := env, Interface):
+        return Interface((_observation_space(dataset, options),), (dataset.action_space,))
+    if isinstance(env, Interface):
+        interface = env
+    else:
         batch = make_envs(env, size=1, **options.for_envs())
         batch.close()
         interface = batch.interface
@@ -131,14 +133,16 @@ def _form(space: Space[Any]) -> list[Any]:
     return [(leaf.path, leaf.size, np.ravel(leaf.choices).tolist(), np.ravel(leaf.start).tolist()) for leaf in leaves]
 
 
-def _readable(dataset: Any, options: Options) -> Space[Any]:
+def _observation_space(dataset: Any, options: Options) -> Space[Any]:
     """The dataset's observation space, with MiniGrid's as its env would be prepared, and without any other text."""
     space, spec = dataset.observation_space, dataset.env_spec
     has_mission = isinstance(space, Dict) and isinstance(space.get("mission"), Text)
     if has_mission and spec and family_of(spec.id) is MINIGRID and options.preparation_version > 1:
         space = coded_for(spec, space)
-    words = [key for key, part in space.items() if isinstance(part, Text)] if isinstance(space, Dict) else []
-    if not (isinstance(space, Dict) and words):
+    if not isinstance(space, Dict):
+        return space
+    words = [key for key, part in space.items() if isinstance(part, Text)]
+    if not words:
         return space
     notice(f"The policy cannot read text, so it is not shown {' or '.join(map(repr, words))}.")
     return Dict({key: part for key, part in space.items() if key not in words})

@@ -1,7 +1,6 @@
 """Tuned settings for each built-in task and each family of standard tasks, and the defaults for every other env."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from upswing.base.overrides import overlay, settings
 from upswing.envs.families import catalog as families
@@ -26,8 +25,10 @@ class Preset:
     def objective_for(self, given: Objective | None) -> Objective:
         if given is None:
             return self.objective
+        if isinstance(given, type(self.objective)):
+            return overlay(given, self.objective)
         # Passes that PPO's clip makes safe would wreck an objective that has none.
-        return overlay(given, self.objective, without=() if isinstance(given, type(self.objective)) else ("epochs",))
+        return overlay(given, self.objective, without=("epochs",))
 
     def network_for(self, given: Network | None) -> Network:
         if given is None:
@@ -48,18 +49,18 @@ class Preset:
         network = network.with_settings(initial_std=None)
         return replace(self, objective=objective, network=network, comm=network.comm or self.comm)
 
-    def account(self, objective: Objective, network: Network) -> str:
+    def describe(self, objective: Objective, network: Network) -> str:
         """Those of its settings that are in use and are not the defaults, such as `lr=0.002, memory=gru`."""
-        parts: Any = (self.objective, objective), (self.network, network)
-        return ", ".join(
-            f"{name}={'gtrxl' if isinstance(value, GTrXL) else value}"
-            for own, used in parts
-            for name, value in settings(own).items()
-            if getattr(type(own)(), name) != value == getattr(used, name, None)
-        )
+        parts = []
+        for own, used in ((self.objective, objective), (self.network, network)):
+            defaults = settings(type(own)())
+            for name, value in settings(own).items():
+                if value != defaults[name] and value == getattr(used, name, None):
+                    parts.append(f"{name}={'gtrxl' if isinstance(value, GTrXL) else value}")
+        return ", ".join(parts)
 
 
-REMEMBERING = Network(hidden=(64,), memory="lstm", shared=True)
+SMALL_LSTM = Network(hidden=(64,), memory="lstm", shared=True)
 
 
 def _junction(steps: int, num_envs: int = 64, minibatches: int = 16) -> Preset:
@@ -126,10 +127,10 @@ PRESETS = {
         steps=100_000_000,
     ),
     "upswing/StatelessCartPole-v0": Preset(
-        PPO(lr=2e-3, gamma=0.995, epochs=6, anneal_to=0), REMEMBERING, 32, 64, 300_000
+        PPO(lr=2e-3, gamma=0.995, epochs=6, anneal_to=0), SMALL_LSTM, 32, 64, 300_000
     ),
-    "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 64, 60_000),
-    "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), REMEMBERING, 32, 100, 100_000),
+    "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), SMALL_LSTM, 32, 64, 60_000),
+    "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), SMALL_LSTM, 32, 100, 100_000),
     "upswing/Levers-v0": Preset(
         # With less entropy at the start, some seeds settle at a score of 0.86.
         PPO(lr=3e-3, epochs=1, entropy_weight=0.15, entropy_schedule="linear", value_weight=0.05, anneal_to=0.02),
@@ -198,13 +199,13 @@ FAMILY_PRESETS = {
 }
 
 
-def preset_for(env: object) -> Preset:
-    """The preset of a built-in task's id or of its family, or the defaults."""
-    if family := families.family_of(env):
+def preset_for(name: str | None, takes_turns: bool = False) -> Preset:
+    """The preset of a built-in task or of a family, by the env's id or its `module:Class`; or else a general one."""
+    if family := families.family_of(name):
         return FAMILY_PRESETS[family]
-    return PRESETS.get(env.removeprefix("upswing:"), Preset()) if isinstance(env, str) else Preset()
+    return PRESETS.get((name or "").removeprefix("upswing:"), GAME if takes_turns else Preset())
 
 
-def preset_for_data(env: object) -> Preset:
-    """For recorded episodes of `env`. The horizon is long, so that a good episode is told from one that ends badly."""
-    return replace(preset_for(env), objective=AWR(gamma=0.997))
+def preset_for_data(name: str | None) -> Preset:
+    """For an env's recorded episodes. The horizon is long, so that a good episode is told from one that ends badly."""
+    return replace(preset_for(name), objective=AWR(gamma=0.997))

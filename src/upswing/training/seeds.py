@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from upswing.agents.recipe import Recipe
+from upswing.agents.recipe import KIND, Recipe
 from upswing.base.cores import usable_cores
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
@@ -26,9 +26,8 @@ def create_runs(recipe: Recipe, folder: Path, count: int) -> list[RunFolder]:
     require_unused(folder)
     runs = []
     for seed in range(recipe.seed, recipe.seed + count):
-        with RunFolder.create(
-            folder / f"seed-{seed}", "agent", dataclasses.replace(recipe, seed=seed).to_json()
-        ) as run:
+        config = dataclasses.replace(recipe, seed=seed).to_json()
+        with RunFolder.create(folder / f"seed-{seed}", KIND, config) as run:
             runs.append(run)
     return runs
 
@@ -51,7 +50,8 @@ def finish_runs(jobs: Mapping[RunFolder, Job], *, steps: int | None, progress: b
         with ProcessPool(usable_cores(), reuse=False, grace=None) as pool:  # Each saves before it ends.
             while (waiting or pool.is_busy) and not signals.received:
                 while waiting and pool.has_room:
-                    pool.start(run := waiting.popleft(), jobs[run])
+                    run = waiting.popleft()
+                    pool.start(run, jobs[run])
                 for run, event in pool.listen(timeout=0.2):
                     match event:
                         case Output(line):

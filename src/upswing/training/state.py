@@ -2,25 +2,69 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from upswing.agents.loading import load_weights, part_of
+from upswing.agents.sources.collector import mean_info
 from upswing.agents.sources.games.league import Ladder
-from upswing.agents.sources.protocol import Source
+from upswing.agents.sources.protocol import Episode, Source
 from upswing.base.errors import GuardError
 from upswing.base.progress import notice
+from upswing.envs.protocol import mean_numbers
 from upswing.envs.rollout import Rollout
 from upswing.runs.folder import RunFolder
+from upswing.training.guards.stalls import PlateauCheck
+from upswing.training.guards.zero_sum import ZeroSumCheck
 from upswing.training.learner import Learner
-from upswing.training.plateau import Plateau
-from upswing.training.tally import Tally
-from upswing.training.zero_sum import ZeroSumCheck
 
-RIVALS_PERIOD = 16  # After the first updates, a team's rewards are looked at only this often.
+ZERO_SUM_PERIOD = 16  # After the first updates, a team's rewards are looked at only this often.
+RECENT_EPISODES, MOST_EPISODES = 100, 1000  # Means are over the latest update's episodes, within these limits.
+TAKEN = {"steps", "updates", "episodes", "seconds", "steps_per_second", "return", "episode_length", "eval_return"}
+
+
+class Totals:
+    """What a trainer has done so far. `metrics` are the latest update's."""
+
+    def __init__(self) -> None:
+        self.steps = self.updates = self.episodes = 0
+        self.seconds = 0.0
+        self.metrics: dict[str, float] = {}
+        self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
+
+    def add(
+        self, steps: int, ended: Sequence[Episode], seconds: float, others: Mapping[str, float]
+    ) -> dict[str, float]:
+        """Count one update. Its metrics include the `others`, where a name that is taken gets `objective/` in front."""
+        self.steps += steps
+        self.updates += 1
+        self.episodes += len(ended)
+        self.seconds += seconds
+        ended = ended[-MOST_EPISODES:]
+        self._recent.extend(ended)
+        self.metrics = metrics = self._counts() | {"steps_per_second": steps / seconds}
+        recent = ended if len(ended) > RECENT_EPISODES else self._recent
+        if recent:
+            metrics["return"] = sum([episode.total for episode in recent]) / len(recent)
+            metrics["episode_length"] = sum([episode.length for episode in recent]) / len(recent)
+            metrics |= {f"info/{name}": mean for name, mean in mean_info(recent).items()}
+        metrics |= {f"objective/{name}" if name in TAKEN else name: value for name, value in others.items()}
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        return self._counts() | {"recent": [list(episode) for episode in self._recent], "metrics": self.metrics}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.steps, self.updates, self.episodes = state["steps"], state["updates"], state["episodes"]
+        self.seconds, self.metrics = state["seconds"], state["metrics"]
+        self._recent = deque((Episode(*episode) for episode in state["recent"]), RECENT_EPISODES)
+
+    def _counts(self) -> dict[str, Any]:
+        return {"steps": self.steps, "updates": self.updates, "episodes": self.episodes, "seconds": self.seconds}
 
 
 @dataclass
@@ -31,8 +75,8 @@ class TrainState:
     learners: dict[str, Learner]
     rng: np.random.Generator
     ladder: Ladder | None = None
-    tally: Tally = field(default_factory=Tally)
-    plateau: Plateau = field(default_factory=Plateau)
+    totals: Totals = field(default_factory=Totals)
+    plateau: PlateauCheck = field(default_factory=PlateauCheck)
     has_collected: bool = False
     _learning_seconds: float = 0.0
     _is_collecting: bool = False  # If it stays true, an error left the envs in the middle of a step.
@@ -49,7 +93,7 @@ class TrainState:
 
     @property
     def updates(self) -> int:
-        return self.tally.updates
+        return self.totals.updates
 
     def seconds(self) -> dict[str, float]:
         return self.source.seconds | {"learn": self._learning_seconds}
@@ -59,20 +103,20 @@ class TrainState:
         began, self._is_collecting = time.perf_counter(), True
         rollout = self.source.collect(progress)
         collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
-        self._look_for_rivals(rollout)
+        self._check_zero_sum(rollout)
         learnt = self._learn(progress)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected
 
         steps = int(np.count_nonzero(rollout.stepped))
-        metrics = self.tally.add(steps, self.source.episodes, ended - began, _merged(learnt) | self.source.metrics)
+        metrics = self.totals.add(steps, self.source.episodes, ended - began, _merged(learnt) | self.source.metrics)
         for name, learner in self.learners.items():
             if "loss" in learnt[name]:
                 learner.health.see(learner.rollout, metrics | learnt[name], on_policy=learner.on_policy)
         # In a game, one's gain is as a rule another's loss, and a mean return that stays level says nothing.
         if not self.learner.health.contested and self.plateau.is_stuck(self.source.episodes, metrics, progress):
             first = self.learner
-            self.plateau.warn(first.health.alerts, self.tally.steps, rollout, first.policy.network, first.objective)
+            self.plateau.warn(first.health.alerts, self.totals.steps, rollout, first.policy.network, first.objective)
         return metrics
 
     def can_save_after(self, error: BaseException) -> bool:
@@ -80,14 +124,14 @@ class TrainState:
         return not (isinstance(error, GuardError) or self.source.is_exact)
 
     def for_acting(self) -> dict[str, Any]:
-        return self._by_policy(Learner.for_acting) | {"steps": self.tally.steps, "contested": self.contested}
+        return self._by_policy(Learner.for_acting) | {"steps": self.totals.steps, "contested": self.contested}
 
     def state(self) -> dict[str, Any]:
         return self._by_policy(Learner.state) | {
             self.source.name: None if self._is_collecting else self.source.state(),
             "league": self.ladder and self.ladder.state(),
             "rng": self.rng.bit_generator.state,
-            "tally": self.tally.state(),
+            "tally": self.totals.state(),
             "plateau": self.plateau.state(),
             "contested": self.contested,
         }
@@ -102,7 +146,7 @@ class TrainState:
         if (envs := state.get(self.source.name)) is None:
             self.source.reseed(int(self.rng.integers(2**31)))
         is_exact = envs is not None and self.source.load_state(envs)
-        self.tally.load_state(state["tally"])
+        self.totals.load_state(state["tally"])
         self.contested = state.get("contested", False)
         self.plateau.load_state(state.get("plateau"))
         if not is_exact:
@@ -119,13 +163,14 @@ class TrainState:
                 learner.policy.action_head.log_std.detach().fill_(math.log(std))
             learner.normalisers.load_state(own["normalisers"] | {"running": 0})
 
-    def _look_for_rivals(self, rollout: Rollout) -> None:
+    def _check_zero_sum(self, rollout: Rollout) -> None:
         if rollout.agents == 1 or len(self.learners) > 1:
-            return  # Several policies share rewards within each side, so rivalry between the sides is no fault.
+            return  # Several policies share rewards within each side, so competition between the sides is no fault.
         averaged = bool(self.learner.objective.team_reward)
-        if averaged or self.updates < RIVALS_PERIOD or self.updates % RIVALS_PERIOD == 0:
-            are_rivals = self._zero_sum.see(rollout, averaged=averaged)
-            self.contested |= are_rivals and not self.learner.health.contested
+        if averaged or self.updates < ZERO_SUM_PERIOD or self.updates % ZERO_SUM_PERIOD == 0:
+            are_opponents = self._zero_sum.see(rollout, averaged=averaged)
+            if are_opponents and not self.learner.health.contested:
+                self.contested = True
 
     def _learn(self, progress: float) -> dict[str, dict[str, float]]:
         """A learner that fails undoes its own update. Those before it are undone here."""
@@ -147,6 +192,6 @@ def _merged(learnt: Mapping[str, dict[str, float]]) -> dict[str, float]:
     """Several policies' metrics as `name/metric`, with their means under the plain names."""
     if len(learnt) == 1:
         return next(iter(learnt.values()))
-    keys = dict.fromkeys(key for own in learnt.values() for key in own)
-    means = {key: float(np.mean([own[key] for own in learnt.values() if key in own])) for key in keys}
-    return means | {f"{name}/{key}": value for name, own in learnt.items() for key, value in own.items()}
+    return mean_numbers(list(learnt.values())) | {
+        f"{name}/{key}": value for name, own in learnt.items() for key, value in own.items()
+    }

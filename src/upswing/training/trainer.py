@@ -6,11 +6,13 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from upswing.agents.agent import Agent
 from upswing.agents.loading import as_one
@@ -22,7 +24,9 @@ from upswing.base.findings import Finding
 from upswing.base.progress import notice
 from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.threads import torch_threads
+from upswing.envs.rollout import Rollout
 from upswing.envs.wrappers import Wrapper
+from upswing.nn.nesting import nested_actions, nested_observations
 from upswing.nn.network import EngineName, Network
 from upswing.nn.policy import Policy
 from upswing.objectives import Objective
@@ -30,12 +34,35 @@ from upswing.runs.folder import RunFolder, fresh_path
 from upswing.runs.lifecycle import check_new, reopen, restore
 from upswing.runs.loop import Callback, Loop, Phase
 from upswing.training.periodic_evaluation import PeriodicEvaluator
-from upswing.training.rollout_view import RolloutView
-from upswing.training.setup import assemble, could_use_pool, settle
+from upswing.training.setup import could_use_pool, make_recipe, make_state
 
 __all__ = ["Trainer"]
 
-SLOW_ENV_SECONDS = 2.0  # A run that spends less in its env is not worth any advice.
+SLOW_ENV_SECONDS, SLOW_ENV_SHARE = 2.0, 0.6  # A run that spends less in its env is not worth any advice.
+
+
+@dataclass(frozen=True)
+class RolloutView:
+    """T steps of B envs with A agents, each `[T, B, A, ...]`, named as in `Transitions`. Rewards are the env's own."""
+
+    observation: Any
+    action: Any
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    valid: Tensor
+    log_prob: Tensor  # When acting.
+    fields: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> Self:
+        copies = {name: torch.tensor(array[: rollout.steps]) for name, array in rollout.record.items()}
+        return cls(
+            nested_observations(rollout.observations, copies["obs"], copies["pixels"]),
+            nested_actions(rollout.actions, copies["action"]),
+            **{name: copies[name] for name in ("reward", "terminated", "truncated", "valid", "log_prob")},
+            fields={name: copies[name] for name in rollout.fields},
+        )
 
 
 class Trainer:
@@ -71,9 +98,9 @@ class Trainer:
         if run_dir is not None:  # Without one, `save` may make a folder later.
             check_new(run_dir, tensorboard=chosen.tensorboard)
 
-        self.recipe, batch = settle(env, objective, network, chosen, announce=progress)
+        self.recipe, batch = make_recipe(env, objective, network, chosen, announce=progress)
         try:
-            self._state, self._reason = assemble(env, batch, self.recipe, ray_address)
+            self._state, self._reason = make_state(env, batch, self.recipe, ray_address)
         except BaseException:
             batch.close()
             raise
@@ -111,8 +138,11 @@ class Trainer:
             recipe = dataclasses.replace(Recipe.of(run, network, objective), **changes)
             _require_resumable(recipe, data)
             env, arguments = recipe.env_to_use(env) if recipe.plays_env else (recipe.interface, recipe.env_kwargs)
-            options = recipe.options() | ({} if data is None else {"data": data})
-            options |= {"env_kwargs": arguments, "init_from": None if run.checkpoints() else recipe.init_from}
+            options: dict[str, Any] = recipe.options() | {"env_kwargs": arguments}
+            if data is not None:
+                options["data"] = data
+            if run.checkpoints():
+                options["init_from"] = None
             trainer = cls(env, recipe.objective, recipe.network, **options, ray_address=ray_address, progress=progress)
             on_error.callback(trainer.close)
             recipe.interface.require_fit(trainer.recipe.interface)
@@ -120,7 +150,8 @@ class Trainer:
             on_error.pop_all()  # The trainer holds the run until it has trained.
         if isinstance(env, str) and env != recipe.env:
             changes |= {"env": env, "env_kwargs": arguments}
-        changes |= {} if data is None else {"data": trainer.recipe.data}
+        if data is not None:
+            changes["data"] = trainer.recipe.data
         trainer.recipe = dataclasses.replace(recipe, **changes)
         trainer._unrecorded, trainer._loop = changes, trainer._loop_in(run)
         return trainer
@@ -152,12 +183,12 @@ class Trainer:
     @property
     def steps(self) -> int:
         """Env steps taken in all. A team's step counts once."""
-        return self._state.tally.steps
+        return self._state.totals.steps
 
     @property
     def metrics(self) -> dict[str, float]:
         """Those of the latest update."""
-        return self._state.tally.metrics
+        return self._state.totals.metrics
 
     @property
     def engine_name(self) -> str:
@@ -234,9 +265,9 @@ class Trainer:
     def _update(self) -> dict[str, float]:
         recipe, before = self.recipe, self.steps
         for learner in self._state.learners.values():
-            learner.layers.require_trainable()
+            learner.structure.require_trainable()
             if self._loop.folder:  # Now, and not when there is work to lose.
-                learner.layers.require_savable()
+                learner.structure.require_savable()
         try:
             with torch_threads(recipe.threads, self._state.learner.policy):
                 metrics = self._state.update(recipe.progress(before))
@@ -246,16 +277,23 @@ class Trainer:
             self._suggest_pool(self._state.seconds())
         if recipe.eval_every and self.steps // recipe.eval_every > before // recipe.eval_every:
             metrics |= self._evaluator.score(self.agent(), metrics.get("episode_length", 0))
-        score, ladder = metrics.get("eval_return"), self._state.ladder
-        if ladder:
-            is_due = ladder.has_new_member or not before or self.steps >= (recipe.target_steps or math.inf)
-            score = ladder.rating if is_due else None
+        score = self._score_for_best(metrics)
         if score is not None and self._loop.folder:
             self._evaluator.keep_if_best(score, self._state.for_acting(), self._loop.folder)
         return metrics
 
+    def _score_for_best(self, metrics: Mapping[str, float]) -> float | None:
+        """With a league it is the rating: after the first update, the last, and each that adds a member."""
+        league = self._state.ladder
+        if not league:
+            return metrics.get("eval_return")
+        is_last = self.steps >= (self.recipe.target_steps or math.inf)
+        return league.rating if league.has_new_member or self._state.updates == 1 or is_last else None
+
     def _suggest_pool(self, seconds: Mapping[str, float]) -> None:
-        if (in_env := seconds.get("env", 0)) > SLOW_ENV_SECONDS and (share := in_env / sum(seconds.values())) > 0.6:
+        in_env = seconds.get("env", 0)
+        share = in_env / sum(seconds.values())
+        if in_env > SLOW_ENV_SECONDS and share > SLOW_ENV_SHARE:
             self._may_suggest_pool = False
             notice(
                 f"The env takes {share:.0%} of the time, on one of {usable_cores()} cores. With --vector pool, or "

@@ -12,9 +12,9 @@ from tests import toys
 from tests.agents.recorded.episodes import Cue, cues, offline
 from tests.cli.test_train_and_eval import SMALL, run
 from upswing.agents.sources.recorded.datasets import write_dataset
-from upswing.cli.settings import Command, resolve
 from upswing.envs.making import make_env
 from upswing.envs.preparation import Preparation
+from upswing.training.settings import CommandSettings, resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
@@ -47,7 +47,7 @@ def test_record_then_train_then_resume_then_go_online(capsys):
 def test_the_command_and_the_trainer_give_data_the_same_long_horizon(agent):
     episodes = up.record(agent, "CartPole-v1", episodes=2, seed=0)
     objective = up.Trainer("CartPole-v1", data=episodes, progress=False).objective
-    assert objective == resolve({"data": "pole", "algo": "awr"}, Command).objective == up.AWR(gamma=0.997)
+    assert objective == resolve({"data": "pole", "algo": "awr"}, CommandSettings).objective == up.AWR(gamma=0.997)
 
 
 def test_minari_opens_a_recording_by_its_id_and_its_episodes_replay(agent):

@@ -6,14 +6,18 @@ import time
 import tomllib
 from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 from PIL import Image
 
+import upswing as up
 from tests import toys
 from tests.cli.test_train_and_eval import SMALL, run
 from upswing.cli.train import read
 from upswing.runs.folder import RunFolder
+from upswing.training.settings import resolve
+from upswing.training.sweeps.sweep import SweepSettings, _starting_settings
 
 PAYS = "tests.training.sweeps.envs:Pays"
 QUICK = *SMALL, "--epochs", 1, "--finalists", 1, "--seeds", 1, "--jobs", 1, "--eval-episodes", 2
@@ -101,3 +105,25 @@ def test_a_bad_space_is_refused_before_anything_is_written(capsys, tmp_path, spa
 def test_without_optuna_the_extra_is_named(capsys, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     assert "upswing[sweep]" in run(capsys, "sweep", PAYS, "--run-dir", tmp_path)[2]
+
+
+@pytest.mark.slow
+def test_the_start_wins_if_nothing_in_the_users_space_is_as_good(capsys, tmp_path):
+    (tmp_path / "space.toml").write_text("env_kwargs = [{reward = 2}]")
+    own = "--env-kwargs", '{"reward": 3}', "--space", tmp_path / "space.toml", "--trials", 1
+    code, out, err = run(capsys, "sweep", PAYS, *QUICK, *own, "--run-dir", tmp_path / "sweep", "--json")
+    assert code == 0, err
+    assert (json.loads(out)["trial"], json.loads(out)["mean"]) == (None, 3)
+    assert read([PAYS, "--config", str(tmp_path / "sweep" / "best.toml")]).options.env_kwargs == {"reward": 3}
+
+
+def make_blind():
+    return gymnasium.make("upswing/StatelessCartPole-v0")
+
+
+def test_a_sweep_saved_without_the_preset_of_what_its_callable_makes_goes_on_without_it():
+    settings = {"env": f"{__name__}:make_blind", "algo": "ppo", "lr": 0.5}
+    _, objective, network, options = resolve(_starting_settings({"settings": settings}), SweepSettings)
+    assert (objective, network) == (up.PPO(lr=0.5), up.Network())
+    assert (options.num_envs, options.rollout_steps) == (16, 128)
+    assert resolve(settings, SweepSettings).network.memory == "lstm"

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeGuard
 
 import gymnasium
 
@@ -18,6 +19,9 @@ class Family:
     ids: str
     module: str
     requirement: str
+
+    def holds(self, module: str) -> bool:
+        return bool(re.match(rf"{re.escape(self.module)}\b", module))
 
     def not_installed(self, what: str) -> EnvError:
         return EnvError(f"{what} needs a package that is not installed. Run: pip install {self.requirement}")
@@ -42,17 +46,22 @@ POPGYM = Family("POPGym", r"popgym-.+", "popgym", "popgym")
 FAMILIES = MUJOCO, BOX2D, MINIGRID, MINATAR, ATARI, POPGYM
 
 
-def family_of(env: object) -> Family | None:
-    """The family of an id, which may come as `package:Id`. An env that is given as code has none."""
-    if not isinstance(env, str):
+def is_id(env: object) -> TypeGuard[str]:
+    """Whether it is an id, which may come as `package:Id`, rather than code or its name, `module:callable`."""
+    return isinstance(env, str) and (":" not in env or bool(re.search(r"-v\d+$", env)))
+
+
+def family_of(name: object) -> Family | None:
+    """The family of an id, or of a `module:Class` in a family's own package."""
+    if not isinstance(name, str):
         return None
-    package, _, id = env.rpartition(":")
-    if package and not re.search(r"-v\d+$", id):
-        return None
+    package, _, id = name.rpartition(":")
+    if not is_id(name):
+        return next((family for family in FAMILIES if family.holds(package)), None)
     spec = gymnasium.registry.get(id)
     home = spec.entry_point if spec and isinstance(spec.entry_point, str) else package
     for family in FAMILIES:
-        if re.fullmatch(family.ids, id) or re.match(rf"{re.escape(family.module)}\b", home):
+        if re.fullmatch(family.ids, id) or family.holds(home):
             return family
     return ATARI if not spec and _is_atari_game(id) else None
 

@@ -26,14 +26,15 @@ STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-def draw_sweep(search: Search, space: Mapping[str, Axis], finalists: list[Finalist], best: Finalist, out: Path) -> None:
+def draw_sweep(search: Search, space: Mapping[str, Axis], finalists: list[Finalist], out: Path) -> None:
+    """`finalists` are best first."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     trials, panels = sorted(search.trials, key=lambda line: line["trial"]), len(space) + 2
     scores = np.array([_height(line) for line in trials])
     scores[np.isnan(scores)] = np.nanmin(scores)
-    states = np.array(["best" if line["trial"] == best.trial else line["state"] for line in trials])
+    states = np.array(["best" if line["trial"] == finalists[0].trial else line["state"] for line in trials])
     columns = min(COLUMNS, panels)
     figure = Figure((3.4 * columns, 2.6 * math.ceil(panels / columns) + 0.4), dpi=100, layout="constrained")
     places = (figure.add_subplot(math.ceil(panels / columns), columns, place + 1) for place in range(panels))
@@ -43,11 +44,12 @@ def draw_sweep(search: Search, space: Mapping[str, Axis], finalists: list[Finali
             if state in states:
                 axes.scatter(np.asarray(x)[states == state], scores[states == state], **style)
 
-    style_axes(history := next(places), "score of each trial", "")
-    scatter(history, numbers := [line["trial"] for line in trials])
+    history, numbers = next(places), [line["trial"] for line in trials]
+    style_axes(history, "score of each trial", "")
+    scatter(history, numbers)
     leading = itertools.accumulate((line.get("score", -math.inf) for line in trials), max)
     history.step(numbers, list(leading), where="post", color="C0", linewidth=1)
-    _draw_finalists(next(places), finalists, best)
+    _draw_finalists(next(places), finalists)
 
     jitter = np.random.default_rng(0).uniform(-0.2, 0.2, len(trials))
     for (name, axis), axes in zip(space.items(), places, strict=True):
@@ -64,7 +66,7 @@ def draw_sweep(search: Search, space: Mapping[str, Axis], finalists: list[Finali
             axes.tick_params(which="minor", length=0, labelsize=7, colors="0.35")
         else:
             axes.xaxis.set(major_locator=MaxNLocator(5, integer=axis.whole), major_formatter="{x:.6g}")
-        scatter(axes, drawn + jitter * isinstance(axis, Choices))
+        scatter(axes, drawn + jitter if isinstance(axis, Choices) else drawn)
     figure.legend(*history.get_legend_handles_labels(), loc="outside upper center", ncols=len(STYLES), frameon=False)
     figure.savefig(data := io.BytesIO(), format="png")
     write_bytes(out, data.getvalue())
@@ -74,10 +76,10 @@ def _height(line: Mapping[str, Any]) -> float:
     return line["curve"][-1][1] if line["state"] == "pruned" else line.get("score", math.nan)
 
 
-def _draw_finalists(axes: "Axes", finalists: list[Finalist], best: Finalist) -> None:
+def _draw_finalists(axes: "Axes", finalists: list[Finalist]) -> None:
     style_axes(axes, "scores on fresh seeds", "")
     for place, finalist in enumerate(finalists):
-        scores, color = np.array(finalist.scores, float), "C1" if finalist is best else "C0"
+        scores, color = np.array(finalist.scores, float), "C1" if place == 0 else "C0"
         axes.scatter(place + np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1], scores, color=color, s=20, linewidths=0)
         if finalist.mean is not None:
             axes.hlines(finalist.mean, place - 0.3, place + 0.3, color=color, linewidth=1)

@@ -94,13 +94,14 @@ class Search:
         waiting = sorted(set(range(count)) - {line["trial"] for line in self.trials})
         if waiting:
             for line in self.trials[self._told :]:
-                self._retrace(line, draws)
+                self._replay(line, draws)
         with Progress("searching", count, unit="trials", start=count - len(waiting), enabled=self._progress) as display:
             for number, outcome in self._outcomes(waiting, lambda number: self._ask(number, draws)):
                 asked = self._asked.pop(number)
                 line = {"trial": number, "seed": self._seed + number, "settings": encode(self.settings(asked.params))}
                 line["curve"] = self._reports.pop(number, [])  # A process that died sends none of its own.
-                self._run.log(line := line | outcome | {"drawn": asked.params})
+                line |= outcome | {"drawn": asked.params}
+                self._run.log(line)
                 self.trials.append(line)
                 self._study.tell(asked, line.get("score"), self._state(line))
                 self._told += 1
@@ -128,7 +129,8 @@ class Search:
                 outcome["fresh_score"] = outcome.pop("score", None)
                 self._confirmed[key] = {"confirms": key[0], "seed": key[1], **outcome}
                 self._run.log(self._confirmed[key])
-                display.update(done := done + 1, {})
+                done += 1
+                display.update(done, {})
 
         results = []
         for trial, (settings, found) in entries.items():
@@ -149,7 +151,7 @@ class Search:
         self._asked[number] = self._study.ask(self._distributions)
         return self.settings(self._asked[number].params), self._seed + number
 
-    def _retrace(self, line: Line, draws: Sequence[Mapping[str, int]]) -> None:
+    def _replay(self, line: Line, draws: Sequence[Mapping[str, int]]) -> None:
         """Tell the study of a trial that had ended. Asking for it again brings the sampler's random state along."""
         self._ask(line["trial"], draws)
         asked, trial = self._asked.pop(line["trial"]), self._optuna.trial
@@ -171,12 +173,15 @@ class Search:
         waiting, pool = list(reversed(keys)), self._pool
         while waiting or pool.is_busy:
             while waiting and pool.has_room:
-                settings, seed = choose(key := waiting.pop())
+                key = waiting.pop()
+                settings, seed = choose(key)
                 try:
                     pool.start(key, self._job_for(settings, seed))
                 except ConfigError as error:  # Values that work alone may not work together.
                     yield key, {"state": "failed", "error": str(error)}
-            for key, event in pool.listen(timeout=1.0) if pool.is_busy else ():
+            if not pool.is_busy:
+                return
+            for key, event in pool.listen(timeout=1.0):
                 match event:  # Output is dropped, since this process has shown what a trainer says as it starts.
                     case Question(report):
                         pool.answer(key, self._should_prune(key, report))

@@ -66,11 +66,16 @@ def run_trial(plan: TrialPlan, seed: int, should_stop: Callable[[Interim], bool]
 
     def watch(metrics: dict[str, Any]) -> bool:
         nonlocal stage
-        if (reached := min(STAGES, metrics["steps"] * STAGES // plan.steps)) > stage:
-            stage = reached
-            if (value := _score(trainer, plan) if _needs_evaluating(trainer) else metrics.get("return")) is not None:
-                curve[stage] = value
-                outcome["state"] = "pruned" if stage < STAGES and should_stop(Interim(stage, value)) else "complete"
+        reached = min(STAGES, metrics["steps"] * STAGES // plan.steps)
+        if reached == stage:
+            return False
+        stage = reached
+        value = _score(trainer, plan) if _needs_evaluating(trainer) else metrics.get("return")
+        if value is None:
+            return False
+        curve[stage] = value
+        if stage < STAGES and should_stop(Interim(stage, value)):
+            outcome["state"] = "pruned"
         return bool(outcome["state"] == "pruned")
 
     try:

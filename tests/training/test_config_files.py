@@ -8,8 +8,8 @@ import torch
 import upswing as up
 from tests import toys
 from tests.cli.test_train_and_eval import SMALL, run
-from upswing.cli.configs import as_toml
 from upswing.cli.train import read
+from upswing.training.config_files import as_toml
 from upswing.training.presets import preset_for
 
 RELEASED = Path(__file__).parents[1] / "runs" / "format-1"

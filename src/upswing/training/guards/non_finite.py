@@ -1,5 +1,6 @@
-"""Finds why an objective cannot train a policy. An update only sees that something is not finite, and asks here."""
+"""Finds where an inf or a NaN arose. An update only sees that something is not finite, and asks here."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -10,18 +11,18 @@ from torch.overrides import TorchFunctionMode
 
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
-from upswing.base.guards import Alerts, require_finite
+from upswing.base.guards import first_non_finite, require_finite
 from upswing.base.sites import returning_line, users_line
 from upswing.engines.interface import Engine
 from upswing.engines.torch.engine import TorchEngine
-from upswing.engines.torch.loss import PolicyScores, TorchLoss
+from upswing.engines.torch.loss import TorchLoss
 from upswing.engines.torch.optimizer import blame_gradient
 from upswing.envs.rollout import Rollout
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.minibatches import Epochs
 
 
-def blame(
+def explain_non_finite(
     engine: Engine, rollout: Rollout, epochs: Epochs, objective: Objective, targets: Mapping[str, Tensor], lr: float
 ) -> NoReturn:
     """Go through the update again from its first weights, with every number checked. The weights are left moved."""
@@ -30,18 +31,17 @@ def blame(
     require_finite(values, lambda value, at: f"The critic's output is {value} {_locate(rollout, index[at])}.")
     for name, target in targets.items():
         counted = np.expand_dims(rollout.counted, tuple(range(3, target.ndim)))
-        source = f"The target {name!r} of {method}.targets ({returning_line(type(objective).targets)})"
-        require_finite(
-            np.where(counted, target.numpy(force=True), 0.0),
-            lambda value, at, source=source: f"{source} is {value} {rollout.at_step(*at[:3])}.",  # type: ignore[misc]
-        )
+        numbers = np.where(counted, target.numpy(force=True), 0.0)
+        if at := first_non_finite(numbers):
+            source = f"The target {name!r} of {method}.targets ({returning_line(type(objective).targets)})"
+            _stop(f"{source} is {float(numbers[at])} {rollout.at_step(*at[:3])}.")
 
-    twin, weights = TorchEngine(engine.policy), dict(engine.policy.named_parameters())
-    weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
-    for index in (index for epoch in epochs for index in epoch):
+    twin = TorchEngine(engine.policy)
+    weights = {name: weight for name, weight in engine.policy.named_parameters() if weight.requires_grad}
+    for index in itertools.chain.from_iterable(epochs):
         with torch.enable_grad():
             scores, slots = twin.scores(rollout, *twin.place(rollout, [index]))
-            with _Watch(type(objective) not in OBJECTIVES.values()) as watch:
+            with _FirstNonFinite(type(objective) not in OBJECTIVES.values()) as watch:
                 loss = TorchLoss(rollout, objective, targets)(scores, slots)
             gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         if not loss.isfinite():
@@ -55,33 +55,7 @@ def blame(
     _stop(f"{method}.loss or its gradient was not finite, but is when computed again. Does it draw random numbers?")
 
 
-def check_policy_is_trained(
-    engine: Engine,
-    rollout: Rollout,
-    index: np.ndarray,
-    objective: Objective,
-    targets: Mapping[str, Tensor],
-    alerts: Alerts,
-) -> None:
-    """A loss whose policy term is detached still has the critic's graph, so it would train on in silence."""
-    if type(objective) in OBJECTIVES.values():
-        return
-    twin = TorchEngine(engine.policy)
-    with torch.no_grad():
-        scores, slots = twin.scores(rollout, *twin.place(rollout, [index]))
-    scores = PolicyScores(*(score.clone().requires_grad_() for score in scores))
-    with torch.enable_grad():
-        loss = TorchLoss(rollout, objective, targets)(scores, slots)
-    if all(slope is None for slope in torch.autograd.grad(loss, [scores.log_prob, scores.outputs], allow_unused=True)):
-        alerts.warn(
-            "detached-graph",
-            f"No gradient of {type(objective).__name__}.loss ({returning_line(type(objective).loss)}) reaches "
-            "samples.log_prob or samples.outputs, so rewards cannot change what the policy does. Look for "
-            ".detach(), or for old_log_prob in place of log_prob.",
-        )
-
-
-class _Watch(TorchFunctionMode):
+class _FirstNonFinite(TorchFunctionMode):
     """Notes the first operation in a user's code that makes inf or NaN of finite numbers, forward and backward."""
 
     def __init__(self, enabled: bool) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 import upswing as up
 from tests import toys
 from tests.envs.test_adapters import batch_of, every_mode
-from upswing.training import guards
+from upswing.training.guards import stalls
 
 both_engines = pytest.mark.parametrize("engine", ["native", "torch"])
 
@@ -148,8 +148,8 @@ class Pays(toys.Random):
     ],
 )
 def test_a_run_that_cannot_be_learning_is_told_why(code, env, objective, monkeypatch):
-    monkeypatch.setattr(guards, "PATIENCE", 600)
-    monkeypatch.setattr(guards, "CRITIC_PATIENCE", 6)
+    monkeypatch.setattr(stalls, "PATIENCE", 600)
+    monkeypatch.setattr(stalls, "CRITIC_PATIENCE", 6)
     trainer = toys.trainer(env, objective, rollout_steps=256)
     with pytest.warns(up.UpswingWarning):
         trainer.train(4000)
@@ -161,7 +161,7 @@ def test_learning_within_an_endless_episode_is_no_collapse(monkeypatch):
         def step(self, action):
             return self.buffer, float(action), False, False, {}
 
-    monkeypatch.setattr(guards, "PATIENCE", 600)
+    monkeypatch.setattr(stalls, "PATIENCE", 600)
     trainer = toys.trainer(Bandit, up.PPO(lr=0.003, gamma=0), rollout_steps=128)
     assert trainer.train(8000)["entropy"] < 0.005
     assert trainer.findings == []

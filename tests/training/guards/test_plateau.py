@@ -7,18 +7,18 @@ import upswing as up
 from tests import toys
 from upswing.agents.sources.protocol import Episode
 from upswing.base.guards import Alerts
-from upswing.training.plateau import Plateau
+from upswing.training.guards.stalls import PlateauCheck
 
 
 def verdicts(gain, seed, episodes=20, spread=1.0):
     """The steps at which a run of 200k is called stuck. It is saved and restored at every update."""
-    rng, plateau, found = np.random.default_rng(seed), Plateau(), []
+    rng, plateau, found = np.random.default_rng(seed), PlateauCheck(), []
     for update in range(1, 101):
         returns = -5 + gain * update / 100 + spread * rng.normal(size=episodes)
         ended = [Episode(0, total, 10, {}) for total in returns]
         if plateau.is_stuck(ended, {"updates": update, "steps": 2000 * update}, update / 100):
             found.append(2000 * update)
-        state, plateau = plateau.state(), Plateau()
+        state, plateau = plateau.state(), PlateauCheck()
         plateau.load_state(state)
     return found
 
@@ -32,7 +32,7 @@ def test_a_flat_return_is_named_once_and_a_rising_one_never(episodes):
 
 @pytest.mark.parametrize(("bonus", "advice"), [(0, "--first-visit-bonus"), (0.1, "--uniform-weight")])
 def test_the_bonus_is_advised_only_where_it_is_off(bonus, advice):
-    plateau, rollout = Plateau(), SimpleNamespace(reward=np.zeros(9), counted=np.ones(9, bool), agents=1)
+    plateau, rollout = PlateauCheck(), SimpleNamespace(reward=np.zeros(9), counted=np.ones(9, bool), agents=1)
     plateau.load_state({"is_watching": True, "random": [0.1], "latest": [0.0]})
     with pytest.warns(up.UpswingWarning, match=f"Rewards are rare[^.]*{advice}"):
         plateau.warn(Alerts(), 1000, rollout, up.Network(), up.PPO(first_visit_bonus=bonus))
@@ -40,7 +40,7 @@ def test_the_bonus_is_advised_only_where_it_is_off(bonus, advice):
 
 @pytest.mark.parametrize("qk_norm", [False, True])
 def test_qk_norm_is_advised_only_where_it_is_off(qk_norm):
-    plateau, rollout = Plateau(), SimpleNamespace(reward=np.ones(9), counted=np.ones(9, bool), agents=1)
+    plateau, rollout = PlateauCheck(), SimpleNamespace(reward=np.ones(9), counted=np.ones(9, bool), agents=1)
     plateau.load_state({"is_watching": True, "random": [0.1], "latest": [0.0]})
     with pytest.warns(up.UpswingWarning) as caught:
         plateau.warn(Alerts(), 1000, rollout, up.Network(memory=up.GTrXL(qk_norm=qk_norm)), up.PPO())

@@ -29,13 +29,14 @@ class ZeroSumCheck:
         variance, opposed = own_square - own**2, own * others - product
         is_exact = opposed**2 > EXACT * variance * (others_square - others**2)
         is_sure = (steps >= np.where(is_exact, FEW_STEPS, MANY_STEPS)) & (variance > 1e-9 * own_square)
-        rivals = np.flatnonzero(is_sure & (opposed > CANCELLED * variance))
-        for slot in rivals[:1] if averaged else ():
-            who = repr(names[slot]) if (names := rollout.interface.agents) else "an agent"
+        opponents = np.flatnonzero(is_sure & (opposed > CANCELLED * variance))
+        if averaged and len(opponents):
+            slot, names = opponents[0], rollout.interface.agents
+            who = repr(names[slot]) if names else "an agent"
             self._alerts.warn(
                 "rewards-cancel",
                 f"team_reward averages rewards that cancel: for each 1 that {who} gains, the others together lose "
                 f"{opposed[slot] / variance[slot]:.2g}. They are opponents, and the mean does not tell them how to "
                 "win. Set team_reward to 0.",
             )
-        return bool(len(rivals))
+        return bool(len(opponents))

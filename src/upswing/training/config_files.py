@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from upswing.base import overrides
 from upswing.base.errors import ConfigError
 from upswing.base.extras import require
+from upswing.base.flat_settings import Field, JsonObject, json_object
 from upswing.base.reading import read_text
 from upswing.base.settings import checked, declared, hint
-from upswing.cli.flags import Field, JsonObject, json_object
 from upswing.runs.folder import CONFIG, RunFolder
 from upswing.runs.json_values import Code, decode, encode
 
@@ -22,9 +22,15 @@ if TYPE_CHECKING:
     from upswing.agents.recipe import Recipe
 
 MAX_BYTES = 2**26  # A run's config holds the bounds of its spaces.
-IMPLIED: dict[str, dict[str, Any]] = {"gtrxl": {"memory": "gtrxl"}, "comm": {"comm": True}, "league": {"league": True}}
-SECTIONS = {"objective": "", "network": "", "training": ""} | {part: f"{part}_" for part in IMPLIED}  # And prefixes.
-ALIASES = {"algorithm": "algo", "env_id": "env", "learning_rate": "lr", "total_steps": "steps", "lambda": "lam"}
+SECTION_IMPLIES: dict[str, dict[str, Any]] = {
+    "gtrxl": {"memory": "gtrxl"},
+    "comm": {"comm": True},
+    "league": {"league": True},
+}
+# Each section, and the prefix of its keys.
+SECTIONS = {"objective": "", "network": "", "training": ""} | {part: f"{part}_" for part in SECTION_IMPLIES}
+# What other libraries call some settings. They are only for suggesting ours.
+OTHERS_NAMES = {"algorithm": "algo", "env_id": "env", "learning_rate": "lr", "total_steps": "steps", "lambda": "lam"}
 
 
 def read_config(path: str) -> dict[str, Any]:
@@ -64,8 +70,11 @@ def settings_of(recipe: "Recipe") -> dict[str, Any]:
     settings |= {"memory": "gtrxl" if network.gtrxl else network.memory or "none", "league": bool(recipe.league)}
     settings |= {"env": recipe.env or (None if recipe.data else Code("an env"))}
     for prefix, part in (("gtrxl_", network.gtrxl), ("comm_", network.comm), ("league_", recipe.league)):
-        settings |= {prefix + name: value for name, value in (overrides.settings(part) if part else {}).items()}
-    return settings | ({"steps": recipe.target_steps} if recipe.target_steps else {})
+        if part:
+            settings |= {prefix + name: value for name, value in overrides.settings(part).items()}
+    if recipe.target_steps:
+        settings["steps"] = recipe.target_steps
+    return settings
 
 
 def converted(name: str, value: Any, field: Field) -> Any:
@@ -80,8 +89,10 @@ def converted(name: str, value: Any, field: Field) -> Any:
         value = decode(json_object(name, value))
     elif isinstance(value, str) and any(typing.get_origin(each) is tuple for each in members) and str not in members:
         value = [value]
-    elif isinstance(value, str) and (Path in members or isinstance(members[0], EnumType)):
-        return Path(value) if Path in members else _member(name, value, members[0])
+    elif isinstance(value, str) and Path in members:
+        return Path(value)
+    elif isinstance(value, str) and isinstance(members[0], EnumType):
+        return _member(name, value, members[0])
     if field.field.name in declared(field.owner):
         return checked(name, value, declared(field.owner)[field.field.name][0], **field.field.metadata["bounds"])
     is_simple = {*members} <= {bool, int, float, str, type(None)} or typing.get_origin(kind) is tuple
@@ -90,7 +101,7 @@ def converted(name: str, value: Any, field: Field) -> Any:
 
 def unknown_key(key: str, known: Iterable[str], where: object) -> ConfigError:
     names = {name: name for name in (*known, *SECTIONS)}
-    names |= {alias: name for alias, name in ALIASES.items() if name in names}
+    names |= {alias: name for alias, name in OTHERS_NAMES.items() if name in names}
     close = difflib.get_close_matches(key.lower(), names, n=1, cutoff=0.5)
     advice = f"Did you mean {names[close[0]]!r}?" if close else "The keys are the flags of: upswing train --help"
     return ConfigError(f"{where} has the unknown key {key!r}. {advice}")
@@ -105,17 +116,21 @@ def as_toml(settings: Mapping[str, Any], comment: str) -> str:
 
 def _for_toml(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return json.dumps(encode(dict(value))) if _holds_none(encode(dict(value))) else encode(dict(value))
+        table = encode(dict(value))
+        return json.dumps(table) if _holds_none(table) else table
     if isinstance(value, tuple | list):
         return [*map(_for_toml, value)]
     if isinstance(type(value), EnumType):
         return value.name
-    return "none" if value is None else str(value) if isinstance(value, Path) else value
+    if isinstance(value, Path):
+        return str(value)
+    return "none" if value is None else value
 
 
 def _holds_none(value: Any) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return value is None or any(map(_holds_none, parts))
+    if isinstance(value, dict):
+        value = list(value.values())
+    return any(map(_holds_none, value)) if isinstance(value, list) else value is None
 
 
 def _member(name: str, text: str, kind: Any) -> Any:
@@ -130,7 +145,7 @@ def _flat(table: Mapping[str, Any], file: Path, prefix: str = "") -> dict[str, A
         if name in SECTIONS and isinstance(value, dict):
             inner = {"algo" if (name, key) == ("objective", "name") else key: each for key, each in value.items()}
             found = _flat(inner, file, SECTIONS[name])
-            implied |= IMPLIED.get(name, {})
+            implied |= SECTION_IMPLIES.get(name, {})
         else:
             found = {prefix + name: decode(value)}
         if twice := found.keys() & settings.keys():
