@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 import upswing as up
-from upswing.base.processes import Question, Result
+from upswing.base.processes import Death, Question, Result
 from upswing.objectives import OBJECTIVES
 from upswing.runs.folder import RunFolder
 from upswing.training.sweeps.search import Search
@@ -116,7 +116,7 @@ class Dying(Lookup):
             raise KeyboardInterrupt
         if self.stage == 3 and 0.1 < self.value < 0.2:
             key, self.job = self.job, None
-            return [(key, {"state": "failed", "error": "Its process died."})]
+            return [(key, Death("died"))]
         return super().listen(timeout)
 
 
