@@ -93,6 +93,7 @@ class ExportedPolicy(nn.Module):
     """One step of `Agent.act`, all in tensors, with the batch first.
 
     It takes the tensors of `examples`, in their order, and returns those of `output_names`.
+
     A team whose agents have the same spaces has an agent axis next. Otherwise each agent has tensors of its own.
     The state is the actor's memory, then the previous action if that is an input. With a `mover`, the model is that
     one player's, and has no agent axis. Its actions are the most likely ones, or without `greedy` are drawn.

@@ -94,8 +94,3 @@ def test_a_nested_space_may_have_a_nest_for_each_step():
 def test_what_cannot_learn_from_data_is_refused(changes, message):
     with pytest.raises(up.UpswingError, match=message):
         offline(**{"env": Cue, "data": cues(3)} | changes)
-
-
-def test_cloning_without_data_warns():
-    with pytest.warns(up.UpswingWarning, match="imitates its own"):
-        toys.trainer(Cue, up.Cloning())

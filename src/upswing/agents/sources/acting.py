@@ -19,9 +19,18 @@ def draw_noise(noise: np.ndarray, rollout: Rollout, rng: np.random.Generator) ->
     real[:] = rng.standard_normal(real.shape, np.float32)
 
 
+def show_previous(rollout: Rollout, rows: Array, action: Array, reward: Array, start: Array) -> None:
+    """Write the previous `action [..., width]` and `reward [...]` into observation `rows`, blank at a `start [...]`.
+
+    It is the plain twin of the calls that `record_look_back` makes for them.
+    """
+    for taken, blank, columns in _previous_inputs(rollout, action, reward[..., None]):
+        rows[..., columns] = np.where(start[..., None], blank, taken)
+
+
 def record_look_back(rollout: Rollout) -> Program | None:
     """The calls that add to the observations which step t led to: its action, its reward and the world, as wanted."""
-    layout, actions = rollout.observations, rollout.actions
+    layout = rollout.observations
     if not (layout.looks_back or rollout.world.size):
         return None
     obs, start, action, reward = (
@@ -29,18 +38,24 @@ def record_look_back(rollout: Rollout) -> Program | None:
         for array in (rollout.obs, rollout.start, rollout.action, rollout.reward)
     )
     program = Program()
-    for taken, blank, columns in (
-        (action[..., actions.discrete], -1.0, layout.previous_choices),
-        (action[..., actions.real], 0.0, layout.previous_numbers),
-        (reward, 0.0, layout.previous_reward),
-    ):
-        if columns.stop > columns.start:
-            shown = PerStep(obs[1:, :, columns]), PerStep(obs[rollout.final(0) :, :, columns])
-            program.add(_show_previous, PerStep(taken), PerStep(start[1:, :, 0]), blank, *shown)
+    for taken, blank, columns in _previous_inputs(rollout, action, reward):
+        shown = PerStep(obs[1:, :, columns]), PerStep(obs[rollout.final(0) :, :, columns])
+        program.add(_show_taken, PerStep(taken), PerStep(start[1:, :, 0]), blank, *shown)
     if rollout.world.size:
         for first in (1, rollout.final(0)):
             program.add_per_step(_show_to_all, rollout.world[first:], rollout.obs[first:, ..., layout.world])
     return program
+
+
+def _previous_inputs(rollout: Rollout, action: Array, reward: Array) -> list[tuple[Array, float, slice]]:
+    """For each that the policy has: its values, what stands in at an episode's start, and its columns."""
+    layout, actions = rollout.observations, rollout.actions
+    inputs = (
+        (action[..., actions.discrete], -1.0, layout.previous_choices),
+        (action[..., actions.real], 0.0, layout.previous_numbers),
+        (reward, 0.0, layout.previous_reward),
+    )
+    return [(taken, blank, columns) for taken, blank, columns in inputs if columns.stop > columns.start]
 
 
 @kernel
@@ -51,7 +66,7 @@ def _show_to_all(world: Array, obs: Array) -> None:
 
 
 @kernel
-def _show_previous(taken: Array, start: Array, blank: float, following: Array, final: Array) -> None:
+def _show_taken(taken: Array, start: Array, blank: float, following: Array, final: Array) -> None:
     """Show `taken [N, K]` with the next observation, unless it starts an episode, and with the final one."""
     for i in range(taken.shape[0]):
         for j in range(taken.shape[1]):

@@ -1,1 +1,1 @@
-"""Numba code on NumPy arrays. Nothing here imports torch."""
+"""Kernels written by hand, in Numba on NumPy arrays, and `jit`, which compiles them. Nothing here imports torch."""

@@ -18,7 +18,7 @@ MOST_NAMED = 16  # Past this many agents, only the policies' returns are logged.
 
 
 class Game(MultiPolicyCollector):
-    """`rollout` has all seats. `lessons` are what each policy learns from: its own seats, and no frozen player's."""
+    """`rollout` has all seats. Each policy learns from its own seats in `lessons`, and no frozen ones."""
 
     name = "game"
 

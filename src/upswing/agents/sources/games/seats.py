@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from upswing.agents.sources.acting import draw_noise, make_noise
+from upswing.agents.sources.acting import draw_noise, make_noise, show_previous
 from upswing.compiler.kernels.jit import Array, kernel
 from upswing.engines.interface import Engine
 from upswing.envs.rollout import Rollout
@@ -110,8 +110,9 @@ class SeatActor:
                 moved = rollout.valid[t - 1]
                 self._last_action[moved], self._earned[moved] = rollout.action[t - 1][moved], 0
                 self._earned += game.reward[t - 1][self.seats]
-                self._look_back(rollout.final(t - 1), np.zeros_like(self._fresh))
-            self._look_back(t, self._fresh)
+                final = rollout.obs[rollout.final(t - 1)]
+                show_previous(rollout, final, self._last_action, self._earned, np.zeros_like(self._fresh))
+            show_previous(rollout, rollout.obs[t], self._last_action, self._earned, self._fresh)
 
     def _copy_row(self, row: int) -> None:
         rollout, game = self.rollout, self._game
@@ -120,16 +121,6 @@ class SeatActor:
             if (array := getattr(rollout, name)).size:
                 own, whole = self._columns[name]
                 array[row][..., own] = getattr(game, name)[row][self.seats][..., whole]
-
-    def _look_back(self, row: int, fresh: np.ndarray) -> None:
-        layout, actions, obs = self.rollout.observations, self.rollout.actions, self.rollout.obs[row]
-        for columns, past, blank in (
-            (layout.previous_choices, self._last_action[..., actions.discrete], -1),
-            (layout.previous_numbers, self._last_action[..., actions.real], 0),
-            (layout.previous_reward, self._earned[..., None], 0),
-        ):
-            if columns.stop > columns.start:
-                obs[..., columns] = np.where(fresh[..., None], blank, past)
 
 
 class RandomSeatActor:

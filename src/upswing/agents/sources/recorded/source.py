@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from upswing.agents.sources.acting import show_previous
 from upswing.agents.sources.protocol import Episode
 from upswing.agents.sources.recorded.checks import LEGAL, REWARDS, EpisodeChecker, part_of
 from upswing.base.errors import DataError
@@ -172,19 +173,13 @@ class Recorded:
 
     def _show(self, step: np.ndarray, episode: np.ndarray, rows: np.ndarray, pixels: np.ndarray) -> None:
         """Write what the policy sees before each `step`, which may be the one after its episode's last."""
-        layout, actions, arrays = self.rollout.observations, self.rollout.actions, self._store.arrays
+        layout, arrays = self.rollout.observations, self._store.arrays
         layout.write(
             assemble(layout.spaces[0], lambda path: arrays["observations", *path][step + episode]), rows, pixels
         )
         if layout.looks_back:
-            before, start = self._actions(step - 1), (step == self._store.firsts[episode])[..., None]
-            for taken, blank, columns in (
-                (before[..., actions.discrete], -1, layout.previous_choices),
-                (before[..., actions.real], 0, layout.previous_numbers),
-                (arrays[REWARDS][step - 1, None].astype(np.float32), 0, layout.previous_reward),
-            ):
-                if columns.stop > columns.start:
-                    rows[..., columns] = np.where(start, blank, taken)
+            start, reward = step == self._store.firsts[episode], arrays[REWARDS][step - 1].astype(np.float32)
+            show_previous(self.rollout, rows, self._actions(step - 1), reward, start)
 
     def _actions(self, step: np.ndarray) -> np.ndarray:
         """`[..., width]`, as the policy would have drawn them."""
