@@ -26,8 +26,10 @@ def test_a_later_target_takes_the_schedule_back_by_as_much_as_it_adds(tmp_path):
     assert np.array(rates(tmp_path)) / 1e-3 == pytest.approx([1, 2 / 3, 1 / 3, 0.5, 0.99**0.5, resumed])
 
 
-def test_a_named_length_stays_and_no_step_is_taken_at_a_rate_of_zero(tmp_path):
-    trainer = toys.trainer(toys.Random, up.PPO(lr=1e-3, anneal_to=0, anneal_steps=32), run_dir=tmp_path)
+@pytest.mark.parametrize("schedule", ["linear", lambda progress: 1 - progress])
+def test_a_named_length_stays_and_no_step_is_taken_at_a_rate_of_zero(schedule, tmp_path):
+    objective = up.PPO(lr=1e-3, anneal_to=0, anneal_steps=32, lr_schedule=schedule)
+    trainer = toys.trainer(toys.Random, objective, run_dir=tmp_path)
     trainer.train(16)
     trainer.train(48)
     trainer.step()

@@ -34,6 +34,11 @@ class Plain(up.Objective):
     targets, loss = up.Reinforce.targets, up.Reinforce.loss
 
 
+@dataclass(frozen=True, slots=True)
+class WithSlots(up.PPO):
+    calm: float = 0.5
+
+
 class WithOwnInit(up.PPO):
     def __init__(self):
         super().__init__(clip=0.3)
@@ -53,6 +58,7 @@ def changes(used, preset):
         (up.PPO(lr=1e-3).with_settings(gamma=0.99), {"lr": 1e-3, "gamma": 0.99}),
         (pickle.loads(pickle.dumps(copy.deepcopy(up.PPO(lr=1e-3)))), {"lr": 1e-3}),
         (Patient(lr=1e-3), {"lr": 1e-3, "lam": 0.95}),
+        (WithSlots(lr=1e-3), {"lr": 1e-3}),
         (WithOwnInit(), {"clip": 0.3}),
         (Plain(lr=1e-3), {"lr": 1e-3}),
         (up.IMPALA(), {"lam": 1.0, "minibatches": 1, "entropy_weight": 0.003}),

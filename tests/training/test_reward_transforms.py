@@ -58,3 +58,46 @@ def test_a_transforms_state_is_saved_and_its_code_is_asked_for(tmp_path):
         up.Trainer.resume(tmp_path)
     resumed = up.Trainer.resume(tmp_path, objective=up.PPO(reward_transforms=[Counting()]), progress=False)
     assert resumed.step()["calls"] == 3 and resumed.engine_name == "native"
+
+
+class Drifting(torch.nn.Linear):
+    def forward(self, steps):
+        self.bias += 1
+        return steps.reward
+
+
+def test_a_torch_modules_weights_are_saved(tmp_path):
+    first, second = Drifting(1, 1), Drifting(1, 1)
+    toys.trainer(toys.Random, up.PPO(reward_transforms=[first]), run_dir=tmp_path, engine="torch").train(32)
+    up.Trainer.resume(tmp_path, toys.Random, objective=up.PPO(reward_transforms=[second]), progress=False)
+    assert torch.equal(second.bias, first.bias)
+
+
+def shifted(steps):
+    return steps.reward + 1
+
+
+def doubled(steps):
+    return 2 * steps.reward
+
+
+@dataclass(frozen=True)
+class Shaped(up.PPO):
+    reward_transforms: tuple = (shifted, doubled)
+
+
+def test_a_run_resumes_with_all_its_code_in_order_or_not_at_all(tmp_path):
+    def resumed(objective):
+        return up.Trainer.resume(tmp_path, toys.Random, objective=objective, progress=False).objective
+
+    toys.trainer(toys.Random, Shaped(lr=0.25), run_dir=tmp_path, engine="torch").close()
+    assert (resumed(Shaped).reward_transforms, resumed(Shaped).lr) == ((shifted, doubled), 0.25)
+    assert resumed(Shaped(reward_transforms=[shifted, abs])).reward_transforms == (shifted, abs)
+    for wrong in ([], [shifted], [doubled, shifted]):
+        with pytest.raises(up.UpswingError, match=r"reward_transforms holds your own code \(shifted, doubled\)"):
+            resumed(Shaped(reward_transforms=wrong))
+
+
+def test_a_nan_is_traced_to_the_transforms():
+    with pytest.raises(up.UpswingError, match=r"reward is nan in env 0 at step 1 .* after your reward_transforms"):
+        seen_rewards(toys.Counter, reward_transforms=[lambda steps: steps.reward * torch.nan])

@@ -20,7 +20,7 @@ from upswing.nn.network import CommNet, GTrXL, Network
 from upswing.nn.spaces.interface import Interface
 from upswing.objectives import OBJECTIVES, Objective, objective_name
 from upswing.runs.folder import CONFIG, RunFolder
-from upswing.runs.json_values import decode, encode, holds_code
+from upswing.runs.json_values import code_names, decode, encode, holds_code
 from upswing.runs.storage import DamagedError
 
 KIND = "agent"
@@ -223,7 +223,9 @@ def objective_from_json(saved: Mapping[str, Any], given: Objective | type[Object
         raise KeyError(name)
     if given is None and name in OBJECTIVES:
         given = OBJECTIVES[name]
-    if given is None or (isinstance(given, type) and holds_code(stored)):
+    code = {key: value for key, value in stored.items() if holds_code(value)}
+    plain = {key: value for key, value in stored.items() if key not in code}
+    if given is None or (isinstance(given, type) and not _has_as_defaults(given, code)):
         return MissingObjective(saved=saved)
 
     kind = given if isinstance(given, type) else type(given)
@@ -234,15 +236,33 @@ def objective_from_json(saved: Mapping[str, Any], given: Objective | type[Object
             "To train its policy with another objective, start a new run with init_from."
         )
     if isinstance(given, type):
-        return from_json(given, stored)
+        return from_json(given, plain)
     own = settings(given)
     if unknown := stored.keys() - own.keys():
         raise ConfigError(f"This run's {wanted} has the setting {min(unknown)!r}, and the one given has not.")
-    differing = {key: value for key, value in stored.items() if not holds_code(value) and _differ(value, own[key])}
+    for key, value in code.items():
+        _require_same_code(key, value, own[key])
+    differing = {key: value for key, value in plain.items() if _differ(value, own[key])}
     if chosen := [key for key in differing if key in named(given)]:
         kept = ", ".join(f"{key}={differing[key]!r}" for key in chosen)
         warnings.warn(f"A run goes on with its own settings, so it keeps {kept}.", UpswingWarning, stacklevel=4)
     return given.with_settings(**differing) if differing else given
+
+
+def _has_as_defaults(kind: type[Objective], code: Mapping[str, Any]) -> bool:
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    return not any(_differ(value, defaults.get(key)) for key, value in code.items())
+
+
+def _require_same_code(key: str, saved: Any, given: Any) -> None:
+    """A run knows code only by its names. Those may change, but none may be missing or have swapped places."""
+    ours, theirs = code_names(saved), code_names(decode(encode(given)))
+    is_reordered = ours != theirs and sorted(ours) == sorted(theirs)
+    if len(ours) != len(theirs) or is_reordered:
+        raise RunError(
+            f"This run's {key} holds your own code ({', '.join(ours)}), and that of the objective given holds "
+            f"{', '.join(theirs) or 'none'}. Give it as the run had it, or start a new run with init_from."
+        )
 
 
 def _differ(one: Any, other: Any) -> bool:

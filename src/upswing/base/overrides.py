@@ -26,13 +26,14 @@ class Overrides:
         return self
 
     def __post_init__(self) -> None:
-        vars(self)["_named"] = tuple(sorted({*self._named, *vars(self).pop("_given", ())}))
+        object.__setattr__(self, "_named", tuple(sorted({*self._named, *vars(self).pop("_given", ())})))
         validate(self)
 
     def with_settings(self, **changes: Any) -> Self:
         """A copy with other settings. Unlike `dataclasses.replace`, it keeps whatever else a subclass holds."""
         changed = copy.copy(self)
-        vars(changed).update(changes, _named=tuple(sorted({*self._named, *changes})))
+        for name, value in (changes | {"_named": tuple(sorted({*self._named, *changes}))}).items():
+            object.__setattr__(changed, name, value)  # It is frozen, and a subclass may have slots.
         return changed
 
 

@@ -96,9 +96,12 @@ class Objective(Overrides, ABC):
     def factor(self, name: Literal["lr_schedule", "entropy_schedule"], progress: float) -> float:
         """What a schedule multiplies its setting by, at a `progress` from 0 to 1."""
         if callable(schedule := getattr(self, name)):
-            return float(checked(f"What {name} returns for {progress:g}", schedule(progress), float, at_least=0))
-        factor = 1 - FALLS[schedule](progress) * (1 - self.anneal_to)
-        return LR_PAST_THE_END if name == "lr_schedule" and factor == 0 else factor
+            factor = float(checked(f"What {name} returns for {progress:g}", schedule(progress), float, at_least=0))
+        else:
+            factor = 1 - FALLS[schedule](progress) * (1 - self.anneal_to)
+        if name == "lr_schedule" and progress == 1 and factor == 0:
+            return LR_PAST_THE_END
+        return factor
 
     @property
     def scheduled(self) -> tuple[str, ...]:

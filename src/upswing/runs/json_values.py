@@ -58,8 +58,16 @@ def decode(saved: Any) -> Any:
     return saved
 
 
-def holds_code(value: Any) -> bool:
-    """Whether a decoded value lacks a part that must be given again."""
+def code_names(value: Any) -> list[str]:
+    """The names of the parts of a decoded value that were code, and must be given again."""
+    if isinstance(value, Code):
+        return [value.name]
     if isinstance(value, Mapping):
-        return holds_code(list(value.items()))
-    return isinstance(value, Code) or (isinstance(value, list | tuple) and any(map(holds_code, value)))
+        return code_names(list(value.items()))
+    if isinstance(value, list | tuple):
+        return [name for item in value for name in code_names(item)]
+    return []
+
+
+def holds_code(value: Any) -> bool:
+    return bool(code_names(value))

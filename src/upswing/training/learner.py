@@ -23,7 +23,7 @@ from upswing.training.guards.non_finite import explain_non_finite
 from upswing.training.guards.policy import StructureCheck, check_policy_is_trained, check_rescoring
 from upswing.training.guards.stalls import HealthMonitor
 from upswing.training.normalisers import Normalisers
-from upswing.training.reward_transforms import reward_transforms, transformed
+from upswing.training.reward_transforms import load_states, reward_transforms, states_of, transformed
 from upswing.training.targets import explained_variance, targets_of, transitions
 
 
@@ -93,7 +93,7 @@ class Learner:
             "optimizer": self.engine.state(),
             "normalisers": self.normalisers.state(),
             "replay": self._replay and self._replay.state(),
-            **{name: transform.state() for name, transform in self._transforms_with_state().items()},
+            **states_of(self._reward_transforms),
             "lr_factor": self._kl_limit.factor,
             "frozen": [name for name, weight in self.policy.named_parameters() if not weight.requires_grad],
             "health": self.health.state(),
@@ -106,8 +106,7 @@ class Learner:
         self.normalisers.load_state(state["normalisers"])
         if self._replay and state["replay"]:
             self._replay.load_state(state["replay"])
-        for name, transform in self._transforms_with_state().items():
-            transform.load_state(state[name])
+        load_states(self._reward_transforms, state)
         self._kl_limit.factor = state.get("lr_factor", 1.0)
         if "frozen" in state:
             for name, weight in self.policy.named_parameters():
@@ -115,9 +114,6 @@ class Learner:
         self.health.load_state(state["health"])
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
         self.rollout.masked |= state["masked"]
-
-    def _transforms_with_state(self) -> dict[str, Any]:
-        return {name: each for name, each in self._reward_transforms.items() if hasattr(each, "load_state")}
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[Callable[[], None]]:
@@ -149,9 +145,7 @@ class Learner:
             undo()
         if not math.isfinite(metrics["grad_norm"] + metrics["loss"]):
             undo()
-            explain_non_finite(
-                self.engine, batch.steps.rollout, batch.epochs, batch.objective, batch.targets, step_size
-            )
+            explain_non_finite(self.engine, batch.steps, batch.epochs, batch.objective, batch.targets, step_size)
         return metrics
 
     def _measures(self, batch: Batch) -> dict[str, Tensor | float]:

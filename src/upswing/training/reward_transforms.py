@@ -1,7 +1,7 @@
 """What changes a rollout's rewards before the objective sees them. Logged returns stay the env's own.
 
 A reward transform takes the rollout's `Transitions` and gives its new rewards, `[T, B, A]`. One that has `state` and
-`load_state` methods is saved with the run. The stock ones are here, and a user's follow them.
+`load_state` methods, or is a torch module, is saved with the run. The stock ones are here, and a user's follow them.
 """
 
 import copy
@@ -50,6 +50,24 @@ def transformed(steps: Transitions, transforms: Mapping[str, RewardTransform]) -
             )
         steps.reward = reward.float() if steps.all_valid else reward.float().where(steps.valid, 0)
     return steps
+
+
+def states_of(transforms: Mapping[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, transform in transforms.items():
+        if hasattr(transform, "load_state"):
+            states[name] = transform.state()
+        elif isinstance(transform, torch.nn.Module):
+            states[name] = transform.state_dict()
+    return states
+
+
+def load_states(transforms: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    for name, transform in transforms.items():
+        if hasattr(transform, "load_state"):
+            transform.load_state(states[name])
+        elif isinstance(transform, torch.nn.Module):
+            transform.load_state_dict(states[name])
 
 
 @dataclass

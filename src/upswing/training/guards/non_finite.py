@@ -20,15 +20,19 @@ from upswing.engines.torch.optimizer import blame_gradient
 from upswing.envs.rollout import Rollout
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.minibatches import Epochs
+from upswing.objectives.samples import Transitions
 
 
 def explain_non_finite(
-    engine: Engine, rollout: Rollout, epochs: Epochs, objective: Objective, targets: Mapping[str, Tensor], lr: float
+    engine: Engine, steps: Transitions, epochs: Epochs, objective: Objective, targets: Mapping[str, Tensor], lr: float
 ) -> NoReturn:
     """Go through the update again from its first weights, with every number checked. The weights are left moved."""
+    rollout = steps.rollout
     index, method = rollout.with_final_observations()[0], type(objective).__name__
     values = engine.values(rollout, index).cpu()
     require_finite(values, lambda value, at: f"The critic's output is {value} {_locate(rollout, index[at])}.")
+    if objective.reward_transforms and (at := first_non_finite(steps.reward.cpu())):
+        _stop(f"The reward is {steps.reward[at].item()} {rollout.at_step(*at)}, after your reward_transforms.")
     for name, target in targets.items():
         counted = np.expand_dims(rollout.counted, tuple(range(3, target.ndim)))
         numbers = np.where(counted, target.numpy(force=True), 0.0)
