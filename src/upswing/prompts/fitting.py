@@ -11,8 +11,8 @@ from upswing.base.settings import checked
 from upswing.prompts import saving
 from upswing.prompts.data.examples import Example, example_list
 from upswing.prompts.data.pool import Pool, Splits
-from upswing.prompts.evaluation.choice import choose_on_train
-from upswing.prompts.evaluation.comparison import compare, interruptible_progress, with_fixed_set
+from upswing.prompts.evaluation.comparison import choose_on_train, compare, interruptible_progress
+from upswing.prompts.evaluation.fixed_set import best_fixed_set
 from upswing.prompts.evaluation.methods import Methods, compared_methods, picks_for
 from upswing.prompts.evaluation.report import Choice
 from upswing.prompts.learning import checks
@@ -231,36 +231,35 @@ def _learn_and_compare(
     training = SelectionTraining(splits, calls, settings, lambda: budget().train, alerts)
     _learn(training, run, progress)
     checks.check_rewards(alerts, calls, stopped=training.is_out_of_patience())
-    methods, report, seed = Methods(training.policy, (), settings.seed), None, settings.seed
+    methods, seed = Methods(training.policy, (), settings.seed), settings.seed
+    policy_picks = picks_for(splits, methods, "learnt", splits.numbers("train"))
     if calls.varied():
-        checks.check_collapse(alerts, splits, picks_for(splits, methods, "learnt", splits.numbers("train")))
-    left = budget().for_constant_reward() if training.is_out_of_patience() else budget()
-    if progress and not training.is_out_of_patience() and (meter.is_capped or settings.extensions):
+        checks.check_collapse(alerts, splits, policy_picks)
+
+    left = budget()
+    if training.is_out_of_patience():
+        left = left.for_constant_reward()
+    elif progress and (meter.is_capped or settings.extensions):
         _announce_cuts(left, settings.learning.train_calls, splits.sizes["dev"] + splits.sizes["test"])
     train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0)
     train_calls["learnt"] = len(calls.known)
     if left.dev or left.test:
-        methods = with_fixed_set(splits, calls, training.policy, left.fixed, seed=seed, progress=progress)
+        with interruptible_progress("fixed set", left.fixed, progress) as on_progress:
+            fixed = best_fixed_set(splits, calls, policy_picks, on_progress, budget=left.fixed, seed=seed)
+        methods = Methods(training.policy, fixed, seed)
         train_calls["fixed"] = len(calls.known) - train_calls["learnt"]
-    choice = None
+
+    choice, report = None, None
     if settings.chooses_on_train:
         choice = _choose(splits, calls, training, methods, settings, left, progress)
     method = choice.method if choice else "learnt"
     if left.dev or left.test:
-        report = compare(
-            splits,
-            calls,
-            methods,
-            train_calls,
-            dev=left.dev,
-            test=left.test,
-            seed=seed,
-            progress=progress,
-            choice=choice,
-        )
+        counts = {"dev": left.dev, "test": left.test}
+        report = compare(splits, calls, methods, train_calls, counts, seed=seed, progress=progress, choice=choice)
         report, method = dataclasses.replace(report, usage=meter.usage), report.chosen
     elif choice and progress:
         notice(str(choice))
+
     if run:
         saving.save_selector(run, settings, methods, method, report, alerts.findings, meter.usage)
         return saving.load(run.path, encoder=encoder)
@@ -301,7 +300,8 @@ def _choose(
 
 def _announce_cuts(budget: Budget, train_calls: int, held_out: int) -> None:
     """For a cap whose effect was not known at the start."""
-    if (compared := budget.dev + budget.test) < held_out or budget.train < train_calls:
+    compared = budget.dev + budget.test
+    if compared < held_out or budget.train < train_calls:
         notice(
             f"The cap allows {budget.train:,} of the {train_calls:,} calls for learning, and {compared:,} of the "
             f"{held_out:,} held-out questions. For more, resume with a higher cap."

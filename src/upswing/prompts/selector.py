@@ -134,7 +134,7 @@ class Selector:
         sizes = {"train": 0, "dev": 0, "test": len(listed)}
         splits = Splits(self._pool, self._methods.policy.candidates, listed, vectors, sizes)
         calls, train_calls = CallLog(splits, reward, Alerts(), meter), dict.fromkeys(names, 0)
-        report = compare(splits, calls, self._methods, train_calls, dev=0, test=budget.test, seed=0, progress=progress)
+        report = compare(splits, calls, self._methods, train_calls, {"test": budget.test}, seed=0, progress=progress)
         return dataclasses.replace(report, chosen=self.method, is_evaluation=True, usage=meter.usage)
 
     def plan_evaluation(

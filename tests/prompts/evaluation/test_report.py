@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from upswing.prompts.evaluation.choice import best_methods
+from upswing.prompts.evaluation.comparison import best_methods
 from upswing.prompts.evaluation.report import Report, paired_scores
 
 

@@ -53,7 +53,7 @@ def test_gains_differ_as_the_plain_posterior_mean_does(shots):
 
 
 @pytest.mark.slow
-def test_imagined_episodes_teach_what_the_calls_alone_cannot():
+def test_model_based_episodes_teach_what_the_calls_alone_cannot():
     centres = np.random.default_rng(0).normal(size=(2, 20, 16))
     pool, train, test = (
         [Example(f"{name} {i}", str(i % 20)) for i in range(count)]

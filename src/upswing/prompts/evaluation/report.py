@@ -90,26 +90,6 @@ class Report:
 
     def __str__(self) -> str:
         split = "test" if "test" in self.scores else "dev"
-        dev = self.scores.get("dev", {}) if split == "test" else {}
-        trained = "" if self.is_evaluation else "train calls"
-        rows = [["method", "dev" if dev else "", f"{split} [95%]", "minus learnt [95%]", trained, "eval calls"]]
-        for method, score in self.scores[split].items():
-            paired = "{:+.3f} [{:+.3f}, {:+.3f}]".format(score.difference, *score.difference_interval)
-            rows.append(
-                [
-                    TITLES[method],
-                    f"{dev[method].mean:.3f}" if dev else "",
-                    "{:.3f} [{:.3f}, {:.3f}]".format(score.mean, *score.interval),
-                    "" if method == "learnt" else paired,
-                    "" if self.is_evaluation else f"{self.train_calls[method]:,}",
-                    f"{self.evaluation_calls[method]:,}",
-                ]
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *(c.rjust(w) for c, w in zip(cells, widths[1:], strict=True) if w)])
-            for name, *cells in rows
-        ]
         counts = " and ".join(f"{count:,} {name}" for name, count in self.questions.items())
         heading = f"Mean reward on {counts} questions, after {self.calls:,} distinct calls in all:"
         notes = [self._verdict(split), self._choice()]
@@ -117,7 +97,24 @@ class Report:
             notes.append(f"Left out, for want of a whole answer under some method: {self.unanswered:,} questions.")
         if self.usage.requests:
             notes.append(str(self.usage))
-        return "\n".join([heading, "", *lines, "", *notes])
+        return "\n".join([heading, "", *self._table(split), "", *notes])
+
+    def _table(self, split: str) -> list[str]:
+        scores = self.scores[split]
+        columns = {"method": [TITLES[method] for method in scores]}
+        if split == "test" and "dev" in self.scores:
+            columns["dev"] = [f"{self.scores['dev'][method].mean:.3f}" for method in scores]
+        columns[f"{split} [95%]"] = ["{:.3f} [{:.3f}, {:.3f}]".format(s.mean, *s.interval) for s in scores.values()]
+        columns["minus learnt [95%]"] = [
+            "" if method == "learnt" else "{:+.3f} [{:+.3f}, {:+.3f}]".format(s.difference, *s.difference_interval)
+            for method, s in scores.items()
+        ]
+        if not self.is_evaluation:
+            columns["train calls"] = [f"{self.train_calls[method]:,}" for method in scores]
+        columns["eval calls"] = [f"{self.evaluation_calls[method]:,}" for method in scores]
+        rows = [list(columns), *zip(*columns.values(), strict=True)]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
 
     def _verdict(self, split: str) -> str:
         if self.questions[split] < FEWEST_QUESTIONS:

@@ -64,18 +64,12 @@ class Explorer:
         """A second set for each draw's question. The pair tells the examples' worth from the question's difficulty."""
         numbers = [number for number, _ in calls]
         if self._model_based and self._model_based.is_ready:
-            temperature_scale = ALTERNATIVE_SCALES[
-                torch.randint(len(ALTERNATIVE_SCALES), (len(calls),), generator=self._generator)
-            ]
-            alternatives = _paired(numbers, self._model_based.propose(torch.tensor(numbers), temperature_scale))
+            drawn = torch.randint(len(ALTERNATIVE_SCALES), (len(calls),), generator=self._generator)
+            others = _paired(numbers, self._model_based.propose(torch.tensor(numbers), ALTERNATIVE_SCALES[drawn]))
         else:
-            alternatives = self._draw(numbers, temperature_scale=ALTERNATIVE_SCALES[-1])
-        pairs = zip(calls, alternatives, strict=True)
-        return {
-            call: alternative
-            for call, alternative in pairs
-            if alternative != call and alternative not in self._calls.known
-        }
+            others = self._draw(numbers, temperature_scale=ALTERNATIVE_SCALES[-1])
+        pairs = zip(calls, others, strict=True)
+        return {call: other for call, other in pairs if other != call and other not in self._calls.known}
 
     def _retries(self, calls: list[Call]) -> dict[Call, Call]:
         """An untried draw for each repeat whose question has not yet had the best reward seen anywhere.

@@ -46,7 +46,7 @@ class SelectionTraining:
         self._optimizer = GuardedAdam(
             self.policy, lr=learning.lr, betas=learning.betas, eps=learning.eps, max_grad_norm=learning.max_grad_norm
         )
-        is_model_based = learning.algo == "awr" and learning.imagined
+        is_model_based = learning.algo == "awr" and learning.imagined > 0
         self._model_based = ModelBasedTargets(splits, settings.shots, self._generator) if is_model_based else None
         self._explorer = Explorer(
             splits, calls, learning, self.policy, self._phrases, self._model_based, self._generator
@@ -205,8 +205,8 @@ class SelectionTraining:
 
         policy_part = policy_loss(log_prob, weight)
         if self._model_based and self._model_based.is_ready:
-            imagined = self._model_based_loss(self._model_based.episodes(learning.imagined)) * weight.mean()
-            policy_part = REAL_SHARE * policy_part + (1 - REAL_SHARE) * imagined
+            predicted = self._model_based_loss(self._model_based.episodes(learning.imagined)) * weight.mean()
+            policy_part = REAL_SHARE * policy_part + (1 - REAL_SHARE) * predicted
         value_loss, mean_entropy = error.square().mean(), entropy.mean()
         loss = policy_part + learning.value_weight * value_loss - learning.entropy_weight * mean_entropy
         grad_norm = self._optimizer.step(loss)

@@ -36,14 +36,14 @@ class Prompt:
         return [{"role": role, "content": content} for role, content in self.turns or [("user", self.text)]]
 
 
-Ending = Literal["whole", "ran on", "stump"]
+Ending = Literal["whole", "ran on", "stump"]  # Caches hold these words.
 
 
 class Reply(str):
     """An answer, with whatever else its model tells.
 
-    `tokens` counts the prompt's and its own. At the limit on tokens, a model that ends its own turn leaves a `stump`,
-    and one that only continues text has `ran on`. `odds` bounds each label's log-probability from above.
+    `tokens` counts the prompt's and its own. At the limit on tokens, the `ending` is `stump` for a model that ends its
+    own turn, and `ran on` for one that only continues text. `odds` bounds each label's log-probability from above.
     """
 
     tokens: tuple[int, int] | None

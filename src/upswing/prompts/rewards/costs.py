@@ -58,7 +58,8 @@ class Usage:
     cost: float | None = None
 
     def __str__(self) -> str:
-        about, cost = "about " if self.estimated else "", "" if self.cost is None else f", at a cost of {self.cost:.4g}"
+        about = "about " if self.estimated else ""
+        cost = "" if self.cost is None else f", at a cost of {self.cost:.4g}"
         tokens = f"{self.input_tokens:,} input and {self.output_tokens:,} output tokens"
         return f"{self.requests:,} requests used {about}{tokens}{cost}."
 

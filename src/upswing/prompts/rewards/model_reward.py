@@ -221,11 +221,11 @@ class ModelReward:
             return reply
         return Reply(text, ending=reply.ending) if text else None
 
-    def _has_ended(self, stump: str, question: Example) -> bool:
+    def _has_ended(self, reply: str, question: Example) -> bool:
         """Whether a reply that was cut off had given a whole answer by then, and was only running on."""
-        if self.template.first_answer(stump, question, self._decoding.labels) != stump.strip():
+        if self.template.first_answer(reply, question, self._decoding.labels) != reply.strip():
             return True
-        first, more, _ = stump.strip().partition("\n")
+        first, more, _ = reply.strip().partition("\n")
         said = normalize_answer(self.template.answer_in(first))
         options = {normalize_answer(option) for option in self._decoding.labels or question.right_answers}
         may_go_on = not self._decoding.labels or any(option != said and option.startswith(said) for option in options)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.prompts.toys import QUICK, TEST, TRAIN, Counted, encoder, next_kind, quick_fit
 from upswing.prompts import Example, load, resume
-from upswing.prompts.evaluation.choice import best_methods
+from upswing.prompts.evaluation.comparison import best_methods
 
 pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 TOPICS = 20
