@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upswing.base.errors import ConfigError
+from upswing.base.fingerprints import fingerprint
 from upswing.base.guards import Alerts, require_finite
 from upswing.base.settings import checked
 from upswing.prompts.data.examples import Example, excerpt
@@ -18,7 +19,6 @@ from upswing.prompts.models.function import FunctionModel
 from upswing.prompts.models.protocol import Decoding, Model, ModelError, Prompt, Reply
 from upswing.prompts.rewards.answers import THOUGHT_END, without_thoughts
 from upswing.prompts.rewards.costs import Prices, UsageMeter
-from upswing.prompts.rewards.fingerprints import fingerprint
 from upswing.prompts.rewards.monitor import ReplyMonitor, sign_of_truncation
 from upswing.prompts.rewards.scorers import Labels, Scorer, exact, json_match, json_overlap, normalize_answer, numeric
 from upswing.prompts.rewards.templates import Template
