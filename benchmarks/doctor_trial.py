@@ -36,8 +36,8 @@ if __name__ == "__main__":
             continue
         for fault, code in {"healthy": None, **faults}.items():
             codes, outcome = examine(path, fault)
-            verdict = ("named" if code in codes else "missed") if code else ("false alarm" if codes else "silent")
-            counts[verdict if outcome.ending == "finished" else outcome.ending] += 1
+            result = ("named" if code in codes else "missed") if code else ("false alarm" if codes else "silent")
+            counts[result if outcome.ending == "finished" else outcome.ending] += 1
             remark = ", ".join(codes or outcome.report.recognised) or "not checked"
-            print(f"{path.stem:<24}{fault:<32}{verdict:<13}{remark}", flush=True)
-    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+            print(f"{path.stem:<24}{fault:<32}{result:<13}{remark}", flush=True)
+    print(", ".join(f"{count} {result}" for result, count in counts.most_common()))

@@ -1,4 +1,4 @@
-"""After its first rounds a loop is only glanced at, and what first happens later must still be named."""
+"""After its first iterations a loop is only sampled, and what first happens later must still be named."""
 
 import gymnasium as gym
 import pytest
@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributions import Categorical
 
 from upswing.doctor import watch
-from upswing.doctor.experience import shifts
+from upswing.doctor.experience import rule
 
 
 class Walk(gym.Env):
@@ -27,17 +27,17 @@ class Walk(gym.Env):
         return after, self.np_random.normal(), self.episodes < 24 and self.age == 7, False, {}
 
 
-def train(*, rounds, limit=1000, spoil=lambda round, x: x, average=False):
+def train(*, iterations, limit=1000, spoil=lambda iteration, x: x, average=False):
     torch.manual_seed(0)
     env = gym.make(gym.envs.registration.EnvSpec("Walk", Walk, max_episode_steps=limit))
     actor, critic, slow = nn.Linear(3, 2), nn.Linear(3, 1), nn.Linear(3, 2).requires_grad_(False)
     optimizer = torch.optim.SGD([*actor.parameters(), *critic.parameters()], 1e-3)
     now = torch.tensor(env.reset(seed=0)[0])
-    for round in range(rounds):
+    for iteration in range(iterations):
         steps, gains = [], []
         with torch.no_grad():
             for _ in range(24):
-                action = Categorical(logits=actor(spoil(round, now))).sample()
+                action = Categorical(logits=actor(spoil(iteration, now))).sample()
                 after, reward, terminated, truncated, _ = env.step(action.item())
                 steps.append((now, action, reward, terminated or truncated))
                 now = torch.tensor(env.reset()[0] if terminated or truncated else after)
@@ -55,30 +55,30 @@ def train(*, rounds, limit=1000, spoil=lambda round, x: x, average=False):
 
 
 @pytest.fixture(autouse=True)
-def _rest_early(monkeypatch):
-    monkeypatch.setattr(shifts, "FIRST_STEPS", 0)
+def _skip_early(monkeypatch):
+    monkeypatch.setattr(rule, "FIRST_STEPS", 0)
 
 
 @pytest.mark.slow
 def test_a_late_truncation_is_examined():
     with watch() as report:
-        train(rounds=10, limit=60)
+        train(iterations=10, limit=60)
     assert [finding.code for finding in report.findings] == ["truncation-as-end"]
 
 
 def test_a_late_nan_in_acting_is_named_where_it_is_made():
-    def spoil(round, x):
-        return (x.abs() - (round == 5) * 9).sqrt()
+    def spoil(iteration, x):
+        return (x.abs() - (iteration == 5) * 9).sqrt()
 
     with pytest.raises(ValueError, match="logits"), watch() as report:
-        train(rounds=6, spoil=spoil)
+        train(iterations=6, spoil=spoil)
     assert [(finding.code, finding.line) for finding in report.findings] == [
         ("non-finite", spoil.__code__.co_firstlineno + 1)
     ]
 
 
 @pytest.mark.slow
-def test_an_average_of_weights_in_a_late_round_is_no_fault():
+def test_an_average_of_weights_in_a_late_iteration_is_no_fault():
     with watch() as report:
-        train(rounds=10, average=True)
+        train(iterations=10, average=True)
     assert (report.findings, report.notes, report.unchecked) == ([], [], [])

@@ -6,7 +6,7 @@ import pytest
 
 import upswing as up
 from upswing.doctor import check_algorithm, watch
-from upswing.doctor.probes import PROBES
+from upswing.doctor.checks.probes import PROBES
 
 OBJECTIVES = {
     "ppo": partial(up.PPO, epochs=2, minibatches=2),

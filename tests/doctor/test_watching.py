@@ -17,8 +17,9 @@ from torch.autograd import Variable
 from torch.optim import optimizer as optimizers
 
 from upswing.base.errors import ConfigError
-from upswing.doctor import ledger, watch
-from upswing.doctor.provenance import Node
+from upswing.doctor import watch
+from upswing.doctor.tracing import history
+from upswing.doctor.tracing.provenance import Node
 
 PROGRAMS = Path(__file__).parent / "corpus" / "programs"
 
@@ -137,7 +138,7 @@ def test_no_tensor_is_kept_alive():
 
 @pytest.mark.slow
 def test_an_endless_history_is_forgotten(monkeypatch):
-    monkeypatch.setattr(ledger, "REMEMBERED_OPERATIONS", 200)
+    monkeypatch.setattr(history, "REMEMBERED_OPERATIONS", 200)
     with watch(), torch.no_grad():
         layer, state = nn.Linear(2, 2), torch.ones(2)
         gc.collect()

@@ -19,7 +19,7 @@ EXIT_CODES = {"finished": 0, "crashed": 3, "interrupted": 130}
 
 def main(arguments: Sequence[str]) -> int:
     options = _parser().parse_args(arguments)
-    command = options.script[options.script[:1] == ["--"] :]
+    command = options.script[1:] if options.script[:1] == ["--"] else options.script
     if bool(command) == (options.env is not None):
         raise ConfigError("Give one thing to examine: upswing doctor SCRIPT.py, or upswing doctor --env ENV.")
     updates = checked("--updates", options.updates, int | None, at_least=1)

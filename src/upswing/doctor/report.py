@@ -3,6 +3,7 @@
 import linecache
 import textwrap
 from dataclasses import dataclass, field
+from typing import Any
 
 from upswing.base.findings import Finding
 from upswing.base.sites import Site
@@ -41,10 +42,10 @@ CAUSAL_ORDER = (
     "zero-gradient",
 )
 # A finding is dropped beside one that accounts for it. Advice on both could undo itself.
-STANDSTILL = ("zero-advantage", "detached-graph", "no-gradient", "not-optimized", "weights-overwritten")
+NO_LEARNING = ("zero-advantage", "detached-graph", "no-gradient", "not-optimized", "weights-overwritten")
 ACCOUNTED_FOR_BY = {
-    "constant-ratio": STANDSTILL,
-    "zero-gradient": (*STANDSTILL, "softmax-axis", "broken-clip", "constant-ratio", "non-finite"),
+    "constant-ratio": NO_LEARNING,
+    "zero-gradient": (*NO_LEARNING, "softmax-axis", "broken-clip", "constant-ratio", "non-finite"),
     "zero-advantage": ("no-gradient", "broken-clip"),
     "broken-clip": ("missing-log",),
     "mispaired": ("broadcast",),
@@ -72,8 +73,8 @@ class Report:
         remarks = [*recognised, *(f"Not checked: {what}" for what in self.unchecked), *self.notes]
         return "\n\n".join([*parts, *(textwrap.fill(remark, 100) for remark in remarks)])
 
-    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
-        printer.text(str(self))  # type: ignore[attr-defined]
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 def _show(finding: Finding) -> str:
@@ -82,11 +83,23 @@ def _show(finding: Finding) -> str:
         lines[0] += f" {finding.file}:{finding.line}"
         if source := linecache.getline(finding.file, finding.line).strip():
             lines.append(f"  > {source}")
-    indent = {"initial_indent": "  ", "subsequent_indent": "  "}
-    return "\n".join([*lines, textwrap.fill(finding.message, 100, break_on_hyphens=False, **indent)])  # type: ignore[arg-type]
+    message = textwrap.fill(finding.message, 100, break_on_hyphens=False, initial_indent="  ", subsequent_indent="  ")
+    return "\n".join([*lines, message])
 
 
-class Casebook:
+@dataclass
+class Tally:
+    """How often a sign of a fault was seen, and where first."""
+
+    count: int = 0
+    site: Site | None = None
+
+    def add(self, site: Site) -> None:
+        self.count += 1
+        self.site = self.site or site
+
+
+class Findings:
     """The findings of one watched run: one for each code and line."""
 
     def __init__(self) -> None:
@@ -132,7 +145,7 @@ class Casebook:
     def recognised(self) -> list[str]:
         return [self._recognised[part] for part in PARTS if part in self._recognised]
 
-    def findings(self) -> list[Finding]:
+    def in_causal_order(self) -> list[Finding]:
         dropped = {key for key, causes in self._unless.items() if key[0] in self._withdrawn or self.has(*causes)}
         kept = (finding for key, finding in self._findings.items() if key not in dropped)
         return sorted(kept, key=lambda finding: CAUSAL_ORDER.index(finding.code))

@@ -1,4 +1,4 @@
-"""Sees every operation, enters it in the ledger, and tells the rules that care about it."""
+"""Sees every operation, enters it in the history, and tells the rules that care about it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +12,13 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from upswing.base.sites import Site, current_site
-from upswing.doctor import operations as ops
-from upswing.doctor.calls import Call
-from upswing.doctor.operations import tensors_in
-from upswing.doctor.panel import Panel
-from upswing.doctor.provenance import Node, Role, Weight, lineage
-from upswing.doctor.rules.non_finite import SAFE, is_alarming
+from upswing.doctor.rules import RuleSet
+from upswing.doctor.rules.non_finite import SAFE, is_large_or_non_finite
 from upswing.doctor.rules.rule import Rule
-from upswing.doctor.tape import Tape
+from upswing.doctor.tracing import operations as ops
+from upswing.doctor.tracing.operations import tensors_in
+from upswing.doctor.tracing.provenance import Call, Node, Role, Weight, lineage
+from upswing.doctor.tracing.tape import Tape
 from upswing.doctor.updates import Updates
 
 PARAMETERS = {"probs": Role.PROBABILITIES, "logits": Role.LOG_PROBABILITIES, "loc": None, "scale": None}
@@ -29,7 +28,7 @@ BOOKKEEPING = ops.VIEWS | ops.EXPORTS | SOURCELESS | {"grad", "set_grad", "clone
 
 
 @dataclass(slots=True)
-class Handling:
+class Handler:
     """How calls of one function are handled."""
 
     op: str
@@ -40,12 +39,12 @@ class Handling:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, panel: Panel, on_update: Callable[[Updates], None]) -> None:
+    def __init__(self, rule_set: RuleSet, on_update: Callable[[Updates], None]) -> None:
         super().__init__()
-        self.panel, self.ledger, self.rules = panel, panel.ledger, panel.rules
-        self.updates = Updates(panel, self, on_update)
-        self._tape = Tape(self.ledger)
-        self._plans: dict[Any, Handling] = {}
+        self.rule_set, self.history, self.rules = rule_set, rule_set.history, rule_set.rules
+        self.updates = Updates(rule_set, self, on_update)
+        self._tape = Tape(self.history)
+        self._handlers: dict[Any, Handler] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -54,68 +53,68 @@ class Tracer(TorchFunctionMode):
         # A compiler or a dispatch mode would take our looks at the values for part of the program.
         if is_compiling() or torch._C._len_torch_dispatch_stack():
             return func(*args, **kwargs)
-        plan = self._plans.get(func)
-        if plan is None:
-            plan = self._plans[func] = self.plan(*ops.identify(func))
-        if plan.run is None or self.updates.stepping is not None:
+        handler = self._handlers.get(func)
+        if handler is None:
+            handler = self._handlers[func] = self.make_handler(*ops.identify(func))
+        if handler.run is None or self.updates.stepping is not None:
             return func(*args, **kwargs)
-        return plan.run(plan, func, args, kwargs)
+        return handler.run(handler, func, args, kwargs)
 
-    def plan(self, op: str, in_place: bool = False) -> Handling:
+    def make_handler(self, op: str, in_place: bool = False) -> Handler:
         special = {"backward": self._backward, "set_grad_enabled": self._switch_grad}
         run = None if op in ops.UNTRACED else special.get(op, self.trace)
         before = [rule for rule in self.rules if op in rule.before_ops]
-        return Handling(op, in_place, run, before, [rule for rule in self.rules if op in rule.after_ops])
+        return Handler(op, in_place, run, before, [rule for rule in self.rules if op in rule.after_ops])
 
-    def trace(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        if self.ledger.is_resting and not torch.is_grad_enabled():
+    def trace(self, handler: Handler, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        if self.history.is_skipping and not torch.is_grad_enabled():
             # What is done to a weight's values must be seen whole, since it may be written back.
-            if plan.op not in ACTING and any(isinstance(value, Parameter) for value in tensors_in(args[:2])):
-                self.ledger.is_resting = False
-            elif not plan.in_place:
-                return self._glance(plan, func, args, kwargs)
-        call = Call(plan.op, plan.in_place, func, args, kwargs, current_site(3))
+            if handler.op not in ACTING and any(isinstance(value, Parameter) for value in tensors_in(args[:2])):
+                self.history.is_skipping = False
+            elif not handler.in_place:
+                return self._check_only(handler, func, args, kwargs)
+        call = Call(handler.op, handler.in_place, func, args, kwargs, current_site(3))
         afterwards: Sequence[Callable[[], None]] = ()
         try:
             call.inputs = self._inputs(call)
-            for rule in plan.before:
+            for rule in handler.before:
                 rule.before(call)
-            if plan.in_place:
+            if handler.in_place:
                 afterwards = self._announce_write(call)
-        except Exception as lapse:
-            self.panel.note(lapse)
+        except Exception as error:
+            self.rule_set.note_error(error)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self.panel.tell("failed", call, error)
+            self.rule_set.notify("failed", call, error)
             raise
         try:
             for action in afterwards:
                 action()
-            self._record(plan, call, result)
-        except Exception as lapse:
-            self.panel.note(lapse)
+            self._record(handler, call, result)
+        except Exception as error:
+            self.rule_set.note_error(error)
         return result
 
-    def _glance(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _check_only(self, handler: Handler, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         """Record the operation only if it raises, or if its result is on the way to an overflow."""
-        self.ledger.has_rested = True
+        self.history.has_skipped = True
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self.panel.tell("failed", self._wake(plan, func, args, kwargs), error)
+            self.rule_set.notify("failed", self._resume_recording(handler, func, args, kwargs), error)
             raise
         try:
-            if plan.op not in SAFE and plan.op not in ops.EXPORTS and is_alarming(result):
-                self._record(plan, self._wake(plan, func, args, kwargs), result)
-        except Exception as lapse:
-            self.panel.note(lapse)
+            if handler.op not in SAFE and handler.op not in ops.EXPORTS and is_large_or_non_finite(result):
+                self._record(handler, self._resume_recording(handler, func, args, kwargs), result)
+        except Exception as error:
+            self.rule_set.note_error(error)
         return result
 
-    def _wake(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Call:
-        self.ledger.is_resting = False
-        call = Call(plan.op, False, func, args, kwargs, current_site(3))
-        call.inputs = self.panel.guarded(self._inputs, call) or ()
+    def _resume_recording(self, handler: Handler, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Call:
+        self.history.is_skipping = False
+        call = Call(handler.op, False, func, args, kwargs, current_site(3))
+        call.inputs = self.rule_set.guarded(self._inputs, call) or ()
         return call
 
     def _inputs(self, call: Call) -> tuple[Node, ...]:
@@ -125,7 +124,7 @@ class Tracer(TorchFunctionMode):
         if op in ops.FIRST_ONLY:
             values = call.args[:1]
         elif op in ops.CONVERSIONS:
-            values = (call.argument(op == "new_tensor", "data"),)
+            values = (call.argument(1 if op == "new_tensor" else 0, "data"),)
             # Long lists of plain numbers are common here, and hold no tensor.
             first = values[0]
             while isinstance(first, list | tuple) and first:
@@ -139,58 +138,58 @@ class Tracer(TorchFunctionMode):
         return tuple(nodes)
 
     def _collect(self, values: Iterable[Any], call: Call, nodes: list[Node]) -> None:
-        ledger = self.ledger
+        history = self.history
         for value in values:
             if isinstance(value, Tensor):
-                node = ledger.node(value, call.site)
+                node = history.node(value, call.site)
                 nodes.append(node)
                 if type(node) is Weight and not node.used and not (call.in_place or call.op in BOOKKEEPING):
-                    ledger.name_weights(node)
+                    history.name_weights(node)
             elif isinstance(value, list | tuple):
                 self._collect(value, call, nodes)
             elif type(value) is float:
-                if (exported := ledger.exported_number(value)) is not None:
+                if (exported := history.exported_number(value)) is not None:
                     nodes.append(exported)
             elif isinstance(value, Distribution):
-                if (known := ledger.find(value)) is not None:
+                if (known := history.find(value)) is not None:
                     nodes.append(known)
                 else:
                     self._collect(vars(value).values(), call, nodes)
             elif isinstance(value, torch.nn.Module):
-                weights = [ledger.node(parameter, call.site) for parameter in value.parameters()]
+                weights = [history.node(parameter, call.site) for parameter in value.parameters()]
                 nodes += weights
                 if weights and type(weights[0]) is Weight and not weights[0].used:
-                    ledger.name_weights(weights[0], value)
+                    history.name_weights(weights[0], value)
 
-    def _record(self, plan: Handling, call: Call, result: Any) -> None:
+    def _record(self, handler: Handler, call: Call, result: Any) -> None:
         op, args = call.op, call.args
         if op in ops.EXPORTS:
             if op not in ("format", "repr"):
-                self.ledger.export(call.inputs[0], args[0], op, call.site)
-            for rule in plan.after:
+                self.history.export(call.inputs[0], args[0], op, call.site)
+            for rule in handler.after:
                 rule.after(call, call.inputs[0], args[0])
         elif op in ops.DISTRIBUTIONS:
-            self._record_one(plan, call, args[0])
-        elif plan.in_place:
-            self._record_write(plan, call)
+            self._record_one(handler, call, args[0])
+        elif handler.in_place:
+            self._record_write(handler, call)
         elif isinstance(result, Tensor):
             # `to`, `float` and the like hand back their input when there is nothing to do.
             if not args or result is not args[0] or call.kwargs.get("inplace"):
-                self._record_one(plan, call, result)
+                self._record_one(handler, call, result)
         elif op == "fused_scores":  # Upswing's own, which gives log-probabilities and entropies
-            self._record_one(plan, call, result[0])
-            self._record_one(plan, replace(call, op="entropy"), result[1])
+            self._record_one(handler, call, result[0])
+            self._record_one(handler, replace(call, op="entropy"), result[1])
         elif isinstance(result, list | tuple):
             for tensor in tensors_in(result):
-                self._record_one(plan, call, tensor)
+                self._record_one(handler, call, tensor)
         if args and isinstance(args[0], Distribution):
             self._record_parameters(args[0], call.site)
 
-    def _record_one(self, plan: Handling, call: Call, result: Any) -> Node:
+    def _record_one(self, handler: Handler, call: Call, result: Any) -> Node:
         op, parents = call.op, call.inputs
         if op in ops.CONVERSIONS and not parents:
-            parents = self.ledger.exported_values(result)
-        node = self.ledger.record(op, call.site, parents, result, call.args)
+            parents = self.history.exported_values(result)
+        node = self.history.record(op, call.site, parents, result, call.args)
         if op in ("mul", "div"):
             for operand in call.args:
                 if not isinstance(operand, Tensor):
@@ -203,17 +202,17 @@ class Tracer(TorchFunctionMode):
             else:
                 if node.live and (node.role is not None or op in ("entropy", "mul")):
                     self._tape.begin(call, node, result)
-        for rule in plan.after:
+        for rule in handler.after:
             rule.after(call, node, result)
         return node
 
     def _record_parameters(self, distribution: Distribution, site: Site) -> None:
         """A distribution works out `probs` and `logits` when they are first needed, out of our sight."""
-        ledger = self.ledger
+        history = self.history
         for name, value in vars(distribution).items():
-            if name in PARAMETERS and ledger.find(value) is None and (node := ledger.find(distribution)):
-                made = ledger.record(name, site, (node,), value, ())
-                made.poison = node.poison
+            if name in PARAMETERS and history.find(value) is None and (node := history.find(distribution)):
+                made = history.record(name, site, (node,), value, ())
+                made.non_finite = node.non_finite
                 if node.op == "Categorical":
                     made.role = PARAMETERS[name]
 
@@ -221,30 +220,32 @@ class Tracer(TorchFunctionMode):
         targets = call.argument(0, "tensor")
         afterwards = []
         for target in tensors_in([targets]):
-            weight = _written_weight(self.ledger.node(target, call.site), target)
+            weight = _written_weight(self.history.node(target, call.site), target)
             if weight is not None and (tensor := weight.tensor()) is not None:
                 afterwards += [action for rule in self.rules if (action := rule.write(call, weight, tensor))]
         return afterwards
 
-    def _record_write(self, plan: Handling, call: Call) -> None:
+    def _record_write(self, handler: Handler, call: Call) -> None:
         target = call.argument(0, "tensor")
         if not isinstance(target, Tensor) or isinstance(before := call.inputs[0], Weight):
             return
         if lineage(before)[-1].op == "grad":
             return
-        node = self._record_one(plan, call, target)
+        node = self._record_one(handler, call, target)
         node.weight, base = _written_weight(before, target), target._base
-        if base is not None and node.weight is None and (whole := self.ledger.find(base)):
-            self.ledger.record("copy", call.site, (whole, node), base, ()).poison = node.poison or whole.poison
+        if base is not None and node.weight is None and (whole := self.history.find(base)):
+            self.history.record("copy", call.site, (whole, node), base, ()).non_finite = (
+                node.non_finite or whole.non_finite
+            )
 
-    def _backward(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _backward(self, handler: Handler, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         return self.updates.backward(func, args, kwargs, current_site(3))
 
-    def _switch_grad(self, plan: Handling, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _switch_grad(self, handler: Handler, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if args[0]:
-            self.ledger.no_grad_site = None
+            self.history.no_grad_site = None
         elif torch.is_grad_enabled():
-            self.ledger.no_grad_site = current_site(3)
+            self.history.no_grad_site = current_site(3)
         return func(*args, **kwargs)
 
 

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
 
 from upswing.base.sites import Site, current_site
-from upswing.doctor.operations import tensors_in
-from upswing.doctor.panel import Panel
-from upswing.doctor.provenance import Node, Owner, Weight
+from upswing.doctor.rules import RuleSet
 from upswing.doctor.rules.rule import Backward, Step
+from upswing.doctor.tracing.operations import tensors_in
+from upswing.doctor.tracing.provenance import Node, OptimizerRecord, Weight
 
 ALWAYS_EXAMINED = 8  # the first passes from each line; after those, one in EXAMINE_EVERY
 EXAMINE_EVERY = 31  # a prime, so as not to keep step with a loop's own rhythm
@@ -23,32 +23,32 @@ EXAMINE_EVERY = 31  # a prime, so as not to keep step with a loop's own rhythm
 class Updates:
     """`on_update` is called before each backward pass and after each step, and may raise to end the run."""
 
-    def __init__(self, panel: Panel, mode: TorchFunctionMode, on_update: Callable[["Updates"], None]) -> None:
+    def __init__(self, rule_set: RuleSet, mode: TorchFunctionMode, on_update: Callable[["Updates"], None]) -> None:
         self.steps = 0  # of the busiest optimizer
         self.backwards: Counter[Site] = Counter()
         self.stepping: Optimizer | None = None
-        self._panel, self._ledger, self._mode, self._on_update = panel, panel.ledger, mode, on_update
-        self._stood_aside = False
+        self._rule_set, self._history, self._mode, self._on_update = rule_set, rule_set.history, mode, on_update
+        self._popped_mode = False
         self._thread = threading.get_ident()
 
     def backward(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, site: Site) -> Any:
         self._on_update(self)
-        begun = self._panel.guarded(self._begin_backward, args, kwargs, site)
+        begun = self._rule_set.guarded(self._begin_backward, args, kwargs, site)
         if begun is None:
             return func(*args, **kwargs)
         backward, gradients = begun
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self._panel.tell("backward_failed", backward, error)
+            self._rule_set.notify("backward_failed", backward, error)
             raise
-        self._panel.guarded(self._end_backward, backward, gradients)
+        self._rule_set.guarded(self._end_backward, backward, gradients)
         return result
 
     def _begin_backward(self, args: tuple[Any, ...], kwargs: Any, site: Site) -> tuple[Backward, list[Any]]:
-        loss, *others = (self._ledger.node(tensor, site) for tensor in tensors_in(args[:1]))
+        loss, *others = (self._history.node(tensor, site) for tensor in tensors_in(args[:1]))
         if others:
-            loss = Node("add", site, (loss, *others), self._ledger.time)
+            loss = Node("add", site, (loss, *others), self._history.time)
             loss.live = loss.derived = any(parent.live for parent in loss.parents)
         self.backwards[site] += 1
         count = self.backwards[site]
@@ -56,48 +56,48 @@ class Updates:
         backward = Backward(
             loss,
             site,
-            self._ledger.time,
+            self._history.time,
             examined=count <= ALWAYS_EXAMINED or count % EXAMINE_EVERY == 0,
             retains_graph=bool(kwargs.get("retain_graph")),
             is_plain=not (seeded or kwargs.get("create_graph")),
         )
-        self._panel.tell("backward", backward)
+        self._rule_set.notify("backward", backward)
         gradients = []
-        for weight, tensor in self._ledger.living_weights():
+        for weight, tensor in self._history.living_weights():
             gradient = tensor.grad
-            if weight.spent and (gradient is None or weight.cleared or not gradient.to_dense().any()):
-                weight.spent = False
-            gradients.append((weight, tensor, _stamp(gradient)))
+            if weight.is_applied and (gradient is None or weight.cleared or not gradient.to_dense().any()):
+                weight.is_applied = False
+            gradients.append((weight, tensor, _version_of(gradient)))
         return backward, gradients
 
     def _end_backward(self, backward: Backward, gradients: list[Any]) -> None:
-        self._ledger.time += 1
-        for weight, tensor, stamp in gradients:
-            if _stamp(tensor.grad) != stamp:
+        self._history.time += 1
+        for weight, tensor, version in gradients:
+            if _version_of(tensor.grad) != version:
                 weight.receive_gradient(backward.site, backward.time)
 
-    def enrol(self, optimizer: Optimizer) -> None:
+    def register(self, optimizer: Optimizer) -> None:
         """The optimizer has just been given parameters."""
         if threading.get_ident() == self._thread:
             site = current_site()
-            self._panel.guarded(self._weights_of, optimizer, site, built=True)
+            self._rule_set.guarded(self._weights_of, optimizer, site, built=True)
 
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self._thread or self.stepping is not None:
             return None
         site, closure = current_site(), args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._panel.guarded(self._step, optimizer, site)
+            self._rule_set.guarded(self._step, optimizer, site)
             self._pause(optimizer)
             return None
-        unjudged = [optimizer]
+        unrecorded = [optimizer]
 
         def watched_closure() -> Any:
             """The gradient is made inside the step, so the step is judged once the closure has run."""
             self.resume()
             loss = closure()
-            if unjudged:
-                self._panel.guarded(self._step, unjudged.pop(), site)
+            if unrecorded:
+                self._rule_set.guarded(self._step, unrecorded.pop(), site)
             self._pause(optimizer)
             return loss
 
@@ -113,38 +113,45 @@ class Updates:
 
     def _pause(self, optimizer: Optimizer) -> None:
         """An optimizer's own arithmetic is of no interest, and runs fastest with no mode at all."""
-        self.stepping, self._stood_aside = optimizer, _get_current_function_mode() is self._mode
-        if self._stood_aside:
+        self.stepping, self._popped_mode = optimizer, _get_current_function_mode() is self._mode
+        if self._popped_mode:
             _pop_mode()
 
     def resume(self) -> None:
-        if self._stood_aside:
+        if self._popped_mode:
             _push_mode(self._mode)
-        self.stepping, self._stood_aside = None, False
+        self.stepping, self._popped_mode = None, False
 
     def _weights_of(self, optimizer: Optimizer, site: Site, *, built: bool = False) -> list[tuple[Weight, Tensor]]:
-        owner = self._ledger.owners.setdefault(optimizer, Owner(type(optimizer).__name__, site if built else None))
+        record = self._history.optimizers.setdefault(
+            optimizer, OptimizerRecord(type(optimizer).__name__, site if built else None)
+        )
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        pairs = [(self._ledger.weight(t, site), t) for t in tensors if not torch.nn.parameter.is_lazy(t)]
+        pairs = [(self._history.weight(t, site), t) for t in tensors if not torch.nn.parameter.is_lazy(t)]
         for weight, _ in pairs:
-            if owner not in weight.owners:
-                weight.owners = [*weight.owners[-3:], owner]
+            if record not in weight.optimizers:
+                weight.optimizers = [*weight.optimizers[-3:], record]
         return pairs
 
     def _step(self, optimizer: Optimizer, site: Site) -> None:
-        ledger = self._ledger
+        history = self._history
         pairs = [pair for pair in self._weights_of(optimizer, site) if pair[1].requires_grad]
-        owner = ledger.owners[optimizer]
-        owner.steps += 1
-        self.steps = max(self.steps, owner.steps)
-        ledger.time += 1
+        record = history.optimizers[optimizer]
+        record.steps += 1
+        self.steps = max(self.steps, record.steps)
+        history.time += 1
         for weight, tensor in pairs:
             if tensor.grad is None or weight.cleared:
                 weight.idle_steps += 1
             else:
-                weight.step(ledger.time)
-        self._panel.tell("step", Step(optimizer, site, pairs))
+                weight.step(history.time)
+        step = Step(optimizer, site, pairs)
+        if step.ascends:
+            history.has_ascended = True
+        else:
+            history.has_descended = True
+        self._rule_set.notify("step", step)
 
 
-def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
+def _version_of(gradient: Tensor | None) -> tuple[int, int] | None:
     return None if gradient is None else (id(gradient), gradient._version)

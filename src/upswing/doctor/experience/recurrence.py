@@ -34,7 +34,7 @@ class Series(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Law:
+class RecurrenceFit:
     """Each coefficient is the best fit followed by variants within its error, so that any formula of them has one too.
 
     A term that the steps show no need for is exactly 0. `level` includes the `usual_reward`, and `a` is known only
@@ -49,12 +49,13 @@ class Law:
     usual_reward: float
     rewards_vary: bool
     noise: float
-    steps: int
     is_universal: bool  # nearly all steps obey it. Under V-trace only those with an importance weight of 1 do.
 
     @property
     def gamma(self) -> Numbers:
-        return -self.b / self.c if self.c[0] else self.d if not self.b[0] else self.d * np.nan
+        if self.c[0]:
+            return -self.b / self.c
+        return self.d * np.nan if self.b[0] else self.d
 
 
 def error(estimate: Numbers) -> Numbers:
@@ -75,7 +76,7 @@ def equations(series: Series, usable: Numbers) -> Numbers:
     return table[np.sort(firsts)[:: len(firsts) // MOST_EQUATIONS + 1]]
 
 
-def fit(table: Numbers) -> Law | None:
+def fit_recurrence(table: Numbers) -> RecurrenceFit | None:
     random = np.random.default_rng(0)
     if len(table) < (needed := len(_varying(table)) + 1 + SPARE_EQUATIONS):
         return None
@@ -106,7 +107,9 @@ def fit(table: Numbers) -> Law | None:
         return None
     coefficients = np.zeros((5, 1 + VARIANTS))
     coefficients[[0, *columns]] = np.column_stack([best, variants])
-    return Law(*coefficients, usual, bool(np.ptp(rows[:, 1])), noise, len(rows), len(rows) >= 0.9 * len(table))  # type: ignore[call-arg]
+    level, a, b, c, d = coefficients
+    rewards_vary, is_universal = bool(np.ptp(rows[:, 1])), len(rows) >= 0.9 * len(table)
+    return RecurrenceFit(level, a, b, c, d, usual, rewards_vary, noise, is_universal)
 
 
 def _varying(table: Numbers) -> list[int]:

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from upswing.doctor.calls import Call
-from upswing.doctor.operations import COPIES, DIFFERENCES, DISTANCES, SUMS, names
-from upswing.doctor.provenance import Node, Role, Weight, ancestors, lineage
 from upswing.doctor.rules.rule import Backward, Rule
+from upswing.doctor.tracing.operations import COPIES, DIFFERENCES, DISTANCES, SUMS, names
+from upswing.doctor.tracing.provenance import Call, Node, Role, Weight, ancestors, lineage
 
 BINARY = DIFFERENCES | DISTANCES | names("add mul div log_prob")
 # Pairs built on purpose go through something else: a softmax, a kernel, a hinge, a mask or a choice among them.

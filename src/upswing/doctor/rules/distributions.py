@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from upswing.doctor.calls import Call
-from upswing.doctor.operations import COPIES, LAYERS, PICKS, SOFTMAXES, names
-from upswing.doctor.provenance import Node, Role, lineage
 from upswing.doctor.rules.rule import Rule
+from upswing.doctor.tracing.operations import COPIES, LAYERS, PICKS, SOFTMAXES, names
+from upswing.doctor.tracing.provenance import Call, Node, Role, lineage
 
 WANT_LOGITS = SOFTMAXES | names("cross_entropy gumbel_softmax")
 WANT_LOG_PROBABILITIES = names("nll_loss kl_div")
@@ -34,7 +33,9 @@ class Distributions(Rule):
             if _origin(given)[-1].op == "sigmoid" and _takes(call) != "probabilities":
                 self._blame_scale(call, _origin(given)[-1], "probabilities")
         elif call.op == "sum":
-            for factor in given.parents if given.op == "mul" and call.argument(1, "dim") in (1, -1, None) else ():
+            if given.op != "mul" or call.argument(1, "dim") not in (1, -1, None):
+                return
+            for factor in given.parents:
                 if factor.role is not None and len(factor.shape) == 2:
                     self._check_axis(call, _origin(factor))
         elif call.op == "log" and given.role is Role.SCORE:
@@ -49,17 +50,19 @@ class Distributions(Rule):
     def after(self, call: Call, node: Node, result: Tensor) -> None:
         rank = result.dim()
         axis = call.argument(1, "dim")
-        axis = (rank not in (0, 1, 3)) if axis is None else axis % max(rank, 1)
+        if axis is None:  # PyTorch's own choice
+            axis = 0 if rank in (0, 1, 3) else 1
+        axis %= max(rank, 1)
         if axis < rank - 1 and result.shape[-1] > 1:
-            node.odd_axis = int(axis)
+            node.odd_axis = axis
 
     def failed(self, call: Call, error: Exception) -> None:
         if call.op not in ("Categorical", "multinomial") or _takes(call) != "probabilities" or not call.inputs:
             return
         given = call.inputs[0]
-        if given.derived and given.poison is None and (call.tensors()[0] < 0).any():
+        if given.derived and given.non_finite is None and (call.tensors()[0] < 0).any():
             self._blame_scale(call, _origin(given)[-1], given.role.value if given.role else "logits")
-            self.casebook.explain(error)
+            self.findings.explain(error)
 
     def _check_scale(self, call: Call, line: list[Node]) -> None:
         made, wanted = line[-1], _takes(call)

@@ -1,25 +1,32 @@
-"""`broken-clip` and `constant-ratio`: the ratio of new to old probabilities, and what bounds it."""
+"""`broken-clip`, `constant-ratio` and `missing-log`: the ratio of new to old probabilities, and what bounds it."""
 
 import math
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from upswing.base.sites import Site
-from upswing.doctor.calls import Call
-from upswing.doctor.operations import CLAMPS, DRAWS
-from upswing.doctor.provenance import Node, Weight, ancestors, graph
 from upswing.doctor.rules.rule import Backward, Rule, Step
-from upswing.doctor.tape import Entry, PolicyTerm
+from upswing.doctor.tracing.operations import CLAMPS, COPIES, DRAWS, SUMS
+from upswing.doctor.tracing.provenance import Call, Node, Role, Weight, ancestors, graph
+from upswing.doctor.tracing.tape import Entry, PolicyTerm
 
 FAR_ABOVE, FAR_BELOW = 1.9, 0.4  # outside any usual clip, and inside the second bound of a dual clip
 ROUNDING = 1e-6
 STALE_PASSES = 3
 SMALLEST_RATE = 1e-6  # a learning rate below this may really leave the ratio at 1
 REMEDY = "The loss is -min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)."
+KEEPS_KIND = COPIES | {"cat", "stack", "setitem", "neg", "prod", "clamp"}
+
+
+class Clamp(NamedTuple):
+    site: Site
+    low: float
+    high: float
 
 
 @dataclass
@@ -35,27 +42,25 @@ class Ratios(Rule):
     after_ops = CLAMPS | DRAWS
 
     def start(self) -> None:
-        self._clamps: dict[Entry, tuple[Site, float, float]] = {}  # by ratio, since the last pass
+        self._clamps: dict[Entry, Clamp] = {}  # by ratio, since the last pass
         self._judged: set[Site] = set()
         self._stale: dict[Site, Staleness] = {}
         self._drawn_at = -1
         self._rate = 0.0
-        self._ascends = False
         self._one_side = 0.0  # the clip, from a batch whose advantages all have one sign
         self._faults: list[tuple[Site, str, tuple[str, ...]]] = []
 
     def after(self, call: Call, node: Node, result: Any) -> None:
         if call.op in DRAWS:
-            self._drawn_at = self.ledger.time
+            self._drawn_at = self.history.time
         elif node.live and node.entry is not None and len(self._clamps) < 64:
             low, high = call.argument(1, "min"), call.argument(2, "max")
             if (ratio := _ratio_behind(node.entry)) is not None:
-                bounds = call.site, _number(low, -math.inf), _number(high, math.inf)
-                if ratio not in self._clamps or math.isfinite(bounds[2] - bounds[1]):
-                    self._clamps[ratio] = bounds
+                clamp = Clamp(call.site, _number(low, -math.inf), _number(high, math.inf))
+                if ratio not in self._clamps or math.isfinite(clamp.high - clamp.low):
+                    self._clamps[ratio] = clamp
 
     def step(self, step: Step) -> None:
-        self._ascends |= step.ascends
         self._rate = max(self._rate, *(float(group.get("lr", 1)) for group in step.optimizer.param_groups))
 
     def backward(self, backward: Backward) -> None:
@@ -70,10 +75,10 @@ class Ratios(Rule):
 
     def finish(self, *, complete: bool) -> None:
         if self._one_side and not self._faults:
-            self.casebook.recognise("clip", f"clip {self._one_side:g}")
+            self.findings.recognise("clip", f"clip {self._one_side:g}")
         for site, message, unless in self._faults:
             # Ascent turns every advantage round, and with it the side that must hold.
-            if not (unless and (self._ascends or self.ledger.gradient_turned)):
+            if not (unless and self.history.may_ascend):
                 self.report("broken-clip", site, message, unless=unless)
         for site, seen in self._stale.items():
             if seen.passes >= STALE_PASSES and not seen.moved and self._rate >= SMALLEST_RATE:
@@ -94,7 +99,7 @@ class Ratios(Rule):
         assert ratio.comparison is not None and backward.term is not None
         draws = (node.time for node in _draws(backward.term.scores[0].node))
         # A script may draw again while it learns, and throw that draw away.
-        acted_at = self.ledger.acted_at if self.ledger.acted_at >= 0 else next(draws, self._drawn_at)
+        acted_at = self.history.acted_at if self.history.acted_at >= 0 else next(draws, self._drawn_at)
         seen = self._stale.setdefault(ratio.comparison.node.site, Staleness())
         seen.moved |= not (ratio.value - 1).abs().max() <= ROUNDING
         seen.cancels |= all(parent.live for parent in ratio.comparison.node.parents)
@@ -102,7 +107,7 @@ class Ratios(Rule):
             weights = _weights(backward.term.scores[0].node)
             seen.passes += any(weight.stepped_at > acted_at for weight in weights)
 
-    def _judge_clip(self, term: PolicyTerm, clamp: tuple[Site, float, float] | None) -> None:
+    def _judge_clip(self, term: PolicyTerm, clamp: Clamp | None) -> None:
         at = cache(term.score_weights)
         # Where a broken clip silences some samples at 1, their advantages show at another ratio.
         advantages = at(1.0)
@@ -127,21 +132,30 @@ class Ratios(Rule):
             self._judged.add(site)
         choices = [entry.node.site for entry in term.entries if _is_choice(entry)]
         # One bound alone truncates an importance weight. It is half a clip only where two terms are compared.
-        if clamp and math.isinf(clamp[2] - clamp[1]) and not (choices and any(0.5 < x < 1.5 for x in clamp[1:])):
+        if (
+            clamp
+            and math.isinf(clamp.high - clamp.low)
+            and not (choices and any(0.5 < x < 1.5 for x in (clamp.low, clamp.high)))
+        ):
             clamp = None
-        site = choices[0] if choices else clamp[0] if clamp else site
-        meant = clamp is not None and (bool(choices) or 0.4 < min(clamp[1:]) <= max(clamp[1:]) < 2)
+        if choices:
+            site = choices[0]
+        elif clamp:
+            site = clamp.site
+        meant = clamp is not None and (
+            bool(choices) or 0.4 < min(clamp.low, clamp.high) <= max(clamp.low, clamp.high) < 2
+        )
         rises, falls = flows(FAR_ABOVE, good), flows(FAR_BELOW, bad)
-        if clamp and clamp[1] > clamp[2]:
+        if clamp and clamp.low > clamp.high:
             self._blame(
-                clamp[0],
-                f"The clip's lower bound, {clamp[1]:g}, is above its upper one, {clamp[2]:g}, so it always gives "
+                clamp.site,
+                f"The clip's lower bound, {clamp.low:g}, is above its upper one, {clamp.high:g}, so it always gives "
                 "the upper one, and many samples are never learnt from.",
             )
         elif clamp and False in (flows(1.0, good), flows(1.0, bad)):
             self._blame(
-                clamp[0],
-                f"The clip, from {clamp[1]:g} to {clamp[2]:g}, silences samples even at a ratio of 1, where the "
+                clamp.site,
+                f"The clip, from {clamp.low:g} to {clamp.high:g}, silences samples even at a ratio of 1, where the "
                 "policy has not moved at all, so they are never learnt from.",
             )
         elif (rises or not good.any()) and (falls or not bad.any()) and _both_stop(flows, good, bad, clamp):
@@ -171,7 +185,7 @@ class Ratios(Rule):
                 self._blame(site, "The clip silences samples even at a ratio of 1, so they are never learnt from.")
                 return
             same = abs(above - below) < 0.002
-            self.casebook.recognise("clip", f"clip {above:g}" if same else f"clip {below:g} below and {above:g} above")
+            self.findings.recognise("clip", f"clip {above:g}" if same else f"clip {below:g} below and {above:g} above")
         elif rises is False and not (bad.any() or self._one_side):
             self._one_side = edge(good, FAR_ABOVE)
         elif falls is False and not (good.any() or self._one_side):
@@ -181,7 +195,7 @@ class Ratios(Rule):
         self._faults.append((site, f"{what} {REMEDY}", unless))
 
 
-def _both_stop(flows: Any, good: Tensor, bad: Tensor, clamp: tuple[Site, float, float] | None) -> bool:
+def _both_stop(flows: Any, good: Tensor, bad: Tensor, clamp: Clamp | None) -> bool:
     """Whether samples that have moved the wrong way get no gradient. A bound on one side only is no clip."""
     sides = [flows(ratio, chosen) for ratio, chosen in ((FAR_BELOW, good), (FAR_ABOVE, bad)) if chosen.any()]
     return all(side is False for side in sides) and (len(sides) == 2 or clamp is not None)
@@ -197,7 +211,10 @@ def _follows(weights: Tensor, advantages: Tensor) -> bool | None:
     if (weights - advantages).abs().max() <= rounding:
         return True
     if len(weights) > 2 and advantages.std() > 100 * rounding:
-        return False if weights.std() <= rounding else True if (weights - advantages).std() <= rounding else None
+        if weights.std() <= rounding:
+            return False
+        if (weights - advantages).std() <= rounding:
+            return True
     return None
 
 
@@ -226,3 +243,63 @@ def _draws(score: Node) -> list[Node]:
 
 def _weights(score: Node) -> list[Weight]:
     return [node for node in graph(score) if isinstance(node, Weight)]
+
+
+class MissingLogs(Rule):
+    def backward(self, backward: Backward) -> None:
+        term = backward.term if backward.examined and not self.history.has_skipped else None
+        if term is None or not term.scores or self.findings.has("missing-log"):
+            return
+        kinds: dict[Entry, str] = {}  # "log" or "probability", for as long as an entry is just that
+        for entry in term.entries:
+            op, kind = entry.node.op, kinds.get(entry.inputs[0]) if entry.inputs else None
+            if entry in term.scores:
+                kinds[entry] = "probability" if entry.node.role is Role.CHOSEN else "log"
+            elif op in KEEPS_KIND | SUMS and kind:
+                kinds[entry] = kind
+            elif op in ("add", "radd") and len(entry.inputs) == len(entry.node.parents) and kind == "log":
+                kinds[entry] = kinds.get(entry.inputs[-1], "")  # The parts of one action.
+            elif (op, kind) in (("exp", "log"), ("log", "probability")):
+                kinds[entry] = "probability" if op == "exp" else "log"
+            elif kind and len(entry.node.parents) == 2 and (fault := self._fault(entry, kind, term)):
+                self.report("missing-log", entry.node.site, fault)
+                return
+
+    def _fault(self, entry: Entry, kind: str, term: PolicyTerm) -> str | None:
+        assert entry.call is not None
+        op, new = entry.node.op, entry.inputs[0].value
+        others = entry.call.tensors()
+        if len(others) != 1 or others[0].shape != new.shape:
+            return None
+        is_log_ratio = any(ratio.comparison is entry for ratio in term.ratios)
+        remedy = "The ratio is exp(new_log_prob - old_log_prob), or new_prob / old_prob."
+        if is_log_ratio and op == "sub" and kind == "probability":
+            return f"The exponential of this difference of probabilities is not their ratio. {remedy}"
+        if is_log_ratio and op == "sub" and new.numel() > 1 and torch.allclose(new.exp(), others[0], atol=1e-5):
+            return f"The old values are probabilities and the new ones logarithms, so the ratio is not 1. {remedy}"
+        if op == "div" and kind == "log" and new.numel() > 1 and torch.allclose(new, others[0], atol=1e-5):
+            return f"A quotient of log-probabilities falls as the action grows likelier: it is no ratio. {remedy}"
+        if op == "mul" and kind == "probability" and not term.ratios and self._weighs_draws(entry, term):
+            return (
+                "The reward or advantage multiplies the action's probability here, and not its logarithm. Likely "
+                "actions are drawn more often already, so they count twice, and a rare good action is hardly "
+                "learnt. Use log_prob(action), or take the log."
+            )
+        return None
+
+    def _weighs_draws(self, product: Entry, term: PolicyTerm) -> bool:
+        """Whether drawn actions are weighted by something other than one over their old probability."""
+        factor = next(parent for parent in product.node.parents if parent is not product.inputs[0].node)
+        later = [entry.node for entry in term.entries if entry.serial > product.serial]
+        if any(node.op == "log" or _divides(node) for node in later):
+            return False
+        nearby = list(ancestors([factor], lambda node: node.op in COPIES | {"mul", "div", "neg", "clamp"}))
+        if any(node.role is not None or node.op in ("reciprocal", "exp") or _divides(node) for node in nearby):
+            return False
+        actions = ancestors(term.scores[0].node.parents[1:], lambda node: node.derived)
+        return self.history.acted_at >= 0 or any(node.op in DRAWS for node in actions)
+
+
+def _divides(node: Node) -> bool:
+    """Whether it divides sample by sample."""
+    return node.op == "div" and len(node.parents) == 2 and node.parents[1].shape == node.shape != ()

@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from upswing.base.sites import Site
-from upswing.doctor.calls import Call
-from upswing.doctor.ledger import Ledger
-from upswing.doctor.provenance import Node, Weight, graph
-from upswing.doctor.report import Casebook
-from upswing.doctor.roles import factors
-from upswing.doctor.tape import PolicyTerm
-from upswing.doctor.taps import EnvCall
+from upswing.doctor.report import Findings
+from upswing.doctor.tracing.env_calls import EnvCall
+from upswing.doctor.tracing.history import History
+from upswing.doctor.tracing.provenance import Call, Node, Weight, graph
+from upswing.doctor.tracing.roles import factors
+from upswing.doctor.tracing.tape import PolicyTerm
 
 
 @dataclass
@@ -63,9 +62,9 @@ class Rule:
     before_ops: ClassVar[Container[str]] = ()
     after_ops: ClassVar[Container[str]] = ()
 
-    def __init__(self, ledger: Ledger, casebook: Casebook) -> None:
-        self.ledger, self.casebook = ledger, casebook
-        self.report = casebook.add
+    def __init__(self, history: History, findings: Findings) -> None:
+        self.history, self.findings = history, findings
+        self.report = findings.add
         self.start()
 
     def start(self) -> None:

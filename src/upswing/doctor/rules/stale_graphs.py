@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 
-from upswing.doctor.operations import VIEWS
-from upswing.doctor.provenance import Node, Weight, graph
 from upswing.doctor.rules.rule import Backward, Rule
+from upswing.doctor.tracing.operations import VIEWS
+from upswing.doctor.tracing.provenance import Node, Weight, graph
 
 REMEDY = (
     "Detach it before it is used again (`state = state.detach()`), or compute it under torch.no_grad() if "
@@ -30,11 +30,11 @@ class StaleGraphs(Rule):
         if "modified by an inplace operation" in str(error):
             if carried := self._outdated(backward):
                 self._blame(carried, backward, "A step has changed the weights in that graph, so it fails.")
-                self.casebook.explain(error)
+                self.findings.explain(error)
         elif "through the graph a second time" in str(error):
             for other in reversed(earlier):
                 if self._explain_second_pass(backward, other):
-                    self.casebook.explain(error)
+                    self.findings.explain(error)
                     return
 
     def _explain_second_pass(self, backward: Backward, other: Backward) -> bool:
@@ -45,7 +45,7 @@ class StaleGraphs(Rule):
             return False
         if other.site == backward.site or shared.time < other.time or other.site.line > backward.site.line:
             self._blame(shared, backward, "An earlier backward() has freed that graph, so it fails.")
-        elif not self.casebook.has("leaky-target"):
+        elif not self.findings.has("leaky-target"):
             self.report(
                 "stale-graph",
                 shared.site,
@@ -71,7 +71,7 @@ class StaleGraphs(Rule):
         message = f"A tensor made here still holds its graph when a later backward(), on {where}, uses it."
         self.report("stale-graph", carried.site, f"{message} {effect} {REMEDY}")
         if sum(other.site == backward.site for other in self._passes) > 1:
-            self.casebook.withdraw("leaky-target")
+            self.findings.withdraw("leaky-target")
 
 
 def _operation(node: Node) -> int:
