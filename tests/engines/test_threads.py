@@ -53,7 +53,7 @@ needs_posix = pytest.mark.skipif(not thread_pool.CAN_HELP, reason="needs POSIX")
 @kernel
 def wait_for_helper(mailbox):
     """In the place of `collect`, which would take the job back on a busy machine."""
-    while not thread_pool._move(mailbox, thread_pool.EMPTY, thread_pool.EMPTY):
+    while not thread_pool._compare_and_swap(mailbox, thread_pool.EMPTY, thread_pool.EMPTY):
         thread_pool._yield_core()
 
 
