@@ -13,7 +13,6 @@ import mmap
 import os
 import pickle
 import sys
-import sysconfig
 import time
 import zlib
 from collections import deque
@@ -28,10 +27,10 @@ import numpy as np
 import torch
 
 from upswing.base.errors import ConfigError
+from upswing.base.sites import is_library
 
 PLAIN = int, float, complex, str, bytes, type(None), np.generic, range
 COLLECTIONS = list, tuple, set, frozenset, deque
-INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 FRAMEWORKS = {"gymnasium", "pettingzoo", "upswing"}
 BY_ANY_NAME = {"getattr", "vars", "__dict__", "asdict", "astuple"}  # Code with these may read any attribute.
 # A check that takes more seconds than this, as of a large table, gets only that share of the time.
@@ -257,8 +256,10 @@ def _is_env(kind: type) -> bool:
 
 @functools.cache
 def _is_installed(package: str) -> bool:
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package != "__main__" and (package in sys.stdlib_module_names or file.startswith(INSTALLED))
+    if package in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package != "__main__" and file is not None and is_library(file)
 
 
 def _is_data(value: Any) -> bool:
