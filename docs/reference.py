@@ -28,8 +28,8 @@ def signature(name, function):
 
 def settings(kind, known=()):
     """A table of the fields that are not among `known`, and a line for those that are but have another default."""
-    fields = [field for field in dataclasses.fields(kind) if "help" in field.metadata]
     defaults = {field.name: field.default for field in known}
+    fields = [field for field in dataclasses.fields(kind) if "help" in field.metadata or field.name in defaults]
     rows = [f"| `{f.name}` | `{f.default!r}` | {f.metadata['help']} |" for f in fields if f.name not in defaults]
     changed = [f"`{f.name}={f.default!r}`" for f in fields if defaults.get(f.name, f.default) != f.default]
     if changed:

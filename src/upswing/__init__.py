@@ -8,7 +8,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from upswing.agents.options import League
 from upswing.base.errors import UpswingError, UpswingWarning
 from upswing.nn.network import CommNet, GTrXL, Network
 from upswing.objectives import AWR, IMPALA, PPO, Cloning, Objective, Reinforce
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from upswing.agents.agent import Agent
     from upswing.agents.evaluation import Evaluation, evaluate
     from upswing.agents.loading import load
+    from upswing.agents.options import League
     from upswing.agents.recording import record
     from upswing.objectives.samples import Samples, Transitions
     from upswing.training.trainer import Trainer
@@ -52,6 +52,7 @@ _HOMES = {
     "load": "agents.loading",
     "Evaluation": "agents.evaluation",
     "evaluate": "agents.evaluation",
+    "League": "agents.options",
     "record": "agents.recording",
     "Samples": "objectives.samples",
     "Transitions": "objectives.samples",

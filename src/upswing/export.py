@@ -18,15 +18,16 @@ from upswing import __version__
 from upswing.agents.agent import Agent
 from upswing.agents.loading import load, one_side
 from upswing.base.errors import ConfigError
-from upswing.base.extras import require
+from upswing.base.imports import require
 from upswing.nn.communication import Channel, in_hearing
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy, Steps
 from upswing.nn.spaces.leaves import SpaceLeaf
 from upswing.runs.storage import write_bytes
 
-OPSET = 18
+__all__ = ["export_onnx"]
 
+OPSET = 18
 EXAMPLE_BATCH = 3  # An exporter would take a size of 1 for a constant.
 
 

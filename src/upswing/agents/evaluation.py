@@ -18,9 +18,9 @@ from upswing.agents.sources.protocol import Episode
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.settings import checked
 from upswing.engines.choice import torch_threads
-from upswing.envs.copies import playing_here
 from upswing.envs.making import make_envs
 from upswing.envs.protocol import Envs
+from upswing.envs.variables import playing_here
 from upswing.nn import Communication
 
 MAX_ENVS, ROLLOUT_STEPS, MAX_EPISODE_STEPS = 16, 32, 100_000

@@ -101,7 +101,7 @@ def match(arguments: Sequence[str]) -> int:
     description = "Play two agents against each other, in every seat, and report the first one's results."
     (options,) = parse("upswing match", description, arguments, MatchFlags)
 
-    from upswing.agents.matches import Match
+    from upswing.agents.evaluation import Match
 
     agent, env, env_kwargs = options.open()
     opponent = options.opponent

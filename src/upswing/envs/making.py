@@ -19,7 +19,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
-from upswing.base.modules import import_users
+from upswing.base.imports import import_users
 from upswing.envs import tasks
 from upswing.envs.families.catalog import ATARI, MINATAR, Family, family_of, is_id
 from upswing.envs.gym_api import OLD_API

@@ -13,7 +13,7 @@ from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from upswing.base.errors import ConfigError, RunError, UpswingError
-from upswing.base.modules import import_users
+from upswing.base.imports import import_users
 from upswing.nn.spaces.observations import MASK
 
 Wrapper = str | Callable[[Any], Any]

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from upswing.base.errors import ConfigError, UpswingError
-from upswing.base.extras import require
+from upswing.base.imports import require
 
 NO_LIMIT = 10**9  # Tokenizers without a limit report a huge number in its place.
 OTHER_HEAD = re.compile(r"For\w*(Classification|QuestionAnswering|MultipleChoice|MaskedLM)$")

@@ -9,7 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from upswing.base.errors import ShapeError
 from upswing.base.tensors import is_plain_memory, require_shape, require_tensors
-from upswing.compiler.kernels import categorical, few_choices
+from upswing.compiler.kernels import categorical
 from upswing.compiler.kernels.vector import LANES
 
 
@@ -132,9 +132,9 @@ class _FusedSum(torch.autograd.Function):
     def forward(context: Any, logits: Tensor, action: np.ndarray, weight: np.ndarray) -> Tensor:
         rows = _rows(logits, logits.shape[-1])
         gradient = np.empty_like(rows)
-        if rows.shape[1] <= few_choices.MOST:
+        if rows.shape[1] <= categorical.FEW:
             scratch = np.empty((rows.shape[1] + 1, LANES), np.float32)
-            result = few_choices.weighted_sum(rows, action, weight[None], scratch, gradient)
+            result = categorical.weighted_sum_of_few(rows, action, weight[None], scratch, gradient)
         else:
             summary = np.empty((len(rows), categorical.SUMMARY_SIZE), np.float32)
             result = categorical.weighted_sum(rows, action, weight, summary, gradient)

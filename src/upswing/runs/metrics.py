@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from upswing.base.extras import require
+from upswing.base.imports import require
 from upswing.runs.storage import DamagedError, reading, writing
 
 METRICS, UNDONE = "metrics.jsonl", "metrics-undone.jsonl"

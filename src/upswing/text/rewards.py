@@ -17,7 +17,7 @@ from torch import Tensor
 from upswing.base.errors import ConfigError, GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import require_finite
-from upswing.base.modules import import_users
+from upswing.base.imports import import_users
 from upswing.runs.folder import RunFolder
 
 LARGEST = 1e18  # A gradient is in float32, and its square must fit.

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from upswing.base import overrides
 from upswing.base.errors import ConfigError
-from upswing.base.extras import require
 from upswing.base.flat_settings import Field, JsonObject, json_object
+from upswing.base.imports import require
 from upswing.base.reading import read_text
 from upswing.base.settings import checked, declared, hint
 from upswing.runs.folder import CONFIG, RunFolder

@@ -6,12 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from upswing.compiler.kernels.episodes import discounted_squares
-from upswing.compiler.kernels.samples import add_moments
+from upswing.compiler.kernels.samples import add_moments, discounted_squares
 from upswing.envs.rollout import Rollout, flat
 from upswing.nn.first_layers import Rescaling
-from upswing.nn.images import ImageEncoder
-from upswing.nn.inputs import UserEncoder
+from upswing.nn.inputs import ImageEncoder, UserEncoder
 from upswing.nn.policy import Policy
 
 # A user's encoder must be run to see what its layers get, so after the first updates that is done seldom.

@@ -12,7 +12,7 @@ from gymnasium.spaces import Dict, Text
 from upswing.agents.options import Options
 from upswing.agents.sources.recorded.checks import KEYS, part_of
 from upswing.agents.sources.recorded.datasets import folder_of, open_dataset, reading_dataset
-from upswing.agents.sources.recorded.store import Store
+from upswing.agents.sources.recorded.source import Store
 from upswing.base.errors import ConfigError, DataError, RunError
 from upswing.base.progress import notice
 from upswing.envs.families.catalog import MINIGRID, family_of

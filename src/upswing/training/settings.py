@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from upswing.agents.options import League, Options
 from upswing.base.errors import ConfigError
 from upswing.base.flat_settings import FlatSettings, Group, JsonObject, flag_for, json_object
-from upswing.base.modules import import_users
+from upswing.base.imports import import_users
 from upswing.base.progress import notice
 from upswing.base.settings import checked, declared, option, validate
 from upswing.envs.families.catalog import is_id

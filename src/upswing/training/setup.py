@@ -15,19 +15,15 @@ from upswing.agents.recipe import Recipe
 from upswing.agents.sources.collector import Collector
 from upswing.agents.sources.games.game import Game
 from upswing.agents.sources.protocol import Source
-from upswing.agents.sources.ray.worker import Assignment
-from upswing.agents.sources.ray.workers import Workers
-from upswing.agents.sources.recorded.source import Recorded
-from upswing.agents.sources.recorded.store import Store
+from upswing.agents.sources.ray.workers import Assignment, Workers
+from upswing.agents.sources.recorded.source import Recorded, Store
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, UpswingWarning
 from upswing.base.guards import Alerts
 from upswing.base.overrides import settings
 from upswing.base.progress import notice
-from upswing.engines.choice import make_engine, usable_device
+from upswing.engines.choice import has_bf16, make_engine, thread_count, usable_device
 from upswing.engines.interface import Engine
-from upswing.engines.threads import thread_count
-from upswing.engines.torch.precision import has_bf16
 from upswing.envs.families.catalog import family_of
 from upswing.envs.making import identify, is_ready, make_and_identify, make_env_or_task, make_envs
 from upswing.envs.normalisers import OBSERVATIONS, REWARDS
@@ -36,8 +32,7 @@ from upswing.envs.tasks.compiled import CompiledEnvs
 from upswing.envs.vector import VectorEnvs
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy
-from upswing.nn.spaces.interface import Interface
-from upswing.nn.spaces.sides import sides_of
+from upswing.nn.spaces.interface import Interface, sides_of
 from upswing.objectives import Cloning, Objective
 from upswing.runs.folder import RunFolder
 from upswing.runs.lifecycle import seed_or_drawn

@@ -23,7 +23,7 @@ from upswing.base.errors import ConfigError, GuardError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.progress import notice
 from upswing.base.settings import checked, from_keywords, keywords_of
-from upswing.engines.threads import torch_threads
+from upswing.engines.choice import torch_threads
 from upswing.envs.rollout import Rollout
 from upswing.envs.wrappers import Wrapper
 from upswing.nn.nesting import nested_actions, nested_observations

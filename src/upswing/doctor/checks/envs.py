@@ -17,15 +17,15 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import VectorEnv
 
 from upswing.base.errors import EnvError, UpswingError
-from upswing.base.extras import require
 from upswing.base.findings import Finding
 from upswing.base.guards import first_non_finite
+from upswing.base.imports import require
 from upswing.base.settings import checked
 from upswing.base.sites import definition_of, is_library
 from upswing.doctor.report import Report
 from upswing.envs.making import is_ready, make_env
+from upswing.envs.normalisers import running_statistics
 from upswing.envs.protocol import OLD_API
-from upswing.envs.statistics import running_statistics
 from upswing.nn.spaces.observations import MASK
 
 LARGE = 1e3

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from upswing.base.extras import require
+from upswing.base.imports import require
 from upswing.envs.rollout import POSITION_SIZE
 from upswing.envs.tasks import forms
 from upswing.envs.tasks.rules import Rules

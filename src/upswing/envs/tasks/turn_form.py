@@ -8,7 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete
 
 from upswing.base.errors import ConfigError, EnvError
-from upswing.base.extras import require
+from upswing.base.imports import require
 from upswing.envs.tasks import forms
 from upswing.envs.tasks.rules import Array, Rules
 from upswing.nn.spaces.observations import MASK

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from upswing.base.errors import ConfigError, ShapeError
-from upswing.base.extras import require
 from upswing.base.guards import require_finite
+from upswing.base.imports import require
 from upswing.lm.loading import context_length, transformers
 from upswing.prompts.models.local import frozen_on, precision_on, pretrained
 from upswing.prompts.models.protocol import ModelError

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from upswing.base.errors import ConfigError
-from upswing.base.extras import require
+from upswing.base.imports import require
 from upswing.base.settings import checked
 from upswing.prompts.models import completions
 from upswing.prompts.models.protocol import Decoding, EstimatedTokens, ModelError, Prompt, Reply, map_concurrently

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from upswing.base.errors import ConfigError
-from upswing.base.extras import require
+from upswing.base.imports import require
+from upswing.engines.choice import has_bf16
 from upswing.engines.torch.optimizer import blame_gradient
-from upswing.engines.torch.precision import has_bf16
 from upswing.text.tuning.options import Tuning
 
 PIECE = 2**18  # Weights stepped at once. Their float32 gradient stays in the processor's cache.

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from upswing.base.errors import ConfigError, GuardError
-from upswing.base.extras import require
 from upswing.base.findings import Finding
+from upswing.base.imports import require
 from upswing.base.processes import Death, Job, ProcessPool, Question, Result
 from upswing.base.progress import Progress
 from upswing.runs.folder import RunFolder

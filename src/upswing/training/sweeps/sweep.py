@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, RunError
-from upswing.base.extras import require
+from upswing.base.imports import require
 from upswing.base.processes import Job, ProcessPool
 from upswing.base.progress import format_number, notice
 from upswing.base.settings import hint, option

@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from upswing.base.errors import ConfigError
-from upswing.base.extras import require
+from upswing.base.imports import require
 
 LOOPBACK = "127.0.0.1"
 

@@ -23,11 +23,10 @@ from upswing.agents.sources.ray.cluster import Cluster
 from upswing.base.errors import ConfigError, EnvError, GuardError, UpswingError, UpswingWarning
 from upswing.base.progress import notice
 from upswing.engines.choice import make_engine
-from upswing.envs.copies import Watch, adopt
 from upswing.envs.making import make_env, make_envs
 from upswing.envs.protocol import HasWorld
 from upswing.envs.rollout import Rollout
-from upswing.envs.variables import Variable, Variables
+from upswing.envs.variables import Variable, Variables, Watch, adopt
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy
 

@@ -11,7 +11,7 @@ from typing import Any
 from gymnasium import Env
 
 from upswing.base.errors import DataError, UpswingError
-from upswing.base.extras import require
+from upswing.base.imports import require
 
 DATA, METADATA = "data", "metadata.json"
 

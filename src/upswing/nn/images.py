@@ -1,5 +1,0 @@
-"""Another name for `nn.inputs`."""
-
-from upswing.nn.inputs import ImageEncoder
-
-__all__ = ["ImageEncoder"]
