@@ -11,7 +11,7 @@ import upswing as up
 from upswing.envs import TurnTask, tasks
 from upswing.envs.rollout import Rollout
 from upswing.envs.tasks import leduc
-from upswing.envs.tasks.compiled import CompiledEnvs
+from upswing.envs.tasks.compiled import TaskEnvs
 from upswing.envs.turns import TurnEnvs
 from upswing.nn.policy import Policy
 
@@ -31,7 +31,7 @@ def play(batch, rollout):
     for t in range(rollout.steps):
         rollout.action[t, ..., 0] = (rng.random(rollout.legal[t].shape) * rollout.legal[t]).argmax(-1)
         batch.step(rollout, t)
-    if isinstance(batch, CompiledEnvs):
+    if isinstance(batch, TaskEnvs):
         batch.finish(rollout)
     return rollout
 
@@ -57,7 +57,7 @@ RELAY = TurnTask(Box(0, 9, (2,)), Discrete(3), [0], _deal, _pass_on, observe=_lo
 
 @pytest.mark.parametrize("task", [*map(tasks.make_task, tasks.GAMES), pytest.param(RELAY, marks=pytest.mark.slow)])
 def test_the_compiled_form_equals_the_plain_one(task):
-    batches = CompiledEnvs(task, 1), TurnEnvs([task.env()], owned=True)
+    batches = TaskEnvs(task, 1), TurnEnvs([task.env()], owned=True)
     ours, theirs = (play(batch, begin(batch, 120)) for batch in batches)
     assert batches[0].interface == batches[1].interface
     assert ours.terminated.any() and ours.truncated.any() == (task is RELAY)
@@ -69,7 +69,7 @@ def test_the_compiled_form_equals_the_plain_one(task):
 
 @pytest.mark.slow
 def test_a_turn_for_nobody_is_named():
-    batch = CompiledEnvs(dataclasses.replace(RELAY, action_space=Discrete(1, start=-1), max_steps=None), 2)
+    batch = TaskEnvs(dataclasses.replace(RELAY, action_space=Discrete(1, start=-1), max_steps=None), 2)
     with pytest.raises(up.UpswingError, match=r"turn to no player in env 0 at step 1 .* under 3"):
         play(batch, begin(batch, 3))
 
@@ -82,7 +82,7 @@ def test_pettingzoos_checks_pass(id):
 
 
 def test_a_batch_goes_on_from_its_saved_state():
-    batches = [CompiledEnvs(tasks.make_task(LEDUC), 3) for _ in range(2)]
+    batches = [TaskEnvs(tasks.make_task(LEDUC), 3) for _ in range(2)]
     first, second = (begin(batch, 7) for batch in batches)
     play(batches[0], first).begin_next()
     batches[1].load_state(batches[0].state())

@@ -43,7 +43,7 @@ def test_the_compiled_form_equals_the_plain_one(id):
     plain = tasks.make_env(id) if id in tasks.TEAMS else gymnasium.make(id)
     network = up.Network(hidden=(), comm=up.CommNet(range=2.0) if "Easy" in id else None)
     compiled, expected = (toys.collector(source, 230, network=network) for source in (id, plain))
-    assert (type(compiled.batch).__name__, type(expected.batch).__name__ != "CompiledEnvs") == ("CompiledEnvs", True)
+    assert (type(compiled.batch).__name__, type(expected.batch).__name__ != "TaskEnvs") == ("TaskEnvs", True)
     ours, theirs = compiled.collect(), expected.collect()
     assert ours.ended.any()
     for name in ("valid", "start", "obs", "position", "reward", "terminated", "truncated"):

@@ -54,6 +54,7 @@ class Options:
     league: League | None = option(None, "Also play against frozen earlier selves.")
     workers: int = option(0, "Ray actors to share the envs out among.", at_least=0)
     engine: EngineName = option("auto", "What runs the policy; auto takes native where it can.")
+    compile_env: Literal["auto"] | bool = option("auto", "Compile the env's own code; auto does where that is safe.")
     device: str = option("cpu", "The torch device.")
     precision: Precision = option("float32", "With bf16, the torch engine multiplies in 16 bits.")
     threads: int | None = option(None, "Threads to learn with.", at_least=1)

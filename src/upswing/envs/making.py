@@ -29,7 +29,7 @@ from upswing.envs.pool.batch import PoolEnvs
 from upswing.envs.preparation import Preparation, VectorName, prepared
 from upswing.envs.protocol import Envs
 from upswing.envs.stable_baselines import StableBaselinesEnv, is_vec_env
-from upswing.envs.tasks.compiled import CompiledEnvs
+from upswing.envs.tasks.compiled import TaskEnvs
 from upswing.envs.tasks.gymnasium_form import TaskEnv
 from upswing.envs.tasks.rules import Rules
 from upswing.envs.tasks.task import TurnTask
@@ -108,7 +108,7 @@ def make_envs(
     make, owned = functools.partial(make_env_or_task, source, arguments, preparation), not is_ready(source)
     first = make() if first is None else first
     if isinstance(first, Rules):
-        return CompiledEnvs(first, size)
+        return TaskEnvs(first, size)
     if owned and (compiled := _as_compiled(first, size)):
         return compiled
     is_current = preparation is not None and preparation.version > 1
@@ -170,14 +170,14 @@ def _adapter(envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> Env
     return TeamEnvs(envs, max_agents, owned=owned)
 
 
-def _as_compiled(env: Any, size: int) -> CompiledEnvs | None:
+def _as_compiled(env: Any, size: int) -> TaskEnvs | None:
     """A `Task` under nothing but `gymnasium.make`'s own wrappers can be compiled."""
     limits = []
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
         if isinstance(env, TimeLimit):
             limits.append(env._max_episode_steps)
         env = env.env
-    return CompiledEnvs(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
+    return TaskEnvs(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
 
 
 def _make(source: Any, arguments: Mapping[str, Any]) -> Any:

@@ -23,24 +23,25 @@ class PlainEnvs:
         space = envs[0].observation_space
         self.interface = Interface((space,), (envs[0].action_space,))
         self.identity = id(envs[0].unwrapped)
-        self._masks = [getter for env in envs if (getter := mask_getter(env))]
+        self.masks = [getter for env in envs if (getter := mask_getter(env))]
         # The commonest observation, a flat array with no mask, is copied without further ado.
-        self._flat_shape = space.shape if isinstance(space, Box) and len(space.shape) == 1 and not self._masks else None
+        self._flat_shape = space.shape if isinstance(space, Box) and len(space.shape) == 1 and not self.masks else None
 
     def reset(self, rollout: Rollout, seed: int) -> None:
         for b, env in enumerate(self.envs):
             self._observe(rollout, 0, b, *reset_result(env, seed=seed + b))
 
-    def step(self, rollout: Rollout, t: int) -> None:
-        actions = rollout.actions.for_each(rollout.action[t, :, 0])
+    def step(self, rollout: Rollout, t: int, envs: range | None = None) -> None:
+        envs = range(self.size) if envs is None else envs
+        actions = rollout.actions.for_each(rollout.action[t, envs.start : envs.stop, 0])
         rows, rewards = (
             rollout.obs[t + 1, :, 0, rollout.observations.leaves()[0].columns],
             rollout.reward[t, :, 0],
         )
         flat_shape, array, b = self._flat_shape, np.ndarray, 0
         try:
-            for b, env in enumerate(self.envs):
-                result = env.step(actions[b])
+            for b, env, action in zip(envs, self.envs[envs.start : envs.stop], actions, strict=True):
+                result = env.step(action)
                 try:
                     obs, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
@@ -56,7 +57,7 @@ class PlainEnvs:
         except Exception as error:
             if not isinstance(error, UpswingError):
                 name_old_api(error)
-                error.add_note(f"Raised {rollout.at_step(t, b)}, given the action {actions[b]!r}.")
+                error.add_note(f"Raised {rollout.at_step(t, b)}, given the action {action!r}.")
             raise
 
     def close(self) -> None:
@@ -65,7 +66,7 @@ class PlainEnvs:
                 env.close()
 
     def _observe(self, rollout: Rollout, t: int, b: int, obs: Any, info: Any) -> None:
-        observe(rollout, t, b, 0, obs, info, self._masks[b]() if self._masks else None)
+        observe(rollout, t, b, 0, obs, info, self.masks[b]() if self.masks else None)
 
     def _end(self, rollout: Rollout, t: int, b: int, obs: Any, terminated: bool, info: Any) -> None:
         (rollout.terminated if terminated else rollout.truncated)[t, b] = True

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -24,7 +24,9 @@ from upswing.base.findings import Finding
 from upswing.base.progress import notice
 from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.choice import torch_threads
+from upswing.envs.compiled.batch import ADVICE, CompiledEnvs
 from upswing.envs.rollout import Rollout
+from upswing.envs.tasks.compiled import TaskEnvs
 from upswing.envs.wrappers import Wrapper
 from upswing.nn.nesting import nested_actions, nested_observations
 from upswing.nn.network import EngineName, Network
@@ -105,7 +107,7 @@ class Trainer:
             batch.close()
             raise
         self._evaluator = PeriodicEvaluator(env, self.recipe, self._state.learner.health.alerts)
-        self._progress = progress
+        self._progress, self._batch = progress, batch
         self._may_suggest_pool = progress and could_use_pool(env, batch, self.recipe)
         self._unrecorded: dict[str, Any] = {}  # What resuming changed. The config takes it once training goes on.
         self._loop = self._loop_in(None if run_dir is None else self._new_run(run_dir))
@@ -195,6 +197,13 @@ class Trainer:
         return self._state.learner.engine.name
 
     @property
+    def env_engine(self) -> Literal["compiled", "python"]:
+        """What plays the envs now."""
+        batch = self._batch
+        is_compiled = isinstance(batch, TaskEnvs) or (isinstance(batch, CompiledEnvs) and not batch.obstacle)
+        return "compiled" if is_compiled else "python"
+
+    @property
     def findings(self) -> list[Finding]:
         """What the guards have warned about."""
         return self._state.learner.health.alerts.findings
@@ -219,6 +228,7 @@ class Trainer:
             self._aim_at(target)
             if self._progress:
                 notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
+                self._announce_env()
             title, state = self.recipe.env or "training", self._state
             shown = "rating" if state.ladder else "return", "log_likelihood", "entropy"
             phase = Phase(title, "steps", self._update, lambda: self.steps, lambda: target, shown, state.seconds)
@@ -255,6 +265,12 @@ class Trainer:
             self._state.source.close()
         finally:
             self._loop.pause()
+
+    def _announce_env(self) -> None:
+        if self.env_engine == "compiled":
+            notice("Env: compiled.")
+        elif isinstance(self._batch, CompiledEnvs):
+            notice(f"Env: python, because of {self._batch.obstacle}. To have it compiled, {ADVICE}")
 
     def _aim_at(self, target: int) -> None:
         self.recipe = self.recipe.aimed_at(target, self.steps)

@@ -14,9 +14,10 @@ from upswing.agents.sources.protocol import Episode
 from upswing.base.errors import UpswingError
 from upswing.compiler.program import Program
 from upswing.engines.interface import Acting, Compiled
+from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.protocol import Envs, mean_numbers
 from upswing.envs.rollout import Rollout
-from upswing.envs.tasks.compiled import CompiledEnvs
+from upswing.envs.tasks.compiled import TaskEnvs
 
 # Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
 _LAST_RESET_BY: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
@@ -35,13 +36,13 @@ class Collector:
         self, batch: Envs, engine: Acting, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
     ) -> None:
         self.batch, self._policy = batch, engine.policy
-        float_pixels = isinstance(batch, CompiledEnvs) or not learning
+        float_pixels = isinstance(batch, TaskEnvs) or not learning
         self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=float_pixels, world=learning)
         none = np.zeros(0)
         self.episodes = Episodes(steps=none, envs=none, totals=none, lengths=none, infos={})
         self.metrics: dict[str, float] = {}
         self.seconds: dict[str, float] = {}
-        self.is_exact = isinstance(batch, CompiledEnvs)
+        self.is_exact = isinstance(batch, TaskEnvs)
         self.rng = np.random.default_rng([seed, 1])
         self._noise = None if greedy else make_noise(rollout)
         self._running = np.zeros((batch.size, 3))
@@ -73,7 +74,7 @@ class Collector:
     def collect(self, progress: float | None = None) -> Rollout:
         """The next rollout, checked. It is the same object each time. `progress` moves a task's curriculum."""
         rollout = self.rollout
-        if progress is not None and isinstance(self.batch, CompiledEnvs):
+        if progress is not None and isinstance(self.batch, TaskEnvs):
             self.batch.set_progress(progress)
         self._advance()
         if _LAST_RESET_BY.get(self.batch.identity) is not self:
@@ -81,14 +82,14 @@ class Collector:
         self._unfinished = True
         if self._noise is not None:
             draw_noise(self._noise, rollout, self.rng)
-        self._actor.begin()
-        if isinstance(self.batch, CompiledEnvs) and self._actor.compiled:
-            self._play_compiled(self._actor.compiled, self.batch)
-        else:
-            self._play()
+        self._play_rollout()
         memory = self._actor.end()
-        if isinstance(self.batch, CompiledEnvs):
+        if isinstance(self.batch, TaskEnvs):
             self.batch.finish(rollout)
+        if isinstance(self.batch, CompiledEnvs):
+            if not self.batch.finish(rollout):
+                return self.collect()
+            self.metrics = {} if self.batch.obstacle else {"python_steps": self.batch.python_share}
         self._check()
         self._tally()
         self._memory, self._unfinished = memory, False
@@ -105,7 +106,7 @@ class Collector:
             "memory": self._memory if is_played else rollout.state,
             "running": self._running,
             "steps": rollout.steps_before + (rollout.stepped.sum(0) if is_played else 0),
-            "env": self.batch.state() if isinstance(self.batch, CompiledEnvs) else None,
+            "env": self.batch.state() if isinstance(self.batch, TaskEnvs | CompiledEnvs) else None,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> bool:
@@ -113,10 +114,10 @@ class Collector:
         self._advance()
         rollout = self.rollout
         self.rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
-        if state["env"] is None or not isinstance(self.batch, CompiledEnvs):
+        batch, saved = self.batch, state["env"]
+        if saved is None or not isinstance(batch, TaskEnvs | CompiledEnvs) or not batch.load_state(saved):
             self.restart(int(self.rng.integers(2**31)))
             return False
-        self.batch.load_state(state["env"])
         for name, row in rollout.split_pixels(state["shown"]).items():
             rollout.shown[name][0] = row
         for part, saved in zip(rollout.state, state["memory"], strict=True):
@@ -143,12 +144,30 @@ class Collector:
         rollout.begin_next()
         self._memory = None
 
-    def _play_compiled(self, actor: Compiled, batch: CompiledEnvs) -> None:
+    def _play_rollout(self) -> None:
+        batch = self.batch
+        if isinstance(batch, CompiledEnvs):
+            batch.begin(self.rollout)
+        self._actor.begin()
+        actor = self._actor.compiled
+        if actor and isinstance(batch, TaskEnvs):
+            self._play_compiled(actor, batch)
+            return
+        if actor and isinstance(batch, CompiledEnvs) and batch.can_play_alone(actor.groups):
+            self._play_compiled(actor, batch)
+            if not batch.rewind_if_stuck():
+                return
+            self.rollout.clear()
+            self._actor.begin()
+        self._play()
+
+    def _play_compiled(self, actor: Compiled, batch: TaskEnvs | CompiledEnvs) -> None:
         if actor.groups != self._groups:
             looks = (record_look_back(self.rollout.part(envs)) or Program() for envs in actor.groups)
             self._groups, self._follows = actor.groups, list(map(Program, batch.divide(actor.groups), looks))
         began = time.perf_counter()
-        batch.seed_groups()
+        if isinstance(batch, TaskEnvs):
+            batch.seed_groups()
         actor.play(self._follows)
         self._spend("play", time.perf_counter() - began)
 

@@ -47,6 +47,25 @@ def link(keys: Iterable[Key], write: Callable[[Key, str], str]) -> dict[Key, int
     return _addresses
 
 
+def link_optimised(name: str, source: str) -> int:
+    """The address of the function `name`, whose name says all that is in its `source`."""
+    with _lock:
+        if name not in _addresses:
+            target, engine, stamp = _compiler()
+            if (code := _read(file := f"{name}_{stamp.hex()[:16]}")) is None:
+                module = llvm.parse_assembly(source, llvm.create_context())
+                module.triple, module.data_layout = target.triple, str(target.target_data)
+                module.verify()
+                options = llvm.create_pipeline_tuning_options(speed_level=1)
+                builder = llvm.create_pass_builder(target, options)
+                builder.getModulePassManager().run(module, builder)
+                _keep(file, code := target.emit_object(module))
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _addresses[name] = engine.get_function_address(name)
+    return _addresses[name]
+
+
 @functools.cache
 def _compiler() -> tuple[Any, Any, bytes]:
     llvm.initialize_native_target()

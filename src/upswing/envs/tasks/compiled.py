@@ -24,7 +24,7 @@ class EnvGroup(NamedTuple):
     rng: np.random.Generator
 
 
-class CompiledEnvs:
+class TaskEnvs:
     """`program` takes one step of every env, so an engine can join it to its own and run a whole rollout."""
 
     def __init__(self, task: Rules, size: int, max_steps: int | None = None) -> None:
@@ -96,9 +96,10 @@ class CompiledEnvs:
     def state(self) -> dict[str, Any]:
         return {"states": self._states, "ages": self._ages, "rng": self._rng.bit_generator.state}
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: dict[str, Any]) -> bool:
         self._states[:], self._ages[:], self._rng.bit_generator.state = state["states"], state["ages"], state["rng"]
         self._keep_start()
+        return True
 
     def close(self) -> None:
         pass

@@ -1,0 +1,203 @@
+"""Compiled code that makes blocks in the heap, and puts values into cells and takes them out."""
+
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from upswing.compiler.env_frontend.ir import Int, Reg, UnreachableError, as_reg, code, less, unsupported
+from upswing.compiler.env_frontend.kinds import (
+    CELL,
+    MISSING,
+    POINTER,
+    TEXT,
+    ArrayKind,
+    ConstantKind,
+    Kind,
+    NumberKind,
+    RecordKind,
+    Slot,
+    Sources,
+    TableKind,
+)
+from upswing.compiler.env_frontend.objects import is_immutable, is_storable, parts_of_record
+from upswing.compiler.env_frontend.values import (
+    DTYPES,
+    Array,
+    Const,
+    Literal,
+    Number,
+    Record,
+    Ref,
+    Union,
+    Value,
+    foreign,
+    from_payload,
+    is_number,
+    llvm_type,
+    register,
+    to_payload,
+)
+from upswing.compiler.env_frontend.walk import walk
+from upswing.compiler.kernels.heaps import HEADER
+
+
+def allocate(size: Int, cells: Int = 0) -> Reg:
+    """A block of `size` bytes, which begins with that many cells. Each must be written before the step ends."""
+    size = (size + (HEADER + 7)) // 8 * 8
+    top = walk.top.get()
+    code.guard(less(size, walk.limit - top), "more memory than a compiled env has")
+    walk.top.set(top + size)
+    code.store(top, size)
+    code.store(top + 8, cells)
+    return top + HEADER
+
+
+def new_array(dtype: np.dtype, shape: Sequence[Int]) -> Array:
+    if dtype.type not in DTYPES or not dtype.isnative:
+        unsupported(f"an array of {dtype}")
+    strides, size = [], dtype.itemsize
+    for length in reversed(shape):
+        code.guard(less(-1, length) & less(length, 2**20), "an array of a negative or huge size")
+        strides.append(size)
+        size = size * length
+    block = allocate(size)
+    return Array(dtype, tuple(shape), tuple(reversed(strides)), block, block)
+
+
+def constant_array(constant: Const) -> Array:
+    """The array's own memory, for reading."""
+    array = constant.value
+    if not is_storable(array):
+        unsupported(f"an array of {array.dtype}, or one whose memory belongs to a library")
+    base, offset = walk.constants.locate(array)
+    block = code.link(("array", base), lambda: base)
+    return Array(array.dtype, array.shape, array.strides, block + offset, block, constant.sources)
+
+
+def constant_container(constant: Const) -> Ref:
+    """A constant list or dict in memory, for when it is indexed at run time."""
+    kind, address = walk.constants.freeze(constant.value, constant.sources)
+    return Ref(kind, code.link(("container", address), lambda: address))
+
+
+def refuse_change(sources: Sources, what: str) -> NoReturn:
+    """Something read-only is changed or kept. If it is the env's own, it is a part of the state on the next walk."""
+    if any([source.thaw() for source in sources]):  # noqa: C419
+        walk.inference.changed()
+    unsupported(f"{what} that is shared with the world outside the env")
+
+
+def move_to_heap(literal: Literal) -> None:
+    walk.in_heap.add(literal.site)
+    walk.inference.changed()
+
+
+def box(value: Value, slot: Slot) -> tuple[Int, Int]:
+    """The tag and the payload of `value`, which `slot` may hold from now on."""
+    if isinstance(value, Union):
+        for kind in value.kinds:
+            _admit(slot, kind)
+        return value.tag, value.payload
+    value = as_record(value)
+    if is_number(value):
+        is_fixed = isinstance(value, Const)
+        kind = NumberKind(value.cls, to_payload(value.value) if is_fixed else None)
+        payload = to_payload(value.value) if is_fixed else _widened(value)
+    elif isinstance(value, Const) and value.cls is np.ndarray:
+        return box(constant_array(value), slot)
+    elif isinstance(value, Const):
+        kind, payload = ConstantKind(value.value, value.sources), 0
+    elif isinstance(value, Record):
+        return _box_record(value, slot)
+    elif isinstance(value, Array):
+        sizes = (*value.shape, *value.strides)
+        kind = ArrayKind(value.dtype, (size if isinstance(size, int) else None for size in sizes), value.sources)
+        words = POINTER, value.block, value.data - value.block, *sizes
+        payload = allocate(8 * len(words), 1)
+        for k, word in enumerate(words):
+            code.store(payload + 8 * k, word)
+    elif isinstance(value, Ref):
+        kind, payload = value.kind, value.address
+    elif isinstance(value, Literal):
+        move_to_heap(value)
+        raise UnreachableError
+    else:
+        unsupported("a generator or an inner function that is kept")
+    return walk.inference.tag(_admit(slot, kind)), payload
+
+
+def unbox(kind: Any, payload: Reg) -> Value:
+    """It never branches, so it may be added to any block."""
+    kind = kind.find()
+    if isinstance(kind, TableKind) and kind.value is MISSING:
+        return Const(foreign(kind.cls), kind.sources)
+    if isinstance(kind, ConstantKind | TableKind):
+        return Const(kind.value, kind.sources)
+    if isinstance(kind, NumberKind):
+        return _narrowed(payload, kind.cls) if kind.constant is None else Const(from_payload(kind.constant, kind.cls))
+    if isinstance(kind, RecordKind):
+        return Record(tuple(load(payload + CELL * k, slot) for k, slot in enumerate(kind.slots)), kind.cls)
+    if isinstance(kind, ArrayKind):
+        sizes = [code.load(payload + 8 * k) if size is None else size for k, size in enumerate(kind.sizes, 3)]
+        block, axes = code.load(payload + 8), len(sizes) // 2
+        data = block + code.load(payload + 16)
+        return Array(kind.dtype, tuple(sizes[:axes]), tuple(sizes[axes:]), data, block, kind.sources)
+    return Ref(kind, payload)
+
+
+def unboxed(slot: Slot, tag: Reg, payload: Reg) -> Value:
+    kinds = slot.kinds()
+    return unbox(kinds[0], payload) if len(kinds) == 1 else Union(kinds, tag, payload)
+
+
+def load(address: Int, slot: Slot) -> Value:
+    return unboxed(slot, code.load(address), code.load(address + 8))
+
+
+def store(address: Int, slot: Slot, value: Value) -> None:
+    slot.thaw()
+    slot.find().is_written = True
+    tag, payload = box(value, slot)
+    code.store(address, tag)
+    code.store(address + 8, payload)
+
+
+def as_record(value: Value) -> Value:
+    """A constant tuple, method, slice or range in its parts. Anything else stays as it is."""
+    if not (isinstance(value, Const) and isinstance(value.value, tuple | slice | range | MethodType)):
+        return value
+    return Record(tuple(Const(part, value.sources) for part in parts_of_record(value.value)), value.cls)
+
+
+def _admit(slot: Slot, kind: Any) -> Kind:
+    if isinstance(kind, ConstantKind) and kind.value is TEXT and not slot.is_local:
+        unsupported("text that is made at run time and kept")
+    is_own_table = kind.sources and not (isinstance(kind, ConstantKind) and is_immutable(kind.value))
+    if is_own_table and not slot.is_local:  # Each env must point to its own copy.
+        refuse_change(kind.sources, "keeping a table")
+    return slot.admit(kind)
+
+
+def _box_record(record: Record, slot: Slot) -> tuple[Int, Int]:
+    size = len(record.items)
+    kind = slot.record(record.cls, size)
+    block = allocate(CELL * size, size)
+    for k, item in enumerate(record.items):
+        store(block + CELL * k, kind.slots[k], item)
+    return walk.inference.tag(kind), block
+
+
+def _widened(number: Number) -> Reg:
+    kind = DTYPES[number.cls].kind
+    if kind == "f":
+        return code.convert("bitcast", code.convert("fpext", register(number), "double"), "i64")
+    return code.convert("sext" if kind == "i" else "zext", register(number), "i64")
+
+
+def _narrowed(payload: Int, cls: type) -> Number:
+    kind = llvm_type(DTYPES[cls])
+    if DTYPES[cls].kind == "f":
+        return Number(code.convert("fptrunc", code.convert("bitcast", as_reg(payload), "double"), kind), cls)
+    return Number(code.convert("trunc", as_reg(payload), kind), cls)

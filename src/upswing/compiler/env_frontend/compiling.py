@@ -1,0 +1,198 @@
+"""From some Python envs and a function that plays one of them, to machine code and the heaps that it plays on."""
+
+import hashlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from upswing.compiler.codegen.machine import link_optimised
+from upswing.compiler.env_frontend import calls, cells, library
+from upswing.compiler.env_frontend.constants import Constants
+from upswing.compiler.env_frontend.heap import Arenas, Exporter, Importer, Stream
+from upswing.compiler.env_frontend.ir import UnreachableError, code
+from upswing.compiler.env_frontend.kinds import CannotCompileError, Inference, Slot
+from upswing.compiler.env_frontend.objects import survey
+from upswing.compiler.env_frontend.saving import Reader, Writer, generator_state, set_generator_state
+from upswing.compiler.env_frontend.values import Value
+from upswing.compiler.env_frontend.walk import MOST_SECONDS, walk
+from upswing.compiler.kernels import heaps
+
+__all__ = ["CompiledStep", "calls", "library"]
+
+MOST_WALKS, MOST_COMPILES, SAMPLES = 60, 12, 2
+ALL_HEAPS, LEAST_HEAP, MOST_HEAP = 2**30, 2**19, 2**25  # Bytes of address space, of which few are ever touched.
+Play = Callable[[Value], None]  # Compiles one step of the env that it is given.
+_lock = threading.Lock()
+
+
+class CompiledStep:
+    """The envs' state lies in heaps, which `load` fills from their objects and `store` copies back into them.
+
+    Each heap has a saved copy, and so have the generators. `holders` are all that Upswing refers to the envs from.
+    """
+
+    def __init__(self, envs: Sequence[Any], holders: Sequence[Any], play: Play) -> None:
+        self._envs, self._play, self._compiles = envs, play, 0
+        self._shared, self.is_private = survey(envs, holders)
+        self._varying: set[Hashable] = set()
+        capacity = min(MOST_HEAP, max(LEAST_HEAP, ALL_HEAPS // len(envs) // 64 * 64))
+        self._homes, self._copies = Arenas(len(envs), capacity), Arenas(len(envs), capacity)
+        self.heaps, self.capacity = self._homes.addresses, capacity
+        self._start_over()
+
+    @property
+    def shared_streams(self) -> list[Stream]:
+        return list(self._constants.streams.by_id.values())
+
+    @property
+    def every(self) -> range:
+        return range(len(self._envs))
+
+    def is_outdated(self) -> bool:
+        """Whether a global, a class or a shared object is no longer as the code takes it to be."""
+        return self._constants.have_changed()
+
+    def recompile(self) -> None:
+        """Start again from the envs' objects, which must be up to date."""
+        self._start_over()
+
+    def read_links(self) -> None:
+        self.links[:] = [read() for read in self._links]
+
+    def load(self, numbers: Sequence[int]) -> bool:
+        """False if an object holds something that the code has not foreseen. Then call `widen`."""
+        for number in numbers:
+            self._importers[number] = Importer(self._constants, self._homes, number)
+            self._importers[number].write_root(self._envs[number], self._root)
+        return self._version == self._inference.version
+
+    def store(self, numbers: Sequence[int], *, saved: bool = False) -> None:
+        """With `saved`, the objects get the state that `save` kept."""
+        arenas = self._copies if saved else self._homes
+        for number in numbers:
+            importer = self._importers[number]
+            Exporter(self._constants, arenas, number, int(self.heaps[number]), importer.originals).read_root(self._root)
+            for stream in importer.streams:
+                stream.take_back()
+
+    def save(self, numbers: range) -> None:
+        own = slice(numbers.start, numbers.stop)
+        heaps.copy_heaps(self.heaps[own], self.heaps[own], self._copies.addresses[own])
+        for number in numbers:
+            self._saved_streams[number] = [stream.state() for stream in self._importers[number].streams]
+        self._saved_shared = [stream.state() for stream in self.shared_streams]
+
+    def restore(self, numbers: range) -> None:
+        own = slice(numbers.start, numbers.stop)
+        heaps.copy_heaps(self.heaps[own], self._copies.addresses[own], self.heaps[own])
+        for number in numbers:
+            for stream, state in zip(self._importers[number].streams, self._saved_streams[number], strict=True):
+                stream.load_state(state)
+        for stream, state in zip(self.shared_streams, self._saved_shared, strict=True):
+            stream.load_state(state)
+
+    def state(self) -> dict[str, Any]:
+        """Of the envs' objects, which must be up to date and loaded."""
+        envs = [Writer(self._inference, self._importers[k]).write(env, stays=True) for k, env in enumerate(self._envs)]
+        return {"envs": envs, "generators": [generator_state(stream.generator) for stream in self.shared_streams]}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Into the envs' objects."""
+        for env, saved in zip(self._envs, state["envs"], strict=True):
+            Reader(self._inference).read(saved, env)
+        for stream, saved in zip(self.shared_streams, state["generators"], strict=True):
+            set_generator_state(stream.generator, saved)
+
+    @contextmanager
+    def objects_as_saved(self, numbers: range) -> Iterator[None]:
+        """Inside the block Python may play these envs from where they were saved. Their heaps are left as they are."""
+        own = [stream for number in numbers for stream in self._importers[number].streams]
+        streams, now = [*own, *self.shared_streams], [stream.state() for stream in (*own, *self.shared_streams)]
+        saved = [*(state for number in numbers for state in self._saved_streams[number]), *self._saved_shared]
+        for stream, state in zip(streams, saved, strict=True):
+            stream.load_state(state)
+            stream.take_back()
+        self.store(numbers, saved=True)
+        try:
+            yield
+        finally:
+            for stream, state in zip(streams, now, strict=True):
+                stream.load_state(state)
+
+    def widen(self) -> None:
+        """Compile for all that the slots may now hold, and load every env, whose objects must be up to date."""
+        self._compiles += 1
+        if self._compiles > MOST_COMPILES:
+            raise CannotCompileError(f"its code or the form of its state has changed {MOST_COMPILES} times")
+        deadline = time.process_time() + MOST_SECONDS
+        while True:
+            samples = [Importer(self._constants, self._copies, k, is_sample=True) for k in self.every[:SAMPLES]]
+            for importer, env in zip(samples, self._envs, strict=False):
+                importer.write_root(env, self._root)
+            text = self._walk_until_settled(deadline)
+            self._version = self._inference.version
+            is_settled = self.load(self.every)
+            if reached_twice := self._constants.outside.keys() & self._own_objects() - self._shared:
+                self._shared |= reached_twice  # The env's own, but also a global: it cannot be copied after all.
+                self._compiles -= 1
+                self._start_over()
+                return
+            if is_settled:
+                break
+        name = f"env_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        self.entry = link_optimised(name, text.replace("@step(", f"@{name}(", 1))
+        self.links = np.zeros(len(self._links), np.int64)
+
+    def _start_over(self) -> None:
+        self._inference = Inference()
+        self._constants, self._root = Constants(self._inference, self._shared, self._varying), Slot(self._inference)
+        self._importers: dict[int, Importer] = {}
+        self._saved_streams: dict[int, list[Any]] = {}
+        self.widen()
+
+    def _own_objects(self) -> set[int]:
+        found = set[int]()
+        for importer in self._importers.values():
+            found.update(map(id, importer.originals[1:]), importer.tables)
+        return found
+
+    def _walk_until_settled(self, deadline: float) -> str:
+        limit = sys.getrecursionlimit()
+        with _lock:
+            sys.setrecursionlimit(max(limit, 20_000))  # Each call that is inlined takes some twenty of ours.
+            try:
+                for _ in range(MOST_WALKS):
+                    ends = self._walk(deadline)
+                    if not self._inference.is_stale:
+                        break
+                else:
+                    raise CannotCompileError("the forms that its state takes never settle")
+            finally:
+                sys.setrecursionlimit(limit)
+            if not ends:
+                raise CannotCompileError(_likeliest(code.dead_ends))
+            self.reasons, self._links = [*code.reasons], code.links
+            return code.text("step")
+
+    def _walk(self, deadline: float) -> bool:
+        """Whether any path gets to the end."""
+        walk.begin(self._inference, self._constants, deadline)
+        heap = code.load(code.words + 8 * heaps.HEAP)
+        walk.top.set(code.load(heap + heaps.TOP))
+        walk.limit = code.load(heap + heaps.LIMIT)
+        with suppress(UnreachableError):
+            self._play(cells.load(heap + heaps.ROOT, self._root))
+            code.store(heap + heaps.TOP, walk.top.get())
+            code.block.end = "ret void"
+            return True
+        return False
+
+
+def _likeliest(dead_ends: Sequence[str]) -> str:
+    """A `raise` is as a rule on a path that is never taken, so it explains little."""
+    return next((each for each in reversed(dead_ends) if not each.startswith("an exception")), dead_ends[-1])

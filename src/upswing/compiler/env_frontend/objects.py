@@ -1,0 +1,246 @@
+"""What sort of thing a Python object is to the compiler, and copying and comparing the constant ones."""
+
+import enum
+import functools
+import gc
+import random
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    UnionType,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from upswing.compiler.env_frontend.kinds import MISSING, Marker, Text
+from upswing.compiler.env_frontend.values import DTYPES
+
+LISTS, DICTS, SETS = (list, deque), (dict, OrderedDict, defaultdict), (set, frozenset)
+CONTAINERS = frozenset((*LISTS, *DICTS, *SETS))
+GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+LIBRARIES = "pandas", "torch", "scipy", "jax", "tensorflow", "numpy", "multiprocessing", "threading"
+IMMUTABLE = (
+    str,
+    bytes,
+    int,
+    float,
+    complex,
+    type,
+    enum.Enum,
+    ModuleType,
+    np.generic,
+    np.dtype,
+    np.ufunc,
+    range,
+    UnionType,
+    Marker,
+)
+SMALL_BYTES, SHORT = 4096, 16  # An array that is worth computing with at once, and a tuple that is taken apart.
+HEAP_TYPE = 1 << 9
+IN_C = BuiltinFunctionType, WrapperDescriptorType
+C_FUNCTIONS = type(np.sum), type(np.random.Generator.random), MethodDescriptorType, WrapperDescriptorType
+
+
+def is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(is_immutable, value))
+    if isinstance(value, FunctionType):
+        return value.__closure__ is None
+    if isinstance(value, BuiltinFunctionType):
+        return isinstance(value.__self__, ModuleType | type | None)
+    return value is None or value is Ellipsis or isinstance(value, IMMUTABLE) or type(value) in C_FUNCTIONS
+
+
+@functools.cache
+def is_plain(cls: Any) -> bool:
+    """Whether its instances are nothing but their attributes, and its methods can be read."""
+    return cls is SimpleNamespace or all(
+        base.__flags__ & HEAP_TYPE
+        and not any(isinstance(vars(base).get(name), IN_C) for name in ("__new__", "__call__", "__getattribute__"))
+        and base.__module__.partition(".")[0] not in LIBRARIES
+        for base in cls.__mro__[:-1]
+    )
+
+
+def is_frame(value: Any) -> bool:
+    """Whether it is pandas', whose methods are taken to have no effects."""
+    return type(value).__module__.startswith("pandas")
+
+
+def is_readable(foreign: Any) -> bool:
+    """Whether it can be a constant table, though no heap can hold it."""
+    return is_frame(foreign) or (type(foreign) is np.ndarray and foreign.dtype.kind in "SU")
+
+
+def base_of(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def address_of(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def is_storable(array: np.ndarray) -> bool:
+    """A library that owns an array's memory may write to it at any time."""
+    base = base_of(array)
+    is_whole = base.flags.c_contiguous or base.flags.f_contiguous
+    return array.dtype.type in DTYPES and array.dtype.isnative and base.base is None and is_whole
+
+
+def is_data(value: Any) -> bool:
+    """Whether it is made of containers, arrays and immutable things alone."""
+    if type(value) in CONTAINERS or isinstance(value, tuple):
+        return all(map(is_data, value)) and (not isinstance(value, dict) or all(map(is_data, value.values())))
+    return is_storable(value) if type(value) is np.ndarray else is_immutable(value)
+
+
+def copied(value: Any, *, large_arrays: bool = True) -> Any:
+    """A copy of its containers and arrays. Other objects in it are the same ones."""
+    cls, copy = type(value), functools.partial(copied, large_arrays=large_arrays)
+    if cls is np.ndarray:
+        return value.copy() if large_arrays or value.nbytes <= SMALL_BYTES else value
+    if cls in DICTS:
+        result = value.copy()
+        result.update({key: copy(item) for key, item in value.items()})
+        return result
+    if cls is deque:
+        return deque(map(copy, value), value.maxlen)
+    if cls in (list, tuple, set):
+        return cls(map(copy, value))
+    return value.copy() if is_frame(value) and hasattr(value, "equals") else value
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if type(a) is np.ndarray:
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes()
+    if is_frame(a) and hasattr(a, "equals"):
+        return bool(a.equals(b))
+    if isinstance(a, FunctionType):  # Each env may have made its own from the same source.
+        plain = a.__closure__ is None and a.__globals__ is b.__globals__ and a.__kwdefaults__ == b.__kwdefaults__
+        return plain and a.__code__ is b.__code__ and are_equal(a.__defaults__, b.__defaults__)
+    if not (type(a) in CONTAINERS or isinstance(a, tuple)):
+        return isinstance(a, (*IMMUTABLE, MethodType, BuiltinFunctionType)) and bool(a == b)
+    if len(a) != len(b) or (isinstance(a, dict) and list(a) != list(b)):
+        return False
+    try:
+        if a == b:
+            return True
+    except ValueError:  # It holds arrays.
+        pass
+    return type(a) not in SETS and all(map(are_equal, *((x.values() if isinstance(x, dict) else x) for x in (a, b))))
+
+
+def field_of(owner: Any, name: str) -> Any:
+    """An attribute that the instance itself has, or a variable that a function closes over."""
+    try:
+        if isinstance(owner, FunctionType):
+            return cell_of(owner, name).cell_contents
+        if hasattr(owner, "__dict__") and not is_slot(type(owner), name):
+            return vars(owner).get(name, MISSING)
+        return getattr(owner, name) if is_slot(type(owner), name) else MISSING
+    except (AttributeError, ValueError):
+        return MISSING
+
+
+def set_field(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, FunctionType):
+        cell_of(owner, name).cell_contents = value
+    elif value is MISSING:
+        object.__delattr__(owner, name)
+    else:
+        object.__setattr__(owner, name, value)
+
+
+def parts_of_record(whole: Any) -> tuple[Any, ...]:
+    if isinstance(whole, MethodType):
+        return whole.__func__, whole.__self__
+    return tuple(whole) if isinstance(whole, tuple) else (whole.start, whole.stop, whole.step)
+
+
+def record_from(parts: Sequence[Any], cls: Any) -> Any:
+    if cls is Text:
+        return parts[0](*parts[1:])
+    return tuple.__new__(cls, parts) if issubclass(cls, tuple) else cls(*parts)
+
+
+def cell_of(function: Any, name: str) -> CellType:
+    return function.__closure__[function.__code__.co_freevars.index(name)]
+
+
+@functools.cache
+def is_slot(cls: Any, name: str) -> bool:
+    return type(getattr(cls, name, None)).__name__ == "member_descriptor"
+
+
+def survey(envs: Sequence[Any], holders: Sequence[Any]) -> tuple[set[int], bool]:
+    """The ids of the objects that several envs share, and whether nobody but `holders` can reach the others.
+
+    If nobody can, the objects need not be kept up to date while their envs are played compiled.
+    """
+    owners: dict[int, int] = {}
+    shared, found, references = set[int](), {}, Counter[int]()
+    for number, waiting in enumerate([[env] for env in envs]):
+        while waiting:
+            part = waiting.pop()
+            if owners.setdefault(id(part), number) != number:
+                shared.add(id(part))
+            elif id(part) not in found:
+                found[id(part)] = part
+                waiting += _parts(part)
+    references.update(id(inner) for outer in found.values() for inner in _parts(outer))
+    references.update(id(inner) for holder in holders for inner in _held(holder, found))
+    # What a shared object holds is shared too.
+    waiting = [found[key] for key in shared]
+    while waiting:
+        more = [part for part in _parts(waiting.pop()) if id(part) not in shared]
+        shared.update(map(id, more))
+        waiting += more
+
+    part = more = None
+    found[0] = []  # Nothing else refers to it, so it shows how many references the counting itself makes.
+    excess = {key: sys.getrefcount(each) - references[key] for key, each in found.items() if key not in shared}
+    exempt = (tuple, FunctionType, gymnasium.Space, *GENERATORS)
+    return shared, all(count <= excess[0] for key, count in excess.items() if not isinstance(found[key], exempt))
+
+
+def _parts(value: Any) -> list[Any]:
+    """The mutable things that it refers to. Long containers are taken for tables, whose parts nobody holds."""
+    if isinstance(value, FunctionType):
+        inner = list(value.__closure__ or ())
+    elif type(value) is np.ndarray:
+        inner = [value.base]
+    elif type(value) in CONTAINERS or isinstance(value, tuple):
+        inner = gc.get_referents(value) if len(value) <= 4 * SHORT else []
+    elif isinstance(value, MethodType | CellType):
+        inner = gc.get_referents(value)
+    elif is_plain(type(value)) and not isinstance(value, gymnasium.envs.registration.EnvSpec):
+        inner = [*getattr(value, "__dict__", {}).values()]
+        inner += [field_of(value, name) for name in getattr(value, "__slots__", ()) if is_slot(type(value), name)]
+    else:
+        inner = []
+    return [part for part in inner if not is_immutable(part)]
+
+
+def _held(holder: Sequence[Any], found: dict[int, Any]) -> Iterator[Any]:
+    for item in holder:
+        if id(item) in found:
+            yield item
+        else:
+            yield from _held(_parts(item), found)

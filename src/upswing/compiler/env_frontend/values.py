@@ -1,0 +1,189 @@
+"""What an expression stands for while it is being compiled."""
+
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from upswing.compiler.env_frontend.ir import Bit, Int, Reg, as_reg, literal
+from upswing.compiler.env_frontend.kinds import MISSING, SHARED, Kind, Sources
+
+Value = Any
+DTYPES: dict[type, np.dtype] = {
+    **{kind: np.dtype(kind) for kind in (bool, float)},
+    int: np.dtype(np.int64),
+    **{np.dtype(letter).type: np.dtype(letter) for letter in "?bhilqBHILQfd"},
+}
+_serials = itertools.count()
+
+
+def serial() -> int:
+    """A number that says what was made before what."""
+    return next(_serials)
+
+
+@dataclass(eq=False, slots=True)
+class Const:
+    """A Python object that is known now. Compiled code never changes one."""
+
+    value: Any
+    sources: Sources = SHARED
+
+    @property
+    def cls(self) -> type:
+        return type(self.value)
+
+
+@dataclass(eq=False, slots=True)
+class Number:
+    """`cls` is bool, int, float or one of NumPy's, whose rules differ."""
+
+    reg: Reg
+    cls: type
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """A tuple, a bound method (its function and its object), a slice or a range."""
+
+    items: tuple[Value, ...]
+    cls: type = tuple
+
+
+@dataclass(eq=False, slots=True)
+class Array:
+    """`data` is the first entry's address, within `block`. It is read-only unless `sources` is None."""
+
+    dtype: np.dtype
+    shape: tuple[Int, ...]
+    strides: tuple[Int, ...]
+    data: Int
+    block: Int
+    sources: Sources | None = None
+    cls = np.ndarray
+
+    @property
+    def size(self) -> Int:
+        return math.prod(self.shape)
+
+    def view(self, shape: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> "Array":
+        return Array(self.dtype, tuple(shape), tuple(strides), self.data + offset, self.block, self.sources)
+
+
+@dataclass(eq=False, slots=True)
+class Ref:
+    """A container, an object or a generator in the heap."""
+
+    _kind: Any
+    address: Reg
+
+    @property
+    def kind(self) -> Any:
+        return self._kind.find()
+
+    @property
+    def cls(self) -> type:
+        return self._kind.cls
+
+
+@dataclass(eq=False, slots=True)
+class Literal:
+    """A list or a dict whose length or keys are known now, so that it needs no memory. `flow` has its contents.
+
+    If that turns out not to hold, its `site` makes it in the heap on the next walk.
+    """
+
+    cls: type
+    first: Any  # A tuple of values, or a dict of them by their keys' Python objects.
+    site: Hashable
+    born: int = field(default_factory=serial)
+
+
+@dataclass(eq=False, slots=True)
+class Union:
+    """A cell that may hold any of several kinds. `flow.each` compiles something for each."""
+
+    kinds: list[Kind]
+    tag: Reg
+    payload: Reg
+
+
+@dataclass(eq=False, slots=True)
+class Closure:
+    """A function that is defined in the code being compiled."""
+
+    node: Any
+    frame: Any
+    defaults: dict[str, Value]
+    cls = type(serial)
+
+
+@dataclass(eq=False, slots=True)
+class Generator:
+    """`run(body)` compiles `body(item)` wherever the generator yields."""
+
+    run: Callable[[Callable[[Value], None]], None]
+    depth: int  # Of the loops around where it was made.
+    is_view: bool = False  # Of a dict, and so not used up.
+    is_used: bool = False
+    cls = type(each for each in ())
+
+
+@dataclass(eq=False, slots=True)
+class Foreign:
+    """In a `Const`, stands for an env's own object of a library, of which only the class is known."""
+
+    cls: type
+
+
+NONE, UNSET = Const(None), Const(MISSING)
+foreign = functools.cache(Foreign)
+
+
+def is_number(value: Value) -> bool:
+    if isinstance(value, Const):
+        return value.cls in DTYPES and (value.cls is not int or -(2**63) <= value.value < 2**63)
+    return isinstance(value, Number)
+
+
+def is_tuple(value: Value) -> bool:
+    return isinstance(value, Record) and issubclass(value.cls, tuple)
+
+
+def is_none(value: Value) -> bool:
+    return isinstance(value, Const) and value.value is None
+
+
+def llvm_type(dtype: np.dtype) -> str:
+    if dtype.kind == "f":
+        return "float" if dtype.itemsize == 4 else "double"
+    return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
+
+
+def register(number: Value) -> Reg:
+    return number.reg if isinstance(number, Number) else literal(llvm_type(DTYPES[number.cls]), number.value)
+
+
+def integer(number: Int, cls: type = int) -> Value:
+    return Number(number, cls) if isinstance(number, Reg) else Const(cls(number))
+
+
+def boolean(bit: Bit) -> Value:
+    return Const(bit) if isinstance(bit, bool) else Number(as_reg(bit), bool)
+
+
+def to_payload(number: Any) -> int:
+    """A number as the word that a cell holds."""
+    if isinstance(number, float | np.floating):
+        return int(struct.unpack("q", struct.pack("d", number))[0])
+    return (int(number) + 2**63) % 2**64 - 2**63
+
+
+def from_payload(word: int, cls: type) -> Any:
+    kind = DTYPES[cls].kind
+    return cls(struct.unpack("d", struct.pack("q", word))[0] if kind == "f" else word % 2**64 if kind == "u" else word)

@@ -1,0 +1,85 @@
+"""Where a walk over the source has got to."""
+
+import logging
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from upswing.compiler.env_frontend.constants import Constants
+from upswing.compiler.env_frontend.ir import Local, Reg, code
+from upswing.compiler.env_frontend.kinds import CannotCompileError, Inference
+
+MOST_BLOCKS, MOST_SECONDS = 20_000, 20.0
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call that is being inlined, or a comprehension. `path` numbers the chain of calls that leads to it."""
+
+    function: Any  # The Python function whose file and globals these are.
+    path: int
+    names: frozenset[str]  # Its local variables.
+    outer: "Frame | None" = None  # The frame that it is defined in.
+    closure: Any = None  # Its function's place in the heap, if each env has its own.
+    node: Any = None  # What is being compiled.
+    first_argument: Any = None
+    is_captured: bool = False  # Whether its variables may be read after it returns.
+    returns: Any = None
+    on_yield: Any = None
+    loops: list[tuple[Any, Any]] = field(default_factory=list)  # Where `break` and `continue` go.
+
+
+class Walk:
+    """`variables` has every live frame's, by frame and name, and the contents of each `Literal` that has changed."""
+
+    call: Callable[..., Any]  # `calls.call_value`, which the rules need and which needs the rules.
+
+    def begin(self, inference: Inference, constants: Constants, deadline: float) -> None:
+        self.inference, self.constants, self._deadline = inference, constants, deadline
+        self.in_heap: set[Hashable] = inference.at("literals in the heap", set)
+        self.frames: list[Frame] = []
+        self.variables: dict[Any, Any] = {}
+        self.loop_depth = 0
+        inference.walk, inference.is_stale = inference.walk + 1, False
+        code.begin(self.where)
+        self.top = Local()
+        self.limit: Reg
+
+    @contextmanager
+    def inside(self, frame: Frame) -> Iterator[None]:
+        self.frames.append(frame)
+        try:
+            yield
+        finally:
+            self.frames.pop()
+
+    def forget(self, frame: Frame) -> None:
+        for name in () if frame.is_captured else frame.names:
+            self.variables.pop((frame, name), None)
+
+    def note(self, error: Exception) -> None:
+        """A rule has failed, which leaves that path to Python."""
+        logging.getLogger("upswing.compiler").debug("A rule failed (%s).", self.where(), exc_info=error)
+
+    def site(self, *purpose: Hashable) -> Hashable:
+        """A name for this place in the code that is the same in every walk."""
+        return (self.frames[-1].path, id(self.frames[-1].node), *purpose) if self.frames else purpose
+
+    def path(self, function: Hashable) -> int:
+        if len(code.blocks) > MOST_BLOCKS or time.process_time() > self._deadline:
+            raise CannotCompileError(f"too much code to compile ({self.where()})")
+        paths = self.inference.at("paths", dict)
+        return int(paths.setdefault((self.site(), function), len(paths)))
+
+    def where(self) -> str:
+        """The innermost line that is not Upswing's own."""
+        for frame in reversed(self.frames):
+            if frame.node is not None and not frame.function.__globals__.get("__name__", "").startswith("upswing."):
+                return f"{Path(frame.function.__code__.co_filename).name}, line {frame.node.lineno}"
+        return "in what the env returns"
+
+
+walk = Walk()
