@@ -126,7 +126,7 @@ def _is_instance(value):
 
 
 def assert_same(ours, theirs, path="rollouts"):
-    assert type(ours) is type(theirs) or isinstance(ours, str) and ours == theirs, f"{path}: {ours!r} != {theirs!r}"
+    assert type(ours) is type(theirs) or (isinstance(ours, str) and ours == theirs), f"{path}: {ours!r} != {theirs!r}"
     if isinstance(ours, dict):
         assert list(ours) == list(theirs), path
         for key in ours:
