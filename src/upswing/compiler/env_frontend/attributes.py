@@ -3,17 +3,18 @@
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Hashable
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from types import BuiltinFunctionType, DynamicClassAttribute, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
 
 import numpy as np
 
-from upswing.compiler.env_frontend import cells, frames, objects
+from upswing.compiler.env_frontend import cells, effects, frames, objects
 from upswing.compiler.env_frontend.flow import each
-from upswing.compiler.env_frontend.ir import unsupported
+from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import MISSING, TEXT, ListKind, NumberKind, ObjectKind, TableKind
-from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, rule, tuple_of
+from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, primitive, rule, tuple_of
+from upswing.compiler.env_frontend.texts import as_token
 from upswing.compiler.env_frontend.values import (
     DTYPES,
     NONE,
@@ -24,12 +25,12 @@ from upswing.compiler.env_frontend.values import (
     Ref,
     Value,
     integer,
-    is_tuple,
     to_payload,
 )
 from upswing.compiler.env_frontend.walk import walk
 
 FIXED = "builtins", "math", "numpy", "operator", "collections", "itertools", "upswing"  # Modules that nobody changes.
+CONSTANT_DATA = *objects.CONTAINERS, tuple, slice, np.ndarray, np.finfo, np.iinfo
 
 
 class Super:
@@ -41,7 +42,7 @@ def outside(key: Hashable, get: Callable[[], Any]) -> Value:
     value = walk.constants.read(key, get)
     if key not in walk.constants.varying or type(value) not in DTYPES:
         return Const(value)
-    return cells.unbox(NumberKind(type(value)), cells.code.link(key, lambda: to_payload(get())))
+    return cells.unbox(NumberKind(type(value)), code.link(key, lambda: to_payload(get())))
 
 
 def is_fixed(module: Any) -> bool:
@@ -52,87 +53,183 @@ def is_object(value: Value) -> bool:
     return isinstance(value, Ref) and isinstance(value.kind, ObjectKind)
 
 
-def read_field(owner: Ref, name: str) -> Value:
-    offset, slot = owner.kind.field(name)
-    value = cells.load(owner.address + offset, slot)
-    # A table's tag means something only in its own slot.
-    return (
-        each(value, lambda one: one)
-        if any(isinstance(kind, TableKind) for kind in getattr(value, "kinds", ()))
-        else value
-    )
-
-
-def write_field(owner: Ref, name: str, value: Value) -> Value:
-    offset, slot = owner.kind.field(name)
-    cells.store(owner.address + offset, slot, value)
-    return NONE
-
-
 def is_unset(value: Value) -> bool:
     return isinstance(value, Const) and value.value is MISSING
 
 
 def required(value: Value, what: str) -> Value:
     """`value`, where it is set."""
-    if not any(
-        getattr(kind, "value", None) is MISSING and kind.cls is type(MISSING) for kind in getattr(value, "kinds", ())
-    ):
-        return unsupported(f"{what}, which is not set") if is_unset(value) else value
-    return each(value, lambda one: required(one, what))
+    if any(kind.cls is type(MISSING) and kind.value is MISSING for kind in getattr(value, "kinds", ())):
+        return each(value, lambda one: required(one, what))
+    return unsupported(f"{what}, which is not set") if is_unset(value) else value
+
+
+def refuse_use(value: Value) -> NoReturn:
+    """Of an object whose insides compiled code cannot see."""
+    if is_unknown_text(value):
+        unsupported(f"using {TEXT}")
+    cls = value.value.cls if value.cls is Foreign else value.cls
+    library = cls.__module__.partition(".")[0].lstrip("_")
+    unsupported(f"using an object of the class {cls.__name__}" + ("" if library == "builtins" else f" from {library}"))
+
+
+def sizes(numbers: Any) -> Value:
+    return tuple_of([integer(number) for number in numbers])
+
+
+# What a class has
+
+
+def class_attribute(cls: type, name: str, after: type | None = None) -> Value:
+    """As it is declared, by the first class that has it, or by the first of those that come `after` one."""
+    order = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+
+    def get() -> Any:
+        for base in order:
+            if name in base.__dict__:
+                return base.__dict__[name]
+        return MISSING
+
+    return Const(get()) if is_fixed(cls.__module__) else outside((id(cls), name, after), get)
+
+
+def method_of(value: Value, name: str) -> Any:
+    """Its class's special method of that name, if that is written in Python. Otherwise None."""
+    cls = value.cls
+    if not cls.__flags__ & objects.HEAP_TYPE or cls.__module__.partition(".")[0] in objects.LIBRARIES:
+        return None
+    found = getattr(class_attribute(cls, name), "value", None)
+    return found if isinstance(found, FunctionType) else None
+
+
+def _bound(declared: Value, owner: Value, cls: Any = None) -> Value:
+    """What `declared.__get__` gives. With `cls`, it is looked up on that class, and the owner is None."""
+    found = declared.value if isinstance(declared, Const) else None
+    if isinstance(found, staticmethod):
+        return Const(found.__func__)
+    if isinstance(found, classmethod):
+        return Record((Const(found.__func__), Const(cls or owner.cls)), MethodType)
+    if not hasattr(declared.cls, "__get__") or isinstance(found, BuiltinFunctionType):
+        return declared
+    is_known = isinstance(found, DynamicClassAttribute | functools.cached_property)
+    if not is_known and (getter := method_of(declared, "__get__")):
+        return call(getter, declared, owner, Const(cls or owner.cls))
+    if cls:
+        return Const(found.__get__(None, cls))
+    if isinstance(found, property | DynamicClassAttribute):
+        return call(found.fget, owner)
+    if isinstance(found, functools.cached_property):
+        value = call(found.func, owner)
+        _set_own(owner, Const(found.attrname), value)
+        return value
+    return Record((declared, owner), MethodType) if callable(found) else refuse_use(declared)
+
+
+# What an instance has
+
+
+def read_field(owner: Ref, name: str) -> Value:
+    offset, slot = owner.kind.field(name)
+    if slot.find().is_thawed:
+        effects.note("reading the env's state", owner, is_reading=True)
+    value = cells.load(owner.address + offset, slot)
+    is_table = any(isinstance(kind, TableKind) for kind in getattr(value, "kinds", ()))
+    return each(value, lambda one: one) if is_table else value  # A table's tag means something only in its own slot.
+
+
+def write_field(owner: Ref, name: str, value: Value) -> Value:
+    effects.note("changing the env's state", owner)
+    offset, slot = owner.kind.field(name)
+    cells.store(owner.address + offset, slot, value)
+    return NONE
+
+
+@primitive()
+def _own(owner: Value, name: Value) -> Value:
+    if is_object(owner):
+        return read_field(owner, name.value)
+    return outside((id(owner.value), name.value), lambda: objects.field_of(owner.value, name.value))
+
+
+@primitive(splits=2)
+def _set_own(owner: Value, name: Value, value: Value) -> Value:
+    if not is_object(owner):
+        what = "a class" if issubclass(owner.cls, type) else "a module" if owner.cls is ModuleType else "an object"
+        unsupported(f"setting the attribute {name.value} of {what} that is shared with the world outside the env")
+    if not owner.cls.__dictoffset__ and not objects.is_slot(owner.cls, name.value):
+        unsupported(f"setting the attribute {name.value}, which is not among the slots of {owner.cls.__name__}")
+    return write_field(owner, name.value, value)
+
+
+class _Vars:
+    """The class of a `Record` with an instance: its `__dict__`, by name."""
+
+    def __new__(cls, owner: Any) -> Any:
+        return vars(owner)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(_is_set(_own(_owner_of(self), name)))
+
+    def __getitem__(self, name: str) -> Any:
+        assert name in self
+        return _own(_owner_of(self), name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        _set_own(_owner_of(self), name, value)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        for name, value in dict(other, **more).items():
+            self[name] = value
+
+
+_owner_of = primitive()(lambda record: record.items[0])
+_is_set = primitive()(lambda value: Const(not is_unset(value)))
+rule(vars)(lambda owner: call(getattr, owner, Const("__dict__")))
+
+# Reading
 
 
 @rule(getattr, splits=2)
 def _getattr(owner: Value, name: Value, *default: Value) -> Value:
-    found = attribute(owner, name.value)
-    if default:
-        return each(found, lambda one: default[0] if is_unset(one) else one)
-    return required(found, f"the attribute {name.value}")
+    def get(token: Value) -> Value:
+        found = attribute(owner, token.value)
+        if default:
+            return each(found, lambda one: default[0] if is_unset(one) else one)
+        return required(found, f"the attribute {token.value} of a {owner.cls.__name__}")
+
+    return _with_name(name, get)
 
 
-@rule(hasattr)
-def _hasattr(owner: Value, name: Value) -> Value:
-    return each(attribute(owner, name.value), lambda one: Const(not is_unset(one)))
+rule(hasattr)(lambda owner, name: call(_is_set, _getattr(owner, name, UNSET)))
 
 
-@rule(setattr, splits=2)
-def _setattr(owner: Value, name: Value, value: Value) -> Value:
-    if isinstance(own := inspect.getattr_static(owner.cls, "__setattr__"), FunctionType):
-        return call(own, owner, name, value)
-    return _set_plainly(owner, name, value)
-
-
-@rule(object.__setattr__, splits=2)
-def _set_plainly(owner: Value, name: Value, value: Value) -> Value:
-    if not is_object(owner):
-        unsupported(f"setting the attribute {name.value} of something that is shared with the world outside the env")
-    declared = _class_attribute(owner.cls, name.value)
-    if isinstance(declared.value if isinstance(declared, Const) else None, property):
-        return call(declared.value.fset, owner, value)
-    if hasattr(declared.cls, "__set__") and not objects.is_slot(owner.cls, name.value):
-        return call(declared.cls.__set__, declared, owner, value)
-    return write_field(owner, name.value, value)
+def _with_name(name: Value, then: Callable[[Value], Value]) -> Value:
+    return each(as_token(name), lambda token: then(token) if issubclass(token.cls, str) else refuse_use(token))
 
 
 def attribute(owner: Value, name: str) -> Value:
     """It may be `UNSET`."""
     if is_unknown_text(owner):
-        unsupported(f"using {TEXT}")
+        return each(as_token(owner), lambda one: refuse_use(one) if is_unknown_text(one) else attribute(one, name))
+    if owner.cls is Foreign:
+        refuse_use(owner)
     if name == "__class__":
         return Const(owner.cls)
     if owner.cls is Super:
-        start, instance = owner.items
-        order = (instance.value if issubclass(instance.cls, type) else instance.cls).__mro__
-        later = order[order.index(start.value) + 1 :]
-        return _bound(Const(next((vars(base)[name] for base in later if name in vars(base)), MISSING)), instance)
-    if is_object(owner):
-        return _of_instance(owner, name, lambda: read_field(owner, name))
+        return _of_parents(owner.items, name)
+    if isinstance(owner, Const) and isinstance(owner.value, type):
+        return _of_type(owner.value, name)
+    if is_object(owner) or (isinstance(owner, Const) and _is_instance(owner.value)):
+        return _of_instance(owner, name)
     if owner.cls is frames.Row:
         return frames.entry_of(owner, name)
+    if issubclass(owner.cls, tuple) and name in getattr(owner.cls, "_fields", ()):
+        return cells.as_record(owner).items[owner.cls._fields.index(name)]
     if isinstance(owner, Const):
         return _of_constant(owner, name)
-    if is_tuple(owner) and name in getattr(owner.cls, "_fields", ()):
-        return owner.items[owner.cls._fields.index(name)]
     if owner.cls in (slice, range) and name in ("start", "stop", "step"):
         return owner.items[("start", "stop", "step").index(name)]
     if name in ("maxlen", "default_factory") and isinstance(owner, Ref) and isinstance(owner.kind, ListKind):
@@ -140,88 +237,96 @@ def attribute(owner: Value, name: str) -> Value:
     return _of_class(owner, name)
 
 
-def _of_instance(owner: Value, name: str, own: Callable[[], Value]) -> Value:
-    if isinstance(inspect.getattr_static(owner.cls, "__getattribute__"), FunctionType) or name == "__dict__":
-        unsupported(f"a {owner.cls.__name__}'s own way of finding attributes")
-    declared = UNSET if objects.is_slot(owner.cls, name) else _class_attribute(owner.cls, name)
-    if hasattr(declared.cls, "__set__"):
-        return _bound(declared, owner)
+def _is_instance(value: Any) -> bool:
+    return isinstance(value, enum.Enum) or (objects.is_plain(type(value)) and value is not MISSING)
 
-    def otherwise(found: Value) -> Value:
-        if not is_unset(found):
-            return found
-        if is_unset(declared) and hasattr(owner.cls, "__getattr__"):
-            return call(owner.cls.__getattr__, owner, Const(name))
-        return _bound(declared, owner)
 
-    found = own()
-    has_fallback = not is_unset(declared) or hasattr(owner.cls, "__getattr__")
-    return each(found, otherwise) if has_fallback else found
+def _of_parents(parts: Sequence[Value], name: str) -> Value:
+    start, instance = parts
+    if isinstance(instance, Const) and isinstance(instance.value, type) and issubclass(instance.value, start.value):
+        return _bound(class_attribute(instance.value, name, start.value), NONE, instance.value)
+    return _bound(class_attribute(instance.cls, name, start.value), instance)
+
+
+def _of_type(cls: Any, name: str) -> Value:
+    if isinstance(cls, enum.EnumType) and name in cls.__members__:
+        return Const(cls[name])
+    if not is_unset(declared := class_attribute(cls, name)):
+        return _bound(declared, NONE, cls)
+    declared = class_attribute(type(cls), name)
+    is_in_c = inspect.isdatadescriptor(getattr(declared, "value", None)) and declared.cls is not property
+    return Const(getattr(cls, name, MISSING)) if is_in_c else _bound(declared, Const(cls))
+
+
+def _of_instance(owner: Value, name: str) -> Value:
+    found = call(method_of(owner, "__getattribute__") or object.__getattribute__, owner, Const(name))
+    if not (fallback := method_of(owner, "__getattr__")):
+        return found
+    return each(found, lambda one: call(fallback, owner, Const(name)) if is_unset(one) else one)
+
+
+@rule(object.__getattribute__)
+def _get_plainly(owner: Value, name: Value) -> Value:
+    if name.value == "__dict__":
+        return Record((owner,), _Vars)
+    declared = UNSET if objects.is_slot(owner.cls, name.value) else class_attribute(owner.cls, name.value)
+    if hasattr(declared.cls, "__set__") and hasattr(declared.cls, "__get__"):
+        return _bound(declared, owner)
+    found = _own(owner, name)
+    return found if is_unset(declared) else each(found, lambda one: _bound(declared, owner) if is_unset(one) else one)
 
 
 def _of_constant(owner: Const, name: str) -> Value:
     value = owner.value
-    if owner.cls is Foreign:
-        unsupported(f"using a {value.cls.__name__}")
-    if isinstance(value, ModuleType):
-        if is_fixed(value.__name__):
-            return Const(getattr(value, name, MISSING))
+    if isinstance(value, ModuleType) and is_fixed(value.__name__):
+        return Const(getattr(value, name, MISSING))
+    if isinstance(value, ModuleType | FunctionType):
         return outside((id(vars(value)), name), lambda: getattr(value, name, MISSING))
-    if isinstance(value, type):
-        found = _class_attribute(value, name)
-        if isinstance(getattr(found, "value", None), classmethod | staticmethod):
-            return _bound(found, Const(value), value)
-        return Const(getattr(value, name, MISSING)) if is_unset(found) or hasattr(found.cls, "__get__") else found
-    if objects.is_plain(owner.cls) and not isinstance(value, enum.Enum):
-        return _of_instance(owner, name, lambda: outside((id(value), name), lambda: objects.field_of(value, name)))
-    declared = inspect.getattr_static(owner.cls, name, None)
-    if callable(declared) and hasattr(type(declared), "__get__"):
-        return Record((Const(declared), owner), MethodType)
-    is_data = objects.is_immutable(value) or objects.is_frame(value) or isinstance(value, tuple | np.finfo | np.iinfo)
-    if value is not None and not (is_data or owner.cls in objects.CONTAINERS or owner.cls in (np.ndarray, slice)):
-        unsupported(f"the attribute {name} of a {owner.cls.__name__}")
-    return Const(getattr(value, name, MISSING), owner.sources)
+    declared = class_attribute(owner.cls, name)
+    is_method = callable(getattr(declared, "value", None)) and hasattr(declared.cls, "__get__")
+    if is_method or (isinstance(value, tuple) and not is_unset(declared)):
+        return _bound(declared, owner)
+    if objects.is_immutable(value) or objects.is_frame(value) or type(value) in CONSTANT_DATA:
+        if type(value) is np.ndarray and name in ("flat", "ctypes", "data", "flags"):  # They are ways to write to it.
+            return _of_class(owner, name)
+        return Const(getattr(value, name, MISSING), owner.sources)
+    return UNSET if isinstance(value, tuple) else refuse_use(owner)
 
 
 def _of_class(owner: Value, name: str) -> Value:
     """Of an array, a number, a container or a generator."""
-    declared = inspect.getattr_static(owner.cls, name, MISSING)
-    if issubclass(owner.cls, np.generic) and declared not in RULES and declared not in WRITTEN:
-        declared = vars(np.ndarray).get(name, declared)  # NumPy's numbers have the methods of its arrays.
-    if inspect.isgetsetdescriptor(declared):
-        return call(declared, owner)
-    if declared is MISSING or isinstance(declared, property) or not callable(declared):
-        return _bound(Const(declared), owner)
-    return Record((Const(declared), owner), MethodType)
+    declared = class_attribute(owner.cls, name)
+    found = getattr(declared, "value", None)
+    if issubclass(owner.cls, np.generic) and found is not MISSING and found not in RULES and found not in WRITTEN:
+        declared = Const(found := vars(np.ndarray).get(name, found))  # NumPy's numbers have the methods of its arrays.
+    return call(found, owner) if inspect.isgetsetdescriptor(found) else _bound(declared, owner)
 
 
-def _class_attribute(cls: type, name: str) -> Value:
-    def get() -> Any:
-        for base in cls.__mro__:
-            if name in base.__dict__:
-                return base.__dict__[name]
-        return MISSING
-
-    return Const(get()) if is_fixed(cls.__module__) else outside((id(cls), name), get)
+# Setting and deleting
 
 
-def _bound(declared: Value, owner: Value, cls: Any = None) -> Value:
-    found = declared.value if isinstance(declared, Const) else None
-    if isinstance(found, property):
-        return call(found.fget, owner)
-    if isinstance(found, staticmethod):
-        return Const(found.__func__)
-    if isinstance(found, classmethod):
-        return Record((Const(found.__func__), Const(cls or owner.cls)), MethodType)
-    if isinstance(found, functools.cached_property):
-        write_field(owner, str(found.attrname), value := call(found.func, owner))
-        return value
-    if not hasattr(declared.cls, "__get__") or isinstance(found, BuiltinFunctionType):
-        return declared
-    if callable(found):
-        return Record((declared, owner), MethodType)
-    return call(declared.cls.__get__, declared, owner, Const(owner.cls))
+@rule(setattr, splits=2)
+def _setattr(owner: Value, name: Value, value: Value) -> Value:
+    if owner.cls is Foreign:
+        refuse_use(owner)
+    return _with_name(name, lambda token: call(method_of(owner, "__setattr__") or _set_plainly, owner, token, value))
 
 
-def sizes(numbers: Any) -> Value:
-    return tuple_of([integer(number) for number in numbers])
+@rule(object.__setattr__, splits=2)
+@primitive(splits=2)
+def _set_plainly(owner: Value, name: Value, value: Value) -> Value:
+    declared = class_attribute(owner.cls, name.value)
+    if declared.cls is property:
+        return call(declared.value.fset, owner, value) if declared.value.fset else unsupported("an exception")
+    if hasattr(declared.cls, "__set__") and not objects.is_slot(owner.cls, name.value):
+        return call(method_of(declared, "__set__") or refuse_use(owner), declared, owner, value)
+    return _set_own(owner, name, value)
+
+
+@rule(delattr)
+def _delattr(owner: Value, name: Value) -> Value:
+    is_managed = hasattr(class_attribute(owner.cls, name.value).cls, "__delete__")
+    if method_of(owner, "__delattr__") or (is_managed and not objects.is_slot(owner.cls, name.value)):
+        unsupported(f"a {owner.cls.__name__}'s own way of deleting attributes")
+    required(_own(owner, name), f"the attribute {name.value}")
+    return _set_own(owner, name, UNSET)

@@ -1,30 +1,30 @@
 """Python's operators, by the classes of their operands."""
 
-import dataclasses
+import numbers
 import operator
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from upswing.compiler.env_frontend import arrays, containers, dicts, frames
+from upswing.compiler.env_frontend.attributes import method_of, refuse_use
 from upswing.compiler.env_frontend.cells import as_record
 from upswing.compiler.env_frontend.containers import is_sequence, length
 from upswing.compiler.env_frontend.flow import each
-from upswing.compiler.env_frontend.ir import Bit, code, equal, less, negated, unsupported
+from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT
-from upswing.compiler.env_frontend.objects import DICTS, SETS, is_frame, is_plain
-from upswing.compiler.env_frontend.rules import call, is_unknown_text, rule, text_from
+from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame, is_plain
+from upswing.compiler.env_frontend.rules import call, is_unknown_text, rule
 from upswing.compiler.env_frontend.scalars import as_number, in_python, is_nonzero
+from upswing.compiler.env_frontend.texts import as_token, text_from
 from upswing.compiler.env_frontend.values import (
-    Array,
     Const,
     Foreign,
     Generator,
     Literal,
-    Number,
     Ref,
     Value,
     boolean,
@@ -43,7 +43,6 @@ OTHERS: dict[str, Any] = {
     **{"ge": np.greater_equal, "neg": np.negative, "pos": np.positive, "invert": np.invert, "abs": np.absolute},
 }
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
-ON_SETS = {"or": set.union, "and": set.intersection, "sub": set.difference, "le": set.issubset}
 
 
 def truth(value: Value) -> Bit:
@@ -51,97 +50,135 @@ def truth(value: Value) -> Bit:
     return result.value if isinstance(result, Const) else result.reg
 
 
-def method_of(value: Value, name: str) -> Any:
-    """The special method that a class of the user's has, or None."""
-    found = getattr(value.cls, name, None) if is_plain(value.cls) else None
-    return found if hasattr(found, "__code__") else None
-
-
 def _require_known(*values: Value) -> None:
     for value in values:
-        if is_unknown_text(value):
-            unsupported(f"using {TEXT}")
-        if value.cls is Foreign:
-            unsupported(f"using a {value.value.cls.__name__}")
+        if is_unknown_text(value) or value.cls is Foreign:
+            refuse_use(value)
 
 
-def _apply(name: str, ufunc: Any, *operands: Value) -> Value:
-    numbers = [None if operand.cls is np.ndarray else as_number(operand) for operand in operands]
-    if all(numbers) and all(number.cls in (bool, int, float) for number in numbers):
-        return in_python(ufunc.__name__, *numbers)
-    is_numeric = all(
-        number or is_sequence(each) or each.cls is np.ndarray for number, each in zip(numbers, operands, strict=True)
-    )
-    is_repeating = name == "mul" and any(map(is_sequence, operands)) and any(numbers)
-    if is_numeric and not is_repeating and any(issubclass(each.cls, np.ndarray | np.generic) for each in operands):
-        return call(ufunc, *operands)
-    a, b = operands[0], operands[-1]
-    if name in ("add", "mod") and (a.cls is str or is_unknown_text(a)):
-        return text_from(getattr(operator, name), a, b)
-    _require_known(*operands)
-    if name == "ne" and not method_of(a, "__ne__") and np.ndarray not in (a.cls, b.cls):
-        return boolean(negated(truth(call(operator.eq, a, b))))
-    if name == "eq" and a.cls is b.cls and dataclasses.is_dataclass(a.cls) and _is_generated(a.cls.__eq__):
-        return call(_equal_fields, a, b, Const(tuple(each.name for each in dataclasses.fields(a.cls) if each.compare)))
-    if method := method_of(a, f"__{name}__"):
-        return _answer(call(method, *operands))
-    if method := method_of(b, f"__{MIRRORED.get(name, f'r{name}')}__"):
-        return _answer(call(method, b, a))
-    return _on_containers(name, a, b)
+def _is_view(value: Value) -> bool:
+    return isinstance(value, Generator) and value.is_view
 
 
-def _is_generated(method: Any) -> bool:
-    return hasattr(method, "__code__") and method.__code__.co_filename.startswith("<")
+def _operator(name: str) -> Any:
+    return getattr(operator, f"__{name}__")
 
 
-def _answer(result: Value) -> Value:
-    def checked(one: Value) -> Value:
-        return unsupported("NotImplemented") if isinstance(one, Const) and one.value is NotImplemented else one
-
-    return each(result, checked)
+# Arithmetic and comparisons
 
 
-def _on_containers(name: str, a: Value, b: Value) -> Value:
-    are_alike = is_sequence(a) and (a.cls is b.cls or (issubclass(a.cls, tuple) and issubclass(b.cls, tuple)))
-    if are_alike and name in MIRRORED:
-        return call(_compare_items, a, b, Const(getattr(operator, name)))
-    if are_alike and name == "add":
+def _binary(name: str, ufunc: Any, a: Value, b: Value) -> Value:
+    if issubclass(a.cls, np.generic) and is_plain(b.cls) and not hasattr(b.cls, "__len__"):
+        a = call(np.ndarray.item, a)  # As NumPy does before it asks the other.
+    if name == "ne" and not method_of(a, "__ne__") and (method_of(a, "__eq__") or method_of(b, "__eq__")):
+        return _differ(a, b)
+    ways = [(method_of(a, f"__{name}__"), a, b)]
+    if not issubclass(a.cls, np.ndarray | np.generic) and (a.cls is not b.cls or name in MIRRORED):
+        goes_first = a.cls is not b.cls and issubclass(b.cls, a.cls)
+        mirror = f"__{MIRRORED.get(name, f'r{name}')}__"
+        goes_first &= name in MIRRORED or method_of(b, mirror) is not method_of(a, mirror)
+        ways.insert(0 if goes_first else 1, (method_of(b, mirror), b, a))
+    return _first_answer([way for way in ways if way[0]], lambda: _built_in(name, ufunc, a, b))
+
+
+def _unary(name: str, ufunc: Any, operand: Value) -> Value:
+    method = method_of(operand, f"__{name}__")
+    return call(method, operand) if method else _on_numbers(name, ufunc, operand) or refuse_use(operand)
+
+
+def _first_answer(calls: Sequence[tuple[Any, Value, Value]], otherwise: Callable[[], Value]) -> Value:
+    """Of the first method that does not give `NotImplemented`."""
+
+    def checked(answer: Value) -> Value:
+        is_passed_on = isinstance(answer, Const) and answer.value is NotImplemented
+        return _first_answer(calls[1:], otherwise) if is_passed_on else answer
+
+    return each(call(*calls[0]), checked) if calls else otherwise()
+
+
+def _differ(a: Value, b: Value) -> Value:
+    return boolean(negated(truth(call(operator.eq, a, b))))
+
+
+def _on_numbers(name: str, ufunc: Any, *operands: Value) -> Value | None:
+    given = [None if operand.cls is np.ndarray else as_number(operand) for operand in operands]
+    if all(number and number.cls in (bool, int, float) for number in given):
+        return in_python(ufunc.__name__, *given)
+    others = [operand for number, operand in zip(given, operands, strict=True) if not number]
+    is_numeric = all(is_sequence(other) or other.cls is np.ndarray for other in others)
+    is_repeating = name == "mul" and any(given) and any(map(is_sequence, others))
+    has_numpy = any(issubclass(operand.cls, np.ndarray | np.generic) for operand in operands)
+    return call(ufunc, *operands) if is_numeric and has_numpy and not is_repeating else None
+
+
+def _built_in(name: str, ufunc: Any, a: Value, b: Value) -> Value:
+    if result := _on_numbers(name, ufunc, a, b):
+        return result
+    if name in ("add", "mod", "mul") and (issubclass(a.cls, str) or is_unknown_text(a)):
+        return text_from(_operator(name), a, b)
+    if name in MIRRORED and (tokens := [as_token(a), as_token(b)]) != [a, b]:
+        return call(_operator(name), *tokens)
+    if name in ("eq", "ne") and (is_none(a) or is_none(b)) and (is_unknown_text(a) or is_unknown_text(b)):
+        return Const(name == "ne")
+    _require_known(a, b)
+    if name == "ne" and np.ndarray not in (a.cls, b.cls):
+        return _differ(a, b)
+    if result := _on_containers(name, a, b):
+        return result
+    if name == "eq" and _equals_only_itself(a, b) and _equals_only_itself(b, a):
+        return _is(a, b)
+    return unsupported(f"the operator {name} on a {a.cls.__name__} and a {b.cls.__name__}")
+
+
+def _equals_only_itself(value: Value, other: Value) -> bool:
+    """As far as `other` goes, and once their classes' own methods have passed."""
+    if value.cls.__eq__ is object.__eq__ or method_of(value, "__eq__"):
+        return True
+    if isinstance(value, Const) and isinstance(value.value, numbers.Number) and not as_number(value):
+        return False
+    is_ordinary = as_number(value) or issubclass(value.cls, str | tuple | range) or value.cls in CONTAINERS
+    return bool(is_ordinary or is_none(value)) and value.cls is not other.cls
+
+
+def _on_containers(name: str, a: Value, b: Value) -> Value | None:
+    a, b = (call(set, each) if _is_view(each) else each for each in (a, b))
+    first, second = (tuple if issubclass(each.cls, tuple) else each.cls for each in (a, b))
+    if first is second and first in (tuple, list, deque) and name in MIRRORED:
+        return call(_compare_items, a, b, Const(_operator(name)))
+    if first is second and first in (tuple, list) and name == "add":
         return call(_joined, a, b)
-    if name == "mul" and (is_sequence(a) or is_sequence(b)):
-        return call(_repeated, *((a, b) if is_sequence(a) else (b, a)))
-    if a.cls in SETS and b.cls in SETS and (name in ON_SETS or name == "eq"):
-        return call(_equal_sets if name == "eq" else ON_SETS[name], a, b)
-    if a.cls in DICTS and b.cls in DICTS and name in ("or", "eq"):
+    if name == "mul" and {first, second} & {tuple, list}:
+        return call(_repeated, *((a, b) if first in (tuple, list) else (b, a)))
+    if first in SETS and second in SETS:
+        return call(getattr(first, f"__{name}__"), a, b)
+    if first in DICTS and second in DICTS and name in ("or", "eq"):
         return call(_merged if name == "or" else _equal_dicts, a, b)
-    if name != "eq" or np.ndarray in (a.cls, b.cls) or any(isinstance(x, Const) and is_frame(x.value) for x in (a, b)):
-        unsupported(f"the operator {name} on a {a.cls.__name__} and a {b.cls.__name__}")
-    if isinstance(a, Const) and isinstance(b, Const):
-        return Const(bool(a.value == b.value))
-    return _is(a, b)
+    return None
 
 
-def _apply_in_place(name: str, ufunc: Any, target: Value, other: Value) -> Value:
+def _in_place(name: str, ufunc: Any, target: Value, other: Value) -> Value:
+    special = f"__i{name}__"
     if target.cls is np.ndarray and name != "matmul":
         return arrays.in_place(ufunc, target, other)
     if target.cls in (list, deque) and name == "add":
         call(target.cls.extend, target, other)
         return target
-    if name == "or" and target.cls in (*DICTS, set):
+    if target.cls in DICTS and name == "or":
         call(target.cls.update, target, other)
         return target
-    if method := method_of(target, f"__i{name}__"):
-        return call(method, target, other)
-    if hasattr(target.cls, f"__i{name}__"):
-        unsupported(f"the operator {name} in place on a {target.cls.__name__}")
-    return call(getattr(operator, f"__{name}__"), target, other)
+    if hasattr(target.cls, special):
+        return _first_answer(
+            [(getattr(target.cls, special), target, other)], lambda: call(_operator(name), target, other)
+        )
+    return call(_operator(name), target, other)
 
 
 for _name, _ufunc in (ARITHMETIC | OTHERS).items():
-    rule(getattr(operator, f"__{_name}__"))(partial(_apply, _name, _ufunc))
+    rule(_operator(_name))(partial(_unary if _ufunc.nin == 1 else _binary, _name, _ufunc))
 for _name, _ufunc in ARITHMETIC.items():
-    rule(getattr(operator, f"__i{_name}__"))(partial(_apply_in_place, _name, _ufunc))
-rule(abs)(partial(_apply, "abs", np.absolute))
-rule(pow)(partial(_apply, "pow", np.power))
+    rule(_operator(f"i{_name}"))(partial(_in_place, _name, _ufunc))
+rule(abs)(partial(_unary, "abs", np.absolute))
+rule(pow)(partial(_binary, "pow", np.power))
 
 
 @rule(operator.is_)
@@ -150,7 +187,7 @@ def _is(a: Value, b: Value) -> Value:
         return Const(False) if is_none(a) or is_none(b) else unsupported(f"using {TEXT}")
     if isinstance(a, Const) and isinstance(b, Const):
         if a.cls is b.cls is Foreign:
-            _require_known(a)
+            refuse_use(a)
         return Const(a.value is b.value)
     if a is b or a.cls is not b.cls:
         return Const(a is b)
@@ -160,42 +197,43 @@ def _is(a: Value, b: Value) -> Value:
         return boolean(equal(a.address, b.address))
     if any(isinstance(each, Literal) or (isinstance(each, Ref) and each.kind.sources is None) for each in (a, b)):
         return Const(False)  # The other is a constant, or was made elsewhere.
-    unsupported(f"`is` between two of {a.cls.__name__}")
+    return unsupported(f"`is` between two of {a.cls.__name__}")
 
 
 @rule(bool, operator.truth)
-def _bool(value: Value = Const(False)) -> Value:  # noqa: B008
+def _bool(value: Value) -> Value:
+    if method := method_of(value, "__bool__"):
+        return call(bool, call(method, value))
     if number := as_number(value):
         return boolean(is_nonzero(number))
-    _require_known(value)
     if value.cls is np.ndarray:
         array = arrays.as_array(value)
         code.guard(equal(array.size, 1), "an array as a condition")
         return boolean(is_nonzero(arrays.entry(array, [])))
-    if method := method_of(value, "__bool__"):
-        return call(bool, call(method, value))
-    if method := method_of(value, "__len__"):
-        return call(bool, call(method, value))
-    if isinstance(value, Generator) and value.is_view:
-        unsupported("a dict's view as a condition")
-    return boolean(less(0, length(value))) if hasattr(value.cls, "__len__") else Const(True)
+    cls = value.value.cls if value.cls is Foreign else value.cls
+    if hasattr(cls, "__len__") or is_unknown_text(value) or _is_view(value):
+        return call(bool, call(len, value))
+    return refuse_use(value) if hasattr(cls, "__bool__") else Const(True)
+
+
+# Items
 
 
 @rule(len)
 def _len(value: Value) -> Value:
-    _require_known(value)
     if method := method_of(value, "__len__"):
         return call(method, value)
-    if isinstance(value, Generator) and value.is_view:
-        return call(len, call(list, value))
-    if isinstance(value, Number) or value.cls in (slice, MethodType):
-        unsupported(f"the length of a {value.cls.__name__}")
-    return integer(length(value))
+    if _is_view(value):
+        return call(sum, call(_ones, value))
+    has_length = value.cls in CONTAINERS or value.cls is np.ndarray or is_sequence(value)
+    return integer(length(value)) if has_length else refuse_use(value)
 
 
 @rule(operator.getitem)
 def _get_item(container: Value, key: Value) -> Value:
     _require_known(container)
+    if method := method_of(container, "__getitem__"):
+        return call(method, container, key)
     if isinstance(container, Const) and container.cls is np.ndarray and container.value.dtype.kind in "SU":
         return _letter_of(container, key)
     if container.cls is np.ndarray:
@@ -203,12 +241,12 @@ def _get_item(container: Value, key: Value) -> Value:
     if is_sequence(container):
         return containers.item_of(container, key)
     if container.cls in DICTS:
-        return call(dicts.look_up, container, key)
+        return call(dicts.look_up, container, as_token(key))
     if container.cls is frames.Row or (isinstance(container, Const) and is_frame(container.value)):
         return frames.item_of(container, key)
-    if container.cls is str:
+    if issubclass(container.cls, str):
         return containers.item_of(Const(tuple(container.value)), key) if as_number(key) else Const(TEXT)
-    return call(container.cls.__getitem__, container, key)
+    return refuse_use(container)
 
 
 def _letter_of(letters: Const, key: Value) -> Value:
@@ -227,21 +265,24 @@ def _letter_of(letters: Const, key: Value) -> Value:
 
 @rule(operator.setitem, splits=2)
 def _set_item(container: Value, key: Value, value: Value) -> Value:
-    _require_known(container)
     if container.cls is np.ndarray:
         return arrays.set_item(container, key, value)
+    if container.cls is list and key.cls is slice:
+        return call(_set_slice, container, key, value)
     if container.cls in (list, deque):
-        return (
-            call(_set_slice, container, key, value) if key.cls is slice else containers.set_item(container, key, value)
-        )
-    return call(dicts.put if container.cls in DICTS else container.cls.__setitem__, container, key, value)
+        return containers.set_item(container, key, value)
+    if container.cls in DICTS:
+        return call(dicts.put, container, as_token(key), value)
+    return call(method_of(container, "__setitem__") or refuse_use(container), container, key, value)
 
 
 @rule(operator.delitem)
 def _delete_item(container: Value, key: Value) -> Value:
     if container.cls in (list, deque):
         return containers.delete_item(container, key)
-    return call(dicts.delete if container.cls in DICTS else container.cls.__delitem__, container, key)
+    if container.cls in DICTS:
+        return call(dicts.delete, container, as_token(key))
+    return call(method_of(container, "__delitem__") or refuse_use(container), container, key)
 
 
 @rule(operator.contains, splits=1)
@@ -250,46 +291,50 @@ def _contains(container: Value, item: Value) -> Value:
     if method := method_of(container, "__contains__"):
         return call(bool, call(method, container, item))
     if container.cls in DICTS or container.cls in SETS:
-        return call(dicts.has, container, item)
-    if container.cls is str:
-        return each(item, lambda one: Const(one.value in container.value))
-    return call(_in_array if isinstance(container, Array) or container.cls is np.ndarray else _among, container, item)
+        return call(dicts.has, container, as_token(item))
+    if issubclass(container.cls, str):
+        return each(as_token(item), lambda one: Const(one.value in container.value))
+    return call({np.ndarray: _in_array, range: _in_range}.get(container.cls, _among), container, item)
 
 
 def _among(items: Any, wanted: Any) -> bool:
-    for item in items:  # noqa: SIM110
-        if item == wanted:
-            return True
-    return False
+    return any(item == wanted for item in items)
 
 
 def _in_array(array: Any, wanted: Any) -> bool:
     return bool((array == wanted).any())
 
 
+def _in_range(span: range, wanted: Any) -> bool:
+    if isinstance(wanted, int | np.integer) and span.step == 1:
+        return span.start <= int(wanted) < span.stop
+    return _among(span, wanted)
+
+
+def _ones(items: Any) -> Any:
+    return (1 for _ in items)
+
+
 def _compare_items(a: Any, b: Any, holds: Any) -> Any:
     if holds is operator.eq and len(a) != len(b):
         return False
     for one, other in zip(a, b, strict=False):
-        if one != other:
+        if not one == other:  # noqa: SIM201
             return holds is not operator.eq and holds(one, other)
     return holds(len(a), len(b))
 
 
-def _equal_fields(a: Any, b: Any, names: Any) -> bool:
-    return all(getattr(a, name) == getattr(b, name) for name in names)
-
-
-def _equal_sets(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and set.issubset(a, b)
-
-
 def _equal_dicts(a: Any, b: Any) -> bool:
+    if isinstance(a, OrderedDict) and isinstance(b, OrderedDict):
+        return list(a.items()) == list(b.items())
     return len(a) == len(b) and all(key in b and b[key] == value for key, value in a.items())
 
 
 def _merged(a: Any, b: Any) -> Any:
-    return {**a, **b}
+    assert type(b) is dict or type(a) is type(b)
+    made = a.copy()
+    made.update(b)
+    return made
 
 
 def _joined(a: Any, b: Any) -> Any:
@@ -304,10 +349,15 @@ def _repeated(sequence: Any, times: int) -> Any:
 
 
 def _set_slice(items: Any, piece: Any, new: Any) -> None:
+    new = list(new)
     if piece.step is not None:
-        raise NotImplementedError
-    head = [] if piece.start is None else items[: piece.start]
-    tail = [] if piece.stop is None else items[piece.stop :]
-    whole = head + list(new) + (tail if len(head) + len(tail) <= len(items) else items[len(head) :])
-    del items[:]
-    items.extend(whole)
+        places = list(range(len(items)))[piece]
+        assert len(places) == len(new)
+        for place, item in zip(places, new, strict=True):
+            items[place] = item
+        return
+    start = 0 if piece.start is None else len(items[: piece.start])
+    tail = [] if piece.stop is None else items[max(start, len(items[: piece.stop])) :]
+    del items[start:]
+    items.extend(new)
+    items.extend(tail)

@@ -1,41 +1,35 @@
-"""Python's built-in functions, the methods of its lists, and the parts of its library that envs use."""
+"""Python's built-in functions."""
 
-import copy
 import dataclasses
+import enum
 import functools
-import heapq
-import itertools
 import math
 import operator
 import typing
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from abc import ABCMeta
+from collections.abc import Iterator, MappingView
 from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import wrappers
 
-from upswing.compiler.env_frontend import calls
-from upswing.compiler.env_frontend.attributes import Super, is_object, is_unset, read_field, write_field
-from upswing.compiler.env_frontend.containers import is_sequence, new_deque, sealed
+from upswing.compiler.env_frontend import effects
+from upswing.compiler.env_frontend.attributes import Super, method_of
+from upswing.compiler.env_frontend.containers import is_sequence, length, sealed
 from upswing.compiler.env_frontend.dicts import in_any_order
-from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import unsupported
-from upswing.compiler.env_frontend.objects import is_immutable
-from upswing.compiler.env_frontend.operators import method_of
-from upswing.compiler.env_frontend.rules import call, constant, is_unknown_text, primitive, rule, text_from, written_as
+from upswing.compiler.env_frontend.rules import call, constant, is_unknown_text, primitive, rule, written_as
 from upswing.compiler.env_frontend.scalars import (
     FLOAT,
     INT,
     LIBM,
     as_index,
-    as_number,
     compute,
     converted,
     number_from,
     require_finite,
 )
+from upswing.compiler.env_frontend.texts import text_from
 from upswing.compiler.env_frontend.values import (
     DTYPES,
     NONE,
@@ -50,29 +44,33 @@ from upswing.compiler.env_frontend.values import (
 )
 
 NOTHING: Any = dataclasses.MISSING  # A default that no user passes.
+MOST_SPREAD = 8  # The longest array whose entries are taken one by one, so that their number stays known.
 
-# Classes and numbers
+# Classes
 
 
 def _class_of(value: Value) -> type:
     if isinstance(value, Generator) and value.is_view:
-        unsupported("the class of a dict's view")
+        return MappingView
     return str if is_unknown_text(value) else value.value.cls if value.cls is Foreign else value.cls
 
 
 @rule(isinstance)
 def _isinstance(value: Value, classes: Value) -> Value:
-    return Const(issubclass(_class_of(value), classes.value if isinstance(classes, Const) else constant(classes)))
+    given = constant(classes)
+    for cls in given if isinstance(given, tuple) else typing.get_args(given) or [given]:
+        test = getattr(type(cls), "__instancecheck__", None)
+        if isinstance(cls, type) and test not in (type.__instancecheck__, ABCMeta.__instancecheck__):
+            unsupported(f"the test for a {cls.__name__}, which looks at more than the class")
+    return Const(issubclass(_class_of(value), given))
 
 
 rule(type)(lambda value: Const(_class_of(value)))
-rule(callable)(lambda value: Const(isinstance(value, Closure) or "__call__" in dir(value.cls)))
-for _function in (str, repr, ascii, format, str.format, str.join):
-    rule(_function)(partial(text_from, _function))
-rule(object.__init__)(lambda _: NONE)
-rule(typing.cast, splits=0)(lambda _, value: value)
+rule(callable)(lambda value: Const(isinstance(value, Closure) or "__call__" in dir(_class_of(value))))
 rule(super)(lambda cls, instance: Record((cls, instance), Super))
-rule(operator.index)(lambda value: integer(as_index(value)))
+rule(typing.cast, splits=0)(lambda _, value: value)
+
+# Numbers and texts
 
 
 def _convert(cls: type, value: Value) -> Value:
@@ -81,8 +79,19 @@ def _convert(cls: type, value: Value) -> Value:
     return Number(converted(number_from(value), DTYPES[cls]), cls)
 
 
+@rule(operator.index)
+def _index(value: Value) -> Value:
+    return call(method, value) if (method := method_of(value, "__index__")) else integer(as_index(value))
+
+
 rule(int)(partial(_convert, int))
 rule(float)(partial(_convert, float))
+for _function in (str, repr, ascii, format, bin, hex, chr, str.format):
+    rule(_function, splits=0)(partial(text_from, _function))
+_joined = primitive(splits=0)(partial(text_from, str.join))
+written_as(str.join)(lambda separator, items: _joined(separator, tuple(items)))
+
+# math
 
 
 def _real(value: Value) -> Any:
@@ -170,6 +179,20 @@ def _is_indexable(value: Value) -> Value:
     return Const(is_sequence(value) or value.cls is np.ndarray)
 
 
+@primitive()
+def _spread_if_short(value: Value) -> Value:
+    size = length(value) if value.cls is np.ndarray else None
+    if isinstance(size, int) and size <= MOST_SPREAD:
+        return Record(tuple(call(operator.getitem, value, Const(k)) for k in range(size)))
+    return value
+
+
+@primitive()
+def _listed_early(items: Value) -> Value:
+    with effects.banned("a generator that is used alongside another"):
+        return call(list, items)
+
+
 def indexable(items: Any) -> Any:
     return items if _is_indexable(items) else list(items)
 
@@ -177,7 +200,7 @@ def indexable(items: Any) -> Any:
 @written_as(list, list.copy)
 def _list(items: Any = ()) -> Any:
     made = []
-    for item in items:
+    for item in _spread_if_short(items):
         made.append(item)
     return made
 
@@ -191,22 +214,27 @@ def _iter(items: Any) -> Iterator[Any]:
 
 
 @written_as(next)
-def _next(items: Any, *default: Any) -> Any:
+def _next(items: Any, default: Any = NOTHING) -> Any:
+    assert isinstance(items, Iterator)
     for item in items:
         return item
-    return default[0]
+    if default is NOTHING:
+        raise StopIteration
+    return default
 
 
 @written_as(enumerate)
-def _enumerate(items: Any, start: int = 0) -> Iterator[Any]:
-    for item in items:
+def _enumerate(iterable: Any, start: int = 0) -> Iterator[Any]:
+    start = operator.index(start)
+    for item in iterable:
         yield start, item
         start += 1
 
 
 @written_as(zip)
 def _zip(first: Any, *others: Any, strict: bool = False) -> Iterator[Any]:
-    others, k = sealed([indexable(other) for other in others]), 0
+    """Only the first is gone over as the loop goes."""
+    others, k = sealed([other if _is_indexable(other) else _listed_early(other) for other in others]), 0
     for item in first:
         for other in others:
             if k >= len(other):
@@ -219,50 +247,20 @@ def _zip(first: Any, *others: Any, strict: bool = False) -> Iterator[Any]:
 
 @written_as(reversed)
 def _reversed(items: Any) -> Iterator[Any]:
-    yield from (items[::-1] if isinstance(items, tuple | list) else (items[~k] for k in range(len(items))))
-
-
-@written_as(itertools.product)
-def _product(*factors: Any, repeat: int = 1) -> Iterator[Any]:
-    if not (factors := factors * repeat):
-        yield ()
-        return
-    later = [indexable(factor) for factor in factors[1:]]
-    for item in factors[0]:
-        for rest in itertools.product(*later):
-            yield item, *rest
-
-
-@written_as(itertools.combinations)
-def _combinations(items: Any, r: int) -> Iterator[Any]:
-    assert r == 2
-    items = indexable(items)
-    for first in range(len(items)):
-        for second in range(first + 1, len(items)):
-            yield items[first], items[second]
-
-
-@written_as(itertools.islice)
-def _islice(items: Any, *bounds: Any) -> Iterator[Any]:
-    assert _is_indexable(items)
-    yield from list(items)[slice(*bounds)]
+    if hasattr(type(items), "__reversed__") and not _is_indexable(items):
+        yield from list(items)[::-1] if isinstance(items, dict | enum.EnumType) else items.__reversed__()
+    elif isinstance(items, tuple | str):
+        yield from items[::-1]
+    else:
+        yield from (items[k] for k in range(len(items) - 1, -1, -1))
 
 
 written_as(map)(lambda function, *lists: (function(*items) for items in zip(*lists, strict=False)))
 written_as(filter)(lambda keeps, items: (item for item in items if (item if keeps is None else keeps(item))))
-written_as(itertools.chain)(lambda *lists: (item for items in lists for item in items))
-
-
-@written_as(functools.reduce)
-def _reduce(function: Any, items: Any, total: Any = NOTHING) -> Any:
-    for item in items:
-        total = item if total is NOTHING else function(total, item)
-    assert total is not NOTHING
-    return total
 
 
 @written_as(sum)
-def _sum(items: Any, start: Any = 0) -> Any:
+def _sum(items: Any, /, start: Any = 0) -> Any:
     for item in in_any_order(items):
         start = start + item
     return start
@@ -281,7 +279,9 @@ written_as(all)(lambda items: not any(not item for item in in_any_order(items)))
 
 def _extreme(beats: Any, given: Any, key: Any, default: Any) -> Any:
     items = given if len(given) > 1 else indexable(in_any_order(given[0]) if key is None else given[0])
-    if default is not NOTHING and len(items) == 0:
+    if len(items) == 0:
+        if default is NOTHING:
+            raise ValueError
         return default
     best = items[0]
     score = best if key is None else key(best)
@@ -296,191 +296,12 @@ def _extreme(beats: Any, given: Any, key: Any, default: Any) -> Any:
 written_as(min)(lambda *given, key=None, default=NOTHING: _extreme(operator.lt, given, key, default))
 written_as(max)(lambda *given, key=None, default=NOTHING: _extreme(operator.gt, given, key, default))
 
-# Lists and deques
-
-
-@written_as(list.sort)
-def _sort(items: Any, *, key: Any = None, reverse: bool = False) -> None:
-    """By insertion, which is stable, as Python's own sort is."""
-    scores = items if key is None else [key(item) for item in items]
-    for k in range(1, len(items)):
-        item, score, place = items[k], scores[k], k
-        while place > 0 and (scores[place - 1] < score if reverse else score < scores[place - 1]):
-            items[place], scores[place] = items[place - 1], scores[place - 1]
-            place -= 1
-        items[place], scores[place] = item, score
-
 
 @written_as(sorted)
-def _sorted(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
+def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     made = list(in_any_order(items) if key is None else items)
     made.sort(key=key, reverse=reverse)
     return made
 
 
-@written_as(deque)
-def _deque(items: Any = (), maxlen: Any = None) -> Any:
-    made = new_deque(maxlen)
-    made.extend(items)
-    return made
-
-
-written_as(deque.copy)(lambda queue: deque(queue, queue.maxlen))
-
-
-@written_as(list.extend, deque.extend)
-def _extend(items: Any, more: Any) -> None:
-    for item in list(more) if more is items else more:
-        items.append(item)
-
-
-@written_as(list.pop, deque.pop)
-def _pop(items: Any, index: int = -1) -> Any:
-    item = items[index]
-    del items[index]
-    return item
-
-
-written_as(deque.popleft)(lambda queue: _pop(queue, 0))
-
-
-@written_as(list.insert)
-def _insert(items: Any, index: int, item: Any) -> None:
-    index = max(0, index + len(items)) if index < 0 else min(index, len(items))
-    items.append(item)
-    for place in range(len(items) - 1, index, -1):
-        items[place] = items[place - 1]
-    items[index] = item
-
-
-@written_as(deque.appendleft)
-def _append_left(queue: Any, item: Any) -> None:
-    if len(queue) == queue.maxlen:
-        queue.pop()
-    _insert(queue, 0, item)
-
-
-@written_as(deque.rotate)
-def _rotate(queue: Any, steps: int = 1) -> None:
-    for _ in range(-steps % len(queue) if queue else 0):
-        queue.append(queue.popleft())
-
-
-@written_as(list.index, tuple.index, deque.index)
-def _index(items: Any, wanted: Any) -> int:
-    for place, item in enumerate(items):
-        if item == wanted:
-            return place
-    raise ValueError(wanted)
-
-
-@written_as(list.remove, deque.remove)
-def _remove(items: Any, wanted: Any) -> None:
-    del items[_index(items, wanted)]
-
-
-@written_as(list.clear, deque.clear)
-def _clear(items: Any) -> None:
-    del items[:]
-
-
-@written_as(list.reverse, deque.reverse)
-def _reverse(items: Any) -> None:
-    for k in range(len(items) // 2):
-        items[k], items[~k] = items[~k], items[k]
-
-
-written_as(list.count, tuple.count, deque.count)(lambda items, wanted: sum(1 for item in items if item == wanted))
-
-
-@written_as(heapq.heappush)
-def _heap_push(heap: Any, item: Any) -> None:
-    heap.append(item)
-    _rise(heap, len(heap) - 1)
-
-
-@written_as(heapq.heappop)
-def _heap_pop(heap: Any) -> Any:
-    """The hole sinks to a leaf and the last item rises from there, as in `heapq`, so that ties fall the same way."""
-    last, place = heap.pop(), 0
-    if not heap:
-        return last
-    least = heap[0]
-    while (child := 2 * place + 1) < len(heap):
-        if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
-            child += 1
-        heap[place], place = heap[child], child
-    heap[place] = last
-    _rise(heap, place)
-    return least
-
-
-def _rise(heap: Any, place: int) -> None:
-    while place and heap[place] < heap[parent := (place - 1) // 2]:
-        heap[place], heap[parent], place = heap[parent], heap[place], parent
-
-
-# Copies
-
-
-@primitive()
-def _is_atom(value: Value) -> Value:
-    return Const(
-        (as_number(value) is not None and value.cls is not np.ndarray)
-        or (isinstance(value, Const) and is_immutable(value.value))
-    )
-
-
-@primitive()
-def _copy_of_dataclass(original: Value, deep: Value) -> Value:
-    made = calls.new_object(original.cls)
-    for field in dataclasses.fields(original.cls):
-        value = read_field(original, field.name) if is_object(original) else call(getattr, original, Const(field.name))
-        write_field(
-            made,
-            field.name,
-            each(value, lambda one: one if is_unset(one) or not deep.value else call(copy.deepcopy, one)),
-        )
-    return made
-
-
-@written_as(copy.copy)
-def _copy(value: Any) -> Any:
-    if _is_atom(value) or isinstance(value, tuple):
-        return value
-    return (
-        value.copy() if isinstance(value, np.ndarray | list | dict | set | deque) else _copy_of_dataclass(value, False)
-    )
-
-
-@written_as(copy.deepcopy)
-def _deep_copy(value: Any) -> Any:
-    """Of a tree. Parts that it holds twice would come apart, which the check against Python finds."""
-    if _is_atom(value):
-        return value
-    if isinstance(value, np.ndarray | set):
-        return value.copy()
-    if type(value) in (dict, OrderedDict, defaultdict):
-        made = value.copy()
-        for key, item in value.items():
-            made[key] = copy.deepcopy(item)
-        return made
-    if type(value) in (list, tuple, deque):
-        items = [copy.deepcopy(item) for item in value]
-        return deque(items, value.maxlen) if type(value) is deque else items if type(value) is list else sealed(items)
-    return _copy_of_dataclass(value, True)
-
-
-@written_as(dataclasses.replace)
-def _replace(original: Any, /, **changes: Any) -> Any:
-    return type(original)(**{name: getattr(original, name) for name in _field_names(original)} | changes)
-
-
-@primitive()
-def _field_names(original: Value) -> Value:
-    return Const(tuple(field.name for field in dataclasses.fields(original.cls) if field.init))
-
-
-# Gymnasium's checker only warns, about an env's first steps.
-written_as(wrappers.PassiveEnvChecker.step)(lambda self, action: self.env.step(action))
-written_as(wrappers.PassiveEnvChecker.reset)(lambda self, **arguments: self.env.reset(**arguments))
+from upswing.compiler.env_frontend.library import classes, lists, standard, wrappers  # noqa: E402, F401

@@ -1,0 +1,86 @@
+"""Compiled code makes no text. It knows some by heart, as tokens, and notes what the others would be made from."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from upswing.compiler.env_frontend import objects
+from upswing.compiler.env_frontend.flow import each, switch
+from upswing.compiler.env_frontend.ir import code, less, unsupported
+from upswing.compiler.env_frontend.kinds import TEXT, ConstantKind, NumberKind, Text
+from upswing.compiler.env_frontend.scalars import as_index
+from upswing.compiler.env_frontend.values import DTYPES, Const, Number, Record, Union, Value, is_tuple
+
+MOST_TOKENS = 16  # That one expression may give.
+
+
+def text_from(function: Callable[..., str], /, *parts: Value, **named: Value) -> Value:
+    """A text that is kept, as for rendering, is made when Python takes over."""
+    if named or not all(map(_is_kept, parts)):
+        return Const(TEXT)
+    recipe = Record((Const(function), *parts), Text)
+    return _spelled(recipe, Const) if _count(recipe) <= MOST_TOKENS and not _numbers(recipe) else recipe
+
+
+def as_token(value: Value) -> Value:
+    """For a text that is compared or looked up, such as `f"agent_{k}"`. Anything else stays as it is."""
+    can_be_spelled = isinstance(value, Record) and value.cls is Text and _count(value) <= MOST_TOKENS**2
+    return _spelled(value, Const) if can_be_spelled and _numbers(value) <= 1 else value
+
+
+def _is_kept(part: Value) -> bool:
+    """Whether it will be the same when Python takes over. A text that is made from its own past is not."""
+    if isinstance(part, Union):
+        return all(isinstance(kind, NumberKind) or _is_token(kind) for kind in part.kinds)
+    if isinstance(part, Const):
+        return part.value is not TEXT and objects.is_immutable(part.value)
+    if isinstance(part, Record) and (part.cls is Text or is_tuple(part)):
+        return all(map(_is_kept, part.items))
+    return isinstance(part, Number)
+
+
+def _is_token(kind: Any) -> bool:
+    return isinstance(kind, ConstantKind) and _is_kept(Const(kind.value))
+
+
+def _count(part: Value) -> float:
+    """How many texts it may be."""
+    if isinstance(part, Union):
+        return sum(1 if _is_token(kind) else _count_of_numbers(kind.cls) for kind in part.kinds)
+    if isinstance(part, Record):
+        return math.prod(map(_count, part.items))
+    return _count_of_numbers(part.cls) if isinstance(part, Number) else 1
+
+
+def _count_of_numbers(cls: type) -> float:
+    return MOST_TOKENS if DTYPES[cls].kind in "iu" else math.inf
+
+
+def _numbers(part: Value) -> int:
+    if isinstance(part, Union):
+        return not all(map(_is_token, part.kinds))
+    return sum(map(_numbers, part.items)) if isinstance(part, Record) else isinstance(part, Number)
+
+
+def _spelled(value: Value, then: Callable[[Any], Value]) -> Value:
+    """`then` of each Python object that it may be."""
+    if isinstance(value, Union):
+        return each(value, lambda one: _spelled(one, then))
+    if isinstance(value, Number):
+        number = as_index(value)
+        code.guard(less(-1, number) & less(number, MOST_TOKENS), f"using {TEXT}")
+        return switch(number, {k: partial(then, value.cls(k)) for k in range(MOST_TOKENS)})
+    if isinstance(value, Const):
+        return then(value.value)
+
+    def complete(*done: Any) -> Value:
+        if len(done) < len(value.items):
+            return _spelled(value.items[len(done)], partial(complete, *done))
+        try:
+            whole = objects.record_from(done, value.cls)
+        except (TypeError, ValueError, LookupError):
+            unsupported("an exception")
+        return then(whole)
+
+    return complete()
