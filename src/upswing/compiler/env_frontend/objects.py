@@ -206,18 +206,23 @@ def survey(envs: Sequence[Any], holders: Sequence[Any]) -> tuple[set[int], bool]
                 waiting += _parts(part)
     references.update(id(inner) for outer in found.values() for inner in _parts(outer))
     references.update(id(inner) for holder in holders for inner in _held(holder, found))
-    # What a shared object holds is shared too.
-    waiting = [found[key] for key in shared]
-    while waiting:
-        more = [part for part in _parts(waiting.pop()) if id(part) not in shared]
-        shared.update(map(id, more))
-        waiting += more
+    shared = reachable_from([found[key] for key in shared])
 
-    part = more = None
+    part = None
     found[0] = []  # Nothing else refers to it, so it shows how many references the counting itself makes.
     excess = {key: sys.getrefcount(each) - references[key] for key, each in found.items() if key not in shared}
     exempt = (tuple, FunctionType, gymnasium.Space, *GENERATORS)
     return shared, all(count <= excess[0] for key, count in excess.items() if not isinstance(found[key], exempt))
+
+
+def reachable_from(roots: Sequence[Any]) -> set[int]:
+    """The ids of these and of all their mutable parts."""
+    waiting, found = list(roots), set[int]()
+    while waiting:
+        if id(part := waiting.pop()) not in found:
+            found.add(id(part))
+            waiting += _parts(part)
+    return found
 
 
 def _parts(value: Any) -> list[Any]:
