@@ -1,5 +1,7 @@
-"""What Python's, NumPy's and Gymnasium's own functions do. Importing this adds them to the rules."""
+"""What Python's, NumPy's and Gymnasium's own functions do. Importing this adds every module here to the rules."""
 
-from upswing.compiler.env_frontend.library import builtins, numpy_core, numpy_more, randomness
+import importlib
+import pkgutil
 
-__all__ = ["builtins", "numpy_core", "numpy_more", "randomness"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
