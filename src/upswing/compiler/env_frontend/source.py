@@ -33,6 +33,7 @@ def definition_of(function: Any) -> Any:
 
 def _texts_of(function: Any) -> Iterator[str]:
     file = function.__code__.co_filename
+    file = function.__globals__.get("__file__", file) if file.startswith("<frozen") else file
     yield "".join(linecache.getlines(file, function.__globals__))
     linecache.checkcache(file)  # The module may have been edited and loaded again.
     yield "".join(linecache.getlines(file, function.__globals__))

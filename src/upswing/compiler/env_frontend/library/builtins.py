@@ -247,8 +247,10 @@ def _zip(first: Any, *others: Any, strict: bool = False) -> Iterator[Any]:
 
 @written_as(reversed)
 def _reversed(items: Any) -> Iterator[Any]:
-    if hasattr(type(items), "__reversed__") and not _is_indexable(items):
-        yield from list(items)[::-1] if isinstance(items, dict | enum.EnumType) else items.__reversed__()
+    if isinstance(items, dict | MappingView | enum.EnumType):
+        yield from list(items)[::-1]
+    elif hasattr(type(items), "__reversed__") and not _is_indexable(items):
+        yield from items.__reversed__()
     elif isinstance(items, tuple | str):
         yield from items[::-1]
     else:
