@@ -3,7 +3,7 @@
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MappingView, Sequence
 from types import BuiltinFunctionType, DynamicClassAttribute, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
@@ -21,6 +21,7 @@ from upswing.compiler.env_frontend.values import (
     UNSET,
     Const,
     Foreign,
+    Generator,
     Record,
     Ref,
     Value,
@@ -64,13 +65,25 @@ def required(value: Value, what: str) -> Value:
     return unsupported(f"{what}, which is not set") if is_unset(value) else value
 
 
+def class_of(value: Value) -> type:
+    """As the user's code sees it."""
+    if isinstance(value, Generator) and value.is_view:
+        return MappingView
+    return str if is_unknown_text(value) else value.value.cls if value.cls is Foreign else value.cls
+
+
 def refuse_use(value: Value) -> NoReturn:
     """Of an object whose insides compiled code cannot see."""
     if is_unknown_text(value):
         unsupported(f"using {TEXT}")
-    cls = value.value.cls if value.cls is Foreign else value.cls
-    library = cls.__module__.partition(".")[0].lstrip("_")
-    unsupported(f"using an object of the class {cls.__name__}" + ("" if library == "builtins" else f" from {library}"))
+    cls = class_of(value)
+    if value.cls is Foreign and cls is np.ndarray:
+        unsupported("using an array of objects, or one whose memory belongs to a library")
+    if built_in := next((base for base in cls.__mro__[1:] if base in objects.CONTAINERS), None):
+        unsupported(f"using a {cls.__name__}, which is a subclass of {built_in.__name__}")
+    package = cls.__module__.partition(".")[0]
+    origin = "" if package in ("builtins", "__main__") else f" from {package.lstrip('_')}"
+    unsupported(f"using an object of the class {cls.__name__}{origin}")
 
 
 def sizes(numbers: Any) -> Value:

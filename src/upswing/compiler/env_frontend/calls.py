@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import cells, effects, objects
-from upswing.compiler.env_frontend.attributes import is_fixed, is_object, method_of, outside, refuse_use
+from upswing.compiler.env_frontend.attributes import class_of, is_fixed, is_object, method_of, outside, refuse_use
 from upswing.compiler.env_frontend.dicts import new_dict
 from upswing.compiler.env_frontend.flow import Join, each, each_of
 from upswing.compiler.env_frontend.folding import fold, is_pure
@@ -23,6 +24,10 @@ from upswing.compiler.env_frontend.walk import Frame, walk
 
 Keywords = Mapping[str, Value]
 MOST_RECURSION = 4
+PLAIN_MODULES = {  # Those of the standard library whose Python is compiled as a user's is.
+    *("abc", "builtins", "collections", "_collections_abc", "colorsys", "contextlib", "enum", "functools"),
+    *("logging", "random", "statistics", "types", "typing"),
+}
 
 
 def call_value(function: Value, arguments: Sequence[Value], keywords: Keywords) -> Value:
@@ -48,7 +53,7 @@ def _attempt(compile_call: Callable[[], Value], function: Any, arguments: Sequen
         raise
     except Exception as error:  # No rule covers these arguments, or Python raises for them too.
         walk.note(error)
-        classes = " and ".join(each.cls.__name__ for each in arguments if hasattr(each, "cls"))
+        classes = " and ".join(class_of(each).__name__ for each in arguments if not isinstance(each, Union))
         unsupported(f"this use of {name_of(function)}" + (f" on {classes}" if classes else ""))
 
 
@@ -96,18 +101,20 @@ def _path_of(function: Any) -> str:
 
 
 def _is_of_library(function: Any) -> bool:
-    return any(
-        str(module).partition(".")[0] in objects.LIBRARIES
-        for module in (function.__module__, function.__globals__.get("__name__"))
-    )
+    """Whether its source would lead only deeper into what cannot be compiled."""
+    packages = {str(name).partition(".")[0] for name in (function.__module__, function.__globals__.get("__name__"))}
+    return any(each in objects.LIBRARIES or each in sys.stdlib_module_names for each in packages - PLAIN_MODULES)
 
 
 def name_of(function: Any) -> str:
     """As a user would write it."""
     named = function if hasattr(function, "__name__") else type(function)
-    name, module = getattr(named, "__qualname__", named.__name__), getattr(named, "__module__", None) or "builtins"
-    module = module.partition("._")[0].lstrip("_")
-    return name if module in ("builtins", "main__") or name == "open" or "." in name else f"{module}.{name}"
+    package = str(getattr(named, "__module__", None) or "builtins").partition("._")[0]
+    name = getattr(named, "__qualname__", named.__name__).rpartition("<locals>.")[2]
+    if "." in name and not name.startswith("_"):
+        return str(name)
+    is_bare = package in ("builtins", "__main__", "io", "_io") or package.startswith("upswing.")
+    return named.__name__ if is_bare else f"{package.lstrip('_').replace('posix', 'os')}.{named.__name__}"
 
 
 def _apply(function: Any, key: Hashable, arguments: Sequence[Value], keywords: Keywords) -> Value:

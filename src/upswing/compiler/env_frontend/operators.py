@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import arrays, containers, dicts, frames
-from upswing.compiler.env_frontend.attributes import method_of, refuse_use
+from upswing.compiler.env_frontend.attributes import class_of, method_of, refuse_use
 from upswing.compiler.env_frontend.cells import as_record
 from upswing.compiler.env_frontend.containers import is_sequence, length
 from upswing.compiler.env_frontend.flow import each
@@ -210,8 +210,7 @@ def _bool(value: Value) -> Value:
         array = arrays.as_array(value)
         code.guard(equal(array.size, 1), "an array as a condition")
         return boolean(is_nonzero(arrays.entry(array, [])))
-    cls = value.value.cls if value.cls is Foreign else value.cls
-    if hasattr(cls, "__len__") or is_unknown_text(value) or _is_view(value):
+    if hasattr(cls := class_of(value), "__len__"):
         return call(bool, call(len, value))
     return refuse_use(value) if hasattr(cls, "__bool__") else Const(True)
 

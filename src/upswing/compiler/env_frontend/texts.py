@@ -13,13 +13,14 @@ from upswing.compiler.env_frontend.scalars import as_index
 from upswing.compiler.env_frontend.values import DTYPES, Const, Number, Record, Union, Value, is_tuple
 
 MOST_TOKENS = 16  # That one expression may give.
+MOST_DEPTH = 4  # Of texts that are made from one another.
 
 
 def text_from(function: Callable[..., str], /, *parts: Value, **named: Value) -> Value:
     """A text that is kept, as for rendering, is made when Python takes over."""
-    if named or not all(map(_is_kept, parts)):
-        return Const(TEXT)
     recipe = Record((Const(function), *parts), Text)
+    if named or not _is_kept(recipe):
+        return Const(TEXT)
     return _spelled(recipe, Const) if _count(recipe) <= MOST_TOKENS and not _numbers(recipe) else recipe
 
 
@@ -29,14 +30,14 @@ def as_token(value: Value) -> Value:
     return _spelled(value, Const) if can_be_spelled and _numbers(value) <= 1 else value
 
 
-def _is_kept(part: Value) -> bool:
-    """Whether it will be the same when Python takes over. A text that is made from its own past is not."""
+def _is_kept(part: Value, depth: int = 0) -> bool:
+    """Whether it will be the same when Python takes over. A text that grows on and on is not."""
     if isinstance(part, Union):
         return all(isinstance(kind, NumberKind) or _is_token(kind) for kind in part.kinds)
     if isinstance(part, Const):
         return part.value is not TEXT and objects.is_immutable(part.value)
     if isinstance(part, Record) and (part.cls is Text or is_tuple(part)):
-        return all(map(_is_kept, part.items))
+        return depth < MOST_DEPTH and all(_is_kept(item, depth + 1) for item in part.items)
     return isinstance(part, Number)
 
 

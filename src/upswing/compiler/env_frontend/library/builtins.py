@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import effects
-from upswing.compiler.env_frontend.attributes import Super, method_of
+from upswing.compiler.env_frontend.attributes import Super, class_of, method_of
 from upswing.compiler.env_frontend.containers import is_sequence, length, sealed
 from upswing.compiler.env_frontend.dicts import in_any_order
 from upswing.compiler.env_frontend.ir import unsupported
-from upswing.compiler.env_frontend.rules import call, constant, is_unknown_text, primitive, rule, written_as
+from upswing.compiler.env_frontend.rules import call, constant, primitive, rule, written_as
 from upswing.compiler.env_frontend.scalars import (
     FLOAT,
     INT,
@@ -35,8 +35,6 @@ from upswing.compiler.env_frontend.values import (
     NONE,
     Closure,
     Const,
-    Foreign,
-    Generator,
     Number,
     Record,
     Value,
@@ -49,12 +47,6 @@ MOST_SPREAD = 8  # The longest array whose entries are taken one by one, so that
 # Classes
 
 
-def _class_of(value: Value) -> type:
-    if isinstance(value, Generator) and value.is_view:
-        return MappingView
-    return str if is_unknown_text(value) else value.value.cls if value.cls is Foreign else value.cls
-
-
 @rule(isinstance)
 def _isinstance(value: Value, classes: Value) -> Value:
     given = constant(classes)
@@ -62,11 +54,11 @@ def _isinstance(value: Value, classes: Value) -> Value:
         test = getattr(type(cls), "__instancecheck__", None)
         if isinstance(cls, type) and test not in (type.__instancecheck__, ABCMeta.__instancecheck__):
             unsupported(f"the test for a {cls.__name__}, which looks at more than the class")
-    return Const(issubclass(_class_of(value), given))
+    return Const(issubclass(class_of(value), given))
 
 
-rule(type)(lambda value: Const(_class_of(value)))
-rule(callable)(lambda value: Const(isinstance(value, Closure) or "__call__" in dir(_class_of(value))))
+rule(type)(lambda value: Const(class_of(value)))
+rule(callable)(lambda value: Const(isinstance(value, Closure) or "__call__" in dir(class_of(value))))
 rule(super)(lambda cls, instance: Record((cls, instance), Super))
 rule(typing.cast, splits=0)(lambda _, value: value)
 
