@@ -15,7 +15,9 @@ SPACES = {
     "multi-discrete": lambda: spaces.MultiDiscrete([2, 4, 3]),
     "multi-binary": lambda: spaces.MultiBinary(3),
     "tuple": lambda: spaces.Tuple((spaces.Discrete(3), spaces.Box(0, 1, (2,)))),
-    "dict": lambda: spaces.Dict(at=spaces.Box(0, 1, (2,)), has=spaces.Dict(key=spaces.Discrete(2)), on=spaces.MultiBinary(3)),
+    "dict": lambda: spaces.Dict(
+        at=spaces.Box(0, 1, (2,)), has=spaces.Dict(key=spaces.Discrete(2)), on=spaces.MultiBinary(3)
+    ),
 }
 
 
@@ -45,7 +47,7 @@ def test_each_space_is_sampled_tested_and_flattened(space):
         def step(self, action):
             obs, *rest = super().step(action)
             self.flat = spaces.flatten(self.observation_space, obs)
-            self.back = spaces.unflatten(self.observation_space, self.flat)
+            self.back = spaces.unflatten(self.observation_space, self.flat.copy())
             self.facts = obs in self.observation_space, spaces.flatdim(self.observation_space)
             return obs, *rest
 

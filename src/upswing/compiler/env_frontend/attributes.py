@@ -237,7 +237,7 @@ def attribute(owner: Value, name: str) -> Value:
         return _of_type(owner.value, name)
     if is_object(owner) or (isinstance(owner, Const) and _is_instance(owner.value)):
         return _of_instance(owner, name)
-    if owner.cls is frames.Row:
+    if issubclass(owner.cls, frames.Part):
         return frames.entry_of(owner, name)
     if issubclass(owner.cls, tuple) and name in getattr(owner.cls, "_fields", ()):
         return cells.as_record(owner).items[owner.cls._fields.index(name)]

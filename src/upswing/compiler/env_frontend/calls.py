@@ -1,6 +1,7 @@
 """Calls: a constant worked out, a rule applied, or a function's source compiled in place."""
 
 import ast
+import functools
 import linecache
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -43,7 +44,12 @@ def call_value(function: Value, arguments: Sequence[Value], keywords: Keywords) 
         return _call_source(function.kind.function, arguments, keywords, closure=function)
     if isinstance(function, Const) and function.cls is not Foreign:
         return _attempt(lambda: _call_constant(function.value, arguments, keywords), function.value, arguments)
-    return call(method_of(function, "__call__") or refuse_use(function), function, *arguments, **keywords)
+    return call(_call_method(function) or refuse_use(function), function, *arguments, **keywords)
+
+
+def _call_method(instance: Value) -> Any:
+    built_in = next((cls.__call__ for cls in (type, functools.partial) if issubclass(instance.cls, cls)), None)
+    return method_of(instance, "__call__") or built_in
 
 
 def _attempt(compile_call: Callable[[], Value], function: Any, arguments: Sequence[Value]) -> Value:
@@ -77,7 +83,7 @@ def _call_constant(function: Any, arguments: Sequence[Value], keywords: Keywords
         return apply(function, *arguments, **keywords)
     if isinstance(function, FunctionType) and not _is_of_library(function):
         return _call_source(function, arguments, keywords)
-    if method := method_of(Const(function), "__call__") or (isinstance(function, type) and type.__call__):
+    if method := _call_method(Const(function)):
         return call(method, Const(function), *arguments, **keywords)
     return unsupported(f"a call of {name_of(function)}")
 

@@ -31,8 +31,9 @@ PURE = {getattr(module, name) for module, names in FUNCTIONS.items() for name in
 READ_ONLY: dict[type, type] = {list: tuple, set: frozenset, dict: MappingProxyType}
 READ_ONLY |= {cls: cls for cls in (str, bytes, int, float, range, np.dtype, *READ_ONLY.values())}
 ARRAY_METHODS = "astype copy flatten item tolist"  # Beside those that NumPy has as functions too.
-PANDAS_METHODS = """__getitem__ abs astype copy count cumsum diff dropna fillna get get_loc head idxmax idxmin max mean
-    median min nunique pct_change quantile shift std sum tail to_dict to_list to_numpy tolist unique var"""
+PANDAS_METHODS = """__contains__ __getitem__ __len__ abs astype copy count cumsum diff dropna equals fillna get get_loc
+    head idxmax idxmin max mean median min nunique pct_change quantile shift std sum tail to_dict to_list to_numpy
+    tolist unique var"""
 
 
 def is_pure(function: Any) -> bool:

@@ -3,6 +3,7 @@
 import enum
 import functools
 import gc
+import logging
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -11,6 +12,7 @@ from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
+    MemberDescriptorType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
@@ -23,31 +25,19 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from upswing.compiler.env_frontend.hash_tables import refill, table_of
 from upswing.compiler.env_frontend.kinds import MISSING, Marker, Text
 from upswing.compiler.env_frontend.values import DTYPES
 
-LISTS, DICTS, SETS = (list, deque), (dict, OrderedDict, defaultdict), (set, frozenset)
+LISTS, DICTS, SETS = (list, deque), (dict, OrderedDict, defaultdict, Counter), (set, frozenset)
 CONTAINERS = frozenset((*LISTS, *DICTS, *SETS))
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 LIBRARIES = "pandas", "torch", "scipy", "jax", "tensorflow", "numpy", "multiprocessing", "threading"
-IMMUTABLE = (
-    str,
-    bytes,
-    int,
-    float,
-    complex,
-    type,
-    enum.Enum,
-    ModuleType,
-    np.generic,
-    np.dtype,
-    np.ufunc,
-    range,
-    UnionType,
-    Marker,
-)
+NUMBERS = int, float, complex, np.generic
+NAMED = type, enum.Enum, ModuleType, np.ufunc, logging.Logger, Marker  # There is one of each, which all envs share.
+IMMUTABLE = *NUMBERS, *NAMED, str, bytes, range, np.dtype, UnionType
 SMALL_BYTES, SHORT = 4096, 16  # An array that is worth computing with at once, and a tuple that is taken apart.
-HEAP_TYPE = 1 << 9
+SEALED_TYPE, HEAP_TYPE = 1 << 8, 1 << 9  # CPython's flags. A `class` statement sets only the second.
 IN_C = BuiltinFunctionType, WrapperDescriptorType
 C_FUNCTIONS = type(np.sum), type(np.random.Generator.random), MethodDescriptorType, WrapperDescriptorType
 
@@ -65,8 +55,8 @@ def is_immutable(value: Any) -> bool:
 @functools.cache
 def is_plain(cls: Any) -> bool:
     """Whether its instances are nothing but their attributes, and its methods can be read."""
-    return cls is SimpleNamespace or all(
-        base.__flags__ & HEAP_TYPE
+    return cls in (SimpleNamespace, functools.partial) or all(
+        base.__flags__ & (SEALED_TYPE | HEAP_TYPE) == HEAP_TYPE
         and not any(isinstance(vars(base).get(name), IN_C) for name in ("__new__", "__call__", "__getattribute__"))
         and base.__module__.partition(".")[0] not in LIBRARIES
         for base in cls.__mro__[:-1]
@@ -114,11 +104,15 @@ def copied(value: Any, *, large_arrays: bool = True) -> Any:
         return value.copy() if large_arrays or value.nbytes <= SMALL_BYTES else value
     if cls in DICTS:
         result = value.copy()
-        result.update({key: copy(item) for key, item in value.items()})
+        for key, item in value.items():
+            result[key] = copy(item)
         return result
+    if cls is set:  # Its order is a part of its value.
+        refill(members := set[Any](), list(value), table_of(value))
+        return members
     if cls is deque:
         return deque(map(copy, value), value.maxlen)
-    if cls in (list, tuple, set):
+    if cls in (list, tuple):
         return cls(map(copy, value))
     return value.copy() if is_frame(value) and hasattr(value, "equals") else value
 
@@ -137,7 +131,7 @@ def are_equal(a: Any, b: Any) -> bool:
         return plain and a.__code__ is b.__code__ and are_equal(a.__defaults__, b.__defaults__)
     if not (type(a) in CONTAINERS or isinstance(a, tuple)):
         return isinstance(a, (*IMMUTABLE, MethodType, BuiltinFunctionType)) and bool(a == b)
-    if len(a) != len(b) or (isinstance(a, dict) and list(a) != list(b)):
+    if len(a) != len(b) or (isinstance(a, (dict, *SETS)) and list(a) != list(b)):
         return False
     try:
         if a == b:
@@ -152,20 +146,28 @@ def field_of(owner: Any, name: str) -> Any:
     try:
         if isinstance(owner, FunctionType):
             return cell_of(owner, name).cell_contents
-        if hasattr(owner, "__dict__") and not is_slot(type(owner), name):
-            return vars(owner).get(name, MISSING)
-        return getattr(owner, name) if is_slot(type(owner), name) else MISSING
+        if is_slot(type(owner), name):
+            return object.__getattribute__(owner, name)
+        return object.__getattribute__(owner, "__dict__").get(name, MISSING)
     except (AttributeError, ValueError):
         return MISSING
 
 
 def set_field(owner: Any, name: str, value: Any) -> None:
+    """Past any property, descriptor or `__setattr__`, which compiled code has been through already."""
     if isinstance(owner, FunctionType):
         cell_of(owner, name).cell_contents = value
+    elif not is_slot(type(owner), name):
+        vars(owner).pop(name) if value is MISSING else vars(owner).update({name: value})
     elif value is MISSING:
         object.__delattr__(owner, name)
     else:
         object.__setattr__(owner, name, value)
+
+
+def field_names(owner: Any) -> list[str]:
+    """Of an instance, with the slots that are not set."""
+    return [*(vars(owner) if type(owner).__dictoffset__ else ()), *slots_of(type(owner))]
 
 
 def parts_of_record(whole: Any) -> tuple[Any, ...]:
@@ -185,8 +187,13 @@ def cell_of(function: Any, name: str) -> CellType:
 
 
 @functools.cache
+def slots_of(cls: Any) -> tuple[str, ...]:
+    declared = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
+    return tuple(name for name, each in declared.items() if type(each) is MemberDescriptorType and name[:2] != "__")
+
+
 def is_slot(cls: Any, name: str) -> bool:
-    return type(getattr(cls, name, None)).__name__ == "member_descriptor"
+    return name in slots_of(cls)
 
 
 def survey(envs: Sequence[Any], holders: Sequence[Any]) -> tuple[set[int], bool]:
@@ -226,18 +233,18 @@ def reachable_from(roots: Sequence[Any]) -> set[int]:
 
 
 def _parts(value: Any) -> list[Any]:
-    """The mutable things that it refers to. Long containers are taken for tables, whose parts nobody holds."""
+    """The mutable things that it refers to. Long containers of data are taken for tables, whose parts nobody holds."""
     if isinstance(value, FunctionType):
         inner = list(value.__closure__ or ())
     elif type(value) is np.ndarray:
         inner = [value.base]
     elif type(value) in CONTAINERS or isinstance(value, tuple):
-        inner = gc.get_referents(value) if len(value) <= 4 * SHORT else []
+        inner = gc.get_referents(value)
+        inner = inner if len(value) <= 4 * SHORT or is_plain(type(inner[-1] if inner else None)) else []
     elif isinstance(value, MethodType | CellType):
         inner = gc.get_referents(value)
     elif is_plain(type(value)) and not isinstance(value, gymnasium.envs.registration.EnvSpec):
-        inner = [*getattr(value, "__dict__", {}).values()]
-        inner += [field_of(value, name) for name in getattr(value, "__slots__", ()) if is_slot(type(value), name)]
+        inner = [field_of(value, name) for name in field_names(value)]
     else:
         inner = []
     return [part for part in inner if not is_immutable(part)]

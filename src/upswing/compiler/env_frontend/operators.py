@@ -159,7 +159,7 @@ def _on_containers(name: str, a: Value, b: Value) -> Value | None:
 def _in_place(name: str, ufunc: Any, target: Value, other: Value) -> Value:
     special = f"__i{name}__"
     if target.cls is np.ndarray and name != "matmul":
-        return arrays.in_place(ufunc, target, other)
+        return call(ufunc, target, other, out=target)
     if target.cls in (list, deque) and name == "add":
         call(target.cls.extend, target, other)
         return target
@@ -236,12 +236,12 @@ def _get_item(container: Value, key: Value) -> Value:
     if isinstance(container, Const) and container.cls is np.ndarray and container.value.dtype.kind in "SU":
         return _letter_of(container, key)
     if container.cls is np.ndarray:
-        return arrays.item_of(container, key)
+        return call(np.ndarray.__getitem__, container, key)
     if is_sequence(container):
         return containers.item_of(container, key)
     if container.cls in DICTS:
         return call(dicts.look_up, container, as_token(key))
-    if container.cls is frames.Row or (isinstance(container, Const) and is_frame(container.value)):
+    if isinstance(container, Const) and is_frame(container.value):
         return frames.item_of(container, key)
     if issubclass(container.cls, str):
         return containers.item_of(Const(tuple(container.value)), key) if as_number(key) else Const(TEXT)
@@ -265,7 +265,7 @@ def _letter_of(letters: Const, key: Value) -> Value:
 @rule(operator.setitem, splits=2)
 def _set_item(container: Value, key: Value, value: Value) -> Value:
     if container.cls is np.ndarray:
-        return arrays.set_item(container, key, value)
+        return call(np.ndarray.__setitem__, container, key, value)
     if container.cls is list and key.cls is slice:
         return call(_set_slice, container, key, value)
     if container.cls in (list, deque):

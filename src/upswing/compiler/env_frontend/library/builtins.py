@@ -2,8 +2,6 @@
 
 import dataclasses
 import enum
-import functools
-import math
 import operator
 import typing
 from abc import ABCMeta
@@ -20,14 +18,9 @@ from upswing.compiler.env_frontend.dicts import in_any_order
 from upswing.compiler.env_frontend.ir import unsupported
 from upswing.compiler.env_frontend.rules import call, constant, primitive, rule, written_as
 from upswing.compiler.env_frontend.scalars import (
-    FLOAT,
-    INT,
-    LIBM,
     as_index,
-    compute,
     converted,
     number_from,
-    require_finite,
 )
 from upswing.compiler.env_frontend.texts import text_from
 from upswing.compiler.env_frontend.values import (
@@ -82,77 +75,6 @@ for _function in (str, repr, ascii, format, bin, hex, chr, str.format):
     rule(_function, splits=0)(partial(text_from, _function))
 _joined = primitive(splits=0)(partial(text_from, str.join))
 written_as(str.join)(lambda separator, items: _joined(separator, tuple(items)))
-
-# math
-
-
-def _real(value: Value) -> Any:
-    return converted(number_from(value), FLOAT)
-
-
-def _math(name: str, *values: Value) -> Value:
-    """Python raises where the result would not be finite."""
-    result = compute(name, FLOAT, [_real(value) for value in values])
-    require_finite(result)
-    return Number(result, float)
-
-
-def _rounded(name: str, value: Value) -> Value:
-    number = number_from(value)
-    if DTYPES[number.cls].kind == "f":
-        number = Number(compute(name, FLOAT, [_real(number)]), float)
-    return Number(converted(number, INT), int)
-
-
-for _name in (*(name for name in LIBM if name not in ("floor", "ceil", "trunc")), "degrees", "radians"):
-    if _function := getattr(math, _name.replace("arc", "a").replace("power", "pow"), None):
-        rule(_function)(partial(_math, _name))
-for _name in ("floor", "ceil", "trunc"):
-    rule(getattr(math, _name))(partial(_rounded, _name))
-for _name in ("isnan", "isinf", "isfinite"):
-    rule(getattr(math, _name))(lambda value, name=_name: Number(compute(name, FLOAT, [_real(value)]), bool))
-
-
-@rule(math.log)
-def _log(value: Value, *base: Value) -> Value:
-    return call(operator.truediv, _math("log", value), _math("log", *base)) if base else _math("log", value)
-
-
-_nearest = primitive()(partial(_rounded, "rint"))
-
-
-@written_as(round)
-def _round(number: Any, ndigits: Any = None) -> Any:
-    if ndigits is None:
-        return _nearest(number)
-    if isinstance(number, np.generic):
-        return np.round(number, ndigits)
-    if isinstance(number, int) and ndigits >= 0:
-        return number
-    scaled = number * 10.0**ndigits
-    if ndigits < 0 or abs(abs(scaled) % 1 - 0.5) < 1e-15 * abs(scaled):  # Python decides such a tie exactly.
-        raise NotImplementedError
-    return _nearest(scaled) / 10.0**ndigits
-
-
-@written_as(int.bit_length)
-def _bit_length(number: int) -> int:
-    bits, number = 0, abs(number)
-    while number:
-        bits, number = bits + 1, number >> 1
-    return bits
-
-
-@written_as(math.isclose)
-def _isclose(a: float, b: float, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
-    return a == b or (math.isfinite(a - b) and abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
-
-
-written_as(divmod)(lambda a, b: (a // b, a % b))
-written_as(float.is_integer)(lambda number: math.isfinite(number) and number == math.floor(number))
-written_as(math.dist)(lambda a, b: math.sqrt(sum((x - y) ** 2 for x, y in zip(a, b, strict=True))))
-written_as(math.fsum)(lambda items: float(sum(items)))
-written_as(math.prod)(lambda items, start=1: functools.reduce(operator.mul, items, start))
 
 # Going over things
 
@@ -296,6 +218,3 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     made = list(in_any_order(items) if key is None else items)
     made.sort(key=key, reverse=reverse)
     return made
-
-
-from upswing.compiler.env_frontend.library import classes, lists, standard, wrappers  # noqa: E402, F401

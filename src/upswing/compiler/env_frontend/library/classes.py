@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import inspect
 import operator
+import typing
 from collections import deque
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -38,6 +39,8 @@ COMPARISONS = "__eq__", "__lt__", "__le__", "__gt__", "__ge__"
 @rule(type.__call__, splits=1)
 def _construct(given: Value, /, *arguments: Value, **keywords: Value) -> Value:
     cls = given.value
+    if typing.is_typeddict(cls):
+        return call(dict, *arguments, **keywords)
     new, init = (class_attribute(cls, name).value for name in ("__new__", "__init__"))
     if "_fields" in vars(_owner_of(new, cls)):
         bound = inspect.signature(cls.__new__).bind(cls, *arguments, **keywords).arguments
@@ -192,8 +195,7 @@ def _with_fields(original: Value, change: Value) -> Value:
     if (has_own_way and not dataclasses.is_dataclass(cls)) or cls is FunctionType or not objects.is_plain(cls):
         unsupported(f"copying a {name_of(cls)}")
     samples = [sample for _, sample in original.kind.samples] if is_object(original) else [original.value]
-    names = [name for sample in samples for name in getattr(sample, "__dict__", ())]
-    names += [name for base in cls.__mro__ for name in vars(base) if objects.is_slot(cls, name)]
+    names = [name for sample in samples for name in objects.field_names(sample)]
     names += original.kind.fields if is_object(original) else ()
     # Being of one kind, the two have the same fields when compiled code comes to set more.
     made = _allocated(original.kind) if is_object(original) else _new(Const(cls))

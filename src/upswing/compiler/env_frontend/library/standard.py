@@ -152,13 +152,9 @@ def _partial(function: Any, /, *first: Any, **named: Any) -> Any:
     return lambda *more, **others: function(*first, *more, **named | others)
 
 
-@family(functools.partial)
-def _call_partial(partial: Any, /, *arguments: Value, **keywords: Value) -> Value:
-    first, named = (
-        outside((id(partial), name), functools.partial(getattr, partial, name)) for name in ("args", "keywords")
-    )
-    given = {name: Const(value) for name, value in named.value.items()}
-    return call(partial.func, *map(Const, first.value), *arguments, **given | keywords)
+@written_as(functools.partial.__call__)
+def _call_partial(partial: Any, /, *more: Any, **others: Any) -> Any:
+    return partial.func(*partial.args, *more, **partial.keywords | others)
 
 
 written_as(functools.wraps)(lambda _: lambda wrapper: wrapper)
