@@ -1,5 +1,7 @@
 """Gymnasium's wrappers and spaces, and a user's own wrappers, compile as they are written."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -22,33 +24,39 @@ SPACES = {
 
 
 class Sampling(gymnasium.Env):
-    """It shows samples of its observation space, and pays for actions that lie in its action space."""
+    """It shows samples of its observation space that were drawn beforehand, and keeps its action."""
 
     def __init__(self, observations="box", actions="discrete"):
         self.observation_space, self.action_space = SPACES[observations](), SPACES[actions]()
+        self.observation_space.seed(0)
+        self.samples = [self.observation_space.sample() for _ in range(20)]
+
+    def observe(self):
+        return copy.deepcopy(self.samples[self.np_random.integers(20)])
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        if seed is not None:
-            self.observation_space.seed(seed)
         self.age = 0
-        return self.observation_space.sample(), {}
+        return self.observe(), {}
 
     def step(self, action):
         self.age += 1
         self.action = action
-        reward = self.action_space.contains(action) + self.np_random.normal()
-        return self.observation_space.sample(), reward, self.age == 6, False, {"age": self.age}
+        return self.observe(), self.np_random.normal(), self.age == 6, False, {"age": self.age}
 
 
 @pytest.mark.parametrize("space", SPACES)
 def test_each_space_is_sampled_tested_and_flattened(space):
     class Flattening(Sampling):
         def step(self, action):
-            obs, *rest = super().step(action)
+            obs, (_, *rest) = self.observation_space.sample(), super().step(action)
             self.flat = spaces.flatten(self.observation_space, obs)
             self.back = spaces.unflatten(self.observation_space, self.flat.copy())
-            self.facts = obs in self.observation_space, spaces.flatdim(self.observation_space)
+            self.facts = (
+                obs in self.observation_space,
+                self.action_space.contains(action),
+                spaces.flatdim(self.observation_space),
+            )
             return obs, *rest
 
     agree(lambda: Flattening(space, space if space != "open box" else "box"))

@@ -76,7 +76,7 @@ def _call_constant(function: Any, arguments: Sequence[Value], keywords: Keywords
         if key in RULES:
             return _apply(function, key, arguments, keywords)
         if key in WRITTEN:
-            return _call_source(WRITTEN[key], arguments, keywords, shown=function)
+            return _call_written(function, key, arguments, keywords)
     if can_fold and any(isinstance(each, Union) for each in arguments):
         return each_of(arguments, lambda *split: call(function, *split, **keywords))
     if apply := _family_of(function):
@@ -138,6 +138,14 @@ def _apply(function: Any, key: Hashable, arguments: Sequence[Value], keywords: K
         return _attempt(lambda: apply(*own, **named), function, parts)
 
     return each_of(given[:splits], case)
+
+
+def _call_written(function: Any, key: Hashable, arguments: Sequence[Value], keywords: Keywords) -> Value:
+    """Once for each kind of an argument that may be an array, so that its axes and its dtype are known."""
+    union = next((one for one in arguments if any(kind.cls is np.ndarray for kind in getattr(one, "kinds", ()))), None)
+    if union and "numpy" in str(getattr(function, "__objclass__", function).__module__):
+        return each(union, lambda one: call(function, *(one if old is union else old for old in arguments), **keywords))
+    return _call_source(WRITTEN[key], arguments, keywords, shown=function)
 
 
 def _call_source(

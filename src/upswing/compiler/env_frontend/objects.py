@@ -157,6 +157,8 @@ def set_field(owner: Any, name: str, value: Any) -> None:
     """Past any property, descriptor or `__setattr__`, which compiled code has been through already."""
     if isinstance(owner, FunctionType):
         cell_of(owner, name).cell_contents = value
+    elif type(owner) is functools.partial:  # Its parts cannot be changed.
+        return
     elif not is_slot(type(owner), name):
         vars(owner).pop(name) if value is MISSING else vars(owner).update({name: value})
     elif value is MISSING:

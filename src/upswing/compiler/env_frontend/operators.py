@@ -17,7 +17,7 @@ from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame, is_plain
-from upswing.compiler.env_frontend.rules import call, is_unknown_text, rule
+from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, rule
 from upswing.compiler.env_frontend.scalars import as_number, in_python, is_nonzero
 from upswing.compiler.env_frontend.texts import as_token, text_from
 from upswing.compiler.env_frontend.values import (
@@ -235,8 +235,6 @@ def _get_item(container: Value, key: Value) -> Value:
         return call(method, container, key)
     if isinstance(container, Const) and container.cls is np.ndarray and container.value.dtype.kind in "SU":
         return _letter_of(container, key)
-    if container.cls is np.ndarray:
-        return call(np.ndarray.__getitem__, container, key)
     if is_sequence(container):
         return containers.item_of(container, key)
     if container.cls in DICTS:
@@ -245,7 +243,13 @@ def _get_item(container: Value, key: Value) -> Value:
         return frames.item_of(container, key)
     if issubclass(container.cls, str):
         return containers.item_of(Const(tuple(container.value)), key) if as_number(key) else Const(TEXT)
-    return refuse_use(container)
+    return call(_known_method(container, "__getitem__"), container, key)
+
+
+def _known_method(owner: Value, name: str) -> Any:
+    """One that is written in Python, or that has a rule."""
+    found = getattr(owner.cls, name, None)
+    return method_of(owner, name) or (found if found in RULES or found in WRITTEN else refuse_use(owner))
 
 
 def _letter_of(letters: Const, key: Value) -> Value:
@@ -264,15 +268,13 @@ def _letter_of(letters: Const, key: Value) -> Value:
 
 @rule(operator.setitem, splits=2)
 def _set_item(container: Value, key: Value, value: Value) -> Value:
-    if container.cls is np.ndarray:
-        return call(np.ndarray.__setitem__, container, key, value)
     if container.cls is list and key.cls is slice:
         return call(_set_slice, container, key, value)
     if container.cls in (list, deque):
         return containers.set_item(container, key, value)
     if container.cls in DICTS:
         return call(dicts.put, container, as_token(key), value)
-    return call(method_of(container, "__setitem__") or refuse_use(container), container, key, value)
+    return call(_known_method(container, "__setitem__"), container, key, value)
 
 
 @rule(operator.delitem)
@@ -281,7 +283,7 @@ def _delete_item(container: Value, key: Value) -> Value:
         return containers.delete_item(container, key)
     if container.cls in DICTS:
         return call(dicts.delete, container, as_token(key))
-    return call(method_of(container, "__delitem__") or refuse_use(container), container, key)
+    return call(_known_method(container, "__delitem__"), container, key)
 
 
 @rule(operator.contains, splits=1)

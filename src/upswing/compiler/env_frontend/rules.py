@@ -59,6 +59,11 @@ def primitive(splits: int | None = None) -> Callable[[Callable[..., Value]], Any
     return register
 
 
+def by_kind(plain: Callable[..., Any]) -> Any:
+    """For plain Python that asks what its first argument is: it is compiled for each kind of that by itself."""
+    return primitive(splits=1)(lambda *arguments, **keywords: call(plain, *arguments, **keywords))
+
+
 def call(function: Any, /, *arguments: Value, **keywords: Value) -> Value:
     """Compile a call of a Python object."""
     return walk.call(Const(function), arguments, keywords)

@@ -26,7 +26,16 @@ from upswing.compiler.env_frontend.containers import sealed
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import CELL, MISSING, ConstantKind, ObjectKind
-from upswing.compiler.env_frontend.rules import call, family, is_unknown_text, primitive, rule, tuple_of, written_as
+from upswing.compiler.env_frontend.rules import (
+    by_kind,
+    call,
+    family,
+    is_unknown_text,
+    primitive,
+    rule,
+    tuple_of,
+    written_as,
+)
 from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Record, Ref, Value, integer
 from upswing.compiler.env_frontend.walk import walk
 
@@ -205,7 +214,11 @@ def _with_fields(original: Value, change: Value) -> Value:
     return made
 
 
-@written_as(copy.copy)
+written_as(copy.copy)(lambda value: _copy(value))
+written_as(copy.deepcopy)(lambda value: _deep_copy(value, []))
+
+
+@by_kind
 def _copy(value: Any) -> Any:
     if _is_atom(value) or isinstance(value, tuple):
         return value
@@ -214,9 +227,7 @@ def _copy(value: Any) -> Any:
     return value.__copy__() if hasattr(type(value), "__copy__") else _with_fields(value, lambda part: part)
 
 
-written_as(copy.deepcopy)(lambda value: _deep_copy(value, []))
-
-
+@by_kind
 def _deep_copy(value: Any, seen: list[int]) -> Any:
     """Only Python keeps a part that is held twice as one."""
     if _is_atom(value):
