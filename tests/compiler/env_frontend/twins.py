@@ -87,10 +87,10 @@ def play(make, *, compiled, envs=2, steps=16, rollouts=2):
 
 
 def agree(make, *, python_steps=False, **sizes):
-    """Unless `python_steps`, every step must have been compiled."""
+    """`python_steps` says whether Python must have played some steps, or none. With None either will do."""
     ours, theirs = (play(make, compiled=compiled, **sizes) for compiled in (True, False))
     assert_same(ours.rollouts, theirs.rollouts)
-    assert bool(ours.in_python) == python_steps, set(ours.in_python)
+    assert python_steps in (None, bool(ours.in_python)), set(ours.in_python)
     return ours
 
 
@@ -108,11 +108,9 @@ def described(value, seen=None):
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, list | deque | set):
-        return type(value).__name__, [
-            described(item, seen) for item in (sorted(value) if type(value) is set else value)
-        ]
+        return type(value).__name__, [described(item, seen) for item in value]
     if isinstance(value, dict):
-        return "dict", [[described(key, seen), described(item, seen)] for key, item in value.items()]
+        return type(value).__name__, [[described(key, seen), described(item, seen)] for key, item in value.items()]
     if _is_instance(value):
         names = sorted(vars(value)) if hasattr(value, "__dict__") else value.__slots__
         return type(value).__name__, {name: described(getattr(value, name, None), seen) for name in names}

@@ -1,12 +1,25 @@
 """Compiled code that makes blocks in the heap, and puts values into cells and takes them out."""
 
-from collections.abc import Sequence
-from types import MethodType
+import enum
+from collections.abc import Iterator, Sequence
+from types import CodeType, FunctionType, MethodType, NoneType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from upswing.compiler.env_frontend.ir import Int, Reg, UnreachableError, as_reg, code, less, unsupported
+from upswing.compiler.env_frontend.ir import (
+    Bit,
+    Int,
+    Reg,
+    UnreachableError,
+    as_reg,
+    code,
+    equal,
+    is_below,
+    less,
+    negated,
+    unsupported,
+)
 from upswing.compiler.env_frontend.kinds import (
     CELL,
     MISSING,
@@ -14,7 +27,6 @@ from upswing.compiler.env_frontend.kinds import (
     TEXT,
     ArrayKind,
     ConstantKind,
-    Kind,
     NumberKind,
     RecordKind,
     Slot,
@@ -25,6 +37,7 @@ from upswing.compiler.env_frontend.objects import is_immutable, is_storable, par
 from upswing.compiler.env_frontend.values import (
     DTYPES,
     Array,
+    Closure,
     Const,
     Literal,
     Number,
@@ -45,9 +58,9 @@ from upswing.compiler.kernels.heaps import HEADER
 
 def allocate(size: Int, cells: Int = 0) -> Reg:
     """A block of `size` bytes, which begins with that many cells. Each must be written before the step ends."""
-    size = (size + (HEADER + 7)) // 8 * 8
+    size = size + (HEADER + 7) & -8
     top = walk.top.get()
-    code.guard(less(size, walk.limit - top), "more memory than a compiled env has")
+    code.guard(is_below(size, walk.limit - top), "more memory than a compiled env has")
     walk.top.set(top + size)
     code.store(top, size)
     code.store(top + 8, cells)
@@ -59,7 +72,7 @@ def new_array(dtype: np.dtype, shape: Sequence[Int]) -> Array:
         unsupported(f"an array of {dtype}")
     strides, size = [], dtype.itemsize
     for length in reversed(shape):
-        code.guard(less(-1, length) & less(length, 2**20), "an array of a negative or huge size")
+        code.guard(is_below(length, 2**24) & less(size, 2**36), "an array of a negative or huge size")
         strides.append(size)
         size = size * length
     block = allocate(size)
@@ -83,10 +96,14 @@ def constant_container(constant: Const) -> Ref:
 
 
 def refuse_change(sources: Sources, what: str) -> NoReturn:
+    unsupported(_thawed(sources, what))
+
+
+def _thawed(sources: Sources, what: str) -> str:
     """Something read-only is changed or kept. If it is the env's own, it is a part of the state on the next walk."""
     if any([source.thaw() for source in sources]):  # noqa: C419
         walk.inference.changed()
-    unsupported(f"{what} that is shared with the world outside the env")
+    return f"{what} that is shared with the world outside the env"
 
 
 def move_to_heap(literal: Literal) -> None:
@@ -98,7 +115,7 @@ def box(value: Value, slot: Slot) -> tuple[Int, Int]:
     """The tag and the payload of `value`, which `slot` may hold from now on."""
     if isinstance(value, Union):
         for kind in value.kinds:
-            _admit(slot, kind)
+            _admit(slot, kind, value.tag)
         return value.tag, value.payload
     value = as_record(value)
     if is_number(value):
@@ -123,8 +140,10 @@ def box(value: Value, slot: Slot) -> tuple[Int, Int]:
     elif isinstance(value, Literal):
         move_to_heap(value)
         raise UnreachableError
+    elif isinstance(value, Closure):
+        return box(plain_function(value), slot)
     else:
-        unsupported("a generator or an inner function that is kept")
+        unsupported("a generator that is kept")
     return walk.inference.tag(_admit(slot, kind)), payload
 
 
@@ -164,6 +183,51 @@ def store(address: Int, slot: Slot, value: Value) -> None:
     code.store(address + 8, payload)
 
 
+def plain_function(value: Value) -> Value:
+    """An inner function as Python would make it, so that it can be kept. It must use none of the variables around."""
+    if not isinstance(value, Closure):
+        return value
+    outer, node = value.frame.function, value.node
+    codes = (each for each in constants_in(outer.__code__) if isinstance(each, CodeType))
+    found = [
+        each
+        for each in codes
+        if (each.co_firstlineno, each.co_name) == (node.lineno, getattr(node, "name", "<lambda>"))
+    ]
+    code.guard(len(found) == 1 and not (found[0].co_freevars or value.defaults), "an inner function that is kept")
+    known = walk.inference.at(("functions", found[0]), list)  # The importer keeps those that Python has made there.
+    known += [] if known else [FunctionType(found[0], outer.__globals__)]
+    return Const(known[0])
+
+
+def constants_in(compiled: CodeType) -> Iterator[Any]:
+    for constant in compiled.co_consts:
+        yield constant
+        yield from constants_in(constant) if isinstance(constant, CodeType) else ()
+
+
+def kinds_in(value: Value) -> list[Any]:
+    """Those of a `Union`, or the one of a constant that is no number. Anything else has none."""
+    if isinstance(value, Union):
+        return value.kinds
+    return [ConstantKind(value.value)] if isinstance(value, Const) and not is_number(value) else []
+
+
+def is_token(kind: Any) -> bool:
+    """Whether it is a value that is equal to no other token: a text, None, or a member of a plain enum."""
+    is_member = issubclass(kind.cls, enum.Enum) and kind.cls.__eq__ is object.__eq__
+    return isinstance(kind, ConstantKind) and (kind.cls in (str, NoneType) or is_member)
+
+
+def same_token(a: Value, b: Value) -> Bit | None:
+    """`a == b` by their tags alone, or None unless both are tokens."""
+    if not all(kinds and all(map(is_token, kinds)) for kinds in map(kinds_in, (a, b))):
+        return None
+    if not {kind.family for kind in kinds_in(a)} & {kind.family for kind in kinds_in(b)}:
+        return False
+    return equal(*(each.tag if isinstance(each, Union) else walk.inference.tag(*kinds_in(each)) for each in (a, b)))
+
+
 def as_record(value: Value) -> Value:
     """A constant tuple, method, slice or range in its parts. Anything else stays as it is."""
     if not (isinstance(value, Const) and isinstance(value.value, tuple | slice | range | MethodType)):
@@ -171,13 +235,17 @@ def as_record(value: Value) -> Value:
     return Record(tuple(Const(part, value.sources) for part in parts_of_record(value.value)), value.cls)
 
 
-def _admit(slot: Slot, kind: Any) -> Kind:
-    if isinstance(kind, ConstantKind) and kind.value is TEXT and not slot.is_local:
-        unsupported("text that is made at run time and kept")
-    is_own_table = kind.sources and not (isinstance(kind, ConstantKind) and is_immutable(kind.value))
-    if is_own_table and not slot.is_local:  # Each env must point to its own copy.
-        refuse_change(kind.sources, "keeping a table")
-    return slot.admit(kind)
+def _admit(slot: Slot, kind: Any, tag: Int = None) -> Any:
+    """`tag` is given if the value may be of other kinds too, which need not be left to Python with this one."""
+    is_constant = isinstance(kind, ConstantKind)
+    is_text, is_own_table = (
+        is_constant and kind.value is TEXT,
+        kind.sources and not (is_constant and is_immutable(kind.value)),
+    )
+    if slot.is_local or not (is_text or is_own_table):  # Each env must point to its own copy of a table.
+        return slot.admit(kind)
+    reason = "text that is made at run time and kept" if is_text else _thawed(kind.sources, "keeping a table")
+    return code.guard(tag is not None and negated(equal(tag, walk.inference.tag(kind))), reason)
 
 
 def _box_record(record: Record, slot: Slot) -> tuple[Int, Int]:

@@ -6,11 +6,25 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from upswing.compiler.env_frontend import cells
-from upswing.compiler.env_frontend.flow import count, each, each_of, read, switch
-from upswing.compiler.env_frontend.ir import Int, clamp, code, equal, less, negated, select, unsupported
+from upswing.compiler.env_frontend.exceptions import catching, require
+from upswing.compiler.env_frontend.flow import Join, count, each, each_of, loop, read, switch
+from upswing.compiler.env_frontend.ir import (
+    Int,
+    Local,
+    clamp,
+    code,
+    equal,
+    is_below,
+    less,
+    negated,
+    select,
+    unsupported,
+)
 from upswing.compiler.env_frontend.kinds import CELL, POINTER, DictKind, ListKind, Marker
-from upswing.compiler.env_frontend.objects import DICTS, SETS, SHORT
+from upswing.compiler.env_frontend.objects import SETS, SHORT
 from upswing.compiler.env_frontend.rules import call, primitive, rule, tuple_of
 from upswing.compiler.env_frontend.scalars import as_index
 from upswing.compiler.env_frontend.values import (
@@ -21,6 +35,7 @@ from upswing.compiler.env_frontend.values import (
     Literal,
     Record,
     Ref,
+    Union,
     Value,
     integer,
     is_none,
@@ -28,8 +43,9 @@ from upswing.compiler.env_frontend.values import (
 )
 from upswing.compiler.env_frontend.walk import walk
 
-ITEMS, COUNT, ROOM = 8, 16, 24  # The words of a container's block.
-UNROLLED = 4  # The longest range that is written out.
+# The words of a container's block. The first is a tag, of which only the lowest bit matters, so it also counts changes.
+CHANGES, ITEMS, COUNT, ROOM = 0, 8, 16, 24
+UNROLLED = 4  # The longest range or array that is written out.
 Body = Callable[[Value], Any]
 
 
@@ -58,12 +74,13 @@ def new_list(items: Sequence[Value] = ()) -> Value:
 
 
 def new_container(cls: type, option: Any = None, room: Int = 0) -> Ref:
-    make = DictKind if cls in DICTS or cls in SETS else ListKind
+    """A dict's or a set's block has a third cell, for `entries`. Its count is even, so the second is no pointer."""
+    make, size = (DictKind, 3) if issubclass(cls, (dict, *SETS)) else (ListKind, 1)
     kind = walk.inference.at(walk.site(cls, option), lambda: make(walk.inference, cls, option))
-    address, items = cells.allocate(2 * CELL, 1), cells.allocate(CELL * room, room)
+    address, items = cells.allocate(CELL * max(size, 2), size), cells.allocate(CELL * room, room)
     code.clear(items, CELL * room)
-    for offset, word in ((0, POINTER), (ITEMS, items), (COUNT, 0), (ROOM, room)):
-        code.store(address + offset, word)
+    for k, word in enumerate((POINTER, items, 0, room, 0)[: size + 3]):
+        code.store(address + 8 * k, word)
     return Ref(kind, address)
 
 
@@ -101,10 +118,13 @@ def steps_between(start: Int, stop: Int, step: Int) -> Int:
     return select(less(gap, 0), 0, gap + (stride - 1)) // stride
 
 
-def wrapped(index: Int, size: Int) -> Int:
-    """Counted from the end if it is negative."""
+def wrapped(index: Int, size: Int, *, raises: bool = False) -> Int:
+    """Counted from the end if it is negative. With `raises`, the user's own code may catch an `IndexError`."""
     index = select(less(index, 0), index + size, index)
-    code.guard(less(-1, index) & less(index, size), "an index out of range")
+    if raises and walk.frames[-1].package != "upswing":
+        require(is_below(index, size), IndexError, "an index out of range")
+    else:
+        code.guard(is_below(index, size), "an index out of range")
     return index
 
 
@@ -132,7 +152,7 @@ def cell_at(container: Ref, index: Int) -> Int:
 def item_of(sequence: Value, key: Value) -> Value:
     if key.cls is slice:
         return each_of(cells.as_record(key).items, lambda *parts: _part_of(sequence, Record(parts, slice)))
-    return item_at(sequence, wrapped(as_index(key), length(sequence)))
+    return item_at(sequence, wrapped(as_index(key), length(sequence), raises=True))
 
 
 def item_at(sequence: Value, index: Int) -> Value:
@@ -150,19 +170,18 @@ def item_at(sequence: Value, index: Int) -> Value:
 
 
 def _part_of(sequence: Value, piece: Record) -> Value:
+    code.guard(sequence.cls is list or issubclass(sequence.cls, tuple), f"a slice of a {sequence.cls.__name__}")
     start, size, step = span(piece, length(sequence))
-    if isinstance(start, int) and isinstance(size, int) and isinstance(step, int) and not isinstance(sequence, Ref):
+    if all(isinstance(each, int) for each in (start, size, step)) and size <= 4 * SHORT:
         items = [item_at(sequence, start + step * k) for k in range(size)]
         return new_list(items) if sequence.cls is list else tuple_of(items)
-    if sequence.cls not in (list, tuple):
-        unsupported(f"a slice of a {sequence.cls.__name__}")
-    made = new_container(sequence.cls, room=size)
+    made = new_container(list if sequence.cls is list else tuple, room=size)
     count(lambda: size, lambda k: append(made, item_at(sequence, start + step * k)))
     return made
 
 
 def set_item(sequence: Value, key: Value, item: Value) -> Value:
-    index = wrapped(as_index(key), length(sequence))
+    index = wrapped(as_index(key), length(sequence), raises=True)
     if isinstance(sequence, Literal) and isinstance(index, int):
         walk.variables[sequence] = (*read(sequence)[:index], item, *read(sequence)[index + 1 :])
     else:
@@ -172,7 +191,7 @@ def set_item(sequence: Value, key: Value, item: Value) -> Value:
 
 @rule(list.append, splits=1)
 def append(sequence: Value, item: Value) -> Value:
-    if isinstance(sequence, Literal):
+    if isinstance(sequence, Literal) and len(read(sequence)) < 4 * SHORT:
         walk.variables[sequence] = (*read(sequence), item)
     else:
         cells.store(add_cells(changeable(sequence), 1), sequence.kind.items, item)
@@ -200,6 +219,7 @@ def add_cells(container: Ref, more: int) -> Int:
         code.store(address + ITEMS, items)
         code.store(address + ROOM, larger)
     code.store(address + COUNT, size + more)
+    note_change(container)
     return cell_at(container, size)
 
 
@@ -207,14 +227,39 @@ def remove_cells(container: Ref, first: Int, number: Int) -> None:
     left = code.load(container.address + COUNT) - number
     code.move(cell_at(container, first), cell_at(container, first + number), CELL * (left - first))
     code.store(container.address + COUNT, left)
+    note_change(container)
+
+
+def note_change(container: Ref) -> None:
+    """Python refuses to go on over anything but a list once it has grown or shrunk."""
+    if container.cls not in (list, tuple):
+        code.store(container.address + CHANGES, code.load(container.address + CHANGES) + 2)
+
+
+def count_unchanged(container: Ref, stop: Int, body: Body) -> None:
+    changes = code.load(container.address + CHANGES)
+
+    def checked() -> Int:
+        is_as_before = equal(code.load(container.address + CHANGES), changes)
+        code.guard(is_as_before, f"a {container.cls.__name__} that changes while it is gone over")
+        return stop
+
+    count(checked, body)
 
 
 def delete_item(sequence: Value, key: Value) -> Value:
-    if key.cls is slice:
-        first, number, step = span(key, length(sequence))
+    if key.cls is not slice:
+        return _delete_items(sequence, wrapped(as_index(key), length(sequence), raises=True), 1)
+
+    def delete(*parts: Value) -> Value:
+        first, number, step = span(Record(parts, slice), length(sequence))
         code.guard(equal(step, 1), "deleting a slice that has a step")
-    else:
-        first, number = wrapped(as_index(key), length(sequence)), 1
+        return _delete_items(sequence, first, number)
+
+    return each_of(cells.as_record(key).items, delete)
+
+
+def _delete_items(sequence: Value, first: Int, number: Int) -> Value:
     if isinstance(sequence, Literal) and isinstance(first, int) and isinstance(number, int):
         walk.variables[sequence] = (*read(sequence)[:first], *read(sequence)[first + number :])
     else:
@@ -224,7 +269,8 @@ def delete_item(sequence: Value, key: Value) -> Value:
 
 @primitive()
 def new_deque(maxlen: Value) -> Value:
-    return new_container(deque, maxlen.value)
+    code.guard(is_none(maxlen) or (isinstance(maxlen, Const) and maxlen.value >= 0), "a deque whose maxlen varies")
+    return new_container(deque, None if is_none(maxlen) else as_index(maxlen))
 
 
 @primitive()
@@ -243,50 +289,109 @@ def iterate(iterable: Value, body: Body) -> None:
 
 
 def _iterate(iterable: Value, body: Body) -> Value:
-    if isinstance(iterable, Const) and isinstance(iterable.value, (*DICTS, *SETS, str, type)):
+    if isinstance(iterable, Const) and isinstance(iterable.value, str | bytes | type):
         items = walk.inference.at(("members", id(iterable.value)), lambda: (tuple(iterable.value), iterable.value))[0]
         iterable = Const(items, iterable.sources)
     if isinstance(iterable, Generator):
-        if not iterable.is_view and (iterable.is_used or iterable.depth != walk.loop_depth):
-            unsupported("a generator that is used more than once")
+        is_fresh = not iterable.is_used and iterable.born >= walk.loop_head
+        code.guard(is_fresh or iterable.is_view or iterable.can_resume, "a generator that is used more than once")
         iterable.is_used = True
         iterable.run(body)
-    elif iterable.cls in DICTS:
-        iterate(call(dict.keys, iterable), body)
-    elif iterable.cls in SETS:
-        unsupported("going over a set, whose order only Python knows: sort it first")
-    elif known_items(iterable, UNROLLED if iterable.cls is range else SHORT) is not None:
+    elif isinstance(iterable, Ref) and iterable.cls is deque:
+        count_unchanged(iterable, length(iterable), lambda k: body(item_at(iterable, k)))
+    elif _is_indexed(iterable):
         k = 0
-        while k < length(iterable):  # The body may change a list.
-            body(item_at(iterable, k))
+        while _is_short(iterable) and k < _count_of(iterable):  # The body may change a list.
+            body(_entry_at(iterable, k))
             k += 1
-    elif is_sequence(iterable):
-        count(lambda: length(iterable), lambda k: body(item_at(iterable, k)))
-    elif hasattr(iterable.cls, "__array_interface__"):
-        count(lambda: length(iterable), lambda k: body(call(operator.getitem, iterable, integer(k))))
-    elif isinstance(iterable, Const) and isinstance(iterable.value, Marker):
-        unsupported(f"going over {iterable.value}")
+        if not _is_short(iterable):
+            count(lambda: _count_of(iterable), lambda k: body(_entry_at(iterable, k)), Local(first=k))
+    elif not hasattr(iterable.cls, "__iter__") and not hasattr(iterable.cls, "__getitem__"):
+        unsupported(f"going over {iterable.value if iterable.cls is Marker else f'a {iterable.cls.__name__}'}")
+    elif hasattr(iterable.cls, "__iter__"):
+        each(call(iterable.cls.__iter__, iterable), lambda one: _follow(one, body))
     else:
-        iterate(call(iterable.cls.__iter__, iterable), body)
+        position = Local(first=-1)
+
+        def following() -> Value:
+            position.set(index := position.get() + 1)
+            return call(iterable.cls.__getitem__, iterable, integer(index))
+
+        _until(IndexError, following, body)
     return NONE
+
+
+def _follow(iterator: Value, body: Body) -> None:
+    if isinstance(iterator, Generator):
+        iterate(iterator, body)
+    else:
+        _until(StopIteration, lambda: call(iterator.cls.__next__, iterator), body)
+
+
+def _until(exception: type, following: Callable[[], Value], body: Body) -> None:
+    def step(end: Join) -> None:
+        body(catching(following, [(exception, end.jump)]))
+
+    loop(step)
+
+
+def _is_indexed(iterable: Value) -> bool:
+    return is_sequence(iterable) or iterable.cls is np.ndarray
+
+
+def _count_of(iterable: Value) -> Int:
+    return length(iterable) if is_sequence(iterable) else as_index(call(len, iterable))
+
+
+def _entry_at(iterable: Value, index: Int) -> Value:
+    return item_at(iterable, index) if is_sequence(iterable) else call(operator.getitem, iterable, integer(index))
+
+
+def _is_short(iterable: Value) -> bool:
+    if iterable.cls in (range, np.ndarray):
+        return isinstance(size := _count_of(iterable), int) and size <= UNROLLED
+    return known_items(iterable) is not None
+
+
+@primitive()
+def iterator(iterable: Value) -> Value:
+    """`iter(iterable)`. That of a sequence can be left and taken up again, as by `next`."""
+    if not _is_indexed(iterable) or iterable.cls is deque:
+        return (
+            iterable
+            if isinstance(iterable, Generator) and not iterable.is_view
+            else Generator(partial(iterate, iterable))
+        )
+    position = Local(first=0)
+
+    def run(body: Body) -> None:
+        count(lambda: _count_of(iterable), lambda k: body(_entry_at(iterable, k)), position)
+        position.set(2**62)  # It stays used up, even if its list grows.
+
+    return Generator(run, can_resume=True)
 
 
 def unpacked(value: Value, number: int) -> Sequence[Value]:
     """For `a, b = value`."""
 
     def take(one: Value) -> Value:
-        if not (is_sequence(one) or hasattr(one.cls, "__array_interface__")):
+        if not _is_indexed(one):
             return each(call(list, one), take)
-        code.guard(equal(length(one), number), "another number of values than there are names for")
-        return Record(tuple(call(operator.getitem, one, Const(k)) for k in range(number)))
+        code.guard(equal(_count_of(one), number), "another number of values than there are names for")
+        return Record(tuple(_entry_at(one, k) for k in range(number)))
 
-    return each(value, take).items
+    return tuple(each(value, take).items)
 
 
 def spread(value: Value) -> Sequence[Value]:
     """For `f(*value)`, which needs their number now."""
-    if hasattr(value, "cls") and hasattr(value.cls, "__array_interface__") and isinstance(length(value), int):
-        return unpacked(value, length(value))
-    items = known_items(value, 4 * SHORT) if hasattr(value, "cls") else None
-    items = known_items(call(list, value)) if items is None else items
-    return unsupported("a * before values whose number is not known") if items is None else items
+    if isinstance(value, Union):
+        sizes = [
+            len(kind.slots) if hasattr(kind, "slots") else getattr(kind, "sizes", [None])[0] for kind in value.kinds
+        ]
+        size = next((size for size in sizes if size is not None), None)
+    else:
+        value = value if _is_indexed(value) else call(list, value)
+        size = _count_of(value)
+    code.guard(isinstance(size, int) and size <= 4 * SHORT, "a * before values whose number is not known")
+    return unpacked(value, size)

@@ -1,228 +1,233 @@
-"""Dicts and sets. In memory they are searched from end to end, which beats hashing at the sizes that envs have."""
+"""Dicts. One whose keys are known now, a constant or a `Literal`, is searched at once. `entries` has the others."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+import operator
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from upswing.compiler.env_frontend import cells
-from upswing.compiler.env_frontend.containers import (
-    add_cells,
-    cell_at,
-    changeable,
-    in_memory,
-    new_container,
-    remove_cells,
-)
-from upswing.compiler.env_frontend.flow import each, read
-from upswing.compiler.env_frontend.ir import unsupported
-from upswing.compiler.env_frontend.kinds import CELL, TEXT
+from upswing.compiler.env_frontend import entries
+from upswing.compiler.env_frontend.cells import plain_function
+from upswing.compiler.env_frontend.containers import Body, changeable, in_memory, iterate, length, unpacked
+from upswing.compiler.env_frontend.exceptions import throw
+from upswing.compiler.env_frontend.flow import branch, each, read
+from upswing.compiler.env_frontend.ir import code, select, unsupported
+from upswing.compiler.env_frontend.keys import as_key, same_key
+from upswing.compiler.env_frontend.kinds import SHARED
 from upswing.compiler.env_frontend.objects import DICTS, SETS, SHORT, is_immutable
-from upswing.compiler.env_frontend.rules import call, is_unknown_text, primitive, written_as
-from upswing.compiler.env_frontend.scalars import as_index
-from upswing.compiler.env_frontend.values import NONE, Const, Literal, Record, Value
+from upswing.compiler.env_frontend.rules import call, primitive, rule, written_as
+from upswing.compiler.env_frontend.values import (
+    NONE,
+    Const,
+    Generator,
+    Literal,
+    Record,
+    Ref,
+    Union,
+    Value,
+    bit_of,
+    boolean,
+)
 from upswing.compiler.env_frontend.walk import walk
 
+FEW = 8  # Of keys that are known now, for comparing with each in turn.
+Lazy = Callable[[], Value]
 
-def methods(name: str, classes: Sequence[type] = DICTS) -> list[Any]:
+
+def methods(name: str, classes: Sequence[type] = (*DICTS, Counter)) -> list[Any]:
     return [getattr(cls, name) for cls in classes]
 
 
-def new_dict(entries: Sequence[tuple[Value, Value]] = ()) -> Value:
-    made = new_container(dict) if walk.site() in walk.in_heap else Literal(dict, {}, walk.site())
-    for key, value in entries:
-        call(put, made, key, value)
+def new_dict(pairs: Sequence[tuple[Value, Value]] = ()) -> Value:
+    made = entries.new_mapping(dict) if walk.site() in walk.in_heap else Literal(dict, {}, walk.site())
+    for key, value in pairs:
+        put(made, key, value)
     return made
 
 
 def _is_known(key: Value) -> bool:
-    return isinstance(key, Const) and is_immutable(key.value) and key.value is not TEXT
+    if isinstance(key, Union):
+        return all(hasattr(kind, "value") and is_immutable(kind.value) for kind in key.kinds)
+    return isinstance(key, Const) and is_immutable(key.value)
 
 
-def _known_entries(mapping: Value) -> dict[Any, Value] | None:
-    if isinstance(mapping, Const) and mapping.cls in DICTS and len(mapping.value) <= 4 * SHORT:
-        return {key: Const(value, mapping.sources) for key, value in mapping.value.items()}
-    return read(mapping) if isinstance(mapping, Literal) else None
+def _known_entry(mapping: Value, key: Any) -> Value:
+    if isinstance(mapping, Literal):
+        return read(mapping)[key]
+    return Const(mapping.value[key], mapping.sources)
+
+
+def _known_keys(mapping: Value) -> Any:
+    return read(mapping) if isinstance(mapping, Literal) else mapping.value
+
+
+def _find(mapping: Value, key: Value, found: Callable[[Lazy], Value], absent: Lazy) -> Value:
+    """`found` is given a function that reads the value."""
+
+    def at_once(one: Value) -> Value:
+        is_there = one.value in _known_keys(mapping)
+        return found(partial(_known_entry, mapping, one.value)) if is_there else absent()
+
+    def in_turn(left: Sequence[Any]) -> Value:
+        if not left:
+            return absent()
+        return branch(same_key(Const(left[0]), key), partial(at_once, Const(left[0])), partial(in_turn, left[1:]))
+
+    key = as_key(key)
+    if not isinstance(mapping, Ref) and _is_known(key):
+        return each(key, at_once)
+    if not isinstance(mapping, Ref) and len(known := _known_keys(mapping)) <= FEW and _is_flat(mapping):
+        return in_turn(list(known))
+    result = entries.search(stored := in_memory(mapping), key)
+    return branch(result.is_there, lambda: found(partial(entries.value_at, stored, result.place, key)), absent)
+
+
+def _is_flat(mapping: Value) -> bool:
+    """Tables within a table are better left in memory, where they are all of one kind."""
+    return isinstance(mapping, Literal) or mapping.cls in SETS or is_immutable(tuple(mapping.value.values()))
+
+
+@primitive(splits=1)
+def has(mapping: Value, key: Value) -> Value:
+    if isinstance(mapping, Ref):
+        return boolean(entries.search(mapping, as_key(key)).is_there)
+    return _find(mapping, key, lambda _: Const(True), lambda: Const(False))
+
+
+@rule(*methods("get"), splits=1)
+def _get(mapping: Value, key: Value, default: Value = NONE) -> Value:
+    return _find(mapping, key, lambda value: value(), lambda: default)
+
+
+@primitive(splits=1)
+def look_up(mapping: Value, key: Value) -> Value:
+    def absent() -> Value:
+        if mapping.cls is Counter:
+            return Const(0)
+        if mapping.cls is not defaultdict or (factory := changeable(mapping).kind.option) is None:
+            throw(KeyError, "a key that the dict lacks")
+        put(mapping, key, value := call(factory))
+        return value
+
+    return _find(mapping, key, lambda value: value(), absent)
+
+
+@primitive(splits=1)
+def put(mapping: Value, key: Value, value: Value = NONE) -> Value:
+    def at_once(one: Value) -> Value:
+        walk.variables[mapping] = read(mapping) | {one.value: value}
+        return NONE
+
+    key = as_key(key)
+    if isinstance(mapping, Literal) and _is_known(key):
+        return each(key, at_once)
+    found, size = entries.search(changeable(mapping), key), length(mapping)
+    branch(found.is_there, lambda: NONE, lambda: entries.add(mapping, key, found))
+    entries.set_value(mapping, select(found.is_there, found.place, size), key, value)
+    return NONE
+
+
+def take(mapping: Value, key: Value, absent: Lazy) -> Value:
+    """Remove an entry, and give its value."""
+
+    def at_once(one: Value) -> Value:
+        if one.value not in (left := dict(read(mapping))):
+            return absent()
+        walk.variables[mapping] = left
+        return left.pop(one.value)
+
+    def remove() -> Value:
+        value = NONE if mapping.cls in SETS else entries.value_at(mapping, found.place, key)
+        entries.remove(mapping, found)
+        return value
+
+    key = as_key(key)
+    if isinstance(mapping, Literal) and _is_known(key):
+        return each(key, at_once)
+    found = entries.search(changeable(mapping), key)
+    return branch(found.is_there, remove, absent)
+
+
+@rule(*methods("pop"), splits=1)
+def _pop(mapping: Value, key: Value, *default: Value) -> Value:
+    return take(mapping, key, lambda: default[0] if default else throw(KeyError, "a key that is not there"))
+
+
+@primitive(splits=1)
+def delete(mapping: Value, key: Value) -> Value:
+    _pop(mapping, key, *[NONE] if mapping.cls is Counter else [])
+    return NONE
+
+
+@rule(*methods("clear", (*DICTS, set)))
+def _clear(mapping: Value) -> Value:
+    if isinstance(mapping, Literal):
+        walk.variables[mapping] = {}
+    else:
+        entries.clear(changeable(mapping))
+    return NONE
+
+
+def _each_entry(mapping: Value, body: Callable[[Value, Lazy], Any]) -> None:
+    def visit(place: Any) -> None:
+        body(key := entries.key_at(stored, place), partial(entries.value_at, stored, place, key))
+
+    if isinstance(mapping, Ref) or (isinstance(mapping, Const) and not _is_worth_writing_out(mapping.value)):
+        entries.each_place(stored := in_memory(mapping), visit)
+        return
+    for key in (keys := list(_known_keys(mapping))):
+        body(Const(key, getattr(mapping, "sources", SHARED)), partial(_known_entry, mapping, key))
+        code.guard(list(_known_keys(mapping)) == keys, "a dict that changes while it is gone over")
+
+
+def _is_worth_writing_out(keys: Any) -> bool:
+    """Texts are often the names of attributes or of other things that must be known now."""
+    return len(keys) <= (4 * SHORT if all(isinstance(key, str) for key in keys) else SHORT)
+
+
+def _view(part: Callable[[Value, Lazy], Value]) -> Callable[[Value], Value]:
+    def run(mapping: Value, body: Body) -> None:
+        each(mapping, lambda one: _each_entry(one, lambda key, value: body(part(key, value))))
+
+    return lambda mapping: Generator(partial(run, mapping), is_view=True)
+
+
+members = rule(*methods("keys"))(_view(lambda key, _: key))
+rule(*methods("values"))(_view(lambda _, value: value()))
+rule(*methods("items"))(_view(lambda key, value: Record((key, value()))))
+
+
+@primitive()
+def in_any_order(items: Value) -> Value:
+    """For what does not depend on the order, and so can take a set of objects too."""
+    return members(items) if items.cls in SETS else items
+
+
+@rule(*methods("__iter__", (*DICTS, Counter, *SETS)))
+def _in_order(mapping: Value) -> Value:
+    is_known = not (isinstance(mapping, Ref) and mapping.cls in SETS) or entries.is_hashed(mapping)
+    code.guard(is_known, "going over a set of objects, whose order only Python knows: use a list or a dict")
+    return members(mapping)
 
 
 @primitive()
 def _empty(cls: Value, factory: Value = NONE) -> Value:
-    return new_dict() if cls.value is dict else new_container(cls.value, factory.value)
+    return new_dict() if cls.value is dict else entries.new_mapping(cls.value, plain_function(factory).value)
 
 
 @primitive()
-def _pairs_if_known(mapping: Value) -> Value:
-    entries = _known_entries(mapping)
-    return NONE if entries is None else Record(tuple(Record((Const(key), value)) for key, value in entries.items()))
-
-
-@primitive()
-def _look_up_now(mapping: Value, key: Value) -> Value:
-    """A tuple with the value or with nothing, or None if it takes a search."""
-    if is_unknown_text(key):
-        unsupported("a key that is made at run time")
-    if _is_known(key) and isinstance(mapping, Const):
-        found = [mapping.value[key.value] if mapping.cls in DICTS else None] if key.value in mapping.value else []
-        return Record(tuple(Const(value, mapping.sources) for value in found))
-    if _is_known(key) and isinstance(mapping, Literal):
-        return Record(tuple(value for name, value in read(mapping).items() if name == key.value))
+def _put_all(mapping: Value, pairs: Value) -> Value:
+    iterate(pairs, lambda pair: put(mapping, *unpacked(pair, 2)))
     return NONE
 
 
-@primitive(splits=2)
-def _put_now(mapping: Value, key: Value, value: Value) -> Value:
-    if can := isinstance(mapping, Literal) and _is_known(key):
-        walk.variables[mapping] = {**read(mapping), key.value: value}
-    else:
-        changeable(mapping)
-    return Const(can)
-
-
-@primitive()
-def _key_at(mapping: Value, place: Value) -> Value:
-    mapping = in_memory(mapping)
-    return cells.load(cell_at(mapping, 2 * as_index(place)), mapping.kind.items)
-
-
-@primitive()
-def _value_at(mapping: Value, place: Value, key: Value) -> Value:
-    mapping = in_memory(mapping)
-    return cells.load(cell_at(mapping, 2 * as_index(place) + 1), mapping.kind.values(getattr(key, "value", None)))
-
-
-@primitive(splits=3)
-def _set_value_at(mapping: Value, place: Value, key: Value, value: Value) -> Value:
-    cells.store(cell_at(mapping, 2 * as_index(place) + 1), mapping.kind.values(getattr(key, "value", None)), value)
-    return NONE
-
-
-@primitive(splits=2)
-def _add_entry(mapping: Value, key: Value, value: Value) -> Value:
-    if key.cls.__hash__ is None or is_unknown_text(key):
-        unsupported(f"a {key.cls.__name__} as a key")
-    cell = add_cells(mapping, 2)
-    cells.store(cell, mapping.kind.items, key)
-    cells.store(cell + CELL, mapping.kind.values(getattr(key, "value", None)), value)
-    return NONE
-
-
-@primitive()
-def _remove_entry(mapping: Value, place: Value) -> Value:
-    remove_cells(changeable(mapping), 2 * as_index(place), 2)
-    return NONE
-
-
-def _place_of(mapping: Any, key: Any) -> int:
-    if isinstance(key, int) and 0 <= key < len(mapping) and _key_at(mapping, key) == key:  # As in a table by number.
-        return int(key)
-    for place in range(len(mapping)):
-        if _key_at(mapping, place) == key:
-            return place
-    return -1
-
-
-def has(mapping: Any, key: Any) -> bool:
-    found = _look_up_now(mapping, key)
-    return _place_of(mapping, key) >= 0 if found is None else len(found) > 0
-
-
-@written_as(*methods("get"))
-def _get(mapping: Any, key: Any, default: Any = None) -> Any:
-    if (found := _look_up_now(mapping, key)) is not None:
-        return found[0] if found else default
-    place = _place_of(mapping, key)
-    return default if place < 0 else _value_at(mapping, place, key)
-
-
-def look_up(mapping: Any, key: Any) -> Any:
-    if isinstance(mapping, defaultdict) and not has(mapping, key):
-        put(mapping, key, mapping.default_factory())  # type: ignore[misc]
-    if (found := _look_up_now(mapping, key)) is not None:
-        return found[0]
-    if (place := _place_of(mapping, key)) < 0:
-        raise KeyError(key)
-    return _value_at(mapping, place, key)
-
-
-@written_as(set.add)
-def put(mapping: Any, key: Any, value: Any = None) -> None:
-    if not _put_now(mapping, key, value):
-        if (place := _place_of(mapping, key)) < 0:
-            _add_entry(mapping, key, value)
-        else:
-            _set_value_at(mapping, place, key, value)
-
-
-@written_as(set.remove)
-def delete(mapping: Any, key: Any) -> None:
-    if (place := _place_of(mapping, key)) < 0:
-        raise KeyError(key)
-    _remove_entry(mapping, place)
-
-
-@written_as(set.discard)
-def _discard(members: Any, key: Any) -> None:
-    if has(members, key):
-        delete(members, key)
-
-
-@written_as(*methods("pop"))
-def _pop(mapping: Any, key: Any, *default: Any) -> Any:
-    if not has(mapping, key):
-        return default[0]
-    value = look_up(mapping, key)
-    delete(mapping, key)
-    return value
-
-
-@written_as(*methods("setdefault"))
-def _set_default(mapping: Any, key: Any, default: Any = None) -> Any:
-    if not has(mapping, key):
-        put(mapping, key, default)
-    return look_up(mapping, key)
-
-
-@written_as(*methods("clear", (*DICTS, set)))
-def _clear(mapping: Any) -> None:
-    while mapping:
-        _remove_entry(mapping, len(mapping) - 1)
-
-
-def members(mapping: Any) -> Iterator[Any]:
-    """The keys, in the order in which they came."""
-    if (known := _pairs_if_known(mapping)) is None:
-        for place in range(len(mapping)):
-            yield _key_at(mapping, place)
-    else:
-        for key, _ in known:
-            yield key
-
-
-def _items(mapping: Any) -> Iterator[Any]:
-    if (known := _pairs_if_known(mapping)) is None:
-        for place in range(len(mapping)):
-            key = _key_at(mapping, place)
-            yield key, _value_at(mapping, place, key)
-    else:
-        yield from known
-
-
-@primitive()
-def _view(generator: Value) -> Value:
-    generator.is_view = True
-    return generator
-
-
-written_as(*methods("keys"))(lambda mapping: _view(members(mapping)))
-written_as(*methods("items"))(lambda mapping: _view(_items(mapping)))
-written_as(*methods("values"))(lambda mapping: _view(value for _, value in _items(mapping)))
-
-
-@written_as(*methods("update"))
+@written_as(*methods("update", (dict, OrderedDict)))
 def update(mapping: Any, other: Any = (), /, **more: Any) -> None:
-    for key, value in other.items() if isinstance(other, dict) else other:
-        mapping[key] = value
-    for key, value in more.items():
-        mapping[key] = value
+    if isinstance(other, dict):
+        _put_all(mapping, other.items())
+    else:
+        _put_all(mapping, ((key, other[key]) for key in other.keys()) if hasattr(other, "keys") else other)  # noqa: SIM118
+    _put_all(mapping, more.items())
 
 
 def _filled(mapping: Any, other: Any = (), /, **more: Any) -> Any:
@@ -232,41 +237,89 @@ def _filled(mapping: Any, other: Any = (), /, **more: Any) -> Any:
 
 written_as(dict, dict.copy)(lambda other=(), /, **more: _filled(_empty(dict), other, **more))
 written_as(OrderedDict, OrderedDict.copy)(lambda other=(), /, **more: _filled(_empty(OrderedDict), other, **more))
-written_as(defaultdict)(lambda factory=None, other=(): _filled(_empty(defaultdict, factory), other))
-written_as(dict.fromkeys)(lambda keys, value=None: dict.fromkeys(keys, value))
+written_as(defaultdict)(lambda factory=None, other=(), /, **more: _filled(_empty(defaultdict, factory), other, **more))
+written_as(defaultdict.copy)(lambda mapping: defaultdict(mapping.default_factory, mapping))
+written_as(dict.fromkeys)(lambda keys, value=None: _filled(_empty(dict), ((key, value) for key in keys)))
 
 
-def in_any_order(items: Any) -> Any:
-    """For what does not depend on the order, and so can take a set."""
-    return members(items) if isinstance(items, SETS) else items
+@written_as(*methods("setdefault"))
+def _set_default(mapping: Any, key: Any, default: Any = None) -> Any:
+    if key in mapping:
+        return mapping[key]
+    mapping[key] = default
+    return default
 
 
-@written_as(set.update)
-def _add_all(known: Any, items: Any) -> None:
-    for item in in_any_order(items):
-        put(known, item)
+@primitive()
+def _key_at_end(mapping: Value, last: Value) -> Value:
+    place = select(bit_of(last), length(mapping) - 1, 0)
+    return (
+        Const(list(read(mapping))[place])
+        if isinstance(mapping, Literal)
+        else entries.key_at(changeable(mapping), place)
+    )
 
 
-@written_as(set, set.copy)
-def _set(items: Any = ()) -> Any:
-    made = _empty(set)
-    _add_all(made, items)
+@written_as(*methods("popitem"))
+def _pop_item(mapping: Any, last: bool = True) -> Any:
+    if not mapping:
+        raise KeyError
+    key = _key_at_end(mapping, bool(last))
+    return key, mapping.pop(key)
+
+
+@written_as(OrderedDict.move_to_end)
+def _move_to_end(mapping: Any, key: Any, last: bool = True) -> None:
+    value = mapping.pop(key := _own_key(mapping, key))
+    others = [] if last else list(mapping.items())
+    if not last:
+        mapping.clear()
+    mapping[key] = value
+    mapping.update(others)
+
+
+@primitive(splits=1)
+def _own_key(mapping: Value, key: Value) -> Value:
+    """It may be 1 where `key` is 1.0."""
+    found = entries.search(changeable(mapping), as_key(key))
+    return branch(found.is_there, lambda: entries.key_at(mapping, found.place), lambda: key)
+
+
+@written_as(Counter)
+def _counter(items: Any = None, /, **more: Any) -> Any:
+    made = _empty(Counter)
+    made.update(items, **more)
     return made
 
 
-@written_as(set.union)
-def union(a: Any, b: Any) -> Any:
-    made = _set(a)
-    _add_all(made, b)
-    return made
+def _count(counter: Any, items: Any, change: Any) -> None:
+    for key, number in items.items() if isinstance(items, dict) else ((item, 1) for item in items):
+        counter[key] = change(counter[key], number)
 
 
-written_as(set.intersection)(lambda a, b: {item for item in members(a) if item in b})
-written_as(set.difference)(lambda a, b: {item for item in members(a) if item not in b})
-written_as(set.issubset)(lambda a, b: all(item in b for item in members(a)))
+@written_as(Counter.update)
+def _count_up(counter: Any, items: Any = None, /, **more: Any) -> None:
+    if isinstance(items, dict) and not counter:
+        update(counter, items)
+    elif items is not None:
+        _count(counter, items, operator.add)
+    if more:
+        counter.update(more)
+
+
+@written_as(Counter.most_common)
+def _most_common(counter: Any, n: int | None = None) -> Any:
+    return sorted(counter.items(), key=lambda pair: pair[1], reverse=True)[: n if n is None else max(n, 0)]
+
+
+@written_as(Counter.elements)
+def _elements(counter: Any) -> Iterator[Any]:
+    return (key for key, number in counter.items() for _ in range(number))
 
 
 def keywords_in(mapping: Value) -> dict[str, Value]:
     """For `f(**mapping)`."""
-    entries = _known_entries(each(mapping, lambda one: one))
-    return unsupported("a ** before a dict whose keys are not known") if entries is None else entries
+    mapping = each(mapping, lambda one: one)
+    if not (isinstance(mapping, Literal | Const) and mapping.cls in DICTS):
+        unsupported("a ** before a dict whose keys are not known")
+    return {key: _known_entry(mapping, key) for key in _known_keys(mapping)}

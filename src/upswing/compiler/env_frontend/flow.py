@@ -3,42 +3,37 @@
 A variable is merged only if it is read afterwards, by adding code to the ends of the paths that lead there.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from upswing.compiler.env_frontend.cells import as_record, box, move_to_heap, unbox, unboxed
-from upswing.compiler.env_frontend.ir import Bit, Block, Int, Local, UnreachableError, code, less
-from upswing.compiler.env_frontend.kinds import Kind, NumberKind, Slot
-from upswing.compiler.env_frontend.values import (
-    NONE,
-    UNSET,
-    Const,
-    Literal,
-    Record,
-    Union,
-    Value,
-    is_number,
-    serial,
-    to_payload,
-)
+from upswing.compiler.env_frontend.cells import move_to_heap, unbox
+from upswing.compiler.env_frontend.ir import Bit, Block, Int, Local, UnreachableError, code, equal, less, negated
+from upswing.compiler.env_frontend.kinds import CannotCompileError, Kind, NumberKind, Slot
+from upswing.compiler.env_frontend.values import NONE, UNSET, Const, Literal, Union, Value, is_number, to_payload
+from upswing.compiler.env_frontend.variables import Carried, Variable, name_of, put_together, taken_apart
 from upswing.compiler.env_frontend.walk import walk
+
+Variables = dict[Any, Any]
 
 
 class _Pending:
+    """A variable's value, for which code is written when it is first read."""
+
     def __init__(self, resolve: Callable[[], Any]) -> None:
         self._resolve: Any = resolve
         self.value: Any = None
 
     def read(self) -> Any:
-        if self._resolve is not None:
-            self.value, self._resolve = self._resolve(), None
+        if self.value is None:
+            self.value = self._resolve()
         return self.value
 
 
-def read(key: Any, variables: dict[Any, Any] | None = None) -> Any:
+def read(key: Any, variables: Variables | None = None) -> Any:
     """A variable's value or a `Literal`'s contents."""
     found = (walk.variables if variables is None else variables).get(key)
     if found is None:
@@ -51,42 +46,53 @@ class _Edge:
     """The end of one path to a meeting point."""
 
     block: Block
-    variables: dict[Any, Any]
+    variables: Variables
     value: Value = NONE
 
-    @contextmanager
-    def extended(self) -> Iterator[None]:
-        here, variables, end = code.block, walk.variables, self.block.end
-        self.block.end, code.block, walk.variables = "", self.block, self.variables
-        try:
-            yield
-            self.block = code.block
-        except UnreachableError:
-            self.block = code.new_block()  # Nothing leads to it.
-        self.block.end, code.block, walk.variables = end, here, variables
+    def write(self, variable: Variable | Carried, value: Value) -> None:
+        """If that cannot be done, this path alone is left to Python."""
+        end, self.block.end = self.block.end, ""
+        with _in_block(self.block):
+            try:
+                variable.write(value)
+            except UnreachableError:
+                code.block = code.new_block()  # Nothing leads to it.
+            code.block.end, self.block = end, code.block
+
+
+@contextmanager
+def _in_block(block: Block) -> Iterator[None]:
+    here, code.block = code.block, block
+    try:
+        yield
+    finally:
+        code.block = here
 
 
 class Join:
-    """A point where paths meet. Make it before they part."""
+    """A point where paths meet."""
 
     def __init__(self) -> None:
         self.edges: list[_Edge] = []
-        self._born = serial()
-        self._merged: dict[tuple[Any, ...], Literal] = {}
+        self._merged: dict[tuple[Literal, ...], Literal] = {}
 
-    def arrive(self, value: Value = NONE) -> None:
+    def jump(self, value: Value = NONE) -> NoReturn:
         """End the current path here."""
         self.edges.append(_Edge(code.block, walk.variables, value))
-        code.block, walk.variables = Block("nowhere"), dict(walk.variables)
-
-    def jump(self, value: Value = NONE) -> None:
-        self.arrive(value)
+        walk.arrivals.append(self)
         raise UnreachableError
 
     def follow(self, path: Callable[[], Value]) -> None:
-        """Compile `path`, and arrive if it gets to its end."""
-        with suppress(UnreachableError):
-            self.arrive(path() or NONE)
+        """Compile `path`, and arrive if it gets to its end. Whatever goes wrong in it leaves the others as they are."""
+        try:
+            self.jump(path() or NONE)
+        except UnreachableError:
+            pass
+        except CannotCompileError:
+            raise
+        except Exception as error:  # No rule covers it, or Python raises there too.
+            walk.note(error)
+            code.leave(walk.unhandled())
 
     def enter(self) -> Value:
         """Go on from here, with the value that the paths bring."""
@@ -95,11 +101,12 @@ class Join:
         if len(edges) == 1:
             code.block, walk.variables = edges[0].block, edges[0].variables
             return edges[0].value
-        self._head = code.block = code.new_block()
+        self._head = code.block = code.new_block(functools.reduce(Block.common_parent, (e.block for e in edges)))
         code.goto(code.new_block())
         first, walk.variables = edges[0].variables, dict(edges[0].variables)
         for edge in edges:
             edge.block.end = f"br label %{self._head.name}"
+        for edge in edges[1:]:
             changed = [key for key, value in edge.variables.items() if first.get(key) is not value]
             for key in [*changed, *(first.keys() - edge.variables.keys())]:
                 walk.variables[key] = _Pending(partial(self._merge_variable, key))
@@ -114,84 +121,74 @@ class Join:
         return found[0] if contents is None else contents
 
     def _merge(self, values: Sequence[Value]) -> Value:
-        if all(_is_same(value, values[0]) for value in values):
+        if all(is_same(value, values[0]) for value in values):
             return values[0]
-        parts = [as_record(value) for value in values]
-        first = parts[0]
-        if all(
-            isinstance(each, Record) and (each.cls, len(each.items)) == (first.cls, len(first.items)) for each in parts
-        ):
-            return Record(self._merge_contents([each.items for each in parts]), first.cls)
-        if all(isinstance(each, Literal) and each.cls is first.cls for each in values):
-            merged = self._merge_literals(tuple(values))
-            if merged is not None:
-                return merged
-        for value in values:
-            if isinstance(value, Literal):
-                move_to_heap(value)
-        cell = _Cell(Slot(walk.inference, is_local=True))
+        forms, parts = zip(*map(taken_apart, values), strict=True)
+        if forms[0] is not None and len(set(forms)) == 1:
+            return put_together(forms[0], self._merge_contents(parts))
+        literals = tuple(value for value in values if isinstance(value, Literal))
+        if len(literals) == len(values) and (merged := self._merge_literals(literals)):
+            return merged
+        for literal in literals:
+            move_to_heap(literal)
+        variable = Variable(Slot(walk.inference, is_local=True))
         for edge, value in zip(self.edges, values, strict=True):
-            cell.write(edge, value)
-        return cell.read(self._head)
+            edge.write(variable, value)
+        with _in_block(self._head):
+            return variable.read()
 
     def _merge_literals(self, literals: tuple[Literal, ...]) -> Literal | None:
         """Those that were made since the paths parted become one, unless that would lose an alias."""
         if literals not in self._merged:
-            taken = {each for group in self._merged for each in group}
-            if any(each.born < self._born or each in taken for each in literals):
+            taken, first = {each for group in self._merged for each in group}, literals[0]
+            if any(each.born <= self._head.parent.number or each in taken for each in literals):
                 return None
             found = [read(each, edge.variables) for each, edge in zip(literals, self.edges, strict=True)]
-            if (contents := self._merge_contents(found)) is None:
+            self._merged[literals] = merged = Literal(first.cls, first.first, first.site, self._head.number)
+            if any(each.cls is not first.cls for each in literals) or (contents := self._merge_contents(found)) is None:
+                del self._merged[literals]
                 return None
-            self._merged[literals] = Literal(literals[0].cls, contents, literals[0].site, self._born)
+            merged.first = contents
         return self._merged[literals]
 
     def _merge_contents(self, found: Sequence[Any]) -> Any:
-        keys = [list(each) if isinstance(each, dict) else list(range(len(each))) for each in found]
-        if any(each != keys[0] for each in keys):
+        keys = [list(each) if isinstance(each, dict) else range(len(each)) for each in found]
+        if any(each != keys[0] or repr(each) != repr(keys[0]) for each in keys):  # 1 and 1.0 are equal, but differ.
             return None
         merged = {key: self._merge([each[key] for each in found]) for key in keys[0]}
         return merged if isinstance(found[0], dict) else tuple(merged.values())
 
 
-class _Cell:
-    """A variable that several paths write."""
-
-    def __init__(self, slot: Slot) -> None:
-        self.slot, self._tag, self._payload = slot, Local(), Local()
-
-    def write(self, edge: _Edge, value: Value) -> None:
-        with edge.extended():
-            tag, payload = box(value, self.slot)
-            self._tag.set(tag)
-            self._payload.set(payload)
-
-    def read(self, head: Block) -> Value:
-        here, code.block = code.block, head
-        value, code.block = unboxed(self.slot, self._tag.get(), self._payload.get()), here
-        return value
-
-
-def _is_same(a: Value, b: Value) -> bool:
+def is_same(a: Value, b: Value) -> bool:
     if a is b:
         return True
-    if not (isinstance(a, Const) and isinstance(b, Const) and a.cls is b.cls):
-        return False
-    return to_payload(a.value) == to_payload(b.value) if is_number(a) and is_number(b) else a.value is b.value
+    if is_number(a) and is_number(b) and a.cls is b.cls and type(a) is type(b):
+        return to_payload(a.value) == to_payload(b.value) if isinstance(a, Const) else a.reg is b.reg
+    return isinstance(a, Const) and isinstance(b, Const) and a.value is b.value
 
 
 def branch(bit: Bit, then: Callable[[], Value], otherwise: Callable[[], Value] = lambda: NONE) -> Value:
     if isinstance(bit, bool):
-        return then() if bit else otherwise()
+        return (then() if bit else otherwise()) or NONE
     return _alternatives(list(zip(code.fork(bit), (then, otherwise), strict=True)))
 
 
 def switch(number: Int, cases: dict[int, Callable[[], Value]]) -> Value:
     """Any other number leaves the step to Python."""
+    code.guard(bool(cases), "an item of a container that compiled code never fills")
     blocks = {case: code.new_block() for case in cases}
     labels = " ".join(f"i64 {case}, label %{block.name}" for case, block in blocks.items())
     code.block.end = f"switch i64 {number}, label %exit1 [{labels}]"
     return _alternatives([(blocks[case], path) for case, path in cases.items()])
+
+
+def _alternatives(paths: Sequence[tuple[Block, Callable[[], Value]]]) -> Value:
+    join, before = Join(), walk.variables
+    walk.branches += 1
+    for block, path in paths:
+        code.block, walk.variables = block, dict(before)
+        join.follow(path)
+    return join.enter()
 
 
 def each(value: Value, then: Callable[[Value], Value]) -> Value:
@@ -212,92 +209,96 @@ def each_of(values: Sequence[Value], then: Callable[..., Value]) -> Value:
     return each(union, lambda one: each_of([one if value is union else value for value in values], then))
 
 
-def _alternatives(paths: Sequence[tuple[Block, Callable[[], Value]]]) -> Value:
-    join, before = Join(), walk.variables
-    for block, path in paths:
-        code.block, walk.variables = block, dict(before)
-        join.follow(path)
-    return join.enter()
+def without(union: Union, is_refused: Callable[[Any], bool], reason: str) -> Value:
+    """The same value, where it is of none of the kinds that are refused. Those are left to Python."""
+    kept = [kind for kind in union.kinds if not is_refused(kind)]
+    for kind in filter(is_refused, union.kinds):
+        code.guard(bool(kept) and negated(equal(union.tag, walk.inference.tag(kind))), reason)
+    return unbox(kept[0], union.payload) if len(kept) == 1 else Union(kept, union.tag, union.payload)
 
 
 def loop(body: Callable[[Join], None]) -> None:
     """Repeat `body(end)` until it arrives at `end`. It is compiled again until all that it carries over is known."""
-    site, entry = walk.site("loop"), _Edge(code.block, walk.variables)
-    carried: set[Hashable] = walk.inference.at(site, set)
-    walk.loop_depth += 1
+    site, entry, outer_head = walk.site("loop"), _Edge(code.block, walk.variables), walk.loop_head
+    arrivals, dead_ends = len(walk.arrivals), len(code.dead_ends)
     try:
-        while (end := _Loop(entry, site, carried).attempt(body)) is None:
-            pass
+        while not _Loop(entry, site).attempt(body, end := Join()):
+            while len(walk.arrivals) > arrivals:  # Nothing leads to that attempt any more.
+                walk.arrivals.pop().edges.pop()
+            del code.dead_ends[dead_ends:]
     finally:
-        walk.loop_depth -= 1
+        walk.loop_head = outer_head
     end.enter()
 
 
-def count(stop: Callable[[], Int], body: Callable[[Int], None]) -> None:
-    """`body` of 0, 1 and so on. `stop` is asked each time, as the length of a list is."""
-    counter = Local(first=0)
+def count(stop: Callable[[], Int], body: Callable[[Int], Any], counter: Local | None = None) -> None:
+    """`body` of 0, 1 and so on, or from where `counter` is. `stop` is asked each time, as the length of a list is."""
+    position = counter or Local(first=0)
 
     def step(end: Join) -> None:
-        index = counter.get()
+        index = position.get()
         branch(less(index, stop()), lambda: NONE, end.jump)
-        counter.set(index + 1)
+        position.set(index + 1)
         body(index)
 
     loop(step)
 
 
 class _Loop:
-    def __init__(self, entry: _Edge, site: Hashable, carried: set[Hashable]) -> None:
-        self._entry, self._site, self._carried = entry, site, carried
+    """Variables that the body changes are carried over, if something reads what they held at the top."""
 
-    def attempt(self, body: Callable[[Join], None]) -> Join | None:
-        """None if the body changes what was taken to stay as it is, or in a way that was not foreseen."""
-        born, end = serial(), Join()
-        self._head = code.block = code.new_block()
-        self._entry.block.end = f"br label %{self._head.name}"
-        code.goto(start := code.new_block())
-        cells = {key: self._cell(key) for key in self._entry.variables if _name(key) in self._carried}
-        foreseen = [cell.slot.kinds() for cell in cells.values()]
-        before = self._entry.variables | {key: cell.read(self._head) for key, cell in cells.items()}
-        code.block, walk.variables = start, dict(before)
+    def __init__(self, entry: _Edge, site: Hashable) -> None:
+        self._entry, self._site = entry, site
+        self._changed: set[Hashable] = walk.inference.at(site, set)
+        self._carried: dict[Any, Carried] = {}
+        self._back: _Edge | None = None
+
+    def attempt(self, body: Callable[[Join], None], end: Join) -> bool:
+        """False if the body changes what was taken to stay as it is, or in a way that was not foreseen."""
+        entry = self._entry
+        self._head = code.block = code.new_block(entry.block)
+        entry.block.end, walk.loop_head = f"br label %{self._head.name}", self._head.number
+        code.goto(code.new_block())
+        unset = [(frame, name) for frame in walk.frames for name in frame.names if (frame, name) not in entry.variables]
+        keys = [*unset, *(key for key in entry.variables if name_of(key) in self._changed)]
+        self._before = entry.variables | {key: _Pending(partial(self._carry, key)) for key in keys}
+        walk.variables = dict(self._before)
         try:
             body(end)
         except UnreachableError:
-            return end
+            return True
         back, code.block.end = _Edge(code.block, walk.variables), f"br label %{self._head.name}"
 
-        is_sound = True
-        for key, value in list(back.variables.items()):
+        is_foreseen, pending = True, set(keys)
+        for key, value in back.variables.items():
+            if value is self._before.get(key) or key in pending:
+                continue
             if isinstance(key, Literal):
-                if key.born < born and value is not before.get(key):
+                if key.born < self._head.number:
                     move_to_heap(key)
-            elif key in cells:
-                cells[key].write(back, read(key, back.variables))
-            elif key not in before:
-                for edge in end.edges:
-                    edge.variables.setdefault(key, _Pending(partial(self._last_value, key, back)))
-            elif value is not before[key]:
-                self._carried.add(_name(key))
-                is_sound = False
-        if is_sound and foreseen == [cell.slot.kinds() for cell in cells.values()]:
-            return end
-        walk.inference.changed()  # So that the walk whose code is kept has no attempt but the last.
-        return None
+            elif key in self._before:
+                self._changed.add(name_of(key))
+                is_foreseen = False
+        waiting = list(self._carried)
+        self._back, self._is_closed = back, False
+        for key in waiting:
+            self._carry_back(key, back)
+        self._is_closed = True
+        return is_foreseen and not any(each.is_outdated for each in self._carried.values())
 
-    def _cell(self, key: Any) -> _Cell:
-        cell = _Cell(walk.inference.at((self._site, _name(key)), lambda: Slot(walk.inference, key[1], is_local=True)))
+    def _carry(self, key: Any) -> Value:
+        carried = self._carried[key] = Carried((self._site, name_of(key)))
         first = read(key, self._entry.variables)
         if is_number(first):  # It is carried because it changes.
-            cell.slot.admit(NumberKind(first.cls))
-        cell.write(self._entry, first)
-        return cell
+            carried.slot.admit(NumberKind(first.cls))
+        self._entry.write(carried, first)
+        with _in_block(self._head):
+            self._before[key].value = value = carried.read()  # What comes back may depend on it.
+        if self._back:
+            self._carry_back(key, self._back)
+            if self._is_closed and carried.is_outdated:
+                walk.inference.changed()
+        return value
 
-    def _last_value(self, key: Any, back: _Edge) -> Value:
-        """Of a variable that is first set in the loop, and read after it."""
-        cell = self._cell(key)
-        cell.write(back, read(key, back.variables))
-        return cell.read(self._head)
-
-
-def _name(key: Any) -> Hashable:
-    return None if isinstance(key, Literal) else (key[0].path, key[1])
+    def _carry_back(self, key: Any, back: _Edge) -> None:
+        back.write(self._carried[key], read(key, back.variables))

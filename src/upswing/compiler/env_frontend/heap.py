@@ -1,14 +1,16 @@
 """Copies an env's objects into its heap, and back into the same objects. `kernels/heaps.py` has the layout."""
 
+import ctypes
 import mmap
 import random
 from collections import defaultdict, deque
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from upswing.compiler.env_frontend import objects
+from upswing.compiler.env_frontend.hash_tables import refill, table_of
 from upswing.compiler.env_frontend.kinds import (
     CELL,
     MISSING,
@@ -126,7 +128,10 @@ class Importer:
         self.streams: list[Stream] = []
 
     def write_root(self, env: Any, slot: Slot) -> None:
-        self._put(self._heap + ROOT, *self.write(env, slot))
+        try:
+            self._put(self._heap + ROOT, *self.write(env, slot))
+        except RecursionError:
+            raise CannotCompileError("a very long chain of objects") from None
         for key in self.tables.keys() & {*self._written, *self._bases}:  # It can be changed by another name.
             self.tables[key].thaw()
         used = self._top - self._heap
@@ -143,6 +148,10 @@ class Importer:
             kind, payload = self._written[id(value)]
         elif id(value) in self._constants.frozen:
             kind, payload, _ = self._constants.frozen[id(value)]
+        elif (
+            cls is tuple and slot.get(ListKind.family_of(tuple, None, self.sources)) and not slot.get((cls, len(value)))
+        ):
+            kind, payload = self.write_container(value, slot)  # Compiled code makes some of any length.
         elif isinstance(value, MethodType | slice | range) or (isinstance(value, tuple) and len(value) <= SHORT):
             kind, payload = self._write_record(value, slot)
         elif cls is np.ndarray and objects.is_storable(value):
@@ -188,14 +197,15 @@ class Importer:
     def write_container(self, value: Any, slot: Slot) -> tuple[Any, int]:
         cls, is_mapping = type(value), type(value) in DICTS
         option = value.maxlen if cls is deque else value.default_factory if cls is defaultdict else None
-        option = self._like(option)
-        kind = (DictKind if is_mapping or cls in SETS else ListKind)(
-            self._inference, cls, option, self.sources, slot.name
-        )
+        make, cells, count = (DictKind, 3, 2 * len(value)) if is_mapping or cls in SETS else (ListKind, 1, len(value))
+        kind = make(self._inference, cls, self._like(option), self.sources, slot.name)
         kind = slot.get(kind.family) or slot.admit(kind)
-        count = len(value) * (2 if isinstance(kind, DictKind) else 1)
-        address, items = self._allocate(2 * CELL, 1, value), self._allocate(CELL * count, count)
+        address, items = self._allocate(CELL * max(cells, 2), cells, value), self._allocate(CELL * count, count)
         self._put(address, POINTER, items, count, count)
+        if make is DictKind:
+            words = table_of(value)
+            self._put(table := self._allocate(8 * len(words), 0), *words)
+            self._put(address + 2 * CELL, POINTER, table)
         self._written[id(value)] = kind, address
         if self.sources is not None:
             self._constants.frozen[id(value)], self._constants.at[address] = (kind, address, value), value
@@ -299,8 +309,16 @@ class Importer:
             memory[k] = word
 
 
+def empty_container(cls: Any, option: Any) -> Any:
+    return deque(maxlen=option) if cls is deque else cls(option) if cls is defaultdict else cls()
+
+
+def _blank(cls: Any) -> Any:
+    return cls() if cls is SimpleNamespace else object.__new__(cls)
+
+
 class Exporter:
-    """Reads heap `number` of `arenas`, which lives at `home` when it is played, into the `originals` that it came from."""
+    """Reads heap `number` of `arenas`, which is played at `home`, into the `originals` that it came from."""
 
     def __init__(self, constants: "Constants", arenas: Arenas, number: int, home: int, originals: list[Any]) -> None:
         self._constants, self._arenas, self._home, self._originals = constants, arenas, home, originals
@@ -332,7 +350,7 @@ class Exporter:
 
     def _read_object(self, address: int, kind: ObjectKind) -> Any:
         original = self._original(address)
-        owner = self._read[address] = kind.cls.__new__(kind.cls) if original is None else original
+        owner = self._read[address] = _blank(kind.cls) if original is None else original
         count = self._words(address - 8, 1)[0] & 0xFFFFFFFF
         for k, (name, slot) in enumerate(self._constants.inference.layouts[self._words(address + CELL * count, 1)[0]]):
             value = self.read(address + CELL * k, slot)
@@ -343,19 +361,32 @@ class Exporter:
     def _read_container(self, address: int, kind: Any) -> Any:
         _, first, count = self._words(address, 3)
         cells, cls, container = range(first, first + CELL * count, CELL), kind.cls, self._original(address)
-        if cls in (tuple, frozenset):
-            return cls(self.read(cell, kind.items) for cell in cells[:: 2 if cls is frozenset else 1])
+        if cls in (tuple, frozenset) and container is not None:
+            return self._with_items_read(container, cells[:: 2 if cls is frozenset else 1], kind.items)
+        if cls is tuple:
+            return tuple(self.read(cell, kind.items) for cell in cells)
         if container is None:
-            container = deque(maxlen=kind.option) if cls is deque else cls(kind.option) if cls is defaultdict else cls()
+            container = empty_container(set if cls is frozenset else cls, kind.option)
         self._read[address] = container
         container.clear()
-        if not isinstance(kind, DictKind):
+        if cls in SETS:
+            table = self._words(address + 2 * CELL + 8, 1)[0]
+            words = self._words(table, (self._words(table - HEADER, 1)[0] - HEADER) // 8)
+            refill(container, [self.read(cell, kind.items) for cell in cells[::2]], words)
+            container = self._read[address] = container if cls is set else frozenset(container)
+        elif cls in DICTS:
+            for cell in cells[::2]:
+                key = self.read(cell, kind.items)
+                container[key] = self.read(cell + CELL, kind.values(key))
+        else:
             container.extend(self.read(cell, kind.items) for cell in cells)
-            return container
-        for cell in cells[::2]:
-            key = self.read(cell, kind.items)
-            container.update([key] if cls is set else {key: self.read(cell + CELL, kind.values(key))})
         return container
+
+    def _with_items_read(self, unchangeable: Any, cells: range, slot: Slot) -> Any:
+        """Its items may have changed within."""
+        for cell in cells:
+            self.read(cell, slot)
+        return unchangeable
 
     def _read_array(self, address: int, kind: ArrayKind) -> np.ndarray:
         _, block, offset, *sizes = self._words(address, 3 + len(kind.sizes))
@@ -373,11 +404,15 @@ class Exporter:
             self._read[block] = base
         if not offset and (base.dtype, base.shape, base.strides) == (kind.dtype, shape, strides):
             return base
+        if 0 in shape:  # Its offset may lie outside the base.
+            return np.empty(shape, kind.dtype)
         return np.ndarray(shape, kind.dtype, base.reshape(-1, order="A"), offset, strides)
 
     def _original(self, address: int) -> Any:
         return self._originals[self._words(address - 8, 1)[0] >> 32]
 
     def _words(self, address: int, count: int) -> list[int]:
+        if address - self._home not in range(self._arenas.capacity):  # A tuple out of a constant table.
+            return list((ctypes.c_int64 * count).from_address(address))
         first = (address + self._shift) // 8
         return self._arenas.words[first : first + count].tolist()

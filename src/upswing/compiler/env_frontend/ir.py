@@ -1,10 +1,13 @@
-"""The text of one LLVM function. Addresses are i64, and arithmetic on them is done at once where it can be."""
+"""The text of a step in LLVM. Addresses are i64, and arithmetic on them is done at once where it can be."""
 
 import itertools
+import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
+
+REGISTER, LABEL = re.compile(r"%v\d+"), re.compile(r"label %(\w+)")
 
 
 class UnreachableError(Exception):
@@ -23,7 +26,9 @@ class Reg:
         return self.name
 
     def __add__(self, other: "Int") -> "Reg":
-        return self if is_exactly(other, 0) else code.binary("add", self, other)
+        if isinstance(other, int):
+            return _Offset(self, other) if other else self
+        return code.binary("add", self, other)
 
     def __sub__(self, other: "Int") -> "Reg":
         return self if is_exactly(other, 0) else code.binary("sub", self, other)
@@ -43,7 +48,7 @@ class Reg:
     def __rfloordiv__(self, other: int) -> "Reg":
         return code.value("i64", f"sdiv i64 {other}, {self}")
 
-    def __and__(self, other: "Bit") -> "Bit":
+    def __and__(self, other: "Bit | Int") -> "Bit | Int":
         if isinstance(other, bool):
             return other and self
         return code.binary("and", self, other)
@@ -56,9 +61,24 @@ class Reg:
     __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
 
 
+class _Offset(Reg):
+    """A sum that is written only where it is used. As an address, it lets LLVM tell the fields of a block apart."""
+
+    __slots__ = "base", "offset"
+    base: Reg
+    offset: int
+
+    def __init__(self, base: Reg, offset: int) -> None:
+        self.type, self.name = base.type, ""
+        self.base, self.offset = (base.base, base.offset + offset) if isinstance(base, _Offset) else (base, offset)
+
+    def __str__(self) -> str:
+        return code.binary("add", self.base, self.offset).name
+
+
 Int = Any  # An int, or a Reg of i64.
 Bit = Any  # A bool, or a Reg of i1.
-PREDICATES = {"eq": int.__eq__, "ne": int.__ne__, "slt": int.__lt__, "sle": int.__le__}
+PREDICATES = {"eq": int.__eq__, "ne": int.__ne__, "slt": int.__lt__, "sle": int.__le__, "ult": lambda a, b: 0 <= a < b}
 
 
 def is_exactly(number: Int, wanted: int) -> bool:
@@ -79,6 +99,11 @@ def equal(a: Int, b: Int) -> Bit:
 
 def less(a: Int, b: Int) -> Bit:
     return compare("slt", a, b)
+
+
+def is_below(a: Int, b: Int) -> Bit:
+    """`0 <= a < b`, for a `b` that is not negative."""
+    return compare("ult", a, b)
 
 
 def negated(bit: Bit) -> Bit:
@@ -108,20 +133,27 @@ def as_reg(number: Any) -> Reg:
 
 
 class Block:
-    """Instructions that run in a row. Without an `end`, Python takes over after them."""
+    """Instructions that run in a row. Without an `end`, Python takes over after them.
 
-    __slots__ = "end", "lines", "name"
+    Every path to it goes through its `parent`, whose number is lower.
+    """
 
-    def __init__(self, name: str) -> None:
-        self.name, self.lines, self.end = name, list[str](), ""
+    __slots__ = "end", "lines", "name", "number", "parent"
+
+    def __init__(self, number: int, parent: Any) -> None:
+        self.number, self.name, self.parent, self.lines, self.end = number, f"b{number}", parent, list[str](), ""
+
+    def common_parent(self, other: "Block") -> "Block":
+        while self is not other:
+            self, other = (self.parent, other) if self.number > other.number else (self, other.parent)
+        return self
 
 
 class Local:
     """A variable on the stack, which LLVM turns into registers."""
 
     def __init__(self, kind: str = "i64", first: Any = None, *, count: int = 1) -> None:
-        self.kind, self.pointer = kind, code.fresh()
-        code.entry.lines.append(f"{self.pointer} = alloca {kind}, i64 {count}")
+        self.kind, self.pointer = kind, code.on_stack(kind, count)
         if first is not None:
             self.set(first)
 
@@ -137,7 +169,9 @@ class Local:
 
 
 class Builder:
-    """Writes `void f(ptr words, i64 step)`. Where it leaves a step to Python, it puts a reason's number in `words[0]`."""
+    """Writes `void f(ptr words, i64 step)`. To leave a step to Python, that puts a reason's number in `words[0]`."""
+
+    block: Block
 
     def begin(self, where: Callable[[], str]) -> None:
         """`where` gives the user's line that is being compiled."""
@@ -145,23 +179,29 @@ class Builder:
         self.blocks: list[Block] = []
         self.reasons = {"something that cannot be compiled": 1}
         self.dead_ends: list[str] = []  # The reasons that a path meets for sure, in order.
-        self.links: list[
-            Callable[[], int]
-        ] = []  # Words that differ between processes or rollouts, kept out of the text.
+        # Words that differ between processes or rollouts, and so are kept out of the text.
+        self.links: list[Callable[[], int]] = []
         self._linked: dict[Any, Reg] = {}
-        self.entry = self.block = self.new_block()
+        self._types: dict[str, str] = {}
+        self._stack: dict[str, str] = {}  # What makes each `Local`.
+        self._functions: list[Block] = []  # Where each inner function starts, from the innermost out.
+        self.entry = self.block = Block(next(self._numbers), None)
+        self.blocks.append(self.entry)
         self.words = self.value("i64", "ptrtoint ptr %words to i64")
         self._link_table = self.load(self.words + 8)
         self.goto(self.new_block())
 
-    def fresh(self) -> str:
-        return f"%v{next(self._numbers)}"
+    def on_stack(self, kind: str, count: int) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._types[name], self._stack[name] = "ptr", f"{name} = alloca {kind}, i64 {count}"
+        return name
 
     def emit(self, line: str) -> None:
         self.block.lines.append(line)
 
     def value(self, kind: str, text: str) -> Reg:
-        self.emit(f"{(name := self.fresh())} = {text}")
+        self._types[name := f"%v{next(self._numbers)}"] = kind
+        self.block.lines.append(f"{name} = {text}")
         return Reg(kind, name)
 
     def binary(self, operation: str, a: Reg, b: Any) -> Reg:
@@ -205,8 +245,8 @@ class Builder:
             self.links.append(read)
         return self._linked[key]
 
-    def new_block(self) -> Block:
-        self.blocks.append(block := Block(f"b{next(self._numbers)}"))
+    def new_block(self, parent: Block | None = None) -> Block:
+        self.blocks.append(block := Block(next(self._numbers), parent or self.block))
         return block
 
     def goto(self, block: Block) -> None:
@@ -222,8 +262,7 @@ class Builder:
         if bit is False:
             unsupported(reason)
         if bit is not True:
-            then = self.new_block()
-            self.block.end, self.block = f"br i1 {bit}, label %{then.name}, label %exit{self._number(reason)}", then
+            self._exit_unless(bit, f"exit{self._number(reason)}")
 
     def leave(self, reason: str) -> None:
         self.block.end = f"br label %exit{self._number(reason)}"
@@ -236,32 +275,82 @@ class Builder:
         self.goto(after)
 
     @contextmanager
+    def repeat(self) -> Iterator[Callable[[Bit], None]]:
+        """A loop whose body changes no variable of the user's. What it gives ends it unless a bit holds."""
+        self.goto(head := self.new_block())
+        after = self.new_block()
+        yield lambda bit: self._exit_unless(bit, after.name)
+        self.block.end, self.block = f"br label %{head.name}", after
+
+    @contextmanager
     def count_to(self, stop: Int) -> Iterator[Int]:
-        """A loop whose body changes no variable of the user's."""
         if is_exactly(stop, 1):
             yield 0
             return
         counter = Local(first=0)
-        self.goto(head := self.new_block())
-        index = counter.get()
-        self.block, after = self.fork(less(index, stop))
-        yield index
-        counter.set(index + 1)
-        self.block.end, self.block = f"br label %{head.name}", after
+        with self.repeat() as go_on_if:
+            go_on_if(less(index := counter.get(), stop))
+            yield index
+            counter.set(index + 1)
+
+    @contextmanager
+    def function(self, start: Block) -> Iterator[None]:
+        """The code inside is a function of its own, which is given whatever it uses of the code around it."""
+        here, self.block = self.block, start
+        try:
+            self.goto(self.new_block())
+            yield
+            self.block.end = "ret void"
+        finally:
+            self._functions.append(start)
+            self.block = here
+
+    def call_function(self, start: Block) -> None:
+        self.emit(f"call void @{start.name}(...)")
+        self._exit_unless(equal(self.load(self.words), 0), "exit")
 
     def text(self, name: str) -> str:
-        lines = [*self._declared.values(), f"define void @{name}(ptr %words, i64 %step) nounwind {{"]
-        for block in self.blocks:
-            lines += [f"{block.name}:", *block.lines, block.end or "br label %exit1"]
-        for number in self.reasons.values():
-            lines += [f"exit{number}:", f"store i64 {number}, ptr %words", "ret void"]
-        return "\n".join([*lines, "}"])
+        blocks = {block.name: block for block in self.blocks}
+        bodies = {start.name: _body_from(start, blocks) for start in (*self._functions, self.entry)}
+        # A variable lies on the stack of the outermost function that uses it.
+        homes = {used: start for start, body in bodies.items() for used in REGISTER.findall(body)}
+        parts = [*self._declared.values()]
+        for start in bodies:
+            own = "".join(f"{line}\n" for local, line in self._stack.items() if homes.get(local) == start)
+            head = f"void @{name}(ptr %words, i64 %step)"
+            if start != self.entry.name:
+                outer = {*REGISTER.findall(bodies[start])} - {*re.findall(r"(%v\d+) =", own + bodies[start])}
+                given = "".join(f", {self._types[each]} {each}" for each in sorted(outer))
+                head = f"internal void {(call := f'@{start}(ptr %words{given})')}"
+                bodies.update({key: body.replace(f"@{start}(...)", call) for key, body in bodies.items()})
+            parts.append(f"define {head} nounwind {{\n{own}{bodies[start]}}}")
+        return "\n".join(parts)
+
+    def _exit_unless(self, bit: Bit, label: str) -> None:
+        then = self.new_block()
+        self.block.end, self.block = f"br i1 {as_reg(bit)}, label %{then.name}, label %{label}", then
 
     def _pointer(self, address: Int) -> Reg:
+        if isinstance(address, _Offset):
+            return self.value("ptr", f"getelementptr i8, ptr {self._pointer(address.base)}, i64 {address.offset}")
         return self.value("ptr", f"inttoptr i64 {address} to ptr")
 
     def _number(self, reason: str) -> int:
         return self.reasons.setdefault(f"{reason} ({self._where()})", len(self.reasons) + 1)
+
+
+def _body_from(start: Block, blocks: dict[str, Block]) -> str:
+    """The blocks that can be reached. At the label `exit` a reason has been given already."""
+    names, seen, lines = [start.name], {start.name}, [f"br label %{start.name}"]
+    for name in names:
+        if name in blocks:
+            lines += [f"{name}:", *blocks[name].lines, blocks[name].end or "br label %exit1"]
+            names += (new := [each for each in dict.fromkeys(LABEL.findall(lines[-1])) if each not in seen])
+            seen.update(new)
+        else:
+            reason = name.removeprefix("exit")
+            lines += [f"{name}:", f"store i64 {reason}, ptr %words" if reason else "", "ret void"]
+    return "\n".join([*lines, ""])
 
 
 code = Builder()  # The function that is being written. `compiling.py` lets one thread use it at a time.

@@ -12,6 +12,7 @@ import numpy as np
 CELL = 16
 POINTER = 1  # The lowest bit of a tag says that the payload is a block's address. This tag says no more than that.
 MOST_KINDS, MOST_NESTING = 256, 8
+BY_VALUE = str, bytes, int, np.dtype  # Constants whose equal copies are one.
 
 
 class CannotCompileError(Exception):
@@ -84,7 +85,7 @@ class Kind(_Mergeable):
 
 
 class Slot(_Mergeable):
-    """`name` is for messages. A local slot is a variable's, which no heap holds."""
+    """`name` is for messages. A local slot is a variable's: no heap holds it, and its owner sees to its changes."""
 
     def __init__(self, inference: Inference, name: str = "", *, is_local: bool = False, depth: int = 0) -> None:
         self.inference, self.name, self.is_local, self.depth = inference, name, is_local, depth
@@ -125,18 +126,13 @@ class Slot(_Mergeable):
                 for each in theirs.kinds():
                     mine.admit(each)
         elif own is None:
-            if len(self._kinds) == MOST_KINDS:
-                raise CannotCompileError(f"{self.name or 'a variable'} takes over {MOST_KINDS} different forms")
-            self._kinds[kind.family] = kind
-            self.inference.changed(self._used_in)
+            self._put(kind)
         elif isinstance(own, NumberKind):
             if own.constant is not None and own.constant != kind.constant:
-                self._kinds[kind.family] = NumberKind(own.cls)
-                self.inference.changed(self._used_in)
+                self._put(NumberKind(own.cls))
         elif isinstance(own, ArrayKind):
             if not own.covers(kind):
-                self._kinds[kind.family] = own.widened(kind)
-                self.inference.changed(self._used_in)
+                self._put(own.widened(kind))
         elif own is not kind and own.is_pointer:
             kind._into = own
             own.absorb(kind)
@@ -150,8 +146,7 @@ class Slot(_Mergeable):
                 raise CannotCompileError("tuples that are nested ever deeper")
             if cls is Text:  # Once Python has made it, it comes back as this.
                 self.admit(HandleKind(Text))
-            self._kinds[cls, size] = RecordKind(cls, [Slot(self.inference, depth=self.depth + 1) for _ in range(size)])
-            self.inference.changed(self._used_in)
+            self._put(RecordKind(cls, [Slot(self.inference, depth=self.depth + 1) for _ in range(size)]))
         return cast(RecordKind, self._kinds[cls, size])
 
     def absorb(self, other: "Slot") -> None:
@@ -163,6 +158,7 @@ class Slot(_Mergeable):
             other.find()._into = self.find()
             for kind in list(other._kinds.values()):
                 self.admit(kind)
+            self.inference.changed()
 
     def thaw(self) -> bool:
         """Make its table a part of the state. False if it has none that a heap can hold."""
@@ -176,6 +172,13 @@ class Slot(_Mergeable):
             importer.write(value, self)
         return True
 
+    def _put(self, kind: Kind) -> None:
+        self._kinds[kind.family] = kind
+        if len(self._kinds) > MOST_KINDS:
+            raise CannotCompileError(f"{self.name or 'a variable'} takes over {MOST_KINDS} different forms")
+        if not self.is_local:
+            self.inference.changed(self._used_in)
+
 
 class ConstantKind(Kind):
     """One value, such as None, a text, a member of an enum or an object that all envs share."""
@@ -184,7 +187,7 @@ class ConstantKind(Kind):
 
     def __init__(self, value: Any, sources: Sources = SHARED) -> None:
         self.value, self.cls, self.sources = value, type(value), sources
-        self.family = "constant", self.cls, value if isinstance(value, str | bytes | np.dtype) else id(value)
+        self.family = "constant", self.cls, value if isinstance(value, BY_VALUE) else id(value)
 
 
 class TableKind(Kind):
@@ -240,8 +243,12 @@ class ListKind(Kind):
         self, inference: Inference, cls: type, option: Any = None, sources: Sources | None = None, name: str = ""
     ) -> None:
         """`option` is a deque's `maxlen`, or a defaultdict's factory."""
-        self.family, self.cls, self.option, self.sources = (cls, "items", option, sources), cls, option, sources
+        self.family, self.cls, self.option, self.sources = self.family_of(cls, option, sources), cls, option, sources
         self.items = Slot(inference, f"an item of {name or 'a container'}")
+
+    @staticmethod
+    def family_of(cls: type, option: Any, sources: Sources | None) -> Hashable:
+        return cls, "items", option, sources
 
     def absorb(self, other: "ListKind") -> None:
         self.items.absorb(other.items)
@@ -256,7 +263,7 @@ class DictKind(ListKind):
 
     def values(self, key: Any) -> Slot:
         """Each text that is a key has a slot of its own, since such a dict is as a rule a record."""
-        name = key if type(key) is str else None
+        name = key if isinstance(key, str) else None
         if name not in self._values:
             self._values[name] = Slot(self.items.inference, f"the entry {name!r}" if name else "a dict's value")
         return self._values[name]

@@ -9,14 +9,15 @@ import base64
 import enum
 import random
 from collections import defaultdict, deque
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from upswing.compiler.env_frontend import objects
-from upswing.compiler.env_frontend.heap import Importer
+from upswing.compiler.env_frontend.hash_tables import refill, table_of
+from upswing.compiler.env_frontend.heap import Importer, empty_container
 from upswing.compiler.env_frontend.kinds import MISSING, ConstantKind, Inference, ObjectKind, TableKind
-from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, GENERATORS
+from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, GENERATORS, SETS
 from upswing.compiler.env_frontend.values import DTYPES, from_payload, to_payload
 
 BUILT_IN = {cls.__name__: cls for cls in (*CONTAINERS, tuple)} | {
@@ -109,7 +110,8 @@ class Writer:
         if cls in CONTAINERS:
             items = [part for pair in value.items() for part in pair] if cls in DICTS else value
             option = getattr(value, "maxlen", None) if cls is deque else getattr(value, "default_factory", None)
-            return ["container", cls.__name__, self.write(option), [self.write(item) for item in items]]
+            option = table_of(value) if cls in SETS else self.write(option)
+            return ["container", cls.__name__, option, [self.write(item) for item in items]]
         return self._object(value, self._importer.kind_of(value), stays)
 
     def _array(self, array: np.ndarray) -> Any:
@@ -120,8 +122,8 @@ class Writer:
             offset = objects.address_of(array) - objects.address_of(base)
             return ["view", self.write(base), array.dtype.str, array.shape, offset, array.strides]
         self._numbers[id(array)] = len(self._numbers)
-        order = "C" if array.flags.c_contiguous else "F"
-        return ["array", array.dtype.str, array.shape, order, base64.b64encode(array.tobytes(order)).decode()]  # type: ignore[arg-type]
+        order: Literal["C", "F"] = "C" if array.flags.c_contiguous else "F"
+        return ["array", array.dtype.str, array.shape, order, base64.b64encode(array.tobytes(order)).decode()]
 
     def _object(self, value: Any, kind: ObjectKind, stays: bool) -> Any:
         if not stays and (kind.function or not getattr(value, "__dict__", {}).keys() <= kind.fields.keys()):
@@ -177,16 +179,17 @@ class Reader:
     def _container(self, cls: Any, option: Any, items: list[Any], present: Any) -> Any:
         place = len(self._made)
         made = self._kept(present if type(present) is cls and cls is not frozenset else None)  # The user may hold it.
-        option, parts = self.read(option), [self.read(item) for item in items]
-        if made is None:
-            made = deque(maxlen=option) if cls is deque else cls(option) if cls is defaultdict else cls()
-        if cls is frozenset:
-            made = frozenset(parts)
+        option, parts = option if cls in SETS else self.read(option), [self.read(item) for item in items]
+        made = empty_container(set if cls is frozenset else cls, option) if made is None else made
+        made.clear()
+        if cls in SETS:  # In place of an option it has its hash table, which keeps its order.
+            refill(made, parts, option)
+            made = made if cls is set else frozenset(made)
+        elif cls in DICTS:
+            for key, value in zip(parts[::2], parts[1::2], strict=True):
+                made[key] = value
         else:
-            made.clear()
-            (made.extend if cls in objects.LISTS else made.update)(
-                zip(parts[::2], parts[1::2], strict=True) if cls in DICTS else parts
-            )
+            made.extend(parts)
         self._made[place] = made
         return made
 

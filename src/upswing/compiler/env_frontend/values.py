@@ -1,16 +1,16 @@
 """What an expression stands for while it is being compiled."""
 
 import functools
-import itertools
 import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType, GeneratorType
 from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend.ir import Bit, Int, Reg, as_reg, literal
+from upswing.compiler.env_frontend.ir import Bit, Int, Reg, as_reg, code, literal
 from upswing.compiler.env_frontend.kinds import MISSING, SHARED, Kind, Sources
 
 Value = Any
@@ -19,12 +19,11 @@ DTYPES: dict[type, np.dtype] = {
     int: np.dtype(np.int64),
     **{np.dtype(letter).type: np.dtype(letter) for letter in "?bhilqBHILQfd"},
 }
-_serials = itertools.count()
 
 
-def serial() -> int:
-    """A number that says what was made before what."""
-    return next(_serials)
+def _here() -> int:
+    """Of two things on one path, the one that was made in an earlier block has the lower number."""
+    return code.block.number
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +71,7 @@ class Array:
         return math.prod(self.shape)
 
     def view(self, shape: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> "Array":
-        return Array(self.dtype, tuple(shape), tuple(strides), self.data + offset, self.block, self.sources)
+        return type(self)(self.dtype, tuple(shape), tuple(strides), self.data + offset, self.block, self.sources)
 
 
 @dataclass(eq=False, slots=True)
@@ -101,7 +100,7 @@ class Literal:
     cls: type
     first: Any  # A tuple of values, or a dict of them by their keys' Python objects.
     site: Hashable
-    born: int = field(default_factory=serial)
+    born: int = field(default_factory=_here)
 
 
 @dataclass(eq=False, slots=True)
@@ -120,7 +119,7 @@ class Closure:
     node: Any
     frame: Any
     defaults: dict[str, Value]
-    cls = type(serial)
+    cls = FunctionType
 
 
 @dataclass(eq=False, slots=True)
@@ -128,10 +127,12 @@ class Generator:
     """`run(body)` compiles `body(item)` wherever the generator yields."""
 
     run: Callable[[Callable[[Value], None]], None]
-    depth: int  # Of the loops around where it was made.
+    depth: int = 0
     is_view: bool = False  # Of a dict, and so not used up.
+    can_resume: bool = False  # Whether `run` goes on from where it was left.
     is_used: bool = False
-    cls = type(each for each in ())
+    born: int = field(default_factory=_here)
+    cls = GeneratorType
 
 
 @dataclass(eq=False, slots=True)
@@ -175,6 +176,10 @@ def integer(number: Int, cls: type = int) -> Value:
 
 def boolean(bit: Bit) -> Value:
     return Const(bit) if isinstance(bit, bool) else Number(as_reg(bit), bool)
+
+
+def bit_of(truth: Value) -> Bit:
+    return truth.value if isinstance(truth, Const) else truth.reg
 
 
 def to_payload(number: Any) -> int:

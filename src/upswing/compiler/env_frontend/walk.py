@@ -1,6 +1,8 @@
 """Where a walk over the source has got to."""
 
+import itertools
 import logging
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from upswing.compiler.env_frontend.ir import Local, Reg, code
 from upswing.compiler.env_frontend.kinds import CannotCompileError, Inference
 
 MOST_BLOCKS, MOST_SECONDS = 20_000, 20.0
+GYMNASIUMS_HELPERS = "gymnasium.spaces", "gymnasium.utils", "gymnasium.logger"
 
 
 @dataclass(eq=False)
@@ -25,11 +28,25 @@ class Frame:
     outer: "Frame | None" = None  # The frame that it is defined in.
     closure: Any = None  # Its function's place in the heap, if each env has its own.
     node: Any = None  # What is being compiled.
+    shown: str = ""  # The name of the function that this one is written for.
     first_argument: Any = None
     is_captured: bool = False  # Whether its variables may be read after it returns.
     returns: Any = None
     on_yield: Any = None
-    loops: list[tuple[Any, Any]] = field(default_factory=list)  # Where `break` and `continue` go.
+    definition: Any = None
+    recursion: Any = None  # The function that calls of itself go to, if it has been made one.
+    branches: int = field(default_factory=lambda: walk.branches)  # How many came before it.
+    breaks: Any = None
+    continues: Any = None
+
+    @property
+    def package(self) -> str:
+        return str(self.function.__globals__.get("__name__")).partition(".")[0]
+
+    @property
+    def is_of_library(self) -> bool:
+        module = str(self.function.__globals__.get("__name__"))
+        return self.package in sys.stdlib_module_names or module.startswith(GYMNASIUMS_HELPERS)
 
 
 class Walk:
@@ -42,6 +59,9 @@ class Walk:
         self.in_heap: set[Hashable] = inference.at("literals in the heap", set)
         self.frames: list[Frame] = []
         self.variables: dict[Any, Any] = {}
+        self.handlers: tuple[Any, ...] = ()  # Of the `try` statements around, from the innermost out.
+        self.arrivals: list[Any] = []  # The `Join` of each path that has ended.
+        self.loop_head = self.branches = 0  # The number of the innermost loop's first block, and a count.
         self.loop_depth = 0
         inference.walk, inference.is_stale = inference.walk + 1, False
         code.begin(self.where)
@@ -75,11 +95,17 @@ class Walk:
         return int(paths.setdefault((self.site(), function), len(paths)))
 
     def where(self) -> str:
-        """The innermost line that is not Upswing's own."""
-        for frame in reversed(self.frames):
-            if frame.node is not None and not frame.function.__globals__.get("__name__", "").startswith("upswing."):
-                return f"{Path(frame.function.__code__.co_filename).name}, line {frame.node.lineno}"
+        """The user's innermost line, or failing that a library's."""
+        frames = [frame for frame in reversed(self.frames) if frame.node is not None and frame.package != "upswing"]
+        for frame in sorted(frames, key=lambda frame: frame.is_of_library):
+            return f"{Path(frame.function.__code__.co_filename).name}, line {frame.node.lineno}"
         return "in what the env returns"
+
+    def unhandled(self) -> str:
+        """The reason for a case that none of Upswing's code covers."""
+        ours = itertools.takewhile(lambda frame: frame.package == "upswing", reversed(self.frames))
+        shown = [frame.shown for frame in ours if frame.shown]
+        return f"this use of {shown[-1]}" if shown else "a case that only Python handles"
 
 
 walk = Walk()

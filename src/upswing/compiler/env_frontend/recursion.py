@@ -1,0 +1,108 @@
+"""A function that calls itself to a depth that is known only at run time, such as a flood fill, cannot be inlined.
+
+It becomes a function in LLVM too. What differs from call to call goes through variables that lie outside it: the
+arguments, the result, and the outer variables that it sets.
+"""
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+from upswing.compiler.env_frontend.cells import move_to_heap
+from upswing.compiler.env_frontend.exceptions import handled_by
+from upswing.compiler.env_frontend.flow import Join, is_same, read
+from upswing.compiler.env_frontend.ir import Local, UnreachableError, code, less
+from upswing.compiler.env_frontend.values import Const, Literal, Ref, Value, is_number, is_tuple
+from upswing.compiler.env_frontend.variables import Carried, name_of
+from upswing.compiler.env_frontend.walk import Frame, walk
+
+MOST_DEPTH = 500
+
+
+def run(definition: Any, frame: Frame, body: Callable[[], Value]) -> Value:
+    """Compile the call that `frame` is for, whose arguments are among the variables."""
+    frame.definition, recursive = definition, walk.inference.at("recursive calls", set)
+    caller = next((each for each in reversed(walk.frames[:-1]) if _calls_itself(each, frame)), None)
+    if caller is None:
+        return _Function(frame).define(body) if frame.path in recursive else body()
+    if caller.recursion is None:
+        recursive.add(caller.path)
+        walk.inference.changed()
+        raise UnreachableError
+    code.guard(caller.recursion.is_innermost, "functions that call each other in so many ways")
+    return caller.recursion.call(frame)
+
+
+def _calls_itself(caller: Frame, frame: Frame) -> bool:
+    """Recursion over what is known now, such as wrappers or the parts of a space, comes to an end by itself."""
+    if (caller.definition, caller.outer) != (frame.definition, frame.outer) or caller.function is not frame.function:
+        return False
+    if frame.package == "upswing" or frame.on_yield or (caller.branches == frame.branches and not caller.recursion):
+        return False
+    pairs = [(read((caller, name)), read((frame, name))) for name in frame.names if (frame, name) in walk.variables]
+    return caller.closure is frame.closure and not any(_are_unlike(a, b) for a, b in pairs)
+
+
+def _are_unlike(a: Value, b: Value) -> bool:
+    if isinstance(a, Ref) and isinstance(b, Ref):
+        return a.kind is not b.kind and hasattr(a.kind, "fields")
+    if is_tuple(a) and is_tuple(b):
+        return len(a.items) != len(b.items)
+    is_structure = isinstance(b, Const) and not (is_number(b) or isinstance(b.value, str | tuple | None))
+    return is_structure and not is_same(a, b)
+
+
+class _Function:
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self._site, self._before = frame, ("recursion", frame.path), walk.variables
+        self._changed: set[Hashable] = walk.inference.at(self._site, set)
+        keys = [key for key in self._before if name_of(key) in self._changed]
+        self._carried = {key: Carried((self._site, name_of(key))) for key in keys}
+        self._result, self._depth, self._start = Carried(self._site), Local(first=0), code.new_block()
+
+    @property
+    def is_innermost(self) -> bool:
+        return next(frame for frame in reversed(walk.frames) if frame.recursion) is self._frame
+
+    def define(self, body: Callable[[], Value]) -> Value:
+        frame, outer = self._frame, (self._frame.returns, walk.loop_head)
+        frame.recursion, frame.returns, walk.loop_head = self, Join(), self._start.number
+        with suppress(UnreachableError), code.function(self._start), handled_by(()):
+            self._inside = self._before | {key: carried.read() for key, carried in self._carried.items()}
+            walk.variables = dict(self._inside)
+            frame.returns.follow(body)
+            self._result.write(frame.returns.enter())
+            self._pass_on({key: value for key, value in walk.variables.items() if not self._is_own(key)})
+        (frame.returns, walk.loop_head), walk.variables, self._inside = outer, self._before, dict(self._before)
+        try:
+            return self.call(frame)
+        finally:
+            if any(each.is_outdated for each in (self._result, *self._carried.values())):
+                walk.inference.changed()
+
+    def call(self, frame: Frame) -> Value:
+        given = {(self._frame, name): read((frame, name)) for name in frame.names if (frame, name) in walk.variables}
+        self._pass_on({key: value for key, value in walk.variables.items() if not self._is_own(key)} | given)
+        depth = self._depth.get()
+        code.guard(less(depth, MOST_DEPTH), "such deep recursion")
+        self._depth.set(depth + 1)
+        code.call_function(self._start)
+        self._depth.set(depth)
+        walk.variables.update({key: each.read() for key, each in self._carried.items() if not self._is_own(key)})
+        return self._result.read()
+
+    def _is_own(self, key: Any) -> bool:
+        return not isinstance(key, Literal) and key[0] is self._frame
+
+    def _pass_on(self, variables: dict[Any, Any]) -> None:
+        for key, value in variables.items():
+            if key in self._carried:
+                self._carried[key].write(read(key, variables))
+            elif value is self._inside.get(key):
+                continue
+            elif isinstance(key, Literal):
+                if key.born < self._start.number:
+                    move_to_heap(key)
+            elif key in self._inside and not is_same(read(key, variables), read(key, self._inside)):
+                self._changed.add(name_of(key))
+                walk.inference.changed()
