@@ -12,7 +12,7 @@ from pettingzoo import ParallelEnv
 import upswing as up
 from upswing.agents.sources.collector import Collector
 from upswing.engines.choice import make_engine
-from upswing.envs.making import make_envs
+from upswing.envs.making import compiled, make_envs
 from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
 from upswing.nn.spaces.interface import Interface
@@ -103,8 +103,8 @@ def trainer(env, objective=None, network=None, **options):
     return up.Trainer(env, objective, network, **(defaults | options))
 
 
-def collector(env, steps, size=1, network=None, engine="auto", seed=0, **options):
-    batch = make_envs(env, None, size, **options)
+def collector(env, steps, size=1, network=None, engine="auto", seed=0, compile_env="auto", **options):
+    batch = compiled(make_envs(env, None, size, **options), compile_env)
     torch.manual_seed(seed)
     return Collector(batch, make_engine(Policy(batch.interface, network or up.Network()), engine)[0], steps, seed)
 

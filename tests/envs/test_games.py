@@ -9,13 +9,18 @@ from pettingzoo.test import api_test, seed_test
 
 import upswing as up
 from upswing.envs import TurnTask, tasks
+from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.rollout import Rollout
 from upswing.envs.tasks import leduc
-from upswing.envs.tasks.compiled import TaskEnvs
+from upswing.envs.tasks.batch import task_envs
 from upswing.envs.turns import TurnEnvs
 from upswing.nn.policy import Policy
 
 FOUR, LEDUC = tasks.GAMES
+
+
+def compiled(task, size):
+    return CompiledEnvs(task_envs(task, size), required=True)
 
 
 def begin(batch, steps, network=None):
@@ -28,11 +33,12 @@ def begin(batch, steps, network=None):
 def play(batch, rollout):
     """Fill a rollout with random legal moves."""
     rng = np.random.default_rng(0)
+    if isinstance(batch, CompiledEnvs):
+        batch.begin(rollout)
     for t in range(rollout.steps):
         rollout.action[t, ..., 0] = (rng.random(rollout.legal[t].shape) * rollout.legal[t]).argmax(-1)
         batch.step(rollout, t)
-    if isinstance(batch, TaskEnvs):
-        batch.finish(rollout)
+    assert not isinstance(batch, CompiledEnvs) or (batch.finish(rollout) and batch.is_exact)
     return rollout
 
 
@@ -55,9 +61,9 @@ def _look(state, player, obs):
 RELAY = TurnTask(Box(0, 9, (2,)), Discrete(3), [0], _deal, _pass_on, observe=_look, players=3, max_steps=4, info=("n",))
 
 
-@pytest.mark.parametrize("task", [*map(tasks.make_task, tasks.GAMES), pytest.param(RELAY, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("task", [*map(tasks.make_task, tasks.GAMES), RELAY])
 def test_the_compiled_form_equals_the_plain_one(task):
-    batches = TaskEnvs(task, 1), TurnEnvs([task.env()], owned=True)
+    batches = compiled(task, 1), TurnEnvs([task.env()], owned=True)
     ours, theirs = (play(batch, begin(batch, 120)) for batch in batches)
     assert batches[0].interface == batches[1].interface
     assert ours.terminated.any() and ours.truncated.any() == (task is RELAY)
@@ -67,9 +73,8 @@ def test_the_compiled_form_equals_the_plain_one(task):
     assert {place: info for place, info in theirs.infos.items() if info} == ours.infos
 
 
-@pytest.mark.slow
 def test_a_turn_for_nobody_is_named():
-    batch = TaskEnvs(dataclasses.replace(RELAY, action_space=Discrete(1, start=-1), max_steps=None), 2)
+    batch = compiled(dataclasses.replace(RELAY, action_space=Discrete(1, start=-1), max_steps=None), 2)
     with pytest.raises(up.UpswingError, match=r"turn to no player in env 0 at step 1 .* under 3"):
         play(batch, begin(batch, 3))
 
@@ -82,7 +87,7 @@ def test_pettingzoos_checks_pass(id):
 
 
 def test_a_batch_goes_on_from_its_saved_state():
-    batches = [TaskEnvs(tasks.make_task(LEDUC), 3) for _ in range(2)]
+    batches = [compiled(tasks.make_task(LEDUC), 3) for _ in range(2)]
     first, second = (begin(batch, 7) for batch in batches)
     play(batches[0], first).begin_next()
     batches[1].load_state(batches[0].state())

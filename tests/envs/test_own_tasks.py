@@ -1,7 +1,6 @@
-"""Tasks as users write them. Each compiles for a second or more, so a test has as many cases as one task can hold."""
+"""Tasks as users write them."""
 
 import dataclasses
-import functools
 import inspect
 import types
 
@@ -9,14 +8,11 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from numba import njit
-from numba.extending import overload, register_jitable
 from numpy.testing import assert_allclose, assert_array_equal
 
 import upswing as up
 from tests import toys
 from upswing.envs import Task, TeamTask
-
-pytestmark = pytest.mark.slow
 
 
 def reset(state, obs, rng):
@@ -28,53 +24,49 @@ def task_of(step, size=1, **options):
 
 
 def both_forms(task, steps=20):
-    return [toys.collector(source, steps).collect() for source in (task, task.env())]
+    compiled, plain = (
+        toys.collector(task, steps, compile_env=True),
+        toys.collector(task.env(), steps, compile_env=False),
+    )
+    rollouts = compiled.collect(), plain.collect()
+    assert compiled.is_exact
+    return rollouts
 
 
 GAIN, TABLE, SETTINGS = 0.0, np.zeros(2), {"gain": 0.0, "name": "mixed types"}
 module, config = types.ModuleType("users_module"), types.SimpleNamespace(inner=types.SimpleNamespace(gain=0.0))
 
 
-@register_jitable
-def jitable_helper():
-    return GAIN
-
-
-@njit("int64(float64)")
-def rounding_helper(x):
-    return x + GAIN
+@njit
+def numbas_helper():
+    return 7.0
 
 
 def plain_helper(depth):
     return GAIN if depth == 0 else plain_helper(depth - 1)
 
 
-def stub():
-    raise NotImplementedError
-
-
-overload(stub)(lambda: lambda: 7.0)
-
-
-def test_each_new_task_has_the_values_of_its_time(monkeypatch):
+def test_a_task_sees_the_values_of_the_time(monkeypatch):
     def step(state, action, obs, rng):
-        obs[0], obs[1], obs[2], obs[3], obs[4] = GAIN, TABLE[1], SETTINGS["gain"], module.gain, config.inner.gain
-        obs[5], obs[6], obs[7], obs[8], obs[9] = jitable_helper(), rounding_helper(0.5), plain_helper(2), gain, stub()
-        return module.helper(), False
+        obs[:] = (
+            GAIN,
+            TABLE[1],
+            SETTINGS["gain"],
+            module.gain,
+            config.inner.gain,
+            plain_helper(2),
+            gain,
+            numbas_helper(),
+        )
+        return module.helper(0), False
 
-    module.helper = jitable_helper
-    for gain in (1.0, 2.0):
+    module.helper, module.gain, gain = plain_helper, 0.0, 0.0
+    collector = toys.collector(task_of(step, 8), 1, size=2)
+    for gain in (1.0, 2.0, 3.0):
         monkeypatch.setitem(globals(), "GAIN", gain)
         TABLE[1] = SETTINGS["gain"] = module.gain = config.inner.gain = gain
-        collector = toys.collector(task_of(step, 10), 1)
-        assert collector.collect().obs[1].ravel().tolist() == [gain] * 9 + [7]
-        assert collector.rollout.reward.item() == gain
-
-    again = toys.collector(task_of(step, 10), 1)
-    assert again.batch._snapshots["step"].compiled() is collector.batch._snapshots["step"].compiled()
-    TABLE[1] = 3
-    with pytest.raises(up.UpswingError, match=r"`TABLE` has changed since .*, line \d+:\n.* = GAIN, TABLE\[1\]"):
-        collector.collect()
+        assert collector.collect().obs[1, 0, 0].tolist() == [gain] * 7 + [7]
+        assert (collector.rollout.reward == gain).all() and collector.is_exact
 
 
 MOVES, PAIRS, BY_ACTION = (
@@ -137,15 +129,6 @@ def whole_array(state, action, obs, rng):
     return -action, False  # here
 
 
-def opens_a_file(state):
-    return len(open("x").read())  # noqa: PTH123  # here
-
-
-def counts_in_a_global(state, action, obs, rng):
-    TABLE[0] += 1  # here
-    return 0.0, False
-
-
 def misspells(state, action, obs, rng):
     obs[0] = 1
     return GIAN, False  # noqa: F821  # here
@@ -186,31 +169,18 @@ def swaps_numbers(state, action, obs, rng):
     return int(state[0] > 3), -1.0  # here
 
 
-def draws_globally(state):
-    def noise():
-        return np.random.rand()  # here
-
-    return noise()
-
-
 @pytest.mark.parametrize(
     ("culprit", "message"),
     [
-        (three_values, r"step must return \(reward, terminated\), but returns 3 values"),
+        (three_values, r"step must return \(reward, terminated\), but returns \(1.0, False, False\)"),
         (replaces, r"step replaces `obs`.*Write `obs\[:\] = ...`"),
         (replaces_after_reading, "step replaces `state`"),
         (replaces_with_a_copy, "step replaces `obs`"),
         (helper_replaces, "helper_replaces replaces `obs`"),
         (swaps, "the other way round"),
         (swaps_numbers, r"returns \(0, -1.0\), whose second is not True or False"),
-        (draws_globally, "calls `np.random.rand`, which no seed"),
         (no_value, "but returns None"),
-        (float_index, r"wrap it in int\(\)"),
         (whole_array, r"take an entry, as in `action\[0\]`"),
-        (opens_a_file, "open"),
-        (counts_in_a_global, "Keep whatever changes in `state`"),
-        (misspells, "'GIAN' is not defined"),
-        (reads_past_the_end, "step raised IndexError in env 0 at step 4"),
     ],
 )
 def test_a_slip_gets_a_short_error_with_its_line(culprit, message):
@@ -225,15 +195,25 @@ def test_a_slip_gets_a_short_error_with_its_line(culprit, message):
     assert len(str(caught.value)) < 500
 
 
+@pytest.mark.parametrize(
+    ("culprit", "error", "step"),
+    [(float_index, IndexError, 1), (misspells, NameError, 1), (reads_past_the_end, IndexError, 4)],
+)
+def test_an_error_is_the_tasks_own_with_its_place(culprit, error, step):
+    is_helper = culprit.__code__.co_argcount == 1
+    collector = toys.collector(
+        task_of((lambda state, *_: (culprit(state), False)) if is_helper else culprit), 3, size=2
+    )
+    with pytest.raises(error, match=f"in env 0 at step {step} ") as caught:
+        collector.collect(), collector.collect()
+    assert str(caught.traceback[-1].statement).endswith("# here")
+
+
 def test_slips_that_need_no_compiler():
     with pytest.raises(up.UpswingError, match=r"step must take \(state, action, obs, rng\).*line \d+"):
         task_of(lambda state, action: (0.0, False))
     with pytest.raises(up.UpswingError, match=r"(?s)but returns \(1.0, False, False\).*# here"):
         task_of(three_values).env().step(0)
-    with pytest.raises(up.UpswingError, match=r"(?s)reset raised IndexError before the first step.*obs\[1\]"):
-        toys.collector(dataclasses.replace(task_of(three_values), reset=lambda state, obs, rng: obs[1]), 1)
-    with pytest.raises(up.UpswingError, match="plain functions, not a partial"):
-        toys.collector(task_of(functools.partial(three_values)), 1)
 
 
 def test_the_plain_form_refuses_a_swap_and_a_reset_may_not_return_its_observation():
@@ -283,7 +263,7 @@ def test_a_mask_is_kept_to_and_one_that_allows_nothing_is_named():
     assert compiled.masked
     assert_array_equal(compiled.legal[:6, 0, 0].argmax(-1), [0, 1, 2, 3, 0, 0])
     assert np.take_along_axis(compiled.legal[:20], compiled.action.astype(int), -1).all()
-    with pytest.raises(up.UpswingError, match="mask leaves no legal action in env 0 at step 5"):
+    with pytest.raises(up.UpswingError, match="env 0 at step 5 .* mask leaves no legal action"):
         toys.collector(dataclasses.replace(task, state=[0, 9]), 8).collect()
 
 

@@ -1,50 +1,35 @@
-import dataclasses
-
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 from gymnasium.utils.env_checker import check_env
 from numpy.testing import assert_allclose, assert_array_equal
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 import upswing as up
 from tests import toys
-from upswing.envs import tasks
+from upswing.envs import Task, tasks
 from upswing.envs.tasks import junction
 from upswing.envs.tasks.roads import lay_roads
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs", "seen"),
-    [
-        ("CartPole-v1", "CartPole-v1", ...),
-        ("Pendulum-v1", "Pendulum-v1", ...),
-        ("StatelessCartPole-v0", "CartPole-v1", [0, 2]),
-    ],
-)
-def test_step_for_step_as_gymnasium(ours, theirs, seen):
-    envs = gymnasium.make(f"upswing/{ours}"), gymnasium.make(theirs)
-    envs[1].action_space.seed(0)
-    for seed in range(3):
-        assert_allclose(envs[0].reset(seed=seed)[0], envs[1].reset(seed=seed)[0][seen], atol=1e-7)
-        ended = False
-        while not ended:
-            action = envs[1].action_space.sample()
-            (obs, *results, _), (expected, *expected_results, _) = (env.step(action) for env in envs)
-            assert_allclose(obs, expected[seen], atol=2e-4)
-            assert_allclose(results, expected_results, atol=2e-4)
-            ended = any(results[1:])
+def test_the_stateless_cartpole_is_gymnasiums_without_its_velocities():
+    envs = gymnasium.make("upswing/StatelessCartPole-v0"), gymnasium.make("CartPole-v1")
+    assert_array_equal(envs[0].reset(seed=1)[0], envs[1].reset(seed=1)[0][[0, 2]])
+    for action in (0, 1, 1):
+        (obs, *results), (expected, *expected_results) = (env.step(action) for env in envs)
+        assert (obs.tolist(), results) == (expected[[0, 2]].tolist(), expected_results)
     assert envs[0].spec.max_episode_steps == envs[1].spec.max_episode_steps
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("id", [*tasks.SINGLE, *tasks.TEAMS])
 def test_the_compiled_form_equals_the_plain_one(id):
     plain = tasks.make_env(id) if id in tasks.TEAMS else gymnasium.make(id)
     network = up.Network(hidden=(), comm=up.CommNet(range=2.0) if "Easy" in id else None)
-    compiled, expected = (toys.collector(source, 230, network=network) for source in (id, plain))
-    assert (type(compiled.batch).__name__, type(expected.batch).__name__ != "TaskEnvs") == ("TaskEnvs", True)
+    compiled = toys.collector(id, 230, network=network)
+    expected = toys.collector(plain, 230, network=network, compile_env=False)
     ours, theirs = compiled.collect(), expected.collect()
+    assert compiled.is_exact and not expected.is_compiled
     assert ours.ended.any()
     for name in ("valid", "start", "obs", "position", "reward", "terminated", "truncated"):
         mine, other = (getattr(rollout, name)[:230] for rollout in (ours, theirs))
@@ -123,7 +108,8 @@ def test_the_arrival_rate_rises_in_training_and_is_final_in_evaluation():
     rates = []
     for _ in range(4):
         trainer.step()
-        rates.append(trainer._state.source.batch.state()["states"][0, junction.RATE])
+        with trainer._batch.objects() as envs:
+            rates.append(envs[0].state[junction.RATE])
     assert_allclose(rates, [0.1, 0.2, 0.3, 0.3])
     assert junction.easy().state[junction.RATE] == 0.3
 
@@ -134,7 +120,9 @@ def test_a_time_limit_given_as_an_argument_reaches_the_compiled_form():
 
 
 def test_a_box_of_whole_numbers_reaches_a_task_rounded():
-    task = tasks.make_task("upswing/Pendulum-v1")
-    task = dataclasses.replace(task, action_space=gymnasium.spaces.Box(-2, 2, (1,), np.int64))
-    compiled, plain = (toys.collector(source, 20).collect().reward for source in (task, task.env()))
-    assert_allclose(compiled, plain, atol=1e-5)
+    task = Task(
+        Discrete(1), Box(-2, 2, (1,), np.int64), [0], lambda *_: None, lambda _, action, *__: (action[0], False)
+    )
+    compiled, plain = (toys.collector(task, 20, compile_env=how).collect() for how in (True, False))
+    assert_array_equal(compiled.reward.ravel(), np.rint(2 * compiled.action.ravel()).clip(-2, 2))
+    assert_array_equal(compiled.reward, plain.reward)

@@ -23,6 +23,8 @@ GIVEN_AGAIN = {
     "own-code": {"network": up.Network((4,), encoder=own_code.encoder, initial_std=0.5), "objective": own_code.CalmPPO},
     "recorded": {"data": cues(20, 3)},
 }
+# These draw cards or cars from one generator for all envs, from which each env now gets its own.
+BY_CHANCE, OF_THE_DRAWS = ("league", "policies", "team"), ("policy_loss", "value_loss", "grad_norm")
 
 
 @pytest.mark.parametrize("name", RESUMED)
@@ -39,7 +41,19 @@ def test_an_agent_resumes_as_it_would_have(name, tmp_path):
     folder = shutil.copytree(SAVED / name, tmp_path / "run")
     trainer = up.Trainer.resume(folder, progress=False, **GIVEN_AGAIN.get(name, {}))
     metrics = trainer.train(callback=lambda metrics: metrics["updates"] == 4)
-    assert {key: metrics[key] for key in RESUMED[name]} == pytest.approx(RESUMED[name], rel=1e-3, abs=2e-6)
+    expected = {key: value for key, value in RESUMED[name].items() if not (name in BY_CHANCE and key in OF_THE_DRAWS)}
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=2e-6)
+
+
+@pytest.mark.parametrize("name", BY_CHANCE)
+def test_its_episodes_go_on_from_where_they_were(name, tmp_path):
+    folder = shutil.copytree(SAVED / name, tmp_path / "run")
+    (saved,) = [
+        part["env"] for part in RunFolder.open(folder).load().values() if isinstance(part, dict) and "env" in part
+    ]
+    with up.Trainer.resume(folder, progress=False)._batch.objects() as envs:
+        assert [env.state.tolist() for env in envs] == saved["states"].tolist()
+        assert [env.age for env in envs] == saved["ages"].tolist()
 
 
 @pytest.mark.slow

@@ -18,12 +18,14 @@ from upswing.agents.sources.protocol import Episode
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.settings import checked
 from upswing.engines.choice import torch_threads
-from upswing.envs.making import make_envs
+from upswing.envs.making import compiled, make_envs
+from upswing.envs.preparation import CompileEnv
 from upswing.envs.protocol import Envs
 from upswing.envs.variables import playing_here
 from upswing.nn import Communication
 
 MAX_ENVS, ROLLOUT_STEPS, MAX_EPISODE_STEPS = 16, 32, 100_000
+STEPS_BEFORE_COMPILING = 8192  # Most envs take about as long over these as they take to compile.
 
 Z = NormalDist().inv_cdf(0.975)  # Of a 95% interval.
 
@@ -59,6 +61,7 @@ def evaluate(
     mute: bool = False,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     opponent: Agent | Literal["random"] | None = None,
+    compile_env: CompileEnv = "auto",
 ) -> Evaluation:
     """Play `episodes` episodes of `env`, which is anything that `Trainer` takes. The agent's memory is untouched.
 
@@ -83,6 +86,7 @@ def evaluate(
     interface = agent.interface
     max_agents = interface.slots if interface.agents is None else None
     batch = make_envs(env, env_kwargs, min(episodes, MAX_ENVS), max_agents=max_agents, preparation=agent.preparation)
+    batch = compiled(batch, checked("compile_env", compile_env, CompileEnv), delay=STEPS_BEFORE_COMPILING)
     try:
         interface.require_fit(batch.interface)
         seats: list[Any] = [None] if opponent is None else list(_seats(agent, opponent, batch))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from upswing.base.errors import ConfigError
 from upswing.base.settings import option, validate
-from upswing.envs.preparation import Preparation, VectorName
+from upswing.envs.preparation import CompileEnv, Preparation, VectorName
 from upswing.envs.wrappers import Wrapper
 from upswing.nn.network import EngineName
 
@@ -54,7 +54,7 @@ class Options:
     league: League | None = option(None, "Also play against frozen earlier selves.")
     workers: int = option(0, "Ray actors to share the envs out among.", at_least=0)
     engine: EngineName = option("auto", "What runs the policy; auto takes native where it can.")
-    compile_env: Literal["auto"] | bool = option("auto", "Compile the env's own code; auto does where that is safe.")
+    compile_env: CompileEnv = option("auto", "Compile the env's own code; auto does where that is safe.")
     device: str = option("cpu", "The torch device.")
     precision: Precision = option("float32", "With bf16, the torch engine multiplies in 16 bits.")
     threads: int | None = option(None, "Threads to learn with.", at_least=1)

@@ -14,8 +14,9 @@ from upswing.agents.evaluation import MAX_EPISODE_STEPS, EndlessEpisodeError
 from upswing.agents.sources.recorded.datasets import write_dataset
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.settings import checked
+from upswing.envs.gym_api import reset_result
 from upswing.envs.making import is_ready
-from upswing.envs.protocol import find_mask, mask_getter, reset_result
+from upswing.envs.protocol import find_mask, mask_getter
 from upswing.envs.variables import playing_here
 from upswing.nn.spaces.actions import ActionLayout
 from upswing.nn.spaces.interface import Interface

@@ -14,25 +14,26 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
 from upswing.base.imports import import_users
 from upswing.envs import tasks
+from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.families.catalog import ATARI, MINATAR, Family, family_of, is_id
 from upswing.envs.gym_api import OLD_API
 from upswing.envs.normalisers import refuse_own_normalisers, running_statistics, switch_off_normalisers
 from upswing.envs.plain import PlainEnvs
 from upswing.envs.pool.batch import PoolEnvs
-from upswing.envs.preparation import Preparation, VectorName, prepared
+from upswing.envs.preparation import CompileEnv, Preparation, VectorName, prepared
 from upswing.envs.protocol import Envs
+from upswing.envs.serial import SerialEnvs
 from upswing.envs.stable_baselines import StableBaselinesEnv, is_vec_env
-from upswing.envs.tasks.compiled import TaskEnvs
-from upswing.envs.tasks.gymnasium_form import TaskEnv
+from upswing.envs.tasks.batch import task_envs
 from upswing.envs.tasks.rules import Rules
-from upswing.envs.tasks.task import TurnTask
+from upswing.envs.tasks.states import task_of
+from upswing.envs.tasks.task import Task, TurnTask
 from upswing.envs.team import TeamEnvs
 from upswing.envs.turns import TurnEnvs
 from upswing.envs.vector import VectorEnvs, are_distinct
@@ -59,7 +60,7 @@ def make_env(source: Any, arguments: Mapping[str, Any] | None = None, preparatio
 def make_env_or_task(
     source: Any, arguments: Mapping[str, Any] | None, preparation: Preparation | None, *, announce: bool = False
 ) -> Any:
-    """The same, but a task that needs no wrapper stays one, to be compiled. `announce` tells of the preparation."""
+    """The same, but a team's or a game's task that needs no wrapper stays one. `announce` tells of the preparation."""
     arguments = arguments or {}
     if preparation is None:
         return _make(source, arguments)
@@ -100,7 +101,7 @@ def make_envs(
     preparation: Preparation | None = None,
     first: Any = None,
 ) -> Envs:
-    """A batch of `size` envs. A ready env or a vector env brings its own size, and a bare task is always compiled.
+    """A batch of `size` envs in Python. A ready or a vector env brings its own size, and a task stays in this process.
 
     A "pool" shares them out among `processes`, by default one for each core, and "async" gives each env its own.
     `first` is the first of them, if `make_env_or_task` has made it already.
@@ -108,9 +109,7 @@ def make_envs(
     make, owned = functools.partial(make_env_or_task, source, arguments, preparation), not is_ready(source)
     first = make() if first is None else first
     if isinstance(first, Rules):
-        return TaskEnvs(first, size)
-    if owned and (compiled := _as_compiled(first, size)):
-        return compiled
+        return task_envs(first, size)
     is_current = preparation is not None and preparation.version > 1
     if found := running_statistics(first):
         if is_current:
@@ -119,7 +118,7 @@ def make_envs(
     batch: Envs
     if isinstance(first, VectorEnv):
         batch = VectorEnvs(first, owned=owned)
-    elif vector == "sync":
+    elif vector == "sync" or (owned and task_of(first)):
         others = [make() for _ in range(size - 1)] if owned else []
         batch = _adapter([first, *others], max_agents, owned=owned)
     elif owned:
@@ -130,6 +129,19 @@ def make_envs(
         )
     if is_current:
         batch.interface = dataclasses.replace(batch.interface, normalised=tuple(sorted(switch_off_normalisers(first))))
+    return batch
+
+
+def compiled(batch: Envs, wanted: CompileEnv, *, announce: bool = False, delay: int = 0) -> Envs:
+    """`batch`, to be compiled as far as that is `wanted` and safe."""
+    if isinstance(batch, SerialEnvs):
+        delay = 0 if wanted is True or task_of(batch.envs[0]) else delay
+        envs = CompiledEnvs(batch, required=wanted is True, announce=announce, delay=delay)
+        envs.obstacle = None if wanted else "compile_env=False"
+        return envs
+    if wanted is True:
+        batch.close()
+        raise ConfigError("compile_env=True needs envs in this process, and neither a vector env nor a pool.")
     return batch
 
 
@@ -168,16 +180,6 @@ def _adapter(envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> Env
     if hasattr(envs[0], "agent_iter"):
         return TurnEnvs(envs, owned=owned)
     return TeamEnvs(envs, max_agents, owned=owned)
-
-
-def _as_compiled(env: Any, size: int) -> TaskEnvs | None:
-    """A `Task` under nothing but `gymnasium.make`'s own wrappers can be compiled."""
-    limits = []
-    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
-        if isinstance(env, TimeLimit):
-            limits.append(env._max_episode_steps)
-        env = env.env
-    return TaskEnvs(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
 
 
 def _make(source: Any, arguments: Mapping[str, Any]) -> Any:
@@ -243,6 +245,8 @@ def _team_task(id: str, render_mode: str | None = None, **arguments: Any) -> Any
 
 def _supported(env: Any) -> Any:
     """`env`, if it is of a kind that Upswing can run."""
+    if isinstance(env, Task):
+        return env.env()
     if isinstance(env, Rules | VectorEnv | gymnasium.Env):
         return env
     if is_vec_env(env):

@@ -7,8 +7,6 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from upswing.base.errors import EnvError
-from upswing.envs.gym_api import OLD_API as OLD_API
-from upswing.envs.gym_api import reset_result as reset_result
 from upswing.envs.rollout import Rollout
 from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.observations import MASK
@@ -71,7 +69,7 @@ def mask_getter(env: Any) -> Callable[[], Any] | None:
 
 
 def write_mask(rollout: Rollout, t: int, b: int, a: int, mask: Any) -> None:
-    rollout.masked = True
+    rollout.note_mask()
     try:
         rollout.actions.write_mask(mask, rollout.legal[t, b, a], a)
         if not rollout.actions.is_playable(rollout.legal[t, b, a]):
@@ -109,11 +107,16 @@ def numbers_in(info: Any) -> dict[str, float]:
         if isinstance(value, numbers.Real | np.bool_):
             found[str(key)] = float(value)
         else:
-            found |= {f"{key}/{inner}": number for inner, number in numbers_in(value).items()}
+            for inner, number in numbers_in(value).items():
+                found[str(key) + "/" + inner] = number
     return found
 
 
 def mean_numbers(found: list[dict[str, float]]) -> dict[str, float]:
     """The mean of each key, over the dicts that have it."""
-    columns = {key: [each[key] for each in found if key in each] for key in sorted(set().union(*found))}
-    return {key: sum(column) / len(column) for key, column in columns.items()}
+    totals: dict[str, float] = {}
+    counts: dict[str, int] = {}
+    for each in found:
+        for key, number in each.items():
+            totals[key], counts[key] = totals.get(key, 0.0) + number, counts.get(key, 0) + 1
+    return {key: total / counts[key] for key, total in totals.items()}

@@ -108,6 +108,14 @@ class Rollout:
         """The row of the final observation of an episode that ended at step t."""
         return self.steps + 1 + t
 
+    def keep_info(self, t: int, b: int, numbers: dict[str, float]) -> None:
+        """Those of the episode that ended at step t."""
+        if numbers:
+            self.infos[t, b] = numbers
+
+    def note_mask(self) -> None:
+        self.masked = True
+
     @property
     def shown(self) -> dict[str, np.ndarray]:
         """The arrays that say what the policy is shown, by name."""

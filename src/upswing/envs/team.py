@@ -1,6 +1,5 @@
 """PettingZoo parallel envs: agents that join and leave, in any order and with any spaces."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from upswing.base.errors import EnvError
 from upswing.envs.gym_api import reset_result, wrong_step_result
 from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
 from upswing.envs.rollout import POSITION_SIZE, Rollout
-from upswing.envs.world_state import WorldState
+from upswing.envs.world_state import PettingZooEnvs, WorldState
 from upswing.nn.spaces.interface import Interface
 
 
@@ -20,6 +19,7 @@ class Seats:
     def __init__(self, interface: Interface, b: int) -> None:
         self._size, self._b = interface.slots, b
         self._named = {name: slot for slot, name in enumerate(interface.agents or ())}
+        self._in_order = sorted(self._named, key=_rank)
         self.taken: dict[Any, int] = {}
 
     def show(
@@ -30,16 +30,16 @@ class Seats:
         obs: Mapping[Any, Any],
         infos: Mapping[Any, Any],
         masks: Mapping[Any, Any] | None = None,
-        reserved: Iterable[int] = (),
+        reserved: Sequence[int] = (),
     ) -> None:
         """Write row t for the `live` agents. Newcomers get a slot that is not `reserved`, and a fresh memory."""
-        b, present = self._b, set(live)
+        b, present = self._b, dict.fromkeys(live)
         self.taken = {agent: slot for agent, slot in self.taken.items() if agent in present}
-        if newcomers := present - self.taken.keys():
-            self._seat(rollout, t, newcomers, reserved)
+        if len(present) > len(self.taken):
+            self._seat(rollout, t, [agent for agent in present if agent not in self.taken], reserved)
         rollout.valid[t, b] = False
-        rollout.valid[t, b, list(self.taken.values())] = True
         for agent, slot in self.taken.items():
+            rollout.valid[t, b, slot] = True
             if agent not in obs:
                 raise EnvError(f"Agent {agent!r} is live {rollout.at_row(t, b)}, but has no observation. Give it one.")
             observe(rollout, t, b, slot, obs[agent], infos.get(agent), masks.get(agent) if masks else None)
@@ -58,84 +58,75 @@ class Seats:
             rollout.position[t, b, slot, : len(position)] = position
         if rollout.neighbours.shape[-1]:
             rollout.neighbours[t, b, slot] = False
-            rollout.neighbours[
-                t, b, slot, [self.taken[other] for other in info["neighbours"] if other in self.taken]
-            ] = True
+            for other in info["neighbours"]:
+                if other in self.taken:
+                    rollout.neighbours[t, b, slot, self.taken[other]] = True
 
     def actions(self, rollout: Rollout, t: int) -> dict[Any, Any]:
         row = rollout.action[t, self._b]
         if len(rollout.actions.spaces) == 1:
             every = rollout.actions.for_each(row)
             return {agent: every[slot] for agent, slot in self.taken.items()}
-        return {agent: rollout.actions.for_each(row[slot : slot + 1], slot)[0] for agent, slot in self.taken.items()}
+        return {agent: rollout.actions.for_one(row[slot], slot) for agent, slot in self.taken.items()}
 
-    def _seat(self, rollout: Rollout, t: int, newcomers: Iterable[Any], reserved: Iterable[int]) -> None:
-        b, busy = self._b, {*self.taken.values(), *reserved}
-        free = (slot for slot in range(self._size) if slot not in busy)
-        # Sorted, so that the order of an env's dicts changes nothing.
-        for agent in sorted(newcomers, key=lambda name: (len(str(name)), str(name))):
-            slot = self._named.get(agent) if self._named else next(free, None)
-            if slot is None and self._named:
+    def _seat(self, rollout: Rollout, t: int, newcomers: Sequence[Any], reserved: Sequence[int]) -> None:
+        """In the order of their names, so that the order of an env's dicts changes nothing."""
+        b = self._b
+        for agent in newcomers:
+            if self._named and agent not in self._named:
                 raise EnvError(
                     f"Agent {agent!r} appeared {rollout.at_row(t, b)}, but possible_agents is {list(self._named)}."
                 )
-            if slot is None:
-                raise EnvError(
-                    f"Agent {agent!r} joined {rollout.at_row(t, b)}, when all {self._size} slots were taken. Raise "
-                    "max_agents; or, in Agent.act, leave out those who have ended by giving agents=env.agents."
-                )
+        known = [agent for agent in self._in_order if agent in newcomers]
+        for agent in known if self._named else sorted(newcomers, key=_rank):
+            slot = self._named[agent] if self._named else self._free_slot(rollout, t, agent, reserved)
             self.taken[agent], rollout.start[t, b, slot] = slot, True
 
+    def _free_slot(self, rollout: Rollout, t: int, agent: Any, reserved: Sequence[int]) -> int:
+        busy = [*self.taken.values(), *reserved]
+        for slot in range(self._size):
+            if slot not in busy:
+                return slot
+        raise EnvError(
+            f"Agent {agent!r} joined {rollout.at_row(t, self._b)}, when all {self._size} slots were taken. Raise "
+            "max_agents; or, in Agent.act, leave out those who have ended by giving agents=env.agents."
+        )
 
-class TeamEnvs:
+
+def _rank(name: Any) -> tuple[int, str]:
+    return len(str(name)), str(name)
+
+
+class TeamEnvs(PettingZooEnvs):
+    def __init__(self, envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> None:
+        interface = _interface(envs[0], max_agents)
+        world = WorldState(envs[0], interface)
+        adapters = [TeamAdapter(env, b, interface, world) for b, env in enumerate(envs)]
+        super().__init__(envs, adapters, interface, world, owned=owned)
+
+
+class TeamAdapter:
     """An episode ends when no agent is left. One that leaves without a flag counts as truncated."""
 
-    def __init__(self, envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> None:
-        self.envs, self.size, self._owned = envs, len(envs), owned
-        interface = _interface(envs[0], max_agents)
-        self._world = WorldState(envs[0], interface)
-        self.interface = dataclasses.replace(interface, world_size=self._world.size)
-        self.identity = id(getattr(envs[0], "unwrapped", envs[0]))
-        self._seats = [Seats(self.interface, b) for b in range(self.size)]
+    def __init__(self, env: Any, b: int, interface: Interface, world: WorldState) -> None:
+        self._env, self._b, self._seats, self._world = env, b, Seats(interface, b), world
 
-    def measure_world(self) -> None:
-        """Make sure of `interface.world_size`, at the cost of a reset."""
-        self.interface = dataclasses.replace(self.interface, world_size=self._world.measure(self.envs[0]))
-
-    def reset(self, rollout: Rollout, seed: int) -> None:
-        for b in range(self.size):
-            self._restart(rollout, 0, b, seed + b)
+    def reset(self, rollout: Rollout, row: int, seed: int | None = None) -> None:
+        obs, infos = reset_result(self._env, seed=seed)
+        if not self._env.agents:
+            raise EnvError("The env has no agents after reset. Start each episode with at least one.")
+        self._seats.taken = {}
+        self._seats.show(rollout, row, self._env.agents, obs, infos)
+        self._show_world(rollout, row, obs)
+        rollout.start[row, self._b] = True
 
     def step(self, rollout: Rollout, t: int) -> None:
-        for b in range(self.size):
-            self._step(rollout, t, b)
-
-    def close(self) -> None:
-        if self._owned:
-            for env in self.envs:
-                env.close()
-
-    def _restart(self, rollout: Rollout, t: int, b: int, seed: int | None = None) -> None:
-        obs, infos = reset_result(self.envs[b], seed=seed)
-        if not self.envs[b].agents:
-            raise EnvError("The env has no agents after reset. Start each episode with at least one.")
-        self._seats[b].taken = {}
-        self._seats[b].show(rollout, t, self.envs[b].agents, obs, infos)
-        self._show_world(rollout, t, b, obs)
-        rollout.start[t, b] = True
-
-    def _show_world(self, rollout: Rollout, row: int, b: int, obs: Mapping[Any, Any]) -> None:
-        if rollout.world.size:
-            seen = ((slot, obs[agent]) for agent, slot in self._seats[b].taken.items() if rollout.valid[row, b, slot])
-            self._world.write(rollout, row, b, self.envs[b], seen)
-
-    def _step(self, rollout: Rollout, t: int, b: int) -> None:
-        env, seats = self.envs[b], self._seats[b]
+        env, seats, b = self._env, self._seats, self._b
         result = env.step(seats.actions(rollout, t))
         if not isinstance(result, tuple) or len(result) != 5:
             raise wrong_step_result(result)
         obs, rewards, terminated, truncated, infos = result
-        live = {agent for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))}
+        live = {agent: None for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))}
 
         cut = []
         for agent, slot in seats.taken.items():
@@ -164,14 +155,21 @@ class TeamEnvs:
 
         if live:
             seats.show(rollout, t + 1, live, obs, infos, reserved=cut)
-            self._show_world(rollout, t + 1, b, obs)
+            self._show_world(rollout, t + 1, obs)
             return
         rollout.ended[t, b] = True
         rollout.valid[rollout.final(t), b] = rollout.truncated[t, b]
         if cut:
-            self._show_world(rollout, rollout.final(t), b, obs)
-        rollout.infos[t, b] = mean_numbers([numbers_in(infos.get(agent)) for agent in seats.taken])
-        self._restart(rollout, t + 1, b)
+            self._show_world(rollout, rollout.final(t), obs)
+        rollout.keep_info(t, b, mean_numbers([numbers_in(infos.get(agent)) for agent in seats.taken]))
+        self.reset(rollout, t + 1)
+
+    def _show_world(self, rollout: Rollout, row: int, obs: Mapping[Any, Any]) -> None:
+        if rollout.world.shape[-1]:
+            seen = (
+                (slot, obs[agent]) for agent, slot in self._seats.taken.items() if rollout.valid[row, self._b, slot]
+            )
+            self._world.write(rollout, row, self._b, self._env, seen)
 
 
 def _interface(env: Any, max_agents: int | None) -> Interface:

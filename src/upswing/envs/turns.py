@@ -1,22 +1,33 @@
 """PettingZoo turn-based (AEC) envs, in which a step is one move."""
 
 import copy
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from upswing.base.errors import EnvError, UpswingError
+from upswing.base.errors import EnvError
 from upswing.base.guards import Alerts
 from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
 from upswing.envs.rollout import Rollout
-from upswing.envs.world_state import WorldState
+from upswing.envs.world_state import PettingZooEnvs, WorldState
 from upswing.nn.spaces.interface import Interface
 
 
-class TurnEnvs:
+class TurnEnvs(PettingZooEnvs):
+    def __init__(self, envs: Sequence[Any], *, owned: bool) -> None:
+        env, names = envs[0], tuple(getattr(envs[0], "possible_agents", None) or ())
+        if not names:
+            raise EnvError("The turn-based env has no possible_agents. List every player that may take part there.")
+        spaces = tuple(map(env.observation_space, names)), tuple(map(env.action_space, names))
+        interface = Interface(*spaces, is_team=True, agents=names, takes_turns=True)
+        world, alerts = WorldState(env, interface), Alerts()
+        adapters = [TurnAdapter(env, b, names, world, alerts) for b, env in enumerate(envs)]
+        super().__init__(envs, adapters, interface, world, owned=owned)
+
+
+class TurnAdapter:
     """The slots are `possible_agents`. In each row one is `valid`, the mover, and only it is shown anything.
 
     A step writes every player's reward, so that the sum between two of a player's moves is what `last()` gives.
@@ -24,78 +35,39 @@ class TurnEnvs:
     truncated, its last observation is in that step's final row, also while others play on.
     """
 
-    def __init__(self, envs: Sequence[Any], *, owned: bool) -> None:
-        self.envs, self.size, self._owned = envs, len(envs), owned
-        env, names = envs[0], tuple(getattr(envs[0], "possible_agents", None) or ())
-        if not names:
-            raise EnvError("The turn-based env has no possible_agents. List every player that may take part there.")
-        spaces = tuple(map(env.observation_space, names)), tuple(map(env.action_space, names))
-        interface = Interface(*spaces, is_team=True, agents=names, takes_turns=True)
-        self._world, alerts = WorldState(env, interface), Alerts()
-        self.interface = dataclasses.replace(interface, world_size=self._world.size)
-        self.identity = id(getattr(env, "unwrapped", env))
-        self._games = [_Game(env, b, names, self._world, alerts) for b, env in enumerate(envs)]
-
-    def measure_world(self) -> None:
-        """Make sure of `interface.world_size`, at the cost of a reset."""
-        self.interface = dataclasses.replace(self.interface, world_size=self._world.measure(self.envs[0]))
-
-    def reset(self, rollout: Rollout, seed: int) -> None:
-        for b, game in enumerate(self._games):
-            game.begin(rollout, 0, seed + b)
-
-    def step(self, rollout: Rollout, t: int) -> None:
-        for game in self._games:
-            game.move(rollout, t)
-
-    def close(self) -> None:
-        if self._owned:
-            for env in self.envs:
-                env.close()
-
-
-class _Game:
-    """Env b of the batch, and what its players have been paid."""
-
     def __init__(self, env: Any, b: int, names: Sequence[Any], world: WorldState, alerts: Alerts) -> None:
         self._env, self._b, self._world, self._alerts = env, b, world, alerts
         self._slots = {name: slot for slot, name in enumerate(names)}
 
-    def begin(self, rollout: Rollout, t: int, seed: int | None = None) -> None:
-        """Start a game in row t. Whatever it pays or ends before the first move counts as that move's doing."""
+    def reset(self, rollout: Rollout, row: int, seed: int | None = None) -> None:
+        """Whatever the game pays or ends before its first move counts as that move's doing."""
         self._env.reset(seed=seed)
         self._unwritten = np.zeros(len(self._slots))  # Rewards on their way to the rollout.
         self._paid = [0.0] * len(self._slots)  # Each player's rewards since its last move.
-        self._playing: set[Any] = set()
+        self._playing: list[Any] = []
         self._last_infos: dict[Any, dict[str, float]] = {}  # Of those who have ended.
         self._endings: list[tuple[int, bool, Any]] = []  # Slot, whether it terminated, and its last observation.
-        if not self._find_mover(rollout, t, None):
+        if not self._find_mover(rollout, row, None):
             raise EnvError("The game is over before its first move. Have reset deal again until someone can move.")
-        rollout.start[t, self._b] = True
+        rollout.start[row, self._b] = True
 
-    def move(self, rollout: Rollout, t: int) -> None:
+    def step(self, rollout: Rollout, t: int) -> None:
         b, slot = self._b, self._mover
-        action = rollout.actions.for_each(rollout.action[t, b, slot : slot + 1], slot)[0]
         self._paid[slot] = 0.0
-        try:
-            self._env.step(action)
-        except Exception as error:
-            if not isinstance(error, UpswingError):
-                error.add_note(f"Raised {rollout.at_step(t, b, slot)}, given the action {action!r}.")
-            raise
+        self._env.step(rollout.actions.for_one(rollout.action[t, b, slot], slot))
         goes_on = self._find_mover(rollout, t + 1, t)
 
         rollout.reward[t, b], self._unwritten[:] = self._unwritten, 0
         for slot, terminated, obs in self._endings:
-            (rollout.terminated if terminated else rollout.truncated)[t, b, slot] = True
+            rollout.terminated[t, b, slot], rollout.truncated[t, b, slot] = terminated, not terminated
             if not terminated:
                 rollout.valid[rollout.final(t), b, slot] = True
                 observe_last(rollout, t, rollout.final(t), b, slot, obs)
         self._endings.clear()
         if not goes_on:
             rollout.ended[t, b] = True
-            rollout.infos[t, b] = mean_numbers(list(self._last_infos.values()))
-            self.begin(rollout, t + 1)
+            rollout.keep_info(t, b, mean_numbers(list(self._last_infos.values())))
+            self.reset(rollout, t + 1)
 
     def _find_mover(self, rollout: Rollout, row: int, t: int | None) -> bool:
         """After step t or a reset, see off the players who have ended, and show `row` to the next who must move."""
@@ -122,15 +94,14 @@ class _Game:
         for player, reward in env.rewards.items():
             if player not in self._last_infos:
                 self._pay(slot := self._slot(player), as_reward(reward, rollout, t or 0, self._b, slot))
-        present = set(env.agents)
         # Some envs drop players without the step with None.
-        for player in sorted(self._playing - present, key=self._slot):
+        for player in sorted((each for each in self._playing if each not in env.agents), key=self._slot):
             terminated = bool(env.terminations.get(player))
             self._end(
                 rollout, t, player, terminated, None if terminated else env.observe(player), env.infos.get(player)
             )
-        self._playing = present
-        return bool(present)
+        self._playing = list(env.agents)
+        return bool(self._playing)
 
     def _reconcile_reward(self, player: Any, reward: float) -> None:
         """`last()` has the last word on what a player has earned since its last move."""
@@ -155,7 +126,7 @@ class _Game:
             self._show_world(rollout, rollout.final(t))
         self._endings.append((self._slots[player], terminated, None if terminated else copy.deepcopy(obs)))
         self._last_infos[player] = numbers_in(info)
-        self._playing.discard(player)
+        self._playing = [each for each in self._playing if each != player]
 
     def _show(self, rollout: Rollout, row: int, player: Any, obs: Any, info: Any) -> None:
         self._mover = self._slots[player]
@@ -165,7 +136,7 @@ class _Game:
         self._show_world(rollout, row)
 
     def _show_world(self, rollout: Rollout, row: int) -> None:
-        if rollout.world.size:
+        if rollout.world.shape[-1]:
             seen = ((self._slot(player), self._env.observe(player)) for player in self._env.agents)
             self._world.write(rollout, row, self._b, self._env, seen)
 

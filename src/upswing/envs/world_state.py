@@ -1,7 +1,8 @@
 """What a central critic is shown of a PettingZoo env: its `state()`, or else all observations side by side."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from gymnasium.spaces import Box, flatdim, flatten
 
 from upswing.base.errors import EnvError
 from upswing.envs.rollout import Rollout
+from upswing.envs.serial import Adapter, SerialEnvs
 from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.observations import without_mask
 
@@ -60,6 +62,20 @@ class WorldState:
                 f"state() returned {state!r:.120}, which a central critic cannot read. Return numbers or arrays, "
                 "alone or in dicts and tuples, that fit the env's state_space if it has one."
             ) from None
+
+
+class PettingZooEnvs(SerialEnvs):
+    """`world` shows a central critic the whole of one of them."""
+
+    def __init__(
+        self, envs: Sequence[Any], adapters: Sequence[Adapter], interface: Interface, world: WorldState, *, owned: bool
+    ) -> None:
+        super().__init__(envs, adapters, dataclasses.replace(interface, world_size=world.size), owned=owned)
+        self._world = world
+
+    def measure_world(self) -> None:
+        """Make sure of `interface.world_size`, at the cost of a reset."""
+        self.interface = dataclasses.replace(self.interface, world_size=self._world.measure(self.envs[0]))
 
 
 def _numbers(value: Any) -> np.ndarray:

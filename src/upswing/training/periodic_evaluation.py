@@ -28,7 +28,7 @@ class PeriodicEvaluator:
         """
         recipe = self._recipe
         how: dict[str, Any] = {"episodes": recipe.eval_episodes, "seed": recipe.seed, "env_kwargs": recipe.env_kwargs}
-        how |= {"opponent": recipe.opponent, "greedy": not agent.contested}
+        how |= {"opponent": recipe.opponent, "greedy": not agent.contested, "compile_env": recipe.compile_env}
         try:
             return {"eval_return": evaluate(agent, self._env, max_episode_steps=self._patience, **how).mean}
         except EndlessEpisodeError:

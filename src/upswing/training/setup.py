@@ -26,11 +26,11 @@ from upswing.engines.choice import has_bf16, make_engine, thread_count, usable_d
 from upswing.engines.interface import Engine
 from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.families.catalog import family_of
-from upswing.envs.making import identify, is_ready, make_and_identify, make_env_or_task, make_envs
+from upswing.envs.making import compiled, identify, is_ready, make_and_identify, make_env_or_task, make_envs
 from upswing.envs.normalisers import OBSERVATIONS, REWARDS
-from upswing.envs.plain import PlainEnvs
 from upswing.envs.protocol import Envs, HasWorld
-from upswing.envs.tasks.compiled import TaskEnvs
+from upswing.envs.serial import SerialEnvs
+from upswing.envs.tasks.states import task_of
 from upswing.envs.vector import VectorEnvs
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy
@@ -70,7 +70,7 @@ def make_recipe(
     batch: Envs | Store
     if options.data is None:
         batch, options = _open_envs(env, first, preset.num_envs, options)
-        batch = _compiled(batch, options, announce)
+        batch = batch if options.workers else compiled(batch, options.compile_env, announce=announce)
     else:
         batch, options = open_data(env, objective, network, options, announce=announce)
     if network.central_critic and batch.interface.is_team and isinstance(batch, HasWorld):
@@ -96,9 +96,8 @@ def make_recipe(
 
 def could_use_pool(env: Any, batch: Envs | Store, recipe: Recipe) -> bool:
     """Whether Python envs take turns on one core while there are others."""
-    in_python = not (is_ready(env) or isinstance(batch, TaskEnvs | VectorEnvs | Store))
-    in_python = in_python and not (isinstance(batch, CompiledEnvs) and not batch.obstacle)
-    return in_python and recipe.vector == "sync" and not recipe.workers and min(recipe.num_envs, usable_cores()) > 1
+    in_python = isinstance(batch, CompiledEnvs) and not (batch.is_compiled or task_of(batch.plain.envs[0]))
+    return in_python and not is_ready(env) and min(recipe.num_envs, usable_cores()) > 1
 
 
 def make_state(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str | None) -> tuple[TrainState, str]:
@@ -171,7 +170,7 @@ def _open_envs(env: Any, first: Any, default: int, options: Options) -> tuple[En
         batch = make_envs(env, size=1, first=first, **here.for_envs())
     else:
         batch = make_envs(env, size=asked or default, first=first, **options.for_envs())
-    if options.vector != "sync" and isinstance(batch, TaskEnvs):
+    if options.vector != "sync" and isinstance(batch, SerialEnvs) and task_of(batch.envs[0]):
         notice(f"This task is compiled, which is faster than subprocesses, so vector={options.vector!r} is not used.")
     if options.vector != "sync" and isinstance(batch, VectorEnvs):
         notice(f"This task is a vector env already, so vector={options.vector!r} is not used.")
@@ -185,17 +184,6 @@ def _open_envs(env: Any, first: Any, default: int, options: Options) -> tuple[En
         if asked not in (None, total):
             raise ConfigError(f"num_envs is {asked}, but the env given holds {total}. Leave num_envs out.")
     return batch, dataclasses.replace(options, num_envs=total)
-
-
-def _compiled(batch: Envs, options: Options, announce: bool) -> Envs:
-    if options.compile_env and isinstance(batch, PlainEnvs) and not options.workers:
-        return CompiledEnvs(batch, required=options.compile_env is True, announce=announce)
-    if options.compile_env is True and not isinstance(batch, TaskEnvs):
-        batch.close()
-        raise ConfigError(
-            "compile_env=True needs a Gymnasium env of one agent in this process: no vector env, team, pool or workers."
-        )
-    return batch
 
 
 def _source(
@@ -217,7 +205,5 @@ def _source(
     spec = gymnasium.registry.get(env) if isinstance(env, str) else None  # It may be registered in this process alone.
     share = recipe.num_envs // recipe.workers
     assignment = Assignment(env, spec, recipe.network, Options(**recipe.options()), share, recipe.rollout_steps)
-    in_step, compiled = not recipe.objective.tolerates_lag, isinstance(batch, TaskEnvs)
-    return Workers(
-        assignment, engine.policy, recipe.workers, seed, in_step=in_step, compiled=compiled, address=ray_address
-    )
+    in_step = not recipe.objective.tolerates_lag
+    return Workers(assignment, engine.policy, recipe.workers, seed, in_step=in_step, address=ray_address)

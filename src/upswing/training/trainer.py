@@ -26,7 +26,6 @@ from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.choice import torch_threads
 from upswing.envs.compiled.batch import ADVICE, CompiledEnvs
 from upswing.envs.rollout import Rollout
-from upswing.envs.tasks.compiled import TaskEnvs
 from upswing.envs.wrappers import Wrapper
 from upswing.nn.nesting import nested_actions, nested_observations
 from upswing.nn.network import EngineName, Network
@@ -199,9 +198,7 @@ class Trainer:
     @property
     def env_engine(self) -> Literal["compiled", "python"]:
         """What plays the envs now."""
-        batch = self._batch
-        is_compiled = isinstance(batch, TaskEnvs) or (isinstance(batch, CompiledEnvs) and not batch.obstacle)
-        return "compiled" if is_compiled else "python"
+        return "compiled" if self._state.source.is_compiled else "python"
 
     @property
     def findings(self) -> list[Finding]:
@@ -269,7 +266,7 @@ class Trainer:
     def _announce_env(self) -> None:
         if self.env_engine == "compiled":
             notice("Env: compiled.")
-        elif isinstance(self._batch, CompiledEnvs):
+        elif isinstance(self._batch, CompiledEnvs) and self.recipe.compile_env:
             notice(f"Env: python, because of {self._batch.obstacle}. To have it compiled, {ADVICE}")
 
     def _aim_at(self, target: int) -> None:

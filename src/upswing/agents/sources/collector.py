@@ -17,7 +17,7 @@ from upswing.engines.interface import Acting, Compiled
 from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.protocol import Envs, mean_numbers
 from upswing.envs.rollout import Rollout
-from upswing.envs.tasks.compiled import TaskEnvs
+from upswing.envs.tasks.states import follow_schedule, has_schedule
 
 # Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
 _LAST_RESET_BY: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
@@ -36,13 +36,12 @@ class Collector:
         self, batch: Envs, engine: Acting, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
     ) -> None:
         self.batch, self._policy = batch, engine.policy
-        float_pixels = isinstance(batch, TaskEnvs) or not learning
-        self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=float_pixels, world=learning)
+        self._compilable = batch if isinstance(batch, CompiledEnvs) else None
+        self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=not learning, world=learning)
         none = np.zeros(0)
         self.episodes = Episodes(steps=none, envs=none, totals=none, lengths=none, infos={})
         self.metrics: dict[str, float] = {}
         self.seconds: dict[str, float] = {}
-        self.is_exact = isinstance(batch, TaskEnvs)
         self.rng = np.random.default_rng([seed, 1])
         self._noise = None if greedy else make_noise(rollout)
         self._running = np.zeros((batch.size, 3))
@@ -51,6 +50,14 @@ class Collector:
         self.restart(seed)
         self._actor = engine.actor(rollout, self._noise)
         self._look_back = record_look_back(rollout)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compilable is not None and self._compilable.is_compiled
+
+    @property
+    def is_exact(self) -> bool:
+        return self._compilable is not None and self._compilable.is_exact
 
     def restart(self, seed: int) -> None:
         """Start a new episode in every env."""
@@ -73,9 +80,10 @@ class Collector:
 
     def collect(self, progress: float | None = None) -> Rollout:
         """The next rollout, checked. It is the same object each time. `progress` moves a task's curriculum."""
-        rollout = self.rollout
-        if progress is not None and isinstance(self.batch, TaskEnvs):
-            self.batch.set_progress(progress)
+        rollout, compilable = self.rollout, self._compilable
+        if progress is not None and compilable and has_schedule(compilable.plain.envs[0]):
+            with compilable.objects() as envs:
+                follow_schedule(envs, progress)
         self._advance()
         if _LAST_RESET_BY.get(self.batch.identity) is not self:
             self.restart(int(self.rng.integers(2**31)))
@@ -84,19 +92,17 @@ class Collector:
             draw_noise(self._noise, rollout, self.rng)
         self._play_rollout()
         memory = self._actor.end()
-        if isinstance(self.batch, TaskEnvs):
-            self.batch.finish(rollout)
-        if isinstance(self.batch, CompiledEnvs):
-            if not self.batch.finish(rollout):
+        if compilable:
+            if not compilable.finish(rollout):
                 return self.collect()
-            self.metrics = {} if self.batch.obstacle else {"python_steps": self.batch.python_share}
+            self.metrics = {"python_steps": compilable.python_share} if compilable.is_compiled else {}
         self._check()
         self._tally()
         self._memory, self._unfinished = memory, False
         return rollout
 
     def state(self) -> dict[str, Any]:
-        """Everything that the next rollout starts from. A Python env's own state is not among it."""
+        """Everything that the next rollout starts from. An env's own state is among it only if it is compiled."""
         if self._unfinished:
             self._advance()
         rollout, is_played = self.rollout, self._memory is not None
@@ -106,7 +112,7 @@ class Collector:
             "memory": self._memory if is_played else rollout.state,
             "running": self._running,
             "steps": rollout.steps_before + (rollout.stepped.sum(0) if is_played else 0),
-            "env": self.batch.state() if isinstance(self.batch, TaskEnvs | CompiledEnvs) else None,
+            "env": self._compilable and self._compilable.state(),
         }
 
     def load_state(self, state: Mapping[str, Any]) -> bool:
@@ -114,8 +120,7 @@ class Collector:
         self._advance()
         rollout = self.rollout
         self.rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
-        batch, saved = self.batch, state["env"]
-        if saved is None or not isinstance(batch, TaskEnvs | CompiledEnvs) or not batch.load_state(saved):
+        if not (state["env"] and self._compilable and self._compilable.load_state(state["env"])):
             self.restart(int(self.rng.integers(2**31)))
             return False
         for name, row in rollout.split_pixels(state["shown"]).items():
@@ -145,15 +150,11 @@ class Collector:
         self._memory = None
 
     def _play_rollout(self) -> None:
-        batch = self.batch
-        if isinstance(batch, CompiledEnvs):
+        if batch := self._compilable:
             batch.begin(self.rollout)
         self._actor.begin()
         actor = self._actor.compiled
-        if actor and isinstance(batch, TaskEnvs):
-            self._play_compiled(actor, batch)
-            return
-        if actor and isinstance(batch, CompiledEnvs) and batch.can_play_alone(actor.groups):
+        if actor and batch and batch.can_play_alone(actor.groups):
             self._play_compiled(actor, batch)
             if not batch.rewind_if_stuck():
                 return
@@ -161,13 +162,11 @@ class Collector:
             self._actor.begin()
         self._play()
 
-    def _play_compiled(self, actor: Compiled, batch: TaskEnvs | CompiledEnvs) -> None:
+    def _play_compiled(self, actor: Compiled, batch: CompiledEnvs) -> None:
         if actor.groups != self._groups:
             looks = (record_look_back(self.rollout.part(envs)) or Program() for envs in actor.groups)
             self._groups, self._follows = actor.groups, list(map(Program, batch.divide(actor.groups), looks))
         began = time.perf_counter()
-        if isinstance(batch, TaskEnvs):
-            batch.seed_groups()
         actor.play(self._follows)
         self._spend("play", time.perf_counter() - began)
 

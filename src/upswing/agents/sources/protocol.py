@@ -20,7 +20,14 @@ class Source(Protocol):
     rollout: Rollout
     metrics: dict[str, float]  # Its own, of the latest rollout.
     seconds: dict[str, float]  # Where its time has gone, by part.
-    is_exact: bool  # Whether `state` is enough to go on bit for bit.
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether compiled code plays its envs."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `state` is enough to go on bit for bit."""
 
     @property
     def episodes(self) -> Sequence[Episode]:

@@ -16,7 +16,7 @@ from upswing.compiler.env_frontend.constants import Constants
 from upswing.compiler.env_frontend.heap import Arenas, Exporter, Importer, Stream
 from upswing.compiler.env_frontend.ir import UnreachableError, code
 from upswing.compiler.env_frontend.kinds import CannotCompileError, Inference, Slot
-from upswing.compiler.env_frontend.objects import survey
+from upswing.compiler.env_frontend.objects import reachable_from, survey
 from upswing.compiler.env_frontend.saving import Reader, Writer, generator_state, set_generator_state
 from upswing.compiler.env_frontend.values import Value
 from upswing.compiler.env_frontend.walk import MOST_SECONDS, walk
@@ -34,10 +34,11 @@ class CompiledStep:
     """The envs' state lies in heaps, which `load` fills from their objects and `store` copies back into them.
 
     Each heap has a saved copy, and so have the generators. `holders` are all that Upswing refers to the envs from.
+    Nothing ever changes the objects that are `fixed`, or their parts.
     """
 
-    def __init__(self, envs: Sequence[Any], holders: Sequence[Any], play: Play) -> None:
-        self._envs, self._play, self._compiles = envs, play, 0
+    def __init__(self, envs: Sequence[Any], holders: Sequence[Any], play: Play, *, fixed: Sequence[Any] = ()) -> None:
+        self._envs, self._play, self._compiles, self._fixed = envs, play, 0, reachable_from(fixed)
         self._shared, self.is_private = survey(envs, holders)
         self._varying: set[Hashable] = set()
         capacity = min(MOST_HEAP, max(LEAST_HEAP, ALL_HEAPS // len(envs) // 64 * 64))
@@ -150,7 +151,8 @@ class CompiledStep:
 
     def _start_over(self) -> None:
         self._inference = Inference()
-        self._constants, self._root = Constants(self._inference, self._shared, self._varying), Slot(self._inference)
+        self._constants = Constants(self._inference, self._shared, self._varying, self._fixed)
+        self._root = Slot(self._inference)
         self._importers: dict[int, Importer] = {}
         self._saved_streams: dict[int, list[Any]] = {}
         self.widen()

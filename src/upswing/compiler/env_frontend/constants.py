@@ -14,10 +14,13 @@ TABLE_BYTES = 2**26
 
 
 class Constants:
-    """`shared` has the ids of objects that are no one env's. `varying` names numbers that have been seen to change."""
+    """`shared` has the ids of objects that are no one env's, and `fixed` of those that need no watching.
 
-    def __init__(self, inference: Inference, shared: set[int], varying: set[Hashable]) -> None:
-        self.inference, self.shared, self.varying = inference, shared, varying
+    `varying` names numbers that have been seen to change.
+    """
+
+    def __init__(self, inference: Inference, shared: set[int], varying: set[Hashable], fixed: set[int]) -> None:
+        self.inference, self.shared, self.varying, self._fixed = inference, shared, varying, fixed
         self.streams = Streams()
         self.frozen: dict[int, tuple[Any, int, Any]] = {}  # By id: a container's kind and address, and itself.
         self.at: dict[int, Any] = {}  # Those containers and the bases of arrays, by address.
@@ -28,6 +31,8 @@ class Constants:
 
     def read(self, key: Hashable, get: Callable[[], Any]) -> Any:
         """A global, or an attribute of a class or of a shared object."""
+        if isinstance(key, tuple) and key[0] in self._fixed:
+            return get()
         if key not in self._reads:
             self._reads[key] = get, get()
             self.watch(self._reads[key][1])

@@ -25,7 +25,7 @@ from upswing.base.sites import definition_of, is_library
 from upswing.doctor.report import Report
 from upswing.envs.making import is_ready, make_env
 from upswing.envs.normalisers import running_statistics
-from upswing.envs.protocol import OLD_API
+from upswing.envs.gym_api import OLD_API
 from upswing.nn.spaces.observations import MASK
 
 LARGE = 1e3

@@ -1,1 +1,1 @@
-"""A user's own Gymnasium envs, compiled into the rollout. `PlainEnvs` is the plain twin, and plays what is left."""
+"""Envs compiled into the rollout, each together with its adapter. Their `SerialEnvs` is the plain twin."""

@@ -6,8 +6,8 @@ the steps since are played again, which is quick and gives the same numbers.
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,15 @@ from upswing.compiler.env_frontend.objects import address_of
 from upswing.compiler.env_frontend.saving import NotPortableError
 from upswing.compiler.kernels import heaps
 from upswing.compiler.program import PerStep, Program
+from upswing.envs.compiled import twins
 from upswing.envs.compiled.checks import difference_from_python
-from upswing.envs.compiled.step import StepWriter
-from upswing.envs.plain import PlainEnvs
+from upswing.envs.compiled.rollout import StepWriter
 from upswing.envs.rollout import Rollout
+from upswing.envs.serial import SerialEnvs
+from upswing.envs.tasks.states import load_states
+from upswing.nn.spaces.interface import Interface
+
+__all__ = ["CompiledEnvs", "twins"]
 
 MOST_IN_PYTHON, JUDGED_OVER = 0.05, 1000  # The share of steps past which handing them over costs more than it saves.
 CALM_ROLLOUTS = 4  # With no step in Python, after which a whole rollout is tried without it.
@@ -33,11 +38,14 @@ ADVICE = "move that out of step and reset, or put it behind a flag that is off i
 
 
 class CompiledEnvs:
-    """`obstacle` says why Python plays them after all. If they are `required` to compile, that is an error at first."""
+    """`obstacle` says why Python plays them after all. If they are `required` to compile, that is an error at first.
 
-    def __init__(self, plain: PlainEnvs, *, required: bool = False, announce: bool = True) -> None:
-        self.plain, self._required, self._announce = plain, required, announce
-        self.interface, self.size, self.identity = plain.interface, plain.size, plain.identity
+    Python plays the first `delay` steps, for where so few may be all that is wanted.
+    """
+
+    def __init__(self, plain: SerialEnvs, *, required: bool = False, announce: bool = False, delay: int = 0) -> None:
+        self.plain, self._required, self._announce, self._delay = plain, required, announce, delay
+        self.size, self.identity = plain.size, plain.identity
         self.obstacle: str | None = None
         self.python_share = 0.0  # Of the latest rollout's steps.
         self._compiled: Any = None
@@ -46,23 +54,41 @@ class CompiledEnvs:
         self._is_stored = True  # Whether the envs' objects are up to date.
         self._has_checked_an_end = self._has_used_python = False
 
+    @property
+    def interface(self) -> Interface:
+        return self.plain.interface
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None and not self.obstacle
+
+    @property
+    def is_exact(self) -> bool:
+        """A step in Python may have changed attributes that compiled code knows nothing of."""
+        return self.is_compiled and not self._has_used_python
+
+    def measure_world(self) -> None:
+        self.plain.measure_world()
+
     def reset(self, rollout: Rollout, seed: int) -> None:
-        """The first time, it compiles, now that the envs have all their attributes."""
+        """It compiles now that the envs have all their attributes."""
         self.store()
         self.plain.reset(rollout, seed)
-        if self._compiled is None and not self.obstacle:
-            self._compile(rollout)
-        elif not self.obstacle:
+        if self.is_compiled and rollout is self._writer.rollout:
             self._load(self._compiled.every)
+        elif not (self.obstacle or self._delay > 0):
+            self._compile(rollout)
 
     def begin(self, rollout: Rollout) -> None:
-        if self.obstacle:
-            return
+        if self._delay > 0:
+            self._delay -= rollout.ended.size
+        elif self._compiled is None and not self.obstacle:
+            self._compile(rollout)
         compiled = self._compiled
-        if compiled.is_outdated() or not compiled.is_private:
+        if self.is_compiled and (compiled.is_outdated() or not compiled.is_private):
             self.store()
             self._load(compiled.every)
-        if self.obstacle:
+        if not self.is_compiled:
             return
         for stream in compiled.shared_streams:
             stream.lend()
@@ -70,8 +96,16 @@ class CompiledEnvs:
         compiled.save(compiled.every)
         self._saved_at[:], self._writer.has_numbers[:], self._in_python, self._is_stored = 0, 0, 0, False
 
+    @contextmanager
+    def objects(self) -> Iterator[Sequence[Any]]:
+        """The envs, up to date, to be read and changed between rollouts."""
+        self.store()
+        yield self.plain.envs
+        if self.is_compiled:
+            self._load(self._compiled.every)
+
     def step(self, rollout: Rollout, t: int) -> None:
-        if self.obstacle:
+        if not self.is_compiled:
             self.plain.step(rollout, t)
             return
         self._program.run(t, t + 1)
@@ -86,7 +120,7 @@ class CompiledEnvs:
 
     def can_play_alone(self, groups: Sequence[slice]) -> bool:
         """Whether a rollout is likely to need no Python. Envs that share a generator must take turns."""
-        if self.obstacle or self._calm_rollouts < min(CALM_ROLLOUTS, self._rollouts or 1):
+        if not self.is_compiled or self._calm_rollouts < min(CALM_ROLLOUTS, self._rollouts or 1):
             return False
         return len(groups) == 1 or not self._compiled.shared_streams
 
@@ -110,9 +144,8 @@ class CompiledEnvs:
     def finish(self, rollout: Rollout) -> bool:
         """False if the rollout is not what Python would have made, and must be thrown away."""
         if self._compiled and self._writer.names:
-            rollout.infos |= self._writer.infos()
-            self._writer.has_numbers[:] = 0
-        if self.obstacle:
+            self._writer.take_infos()
+        if not self.is_compiled:
             return True
         if difference := self._check(rollout):
             self._writer.has_numbers[:] = 0
@@ -135,24 +168,23 @@ class CompiledEnvs:
             self._is_stored = True
 
     def state(self) -> str | None:
-        """None once Python has played a step, since it may have changed attributes that compiled code knows nothing of."""
-        if self.obstacle or self._has_used_python:
+        """None unless it is enough to go on exactly."""
+        if not self.is_exact:
             return None
-        self.store()
-        self._load(self._compiled.every)
+        with self.objects():
+            pass
         with suppress(NotPortableError):
-            return None if self.obstacle else json.dumps(self._compiled.state())
+            return json.dumps(self._compiled.state()) if self.is_compiled else None
         return None
 
-    def load_state(self, state: Any) -> bool:
-        if self.obstacle or not isinstance(state, str):
+    def load_state(self, state: str | Mapping[str, Any]) -> bool:
+        if isinstance(state, str) and not self.is_compiled:
             return False
-        self.store()
         try:
-            self._compiled.load_state(json.loads(state))
+            with self.objects() as envs:
+                self._compiled.load_state(json.loads(state)) if isinstance(state, str) else load_states(envs, state)
         except (NotPortableError, ValueError):  # The env's code has changed.
             return False
-        self._load(self._compiled.every)
         return True
 
     def close(self) -> None:
@@ -160,10 +192,10 @@ class CompiledEnvs:
         self.plain.close()
 
     def _compile(self, rollout: Rollout) -> None:
-        plain = self.plain
-        self._writer = StepWriter(rollout, has_mask_method=bool(plain.masks))
+        plain, self._writer, self._compiled = self.plain, StepWriter(rollout), None
+        holders, layouts = [plain.envs, plain.adapters], [rollout.observations, rollout.actions]
         try:
-            self._compiled = CompiledStep(plain.envs, [plain.envs, plain.masks], self._writer)
+            self._compiled = CompiledStep(plain.adapters, holders, self._writer, fixed=layouts)
         except CannotCompileError as error:
             if self._required:
                 raise EnvError(f"The env cannot be compiled, because of {error}. To mend it, {ADVICE}") from None

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from upswing.envs.plain import PlainEnvs
 from upswing.envs.rollout import Rollout
+from upswing.envs.serial import SerialEnvs
 
 TOLERANCE = 1e-4  # NumPy's own sums and sines round otherwise than ours, and a few steps of an env may amplify that.
 
 
-def difference_from_python(plain: PlainEnvs, rollout: Rollout, steps: range, envs: range) -> str | None:
+def difference_from_python(plain: SerialEnvs, rollout: Rollout, steps: range, envs: range) -> str | None:
     """Play `steps` again on the envs' objects, and say what differs. The rollout is left as it was."""
     own, taken = slice(envs.start, envs.stop), slice(steps.start, steps.stop)
     shown, final = (slice(first + steps.start, first + steps.stop) for first in (1, rollout.final(0)))
-    flags = {"the end of an episode": rollout.ended[taken, own], "termination": rollout.terminated[taken, own]}
-    flags |= {"truncation": rollout.truncated[taken, own], "the start of an episode": rollout.start[shown, own]}
-    arrays = flags | {"a reward": rollout.reward[taken, own], "an observation": rollout.obs[shown, own]}
-    arrays |= {"a last observation": rollout.obs[final, own], "a mask": rollout.legal[shown, own]}
-    arrays |= {"an image": rollout.pixels[shown, own], "a last image": rollout.pixels[final, own]}
+    flags = {name: getattr(rollout, name)[taken, own] for name in ("ended", "terminated", "truncated")}
+    flags |= {"start": rollout.start[shown, own]}
+    arrays = flags | {"reward": rollout.reward[taken, own]}
+    arrays |= {name: array[shown, own] for name, array in rollout.shown.items()}
+    arrays |= {f"final {name}": array[final, own] for name, array in rollout.shown.items() if name != "legal"}
     compiled, infos = {name: array.copy() for name, array in arrays.items()}, rollout.infos
     for array in flags.values():
         array[...] = False
@@ -28,8 +28,8 @@ def difference_from_python(plain: PlainEnvs, rollout: Rollout, steps: range, env
         return f"only Python raises {error!r}"
     else:
         differing = [name for name, array in arrays.items() if not _are_close(array, compiled[name])]
-        differing += ["an info" for place, info in rollout.infos.items() if not _agree(info, infos.get(place, {}))]
-        return f"{differing[0]} {rollout.at_step(steps.start, envs[-1])} or just after" if differing else None
+        differing += ["info" for place, info in rollout.infos.items() if not _agree(info, infos.get(place, {}))]
+        return f"`{differing[0]}` {rollout.at_step(steps.start, envs[-1])} or just after" if differing else None
     finally:
         rollout.infos = infos
         for name, array in arrays.items():

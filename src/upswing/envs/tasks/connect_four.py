@@ -2,7 +2,6 @@
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
-from numba.extending import register_jitable
 from numpy.random import Generator
 
 from upswing.base.settings import checked
@@ -54,7 +53,6 @@ def _step(board: Array, player: int, action: Array, reward: Array, rng: Generato
     return 1 - player, full
 
 
-@register_jitable
 def _run(board: Array, row: int, column: int, down: int, right: int) -> int:
     """How many discs like the one in a cell follow it in one direction."""
     disc, count = board[row * COLUMNS + column], 0

@@ -1,4 +1,4 @@
-"""What a task's uncompiled forms share: the way between its flat arrays and the values of its spaces."""
+"""What a task's forms share: the way between its flat arrays and the values of its spaces."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete
 
-from upswing.envs.tasks import errors as slips
+from upswing.envs.tasks import errors
 from upswing.envs.tasks.rules import Array, Rules
 from upswing.nn.spaces.observations import MASK
 
 
-class _WholeNumbers(np.ndarray):
+class WholeNumbers(np.ndarray):
     """Floats whose whole entries are read as integers, so that they serve as indexes and as floats alike."""
 
     def __getitem__(self, index: Any) -> Any:
@@ -19,12 +19,16 @@ class _WholeNumbers(np.ndarray):
         return np.int64(entry) if isinstance(entry, np.float64) and entry.is_integer() else entry
 
 
-def as_action(task: Rules, action: Array) -> Array:
-    return action.view(_WholeNumbers) if task.has_whole_actions else action
+def as_whole_numbers(floats: Array) -> Array:
+    return floats.view(WholeNumbers)
+
+
+def as_action(task: Rules, floats: Array) -> Array:
+    return floats if np.dtype(task.action_space.dtype).kind == "f" else as_whole_numbers(floats)
 
 
 def take_step(task: Rules, *arguments: Any) -> tuple[Any, Any]:
-    return slips.pair(slips.plain(task.step)(*arguments), task.step, task.FORMS["step"])
+    return errors.pair(task.step(*arguments), task.step, task.FORMS["step"])
 
 
 def blank_observation(task: Rules, *rows: int) -> Array:
@@ -35,8 +39,14 @@ def in_space(row: Array, space: Space[Any]) -> Any:
     return int(row[0]) if isinstance(space, Discrete) else row.astype(space.dtype).reshape(space.shape or ())
 
 
+def seen_by(task: Any, state: Array, player: int) -> Any:
+    obs = blank_observation(task)
+    task.observe(state, player, obs)
+    return in_space(obs, task.observation_space)
+
+
 def named_state(task: Rules, state: Array) -> dict[str, Any]:
-    return dict(zip(task.info, state.tolist(), strict=False))
+    return {name: float(state[k]) for k, name in enumerate(task.info)}
 
 
 def legal_choices(task: Rules, *arguments: Any, rows: tuple[int, ...] = ()) -> Array:

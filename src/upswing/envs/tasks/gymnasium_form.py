@@ -1,4 +1,4 @@
-"""A `Task` as an ordinary Gymnasium env. It runs the same functions uncompiled, so it is their plain twin."""
+"""A `Task` as an ordinary Gymnasium env. It is trained and compiled as any other."""
 
 from typing import Any
 
@@ -15,21 +15,23 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         self.task, self.render_mode = task, render_mode
         self.metadata = {"render_modes": ["rgb_array"] if task.render else [], "render_fps": 30}
         self.observation_space, self.action_space = task.observation_space, task.action_space
-        self.state, self._age = np.array(task.state, np.float64), 0
+        self.state, self.age = np.array(task.state, np.float64), 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        obs, self._age = blank_observation(self.task), 0
+        obs, self.age = blank_observation(self.task), 0
         self.task.reset(self.state, obs, self.np_random)
         return in_space(obs, self.observation_space), self._mask()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         task = self.task
-        obs, self._age = blank_observation(task), self._age + 1
+        obs, self.age = blank_observation(task), self.age + 1
         action = as_action(task, np.array(action, np.float64).ravel())
         reward, terminated = take_step(task, self.state, action, obs, self.np_random)
-        truncated = self._age == task.max_steps
-        info = named_state(task, self.state) | ({} if terminated or truncated else self._mask())
+        truncated = self.age == task.max_steps
+        info = named_state(task, self.state)
+        if task.mask and not (terminated or truncated):
+            info |= self._mask()
         return in_space(obs, self.observation_space), float(reward), bool(terminated), truncated, info
 
     def render(self) -> Any:

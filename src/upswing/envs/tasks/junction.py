@@ -9,7 +9,6 @@ import functools
 
 import numpy as np
 from gymnasium.spaces import Discrete, MultiDiscrete
-from numba.extending import register_jitable
 from numpy.random import Generator
 
 from upswing.base.settings import checked
@@ -92,13 +91,11 @@ def _junction(
     )
 
 
-@register_jitable
 def _cell(state: Array, routes: Array, car: int) -> tuple[int, int]:
     route, distance = int(state[CARS + 3 * car + ROUTE]), int(state[CARS + 3 * car + DISTANCE])
     return routes[route, distance, 0], routes[route, distance, 1]
 
 
-@register_jitable
 def _drive(
     state: Array, action: Array, present: Array, routes: Array, lengths: Array, reward: Array, left: Array
 ) -> None:
@@ -121,7 +118,6 @@ def _drive(
             state[DELIVERED] += 1
 
 
-@register_jitable
 def _arrive(state: Array, present: Array, entries: int, routes: int, steps: int, rng: Generator) -> None:
     """End a step by spawning. While the roads are empty there is nothing to decide, so further steps pass too."""
     choices, count = routes // entries, 0
@@ -141,7 +137,6 @@ def _arrive(state: Array, present: Array, entries: int, routes: int, steps: int,
             break
 
 
-@register_jitable
 def _look(state: Array, present: Array, place: Array, routes: Array, vision: int, obs: Array) -> None:
     for car in range(len(present)):
         if not present[car]:

@@ -7,7 +7,6 @@ the first and 4 in the second. At the showdown a pair with the public card wins,
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
-from numba.extending import register_jitable
 from numpy.random import Generator
 
 from upswing.envs.tasks.rules import Array
@@ -68,7 +67,6 @@ def _step(state: Array, player: int, action: Array, reward: Array, rng: Generato
     return other, True
 
 
-@register_jitable
 def _deal(state: Array, place: int, rng: Generator) -> None:
     card = int(rng.random() * CARDS)
     while state[HANDS + card] or state[HANDS + CARDS + card]:
@@ -76,7 +74,6 @@ def _deal(state: Array, place: int, rng: Generator) -> None:
     state[place + card] = 1
 
 
-@register_jitable
 def _rank(state: Array, place: int) -> int:
     """Of the card in a place: 0 for a jack, 1 for a queen, 2 for a king, and -1 if there is none."""
     for card in range(CARDS):
@@ -85,7 +82,6 @@ def _rank(state: Array, place: int) -> int:
     return -1
 
 
-@register_jitable
 def _strength(state: Array, player: int) -> int:
     rank = _rank(state, HANDS + CARDS * player)
     return rank + (CARDS if rank == _rank(state, PUBLIC) else 0)

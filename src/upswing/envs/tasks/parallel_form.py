@@ -1,4 +1,4 @@
-"""A `TeamTask` as an ordinary PettingZoo parallel env, running the same functions uncompiled."""
+"""A `TeamTask` as an ordinary PettingZoo parallel env."""
 
 import copy
 import math
@@ -97,7 +97,7 @@ class TeamTaskEnv(ParallelEnv):
             legal = forms.legal_choices(self.task, self._state, rows=(self._size,))
             for agent, slot in self._slots.items():
                 infos[agent][MASK] = legal[slot]
-        if locate := self.task.functions.get("locate"):
+        if locate := getattr(self.task, "locate", None):
             position = np.zeros((self._size, POSITION_SIZE), np.float32)
             locate(self._state, position)
             for agent, slot in slots.items():

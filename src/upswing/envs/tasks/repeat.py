@@ -1,5 +1,7 @@
 """Two tasks that only memory can solve. Both end by termination."""
 
+from typing import Any
+
 from gymnasium.spaces import Discrete
 from numpy.random import Generator
 
@@ -10,10 +12,11 @@ from upswing.envs.tasks.task import Task
 AGE, LENGTH, BITS = range(3)
 
 
-def repeat_after_me(delay: int = 2, steps: int = 99) -> Task:
+def repeat_after_me(delay: int = 2, steps: int = 99, render_mode: str | None = None) -> Any:
     """A random bit each step: +1 for naming the one shown `delay` steps ago, else -1. Earlier bits were 0."""
     delay, steps = checked("delay", delay, int, at_least=0), checked("steps", steps, int, at_least=1)
-    return Task(Discrete(2), Discrete(2), [0, steps, *[0] * (delay + 1)], _reset_after_me, _step_after_me)
+    state = [0, steps, *[0] * (delay + 1)]
+    return Task(Discrete(2), Discrete(2), state, _reset_after_me, _step_after_me).env(render_mode)
 
 
 def _reset_after_me(state: Array, obs: Array, rng: Generator) -> None:
@@ -32,10 +35,10 @@ def _step_after_me(state: Array, action: Array, obs: Array, rng: Generator) -> t
     return reward, state[AGE] == state[LENGTH]
 
 
-def repeat_initial_obs(steps: int = 100) -> Task:
+def repeat_initial_obs(steps: int = 100, render_mode: str | None = None) -> Any:
     """One random bit, then zeros: +1 on each step for naming that bit, else -1."""
     steps = checked("steps", steps, int, at_least=1)
-    return Task(Discrete(2), Discrete(2), [0, steps, 0], _reset_initial, _step_initial)
+    return Task(Discrete(2), Discrete(2), [0, steps, 0], _reset_initial, _step_initial).env(render_mode)
 
 
 def _reset_initial(state: Array, obs: Array, rng: Generator) -> None:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from upswing.base.errors import EnvError
 from upswing.base.settings import checked
-from upswing.envs.tasks import errors as slips
+from upswing.envs.tasks import errors
 from upswing.nn.spaces.leaves import choices_of, leaves_of
 
 Array = np.ndarray
@@ -20,8 +20,8 @@ Array = np.ndarray
 
 @dataclass(frozen=True)
 class Rules(ABC):
-    # How each function that gets compiled is called.
-    FORMS: ClassVar[dict[str, slips.Form]] = {}
+    # How each of its functions is called.
+    FORMS: ClassVar[dict[str, errors.Form]] = {}
 
     observation_space: Space[Any]
     action_space: Space[Any]
@@ -34,6 +34,8 @@ class Rules(ABC):
     schedule: Callable[[Array, float], None] | None = None
     render: Callable[..., Any] | None = None
     mask: Callable[..., None] | None = None
+    observation_size: int = field(init=False, repr=False)
+    choices: int = field(init=False, repr=False)  # The length of one agent's mask.
 
     def __post_init__(self) -> None:
         checked("Task.max_steps", self.max_steps, int | None, at_least=1)
@@ -46,27 +48,13 @@ class Rules(ABC):
             raise EnvError("Task.state must be a flat list of numbers, with an entry for each name in Task.info.")
         if self.mask and isinstance(self.action_space, Box):
             raise EnvError("The task has a mask, but its actions are a Box, which has no choices to forbid. Drop it.")
-        for role, function in self.functions.items():
-            slips.check_definition(function, role, self.FORMS[role])
+        for role, form in self.FORMS.items():
+            if function := getattr(self, role):
+                vars(self)[role] = function = getattr(function, "py_func", function)  # From under @numba.njit.
+                errors.check_definition(function, role, form)
+        choices = choices_of(list(leaves_of(self.action_space, "action"))).sum()
+        vars(self).update(observation_size=math.prod(self.observation_space.shape or ()), choices=int(choices))
 
     @abstractmethod
     def env(self, render_mode: str | None = None) -> Any:
-        """This task as an ordinary env, uncompiled."""
-
-    @property
-    def functions(self) -> dict[str, Callable[..., Any]]:
-        """Those that get compiled, by the names of their fields."""
-        return {role: function for role in self.FORMS if (function := getattr(self, role))}
-
-    @property
-    def observation_size(self) -> int:
-        return math.prod(self.observation_space.shape or ())
-
-    @property
-    def choices(self) -> int:
-        """The length of one agent's mask."""
-        return int(choices_of(list(leaves_of(self.action_space, "action"))).sum())
-
-    @property
-    def has_whole_actions(self) -> bool:
-        return np.dtype(self.action_space.dtype).kind != "f"
+        """This task as an ordinary env."""

@@ -1,4 +1,4 @@
-"""Envs written as plain functions on arrays, which Upswing compiles into its rollouts."""
+"""Envs written as plain functions on arrays."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -12,7 +12,7 @@ from upswing.envs.tasks.rules import Array, Rules
 
 @dataclass(frozen=True)
 class Task(Rules):
-    """A single-agent env in the subset of Python that Numba compiles.
+    """A single-agent env, as functions on flat arrays.
 
         reset(state, obs, rng)
         step(state, action, obs, rng) -> (reward, terminated)
@@ -35,7 +35,7 @@ class Task(Rules):
     }
 
     def env(self, render_mode: str | None = None) -> Any:
-        """This task as an ordinary Gymnasium env, uncompiled."""
+        """This task as an ordinary Gymnasium env."""
         return TaskEnv(self, render_mode)
 
 
@@ -70,7 +70,7 @@ class TeamTask(Rules):
         checked("TeamTask.slots", self.slots, int, at_least=1)
 
     def env(self, render_mode: str | None = None) -> Any:
-        """This task as an ordinary PettingZoo parallel env, uncompiled."""
+        """This task as an ordinary PettingZoo parallel env."""
         from upswing.envs.tasks.parallel_form import TeamTaskEnv
 
         return TeamTaskEnv(self, self.slots, self.most_arrivals, render_mode)
@@ -107,7 +107,7 @@ class TurnTask(Rules):
         checked("TurnTask.players", self.players, int, at_least=1)
 
     def env(self, render_mode: str | None = None) -> Any:
-        """This task as an ordinary PettingZoo AEC env, uncompiled. `render_mode="ansi"` renders text."""
+        """This task as an ordinary PettingZoo AEC env. `render_mode="ansi"` renders text."""
         from upswing.envs.tasks.turn_form import TurnTaskEnv
 
         return TurnTaskEnv(self, self.players, render_mode)

@@ -1,4 +1,4 @@
-"""A `TurnTask` as an ordinary PettingZoo AEC env, running the same functions uncompiled."""
+"""A `TurnTask` as an ordinary PettingZoo AEC env."""
 
 import copy
 from typing import Any
@@ -60,9 +60,8 @@ class TurnTaskEnv(AECEnv):
         self._give_turn((player + 1) % len(self.agents) if self._is_over else following)
 
     def observe(self, agent: str) -> Any:
-        task, player, obs = self.task, self.possible_agents.index(agent), forms.blank_observation(self.task)
-        task.functions["observe"](self._state, player, obs)
-        seen = forms.in_space(obs, task.observation_space)
+        task, player = self.task, self.possible_agents.index(agent)
+        seen = forms.seen_by(task, self._state, player)
         if task.mask is None:
             return seen
         moves = agent == self.agent_selection and not self._is_over

@@ -19,9 +19,9 @@ class ActionLayout:
     """
 
     def __init__(self, spaces: Sequence[Space[Any]]) -> None:
-        self.spaces, self._role = distinct(spaces)
-        self._leaves = [list(leaves_of(space, "action")) for space in self.spaces]
-        every = [leaf for leaves in self._leaves for leaf in leaves]
+        self.spaces, self.role = distinct(spaces)
+        self.leaves_by_role = [list(leaves_of(space, "action")) for space in self.spaces]
+        every = [leaf for leaves in self.leaves_by_role for leaf in leaves]
         boxes = [leaf for leaf in every if leaf.choices is None]
         others = [leaf for leaf in every if leaf.choices is not None]
         self.discrete = assign_columns(others, 0)
@@ -51,22 +51,26 @@ class ActionLayout:
         self.scale[bounded] = (self.high[bounded] - self.low[bounded]) / 2
 
     def leaves(self, slot: int = 0) -> list[SpaceLeaf]:
-        return self._leaves[self._role[slot]]
+        return self.leaves_by_role[self.role[slot] if len(self.spaces) > 1 else 0]
 
     def for_batch(self, rows: np.ndarray, slot: int = 0) -> Any:
         """Rows `[B, width]` as a vector env takes them: nested as the space is, with B first in every leaf."""
         batches = {leaf.path: self._decode(leaf, rows) for leaf in self.leaves(slot)}
-        return assemble(self.spaces[self._role[slot]], batches.__getitem__)
+        return assemble(self.spaces[self.role[slot]], batches.__getitem__)
 
     def for_each(self, rows: np.ndarray, slot: int = 0) -> list[Any]:
         """Rows `[B, width]` as B values of the space."""
         lists = {leaf.path: _unbatch(leaf, self._decode(leaf, rows)) for leaf in self.leaves(slot)}
         if () in lists:
             return lists[()]
-        space = self.spaces[self._role[slot]]
+        space = self.spaces[self.role[slot]]
         return [
             assemble(space, {path: values[b] for path, values in lists.items()}.__getitem__) for b in range(len(rows))
         ]
+
+    def for_one(self, row: np.ndarray, slot: int = 0) -> Any:
+        """A row `[width]` as a value of the space."""
+        return self.for_each(row[None], slot)[0]
 
     def write_mask(self, mask: Any, row: np.ndarray, slot: int = 0) -> None:
         """Set `row [logit_count]` to the legal choices.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,14 +25,9 @@ class SpaceLeaf:
     start: Any
     columns: slice
 
-    @cached_property
-    def size(self) -> int:
-        return math.prod(self.space.shape)
-
-    @cached_property
-    def is_shifted(self) -> bool:
-        """Whether any of its choices are not counted from 0."""
-        return bool(np.any(self.start))
+    def __post_init__(self) -> None:
+        self.size: int = math.prod(self.space.shape)
+        self.is_shifted = bool(np.any(self.start))  # Whether any of its choices are not counted from 0.
 
     def pick(self, value: Any) -> Any:
         """This leaf's part of a value of the whole space."""
@@ -49,7 +43,7 @@ def name_of(what: str, path: Path) -> str:
 def leaves_of(space: Space[Any], what: str, path: Path = ()) -> Iterator[SpaceLeaf]:
     """The leaves, with no columns yet. `what` is `obs` or `action`, for messages."""
     if isinstance(space, Dict | Tuple):
-        for key, part in _parts(space):
+        for key, part in parts_of(space):
             yield from leaves_of(part, what, (*path, key))
         return
     start: Any
@@ -85,7 +79,7 @@ def assemble(space: Space[Any], value_at: Callable[[Path], Any], path: Path = ()
     """A value nested as `space` is, from the value of each leaf."""
     if not isinstance(space, Dict | Tuple):
         return value_at(path)
-    parts = {key: assemble(part, value_at, (*path, key)) for key, part in _parts(space)}
+    parts = {key: assemble(part, value_at, (*path, key)) for key, part in parts_of(space)}
     return parts if isinstance(space, Dict) else tuple(parts.values())
 
 
@@ -98,7 +92,7 @@ def distinct(spaces: Sequence[Space[Any]]) -> tuple[list[Space[Any]], list[int]]
     return kinds, [kinds.index(space) for space in spaces]
 
 
-def _parts(space: Dict | Tuple) -> list[tuple[Any, Any]]:
+def parts_of(space: Dict | Tuple) -> list[tuple[Any, Any]]:
     # Sorted, because two Dict spaces are equal whatever their order.
     return sorted(space.items(), key=lambda item: str(item[0])) if isinstance(space, Dict) else list(enumerate(space))
 

@@ -80,7 +80,7 @@ class ObservationLayout:
         self.looks_back = previous_action is not None or previous_reward
 
     def leaves(self, slot: int = 0) -> list[SpaceLeaf]:
-        return self._leaves[self._role[slot]]
+        return self._leaves[self._role[slot] if len(self.spaces) > 1 else 0]
 
     def part(self, leaf: SpaceLeaf, rows: Any, pixels: Any) -> Any:
         """A leaf's columns, `[..., leaf.size]`, of `rows [..., width]` or of `pixels [..., pixel_count]`."""

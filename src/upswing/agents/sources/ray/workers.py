@@ -23,7 +23,7 @@ from upswing.agents.sources.ray.cluster import Cluster
 from upswing.base.errors import ConfigError, EnvError, GuardError, UpswingError, UpswingWarning
 from upswing.base.progress import notice
 from upswing.engines.choice import make_engine
-from upswing.envs.making import make_env, make_envs
+from upswing.envs.making import compiled, make_env, make_envs
 from upswing.envs.protocol import HasWorld
 from upswing.envs.rollout import Rollout
 from upswing.envs.variables import Variable, Variables, Watch, adopt
@@ -50,6 +50,13 @@ class Assignment(NamedTuple):
     settings: Sequence[Variable] = ()
 
 
+class Mode(NamedTuple):
+    """How a worker's envs are played."""
+
+    is_compiled: bool
+    is_exact: bool
+
+
 class Fragment(NamedTuple):
     """One worker's rollout, played with the weights of `version`."""
 
@@ -61,6 +68,7 @@ class Fragment(NamedTuple):
     age_before: np.ndarray
     episodes: list[Episode]
     seconds: float
+    mode: Mode
 
 
 class Failure(NamedTuple):
@@ -94,6 +102,7 @@ class Worker:
         batch = make_envs(assignment.env, size=assignment.envs, **assignment.options.for_envs())
         if assignment.network.central_critic and isinstance(batch, HasWorld):
             batch.measure_world()
+        batch = compiled(batch, assignment.options.compile_env)
         policy = Policy(batch.interface, assignment.network)
         self._weights = policy.state_dict()
         engine = make_engine(policy, "torch" if assignment.options.engine == "torch" else "auto")[0]
@@ -105,16 +114,17 @@ class Worker:
             tensor.numpy()[...] = weights[name]
         rollout = collector.collect(progress)
         places = rollout.steps_before, rollout.age_before
-        seconds = time.perf_counter() - began
-        return Fragment(
-            version, rollout.record, rollout.state, rollout.masked, *places, list(collector.episodes), seconds
-        )
+        seconds, episodes = time.perf_counter() - began, list(collector.episodes)
+        return Fragment(version, rollout.record, rollout.state, rollout.masked, *places, episodes, seconds, self.mode())
 
     def state(self) -> dict[str, Any]:
         return self._collector.state()
 
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        self._collector.load_state(state)
+    def load_state(self, state: Mapping[str, Any]) -> bool:
+        return self._collector.load_state(state)
+
+    def mode(self) -> Mode:
+        return Mode(self._collector.is_compiled, self._collector.is_exact)
 
     def reseed(self, seed: int) -> None:
         self._collector.reseed(seed)
@@ -146,14 +156,13 @@ class Workers:
         seed: int,
         *,
         in_step: bool,
-        compiled: bool,
         address: str | None,
     ) -> None:
-        self.rollout = Rollout(policy, assignment.steps, assignment.envs * count, float_pixels=compiled)
+        self.rollout = Rollout(policy, assignment.steps, assignment.envs * count)
         self.episodes: list[Episode] = []
         self.seconds = {"workers": 0.0}
         self.metrics: dict[str, float] = {}
-        self.is_exact = in_step and compiled
+        self.is_exact = self.is_compiled = False
         self._assignment, self._policy, self._in_step = assignment, policy, in_step
         self._rng = np.random.default_rng([seed, 2])
         self._version = self._restarts = 0
@@ -198,6 +207,7 @@ class Workers:
                 self._deaths[worker] = 0
 
         self._lay_out(fragments)
+        self._note([fragment.mode for _, fragment in fragments])
         lags = [self._version - fragment.version for _, fragment in fragments]
         self.metrics = {
             "policy_lag": sum(lags) / count,
@@ -218,8 +228,8 @@ class Workers:
         """Go on from `state`. Returns False if the envs could not, and had to start new episodes."""
         self._rng.bit_generator.state, self._restarts = state["rng"], state.get("restarts", 0)
         states = state.get("workers", [])
-        if self.is_exact and len(states) == len(self._actors) and all(states):
-            self._ask_all("load_state", [(each,) for each in states])
+        fits = self._in_step and len(states) == len(self._actors) and all(states)
+        if fits and all(self._ask_all("load_state", [(each,) for each in states])):
             return True
         self.reseed(self._seed())
         return False
@@ -242,8 +252,11 @@ class Workers:
     def _start_all(self) -> None:
         for worker in range(len(self._actors)):
             self._start(worker)
-        while self._pending:
-            self._next_answer()
+        self._note([mode for mode in self._ask_all("mode", [()] * len(self._actors)) if mode])
+
+    def _note(self, modes: Sequence[Mode]) -> None:
+        self.is_compiled = all(mode.is_compiled for mode in modes)
+        self.is_exact = self._in_step and all(mode.is_exact for mode in modes)
 
     def _start(self, worker: int) -> None:
         self._actors[worker] = self._class.remote()

@@ -86,7 +86,7 @@ class Recorded:
     reads on from where it stopped, and carries the memory along, as an env does.
     """
 
-    name, is_exact = "recorded", True
+    name, is_compiled, is_exact = "recorded", False, True
 
     def __init__(self, store: Store, engine: Engine, steps: int, size: int, seed: int) -> None:
         self._store, self._engine = store, engine
