@@ -99,6 +99,7 @@ INDEXING = Table(
     !np.copyto(ints, v)
     np.add.at(v, counts, w); np.add.at(m, (place, place), 1); np.maximum.at(ints, k, 2); v
     np.take(v, k), np.take(m, ints), m.take(place, axis=1), np.take(m, k % 3, 0), np.take(floats + [r], [0])
+    m[np.ix_(place, ints)], np.take_along_axis(m, grid, 1), np.take_along_axis(m, grid % 3, axis=0)
     np.nonzero(grid), np.where(mask), np.flatnonzero(odd), np.argwhere(grid == 1), np.argwhere(some > 0), ints.nonzero()
     np.unravel_index(k + 4, (3, 4)), np.unravel_index(counts, m.shape), np.unravel_index(m.argmax(), m.shape)
     np.ravel_multi_index((k, l), (3, 5)), np.ravel_multi_index(place, m.shape)

@@ -1,10 +1,14 @@
 """Each draw gives the generator's own numbers, and leaves it in the same state."""
 
 import enum
+import random
 
+import numpy as np
 import pytest
+from gymnasium import spaces
 
 from tests.compiler.env_frontend.expressions import Table
+from tests.compiler.env_frontend.twins import Base, agree
 
 Suit = enum.Enum("Suit", "clubs hearts spades")
 OF_BOTH = """
@@ -87,3 +91,35 @@ TABLES = {
 @pytest.mark.parametrize(("name", "line"), [(name, line) for name, table in TABLES.items() for line in table.lines])
 def test_a_draw_is_the_generators_own(name, line):
     TABLES[name].check(line)
+
+
+class Gambler(Base):
+    def act(self, action):
+        old = np.random.rand(), np.random.randint(action + 1), np.random.randn(), np.random.sample(2)
+        return old, np.random.choice([1, 2]), random.random(), random.randint(0, action), random.gauss(0, 1)
+
+
+def test_envs_take_turns_with_the_global_generators():
+    agree(Gambler, envs=3)
+
+
+class Sampler(Base):
+    def __init__(self):
+        self.spaces = (
+            spaces.Discrete(4, start=-1),
+            spaces.Box(np.float32([-1, 0, -np.inf, -np.inf]), np.float32([1, np.inf, 2, np.inf])),
+            spaces.Box(0, 5, (2, 3), np.int32),
+            spaces.MultiDiscrete([3, 4]),
+            spaces.MultiBinary(3),
+        )
+        for seed, space in enumerate(self.spaces):
+            space.seed(seed)
+
+    def act(self, action):
+        samples = [space.sample() for space in self.spaces]
+        masked = self.spaces[0].sample((np.arange(4) >= action).astype(np.int8))
+        return tuple(samples), masked, [space.contains(samples[k] * action) for k, space in enumerate(self.spaces[:2])]
+
+
+def test_spaces_are_sampled_and_asked_as_in_python():
+    agree(Sampler)

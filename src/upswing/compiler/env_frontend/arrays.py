@@ -257,10 +257,15 @@ def _dtypes_of(kind: Any, depth: int = 0) -> set[np.dtype]:
 
 
 def shape_of(value: Value) -> tuple[Int, ...]:
-    """A list goes by its first item."""
+    """A list goes by its first item. If that may be a number or a row, the number is taken for a placeholder."""
     if isinstance(value, Union):
-        found = each(value, lambda one: Record(tuple(map(integer, shape_of(one)))))
-        return tuple(map(as_index, cells.as_record(found).items))
+        has_rows = any(kind.is_pointer for kind in value.kinds)
+
+        def sizes(one: Value) -> Value:
+            code.guard(not (has_rows and as_number(one)), "a list whose items change their types")
+            return Record(tuple(map(integer, shape_of(one))))
+
+        return tuple(map(as_index, cells.as_record(each(value, sizes)).items))
     if as_number(value):
         return ()
     if isinstance(value, Const) or not is_sequence(value):
@@ -284,12 +289,14 @@ def _made_from(value: Value, dtype: np.dtype, *, is_inferred: bool = False) -> A
     made = cells.new_array(dtype, shape_of(value))
     if is_inferred and dtype != FLOAT and isinstance(value, Ref):  # With no items it would be of float64.
         code.guard(less(0, made.size), "an array made from an empty list: give it a dtype")
-    _fill(made, value)
+    fill(made, value)
     return made
 
 
-def _fill(array: Array, value: Value) -> Value:
-    def fill(one: Value) -> Value:
+def fill(array: Array, value: Value) -> Value:
+    """A new array, from a sequence or an array of the very same shape."""
+
+    def fill_from(one: Value) -> Value:
         if not array.shape:
             code.store(array.data, converted(as_number(one) or unsupported("a ragged array"), array.dtype))
         elif isinstance(one, Const) or not is_sequence(one):
@@ -299,12 +306,12 @@ def _fill(array: Array, value: Value) -> Value:
         else:
             code.guard(equal(size := length(one), array.shape[0]), "a ragged array")
             if (items := known_items(one)) is None:
-                count(lambda: size, lambda k: _fill(row_of(array, k), item_at(one, k)))
+                count(lambda: size, lambda k: fill(row_of(array, k), item_at(one, k)))
             for k, item in enumerate(items or ()):
-                _fill(row_of(array, k), item)
+                fill(row_of(array, k), item)
         return NONE
 
-    return each(value, fill)
+    return each(value, fill_from)
 
 
 def item_of(array: Value, key: Value) -> Value:

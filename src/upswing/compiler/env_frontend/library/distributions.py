@@ -176,6 +176,7 @@ written_as(RandomState.random, RandomState.random_sample)(
 )
 written_as(RandomState.standard_normal)(lambda self, size=None: sized(lambda: _old_normal(self), float, size))
 written_as(RandomState.randn)(lambda self, *shape: self.standard_normal(shape or None))
+written_as(np.random.sample, np.random.ranf)(lambda size=None: np.random.random(size))
 written_as(RandomState.rand)(lambda self, *shape: self.random(shape or None))
 
 # The others

@@ -27,6 +27,7 @@ PLAIN_UFUNCS: dict[str, Callable[..., Any]] = {
     "fmin": lambda x, y: x if x < y or y != y else y,
     "heaviside": lambda x, at_zero: at_zero if x == 0 else x if x != x else x > 0,
     "logaddexp": lambda x, y: x + math.log(2) if x == y else np.maximum(x, y) + np.log1p(np.exp(-abs(x - y))),
+    "reciprocal": lambda x: np.true_divide(1, x, dtype=x.dtype),
     "gcd": lambda x, y: math.gcd(x, y),
     "expit": lambda x: 1 / (1 + np.exp(-x)),
     "logit": lambda p: np.log(p) - np.log1p(-p) if abs(p - 0.5) > 0.2 else 2 * np.arctanh(2 * p - 1),
@@ -163,6 +164,8 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 
 written_as(np.allclose)(lambda a, b, rtol=1e-5, atol=1e-8: bool(np.isclose(a, b, rtol, atol).all()))
 written_as(np.array_equal)(lambda a1, a2: np.shape(a1) == np.shape(a2) and bool(np.equal(a1, a2).all()))
+written_as(np.isposinf)(lambda x: np.equal(x, np.inf))
+written_as(np.isneginf)(lambda x: np.equal(x, -np.inf))
 written_as(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
 
 

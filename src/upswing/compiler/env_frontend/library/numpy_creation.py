@@ -42,6 +42,7 @@ rule(np.asarray, np.asanyarray)(partial(_array, copy=NONE))
 rule(np.copy)(lambda a: _array(a))
 array_rule(np.ndarray.copy)(lambda array: arrays.copy_of(array))
 written_as(np.ascontiguousarray)(lambda a, dtype=None: np.asarray(a, dtype).ravel().reshape(np.shape(a) or 1))
+written_as(np.astype)(lambda x, dtype: x.astype(dtype))
 written_as(np.fromiter)(lambda iter, dtype: np.array(list(iter), dtype))
 
 

@@ -182,6 +182,19 @@ def _take(a: Any, indices: Any, axis: Any = None) -> Any:
     return a[on_axis(a.ndim, axis or 0, indices)].copy()
 
 
+@written_as(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
+    assert arr.ndim == indices.ndim == 2 and indices.dtype.kind == "i" and -2 <= axis < 2
+    return arr[np.arange(len(arr))[:, None], indices] if axis % 2 else arr[indices, np.arange(arr.shape[1])]
+
+
+@written_as(np.ix_)
+def _cross_product(rows: Any, columns: Any) -> Any:
+    rows, columns = np.asarray(rows), np.asarray(columns)
+    assert rows.ndim == columns.ndim == 1 and rows.dtype.kind == columns.dtype.kind == "i"
+    return rows[:, None], columns[None]
+
+
 @written_as(np.ndarray.fill)
 def _fill(a: Any, value: Any) -> None:
     assert np.ndim(value) == 0

@@ -1,57 +1,72 @@
 """New arrays from the entries of others: joined, split, shifted, repeated and padded."""
 
+import functools
+import math
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from upswing.compiler.env_frontend import arrays
-from upswing.compiler.env_frontend.containers import sealed
+from upswing.compiler.env_frontend import arrays, cells
+from upswing.compiler.env_frontend.arrays import Shape, shape_of
+from upswing.compiler.env_frontend.containers import iterate, known_items, sealed
+from upswing.compiler.env_frontend.flow import each, switch
+from upswing.compiler.env_frontend.ir import Int, Local, code, less
+from upswing.compiler.env_frontend.library.numpy_creation import ZERO, dtype_from
 from upswing.compiler.env_frontend.library.numpy_indexing import on_axis
-from upswing.compiler.env_frontend.library.numpy_shapes import both
-from upswing.compiler.env_frontend.rules import primitive, written_as
-from upswing.compiler.env_frontend.values import Const, Value
-from upswing.compiler.env_frontend.walk import walk
+from upswing.compiler.env_frontend.library.numpy_shapes import both, reshaped, with_shape
+from upswing.compiler.env_frontend.rules import call, constant, rule, written_as
+from upswing.compiler.env_frontend.scalars import FLOAT, as_index
+from upswing.compiler.env_frontend.values import NONE, Const, Number, Ref, Value, integer, is_none
 
 
-@primitive(splits=1)
-def _with_common_dtype(parts: Value, then: Value) -> Value:
-    return arrays.with_dtype_for(parts, lambda dtype: walk.call(then, [Const(dtype)], {}))
+@rule(np.concatenate)
+def _concatenate(parts: Value, axis: Value = ZERO, out: Value = NONE, *, dtype: Value = NONE) -> Value:
+    def join(common: np.dtype, first: Shape) -> Value:
+        kind, k = dtype_from(dtype, common), normalize_axis_index(constant(axis) or 0, len(first))
+        code.guard(bool(np.can_cast(common, kind, "same_kind")), f"a result that does not fit an array of {kind}")
+
+        def extent(part: Value, _: Int) -> Int:
+            if isinstance(part, Ref) and kind != FLOAT and is_none(dtype):  # With no items it would be of float64.
+                code.guard(less(0, shape_of(part)[0]), "an array made from an empty list: give it a dtype")
+            return math.prod(shape_of(part)) if is_none(axis) else shape_of(part)[k]
+
+        def put(part: Value, start: Int) -> Int:
+            size = extent(part, start)
+            room = made.view([*first[:k], size, *first[k + 1 :]], made.strides, start * made.strides[k])
+            arrays.fill(reshaped(room, shape_of(part)) if is_none(axis) else room, part)
+            return size
+
+        made = cells.new_array(kind, [*first[:k], _end_to_end(parts, extent), *first[k + 1 :]])
+        _end_to_end(parts, put)
+        return made if is_none(out) else call(_put, made, out)
+
+    if isinstance(axis, Number):  # As `hstack` gives for parts whose number of axes varies.
+        return switch(as_index(axis), {k: partial(_concatenate, parts, Const(k), out, dtype=dtype) for k in (0, 1)})
+    shape = Const((1,)) if is_none(axis) else call(np.shape, call(operator.getitem, parts, ZERO))
+    return each(shape, lambda one: arrays.with_dtype_for(parts, lambda common: with_shape(one, partial(join, common))))
 
 
-@written_as(np.concatenate)
-def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
-    def join(common: Any) -> Any:
-        assert dtype is None or np.can_cast(common, dtype, "same_kind")
-        kind = common if dtype is None else dtype
-        parts = [_part(each, kind, axis) for each in arrays]
-        shape, end = list(parts[0].shape), 0
-        shape[axis or 0] = sum([part.shape[axis or 0] for part in parts])
-        made = np.empty(shape, kind)
-        for part in parts:
-            source = part.swapaxes(0, axis or 0)
-            target = made.swapaxes(0, axis or 0)[end : end + len(source)]
-            assert target.shape == source.shape
-            target[...] = source
-            end += len(source)
-        return made
+def _end_to_end(parts: Value, place: Callable[[Value, Int], Int]) -> Int:
+    """`place(part, start)` gives the length of each. The total is known now if they all are."""
 
-    return _put(_with_common_dtype(arrays, join), out)
+    def after(part: Value, start: Int) -> Int:
+        return start + as_index(each(part, lambda one: integer(place(one, start))))
+
+    if (items := known_items(parts)) is not None:
+        return functools.reduce(lambda start, part: after(part, start), items, 0)
+    end = Local(first=0)
+    iterate(parts, lambda part: end.set(after(part, end.get())))
+    return end.get()
 
 
 def _put(made: Any, out: Any) -> Any:
-    if out is None:
-        return made
     assert out.shape == made.shape
     np.copyto(out, made)
     return out
-
-
-def _part(given: Any, dtype: Any, axis: Any) -> Any:
-    """An array is converted as it is copied. An empty list would make the whole one of float64."""
-    part = given if isinstance(given, np.ndarray) else np.asarray(given, dtype)
-    assert isinstance(given, np.ndarray) or dtype == np.float64 or part.size
-    return part.ravel() if axis is None else part
 
 
 @written_as(np.stack)
@@ -60,7 +75,8 @@ def _stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) ->
     made = np.array(arrays)
     assert dtype is None or np.can_cast(made.dtype, dtype, "same_kind")
     made = np.asarray(made, dtype)
-    return _put(np.moveaxis(made, 0, axis).copy() if axis else made, out)
+    made = np.moveaxis(made, 0, axis).copy() if axis else made
+    return made if out is None else _put(made, out)
 
 
 @written_as(np.hstack)
@@ -75,6 +91,23 @@ written_as(np.dstack)(
     lambda tup: np.concatenate([a if np.ndim(a) > 2 else np.atleast_2d(a)[..., None] for a in tup], 2)
 )
 written_as(np.column_stack)(lambda tup: np.concatenate([a if np.ndim(a) > 1 else np.atleast_2d(a).T for a in tup], 1))
+
+
+@written_as(np.block)
+def _block(arrays: Any) -> Any:
+    if not isinstance(arrays[0], list):
+        return np.concatenate([np.atleast_1d(part) for part in arrays], -1)
+    return np.concatenate([np.concatenate([np.atleast_2d(part) for part in row], -1) for row in arrays], -2)
+
+
+@written_as(type(np.r_).__getitem__)
+def _shorthand(self: Any, key: Any) -> Any:
+    """`np.r_[a, b]` and `np.c_[a, b]`, whose dtype gives way to arrays' as in arithmetic."""
+    parts = key if isinstance(key, tuple) else (key,)
+    dtype = np.result_type(*[part if np.isscalar(part) else np.asarray(part) for part in parts])
+    assert self is np.r_ or self is np.c_
+    parts = [np.array(part, dtype, ndmin=1) for part in parts]
+    return np.concatenate(parts) if self is np.r_ else np.column_stack(parts)
 
 
 @written_as(np.split)

@@ -143,6 +143,16 @@ def _determinant(a: Any) -> Any:
 written_as(np.linalg.inv)(lambda a: np.linalg.solve(a, np.eye(len(a), dtype=_as_floats(a).dtype)))
 
 
+@written_as(np.linalg.matrix_power)
+def _matrix_power(a: Any, n: int) -> Any:
+    a = np.asarray(a)
+    assert n >= 0 and n != 1 and a.shape == (len(a), len(a))  # The first power is the very same array.
+    power = np.eye(len(a), dtype=a.dtype)
+    for _ in range(n):
+        power = power @ a
+    return power
+
+
 @written_as(np.linalg.cholesky)
 def _cholesky(a: Any) -> Any:
     a = _as_floats(a)

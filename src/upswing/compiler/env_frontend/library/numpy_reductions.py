@@ -15,38 +15,43 @@ from upswing.compiler.env_frontend.ir import Local, Reg, code, equal, is_exactly
 from upswing.compiler.env_frontend.library.numpy_creation import FALSE, ZERO, dtype_from
 from upswing.compiler.env_frontend.library.numpy_shapes import axes_from, both, reshaped
 from upswing.compiler.env_frontend.rules import call, rule, written_as
-from upswing.compiler.env_frontend.scalars import cast, compute, converted
-from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Ref, Value, llvm_type
+from upswing.compiler.env_frontend.scalars import cast, compute, converted, number_from
+from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Ref, Value, is_none, llvm_type
 
 LANES = 8
 
 
-def _reduce(ufunc: Any, a: Value, axis: Value = NONE, dtype: Value = NONE, *, keepdims: Value = FALSE) -> Value:
+def _reduce(
+    ufunc: Any, a: Value, axis: Value = NONE, dtype: Value = NONE, *, keepdims: Value = FALSE, initial: Value = NONE
+) -> Value:
     def reduce(one: Value) -> Value:
         array = as_array(one)
         result = ufunc.reduce(np.zeros(1, array.dtype), dtype=dtype_from(dtype)).dtype
-        return _reduced(ufunc, array, sorted(axes_from(axis, array)), result, keepdims.value)
+        first = Const(ufunc.identity) if is_none(initial) else number_from(initial)
+        return _reduced(ufunc, first, array, sorted(axes_from(axis, array)), result, keepdims.value)
 
-    if isinstance(a, Ref) and is_sequence(a) and ufunc.identity is not None:  # With no items it is of float64.
+    if isinstance(a, Ref) and is_sequence(a) and (ufunc.identity is not None or not is_none(initial)):
         return branch(equal(length(a), 0), lambda: reduce(Const(())), lambda: arrays.with_arrays([a], reduce))
     return arrays.with_arrays([a], reduce)
 
 
-def _reduced(ufunc: Any, array: Array, axes: Sequence[int], dtype: np.dtype, keepdims: bool) -> Value:
+def _reduced(ufunc: Any, first: Value, array: Array, axes: Sequence[int], dtype: np.dtype, keepdims: bool) -> Value:
+    """If `first` is None, each result starts from its first entry."""
     kept = [axis for axis in range(len(array.shape)) if axis not in axes]
     shape = [1 if axis in axes else size for axis, size in enumerate(array.shape) if keepdims or axis in kept]
     adds_rows = ufunc is np.add and dtype.kind == "f" and len(array.shape) - 1 in axes
     array = arrays.transposed(array, [*kept, *axes])
     outer, inner = array.shape[: len(kept)], array.shape[len(kept) :]
-    code.guard(ufunc.identity is not None or less(0, math.prod(inner)), "the extreme of an empty array")
+    code.guard(not is_none(first) or less(0, math.prod(inner)), "the extreme of an empty array")
 
     def total(index: Sequence[Any]) -> Value:
         offset = sum(k * stride for k, stride in zip(index, array.strides, strict=False))
         part = array.view(inner, array.strides[len(kept) :], offset)
+        start = cast(entry(part, []), dtype) if is_none(first) else converted(first, dtype)
         if adds_rows:
-            return each(reshaped(part, [part.size]), lambda row: Number(_sum_in_lanes(row, dtype), dtype.type))
-        first = entry(part, []) if ufunc.identity is None else Const(ufunc.identity)
-        return Number(_fold(ufunc.__name__, converted(first, dtype), part, dtype), dtype.type)
+            row = reshaped(part, [part.size])
+            return each(row, lambda one: Number(compute("add", dtype, [start, _sum_in_lanes(one, dtype)]), dtype.type))
+        return Number(_fold(ufunc.__name__, start, part, dtype), dtype.type)
 
     if not shape:
         return total([])
@@ -83,15 +88,17 @@ def _sum_in_lanes(row: Array, dtype: np.dtype) -> Reg:
     return _fold("add", total, row.view([size - rounds * LANES], [stride], rounds * LANES * stride), dtype)
 
 
+def _reduce_as_it_is(ufunc: Any, a: Value, axis: Value = NONE, **options: Value) -> Value:
+    """For the functions whose third parameter is no dtype."""
+    return _reduce(ufunc, a, axis, NONE, **options)
+
+
 rule(*both("sum"))(partial(_reduce, np.add))
 rule(*both("prod"))(partial(_reduce, np.multiply))
-for _functions, _ufunc in (
-    (both("all"), np.logical_and),
-    (both("any"), np.logical_or),
-    ((*both("max"), np.amax), np.maximum),
-    ((*both("min"), np.amin), np.minimum),
-):
-    rule(*_functions)(lambda a, axis=NONE, *, keepdims=FALSE, ufunc=_ufunc: _reduce(ufunc, a, axis, keepdims=keepdims))
+rule(*both("all"))(partial(_reduce_as_it_is, np.logical_and))
+rule(*both("any"))(partial(_reduce_as_it_is, np.logical_or))
+rule(*both("max"), np.amax)(partial(_reduce_as_it_is, np.maximum))
+rule(*both("min"), np.amin)(partial(_reduce_as_it_is, np.minimum))
 
 
 @rule(np.ufunc.reduce)
@@ -121,15 +128,15 @@ written_as(*both("trace"))(lambda a, offset=0: np.diagonal(a, offset).sum())
 
 
 @written_as(np.apply_along_axis)
-def by_rows(func1d: Any, axis: int, arr: Any) -> Any:
+def _by_rows(func1d: Any, axis: int, arr: Any) -> Any:
     rows = np.moveaxis(arr, axis, -1)
     if rows.ndim == 1:
         return np.asarray(func1d(rows))
-    first = by_rows(func1d, -1, rows[0])
+    first = _by_rows(func1d, -1, rows[0])
     made = np.empty((len(rows), *first.shape), first.dtype)
     made[0] = first
     for k in range(1, len(rows)):
-        made[k] = by_rows(func1d, -1, rows[k])
+        made[k] = _by_rows(func1d, -1, rows[k])
     assert made.ndim <= rows.ndim
     return np.moveaxis(made, -1, axis) if made.ndim == rows.ndim else made
 

@@ -16,7 +16,7 @@ from upswing.compiler.env_frontend.containers import spread
 from upswing.compiler.env_frontend.flow import branch, each_of
 from upswing.compiler.env_frontend.ir import code, equal, is_exactly, less, negated, select, unsupported
 from upswing.compiler.env_frontend.rules import call, constant, rule, tuple_of, written_as
-from upswing.compiler.env_frontend.scalars import as_index, as_number, converted
+from upswing.compiler.env_frontend.scalars import as_index, as_number, converted, number_from
 from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Record, Value, integer, is_none
 
 
@@ -55,13 +55,16 @@ rule(np.ndarray.dtype)(lambda a: Const(DTYPES[arrays.class_of_entries(arrays.as_
 rule(np.isscalar)(lambda element: Const(issubclass(element.cls, (*np.ScalarType, np.generic))))
 
 
-@array_rule(np.ndarray.item)
-def _item(array: Array, *index: Value) -> Value:
+@rule(np.ndarray.item)
+def _item(a: Value, *index: Value) -> Value:
     if index:
-        array = as_array(call(operator.getitem, array if len(index) > 1 else _ravel(array), Record(index)))
-    code.guard(equal(array.size, 1), "the item of an array that has several")
-    cls = {"f": float, "b": bool}.get(array.dtype.kind, int)
-    return Number(converted(arrays.entry(array, []), DTYPES[cls]), cls)
+        a = call(operator.getitem, a if len(index) > 1 else call(np.ravel, a), Record(index))
+        return _item(number_from(a))
+    if not (number := as_number(a)):
+        code.guard(equal(as_array(a).size, 1), "the item of an array that has several")
+        number = arrays.entry(as_array(a), [])
+    cls = {"f": float, "b": bool}.get(DTYPES[number.cls].kind, int)
+    return Number(converted(number, DTYPES[cls]), cls)
 
 
 @written_as(np.ndarray.tolist)

@@ -55,7 +55,8 @@ def _hypot(first: Value, *others: Value) -> Value:
 
 @written_as(round)
 def _round(number: Any, ndigits: Any = None) -> Any:
-    assert not isinstance(number, np.ndarray | np.bool_)
+    if not isinstance(number, int | float | np.number):
+        return number.__round__() if ndigits is None else number.__round__(ndigits)
     if ndigits is None:
         return _nearest(number)
     if isinstance(number, np.generic):
