@@ -48,6 +48,7 @@ JOINING = Table(
     np.stack([m, m], 1), np.stack([v, w], dtype=np.float32), np.stack([r, s])
     np.hstack([v, r, [k]]), np.hstack((m, square)), np.vstack([v, m])
     np.vstack(rows), np.column_stack([v3, m]), np.dstack([m, grid])
+    np.r_[v4, r], np.r_[k, place, [l]], np.r_[m, m], np.c_[v, w], np.c_[m, v3]
     np.block([[square, m], [v3, v]]), np.block([r, v]), np.block([[r, k], [t, s]])
     a = [0, 0]; a[k % 2] = m; a[(k + 1) % 2] = m * 2; np.hstack(a), np.array(a)
     np.split(v, [1, 3]), np.split(m, 3), np.split(m, [k], axis=1), np.split(cube.ravel(), n)

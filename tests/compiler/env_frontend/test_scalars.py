@@ -1,8 +1,10 @@
 """Single numbers, against Python's and NumPy's own arithmetic."""
 
+import numpy as np
 import pytest
 
 from tests.compiler.env_frontend.expressions import Table
+from tests.compiler.env_frontend.twins import Base, agree
 
 PYTHON = Table(
     """
@@ -137,3 +139,17 @@ def test_pythons_numbers(line):
 @pytest.mark.parametrize("line", NUMPY.lines)
 def test_numpys_numbers(line):
     NUMPY.check(line)
+
+
+class Careful(Base):
+    def act(self, action):
+        try:
+            return 7 // action + 1.5 / (action - 1) + np.arange(4)[action]
+        except ZeroDivisionError:
+            return -1
+        except IndexError:
+            return -2
+
+
+def test_an_env_may_catch_a_division_by_zero_or_an_index_out_of_range():
+    agree(Careful)

@@ -312,15 +312,3 @@ def fill(array: Array, value: Value) -> Value:
         return NONE
 
     return each(value, fill_from)
-
-
-def item_of(array: Value, key: Value) -> Value:
-    return call(np.ndarray.__getitem__, array, key)
-
-
-def set_item(array: Value, key: Value, value: Value) -> Value:
-    return call(np.ndarray.__setitem__, array, key, value)
-
-
-def in_place(ufunc: Any, array: Value, other: Value) -> Value:
-    return call(ufunc, array, other, out=array)

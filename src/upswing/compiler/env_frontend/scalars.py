@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from upswing.compiler.env_frontend.exceptions import require
 from upswing.compiler.env_frontend.flow import branch
 from upswing.compiler.env_frontend.ir import (
     Bit,
@@ -24,6 +25,7 @@ from upswing.compiler.env_frontend.ir import (
     unsupported,
 )
 from upswing.compiler.env_frontend.values import DTYPES, Array, Const, Number, Value, is_number, llvm_type, register
+from upswing.compiler.env_frontend.walk import walk
 
 BOOL, INT, UNSIGNED, FLOAT = map(np.dtype, (bool, np.int64, np.uint64, float))
 EXACT_AS_FLOAT = 2**53  # Whole numbers up to this size.
@@ -145,12 +147,20 @@ def in_python(name: str, *numbers: Value) -> Value:
 
 
 def _as_python(cls: type, name: str, numbers: tuple[Value, ...]) -> Number:
-    if name == "divide":
-        code.guard(is_nonzero(numbers[1]), "a division by zero")
+    if name in ("divide", "floor_divide", "remainder"):
+        expect(is_nonzero(numbers[1]), ZeroDivisionError, "a division by zero")
     result = compute(name, DTYPES[cls], [converted(number, DTYPES[cls]) for number in numbers], checked=True)
     if cls is float and name == "power":
         require_finite(result)
     return Number(result, bool if name in COMPARISONS else cls)
+
+
+def expect(bit: Bit, error: type, reason: str) -> None:
+    """Where it does not hold, the user may catch `error`. What stands in for a library need not raise as that does."""
+    if walk.frames[-1].package == "upswing":
+        code.guard(bit, reason)
+    else:
+        require(bit, error, reason)
 
 
 def require_finite(reg: Reg) -> None:

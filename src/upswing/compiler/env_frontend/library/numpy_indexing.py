@@ -131,7 +131,7 @@ def _select(array: Array, given: Sequence[Value]) -> tuple[Array, list[Pick], in
             places.add(len(kept))
         else:
             code.guard(part.cls is not bool, "True or False as an array's index")
-            offset += wrapped(as_index(part), own[0][0]) * own[0][1]
+            offset += wrapped(as_index(part), own[0][0], raises=True) * own[0][1]
             places.add(len(kept))
     kept += axes
     view = array.view([size for size, _ in kept], [stride for _, stride in kept], offset)

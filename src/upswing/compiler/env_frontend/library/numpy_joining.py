@@ -32,7 +32,9 @@ def _concatenate(parts: Value, axis: Value = ZERO, out: Value = NONE, *, dtype: 
         def extent(part: Value, _: Int) -> Int:
             if isinstance(part, Ref) and kind != FLOAT and is_none(dtype):  # With no items it would be of float64.
                 code.guard(less(0, shape_of(part)[0]), "an array made from an empty list: give it a dtype")
-            return math.prod(shape_of(part)) if is_none(axis) else shape_of(part)[k]
+            shape = [math.prod(shape_of(part))] if is_none(axis) else shape_of(part)
+            code.guard(len(shape) == len(first), "arrays whose shapes do not fit together")
+            return shape[k]
 
         def put(part: Value, start: Int) -> Int:
             size = extent(part, start)
@@ -103,10 +105,10 @@ def _block(arrays: Any) -> Any:
 @written_as(type(np.r_).__getitem__)
 def _shorthand(self: Any, key: Any) -> Any:
     """`np.r_[a, b]` and `np.c_[a, b]`, whose dtype gives way to arrays' as in arithmetic."""
-    parts = key if isinstance(key, tuple) else (key,)
-    dtype = np.result_type(*[part if np.isscalar(part) else np.asarray(part) for part in parts])
+    given = key if isinstance(key, tuple) else (key,)
+    dtype = np.result_type(*[part if np.isscalar(part) else np.asarray(part) for part in given])
     assert self is np.r_ or self is np.c_
-    parts = [np.array(part, dtype, ndmin=1) for part in parts]
+    parts = [np.array(part, dtype, ndmin=1) for part in given]
     return np.concatenate(parts) if self is np.r_ else np.column_stack(parts)
 
 

@@ -35,7 +35,7 @@ def _whole(number: Any) -> Any:
     return number
 
 
-SAMPLERS = {
+SAMPLERS: dict[str, Any] = {
     "norm": lambda rng, size, loc=0, scale=1: _placed(rng.standard_normal, size, loc, scale),
     "uniform": lambda rng, size, loc=0, scale=1: _placed(rng.random, size, loc, scale),
     "expon": lambda rng, size, loc=0, scale=1: _placed(rng.standard_exponential, size, loc, scale),
@@ -96,7 +96,12 @@ def _difference(u: Any, v: Any) -> Any:
     return difference
 
 
-written_as("scipy.spatial.distance.euclidean")(lambda u, v: np.linalg.norm(_difference(u, v)))
+@written_as("scipy.spatial.distance.euclidean")
+def _euclidean(u: Any, v: Any) -> Any:
+    distance = np.linalg.norm(difference := _difference(u, v))
+    return float(distance) if difference.dtype.kind == "f" else distance
+
+
 written_as("scipy.spatial.distance.cityblock")(lambda u, v: np.abs(_difference(u, v)).sum())
 
 
