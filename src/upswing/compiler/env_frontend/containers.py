@@ -23,7 +23,7 @@ from upswing.compiler.env_frontend.ir import (
     select,
     unsupported,
 )
-from upswing.compiler.env_frontend.kinds import CELL, POINTER, DictKind, ListKind, Marker
+from upswing.compiler.env_frontend.kinds import CELL, POINTER, DictKind, ListKind, Marker, NumberKind, RecordKind
 from upswing.compiler.env_frontend.objects import SETS, SHORT
 from upswing.compiler.env_frontend.rules import call, primitive, rule, tuple_of
 from upswing.compiler.env_frontend.scalars import as_index
@@ -45,7 +45,7 @@ from upswing.compiler.env_frontend.walk import walk
 
 # The words of a container's block. The first is a tag, of which only the lowest bit matters, so it also counts changes.
 CHANGES, ITEMS, COUNT, ROOM = 0, 8, 16, 24
-UNROLLED = 4  # The longest range or array that is written out.
+UNROLLED = 4  # The longest range, array or list in memory whose loop is written out.
 Body = Callable[[Value], Any]
 
 
@@ -64,24 +64,35 @@ def known_items(value: Value, most: int = SHORT) -> Sequence[Value] | None:
     return None
 
 
-def new_list(items: Sequence[Value] = ()) -> Value:
-    if walk.site() not in walk.in_heap:
-        return Literal(list, tuple(items), walk.site())
-    made = new_container(list, room=len(items))
-    for item in items:
-        append(made, item)
+def new_list(items: Sequence[Value] = (), *, is_draft: bool = False) -> Value:
+    """A draft is filled and then copied, so that it need not go to the heap just because the finished list does."""
+    if (site := walk.site(is_draft)) not in walk.in_heap:
+        return Literal(list, tuple(items), site)
+    made = new_container(list, room=len(items), outline=len(items))
+    for k, item in enumerate(items):
+        cells.store(cell_at(made, k), made.kind.items, item)
     return made
 
 
-def new_container(cls: type, option: Any = None, room: Int = 0) -> Ref:
-    """A dict's or a set's block has a third cell, for `entries`. Its count is even, so the second is no pointer."""
-    make, size = (DictKind, 3) if issubclass(cls, (dict, *SETS)) else (ListKind, 1)
-    kind = walk.inference.at(walk.site(cls, option), lambda: make(walk.inference, cls, option))
+def new_container(cls: type, option: Any = None, room: Int = 0, outline: Any = None) -> Ref:
+    """With an `outline` it is full, and the caller must write its cells.
+
+    A dict's or a set's block has a third cell, for `entries`. Its count is even, so the second is no pointer.
+    """
+    kind = kind_made_here(cls, option)
+    size = 3 if isinstance(kind, DictKind) else 1
+    kind.note_outline(outline)
     address, items = cells.allocate(CELL * max(size, 2), size), cells.allocate(CELL * room, room)
-    code.clear(items, CELL * room)
-    for k, word in enumerate((POINTER, items, 0, room, 0)[: size + 3]):
+    if outline is None:
+        code.clear(items, CELL * room)
+    for k, word in enumerate((POINTER, items, 0 if outline is None else room, room, 0)[: size + 3]):
         code.store(address + 8 * k, word)
     return Ref(kind, address)
+
+
+def kind_made_here(cls: type, option: Any = None) -> Any:
+    make = DictKind if issubclass(cls, (dict, *SETS)) else ListKind
+    return walk.inference.at(walk.site(cls, option), lambda: make(walk.inference, cls, option)).find()
 
 
 def in_memory(container: Value) -> Ref:
@@ -107,6 +118,8 @@ def length(sequence: Value) -> Int:
     if sequence.cls is range:
         return steps_between(*map(as_index, sequence.items))
     if isinstance(sequence, Ref) and isinstance(sequence.kind, ListKind):
+        if (outline := sequence.kind.outline) is not None:
+            return outline if isinstance(outline, int) else len(outline)
         return code.load(sequence.address + COUNT) // (2 if isinstance(sequence.kind, DictKind) else 1)
     return len(read(sequence) if isinstance(sequence, Literal) else sequence.items)
 
@@ -231,7 +244,8 @@ def remove_cells(container: Ref, first: Int, number: Int) -> None:
 
 
 def note_change(container: Ref) -> None:
-    """Python refuses to go on over anything but a list once it has grown or shrunk."""
+    """It has grown or shrunk, after which Python refuses to go on over anything but a list."""
+    container.kind.note_outline(None)
     if container.cls not in (list, tuple):
         code.store(container.address + CHANGES, code.load(container.address + CHANGES) + 2)
 
@@ -276,10 +290,10 @@ def new_deque(maxlen: Value) -> Value:
 @primitive()
 def sealed(items: Value) -> Value:
     """A tuple with the items of a list that nothing else refers to."""
-    if isinstance(items, Literal):
-        return tuple_of(read(items))
-    kind = walk.inference.at(walk.site(tuple), lambda: ListKind(walk.inference, tuple))
-    kind.find().items.absorb(items.kind.items)
+    if isinstance(size := length(items), int) and (size <= SHORT or isinstance(items, Literal)):
+        return tuple_of([item_at(items, k) for k in range(size)])
+    (kind := kind_made_here(tuple)).note_outline(None)
+    kind.items.absorb(items.kind.items)
     return Ref(kind, items.address)
 
 
@@ -348,7 +362,8 @@ def _entry_at(iterable: Value, index: Int) -> Value:
 
 
 def _is_short(iterable: Value) -> bool:
-    if iterable.cls in (range, np.ndarray):
+    is_flat = isinstance(iterable, Ref) and all(isinstance(kind, NumberKind) for kind in iterable.kind.items.kinds())
+    if is_flat or iterable.cls in (range, np.ndarray):
         return isinstance(size := _count_of(iterable), int) and size <= UNROLLED
     return known_items(iterable) is not None
 
@@ -386,12 +401,15 @@ def unpacked(value: Value, number: int) -> Sequence[Value]:
 def spread(value: Value) -> Sequence[Value]:
     """For `f(*value)`, which needs their number now."""
     if isinstance(value, Union):
-        sizes = [
-            len(kind.slots) if hasattr(kind, "slots") else getattr(kind, "sizes", [None])[0] for kind in value.kinds
-        ]
-        size = next((size for size in sizes if size is not None), None)
+        size = next((size for size in map(_length_of_kind, value.kinds) if size is not None), None)
     else:
         value = value if _is_indexed(value) else call(list, value)
         size = _count_of(value)
     code.guard(isinstance(size, int) and size <= 4 * SHORT, "a * before values whose number is not known")
     return unpacked(value, size)
+
+
+def _length_of_kind(kind: Any) -> int | None:
+    if isinstance(kind, RecordKind):
+        return len(kind.slots)
+    return kind.outline if isinstance(kind, ListKind) else next(iter(getattr(kind, "sizes", ())), None)

@@ -7,13 +7,12 @@ from functools import partial
 from typing import Any
 
 from upswing.compiler.env_frontend import entries
-from upswing.compiler.env_frontend.cells import plain_function
-from upswing.compiler.env_frontend.containers import Body, changeable, in_memory, iterate, length, unpacked
+from upswing.compiler.env_frontend.cells import is_token, plain_function
+from upswing.compiler.env_frontend.containers import Body, changeable, in_memory, iterate, length, new_list, unpacked
 from upswing.compiler.env_frontend.exceptions import throw
 from upswing.compiler.env_frontend.flow import branch, each, read
 from upswing.compiler.env_frontend.ir import code, select, unsupported
 from upswing.compiler.env_frontend.keys import as_key, same_key
-from upswing.compiler.env_frontend.kinds import SHARED
 from upswing.compiler.env_frontend.objects import DICTS, SETS, SHORT, is_immutable
 from upswing.compiler.env_frontend.rules import call, primitive, rule, written_as
 from upswing.compiler.env_frontend.values import (
@@ -38,11 +37,28 @@ def methods(name: str, classes: Sequence[type] = (*DICTS, Counter)) -> list[Any]
     return [getattr(cls, name) for cls in classes]
 
 
-def new_dict(pairs: Sequence[tuple[Value, Value]] = ()) -> Value:
-    made = entries.new_mapping(dict) if walk.site() in walk.in_heap else Literal(dict, {}, walk.site())
+def new_dict(pairs: Sequence[tuple[Value, Value]] = (), *, is_draft: bool = False) -> Value:
+    """The keys must be known now. A draft is filled and then copied, as that of a list is."""
+    known = {key.value: value for key, value in pairs}
+    if (site := walk.site(is_draft)) not in walk.in_heap:
+        return Literal(dict, known, site)
+    if made := entries.new_record(known):
+        return made
+    made = entries.new_mapping(dict)
     for key, value in pairs:
         put(made, key, value)
     return made
+
+
+@primitive()
+def finished(draft: Value) -> Value:
+    if not isinstance(draft, Literal):
+        return draft
+    return (
+        new_list(read(draft))
+        if draft.cls is list
+        else new_dict([(Const(key), value) for key, value in read(draft).items()])
+    )
 
 
 def _is_known(key: Value) -> bool:
@@ -54,10 +70,15 @@ def _is_known(key: Value) -> bool:
 def _known_entry(mapping: Value, key: Any) -> Value:
     if isinstance(mapping, Literal):
         return read(mapping)[key]
+    if isinstance(mapping, Ref):
+        return entries.value_at(mapping, mapping.kind.outline.index(key), Const(key))
     return Const(mapping.value[key], mapping.sources)
 
 
 def _known_keys(mapping: Value) -> Any:
+    """None for a dict in memory whose keys vary."""
+    if isinstance(mapping, Ref):
+        return mapping.kind.outline
     return read(mapping) if isinstance(mapping, Literal) else mapping.value
 
 
@@ -122,9 +143,15 @@ def put(mapping: Value, key: Value, value: Value = NONE) -> Value:
     if isinstance(mapping, Literal) and _is_known(key):
         return each(key, at_once)
     found, size = entries.search(changeable(mapping), key), length(mapping)
-    branch(found.is_there, lambda: NONE, lambda: entries.add(mapping, key, found))
-    entries.set_value(mapping, select(found.is_there, found.place, size), key, value)
+    is_there = _has_for_sure(mapping, key) or found.is_there
+    branch(is_there, lambda: NONE, lambda: entries.add(mapping, key, found))
+    entries.set_value(mapping, select(is_there, found.place, size), key, value)
     return NONE
+
+
+def _has_for_sure(mapping: Ref, key: Value) -> bool:
+    keys = mapping.kind.outline or ()
+    return isinstance(key, Union) and all(is_token(kind) and kind.value in keys for kind in key.kinds)
 
 
 def take(mapping: Value, key: Value, absent: Lazy) -> Value:
@@ -172,16 +199,20 @@ def _each_entry(mapping: Value, body: Callable[[Value, Lazy], Any]) -> None:
     def visit(place: Any) -> None:
         body(key := entries.key_at(stored, place), partial(entries.value_at, stored, place, key))
 
-    if isinstance(mapping, Ref) or (isinstance(mapping, Const) and not _is_worth_writing_out(mapping.value)):
+    if not _is_worth_writing_out(mapping):
         entries.each_place(stored := in_memory(mapping), visit)
         return
     for key in (keys := list(_known_keys(mapping))):
-        body(Const(key, getattr(mapping, "sources", SHARED)), partial(_known_entry, mapping, key))
-        code.guard(list(_known_keys(mapping)) == keys, "a dict that changes while it is gone over")
+        body(Const(key), partial(_known_entry, mapping, key))
+        code.guard(list(_known_keys(mapping) or ()) == keys, "a dict that changes while it is gone over")
 
 
-def _is_worth_writing_out(keys: Any) -> bool:
+def _is_worth_writing_out(mapping: Value) -> bool:
     """Texts are often the names of attributes or of other things that must be known now."""
+    if (keys := _known_keys(mapping)) is None or isinstance(mapping, Literal):
+        return keys is not None
+    if isinstance(mapping, Ref):
+        return len(keys) <= FEW
     return len(keys) <= (4 * SHORT if all(isinstance(key, str) for key in keys) else SHORT)
 
 
@@ -195,6 +226,12 @@ def _view(part: Callable[[Value, Lazy], Value]) -> Callable[[Value], Value]:
 members = rule(*methods("keys"))(_view(lambda key, _: key))
 rule(*methods("values"))(_view(lambda _, value: value()))
 rule(*methods("items"))(_view(lambda key, value: Record((key, value()))))
+
+
+def dict_behind(view: Value) -> Value | None:
+    """The dict, if this is a view of its keys."""
+    run = getattr(view, "run", None)
+    return run.args[0] if isinstance(run, partial) and run.func is members(NONE).run.func else None
 
 
 @primitive()
@@ -212,7 +249,9 @@ def _in_order(mapping: Value) -> Value:
 
 @primitive()
 def _empty(cls: Value, factory: Value = NONE) -> Value:
-    return new_dict() if cls.value is dict else entries.new_mapping(cls.value, plain_function(factory).value)
+    return (
+        new_dict(is_draft=True) if cls.value is dict else entries.new_mapping(cls.value, plain_function(factory).value)
+    )
 
 
 @primitive()
@@ -232,7 +271,7 @@ def update(mapping: Any, other: Any = (), /, **more: Any) -> None:
 
 def _filled(mapping: Any, other: Any = (), /, **more: Any) -> Any:
     update(mapping, other, **more)
-    return mapping
+    return finished(mapping)
 
 
 written_as(dict, dict.copy)(lambda other=(), /, **more: _filled(_empty(dict), other, **more))
@@ -319,7 +358,6 @@ def _elements(counter: Any) -> Iterator[Any]:
 
 def keywords_in(mapping: Value) -> dict[str, Value]:
     """For `f(**mapping)`."""
-    mapping = each(mapping, lambda one: one)
-    if not (isinstance(mapping, Literal | Const) and mapping.cls in DICTS):
+    if isinstance(mapping, Union) or mapping.cls not in DICTS or _known_keys(mapping) is None:
         unsupported("a ** before a dict whose keys are not known")
     return {key: _known_entry(mapping, key) for key in _known_keys(mapping)}

@@ -14,6 +14,7 @@ from upswing.compiler.env_frontend.containers import (
     add_cells,
     cell_at,
     count_unchanged,
+    kind_made_here,
     length,
     new_container,
     note_change,
@@ -34,13 +35,12 @@ from upswing.compiler.env_frontend.hash_tables import (
 )
 from upswing.compiler.env_frontend.ir import Bit, Int, Local, Reg, as_reg, code, equal, less, negated, select
 from upswing.compiler.env_frontend.keys import can_hash, hash_of, same_key
-from upswing.compiler.env_frontend.kinds import CELL, POINTER, Slot
+from upswing.compiler.env_frontend.kinds import CELL, FEW_KEYS, POINTER, DictKind, Slot
 from upswing.compiler.env_frontend.objects import SETS
-from upswing.compiler.env_frontend.values import NONE, Ref, Union, Value
+from upswing.compiler.env_frontend.values import NONE, Const, Ref, Union, Value
 from upswing.compiler.env_frontend.walk import walk
 
 TABLE, PLACE = 40, 8  # Offsets: of the table's address in a container, and of the place in a slot.
-FEW_TOKENS = 16
 
 
 class Found(NamedTuple):
@@ -56,15 +56,30 @@ class Found(NamedTuple):
 
 
 def is_hashed(mapping: Ref) -> bool:
-    kinds = mapping.kind.items.kinds()
-    are_few = mapping.cls not in SETS and len(kinds) <= FEW_TOKENS and all(map(cells.is_token, kinds))
-    return not are_few and all(map(can_hash, kinds))
+    return _needs_table(mapping.kind)
+
+
+def _needs_table(kind: Any) -> bool:
+    keys = kind.items.kinds()
+    are_few = kind.cls not in SETS and len(keys) <= FEW_KEYS and all(map(cells.is_token, keys))
+    return not are_few and all(map(can_hash, keys))
 
 
 def new_mapping(cls: type, option: Any = None) -> Ref:
     made = new_container(cls, option)
     if cls in SETS or is_hashed(made):
         _new_table(made, LEAST_SLOTS)
+    return made
+
+
+def new_record(pairs: dict[Any, Value]) -> Ref | None:
+    """A dict with a few texts for keys, written straight out. None if it is not one, or must have a table."""
+    if (outline := DictKind.outline_of(pairs)) is None or _needs_table(kind_made_here(dict)):
+        return None
+    made = new_container(dict, room=2 * len(pairs), outline=outline)
+    for place, (key, value) in enumerate(pairs.items()):
+        cells.store(cell_at(made, 2 * place), made.kind.items, Const(key))
+        set_value(made, place, Const(key), value)
     return made
 
 
@@ -95,6 +110,8 @@ def _slots_for(mapping: Ref, key: Value) -> list[Slot]:
 
 
 def search(mapping: Ref, key: Value) -> Found:
+    if (keys := mapping.kind.outline) is not None and isinstance(key, Const):
+        return Found(keys.index(key.value) if isinstance(key.value, str) and key.value in keys else -1)
     place = Local(first=-1)
     if not is_hashed(mapping):
         index = Local(first=length(mapping))

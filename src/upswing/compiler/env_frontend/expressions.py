@@ -223,7 +223,8 @@ class Evaluator:
 
     def List(self, node: ast.List | ast.Tuple) -> Value:
         if any(isinstance(each, ast.Starred) for each in node.elts):
-            return self._filled(containers.new_list(), node.elts, list.append, list.extend)
+            made = self._filled(containers.new_list(is_draft=True), node.elts, list.append, list.extend)
+            return self.call(node, dicts.finished, made)
         items, self.frame.node = self._spread(node.elts), node
         return containers.new_list(items)
 
@@ -251,28 +252,28 @@ class Evaluator:
         return made
 
     def Dict(self, node: ast.Dict) -> Value:
-        made = dicts.new_dict()
+        made = dicts.new_dict(is_draft=True)
         for key, value in zip(node.keys, node.values, strict=True):
             entry = [self.value(key), self.value(value)] if key else [self.value(value)]
             self.call(value, dicts.put if key else dicts.update, made, *entry)
-        return made
+        return self.call(node, dicts.finished, made)
 
     def GeneratorExp(self, node: ast.GeneratorExp) -> Value:
         self._capture()
         return Generator(self._comprehension(node, [node.elt]))
 
     def ListComp(self, node: ast.ListComp) -> Value:
-        return self._collected(node, [node.elt], containers.new_list(), containers.append)
+        return self._collected(node, [node.elt], containers.new_list(is_draft=True), containers.append)
 
     def SetComp(self, node: ast.SetComp) -> Value:
         return self._collected(node, [node.elt], self.call(node, set), dicts.put)
 
     def DictComp(self, node: ast.DictComp) -> Value:
-        return self._collected(node, [node.key, node.value], dicts.new_dict(), dicts.put)
+        return self._collected(node, [node.key, node.value], dicts.new_dict(is_draft=True), dicts.put)
 
     def _collected(self, node: Any, parts: Sequence[ast.expr], made: Value, add: Callable[..., Value]) -> Value:
         self._comprehension(node, parts)(lambda *values: add(made, *values))
-        return made
+        return self.call(node, dicts.finished, made)
 
     def _comprehension(self, node: Any, parts: Sequence[ast.expr]) -> Callable[[Callable[..., Any]], None]:
         """What compiles its argument for each of the values of `parts`. Only the first iterable is taken at once."""

@@ -200,6 +200,7 @@ class Importer:
         make, cells, count = (DictKind, 3, 2 * len(value)) if is_mapping or cls in SETS else (ListKind, 1, len(value))
         kind = make(self._inference, cls, self._like(option), self.sources, slot.name)
         kind = slot.get(kind.family) or slot.admit(kind)
+        kind.note_outline(None if cls in SETS else DictKind.outline_of(value) if is_mapping else len(value))
         address, items = self._allocate(CELL * max(cells, 2), cells, value), self._allocate(CELL * count, count)
         self._put(address, POINTER, items, count, count)
         if make is DictKind:

@@ -10,12 +10,14 @@ from upswing.compiler.env_frontend.ir import Bit, Int, Local, Reg, as_reg, code,
 from upswing.compiler.env_frontend.kinds import MOST_NESTING, TEXT, ConstantKind, NumberKind, RecordKind, Text
 from upswing.compiler.env_frontend.rules import call, is_unknown_text
 from upswing.compiler.env_frontend.scalars import FLOAT, INT, as_number, converted
+from upswing.compiler.env_frontend.texts import as_token
 from upswing.compiler.env_frontend.values import (
     DTYPES,
     NONE,
     Const,
     Foreign,
     Number,
+    Record,
     Union,
     Value,
     bit_of,
@@ -32,12 +34,11 @@ UNFIT = "a key that is unhashable, or a text that is made at run time"
 
 
 def as_key(key: Value) -> Value:
+    key = as_token(key)
     if isinstance(key, Union):
         return without(key, lambda kind: _is_unfit(kind.cls) or getattr(kind, "value", None) is TEXT, UNFIT)
     code.guard(not (_is_unfit(key.cls) or is_unknown_text(key)), UNFIT)
-    for item in key.items if is_tuple(key) else ():
-        as_key(item)
-    return key
+    return Record(tuple(map(as_key, key.items)), key.cls) if is_tuple(key) else key
 
 
 def _is_unfit(cls: type) -> bool:

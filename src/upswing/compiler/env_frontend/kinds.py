@@ -4,14 +4,14 @@ A cell is two words: a tag, which names a family of values, and a payload. A `Sl
 attribute or a list's items, by a `Kind` for each family that it has met. Kinds that meet in a slot become one.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, Self, cast
 
 import numpy as np
 
 CELL = 16
 POINTER = 1  # The lowest bit of a tag says that the payload is a block's address. This tag says no more than that.
-MOST_KINDS, MOST_NESTING = 256, 8
+MOST_KINDS, MOST_NESTING, FEW_KEYS = 256, 8, 16
 BY_VALUE = str, bytes, int, np.dtype  # Constants whose equal copies are one.
 
 
@@ -133,7 +133,7 @@ class Slot(_Mergeable):
         elif isinstance(own, ArrayKind):
             if not own.covers(kind):
                 self._put(own.widened(kind))
-        elif own is not kind and own.is_pointer:
+        elif own is not kind and isinstance(own, ListKind | ObjectKind):
             kind._into = own
             own.absorb(kind)
             self.inference.changed()
@@ -245,12 +245,28 @@ class ListKind(Kind):
         """`option` is a deque's `maxlen`, or a defaultdict's factory."""
         self.family, self.cls, self.option, self.sources = self.family_of(cls, option, sources), cls, option, sources
         self.items = Slot(inference, f"an item of {name or 'a container'}")
+        self._outline: Any = MISSING
+        self._used_in = -1
+
+    @property
+    def outline(self) -> Any:
+        """What all of this kind have in common, or None: a list's length, or a dict's keys if they are a few texts."""
+        self._used_in = self.items.inference.walk
+        return None if self._outline is MISSING else self._outline
+
+    def note_outline(self, outline: Any) -> None:
+        if self._outline is MISSING:
+            self._outline = outline
+        elif self._outline not in (outline, None) and outline is not MISSING:
+            self._outline = None
+            self.items.inference.changed(self._used_in)
 
     @staticmethod
     def family_of(cls: type, option: Any, sources: Sources | None) -> Hashable:
         return cls, "items", option, sources
 
     def absorb(self, other: "ListKind") -> None:
+        self.note_outline(other._outline)
         self.items.absorb(other.items)
 
 
@@ -260,6 +276,10 @@ class DictKind(ListKind):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._values: dict[str | None, Slot] = {}
+
+    @staticmethod
+    def outline_of(keys: Collection[Any]) -> Any:
+        return tuple(keys) if len(keys) <= FEW_KEYS and all(type(key) is str for key in keys) else None
 
     def values(self, key: Any) -> Slot:
         """Each text that is a key has a slot of its own, since such a dict is as a rule a record."""
