@@ -1,18 +1,19 @@
 """Reading and setting attributes, in Python's own order: a property, the instance's, the class's, `__getattr__`."""
 
 import enum
-import functools
 import inspect
 from collections.abc import Callable, Hashable, MappingView, Sequence
+from functools import cached_property, partial
 from types import BuiltinFunctionType, DynamicClassAttribute, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from upswing.compiler.env_frontend import cells, effects, frames, objects
-from upswing.compiler.env_frontend.flow import each
+from upswing.compiler.env_frontend.exceptions import catching, is_caught, throw
+from upswing.compiler.env_frontend.flow import each, without
 from upswing.compiler.env_frontend.ir import code, unsupported
-from upswing.compiler.env_frontend.kinds import MISSING, TEXT, ListKind, NumberKind, ObjectKind, TableKind
+from upswing.compiler.env_frontend.kinds import MISSING, TEXT, ConstantKind, ListKind, NumberKind, ObjectKind, TableKind
 from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, primitive, rule, tuple_of
 from upswing.compiler.env_frontend.texts import as_token
 from upswing.compiler.env_frontend.values import (
@@ -24,6 +25,7 @@ from upswing.compiler.env_frontend.values import (
     Generator,
     Record,
     Ref,
+    Union,
     Value,
     integer,
     to_payload,
@@ -58,11 +60,20 @@ def is_unset(value: Value) -> bool:
     return isinstance(value, Const) and value.value is MISSING
 
 
-def required(value: Value, what: str) -> Value:
-    """`value`, where it is set."""
-    if any(kind.cls is type(MISSING) and kind.value is MISSING for kind in getattr(value, "kinds", ())):
-        return each(value, lambda one: required(one, what))
-    return unsupported(f"{what}, which is not set") if is_unset(value) else value
+def required(value: Value, what: str, error: type = NameError) -> Value:
+    """`value`, where it is set. Elsewhere Python raises `error`."""
+    reason = f"{what}, which is not set"
+    if not (isinstance(value, Union) and any(map(_is_unset_kind, value.kinds))):
+        return throw(error, reason) if is_unset(value) else value
+    return (
+        each(value, lambda one: required(one, what, error))
+        if is_caught(error)
+        else without(value, _is_unset_kind, reason)
+    )
+
+
+def _is_unset_kind(kind: Any) -> bool:
+    return isinstance(kind, ConstantKind) and kind.value is MISSING
 
 
 def class_of(value: Value) -> type:
@@ -124,14 +135,14 @@ def _bound(declared: Value, owner: Value, cls: Any = None) -> Value:
         return Record((Const(found.__func__), Const(cls or owner.cls)), MethodType)
     if not hasattr(declared.cls, "__get__") or isinstance(found, BuiltinFunctionType):
         return declared
-    is_known = isinstance(found, DynamicClassAttribute | functools.cached_property)
+    is_known = isinstance(found, DynamicClassAttribute | cached_property)
     if not is_known and (getter := method_of(declared, "__get__")):
         return call(getter, declared, owner, Const(cls or owner.cls))
     if cls:
         return Const(found.__get__(None, cls))
     if isinstance(found, property | DynamicClassAttribute):
         return call(found.fget, owner)
-    if isinstance(found, functools.cached_property):
+    if isinstance(found, cached_property):
         value = call(found.func, owner)
         _set_own(owner, Const(found.attrname), value)
         return value
@@ -184,7 +195,8 @@ class _Vars:
         return bool(_is_set(_own(_owner_of(self), name)))
 
     def __getitem__(self, name: str) -> Any:
-        assert name in self
+        if name not in self:
+            raise KeyError(name)
         return _own(_owner_of(self), name)
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -208,15 +220,20 @@ rule(vars)(lambda owner: call(getattr, owner, Const("__dict__")))
 @rule(getattr, splits=2)
 def _getattr(owner: Value, name: Value, *default: Value) -> Value:
     def get(token: Value) -> Value:
-        found = attribute(owner, token.value)
         if default:
-            return each(found, lambda one: default[0] if is_unset(one) else one)
-        return required(found, f"the attribute {token.value} of a {owner.cls.__name__}")
+            return _or_else(lambda: attribute(owner, token.value), lambda: default[0])
+        what = f"the attribute {token.value} of a {owner.cls.__name__}"
+        return required(attribute(owner, token.value), what, AttributeError)
 
     return _with_name(name, get)
 
 
 rule(hasattr)(lambda owner, name: call(_is_set, _getattr(owner, name, UNSET)))
+
+
+def _or_else(find: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+    """An attribute is absent too where a property or `__getattr__` says so."""
+    return each(catching(find, [(AttributeError, lambda: UNSET)]), lambda one: otherwise() if is_unset(one) else one)
 
 
 def _with_name(name: Value, then: Callable[[Value], Value]) -> Value:
@@ -272,20 +289,21 @@ def _of_type(cls: Any, name: str) -> Value:
 
 
 def _of_instance(owner: Value, name: str) -> Value:
-    found = call(method_of(owner, "__getattribute__") or object.__getattribute__, owner, Const(name))
-    if not (fallback := method_of(owner, "__getattr__")):
-        return found
-    return each(found, lambda one: call(fallback, owner, Const(name)) if is_unset(one) else one)
+    own, fallback = method_of(owner, "__getattribute__"), method_of(owner, "__getattr__")
+    find = partial(call, own, owner, Const(name)) if own else partial(_get_plainly, owner, name)
+    return _or_else(find, partial(call, fallback, owner, Const(name))) if fallback else find()
 
 
-@rule(object.__getattribute__)
-def _get_plainly(owner: Value, name: Value) -> Value:
-    if name.value == "__dict__":
+rule(object.__getattribute__)(lambda owner, name: required(_get_plainly(owner, name.value), name.value, AttributeError))
+
+
+def _get_plainly(owner: Value, name: str) -> Value:
+    if name == "__dict__":
         return Record((owner,), _Vars)
-    declared = UNSET if objects.is_slot(owner.cls, name.value) else class_attribute(owner.cls, name.value)
+    declared = UNSET if objects.is_slot(owner.cls, name) else class_attribute(owner.cls, name)
     if hasattr(declared.cls, "__set__") and hasattr(declared.cls, "__get__"):
         return _bound(declared, owner)
-    found = _own(owner, name)
+    found = _own(owner, Const(name))
     return found if is_unset(declared) else each(found, lambda one: _bound(declared, owner) if is_unset(one) else one)
 
 
@@ -341,5 +359,5 @@ def _delattr(owner: Value, name: Value) -> Value:
     is_managed = hasattr(class_attribute(owner.cls, name.value).cls, "__delete__")
     if method_of(owner, "__delattr__") or (is_managed and not objects.is_slot(owner.cls, name.value)):
         unsupported(f"a {owner.cls.__name__}'s own way of deleting attributes")
-    required(_own(owner, name), f"the attribute {name.value}")
+    required(_own(owner, name), f"the attribute {name.value}", AttributeError)
     return _set_own(owner, name, UNSET)

@@ -24,7 +24,7 @@ from upswing.compiler.env_frontend.values import Closure, Const, Foreign, Genera
 from upswing.compiler.env_frontend.walk import Frame, walk
 
 Keywords = Mapping[str, Value]
-MOST_RECURSION = 4
+MOST_RECURSION = 12  # Of calls that are written out. `recursion` sees to those whose depth varies.
 PLAIN_MODULES = {  # Those of the standard library whose Python is compiled as a user's is.
     *("abc", "builtins", "collections", "_collections_abc", "colorsys", "contextlib", "enum", "functools"),
     *("logging", "random", "statistics", "types", "typing"),
@@ -152,8 +152,7 @@ def _call_source(
     function: Any, arguments: Sequence[Value], keywords: Keywords, *, closure: Value = None, shown: Any = None
 ) -> Value:
     """`closure` is the function's place in the heap. `shown` is the one that it is written for."""
-    is_ours = is_fixed(function.__globals__.get("__name__"))
-    if not is_ours:  # A notebook's autoreload changes a function in place.
+    if not is_fixed(function.__globals__.get("__name__")):  # A notebook's autoreload changes a function in place.
         outside((id(function), "__code__"), lambda: function.__code__)
     if (node := definition_of(function)) is None:
         has_file = linecache.getline(function.__code__.co_filename, 1)
@@ -162,10 +161,11 @@ def _call_source(
     receiver = getattr(arguments[0], "_kind", None) if arguments else None
     callers = {frame for frame in walk.frames if frame.function is function and frame.outer is None}
     depth = sum(getattr(frame.first_argument, "_kind", None) is receiver for frame in callers)
-    if depth >= MOST_RECURSION * (3 if is_ours else 1):
+    if depth >= MOST_RECURSION:
         unsupported(f"{name_of(shown or function)} calling itself over {depth} deep")
     bound = _bind(node, _defaults_of(function, node.args), arguments, keywords, shown or function)
     frame = Frame(function, walk.path(function.__code__), local_names(node), closure=closure)
+    frame.shown = name_of(shown) if shown else ""
     return _inline(node, frame, bound, arguments)
 
 
@@ -190,7 +190,7 @@ def _inline(node: Any, frame: Frame, bound: Keywords, arguments: Sequence[Value]
         walk.forget(frame)
         return result
 
-    return Generator(run, walk.loop_depth) if is_generator(node) else run()
+    return Generator(run) if is_generator(node) else run()
 
 
 def _bind(node: Any, defaults: Keywords, arguments: Sequence[Value], keywords: Keywords, shown: Any = None) -> Keywords:

@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,9 +11,9 @@ import numpy as np
 
 from upswing.compiler.env_frontend import arrays, containers, dicts, frames
 from upswing.compiler.env_frontend.attributes import class_of, method_of, refuse_use
-from upswing.compiler.env_frontend.cells import as_record
+from upswing.compiler.env_frontend.cells import as_record, same_token
 from upswing.compiler.env_frontend.containers import is_sequence, length
-from upswing.compiler.env_frontend.flow import each
+from upswing.compiler.env_frontend.flow import each, each_of
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame, is_plain
@@ -26,6 +26,7 @@ from upswing.compiler.env_frontend.values import (
     Generator,
     Literal,
     Ref,
+    Union,
     Value,
     boolean,
     integer,
@@ -79,6 +80,15 @@ def _binary(name: str, ufunc: Any, a: Value, b: Value) -> Value:
         goes_first &= name in MIRRORED or method_of(b, mirror) is not method_of(a, mirror)
         ways.insert(0 if goes_first else 1, (method_of(b, mirror), b, a))
     return _first_answer([way for way in ways if way[0]], lambda: _built_in(name, ufunc, a, b))
+
+
+def _equality(name: str, a: Value, b: Value) -> Value:
+    """Tokens are compared without a case for each pair of them."""
+    if (bit := same_token(a, b)) is not None:
+        return boolean(bit if name == "eq" else negated(bit))
+    if isinstance(a, Union) or isinstance(b, Union):
+        return each_of([a, b], partial(call, _operator(name)))
+    return _binary(name, OTHERS[name], a, b)
 
 
 def _unary(name: str, ufunc: Any, operand: Value) -> Value:
@@ -149,7 +159,7 @@ def _on_containers(name: str, a: Value, b: Value) -> Value | None:
         return call(_joined, a, b)
     if name == "mul" and {first, second} & {tuple, list}:
         return call(_repeated, *((a, b) if first in (tuple, list) else (b, a)))
-    if first in SETS and second in SETS:
+    if (first in SETS and second in SETS) or first is second is Counter:
         return call(getattr(first, f"__{name}__"), a, b)
     if first in DICTS and second in DICTS and name in ("or", "eq"):
         return call(_merged if name == "or" else _equal_dicts, a, b)
@@ -163,7 +173,7 @@ def _in_place(name: str, ufunc: Any, target: Value, other: Value) -> Value:
     if target.cls in (list, deque) and name == "add":
         call(target.cls.extend, target, other)
         return target
-    if target.cls in DICTS and name == "or":
+    if target.cls in DICTS and target.cls is not Counter and name == "or":
         call(target.cls.update, target, other)
         return target
     if hasattr(target.cls, special):
@@ -177,6 +187,8 @@ for _name, _ufunc in (ARITHMETIC | OTHERS).items():
     rule(_operator(_name))(partial(_unary if _ufunc.nin == 1 else _binary, _name, _ufunc))
 for _name, _ufunc in ARITHMETIC.items():
     rule(_operator(f"i{_name}"))(partial(_in_place, _name, _ufunc))
+for _name in ("eq", "ne"):
+    rule(_operator(_name), splits=0)(partial(_equality, _name))
 rule(abs)(partial(_unary, "abs", np.absolute))
 rule(pow)(partial(_binary, "pow", np.power))
 
@@ -332,7 +344,7 @@ def _equal_dicts(a: Any, b: Any) -> bool:
 
 
 def _merged(a: Any, b: Any) -> Any:
-    assert type(b) is dict or type(a) is type(b)
+    assert type(b) in (dict, type(a)) and type(a) is not Counter
     made = a.copy()
     made.update(b)
     return made

@@ -13,7 +13,7 @@ import numpy as np
 
 from upswing.compiler.env_frontend import effects
 from upswing.compiler.env_frontend.attributes import Super, class_of, method_of
-from upswing.compiler.env_frontend.containers import is_sequence, length, sealed
+from upswing.compiler.env_frontend.containers import is_sequence, iterator, length, sealed
 from upswing.compiler.env_frontend.dicts import in_any_order
 from upswing.compiler.env_frontend.ir import unsupported
 from upswing.compiler.env_frontend.rules import call, constant, primitive, rule, written_as
@@ -122,13 +122,17 @@ def _list(items: Any = ()) -> Any:
 written_as(tuple)(lambda items=(): items if type(items) is tuple else sealed(list(items)))
 
 
-@written_as(iter)
-def _iter(items: Any) -> Iterator[Any]:
-    yield from items
+written_as(iter)(lambda items: items.__iter__() if _has_own(items, "__iter__") else iterator(items))
+_has_own = primitive()(lambda value, name: Const(bool(method_of(value, name.value))))
 
 
 @written_as(next)
 def _next(items: Any, default: Any = NOTHING) -> Any:
+    if _has_own(items, "__next__"):
+        try:
+            return items.__next__()
+        except StopIteration:
+            items = iter(())
     assert isinstance(items, Iterator)
     for item in items:
         return item
@@ -163,7 +167,7 @@ def _zip(first: Any, *others: Any, strict: bool = False) -> Iterator[Any]:
 def _reversed(items: Any) -> Iterator[Any]:
     if isinstance(items, dict | MappingView | enum.EnumType):
         yield from list(items)[::-1]
-    elif hasattr(type(items), "__reversed__") and not _is_indexable(items):
+    elif _has_own(items, "__reversed__"):
         yield from items.__reversed__()
     elif isinstance(items, tuple | str):
         yield from items[::-1]
