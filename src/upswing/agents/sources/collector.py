@@ -17,7 +17,6 @@ from upswing.engines.interface import Acting, Compiled
 from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.protocol import Envs, mean_numbers
 from upswing.envs.rollout import Rollout
-from upswing.envs.tasks.states import follow_schedule, has_schedule
 
 # Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
 _LAST_RESET_BY: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
@@ -81,9 +80,8 @@ class Collector:
     def collect(self, progress: float | None = None) -> Rollout:
         """The next rollout, checked. It is the same object each time. `progress` moves a task's curriculum."""
         rollout, compilable = self.rollout, self._compilable
-        if progress is not None and compilable and has_schedule(compilable.plain.envs[0]):
-            with compilable.objects() as envs:
-                follow_schedule(envs, progress)
+        if progress is not None and compilable:
+            compilable.set_progress(progress)
         self._advance()
         if _LAST_RESET_BY.get(self.batch.identity) is not self:
             self.restart(int(self.rng.integers(2**31)))

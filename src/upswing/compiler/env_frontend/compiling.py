@@ -18,6 +18,7 @@ from upswing.compiler.env_frontend.ir import UnreachableError, code
 from upswing.compiler.env_frontend.kinds import CannotCompileError, Inference, Slot
 from upswing.compiler.env_frontend.objects import reachable_from, survey
 from upswing.compiler.env_frontend.saving import Reader, Writer, generator_state, set_generator_state
+from upswing.compiler.env_frontend.snapshots import ASIDE, LIVE, SAVED, Snapshots, find_blocks
 from upswing.compiler.env_frontend.values import Value
 from upswing.compiler.env_frontend.walk import MOST_SECONDS, walk
 from upswing.compiler.kernels import heaps
@@ -70,6 +71,7 @@ class CompiledStep:
         for number in numbers:
             self._importers[number] = Importer(self._constants, self._homes, number)
             self._importers[number].write_root(self._envs[number], self._root)
+            self._snapshots.follow(number, self._importers[number].streams)
         return self._version == self._inference.version
 
     def store(self, numbers: Sequence[int], *, saved: bool = False) -> None:
@@ -84,18 +86,26 @@ class CompiledStep:
     def save(self, numbers: range) -> None:
         own = slice(numbers.start, numbers.stop)
         heaps.copy_heaps(self.heaps[own], self.heaps[own], self._copies.addresses[own])
-        for number in numbers:
-            self._saved_streams[number] = [stream.state() for stream in self._importers[number].streams]
-        self._saved_shared = [stream.state() for stream in self.shared_streams]
+        self._snapshots.copy(numbers, LIVE, SAVED)
 
     def restore(self, numbers: range) -> None:
         own = slice(numbers.start, numbers.stop)
         heaps.copy_heaps(self.heaps[own], self._copies.addresses[own], self.heaps[own])
-        for number in numbers:
-            for stream, state in zip(self._importers[number].streams, self._saved_streams[number], strict=True):
-                stream.load_state(state)
-        for stream, state in zip(self.shared_streams, self._saved_shared, strict=True):
-            stream.load_state(state)
+        self._snapshots.copy(numbers, SAVED, LIVE)
+
+    def in_heaps(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """Views of the copies that the heaps have of these, one of each env's. They hold until the next step."""
+        numbers = [
+            next((k for k, each in enumerate(self._importers[b].originals) if each is array), 0)
+            for b, array in enumerate(arrays)
+        ]
+        find_blocks(self.heaps, np.array(numbers), addresses := np.zeros_like(self.heaps))
+        if not (all(numbers) and addresses.all()):
+            return None
+        offsets = (addresses - self._homes.first).tolist()
+        return [
+            np.ndarray(each.shape, each.dtype, self._homes.bytes, at) for each, at in zip(arrays, offsets, strict=True)
+        ]
 
     def state(self) -> dict[str, Any]:
         """Of the envs' objects, which must be up to date and loaded."""
@@ -112,18 +122,15 @@ class CompiledStep:
     @contextmanager
     def objects_as_saved(self, numbers: range) -> Iterator[None]:
         """Inside the block Python may play these envs from where they were saved. Their heaps are left as they are."""
-        own = [stream for number in numbers for stream in self._importers[number].streams]
-        streams, now = [*own, *self.shared_streams], [stream.state() for stream in (*own, *self.shared_streams)]
-        saved = [*(state for number in numbers for state in self._saved_streams[number]), *self._saved_shared]
-        for stream, state in zip(streams, saved, strict=True):
-            stream.load_state(state)
+        self._snapshots.copy(numbers, LIVE, ASIDE)
+        self._snapshots.copy(numbers, SAVED, LIVE)
+        for stream in self.shared_streams:
             stream.take_back()
         self.store(numbers, saved=True)
         try:
             yield
         finally:
-            for stream, state in zip(streams, now, strict=True):
-                stream.load_state(state)
+            self._snapshots.copy(numbers, ASIDE, LIVE)
 
     def widen(self) -> None:
         """Compile for all that the slots may now hold, and load every env, whose objects must be up to date."""
@@ -147,6 +154,7 @@ class CompiledStep:
                 break
         name = f"env_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
         self.entry = link_optimised(name, text.replace("@step(", f"@{name}(", 1))
+        self._snapshots.follow(-1, self.shared_streams)
         self.links = np.zeros(len(self._links), np.int64)
 
     def _start_over(self) -> None:
@@ -154,7 +162,7 @@ class CompiledStep:
         self._constants = Constants(self._inference, self._shared, self._varying, self._fixed)
         self._root = Slot(self._inference)
         self._importers: dict[int, Importer] = {}
-        self._saved_streams: dict[int, list[Any]] = {}
+        self._snapshots = Snapshots(len(self._envs))
         self.widen()
 
     def _own_objects(self) -> set[int]:

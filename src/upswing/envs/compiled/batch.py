@@ -7,7 +7,7 @@ the steps since are played again, which is quick and gives the same numbers.
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from upswing.base.progress import notice
 from upswing.compiler.env_frontend.compiling import CompiledStep
 from upswing.compiler.env_frontend.heap import Arenas
 from upswing.compiler.env_frontend.kinds import CannotCompileError
-from upswing.compiler.env_frontend.objects import address_of
 from upswing.compiler.env_frontend.saving import NotPortableError
 from upswing.compiler.kernels import heaps
 from upswing.compiler.program import PerStep, Program
@@ -26,7 +25,7 @@ from upswing.envs.compiled.checks import difference_from_python
 from upswing.envs.compiled.rollout import StepWriter
 from upswing.envs.rollout import Rollout
 from upswing.envs.serial import SerialEnvs
-from upswing.envs.tasks.states import load_states
+from upswing.envs.tasks.states import load_states, states_of, task_of
 from upswing.nn.spaces.interface import Interface
 
 __all__ = ["CompiledEnvs", "twins"]
@@ -103,6 +102,19 @@ class CompiledEnvs:
         yield self.plain.envs
         if self.is_compiled:
             self._load(self._compiled.every)
+
+    def set_progress(self, progress: float) -> None:
+        """Move a task's curriculum, where its states lie."""
+        task = task_of(self.plain.envs[0])
+        if task is None or task.schedule is None:
+            return
+        states = states_of(self.plain.envs)
+        in_heaps = self.is_compiled and not self._is_stored and self._compiled.in_heaps(states)
+        with nullcontext() if in_heaps else self.objects():
+            states = in_heaps or states
+            task.schedule(scheduled := np.stack(states), progress)
+            for state, row in zip(states, scheduled, strict=True):
+                state[:] = row
 
     def step(self, rollout: Rollout, t: int) -> None:
         if not self.is_compiled:
@@ -214,7 +226,7 @@ class CompiledEnvs:
     def _link(self) -> None:
         self._compiled.read_links()
         for words in (self._words, self._group_words):
-            words[..., heaps.ENTRY], words[..., heaps.LINKS] = self._compiled.entry, address_of(self._compiled.links)
+            words[..., heaps.ENTRY], words[..., heaps.LINKS] = self._compiled.entry, self._compiled.links.ctypes.data
 
     def _play(self, envs: range, steps: range) -> None:
         own, scratch = self._compiled.heaps[envs.start : envs.stop], self._own_scratch.first

@@ -1,7 +1,7 @@
 """The rollout as an adapter's compiled code sees it: the same arrays, wherever they lie and whatever their size."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +61,7 @@ class StepWriter:
 
     def __call__(self, adapter: Value) -> None:
         rollout = self.rollout
-        steps, envs = code.link("steps", lambda: rollout.steps), code.link("envs", lambda: rollout.envs)
+        steps, envs = _link("steps", rollout.steps), _link("envs", rollout.envs)
         fields = {"steps": integer(steps), "writer": Const(self)}
         fields |= {"observations": Const(rollout.observations), "actions": Const(rollout.actions)}
         arrays = rollout.record | {"numbers": self._numbers, "has_numbers": self.has_numbers}
@@ -78,10 +78,14 @@ class StepWriter:
         self.has_numbers[:] = 0
 
 
+def _link(key: Hashable, word: int) -> Int:
+    return code.link(key, word.__int__)
+
+
 def _linked(name: str, array: np.ndarray, envs: Int) -> Array:
     inner = array.shape[2:]
     strides = [array.itemsize * math.prod(inner[axis:]) for axis in range(len(inner) + 1)]
-    rows, data = code.link((name, "rows"), lambda: len(array)), code.link((name, "data"), lambda: address_of(array))
+    rows, data = _link((name, "rows"), len(array)), _link((name, "data"), address_of(array))
     return Array(array.dtype, (rows, envs, *inner), (envs * strides[0], *strides), data, 0)
 
 

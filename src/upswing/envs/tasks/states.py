@@ -16,15 +16,8 @@ def task_of(env: Any) -> Rules | None:
     return task if isinstance(task, Rules) and isinstance(inner.state, np.ndarray) else None
 
 
-def has_schedule(env: Any) -> bool:
-    return bool((task := task_of(env)) and task.schedule)
-
-
-def follow_schedule(envs: Sequence[Any], progress: float) -> None:
-    inner = [getattr(env, "unwrapped", env) for env in envs]
-    inner[0].task.schedule(states := np.stack([each.state for each in inner]), progress)
-    for each, state in zip(inner, states, strict=True):
-        each.state[:] = state
+def states_of(envs: Sequence[Any]) -> list[np.ndarray]:
+    return [getattr(env, "unwrapped", env).state for env in envs]
 
 
 def load_states(envs: Sequence[Any], saved: Mapping[str, Any]) -> None:
