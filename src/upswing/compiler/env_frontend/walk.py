@@ -57,6 +57,7 @@ class Walk:
     def begin(self, inference: Inference, constants: Constants, deadline: float) -> None:
         self.inference, self.constants, self._deadline = inference, constants, deadline
         self.in_heap: set[Hashable] = inference.at("literals in the heap", set)
+        self._calls = itertools.count()
         self.frames: list[Frame] = []
         self.variables: dict[Any, Any] = {}
         self.handlers: tuple[Any, ...] = ()  # Of the `try` statements around, from the innermost out.
@@ -89,7 +90,8 @@ class Walk:
         return (self.frames[-1].path, id(self.frames[-1].node), *purpose) if self.frames else purpose
 
     def path(self, function: Hashable) -> int:
-        if len(code.blocks) > MOST_BLOCKS or time.process_time() > self._deadline:
+        is_late = next(self._calls) % 256 == 0 and time.process_time() > self._deadline  # That clock is slow to read.
+        if is_late or len(code.blocks) > MOST_BLOCKS:
             raise CannotCompileError(f"too much code to compile ({self.where()})")
         paths = self.inference.at("paths", dict)
         return int(paths.setdefault((self.site(), function), len(paths)))
