@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, NoneType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from upswing.compiler.env_frontend.ir import (
     Bit,
     Int,
     Reg,
-    UnreachableError,
     as_reg,
     code,
     equal,
@@ -52,8 +51,10 @@ from upswing.compiler.env_frontend.values import (
     register,
     to_payload,
 )
-from upswing.compiler.env_frontend.walk import walk
+from upswing.compiler.env_frontend.walk import read, walk
 from upswing.compiler.kernels.heaps import HEADER
+
+IS_SHARED = "that is shared with the world outside the env"
 
 
 def allocate(size: Int, cells: Int = 0) -> Reg:
@@ -95,20 +96,34 @@ def constant_container(constant: Const) -> Ref:
     return Ref(kind, code.link(("container", address), lambda: address))
 
 
-def refuse_change(sources: Sources, what: str) -> NoReturn:
-    unsupported(_thawed(sources, what))
+def refuse_change(sources: Sources, what: str) -> None:
+    """Something read-only is changed. If it is the env's own, it is a part of the state from the next walk on.
+
+    This walk then goes on, though its code will be thrown away, to find out what else it can.
+    """
+    code.guard(_thaw(sources), f"{what} {IS_SHARED}")
 
 
-def _thawed(sources: Sources, what: str) -> str:
-    """Something read-only is changed or kept. If it is the env's own, it is a part of the state on the next walk."""
-    if any([source.thaw() for source in sources]):  # noqa: C419
+def _thaw(sources: Sources) -> bool:
+    if has_thawed := any([source.thaw() for source in sources]):  # noqa: C419
         walk.inference.changed()
-    return f"{what} that is shared with the world outside the env"
+    return has_thawed
 
 
-def move_to_heap(literal: Literal) -> None:
-    walk.in_heap.add(literal.site)
+def move_to_heap(literal: Literal) -> Ref:
+    """From the next walk on. What it gives stands in for it in this one."""
+    kind, stand_in = literal.kind_in_heap.find(), as_reg(0)
     walk.inference.changed()
+    if literal.site not in walk.in_heap:
+        walk.in_heap.add(literal.site)
+        contents = read(literal)
+        outline = len(contents) if literal.cls is list else kind.outline_of(contents)
+        kind.note_outline(outline if len(contents) == len(literal.first) else None)
+        for item in contents:
+            store(stand_in, kind.items, item if literal.cls is list else Const(item))
+        for key, value in () if literal.cls is list else contents.items():
+            store(stand_in, kind.values(key), value)
+    return Ref(kind, stand_in)
 
 
 def box(value: Value, slot: Slot) -> tuple[Int, Int]:
@@ -138,8 +153,7 @@ def box(value: Value, slot: Slot) -> tuple[Int, Int]:
     elif isinstance(value, Ref):
         kind, payload = value.kind, value.address
     elif isinstance(value, Literal):
-        move_to_heap(value)
-        raise UnreachableError
+        return box(move_to_heap(value), slot)
     elif isinstance(value, Closure):
         return box(plain_function(value), slot)
     else:
@@ -244,7 +258,8 @@ def _admit(slot: Slot, kind: Any, tag: Int = None) -> Any:
     )
     if slot.is_local or not (is_text or is_own_table):  # Each env must point to its own copy of a table.
         return slot.admit(kind)
-    reason = "text that is made at run time and kept" if is_text else _thawed(kind.sources, "keeping a table")
+    reason = "text that is made at run time and kept" if is_text else f"keeping a table {IS_SHARED}"
+    _thaw(kind.sources)
     return code.guard(tag is not None and negated(equal(tag, walk.inference.tag(kind))), reason)
 
 

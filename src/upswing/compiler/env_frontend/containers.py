@@ -14,6 +14,7 @@ from upswing.compiler.env_frontend.flow import Join, count, each, each_of, loop,
 from upswing.compiler.env_frontend.ir import (
     Int,
     Local,
+    as_reg,
     clamp,
     code,
     equal,
@@ -23,8 +24,17 @@ from upswing.compiler.env_frontend.ir import (
     select,
     unsupported,
 )
-from upswing.compiler.env_frontend.kinds import CELL, POINTER, DictKind, ListKind, Marker, NumberKind, RecordKind
-from upswing.compiler.env_frontend.objects import SETS, SHORT
+from upswing.compiler.env_frontend.kinds import (
+    CELL,
+    POINTER,
+    DictKind,
+    ListKind,
+    Marker,
+    NumberKind,
+    RecordKind,
+    container_kind,
+)
+from upswing.compiler.env_frontend.objects import SHORT
 from upswing.compiler.env_frontend.rules import call, primitive, rule, tuple_of
 from upswing.compiler.env_frontend.scalars import as_index
 from upswing.compiler.env_frontend.values import (
@@ -67,7 +77,7 @@ def known_items(value: Value, most: int = SHORT) -> Sequence[Value] | None:
 def new_list(items: Sequence[Value] = (), *, is_draft: bool = False) -> Value:
     """A draft is filled and then copied, so that it need not go to the heap just because the finished list does."""
     if (site := walk.site(is_draft)) not in walk.in_heap:
-        return Literal(list, tuple(items), site)
+        return Literal(list, tuple(items), site, kind_made_here(list))
     made = new_container(list, room=len(items), outline=len(items))
     for k, item in enumerate(items):
         cells.store(cell_at(made, k), made.kind.items, item)
@@ -91,23 +101,22 @@ def new_container(cls: type, option: Any = None, room: Int = 0, outline: Any = N
 
 
 def kind_made_here(cls: type, option: Any = None) -> Any:
-    make = DictKind if issubclass(cls, (dict, *SETS)) else ListKind
-    return walk.inference.at(walk.site(cls, option), lambda: make(walk.inference, cls, option)).find()
+    return walk.inference.at(walk.site(cls, option), lambda: container_kind(walk.inference, cls, option)).find()
 
 
 def in_memory(container: Value) -> Ref:
     """For reading at a place that is known only at run time."""
     if isinstance(container, Literal):
-        cells.move_to_heap(container)
-        unsupported("a list or a dict that must be in memory")
+        return cells.move_to_heap(container)
     return cells.constant_container(container) if isinstance(container, Const) else container
 
 
 def changeable(container: Value) -> Ref:
-    sources = container.sources if isinstance(container, Const) else in_memory(container).kind.sources
-    if sources is not None:
-        cells.refuse_change(sources, f"changing a {container.cls.__name__}")
-    return container
+    sources = container.sources if isinstance(container, Const) else (container := in_memory(container)).kind.sources
+    if sources is None:
+        return container
+    cells.refuse_change(sources, f"changing a {container.cls.__name__}")
+    return Ref(container_kind(walk.inference, container.cls), as_reg(0))  # It stands in for the rest of this walk.
 
 
 def length(sequence: Value) -> Int:
@@ -198,7 +207,7 @@ def set_item(sequence: Value, key: Value, item: Value) -> Value:
     if isinstance(sequence, Literal) and isinstance(index, int):
         walk.variables[sequence] = (*read(sequence)[:index], item, *read(sequence)[index + 1 :])
     else:
-        cells.store(cell_at(changeable(sequence), index), sequence.kind.items, item)
+        cells.store(cell_at(stored := changeable(sequence), index), stored.kind.items, item)
     return NONE
 
 
@@ -207,13 +216,13 @@ def append(sequence: Value, item: Value) -> Value:
     if isinstance(sequence, Literal) and len(read(sequence)) < 4 * SHORT:
         walk.variables[sequence] = (*read(sequence), item)
     else:
-        cells.store(add_cells(changeable(sequence), 1), sequence.kind.items, item)
+        cells.store(add_cells(stored := changeable(sequence), 1), stored.kind.items, item)
     return NONE
 
 
 @rule(deque.append, splits=1)
 def _append_to_deque(queue: Value, item: Value) -> Value:
-    append(queue, item)
+    append(queue := changeable(queue), item)
     if (most := queue.kind.option) is not None:
         with code.when(less(most, length(queue))):
             remove_cells(queue, 0, 1)

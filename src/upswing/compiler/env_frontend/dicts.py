@@ -8,7 +8,16 @@ from typing import Any
 
 from upswing.compiler.env_frontend import entries
 from upswing.compiler.env_frontend.cells import is_token, plain_function
-from upswing.compiler.env_frontend.containers import Body, changeable, in_memory, iterate, length, new_list, unpacked
+from upswing.compiler.env_frontend.containers import (
+    Body,
+    changeable,
+    in_memory,
+    iterate,
+    kind_made_here,
+    length,
+    new_list,
+    unpacked,
+)
 from upswing.compiler.env_frontend.exceptions import throw
 from upswing.compiler.env_frontend.flow import branch, each, read
 from upswing.compiler.env_frontend.ir import code, select, unsupported
@@ -41,7 +50,7 @@ def new_dict(pairs: Sequence[tuple[Value, Value]] = (), *, is_draft: bool = Fals
     """The keys must be known now. A draft is filled and then copied, as that of a list is."""
     known = {key.value: value for key, value in pairs}
     if (site := walk.site(is_draft)) not in walk.in_heap:
-        return Literal(dict, known, site)
+        return Literal(dict, known, site, kind_made_here(dict))
     if made := entries.new_record(known):
         return made
     made = entries.new_mapping(dict)
@@ -142,7 +151,7 @@ def put(mapping: Value, key: Value, value: Value = NONE) -> Value:
     key = as_key(key)
     if isinstance(mapping, Literal) and _is_known(key):
         return each(key, at_once)
-    found, size = entries.search(changeable(mapping), key), length(mapping)
+    found, size = entries.search(mapping := changeable(mapping), key), length(mapping)
     is_there = _has_for_sure(mapping, key) or found.is_there
     branch(is_there, lambda: NONE, lambda: entries.add(mapping, key, found))
     entries.set_value(mapping, select(is_there, found.place, size), key, value)
@@ -171,7 +180,7 @@ def take(mapping: Value, key: Value, absent: Lazy) -> Value:
     key = as_key(key)
     if isinstance(mapping, Literal) and _is_known(key):
         return each(key, at_once)
-    found = entries.search(changeable(mapping), key)
+    found = entries.search(mapping := changeable(mapping), key)
     return branch(found.is_there, remove, absent)
 
 
@@ -320,7 +329,7 @@ def _move_to_end(mapping: Any, key: Any, last: bool = True) -> None:
 @primitive(splits=1)
 def _own_key(mapping: Value, key: Value) -> Value:
     """It may be 1 where `key` is 1.0."""
-    found = entries.search(changeable(mapping), as_key(key))
+    found = entries.search(mapping := changeable(mapping), as_key(key))
     return branch(found.is_there, lambda: entries.key_at(mapping, found.place), lambda: key)
 
 

@@ -6,39 +6,16 @@ A variable is merged only if it is read afterwards, by adding code to the ends o
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
 from upswing.compiler.env_frontend.cells import move_to_heap, unbox
 from upswing.compiler.env_frontend.ir import Bit, Block, Int, Local, UnreachableError, code, equal, less, negated
 from upswing.compiler.env_frontend.kinds import CannotCompileError, Kind, NumberKind, Slot
-from upswing.compiler.env_frontend.values import NONE, UNSET, Const, Literal, Union, Value, is_number, to_payload
+from upswing.compiler.env_frontend.values import NONE, Const, Literal, Union, Value, is_number, to_payload
 from upswing.compiler.env_frontend.variables import Carried, Variable, name_of, put_together, taken_apart
-from upswing.compiler.env_frontend.walk import walk
-
-Variables = dict[Any, Any]
-
-
-class _Pending:
-    """A variable's value, for which code is written when it is first read."""
-
-    def __init__(self, resolve: Callable[[], Any]) -> None:
-        self._resolve: Any = resolve
-        self.value: Any = None
-
-    def read(self) -> Any:
-        if self.value is None:
-            self.value = self._resolve()
-        return self.value
-
-
-def read(key: Any, variables: Variables | None = None) -> Any:
-    """A variable's value or a `Literal`'s contents."""
-    found = (walk.variables if variables is None else variables).get(key)
-    if found is None:
-        return key.first if isinstance(key, Literal) else UNSET
-    return found.read() if isinstance(found, _Pending) else found
+from upswing.compiler.env_frontend.walk import Pending, Variables, read, walk
 
 
 @dataclass(eq=False)
@@ -109,7 +86,7 @@ class Join:
         for edge in edges[1:]:
             changed = [key for key, value in edge.variables.items() if first.get(key) is not value]
             for key in [*changed, *(first.keys() - edge.variables.keys())]:
-                walk.variables[key] = _Pending(partial(self._merge_variable, key))
+                walk.variables[key] = Pending(partial(self._merge_variable, key))
         return self._merge([edge.value for edge in edges])
 
     def _merge_variable(self, key: Any) -> Any:
@@ -129,8 +106,6 @@ class Join:
         literals = tuple(value for value in values if isinstance(value, Literal))
         if len(literals) == len(values) and (merged := self._merge_literals(literals)):
             return merged
-        for literal in literals:
-            move_to_heap(literal)
         variable = Variable(Slot(walk.inference, is_local=True))
         for edge, value in zip(self.edges, values, strict=True):
             edge.write(variable, value)
@@ -144,7 +119,7 @@ class Join:
             if any(each.born <= self._head.parent.number or each in taken for each in literals):
                 return None
             found = [read(each, edge.variables) for each, edge in zip(literals, self.edges, strict=True)]
-            self._merged[literals] = merged = Literal(first.cls, first.first, first.site, self._head.number)
+            self._merged[literals] = merged = replace(first, born=self._head.number)
             if any(each.cls is not first.cls for each in literals) or (contents := self._merge_contents(found)) is None:
                 del self._merged[literals]
                 return None
@@ -261,7 +236,7 @@ class _Loop:
         code.goto(code.new_block())
         unset = [(frame, name) for frame in walk.frames for name in frame.names if (frame, name) not in entry.variables]
         keys = [*unset, *(key for key in entry.variables if name_of(key) in self._changed)]
-        self._before = entry.variables | {key: _Pending(partial(self._carry, key)) for key in keys}
+        self._before = entry.variables | {key: Pending(partial(self._carry, key)) for key in keys}
         walk.variables = dict(self._before)
         try:
             body(end)

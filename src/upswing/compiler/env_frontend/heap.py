@@ -29,6 +29,7 @@ from upswing.compiler.env_frontend.kinds import (
     Sources,
     TableKind,
     Text,
+    container_kind,
 )
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, GENERATORS, SETS, SHORT, are_equal, is_immutable
 from upswing.compiler.env_frontend.values import DTYPES, from_payload, to_payload
@@ -197,13 +198,13 @@ class Importer:
     def write_container(self, value: Any, slot: Slot) -> tuple[Any, int]:
         cls, is_mapping = type(value), type(value) in DICTS
         option = value.maxlen if cls is deque else value.default_factory if cls is defaultdict else None
-        make, cells, count = (DictKind, 3, 2 * len(value)) if is_mapping or cls in SETS else (ListKind, 1, len(value))
-        kind = make(self._inference, cls, self._like(option), self.sources, slot.name)
+        cells, count = (3, 2 * len(value)) if is_mapping or cls in SETS else (1, len(value))
+        kind = container_kind(self._inference, cls, self._like(option), self.sources, slot.name)
         kind = slot.get(kind.family) or slot.admit(kind)
         kind.note_outline(None if cls in SETS else DictKind.outline_of(value) if is_mapping else len(value))
         address, items = self._allocate(CELL * max(cells, 2), cells, value), self._allocate(CELL * count, count)
         self._put(address, POINTER, items, count, count)
-        if make is DictKind:
+        if isinstance(kind, DictKind):
             words = table_of(value)
             self._put(table := self._allocate(8 * len(words), 0), *words)
             self._put(address + 2 * CELL, POINTER, table)

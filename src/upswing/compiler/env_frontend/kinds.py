@@ -136,7 +136,6 @@ class Slot(_Mergeable):
         elif own is not kind and isinstance(own, ListKind | ObjectKind):
             kind._into = own
             own.absorb(kind)
-            self.inference.changed()
         return self.get(kind.family)
 
     def record(self, cls: type, size: int) -> "RecordKind":
@@ -152,13 +151,17 @@ class Slot(_Mergeable):
     def absorb(self, other: "Slot") -> None:
         self, other = self.find(), other.find()
         if self is not other:
-            self.thaw()
-            other.thaw()
-            self.find().is_written |= other.find().is_written
-            other.find()._into = self.find()
-            for kind in list(other._kinds.values()):
-                self.admit(kind)
-            self.inference.changed()
+            for slot in (self, other):
+                slot.thaw()
+            for mine, theirs in ((self, other), (other, self)):  # Each may have been used as what it was.
+                for kind in list(theirs.find()._kinds.values()):
+                    mine.admit(kind)
+            self, other = self.find(), other.find()
+        if self is not other:
+            other._into, self._used_in = self, max(self._used_in, other._used_in)
+            self.is_written |= other.is_written
+            has_records = any(isinstance(kind, RecordKind) for kind in other._kinds.values())
+            self.inference.changed(other._used_in if has_records else -1)  # Their slots are dropped.
 
     def thaw(self) -> bool:
         """Make its table a part of the state. False if it has none that a heap can hold."""
@@ -266,7 +269,9 @@ class ListKind(Kind):
         return cls, "items", option, sources
 
     def absorb(self, other: "ListKind") -> None:
+        other.note_outline(self._outline)
         self.note_outline(other._outline)
+        self._used_in = max(self._used_in, other._used_in)
         self.items.absorb(other.items)
 
 
@@ -292,6 +297,10 @@ class DictKind(ListKind):
         super().absorb(other)
         for name, slot in list(other._values.items()):
             self.find().values(name).absorb(slot)
+
+
+def container_kind(inference: Inference, cls: type, *details: Any) -> ListKind:
+    return (DictKind if issubclass(cls, dict | set | frozenset) else ListKind)(inference, cls, *details)
 
 
 class ObjectKind(Kind):
@@ -337,6 +346,7 @@ class ObjectKind(Kind):
         self.find().samples += other.samples
         if other.made_in is not None:
             self.find().note_made()
+        self.inference.changed()  # The fields of `other` have moved.
 
 
 class HandleKind(Kind):

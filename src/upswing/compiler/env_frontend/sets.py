@@ -19,7 +19,7 @@ rule(set.discard, splits=1)(lambda members, key: dicts.take(members, key, lambda
 
 @rule(set.pop)
 def _pop(members: Value) -> Value:
-    require(less(0, length(changeable(members))), KeyError, "popping from an empty set")
+    require(less(0, length(members := changeable(members))), KeyError, "popping from an empty set")
     code.guard(entries.is_hashed(members), "popping from a set of objects, whose order only Python knows")
     key = entries.key_at(members, (found := entries.next_to_pop(members)).place)
     entries.remove(members, found)
@@ -29,7 +29,7 @@ def _pop(members: Value) -> Value:
 @primitive()
 def add_all(members: Value, items: Value) -> Value:
     """The table is grown beforehand for a set or a dict, and a set may be copied slot for slot."""
-    is_set, is_hashed = items.cls in SETS, entries.is_hashed(changeable(members))
+    is_set, is_hashed = items.cls in SETS, entries.is_hashed(members := changeable(members))
     other = in_memory(items) if is_set else items
 
     def add() -> None:
@@ -50,7 +50,7 @@ def _empty(cls: Value) -> Value:
 
 @primitive()
 def _close_gaps(members: Value) -> Value:
-    if entries.is_hashed(changeable(members)):
+    if entries.is_hashed(members := changeable(members)):
         used = length(members)
         entries.resize_if(members, entries.is_full_of_gaps(members), used * select(less(50_000, used), 2, 4))
     return NONE

@@ -100,6 +100,7 @@ class Literal:
     cls: type
     first: Any  # A tuple of values, or a dict of them by their keys' Python objects.
     site: Hashable
+    kind_in_heap: Any
     born: int = field(default_factory=_here)
 
 

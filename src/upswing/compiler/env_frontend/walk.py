@@ -13,7 +13,9 @@ from typing import Any
 from upswing.compiler.env_frontend.constants import Constants
 from upswing.compiler.env_frontend.ir import Local, Reg, code
 from upswing.compiler.env_frontend.kinds import CannotCompileError, Inference
+from upswing.compiler.env_frontend.values import UNSET, Literal
 
+Variables = dict[Any, Any]
 MOST_BLOCKS, MOST_SECONDS = 20_000, 20.0
 GYMNASIUMS_HELPERS = "gymnasium.spaces", "gymnasium.utils", "gymnasium.logger"
 
@@ -59,7 +61,7 @@ class Walk:
         self.in_heap: set[Hashable] = inference.at("literals in the heap", set)
         self._calls = itertools.count()
         self.frames: list[Frame] = []
-        self.variables: dict[Any, Any] = {}
+        self.variables: Variables = {}
         self.handlers: tuple[Any, ...] = ()  # Of the `try` statements around, from the innermost out.
         self.arrivals: list[Any] = []  # The `Join` of each path that has ended.
         self.loop_head = self.branches = 0  # The number of the innermost loop's first block, and a count.
@@ -111,3 +113,24 @@ class Walk:
 
 
 walk = Walk()
+
+
+class Pending:
+    """A variable's value, for which code is written when it is first read."""
+
+    def __init__(self, resolve: Callable[[], Any]) -> None:
+        self._resolve: Any = resolve
+        self.value: Any = None
+
+    def read(self) -> Any:
+        if self.value is None:
+            self.value = self._resolve()
+        return self.value
+
+
+def read(key: Any, variables: Variables | None = None) -> Any:
+    """A variable's value or a `Literal`'s contents."""
+    found = (walk.variables if variables is None else variables).get(key)
+    if found is None:
+        return key.first if isinstance(key, Literal) else UNSET
+    return found.read() if isinstance(found, Pending) else found
