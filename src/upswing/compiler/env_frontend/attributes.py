@@ -291,7 +291,18 @@ def _of_type(cls: Any, name: str) -> Value:
 def _of_instance(owner: Value, name: str) -> Value:
     own, fallback = method_of(owner, "__getattribute__"), method_of(owner, "__getattr__")
     find = partial(call, own, owner, Const(name)) if own else partial(_get_plainly, owner, name)
-    return _or_else(find, partial(call, fallback, owner, Const(name))) if fallback else find()
+    if not fallback:
+        return find()
+    if any(frame.function is fallback and frame.first_argument is owner for frame in walk.frames):
+        find = partial(_where_set, find, name)  # Or it would seem to ask itself for its own attributes without end.
+    return _or_else(find, partial(call, fallback, owner, Const(name)))
+
+
+def _where_set(find: Callable[[], Value], name: str) -> Value:
+    found = find()
+    return (
+        without(found, _is_unset_kind, f"the attribute {name}, which is not set") if isinstance(found, Union) else found
+    )
 
 
 rule(object.__getattribute__)(lambda owner, name: required(_get_plainly(owner, name.value), name.value, AttributeError))

@@ -1,14 +1,18 @@
 """The few things that Gymnasium's wrappers do which cannot be compiled as they are written."""
 
+import sys
 import time
+from functools import partial
 from typing import Any
 
 from gymnasium import wrappers
 
-from upswing.compiler.env_frontend.ir import Local, code, literal, unsupported
+from upswing.compiler.env_frontend.ir import Local, code, literal
 from upswing.compiler.env_frontend.rules import rule, written_as
 from upswing.compiler.env_frontend.values import Number, Value
 from upswing.compiler.env_frontend.walk import walk
+
+TIMEKEEPERS = wrappers.RecordEpisodeStatistics.__module__, "stable_baselines3.common.monitor"
 
 
 @written_as(wrappers.PassiveEnvChecker.step)
@@ -20,17 +24,17 @@ def _step_unchecked(self: Any, action: Any) -> Any:
 written_as(wrappers.PassiveEnvChecker.reset)(lambda self, **arguments: self.env.reset(**arguments))
 
 
-@rule(time.perf_counter)
-def _clock() -> Value:
+def _read_clock(name: str, clock: int) -> Value:
     """A step may be played again and must then come out the same, so only what just reports the time may read it."""
-    if walk.frames[-1].function.__module__ != wrappers.RecordEpisodeStatistics.__module__:
-        unsupported("a call of time.perf_counter")
+    code.guard(walk.frames[-1].function.__module__ in TIMEKEEPERS, f"a call of time.{name}")
     now = Local(count=2).address
-    code.call("i32", "clock_gettime", literal("i32", _monotonic_clock()), now)
+    code.call("i32", "clock_gettime", literal("i32", clock), now)
     seconds, rest = (code.convert("sitofp", code.load(now + offset), "double") for offset in (0, 8))
     return Number(code.binary("fadd", seconds, code.binary("fmul", rest, literal("double", 1e-9))), float)
 
 
-def _monotonic_clock() -> int:
-    """The one that `perf_counter` reads, on macOS or else on Linux."""
-    return int(getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC))
+if sys.platform != "win32":
+    rule(time.time)(partial(_read_clock, "time", time.CLOCK_REALTIME))
+    rule(time.perf_counter)(
+        partial(_read_clock, "perf_counter", getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC))
+    )
