@@ -494,6 +494,52 @@ class Copies(Base):
         return shallow, deep, copy.deepcopy(Point(action)), copy.copy(Cell(action))
 
 
+MAP = np.asarray(["S.#", "..G"], dtype="c")
+
+
+@case
+class ConstantMaps(Base):
+    def __init__(self):
+        self.names = np.array([["ace", "two"], ["ten", "six"]])
+
+    def act(self, action):
+        row, column = action % 2, action % 3
+        read = MAP[row, column] in b"GH", MAP[row][column], bytes(MAP[row, column]) == b"G", MAP[row] == b"."
+        picked = self.names.ravel()[[action % 4, 0]]
+        return read, picked[0] == picked[1], picked.tolist(), "ten" in self.names[row], self.names[:, row].shape
+
+
+@case
+class BoardOfLetters(Base):
+    def __init__(self):
+        self.start = np.array([list("-#-"), list("---"), list("--#")])
+
+    def begin(self):
+        self.board = self.same = self.start.copy()
+        self.row, self.marks = self.board[1], np.full(3, "--")
+
+    def act(self, action):
+        self.board[action % 3][self.age % 3] = "XO"[action % 2]
+        self.row[0], self.marks[action % 3] = "long", "long"
+        if action == 4:
+            self.same[self.board == "X"] = "x"
+            self.board[2] = np.fliplr(self.board).diagonal()
+        won = np.all(self.board == "O", 0), (np.diag(self.board) != "-").sum(), np.argwhere(self.board == "#")
+        return won, [list(row) for row in self.board.T], np.isin(self.board, ["X", "O"]), np.roll(self.marks, 1)
+
+
+@case
+class GridOfObjects(Base):
+    def begin(self):
+        self.grid = np.empty((2, 3), object)
+
+    def act(self, action):
+        if (tank := self.grid[action % 2, action % 3]) is None:
+            self.grid[action % 2, action % 3] = tank = Tank()
+        tank.level += 1
+        return [one.level for one in self.grid.flatten() if one], self.grid == None, len(self.grid)  # noqa: E711
+
+
 @case
 class InstanceOverride(Base):
     def __init__(self):

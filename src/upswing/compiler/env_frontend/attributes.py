@@ -14,6 +14,7 @@ from upswing.compiler.env_frontend.exceptions import catching, is_caught, throw
 from upswing.compiler.env_frontend.flow import each, without
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import MISSING, TEXT, ConstantKind, ListKind, NumberKind, ObjectKind, TableKind
+from upswing.compiler.env_frontend.object_arrays import ObjectArray, StandIn, Store, holds_objects
 from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, primitive, rule, tuple_of
 from upswing.compiler.env_frontend.texts import as_token
 from upswing.compiler.env_frontend.values import (
@@ -80,6 +81,8 @@ def class_of(value: Value) -> type:
     """As the user's code sees it."""
     if isinstance(value, Generator) and value.is_view:
         return MappingView
+    if value.cls is ObjectArray:
+        return np.ndarray
     return str if is_unknown_text(value) else value.value.cls if value.cls is Foreign else value.cls
 
 
@@ -89,12 +92,25 @@ def refuse_use(value: Value) -> NoReturn:
         unsupported(f"using {TEXT}")
     cls = class_of(value)
     if value.cls is Foreign and cls is np.ndarray:
-        unsupported("using an array of objects, or one whose memory belongs to a library")
+        unsupported("using an array of an unusual dtype, or one whose memory belongs to a library")
     if built_in := next((base for base in cls.__mro__[1:] if base in objects.CONTAINERS), None):
         unsupported(f"using a {cls.__name__}, which is a subclass of {built_in.__name__}")
     package = cls.__module__.partition(".")[0]
     origin = "" if package in ("builtins", "__main__") else f" from {package.lstrip('_')}"
     unsupported(f"using an object of the class {cls.__name__}{origin}")
+
+
+def as_object_array(value: Value) -> Value:
+    """A constant array of texts or objects, ready to be read at run time. Anything else stays as it is."""
+    if not (isinstance(value, Const) and holds_objects(value.value) and value.value.ndim):
+        return value
+    array = value.value
+    code.guard(bool(value.sources) or array.nbytes <= objects.SMALL_BYTES, "a large shared array of texts or objects")
+    known = ("objects", array.dtype, array.shape, array.tobytes())  # Each walk may make the array anew.
+    store, places = walk.inference.at(
+        known, lambda: (Store(list(array.flat)), np.arange(array.size).reshape(array.shape))
+    )
+    return Record((Const(store, value.sources), Const(places), Const(array.dtype)), ObjectArray)
 
 
 def sizes(numbers: Any) -> Value:
@@ -172,7 +188,8 @@ def write_field(owner: Ref, name: str, value: Value) -> Value:
 def _own(owner: Value, name: Value) -> Value:
     if is_object(owner):
         return read_field(owner, name.value)
-    return outside((id(owner.value), name.value), lambda: objects.field_of(owner.value, name.value))
+    found = outside((id(owner.value), name.value), lambda: objects.field_of(owner.value, name.value))
+    return Const(found.value, owner.sources) if isinstance(found, Const) else found
 
 
 @primitive(splits=2)
@@ -185,22 +202,35 @@ def _set_own(owner: Value, name: Value, value: Value) -> Value:
     return write_field(owner, name.value, value)
 
 
-class _Vars:
-    """The class of a `Record` with an instance: its `__dict__`, by name."""
+def field_names(owner: Value) -> list[str]:
+    """Those that compiled code uses, and those that any such object has been seen to have."""
+    samples = [sample for _, sample in owner.kind.samples] if is_object(owner) else [owner.value]
+    seen = [name for sample in samples for name in objects.field_names(sample)]
+    return list(dict.fromkeys([*seen, *(owner.kind.fields if is_object(owner) else ())]))
 
-    def __new__(cls, owner: Any) -> Any:
-        return vars(owner)
+
+class _Vars(StandIn):
+    """An instance's `__dict__`."""
+
+    _fields = ("_owner",)
+    _owner: Any
+
+    def to_python(self) -> Any:
+        return vars(self._owner)
 
     def __contains__(self, name: str) -> bool:
-        return bool(_is_set(_own(_owner_of(self), name)))
+        return bool(_is_set(_own(self._owner, name)))
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(name)
-        return _own(_owner_of(self), name)
+        return _own(self._owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        _set_own(_owner_of(self), name, value)
+        _set_own(self._owner, name, value)
+
+    def __iter__(self) -> Any:
+        raise NotImplementedError  # Only Python knows their order.
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -210,7 +240,6 @@ class _Vars:
             self[name] = value
 
 
-_owner_of = primitive()(lambda record: record.items[0])
 _is_set = primitive()(lambda value: Const(not is_unset(value)))
 rule(vars)(lambda owner: call(getattr, owner, Const("__dict__")))
 
@@ -256,7 +285,7 @@ def attribute(owner: Value, name: str) -> Value:
         return _of_instance(owner, name)
     if issubclass(owner.cls, frames.Part):
         return frames.entry_of(owner, name)
-    if issubclass(owner.cls, tuple) and name in getattr(owner.cls, "_fields", ()):
+    if issubclass(owner.cls, tuple | StandIn) and name in getattr(owner.cls, "_fields", ()):
         return cells.as_record(owner).items[owner.cls._fields.index(name)]
     if isinstance(owner, Const):
         return _of_constant(owner, name)

@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import cells, effects, objects
-from upswing.compiler.env_frontend.attributes import class_of, is_fixed, is_object, method_of, outside, refuse_use
+from upswing.compiler.env_frontend.attributes import (
+    as_object_array,
+    class_of,
+    is_fixed,
+    is_object,
+    method_of,
+    outside,
+    refuse_use,
+)
 from upswing.compiler.env_frontend.dicts import new_dict
 from upswing.compiler.env_frontend.flow import Join, each, each_of
 from upswing.compiler.env_frontend.folding import fold, is_pure
@@ -72,6 +80,16 @@ def _call_constant(function: Any, arguments: Sequence[Value], keywords: Keywords
         return folded
     if arguments and getattr(arguments[0], "cls", None) in objects.GENERATORS:
         effects.note("drawing a random number")
+    if type(function) is type(np.sum) and arguments and (own := _array_function_of(arguments[0])):
+        named = new_dict([(Const(name), value) for name, value in keywords.items()])
+        return call(
+            own,
+            first := as_object_array(arguments[0]),
+            Const(function),
+            Const((first.cls,)),
+            Record(tuple(arguments)),
+            named,
+        )
     for key in _keys_of(function):
         if key in RULES:
             return _apply(function, key, arguments, keywords)
@@ -86,6 +104,11 @@ def _call_constant(function: Any, arguments: Sequence[Value], keywords: Keywords
     if method := _call_method(Const(function)):
         return call(method, Const(function), *arguments, **keywords)
     return unsupported(f"a call of {name_of(function)}")
+
+
+def _array_function_of(value: Value) -> Any:
+    """By which an object takes over NumPy's functions."""
+    return not isinstance(value, Union) and method_of(as_object_array(value), "__array_function__")
 
 
 def _keys_of(function: Any) -> list[Hashable]:

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import arrays, cells, objects
+from upswing.compiler.env_frontend.attributes import as_object_array
 from upswing.compiler.env_frontend.containers import new_list
 from upswing.compiler.env_frontend.kinds import Marker, Sources
-from upswing.compiler.env_frontend.rules import NotConstantError, constant, tuple_of
+from upswing.compiler.env_frontend.object_arrays import ObjectArray, as_entry, holds_objects
+from upswing.compiler.env_frontend.rules import NotConstantError, call, constant, tuple_of
 from upswing.compiler.env_frontend.values import Const, Foreign, Value
 
 MOST_ITEMS = 64  # Of a list that is written out.
@@ -26,7 +28,8 @@ FUNCTIONS = {
     math: " ".join(name for name, each in vars(math).items() if callable(each) and not name.startswith("_")),
     np: "arange array asarray dtype eye finfo identity iinfo indices isscalar issubdtype promote_types tri",
 }
-PURE = {getattr(module, name) for module, names in FUNCTIONS.items() for name in names.split()}
+PURE = {getattr(module, name) for module, names in FUNCTIONS.items() for name in names.split()} | {as_entry}
+ALLOCATING = np.empty, np.full, np.zeros  # Arrays of numbers are quicker made than copied.
 # The methods that change nothing are those that a read-only twin has too.
 READ_ONLY: dict[type, type] = {list: tuple, set: frozenset, dict: MappingProxyType}
 READ_ONLY |= {cls: cls for cls in (str, bytes, int, float, range, np.dtype, *READ_ONLY.values())}
@@ -41,6 +44,8 @@ def is_pure(function: Any) -> bool:
     name, owner = getattr(function, "__name__", ""), getattr(function, "__objclass__", None)
     if isinstance(function, type):
         return function in PURE or isinstance(function, enum.EnumType) or issubclass(function, np.number | np.bool_)
+    if any(function is each for each in ALLOCATING):
+        return True
     if isinstance(function, np.ufunc):
         return "O" not in function.types[0]  # `frompyfunc` makes one of any function.
     if isinstance(function, type(np.sum)):
@@ -63,6 +68,8 @@ def fold(function: Any, arguments: Sequence[Value], keywords: Mapping[str, Value
     except NotConstantError:
         return None
     if named.keys() & {"out", "inplace", "key"}:
+        return None
+    if function in ALLOCATING and not any(map(_names_objects, [*given[1:], *named.values()])):
         return None
     is_look_up = function in (operator.getitem, len, bool) and bool(given)
     if is_look_up and (not isinstance(arguments[0], Const) or hasattr(given[0], "default_factory")):
@@ -88,8 +95,10 @@ def _value_of(result: Any, given: Sequence[np.ndarray], sources: Sources) -> Val
         return Const(result, sources)
     if type(result) is np.ndarray:
         is_view = any(objects.base_of(result) is objects.base_of(each) for each in given)
-        if is_view or result.dtype.kind in "SU":
+        if is_view:
             return Const(result, sources)
+        if holds_objects(result):
+            return call(ObjectArray.copy, as_object_array(Const(result))) if _is_flat(result) else None
         return None if result.dtype.kind not in "biuf" else arrays.copy_of(cells.constant_array(Const(result)))
     if type(result) not in (list, tuple) or len(result) > MOST_ITEMS:
         return None
@@ -97,6 +106,16 @@ def _value_of(result: Any, given: Sequence[np.ndarray], sources: Sources) -> Val
         return None
     items = [_value_of(item, given, sources) for item in result]
     return None if None in items else new_list(items) if type(result) is list else tuple_of(items)
+
+
+def _names_objects(given: Any) -> bool:
+    """Whether a dtype or a value to fill with may lead to an array of texts or objects."""
+    is_class = any(given is each for each in (None, object, str, bytes, np.object_, np.str_))
+    return is_class or isinstance(given, str | bytes) or (isinstance(given, np.dtype) and given.kind in "OSU")
+
+
+def _is_flat(array: np.ndarray) -> bool:
+    return array.ndim > 0 and objects.is_immutable(tuple(array.flat))
 
 
 def _read_only(value: Any) -> Any:

@@ -27,6 +27,7 @@ import numpy as np
 
 from upswing.compiler.env_frontend.hash_tables import refill, table_of
 from upswing.compiler.env_frontend.kinds import MISSING, Marker, Text
+from upswing.compiler.env_frontend.object_arrays import ObjectArray, StandIn, holds_objects, parts_of
 from upswing.compiler.env_frontend.values import DTYPES
 
 LISTS, DICTS, SETS = (list, deque), (dict, OrderedDict, defaultdict, Counter), (set, frozenset)
@@ -37,6 +38,7 @@ NUMBERS = int, float, complex, np.generic
 NAMED = type, enum.Enum, ModuleType, np.ufunc, logging.Logger, Marker  # There is one of each, which all envs share.
 IMMUTABLE = *NUMBERS, *NAMED, str, bytes, range, np.dtype, UnionType
 SMALL_BYTES, SHORT = 4096, 16  # An array that is worth computing with at once, and a tuple that is taken apart.
+MOST_OBJECTS = 2**16  # In an array.
 SEALED_TYPE, HEAP_TYPE = 1 << 8, 1 << 9  # CPython's flags. A `class` statement sets only the second.
 IN_C = BuiltinFunctionType, WrapperDescriptorType
 C_FUNCTIONS = type(np.sum), type(np.random.Generator.random), MethodDescriptorType, WrapperDescriptorType
@@ -70,7 +72,7 @@ def is_frame(value: Any) -> bool:
 
 def is_readable(foreign: Any) -> bool:
     """Whether it can be a constant table, though no heap can hold it."""
-    return is_frame(foreign) or (type(foreign) is np.ndarray and foreign.dtype.kind in "SU")
+    return is_frame(foreign)
 
 
 def base_of(array: np.ndarray) -> np.ndarray:
@@ -94,7 +96,7 @@ def is_data(value: Any) -> bool:
     """Whether it is made of containers, arrays and immutable things alone."""
     if type(value) in CONTAINERS or isinstance(value, tuple):
         return all(map(is_data, value)) and (not isinstance(value, dict) or all(map(is_data, value.values())))
-    return is_storable(value) if type(value) is np.ndarray else is_immutable(value)
+    return (is_storable(value) or value.dtype.kind in "SU") if type(value) is np.ndarray else is_immutable(value)
 
 
 def copied(value: Any, *, large_arrays: bool = True) -> Any:
@@ -172,7 +174,19 @@ def field_names(owner: Any) -> list[str]:
     return [*(vars(owner) if type(owner).__dictoffset__ else ()), *slots_of(type(owner))]
 
 
+def record_class(value: Any) -> type | None:
+    """That of the `Record` which a heap keeps it as, if any."""
+    if holds_objects(value):
+        base = base_of(value)
+        is_whole = base.base is None and base.dtype == value.dtype and base.flags.forc
+        return ObjectArray if is_whole and value.ndim and base.size <= MOST_OBJECTS else None
+    is_record = isinstance(value, MethodType | slice | range) or (isinstance(value, tuple) and len(value) <= SHORT)
+    return type(value) if is_record else None
+
+
 def parts_of_record(whole: Any) -> tuple[Any, ...]:
+    if holds_objects(whole):
+        return parts_of(whole, base_of(whole))
     if isinstance(whole, MethodType):
         return whole.__func__, whole.__self__
     return tuple(whole) if isinstance(whole, tuple) else (whole.start, whole.stop, whole.step)
@@ -181,6 +195,8 @@ def parts_of_record(whole: Any) -> tuple[Any, ...]:
 def record_from(parts: Sequence[Any], cls: Any) -> Any:
     if cls is Text:
         return parts[0](*parts[1:])
+    if issubclass(cls, StandIn):
+        return cls(*parts).to_python()
     return tuple.__new__(cls, parts) if issubclass(cls, tuple) else cls(*parts)
 
 
@@ -239,7 +255,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         inner = list(value.__closure__ or ())
     elif type(value) is np.ndarray:
-        inner = [value.base]
+        inner = [value.base, *(value.flat if value.dtype.kind == "O" else ())]
     elif type(value) in CONTAINERS or isinstance(value, tuple):
         inner = gc.get_referents(value)
         inner = inner if len(value) <= 4 * SHORT or is_plain(type(inner[-1] if inner else None)) else []

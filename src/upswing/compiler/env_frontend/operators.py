@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import arrays, containers, dicts, frames
-from upswing.compiler.env_frontend.attributes import class_of, method_of, refuse_use
-from upswing.compiler.env_frontend.cells import as_record, same_token
+from upswing.compiler.env_frontend.attributes import as_object_array, class_of, method_of, refuse_use
+from upswing.compiler.env_frontend.cells import same_token
 from upswing.compiler.env_frontend.containers import is_sequence, length
 from upswing.compiler.env_frontend.flow import each, each_of
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
@@ -32,7 +32,6 @@ from upswing.compiler.env_frontend.values import (
     integer,
     is_none,
 )
-from upswing.compiler.env_frontend.walk import walk
 
 ARITHMETIC: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide},
@@ -69,12 +68,13 @@ def _operator(name: str) -> Any:
 
 
 def _binary(name: str, ufunc: Any, a: Value, b: Value) -> Value:
-    if issubclass(a.cls, np.generic) and is_plain(b.cls) and not hasattr(b.cls, "__len__"):
+    a, b = as_object_array(a), as_object_array(b)
+    if issubclass(a.cls, np.number | np.bool_) and is_plain(b.cls) and not hasattr(b.cls, "__len__"):
         a = call(np.ndarray.item, a)  # As NumPy does before it asks the other.
     if name == "ne" and not method_of(a, "__ne__") and (method_of(a, "__eq__") or method_of(b, "__eq__")):
         return _differ(a, b)
     ways = [(method_of(a, f"__{name}__"), a, b)]
-    if not issubclass(a.cls, np.ndarray | np.generic) and (a.cls is not b.cls or name in MIRRORED):
+    if not issubclass(a.cls, np.ndarray | np.number | np.bool_) and (a.cls is not b.cls or name in MIRRORED):
         goes_first = a.cls is not b.cls and issubclass(b.cls, a.cls)
         mirror = f"__{MIRRORED.get(name, f'r{name}')}__"
         goes_first &= name in MIRRORED or method_of(b, mirror) is not method_of(a, mirror)
@@ -242,15 +242,13 @@ def _len(value: Value) -> Value:
 
 @rule(operator.getitem)
 def _get_item(container: Value, key: Value) -> Value:
-    _require_known(container)
+    _require_known(container := as_object_array(container))
     if method := method_of(container, "__getitem__"):
         return call(method, container, key)
-    if isinstance(container, Const) and container.cls is np.ndarray and container.value.dtype.kind in "SU":
-        return _letter_of(container, key)
     if is_sequence(container):
         return containers.item_of(container, key)
     if container.cls in DICTS:
-        return call(dicts.look_up, container, as_token(key))
+        return call(dicts.look_up, container, key)
     if isinstance(container, Const) and is_frame(container.value):
         return frames.item_of(container, key)
     if issubclass(container.cls, str):
@@ -264,20 +262,6 @@ def _known_method(owner: Value, name: str) -> Any:
     return method_of(owner, name) or (found if found in RULES or found in WRITTEN else refuse_use(owner))
 
 
-def _letter_of(letters: Const, key: Value) -> Value:
-    """An array of texts, such as a map, is read as nested tuples."""
-
-    def nested(array: Any) -> Any:
-        return tuple(map(nested, array)) if array.ndim else array
-
-    found = Const(walk.inference.at(("letters", id(letters.value)), lambda: (nested(letters.value), letters.value))[0])
-    indexes = as_record(key).items if issubclass(key.cls, tuple) else [key]
-    code.guard(len(indexes) == letters.value.ndim, "a part of an array of texts")
-    for index in indexes:
-        found = call(operator.getitem, found, call(operator.index, index))
-    return found
-
-
 @rule(operator.setitem, splits=2)
 def _set_item(container: Value, key: Value, value: Value) -> Value:
     if container.cls is list and key.cls is slice:
@@ -285,7 +269,7 @@ def _set_item(container: Value, key: Value, value: Value) -> Value:
     if container.cls in (list, deque):
         return containers.set_item(container, key, value)
     if container.cls in DICTS:
-        return call(dicts.put, container, as_token(key), value)
+        return call(dicts.put, container, key, value)
     return call(_known_method(container, "__setitem__"), container, key, value)
 
 
@@ -294,18 +278,20 @@ def _delete_item(container: Value, key: Value) -> Value:
     if container.cls in (list, deque):
         return containers.delete_item(container, key)
     if container.cls in DICTS:
-        return call(dicts.delete, container, as_token(key))
+        return call(dicts.delete, container, key)
     return call(_known_method(container, "__delitem__"), container, key)
 
 
 @rule(operator.contains, splits=1)
 def _contains(container: Value, item: Value) -> Value:
-    _require_known(container)
+    _require_known(container := as_object_array(container))
+    if mapping := dicts.dict_behind(container):
+        return call(dicts.has, mapping, item)
     if method := method_of(container, "__contains__"):
         return call(bool, call(method, container, item))
     if container.cls in DICTS or container.cls in SETS:
-        return call(dicts.has, container, as_token(item))
-    if issubclass(container.cls, str):
+        return call(dicts.has, container, item)
+    if issubclass(container.cls, str | bytes):
         return each(as_token(item), lambda one: Const(one.value in container.value))
     return call({np.ndarray: _in_array, range: _in_range}.get(container.cls, _among), container, item)
 
@@ -351,9 +337,7 @@ def _merged(a: Any, b: Any) -> Any:
 
 
 def _joined(a: Any, b: Any) -> Any:
-    items = list(a)
-    items.extend(b)
-    return items if isinstance(a, list) else containers.sealed(items)
+    return [*a, *b] if isinstance(a, list) else (*a, *b)
 
 
 def _repeated(sequence: Any, times: int) -> Any:

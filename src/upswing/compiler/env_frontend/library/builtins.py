@@ -113,10 +113,7 @@ def indexable(items: Any) -> Any:
 
 @written_as(list, list.copy)
 def _list(items: Any = ()) -> Any:
-    made = []
-    for item in _spread_if_short(items):
-        made.append(item)
-    return made
+    return [item for item in _spread_if_short(items)]  # noqa: C416
 
 
 written_as(tuple)(lambda items=(): items if type(items) is tuple else sealed(list(items)))

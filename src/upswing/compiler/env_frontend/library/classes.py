@@ -15,6 +15,7 @@ import numpy as np
 from upswing.compiler.env_frontend import cells, effects, objects
 from upswing.compiler.env_frontend.attributes import (
     class_attribute,
+    field_names,
     is_object,
     is_unset,
     method_of,
@@ -26,6 +27,7 @@ from upswing.compiler.env_frontend.containers import sealed
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import CELL, MISSING, ConstantKind, ObjectKind
+from upswing.compiler.env_frontend.object_arrays import StandIn
 from upswing.compiler.env_frontend.rules import (
     by_kind,
     call,
@@ -48,6 +50,8 @@ COMPARISONS = "__eq__", "__lt__", "__le__", "__gt__", "__ge__"
 @rule(type.__call__, splits=1)
 def _construct(given: Value, /, *arguments: Value, **keywords: Value) -> Value:
     cls = given.value
+    if issubclass(cls, StandIn):
+        return Record(arguments, cls)
     if typing.is_typeddict(cls):
         return call(dict, *arguments, **keywords)
     new, init = (class_attribute(cls, name).value for name in ("__new__", "__init__"))
@@ -203,12 +207,10 @@ def _with_fields(original: Value, change: Value) -> Value:
     has_own_way = any(method_of(original, f"__{name}__") for name in ("reduce", "reduce_ex", "getstate", "setstate"))
     if (has_own_way and not dataclasses.is_dataclass(cls)) or cls is FunctionType or not objects.is_plain(cls):
         unsupported(f"copying a {name_of(cls)}")
-    samples = [sample for _, sample in original.kind.samples] if is_object(original) else [original.value]
-    names = [name for sample in samples for name in objects.field_names(sample)]
-    names += original.kind.fields if is_object(original) else ()
+    names = field_names(original)
     # Being of one kind, the two have the same fields when compiled code comes to set more.
     made = _allocated(original.kind) if is_object(original) else _new(Const(cls))
-    for name in dict.fromkeys(names):
+    for name in names:
         value = read_field(original, name) if is_object(original) else call(getattr, original, Const(name))
         write_field(made, name, each(value, lambda one: one if is_unset(one) else walk.call(change, [one], {})))
     return made
@@ -238,6 +240,7 @@ def _deep_copy(value: Any, seen: list[int]) -> Any:
     assert _identity(value) not in seen
     seen.append(_identity(value))
     if isinstance(value, np.ndarray):
+        assert value.dtype.kind != "O"
         return value.copy()
     if isinstance(value, dict):
         made = value.copy()
