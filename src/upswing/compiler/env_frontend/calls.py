@@ -20,12 +20,14 @@ from upswing.compiler.env_frontend.attributes import (
     outside,
     refuse_use,
 )
+from upswing.compiler.env_frontend.containers import known_items
 from upswing.compiler.env_frontend.dicts import new_dict
 from upswing.compiler.env_frontend.flow import Join, each, each_of
 from upswing.compiler.env_frontend.folding import fold, is_pure
 from upswing.compiler.env_frontend.interpreter import run_body
 from upswing.compiler.env_frontend.ir import UnreachableError, unsupported
 from upswing.compiler.env_frontend.kinds import CannotCompileError
+from upswing.compiler.env_frontend.object_arrays import JOINS, ObjectArray
 from upswing.compiler.env_frontend.rules import FAMILIES, RULES, WRITTEN, call
 from upswing.compiler.env_frontend.source import definition_of, is_generator, local_names
 from upswing.compiler.env_frontend.values import Closure, Const, Foreign, Generator, Record, Union, Value
@@ -80,16 +82,10 @@ def _call_constant(function: Any, arguments: Sequence[Value], keywords: Keywords
         return folded
     if arguments and getattr(arguments[0], "cls", None) in objects.GENERATORS:
         effects.note("drawing a random number")
-    if type(function) is type(np.sum) and arguments and (own := _array_function_of(arguments[0])):
+    if arguments and (heir := _heir_to(function, arguments[0])):
         named = new_dict([(Const(name), value) for name, value in keywords.items()])
-        return call(
-            own,
-            first := as_object_array(arguments[0]),
-            Const(function),
-            Const((first.cls,)),
-            Record(tuple(arguments)),
-            named,
-        )
+        parts = Const(function), Const((heir.cls,)), Record(tuple(arguments)), named
+        return call(heir.cls.__array_function__, heir, *parts)
     for key in _keys_of(function):
         if key in RULES:
             return _apply(function, key, arguments, keywords)
@@ -106,9 +102,13 @@ def _call_constant(function: Any, arguments: Sequence[Value], keywords: Keywords
     return unsupported(f"a call of {name_of(function)}")
 
 
-def _array_function_of(value: Value) -> Any:
-    """By which an object takes over NumPy's functions."""
-    return not isinstance(value, Union) and method_of(as_object_array(value), "__array_function__")
+def _heir_to(function: Any, first: Value) -> Value | None:
+    """The argument, or its first item, if that takes over this function of NumPy's."""
+    if type(function) is not type(np.sum) and function is not np.array and function is not np.asarray:
+        return None
+    first = (known_items(first) or [first])[0] if function in JOINS and not isinstance(first, Union) else first
+    is_heir = not isinstance(first, Union) and method_of(first := as_object_array(first), "__array_function__")
+    return first if is_heir and (type(function) is type(np.sum) or first.cls is ObjectArray) else None
 
 
 def _keys_of(function: Any) -> list[Hashable]:

@@ -13,6 +13,7 @@ import numpy as np
 
 VIEWS = np.transpose, np.rot90, np.flip, np.fliplr, np.flipud, np.swapaxes, np.diagonal, np.reshape, np.ravel, np.diag
 COPIES = np.copy, np.roll, np.take, np.tile, np.repeat, np.delete
+JOINS = np.concatenate, np.stack, np.hstack, np.vstack
 
 
 def holds_objects(value: Any) -> bool:
@@ -61,7 +62,7 @@ class ObjectArray(StandIn):
     def to_python(self) -> Any:
         store, places = self._store, self._places
         if store.array is None:
-            store.array = np.empty(len(store.items), self.dtype)
+            store.array = np.empty(places.shape if places.size == len(store.items) else len(store.items), self.dtype)
         flat = store.array.ravel("K")
         for place, item in enumerate(store.items if flat.flags.writeable else ()):
             flat[place] = item
@@ -130,6 +131,11 @@ class ObjectArray(StandIn):
         return bool((self == wanted).any())
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, keywords: Any) -> Any:
+        if function in JOINS:
+            return _joined(function, *arguments, **keywords)
+        if function in (np.array, np.asarray):
+            assert len(arguments) == 1 and not keywords
+            return self.copy() if function is np.array else self
         if function is np.array_equal:
             return self.shape == arguments[1].shape and bool((self == arguments[1]).all())
         if function is np.isin:
@@ -164,6 +170,16 @@ class ObjectArray(StandIn):
 
     def tolist(self) -> Any:
         return [part.tolist() if self.ndim > 1 else _in_python(part, self.dtype) for part in self]
+
+
+def _joined(join: Any, parts: Any, *arguments: Any, **keywords: Any) -> ObjectArray:
+    items, places = [], []
+    for part in parts:
+        assert part.dtype.kind == parts[0].dtype.kind
+        places.append(np.arange(part.size).reshape(part.shape) + len(items))
+        items.extend(part.ravel())
+    dtype = np.result_type(*[part.dtype for part in parts])
+    return ObjectArray(Store(items), join(places, *arguments, **keywords), dtype).copy()
 
 
 def _may_pick(index: Any) -> bool:

@@ -1,6 +1,5 @@
 """Python's operators, by the classes of their operands."""
 
-import numbers
 import operator
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from upswing.compiler.env_frontend.containers import is_sequence, length
 from upswing.compiler.env_frontend.flow import each, each_of
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT
-from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame, is_plain
+from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame, is_immutable, is_plain
 from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, rule
 from upswing.compiler.env_frontend.scalars import as_number, in_python, is_nonzero
 from upswing.compiler.env_frontend.texts import as_token, text_from
@@ -144,9 +143,9 @@ def _equals_only_itself(value: Value, other: Value) -> bool:
     """As far as `other` goes, and once their classes' own methods have passed."""
     if value.cls.__eq__ is object.__eq__ or method_of(value, "__eq__"):
         return True
-    if isinstance(value, Const) and isinstance(value.value, numbers.Number) and not as_number(value):
-        return False
-    is_ordinary = as_number(value) or issubclass(value.cls, str | tuple | range) or value.cls in CONTAINERS
+    if isinstance(value, Const) and callable(value.value) and is_immutable(value.value):
+        return True
+    is_ordinary = as_number(value) or issubclass(value.cls, str | bytes | tuple | range) or value.cls in CONTAINERS
     return bool(is_ordinary or is_none(value)) and value.cls is not other.cls
 
 
