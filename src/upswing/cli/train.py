@@ -141,6 +141,7 @@ def _finish(trainer: "Trainer", options: ResumeFlags) -> int:
         notice(f"Saved. Evaluate it with: {_eval_command(trainer.recipe, options.run)}")
     if options.json:
         facts = {"run_dir": options.run, "seed": trainer.recipe.seed, "engine": trainer.engine_name}
+        facts["env_engine"] = trainer.env_engine
         print_json(trainer.metrics | facts)
     return 0
 

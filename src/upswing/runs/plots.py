@@ -63,7 +63,7 @@ AGENT = Layout(
      "grad_norm", "policy_lag"),
     ("episodes", "steps_per_second", "policy_loss", "value_loss", "loss", "clip_fraction", "effective_samples",
      "entropy_weight", "epochs", "action_std", "league_size", "policy_lag_max", "worker_seconds", "worker_restarts",
-     "magnet_kl", "info/", "return/"),
+     "magnet_kl", "python_steps", "info/", "return/"),
 )  # fmt: skip
 
 

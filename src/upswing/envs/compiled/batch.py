@@ -84,6 +84,9 @@ class CompiledEnvs:
         elif self._compiled is None and not self.obstacle:
             self._compile(rollout)
         compiled = self._compiled
+        if self.is_compiled and "raise" in np.geterr().values():
+            self.store()
+            self._give_up("np.seterr or np.errstate, which has NumPy raise where compiled code would not")
         if self.is_compiled and (compiled.is_outdated() or not compiled.is_private):
             self.store()
             self._load(compiled.every)
