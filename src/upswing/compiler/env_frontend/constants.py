@@ -28,6 +28,7 @@ class Constants:
         self._reads: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._tables: Importer | None = None
+        self._has_changed = False
 
     def read(self, key: Hashable, get: Callable[[], Any]) -> Any:
         """A global, or an attribute of a class or of a shared object."""
@@ -47,14 +48,13 @@ class Constants:
 
     def have_changed(self) -> bool:
         """A number that has changed is from then on read at run time, so that a curriculum compiles only twice."""
-        changed = False
         for key, (get, value) in self._reads.items():
             if (now := get()) is value or (key in self.varying and type(now) is type(value)):
                 continue
             if type(now) in DTYPES and type(now) is type(value) and now != value:
                 self.varying.add(key)
-            changed |= not (is_immutable(now) and are_equal(now, value))
-        return changed or not all(are_equal(copy, value) for value, copy in self._copies.values())
+            self._has_changed |= not (is_immutable(now) and are_equal(now, value))
+        return self._has_changed or not all(are_equal(copy, value) for value, copy in self._copies.values())
 
     def locate(self, array: np.ndarray) -> tuple[int, int]:
         """The address of its base, and its own offset from that."""
