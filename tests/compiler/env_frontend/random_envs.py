@@ -4,9 +4,11 @@
 """
 
 import ast
+import gc
 import multiprocessing
 import random
 import re
+import resource
 import sys
 import textwrap
 from collections import Counter
@@ -121,10 +123,11 @@ STATEMENTS = """<=int> = <int> % 29 | <=int> = <int> % 29 | <=float> = <float> %
     | if <bool>:<block>elif <bool>:<block>else:<block> | for <=int> in <ints>:<loop> | for i in <ints>:<loop>
     | for j in <ints>:<loop>else:<block> | for u in <dict>:<loop> | for v, i in <dict>.items():<loop>
     | for u in <set>:<loop> | for ys in <rows>:<loop> | for i, j in zip(<list>, <list>):<loop>
-    | fuel = 4;while (fuel := fuel - 1) > 0 and <bool>:<loop> | try:<block>    <risky>;except LookupError:<block>
+    | <fuel> = 4;while (<fuel> := <fuel> - 1) > 0 and <bool>:<loop> | try:<block>    <risky>;except LookupError:<block>
     | try:;    <risky>;except KeyError:<block>else:<block> | try:<block>finally:<block>
     | match <any>:;    case None: log(1);    case (i, j) if <bool>: log(i);    case 'a': log(2);    case int(): log(3)
-    | def inner(k):;    nonlocal i, xs<body>log(inner(<int>))"""
+    | def inner(k):;    nonlocal i, xs<body>log(inner(<int>))
+    | def <deep>(k):;    nonlocal j, ys;    if k <= 0: return <any><body>    return <deep>(k - 1);<deep>(action)"""
 RISKY = """log(<list>[<int>]) | log(<dict>[<key>]) | del <=dict>[<key>] | <=dict>[<key>] += 1 | <=list>[<int>] = 1
     | <=set>.remove(<member>) | if <bool>: raise KeyError(<int>) | assert <int> != 3 | log(6 // <int>)"""
 ENV = """
@@ -175,6 +178,8 @@ class Grammar:
             return self.expand(
                 self.pick(_choices(RISKY)[0]) if name == "risky" or self.random.random() < 0.3 else "pass", 1
             )
+        if name in ("fuel", "deep"):  # Those within must not share it.
+            return f"{name}_{depth}"
         if name == "call":
             return "(self.second(action) or 0)" if self.may_call else "4"
         if is_target or (name in VARIABLES and self.random.random() < 0.5):
@@ -266,6 +271,7 @@ def _outcome(source):
     ours, theirs = multiprocessing.Pipe()
 
     def run():
+        resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
         try:
             theirs.send(compare(source))
         except Exception as error:
@@ -275,15 +281,16 @@ def _outcome(source):
     process.start()
     theirs.close()
     try:
-        return ours.recv() if ours.poll(120) else "Hang"
+        return ours.recv()
     except EOFError:
-        return "Crash"
+        return "Crashed or hung"
     finally:
         process.kill()
         process.join()
 
 
 if __name__ == "__main__":
+    gc.freeze()
     compare(ENV.format(fields="") + "    def first(self, action): return action")  # Loads the kernels once.
     for seed in range(*map(int, sys.argv[1:])):
         print(seed, outcome := _outcome(source_of(seed)), flush=True)

@@ -15,11 +15,13 @@ from upswing.compiler.env_frontend import containers, recursion
 from upswing.compiler.env_frontend.exceptions import catching, finishing, is_caught, require, throw
 from upswing.compiler.env_frontend.expressions import Evaluator, operator_of
 from upswing.compiler.env_frontend.flow import Join, branch, loop
-from upswing.compiler.env_frontend.ir import code, unsupported
+from upswing.compiler.env_frontend.ir import Local, code, less, unsupported
 from upswing.compiler.env_frontend.patterns import Matcher
 from upswing.compiler.env_frontend.rules import call, constant
 from upswing.compiler.env_frontend.values import NONE, UNSET, Const, Value
 from upswing.compiler.env_frontend.walk import Frame, walk
+
+MOST_PASSES = 2**28  # Of a `while` loop. Only in Python can it be interrupted.
 
 
 def run_body(definition: Any, frame: Frame) -> Value:
@@ -135,8 +137,11 @@ class Interpreter(Evaluator):
     def While(self, node: ast.While) -> None:
         def step(end: Join, finished: Join) -> None:
             branch(self.holds(node.test), lambda: NONE, finished.jump)
+            passes.set(passes.get() + 1)
+            code.guard(less(passes.get(), MOST_PASSES), "a loop that does not end")
             self._pass(node, end)
 
+        passes = Local(first=0)
         self._loop(node, lambda end: loop(partial(step, end)))
 
     def _loop(self, node: ast.For | ast.While, run: Callable[[Join], None]) -> None:
