@@ -106,7 +106,7 @@ def described(value, seen=None):
             return "again", seen[id(value)][0]
         seen[id(value)] = len(seen), value
     if isinstance(value, np.ndarray):
-        return value.copy()
+        return described(value.tolist(), seen) if value.dtype == object else value.copy()
     if isinstance(value, list | deque | set):
         return type(value).__name__, [described(item, seen) for item in value]
     if isinstance(value, dict):

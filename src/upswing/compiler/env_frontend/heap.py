@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import random
 from collections import defaultdict, deque
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -153,7 +153,7 @@ class Importer:
             cls is tuple and slot.get(ListKind.family_of(tuple, None, self.sources)) and not slot.get((cls, len(value)))
         ):
             kind, payload = self.write_container(value, slot)  # Compiled code makes some of any length.
-        elif isinstance(value, MethodType | slice | range) or (isinstance(value, tuple) and len(value) <= SHORT):
+        elif objects.record_class(value) and not (cls is np.ndarray and self._is_constant(value)):
             kind, payload = self._write_record(value, slot)
         elif cls is np.ndarray and objects.is_storable(value):
             kind, payload = self._write_array(value)
@@ -251,7 +251,7 @@ class Importer:
 
     def _write_record(self, value: Any, slot: Slot) -> tuple[Any, int]:
         parts = objects.parts_of_record(value)
-        kind = slot.record(type(value), len(parts))
+        kind = slot.record(objects.record_class(value) or type(value), len(parts))
         address = self._allocate(CELL * len(parts), len(parts))
         for k, part in enumerate(parts):
             self._put(address + CELL * k, *self.write(part, kind.slots[k]))
