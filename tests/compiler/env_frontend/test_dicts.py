@@ -112,7 +112,7 @@ class ObjectsAsKeys(Base):
     def act(self, action):
         self.visits[Cell(action)] = self.visits.get(Cell(action), 0) + 1
         self.moved.add(self.pieces[action])
-        found = [piece in self.moved for piece in self.pieces]
+        found = [piece in self.moved for piece in self.pieces], Cell(action) in {Cell(1)}, {frozenset([action]): 1}
         if self.age % 2:
             self.moved.clear()
         return found

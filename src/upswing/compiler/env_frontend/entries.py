@@ -34,7 +34,7 @@ from upswing.compiler.env_frontend.hash_tables import (
     SLOTS,
 )
 from upswing.compiler.env_frontend.ir import Bit, Int, Local, Reg, as_reg, code, equal, less, negated, select
-from upswing.compiler.env_frontend.keys import can_hash, hash_of, same_key
+from upswing.compiler.env_frontend.keys import can_hash, has_hash, hash_of, same_key
 from upswing.compiler.env_frontend.kinds import CELL, FEW_KEYS, POINTER, DictKind, Slot
 from upswing.compiler.env_frontend.objects import SETS
 from upswing.compiler.env_frontend.values import NONE, Const, Ref, Union, Value
@@ -112,6 +112,8 @@ def _slots_for(mapping: Ref, key: Value) -> list[Slot]:
 def search(mapping: Ref, key: Value) -> Found:
     if (keys := mapping.kind.outline) is not None and isinstance(key, Const):
         return Found(keys.index(key.value) if isinstance(key.value, str) and key.value in keys else -1)
+    if not has_hash(key) and is_hashed(mapping):  # It then does without a table.
+        cells.box(key, mapping.kind.items)
     place = Local(first=-1)
     if not is_hashed(mapping):
         index = Local(first=length(mapping))

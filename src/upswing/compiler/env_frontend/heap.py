@@ -1,9 +1,11 @@
 """Copies an env's objects into its heap, and back into the same objects. `kernels/heaps.py` has the layout."""
 
 import ctypes
+import itertools
 import mmap
 import random
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -91,12 +93,6 @@ class Stream:
         elif isinstance(self.generator, np.random.RandomState):
             self.generator.set_state(self.bits.state | {"has_gauss": has_spare, "gauss": spare})
 
-    def state(self) -> tuple[Any, np.ndarray]:
-        return self.bits.state, self.words[SPARE_NORMAL:].copy()
-
-    def load_state(self, state: tuple[Any, np.ndarray]) -> None:
-        self.bits.state, self.words[SPARE_NORMAL:] = state
-
 
 class Streams:
     """The generators that all envs draw from, such as NumPy's global one."""
@@ -144,7 +140,10 @@ class Importer:
         """The tag and the payload of its cell."""
         cls, kind, payload = type(value), None, 0
         if cls in DTYPES and (cls is not int or -(2**63) <= value < 2**63):
-            kind = NumberKind(cls, payload := to_payload(value))
+            payload, kind = to_payload(value), slot.get(cls)
+            if kind is not None and kind.constant in (None, payload):  # By far the commonest case.
+                return self._inference.tag(kind), payload
+            kind = NumberKind(cls, payload)
         elif id(value) in self._written:
             kind, payload = self._written[id(value)]
         elif id(value) in self._constants.frozen:
@@ -325,20 +324,23 @@ class Exporter:
     def __init__(self, constants: "Constants", arenas: Arenas, number: int, home: int, originals: list[Any]) -> None:
         self._constants, self._arenas, self._home, self._originals = constants, arenas, home, originals
         self._shift = int(arenas.addresses[number]) - arenas.first - home
-        self._read: dict[int, Any] = {}
+        self._inference, self._read = constants.inference, dict[int, Any]()
 
     def read_root(self, slot: Slot) -> Any:
-        return self.read(self._home + ROOT, slot)
+        return self._read_cells(self._home + ROOT, [slot])[0]
 
-    def read(self, cell: int, slot: Slot) -> Any:
-        tag, payload = self._words(cell, 2)
-        kind = slot.tagged(tag)
-        if isinstance(kind, NumberKind):
+    def _read_cells(self, address: int, slots: Sequence[Slot]) -> list[Any]:
+        words = self._words(address, 2 * len(slots))
+        return list(map(self._value, words[::2], words[1::2], slots))
+
+    def _value(self, tag: int, payload: int, slot: Slot) -> Any:
+        if isinstance(kind := self._inference.kind_tagged(tag), NumberKind):
             return from_payload(payload, kind.cls)
-        if kind is None or not kind.is_pointer:
+        if not kind.is_pointer:
             return kind.value if isinstance(kind, ConstantKind) else UNCHANGED
         if payload in self._read or payload in self._constants.at:
             return self._read[payload] if payload in self._read else self._constants.at[payload]
+        kind = slot.get(kind.family)
         if isinstance(kind, ObjectKind):
             return self._read_object(payload, kind)
         if isinstance(kind, ListKind):
@@ -346,49 +348,51 @@ class Exporter:
         if isinstance(kind, ArrayKind):
             return self._read_array(payload, kind)
         if isinstance(kind, RecordKind):
-            parts = [self.read(payload + CELL * k, each) for k, each in enumerate(kind.slots)]
-            return objects.record_from(parts, kind.cls)
+            return objects.record_from(self._read_cells(payload, kind.slots), kind.cls)
         return self._original(payload)
 
     def _read_object(self, address: int, kind: ObjectKind) -> Any:
-        original = self._original(address)
-        owner = self._read[address] = _blank(kind.cls) if original is None else original
-        count = self._words(address - 8, 1)[0] & 0xFFFFFFFF
-        for k, (name, slot) in enumerate(self._constants.inference.layouts[self._words(address + CELL * count, 1)[0]]):
-            value = self.read(address + CELL * k, slot)
+        number, count = divmod(self._words(address - 8, 1)[0], 2**32)
+        owner = self._read[address] = self._originals[number] if number else _blank(kind.cls)
+        words = self._words(address, 2 * count + 1)
+        for k, name, slot in self._fields_to_read(words[-1], is_new=not number):
+            value = self._value(words[k], words[k + 1], slot)
             if value is not UNCHANGED and objects.field_of(owner, name) is not value:
                 objects.set_field(owner, name, value)
         return owner
 
+    def _fields_to_read(self, layout: int, *, is_new: bool) -> Any:
+        """With the place of each among the block's words. Most are settings, which compiled code cannot change."""
+
+        def find() -> list[tuple[int, str, Slot]]:
+            fields = enumerate(inference.layouts[layout])
+            return [(2 * k, name, slot) for k, (name, slot) in fields if is_new or slot.holds_state]
+
+        inference = self._inference
+        return inference.at(("fields to read", layout, is_new, inference.walk, inference.version), find)
+
     def _read_container(self, address: int, kind: Any) -> Any:
-        _, first, count = self._words(address, 3)
-        cells, cls, container = range(first, first + CELL * count, CELL), kind.cls, self._original(address)
-        if cls in (tuple, frozenset) and container is not None:
-            return self._with_items_read(container, cells[:: 2 if cls is frozenset else 1], kind.items)
-        if cls is tuple:
-            return tuple(self.read(cell, kind.items) for cell in cells)
+        (_, first, count), cls, container = self._words(address, 3), kind.cls, self._original(address)
+        words = self._words(first, 2 * count)
+        stride = 4 if isinstance(kind, DictKind) else 2
+        items = map(self._value, words[::stride], words[1::stride], itertools.repeat(kind.items))
+        if cls is tuple or (cls is frozenset and container is not None):
+            made = cls(items)  # Even if the original is given, its items may have changed within.
+            return made if container is None else container
         if container is None:
             container = empty_container(set if cls is frozenset else cls, kind.option)
         self._read[address] = container
         container.clear()
         if cls in SETS:
             table = self._words(address + 2 * CELL + 8, 1)[0]
-            words = self._words(table, (self._words(table - HEADER, 1)[0] - HEADER) // 8)
-            refill(container, [self.read(cell, kind.items) for cell in cells[::2]], words)
+            refill(container, list(items), self._words(table, (self._words(table - HEADER, 1)[0] - HEADER) // 8))
             container = self._read[address] = container if cls is set else frozenset(container)
         elif cls in DICTS:
-            for cell in cells[::2]:
-                key = self.read(cell, kind.items)
-                container[key] = self.read(cell + CELL, kind.values(key))
+            for key, tag, payload in zip(items, words[2::4], words[3::4], strict=True):
+                container[key] = self._value(tag, payload, kind.values(key))
         else:
-            container.extend(self.read(cell, kind.items) for cell in cells)
+            container.extend(items)
         return container
-
-    def _with_items_read(self, unchangeable: Any, cells: range, slot: Slot) -> Any:
-        """Its items may have changed within."""
-        for cell in cells:
-            self.read(cell, slot)
-        return unchangeable
 
     def _read_array(self, address: int, kind: ArrayKind) -> np.ndarray:
         _, block, offset, *sizes = self._words(address, 3 + len(kind.sizes))

@@ -21,7 +21,7 @@ from upswing.compiler.env_frontend.rules import call, constant
 from upswing.compiler.env_frontend.values import NONE, UNSET, Const, Value
 from upswing.compiler.env_frontend.walk import Frame, walk
 
-MOST_PASSES = 2**28  # Of a `while` loop. Only in Python can it be interrupted.
+MOST_PASSES = 2**26  # Of a `while` loop. Only in Python can it be interrupted.
 
 
 def run_body(definition: Any, frame: Frame) -> Value:

@@ -6,7 +6,19 @@ from typing import Any
 from upswing.compiler.env_frontend import cells
 from upswing.compiler.env_frontend.containers import item_at, known_items, length
 from upswing.compiler.env_frontend.flow import Join, branch, count, each, each_of, without
-from upswing.compiler.env_frontend.ir import Bit, Int, Local, Reg, as_reg, code, equal, is_below, less, select
+from upswing.compiler.env_frontend.ir import (
+    Bit,
+    Int,
+    Local,
+    Reg,
+    as_reg,
+    code,
+    equal,
+    is_below,
+    less,
+    select,
+    unsupported,
+)
 from upswing.compiler.env_frontend.kinds import MOST_NESTING, TEXT, ConstantKind, NumberKind, RecordKind, Text
 from upswing.compiler.env_frontend.rules import call, is_unknown_text
 from upswing.compiler.env_frontend.scalars import FLOAT, INT, as_number, converted
@@ -18,6 +30,7 @@ from upswing.compiler.env_frontend.values import (
     Foreign,
     Number,
     Record,
+    Ref,
     Union,
     Value,
     bit_of,
@@ -53,6 +66,14 @@ def can_hash(kind: Any, depth: int = 0) -> bool:
     return depth < MOST_NESTING and all(can_hash(inner, depth + 1) for slot in slots for inner in slot.kinds())
 
 
+def has_hash(key: Value) -> bool:
+    if isinstance(key, Union | Ref):
+        return all(map(can_hash, key.kinds if isinstance(key, Union) else [key.kind]))
+    return (
+        all(map(has_hash, key.items)) and _is_plain_tuple(key.cls) if is_tuple(key) else isinstance(key, Const | Number)
+    )
+
+
 def _is_plain_tuple(cls: Any) -> bool:
     return issubclass(cls, tuple) and cls.__hash__ is tuple.__hash__ and cls.__eq__ is tuple.__eq__
 
@@ -72,8 +93,7 @@ def _hash_of(key: Value) -> Int:
         return _hash_of_tuple(cells.as_record(key))
     if isinstance(key, Const):  # That of a text differs from process to process.
         return code.link(("hash", ConstantKind(key.value).family), lambda: hash(key.value))
-    code.guard(key.cls.__eq__ is object.__eq__, f"a {key.cls.__name__} among keys of other kinds")
-    return 0
+    return unsupported(f"a {key.cls.__name__} among keys of other kinds")
 
 
 def _hash_of_number(number: Number) -> Int:

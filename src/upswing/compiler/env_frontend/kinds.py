@@ -58,6 +58,9 @@ class Inference:
             self._tags[kind.family] = 2 * len(self.tagged) + kind.is_pointer
         return self._tags[kind.family]
 
+    def kind_tagged(self, tag: int) -> Any:
+        return self.tagged[tag // 2 - 1]
+
     def at(self, site: Hashable, make: Callable[[], Any]) -> Any:
         """What belongs to a place in the code, and is kept from one walk to the next."""
         if site not in self._sites:
@@ -105,16 +108,18 @@ class Slot(_Mergeable):
         return bool(self.find()._kinds)
 
     @property
+    def holds_state(self) -> bool:
+        """Whether compiled code may change it, or something that it holds."""
+        self = self.find()
+        return self.is_written or any(kind.is_pointer and kind.sources is None for kind in self._kinds.values())
+
+    @property
     def holds_text(self) -> bool:
         return any(kind.cls is Text for kind in self.find()._kinds.values())
 
     def get(self, family: Hashable) -> Any:
         kind = self.find()._kinds.get(family)
         return kind and kind.find()
-
-    def tagged(self, tag: int) -> Any:
-        """None for a table that has since been thawed."""
-        return self.get(self.inference.tagged[tag // 2 - 1].family)
 
     def admit(self, kind: Any) -> Any:
         """Let it hold `kind` too, and give the kind that it then has for that family."""

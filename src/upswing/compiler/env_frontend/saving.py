@@ -131,10 +131,9 @@ class Writer:
         fields = {}
         for name, slot in kind.fields.items():
             part, is_set = objects.field_of(value, name), slot.find().is_written
-            holds_state = any(each.is_pointer and each.sources is None for each in slot.kinds())
             if not stays and any(isinstance(each, TableKind) for each in slot.kinds()):
                 raise NotPortableError
-            if is_set or holds_state or not stays:
+            if slot.holds_state or not stays:
                 fields[name] = self.write(part, stays=stays and not is_set)
         return ["object", _name_of(type(value)) if stays else self._names.name(type(value)), stays, fields]
 

@@ -19,6 +19,7 @@ DTYPES: dict[type, np.dtype] = {
     int: np.dtype(np.int64),
     **{np.dtype(letter).type: np.dtype(letter) for letter in "?bhilqBHILQfd"},
 }
+FLOATS, WORD, DOUBLE = (float, np.floating), struct.Struct("q"), struct.Struct("d")
 
 
 def _here() -> int:
@@ -185,11 +186,11 @@ def bit_of(truth: Value) -> Bit:
 
 def to_payload(number: Any) -> int:
     """A number as the word that a cell holds."""
-    if isinstance(number, float | np.floating):
-        return int(struct.unpack("q", struct.pack("d", number))[0])
+    if isinstance(number, FLOATS):
+        return int(WORD.unpack(DOUBLE.pack(number))[0])
     return (int(number) + 2**63) % 2**64 - 2**63
 
 
 def from_payload(word: int, cls: type) -> Any:
     kind = DTYPES[cls].kind
-    return cls(struct.unpack("d", struct.pack("q", word))[0] if kind == "f" else word % 2**64 if kind == "u" else word)
+    return cls(DOUBLE.unpack(WORD.pack(word))[0] if kind == "f" else word % 2**64 if kind == "u" else word)
