@@ -101,8 +101,14 @@ EXPRESSIONS = {
         word + "!" == "red!", f"{word}_key" in {"red_key": 1}, {"p0": 1, "p1": 2}[f"p{a % 2}"], "-".join([word, "x"])
         word.startswith("g"), COLOURS.index(word), "abcde"[a], ord(word[0]), word.split("e"), str(a) == "3"
     """,
+    "letters": """
+        int("".join(str(x % 2) for x in xs), 2), int(str(a * 37)), [int(bit) for bit in format(a, "03b")], len(f"{a}!")
+        [int(bit) for bit in bin(a)[2:].zfill(4)], bin(sum(xs)).count("1"), list(np.binary_repr(a, 3)), word[:a] == "bl"
+        "11" in "".join("01"[x % 2] for x in xs), chr(65 + a) != "B", "{0:02x}-{1}".format(a * 9, word)[1]
+        ",".join(COLOURS[x % 2] for x in xs[:2]) == "red,green"
+    """,
     "texts that are only kept": """
-        f"{a / 3:.2f} of {word}", "%d and %s" % (a, word), str(a), "{}".format(a), repr(word)
+        f"{a / 3:.2f} of {word}", "%d and %s" % (a, word), str(a), "{x}".format(x=a), repr(word)
     """,
     "constants": """
         after(list((1, 2)), lambda ys: ys.append(a)), after(np.arange(3), lambda row: row.fill(a)), divmod(7, 2)

@@ -271,6 +271,8 @@ def _with_name(name: Value, then: Callable[[Value], Value]) -> Value:
 
 def attribute(owner: Value, name: str) -> Value:
     """It may be `UNSET`."""
+    if is_unknown_text(owner) and ((method := getattr(str, name, None)) in RULES or method in WRITTEN):
+        return Record((Const(method), owner), MethodType)
     if is_unknown_text(owner):
         return each(as_token(owner), lambda one: refuse_use(one) if is_unknown_text(one) else attribute(one, name))
     if owner.cls is Foreign:
@@ -308,8 +310,8 @@ def _of_parents(parts: Sequence[Value], name: str) -> Value:
 
 
 def _of_type(cls: Any, name: str) -> Value:
-    if isinstance(cls, enum.EnumType) and name in cls.__members__:
-        return Const(cls[name])
+    if isinstance(cls, enum.EnumType) and name in (*cls.__members__, "__members__"):
+        return Const(cls._member_map_ if name == "__members__" else cls[name])
     if not is_unset(declared := class_attribute(cls, name)):
         return _bound(declared, NONE, cls)
     declared = class_attribute(type(cls), name)
@@ -355,13 +357,13 @@ def _of_constant(owner: Const, name: str) -> Value:
         return outside((id(vars(value)), name), lambda: getattr(value, name, MISSING))
     declared = class_attribute(owner.cls, name)
     is_method = callable(getattr(declared, "value", None)) and hasattr(declared.cls, "__get__")
-    if is_method or (isinstance(value, tuple) and not is_unset(declared)):
+    if is_method or (isinstance(value, tuple) and not is_unset(declared) and not objects.is_slot(owner.cls, name)):
         return _bound(declared, owner)
     if objects.is_immutable(value) or objects.is_frame(value) or type(value) in CONSTANT_DATA:
         if type(value) is np.ndarray and name in ("flat", "ctypes", "data", "flags"):  # They are ways to write to it.
             return _of_class(owner, name)
         return Const(getattr(value, name, MISSING), owner.sources)
-    return UNSET if isinstance(value, tuple) else refuse_use(owner)
+    return Const(getattr(value, name, MISSING)) if isinstance(value, tuple) else refuse_use(owner)
 
 
 def _of_class(owner: Value, name: str) -> Value:

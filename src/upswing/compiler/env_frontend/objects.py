@@ -6,6 +6,7 @@ import gc
 import logging
 import random
 import sys
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from types import (
@@ -235,9 +236,13 @@ def survey(envs: Sequence[Any], holders: Sequence[Any]) -> tuple[set[int], bool]
 
     part = None
     found[0] = []  # Nothing else refers to it, so it shows how many references the counting itself makes.
-    excess = {key: sys.getrefcount(each) - references[key] for key, each in found.items() if key not in shared}
+    excess = {key: _holders_of(each) - references[key] for key, each in found.items() if key not in shared}
     exempt = (tuple, FunctionType, gymnasium.Space, *GENERATORS)
     return shared, all(count <= excess[0] for key, count in excess.items() if not isinstance(found[key], exempt))
+
+
+def _holders_of(part: Any) -> int:
+    return sys.getrefcount(part) + weakref.getweakrefcount(part)
 
 
 def reachable_from(roots: Sequence[Any]) -> set[int]:

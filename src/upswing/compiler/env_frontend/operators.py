@@ -3,7 +3,7 @@
 import operator
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from upswing.compiler.env_frontend.flow import each, each_of
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame, is_immutable, is_plain
-from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, rule
+from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, constant, is_unknown_text, rule, written_as
 from upswing.compiler.env_frontend.scalars import as_number, in_python, is_nonzero
 from upswing.compiler.env_frontend.texts import as_token, text_from
 from upswing.compiler.env_frontend.values import (
@@ -42,6 +42,9 @@ OTHERS: dict[str, Any] = {
     **{"ge": np.greater_equal, "neg": np.negative, "pos": np.positive, "invert": np.invert, "abs": np.absolute},
 }
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+
+
+_letters = cache(tuple)  # Each walk must meet the same table.
 
 
 def truth(value: Value) -> Bit:
@@ -125,10 +128,14 @@ def _built_in(name: str, ufunc: Any, a: Value, b: Value) -> Value:
         return result
     if name in ("add", "mod", "mul") and (issubclass(a.cls, str) or is_unknown_text(a)):
         return text_from(_operator(name), a, b)
+    if name == "eq" and any(map(is_unknown_text, (a, b))) and all(issubclass(class_of(x), str) for x in (a, b)):
+        return call(str.__eq__, a, b)
+    if name == "ne" and any(map(is_unknown_text, (a, b))):
+        return _differ(a, b)
     if name in MIRRORED and (tokens := [as_token(a), as_token(b)]) != [a, b]:
         return call(_operator(name), *tokens)
-    if name in ("eq", "ne") and (is_none(a) or is_none(b)) and (is_unknown_text(a) or is_unknown_text(b)):
-        return Const(name == "ne")
+    if name == "eq" and (is_none(a) or is_none(b)) and (is_unknown_text(a) or is_unknown_text(b)):
+        return Const(False)
     _require_known(a, b)
     if name == "ne" and np.ndarray not in (a.cls, b.cls):
         return _differ(a, b)
@@ -189,7 +196,7 @@ for _name, _ufunc in ARITHMETIC.items():
 for _name in ("eq", "ne"):
     rule(_operator(_name), splits=0)(partial(_equality, _name))
 rule(abs)(partial(_unary, "abs", np.absolute))
-rule(pow)(partial(_binary, "pow", np.power))
+written_as(pow)(lambda base, exp, mod=None: base**exp if mod is None else base**exp % mod)
 
 
 @rule(operator.is_)
@@ -233,6 +240,8 @@ def _bool(value: Value) -> Value:
 def _len(value: Value) -> Value:
     if method := method_of(value, "__len__"):
         return call(method, value)
+    if is_unknown_text(value):
+        return call(str.__len__, value)
     if _is_view(value):
         return call(sum, call(_ones, value))
     has_length = value.cls in CONTAINERS or value.cls is np.ndarray or is_sequence(value)
@@ -241,7 +250,9 @@ def _len(value: Value) -> Value:
 
 @rule(operator.getitem)
 def _get_item(container: Value, key: Value) -> Value:
-    _require_known(container := as_object_array(container))
+    container = as_object_array(container)
+    if isinstance(container, Const) and container.cls.__module__ == "typing":  # Only a note for the reader.
+        return Const(container.value[constant(key)])
     if method := method_of(container, "__getitem__"):
         return call(method, container, key)
     if is_sequence(container):
@@ -250,15 +261,16 @@ def _get_item(container: Value, key: Value) -> Value:
         return call(dicts.look_up, container, key)
     if isinstance(container, Const) and is_frame(container.value):
         return frames.item_of(container, key)
-    if issubclass(container.cls, str):
-        return containers.item_of(Const(tuple(container.value)), key) if as_number(key) else Const(TEXT)
+    if issubclass(container.cls, str) and as_number(key):
+        return containers.item_of(Const(_letters(container.value)), key)
     return call(_known_method(container, "__getitem__"), container, key)
 
 
 def _known_method(owner: Value, name: str) -> Any:
     """One that is written in Python, or that has a rule."""
-    found = getattr(owner.cls, name, None)
-    return method_of(owner, name) or (found if found in RULES or found in WRITTEN else refuse_use(owner))
+    found = getattr(class_of(owner), name, None)
+    has_rule = owner.cls is not Foreign and (found in RULES or found in WRITTEN)
+    return method_of(owner, name) or (found if has_rule else refuse_use(owner))
 
 
 @rule(operator.setitem, splits=2)
@@ -283,16 +295,23 @@ def _delete_item(container: Value, key: Value) -> Value:
 
 @rule(operator.contains, splits=1)
 def _contains(container: Value, item: Value) -> Value:
-    _require_known(container := as_object_array(container))
+    container = as_object_array(container)
+    if container.cls is Foreign:
+        refuse_use(container)
     if mapping := dicts.dict_behind(container):
         return call(dicts.has, mapping, item)
     if method := method_of(container, "__contains__"):
         return call(bool, call(method, container, item))
     if container.cls in DICTS or container.cls in SETS:
         return call(dicts.has, container, item)
-    if issubclass(container.cls, str | bytes):
-        return each(as_token(item), lambda one: Const(one.value in container.value))
+    if issubclass(class_of(container), str | bytes):
+        return each(item, lambda one: _in_text(container, one))
     return call({np.ndarray: _in_array, range: _in_range}.get(container.cls, _among), container, item)
+
+
+def _in_text(text: Value, part: Value) -> Value:
+    is_known = not is_unknown_text(text) and not is_unknown_text(part)
+    return Const(part.value in text.value) if is_known else call(str.__contains__, text, part)
 
 
 def _among(items: Any, wanted: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from upswing.compiler.env_frontend import objects
@@ -13,15 +13,23 @@ from upswing.compiler.env_frontend.scalars import as_index
 from upswing.compiler.env_frontend.values import DTYPES, Const, Number, Record, Union, Value, is_tuple
 
 MOST_TOKENS = 16  # That one expression may give.
-MOST_DEPTH = 4  # Of texts that are made from one another.
+MOST_DEPTH = 5  # Of texts that are made from one another.
 
 
 def text_from(function: Callable[..., str], /, *parts: Value, **named: Value) -> Value:
     """A text that is kept, as for rendering, is made when Python takes over."""
+    if named:
+        function, parts = _with_names(function, *named), (*parts, *named.values())
     recipe = Record((Const(function), *parts), Text)
-    if named or not _is_kept(recipe):
+    if not _is_kept(Record(parts)):
         return Const(TEXT)
     return _spelled(recipe, Const) if _count(recipe) <= MOST_TOKENS and not _numbers(recipe) else recipe
+
+
+@cache
+def _with_names(function: Callable[..., str], *names: str) -> Callable[..., str]:
+    """It takes its last arguments by place."""
+    return lambda *parts: function(*parts[: -len(names)], **dict(zip(names, parts[-len(names) :], strict=True)))
 
 
 def as_token(value: Value) -> Value:
@@ -36,9 +44,13 @@ def _is_kept(part: Value, depth: int = 0) -> bool:
         return all(isinstance(kind, NumberKind) or _is_token(kind) for kind in part.kinds)
     if isinstance(part, Const):
         return part.value is not TEXT and objects.is_immutable(part.value)
-    if isinstance(part, Record) and (part.cls is Text or is_tuple(part)):
+    if isinstance(part, Record) and (part.cls in (Text, slice) or is_tuple(part)):
         return depth < MOST_DEPTH and all(_is_kept(item, depth + 1) for item in part.items)
-    return isinstance(part, Number)
+    return isinstance(part, Number) or (part.cls is tuple and all(map(_is_text, part.kind.items.kinds())))
+
+
+def _is_text(kind: Any) -> bool:
+    return kind.cls in (str, Text)
 
 
 def _is_token(kind: Any) -> bool:
@@ -51,7 +63,7 @@ def _count(part: Value) -> float:
         return sum(1 if _is_token(kind) else _count_of_numbers(kind.cls) for kind in part.kinds)
     if isinstance(part, Record):
         return math.prod(map(_count, part.items))
-    return _count_of_numbers(part.cls) if isinstance(part, Number) else 1
+    return _count_of_numbers(part.cls) if isinstance(part, Number) else 1 if isinstance(part, Const) else math.inf
 
 
 def _count_of_numbers(cls: type) -> float:

@@ -15,14 +15,14 @@ from upswing.compiler.env_frontend import effects
 from upswing.compiler.env_frontend.attributes import Super, class_of, method_of
 from upswing.compiler.env_frontend.containers import is_sequence, iterator, length, sealed
 from upswing.compiler.env_frontend.dicts import in_any_order
-from upswing.compiler.env_frontend.ir import unsupported
-from upswing.compiler.env_frontend.rules import call, constant, primitive, rule, written_as
+from upswing.compiler.env_frontend.ir import code, unsupported
+from upswing.compiler.env_frontend.library.strings import parsed
+from upswing.compiler.env_frontend.rules import call, constant, is_unknown_text, primitive, rule, written_as
 from upswing.compiler.env_frontend.scalars import (
     as_index,
     converted,
     number_from,
 )
-from upswing.compiler.env_frontend.texts import text_from
 from upswing.compiler.env_frontend.values import (
     DTYPES,
     NONE,
@@ -55,10 +55,13 @@ rule(callable)(lambda value: Const(isinstance(value, Closure) or "__call__" in d
 rule(super)(lambda cls, instance: Record((cls, instance), Super))
 rule(typing.cast, splits=0)(lambda _, value: value)
 
-# Numbers and texts
+# Numbers
 
 
-def _convert(cls: type, value: Value) -> Value:
+def _convert(cls: type, value: Value, *base: Value) -> Value:
+    if cls is int and is_unknown_text(value):
+        return call(parsed, value, *base)
+    code.guard(not base and not issubclass(value.cls, str), "a text that is no number")
     if method := method_of(value, f"__{cls.__name__}__"):
         return call(method, value)
     return Number(converted(number_from(value), DTYPES[cls]), cls)
@@ -71,10 +74,8 @@ def _index(value: Value) -> Value:
 
 rule(int)(partial(_convert, int))
 rule(float)(partial(_convert, float))
-for _function in (str, repr, ascii, format, bin, hex, chr, str.format):
-    rule(_function, splits=0)(partial(text_from, _function))
-_joined = primitive(splits=0)(partial(text_from, str.join))
-written_as(str.join)(lambda separator, items: _joined(separator, tuple(items)))
+for _part in (int.real, int.numerator, float.real):
+    written_as(_part)(lambda number: +number)
 
 # Going over things
 

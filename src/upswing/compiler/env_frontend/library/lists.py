@@ -65,7 +65,7 @@ def _rotate(queue: Any, steps: int = 1) -> None:
         queue.append(queue.popleft())
 
 
-@written_as(list.index, tuple.index, deque.index)
+@written_as(list.index, tuple.index, deque.index, range.index)
 def _index(items: Any, wanted: Any, start: int = 0) -> int:
     for place, item in enumerate(items):
         if place >= (start if start >= 0 else start + len(items)) and item == wanted:

@@ -133,6 +133,7 @@ def _group_by(iterable: Any, key: Any = None) -> Iterator[Any]:
 written_as(itertools.repeat)(lambda item, times=None: (item for _ in (_count() if times is None else range(times))))
 written_as(itertools.chain)(lambda *lists: itertools.chain.from_iterable(lists))
 written_as(itertools.chain.from_iterable)(lambda lists: (item for items in lists for item in items))
+written_as(itertools.filterfalse)(lambda holds, items: (item for item in items if not (holds or bool)(item)))
 written_as(itertools.starmap)(lambda function, rows: (function(*row) for row in rows))
 written_as(itertools.compress)(lambda items, flags: (item for item, flag in zip(items, flags, strict=False) if flag))
 
