@@ -40,23 +40,63 @@ class TurnAdapter:
         self._slots = {name: slot for slot, name in enumerate(names)}
 
     def reset(self, rollout: Rollout, row: int, seed: int | None = None) -> None:
-        """Whatever the game pays or ends before its first move counts as that move's doing."""
+        self._play_on(rollout, row, None, None, seed)
+
+    def step(self, rollout: Rollout, t: int) -> None:
+        slot = self._mover
+        self._paid[slot] = 0.0
+        self._play_on(rollout, t + 1, t, rollout.actions.for_one(rollout.action[t, self._b, slot], slot), None)
+
+    def _play_on(self, rollout: Rollout, row: int, t: int | None, action: Any, seed: int | None) -> None:
+        """Take step t's move, see off those who have ended, and show `row` to the next who must move.
+
+        Without a step, or once the game is over, a new one begins. Whatever that pays or ends before its first move
+        counts as that move's doing. It is one loop, so that each of the env's methods is compiled once.
+        """
+        env, is_over = self._env, t is None
+        while True:
+            if is_over:
+                self._begin(rollout, row, seed)
+            else:
+                env.step(action)
+            is_over = not self._collect_rewards(rollout, t)
+            if is_over and t is None:
+                raise EnvError("The game is over before its first move. Have reset deal again until someone can move.")
+            is_shown = not is_over and self._ask_next(rollout, row, t)
+            if t is not None and (is_over or is_shown):
+                self._write_step(rollout, t, is_over)
+                t = None
+            if is_shown:
+                return
+            action = None
+
+    def _begin(self, rollout: Rollout, row: int, seed: int | None) -> None:
         self._env.reset(seed=seed)
         self._unwritten = np.zeros(len(self._slots))  # Rewards on their way to the rollout.
         self._paid = [0.0] * len(self._slots)  # Each player's rewards since its last move.
         self._playing: list[Any] = []
         self._last_infos: dict[Any, dict[str, float]] = {}  # Of those who have ended.
         self._endings: list[tuple[int, bool, Any]] = []  # Slot, whether it terminated, and its last observation.
-        if not self._find_mover(rollout, row, None):
-            raise EnvError("The game is over before its first move. Have reset deal again until someone can move.")
         rollout.start[row, self._b] = True
 
-    def step(self, rollout: Rollout, t: int) -> None:
-        b, slot = self._b, self._mover
-        self._paid[slot] = 0.0
-        self._env.step(rollout.actions.for_one(rollout.action[t, b, slot], slot))
-        goes_on = self._find_mover(rollout, t + 1, t)
+    def _ask_next(self, rollout: Rollout, row: int, t: int | None) -> bool:
+        """Whether the player whose turn it is must move, and so has been shown `row`."""
+        player = self._env.agent_selection
+        if player in self._last_infos:
+            raise EnvError(
+                f"Player {player!r} has the turn again {rollout.at_row(row, self._b)}, after its episode ended. "
+                "When a player that has ended steps with None, call self._was_dead_step(action)."
+            )
+        obs, reward, terminated, truncated, info = self._env.last()
+        self._reconcile_reward(player, as_reward(reward, rollout, t or 0, self._b, self._slot(player)))
+        if terminated or truncated:
+            self._end(rollout, t, player, bool(terminated), obs, info)
+            return False
+        self._show(rollout, row, player, obs, info)
+        return True
 
+    def _write_step(self, rollout: Rollout, t: int, is_over: bool) -> None:
+        b = self._b
         rollout.reward[t, b], self._unwritten[:] = self._unwritten, 0
         for slot, terminated, obs in self._endings:
             rollout.terminated[t, b, slot], rollout.truncated[t, b, slot] = terminated, not terminated
@@ -64,29 +104,9 @@ class TurnAdapter:
                 rollout.valid[rollout.final(t), b, slot] = True
                 observe_last(rollout, t, rollout.final(t), b, slot, obs)
         self._endings.clear()
-        if not goes_on:
+        if is_over:
             rollout.ended[t, b] = True
             rollout.keep_info(t, b, mean_numbers(list(self._last_infos.values())))
-            self.reset(rollout, t + 1)
-
-    def _find_mover(self, rollout: Rollout, row: int, t: int | None) -> bool:
-        """After step t or a reset, see off the players who have ended, and show `row` to the next who must move."""
-        env = self._env
-        while self._collect_rewards(rollout, t):
-            player = env.agent_selection
-            if player in self._last_infos:
-                raise EnvError(
-                    f"Player {player!r} has the turn again {rollout.at_row(row, self._b)}, after its episode ended. "
-                    "When a player that has ended steps with None, call self._was_dead_step(action)."
-                )
-            obs, reward, terminated, truncated, info = env.last()
-            self._reconcile_reward(player, as_reward(reward, rollout, t or 0, self._b, self._slot(player)))
-            if not (terminated or truncated):
-                self._show(rollout, row, player, obs, info)
-                return True
-            self._end(rollout, t, player, bool(terminated), obs, info)
-            env.step(None)
-        return False
 
     def _collect_rewards(self, rollout: Rollout, t: int | None) -> bool:
         """Collect what the env's last call paid, and say whether anyone is still in the game."""

@@ -1,5 +1,6 @@
 """From some Python envs and a function that plays one of them, to machine code and the heaps that it plays on."""
 
+import gc
 import hashlib
 import sys
 import threading
@@ -172,18 +173,13 @@ class CompiledStep:
         return found
 
     def _walk_until_settled(self, deadline: float) -> str:
-        limit = sys.getrecursionlimit()
-        with _lock:
-            sys.setrecursionlimit(max(limit, 20_000))  # Each call that is inlined takes some twenty of ours.
-            try:
-                for _ in range(MOST_WALKS):
-                    ends = self._walk(deadline)
-                    if not self._inference.is_stale:
-                        break
-                else:
-                    raise CannotCompileError("the forms that its state takes never settle")
-            finally:
-                sys.setrecursionlimit(limit)
+        with _lock, _room_to_walk():
+            for _ in range(MOST_WALKS):
+                ends = self._walk(deadline)
+                if not self._inference.is_stale:
+                    break
+            else:
+                raise CannotCompileError("the forms that its state takes never settle")
             if not ends:
                 raise CannotCompileError(_likeliest(code.dead_ends))
             self.reasons, self._links = [*code.reasons], code.links
@@ -201,6 +197,20 @@ class CompiledStep:
             code.block.end = "ret void"
             return True
         return False
+
+
+@contextmanager
+def _room_to_walk() -> Iterator[None]:
+    """Each call that is inlined takes some twenty of ours, and Python's collector would take longer than the walk."""
+    limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
+    sys.setrecursionlimit(max(limit, 20_000))
+    gc.disable()
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+        if was_collecting:
+            gc.enable()
 
 
 def _likeliest(dead_ends: Sequence[str]) -> str:
