@@ -24,6 +24,7 @@ WIDTH = 16 if "avx512f" in _HAS else 8 if "avx" in _HAS else 4  # The float32 nu
 REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
 DIGEST_SIZE = 32
 
+LONG_FUNCTION = 12_000  # Lines.
 _addresses: dict[Any, int] = {}
 _lock = threading.Lock()
 
@@ -56,14 +57,23 @@ def link_optimised(name: str, source: str) -> int:
                 module = llvm.parse_assembly(source, llvm.create_context())
                 module.triple, module.data_layout = target.triple, str(target.target_data)
                 module.verify()
-                options = llvm.create_pipeline_tuning_options(speed_level=1)
-                builder = llvm.create_pass_builder(target, options)
-                builder.getModulePassManager().run(module, builder)
+                _optimise(module, target, is_long=source.count("\n") > LONG_FUNCTION)
                 _keep(file, code := target.emit_object(module))
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             _addresses[name] = engine.get_function_address(name)
     return _addresses[name]
+
+
+def _optimise(module: Any, target: Any, *, is_long: bool) -> None:
+    """LLVM's own pipeline takes seconds over a long function, and gains little over putting it in registers."""
+    builder = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=1))
+    passes = llvm.create_new_module_pass_manager() if is_long else builder.getModulePassManager()
+    if is_long:
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_aggressive_dce_pass()
+    passes.run(module, builder)
 
 
 @functools.cache

@@ -40,7 +40,7 @@ class CompiledStep:
     """
 
     def __init__(self, envs: Sequence[Any], holders: Sequence[Any], play: Play, *, fixed: Sequence[Any] = ()) -> None:
-        self._envs, self._play, self._compiles, self._fixed = envs, play, 0, reachable_from(fixed)
+        self._envs, self._play, self.compiles, self._fixed = envs, play, 0.0, reachable_from(fixed)
         self._shared, self.is_private = survey(envs, holders)
         self._varying: set[Hashable] = set()
         capacity = min(MOST_HEAP, max(LEAST_HEAP, ALL_HEAPS // len(envs) // 64 * 64))
@@ -135,9 +135,9 @@ class CompiledStep:
 
     def widen(self) -> None:
         """Compile for all that the slots may now hold, and load every env, whose objects must be up to date."""
-        self._compiles += 1
-        if self._compiles > MOST_COMPILES:
-            raise CannotCompileError(f"its code or the form of its state has changed {MOST_COMPILES} times")
+        self.compiles += 1
+        if self.compiles > MOST_COMPILES:
+            raise CannotCompileError("changes to its code, its constants or the form of its state, again and again")
         deadline = time.process_time() + MOST_SECONDS
         while True:
             samples = [Importer(self._constants, self._copies, k, is_sample=True) for k in self.every[:SAMPLES]]
@@ -148,7 +148,7 @@ class CompiledStep:
             is_settled = self.load(self.every)
             if reached_twice := self._constants.outside.keys() & self._own_objects() - self._shared:
                 self._shared |= reached_twice  # The env's own, but also a global: it cannot be copied after all.
-                self._compiles -= 1
+                self.compiles -= 1
                 self._start_over()
                 return
             if is_settled:

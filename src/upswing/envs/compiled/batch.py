@@ -31,6 +31,7 @@ from upswing.nn.spaces.interface import Interface
 __all__ = ["CompiledEnvs", "twins"]
 
 MOST_IN_PYTHON, JUDGED_OVER = 0.05, 1000  # The share of steps past which handing them over costs more than it saves.
+STEPS_FOR_A_COMPILE = 10_000  # An env that must be compiled anew more often than this is better off in Python.
 CALM_ROLLOUTS = 4  # With no step in Python, after which a whole rollout is tried without it.
 CHECKED_STEPS, FIRST_CHECKED, CHECK_LENGTH, ENDS_PERIOD = 2, 128, 8, 8
 ADVICE = "move that out of step and reset, or put it behind a flag that is off in training."
@@ -327,6 +328,7 @@ class CompiledEnvs:
 
     def _judge(self, steps: int) -> None:
         self._steps_judged += steps
+        self._compiled.compiles = max(0.0, self._compiled.compiles - steps / STEPS_FOR_A_COMPILE)
         if self._steps_judged >= JUDGED_OVER:
             if (share := len(self.reasons) / self._steps_judged) > MOST_IN_PYTHON and not self._required:
                 self.store()
