@@ -1,5 +1,7 @@
 """Making, indexing, broadcasting and changing arrays, against NumPy."""
 
+import enum
+
 import numpy as np
 import pytest
 
@@ -127,6 +129,7 @@ SHAPES = Table(
     np.flip(m), np.flip(cube, 1), np.fliplr(m), np.flipud(m)
     np.flip(cube, (0, 2)), np.rot90(m, k), np.rot90(cube, k, (1, 2))
     np.broadcast_to(v, (n, 5)).copy(), m.T.ravel(), cube.flatten(), np.ravel(r), some.ravel(), m[:, :0].flatten()
+    np.broadcast_to(r, k).copy()
     m.tolist(), mask.tolist(), v4.tolist(), v4[:1].item(), m.item(k), m.item(1, k)
     some[:n].item()
     """
@@ -138,6 +141,7 @@ ARITHMETIC = Table(
     v4 * r, v4 + k, v4 * f8, v4 + v, v4 * ints, v4 / 3, v4 + mask, v4 * bytes1, v4**2, v4 + [r] * 5, v4 * np.array(r)
     bytes1 + bytes1, bytes1 * 3, bytes1 - 1, bytes1 + grid, bytes1 / 255
     bytes1 // 7, bytes1 >> n, bytes1 > k, grid * 100, bytes1 * r
+    v4 * Cell.wall, bytes1 + Cell.wall, grid == Cell.wall, np.where(mask, Cell.wall, v4), np.full(n, Cell.wall)
     bytes1 + k
     mask + mask, mask * r, mask & (v > 0), (~mask), mask + 1, mask ^ t, mask == ints
     ints // n, ints % -n, v // u, v % -u, ints**2, 2**counts, np.divmod(ints, n), divmod(v, 0.5)
@@ -166,7 +170,8 @@ ARITHMETIC = Table(
     !np.add(v, w, dtype=int)
     bool(v[:1]), bool(np.array(k)), r in v, 1 in grid, float(np.array(r)), int(np.array(k)), v3[np.array(n - 1)]
     bool(some)
-    """
+    """,
+    Cell=enum.IntEnum("Cell", "floor wall"),
 )
 
 

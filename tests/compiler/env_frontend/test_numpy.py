@@ -93,6 +93,7 @@ REDUCTIONS = Table(
     ~np.std(floats), some.std(ddof=1), m.std(0, keepdims=True)
     ~np.average(v), np.average(v, weights=abs(w)), np.average(ints, weights=counts), np.average(v4, weights=counts + 1)
     np.median(v), np.median(ints[:4]), np.median(m, axis=0), np.median(v4[1:]), np.median(m), np.median(floats + [r])
+    ~np.median(cube, axis=-1), np.percentile(v4, [10, n * 30]), np.inner(np.float64(r), m)
     ?np.median(odd), np.median(some)
     ~np.percentile(v, 25), np.quantile(m, u), np.percentile(ints, 90.0), np.percentile(v4, n * 30)
     ~np.nansum(odd), np.nanmean(odd), np.nanmax(odd), np.nanmin(odd), np.nanstd(v)

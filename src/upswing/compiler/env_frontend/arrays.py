@@ -180,6 +180,8 @@ def as_operand(value: Value) -> Value:
     """A number or an array. NumPy lets pandas' objects, for one, make results of their own class."""
     if _converts_itself(value):
         unsupported(f"arithmetic on a {value.cls.__name__}")
+    if isinstance(value, Const) and issubclass(value.cls, int) and value.cls not in DTYPES:
+        return Const(np.int64(value.value))  # A member of an IntEnum does not give way as an int does.
     return as_number(value) or as_array(value)
 
 

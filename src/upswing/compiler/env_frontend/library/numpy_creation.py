@@ -8,6 +8,7 @@ import numpy as np
 
 from upswing.compiler.env_frontend import arrays, cells
 from upswing.compiler.env_frontend.arrays import Shape, as_array
+from upswing.compiler.env_frontend.containers import is_sequence
 from upswing.compiler.env_frontend.ir import code
 from upswing.compiler.env_frontend.library.numpy_shapes import array_rule, with_shape
 from upswing.compiler.env_frontend.rules import rule, written_as
@@ -71,7 +72,8 @@ def result_type(*values: Value) -> Value:
     def stand_in(value: Value) -> Any:
         if isinstance(value, Const) and isinstance(value.value, np.dtype | type):
             return value.value
-        return arrays.class_of_entries(as_array(value) if value.cls is np.ndarray else as_number(value))()
+        code.guard(not is_sequence(value), "a list where a dtype belongs")
+        return arrays.class_of_entries(arrays.as_operand(value))()
 
     return Const(np.result_type(*map(stand_in, values)))
 

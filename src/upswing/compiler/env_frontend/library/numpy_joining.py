@@ -184,7 +184,8 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
     widths = (
         pad_width if np.ndim(pad_width) > 1 else [pad_width if np.ndim(pad_width) else (pad_width,) * 2] * array.ndim
     )
-    assert len(widths) == array.ndim and np.min(pad_width) >= 0 and mode in ("constant", "edge", "wrap")
+    assert len(widths) == array.ndim and np.min(pad_width) >= 0 and np.asarray(pad_width).dtype.kind == "i"
+    assert mode in ("constant", "edge", "wrap")
     if mode != "constant":
         for axis, (before, after) in enumerate(widths):
             size = array.shape[axis]

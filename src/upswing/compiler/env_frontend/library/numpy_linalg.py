@@ -59,7 +59,7 @@ def _dot(a: Any, b: Any) -> Any:
     return np.matmul(a, b)
 
 
-written_as(np.inner)(lambda a, b: np.dot(a, np.transpose(b)))
+written_as(np.inner)(lambda a, b: np.dot(a, np.transpose(b) if np.ndim(a) else b))
 written_as(np.vdot)(lambda a, b: np.ravel(a) @ np.ravel(b))
 written_as(np.outer)(lambda a, b: np.ravel(a)[:, None] * np.ravel(b))
 

@@ -12,6 +12,7 @@ from upswing.compiler.env_frontend.arrays import address_in, as_array, each_inde
 from upswing.compiler.env_frontend.containers import is_sequence, length
 from upswing.compiler.env_frontend.flow import branch, each
 from upswing.compiler.env_frontend.ir import Local, Reg, code, equal, is_exactly, less
+from upswing.compiler.env_frontend.library.numpy_arithmetic import entrywise
 from upswing.compiler.env_frontend.library.numpy_creation import FALSE, ZERO, dtype_from
 from upswing.compiler.env_frontend.library.numpy_shapes import axes_from, both, reshaped
 from upswing.compiler.env_frontend.rules import call, rule, written_as
@@ -176,21 +177,25 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
 
 @written_as(np.median)
 def _median(a: Any, axis: Any = None) -> Any:
-    ordered = np.sort(a, axis).swapaxes(0, axis or 0)
+    ordered = np.moveaxis(np.sort(a, axis), axis or 0, 0)
     return ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean(0)
 
 
 @written_as(np.quantile)
 def _quantile(a: Any, q: Any) -> Any:
     ordered = np.sort(a, None)
-    assert type(q) is float and 0 <= q <= 1 and ordered.dtype != bool and np.isfinite(ordered).all()
-    place = (len(ordered) - 1) * q
-    below = math.floor(place)
-    low, high, share = ordered[below], ordered[min(below + 1, len(ordered) - 1)], place - below
-    return low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share)
+    assert ordered.dtype != bool and np.isfinite(ordered).all() and np.asarray(q).dtype == float
+
+    def at(fraction: Any) -> Any:
+        assert 0 <= fraction <= 1
+        below = math.floor(place := (len(ordered) - 1) * fraction)
+        low, high, share = ordered[below], ordered[min(below + 1, len(ordered) - 1)], place - below
+        return low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share)
+
+    return at(q) if type(q) is float else entrywise(at, float, q)
 
 
-written_as(np.percentile)(lambda a, q: np.quantile(a, q / 100))
+written_as(np.percentile)(lambda a, q: np.quantile(a, q / 100 if np.isscalar(q) else np.divide(q, 100)))
 
 
 def _without_nan(reduce: Any, a: Any) -> Any:

@@ -14,7 +14,7 @@ from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import Shape, as_array, copy_of, transposed, with_arrays
 from upswing.compiler.env_frontend.containers import spread
 from upswing.compiler.env_frontend.flow import branch, each_of
-from upswing.compiler.env_frontend.ir import code, equal, is_exactly, less, negated, select, unsupported
+from upswing.compiler.env_frontend.ir import code, equal, is_below, is_exactly, less, negated, select, unsupported
 from upswing.compiler.env_frontend.rules import call, constant, rule, tuple_of, written_as
 from upswing.compiler.env_frontend.scalars import as_index, as_number, converted, number_from
 from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Record, Value, integer, is_none
@@ -41,7 +41,11 @@ def array_rule(*functions: Any) -> Callable[[Callable[..., Value]], Callable[...
 
 
 def with_shape(given: Value, then: Callable[[Shape], Value]) -> Value:
-    return each_of([given] if as_number(given) else spread(given), lambda *sizes: then(list(map(as_index, sizes))))
+    def checked(*sizes: Value) -> Value:
+        code.guard(all(size.cls is not bool for size in sizes), "True or False as a size")
+        return then(list(map(as_index, sizes)))
+
+    return each_of([given] if as_number(given) else spread(given), checked)
 
 
 def axes_from(given: Value, array: Array) -> tuple[int, ...]:
@@ -81,8 +85,7 @@ def reshaped(array: Array, shape: Shape) -> Value:
         others = math.prod(size for size in shape if not is_exactly(size, -1))
         code.guard(less(0, others) & (sum(is_exactly(size, -1) for size in shape) == 1), "a shape that does not fit")
         shape = [array.size // others if is_exactly(size, -1) else size for size in shape]
-    for size in shape:
-        code.guard(less(-1, size), "a shape that does not fit")
+    _require_sizes(shape)
     code.guard(equal(math.prod(shape), array.size), "a shape that does not fit")
 
     def spaced(source: Array, step: Any) -> Array:
@@ -95,6 +98,11 @@ def reshaped(array: Array, shape: Shape) -> Value:
         elif strides := _strides_of_view(array, shape):
             return array.view(shape, strides)
     return branch(is_even, lambda: spaced(array, step), lambda: spaced(copy_of(array), array.dtype.itemsize))
+
+
+def _require_sizes(shape: Shape) -> None:
+    for size in shape:
+        code.guard(is_below(size, 2**24), "an array of a negative or huge size")
 
 
 def _strides_of_view(array: Array, shape: Shape) -> tuple[int, ...] | None:
@@ -149,7 +157,11 @@ def _expand_dims(a: Value, axis: Value) -> Value:
 
 @rule(np.broadcast_to)
 def _broadcast_to(array: Value, shape: Value) -> Value:
-    return with_arrays([array], lambda one: with_shape(shape, partial(arrays.broadcast, as_array(one))))
+    def stretch(one: Value, sizes: Shape) -> Value:
+        _require_sizes(sizes)
+        return arrays.broadcast(as_array(one), sizes)
+
+    return with_arrays([array], lambda one: with_shape(shape, partial(stretch, one)))
 
 
 written_as(np.atleast_1d)(lambda a: np.array(a, copy=None, ndmin=1))
