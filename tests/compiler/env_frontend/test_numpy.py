@@ -12,7 +12,7 @@ ENTRYWISE = Table(
     np.round(odd), np.round(v, 2), v4.round(1), np.round(ints), np.round(v * 100, -1), np.round([r, s])
     ?np.round(ints * 9, k)
     ~np.sign(odd), np.sign(ints), np.maximum(odd, v), np.minimum(ints, 0)
-    ~np.exp(v4), np.sqrt(counts), np.tanh(floats), v**0.5
+    ~np.exp(v4), np.sqrt(counts), np.tanh(floats), odd**0.5
     np.where(mask, v, w), np.where(m > 0, 1, 0), np.where(mask, v4, r)
     np.where(ints, grid, -1), np.where(mask, t, 2.0), np.where([t, b], [k, l], r)
     np.select([v > 1, v < -1], [v, w]), np.select([mask], [ints], r)

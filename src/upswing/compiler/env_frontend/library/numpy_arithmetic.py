@@ -81,8 +81,11 @@ def _ufunc(function: Value, *values: Value, out: Value = NONE, dtype: Value = NO
     def apply(*given: Value) -> Value:
         operands = list(map(as_operand, given))
         working, result = loop_of(ufunc, tuple(map(class_of_entries, operands)), dtype_from(dtype))
+        is_root = name == "power" and isinstance(operands[0], Array) and getattr(operands[1], "value", None) == 0.5
 
         def on_numbers(*numbers: Value) -> Value:
+            if is_root:  # As NumPy takes it, which differs for -inf and is quicker.
+                return Number(compute("sqrt", working, [converted(numbers[0], working)]), result.type)
             if name in PLAIN_UFUNCS:
                 return _call_plain(Const(PLAIN_UFUNCS[name]), result, *(_typed(each, working) for each in numbers))
             return Number(compute(name, working, [converted(each, working) for each in numbers]), result.type)

@@ -11,11 +11,22 @@ from upswing.compiler.env_frontend import arrays, cells
 from upswing.compiler.env_frontend.arrays import Shape, address_in, apart_from, as_array, broadcast, each_index, entry
 from upswing.compiler.env_frontend.containers import is_sequence, length, sealed, span, unpacked, wrapped
 from upswing.compiler.env_frontend.flow import each, each_of, switch
-from upswing.compiler.env_frontend.ir import Int, Local, code, is_exactly, unsupported
+from upswing.compiler.env_frontend.ir import Int, Local, Reg, code, is_exactly, select, unsupported
 from upswing.compiler.env_frontend.library.numpy_shapes import both
 from upswing.compiler.env_frontend.rules import rule, written_as
-from upswing.compiler.env_frontend.scalars import INT, as_index, as_number, cast, converted, entry_at, is_nonzero
-from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Record, Ref, Value, is_none, is_tuple
+from upswing.compiler.env_frontend.scalars import BOOL, INT, as_index, as_number, cast, converted, entry_at, is_nonzero
+from upswing.compiler.env_frontend.values import (
+    NONE,
+    Array,
+    Const,
+    Number,
+    Record,
+    Ref,
+    Value,
+    is_none,
+    is_number,
+    is_tuple,
+)
 
 
 class Pick(NamedTuple):
@@ -45,10 +56,21 @@ def _get(array: Value, key: Value) -> Value:
 @rule(np.ndarray.__setitem__, splits=2)
 def _set(array: Value, key: Value, value: Value) -> Value:
     def put(*parts: Value) -> Value:
-        each(value, partial(_write, *_select(array, parts)))
-        return NONE
+        is_masked = len(parts) == 1 and isinstance(mask := parts[0], Array) and mask.dtype == BOOL
+        if is_masked and len(mask.shape) == len(array.shape) and is_number(value):
+            return _write_where(array, mask, converted(value, array.dtype))
+        return each(value, partial(_write, *_select(array, parts)))
 
     return _with_parts(arrays.changeable(array), key, put)
+
+
+def _write_where(array: Array, mask: Array, number: Reg) -> Value:
+    """`grid[grid == 1] = 0`, with no list of places."""
+    code.guard(arrays.same_shape(mask.shape, array.shape), "a mask of another shape")
+    mask = apart_from(array, mask)
+    with each_index(array.shape) as index:
+        code.store(address_in(array, index), select(entry(mask, index).reg, number, entry(array, index).reg))
+    return NONE
 
 
 def _write(view: Array, picks: Sequence[Pick], place: int, value: Value) -> Value:

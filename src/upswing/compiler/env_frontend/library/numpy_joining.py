@@ -97,6 +97,7 @@ written_as(np.column_stack)(lambda tup: np.concatenate([a if np.ndim(a) > 1 else
 
 @written_as(np.block)
 def _block(arrays: Any) -> Any:
+    assert isinstance(arrays, list) and not isinstance(arrays[0], tuple)
     if not isinstance(arrays[0], list):
         return np.concatenate([np.atleast_1d(part) for part in arrays], -1)
     return np.concatenate([np.concatenate([np.atleast_2d(part) for part in row], -1) for row in arrays], -2)
@@ -117,9 +118,9 @@ def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     if np.ndim(indices_or_sections):
         ends = [0, *indices_or_sections, ary.shape[axis]]
     else:
-        size, rest = divmod(ary.shape[axis], indices_or_sections)
-        assert not rest and indices_or_sections > 0
-        ends = [k * size for k in range(indices_or_sections + 1)]
+        size, rest = divmod(ary.shape[axis], sections := operator.index(indices_or_sections))
+        assert not rest and sections > 0
+        ends = [k * size for k in range(sections + 1)]
     return [ary[on_axis(ary.ndim, axis, slice(ends[k], ends[k + 1]))] for k in range(len(ends) - 1)]
 
 

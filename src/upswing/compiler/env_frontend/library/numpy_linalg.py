@@ -54,6 +54,7 @@ def _stacked_product(a: Any, b: Any) -> Any:
 @written_as(*both("dot"))
 def _dot(a: Any, b: Any) -> Any:
     if np.ndim(a) == 0 or np.ndim(b) == 0:
+        assert np.isfinite(a).all() and np.isfinite(b).all()  # BLAS skips a factor of 0.
         return np.asarray(a) * np.asarray(b)
     assert np.ndim(b) < 3
     return np.matmul(a, b)

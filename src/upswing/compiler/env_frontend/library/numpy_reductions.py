@@ -195,7 +195,7 @@ def _quantile(a: Any, q: Any) -> Any:
     return at(q) if type(q) is float else entrywise(at, float, q)
 
 
-written_as(np.percentile)(lambda a, q: np.quantile(a, q / 100 if np.isscalar(q) else np.divide(q, 100)))
+written_as(np.percentile)(lambda a, q: np.quantile(a, q / 100 if type(q) in (int, float) else np.divide(q, 100)))
 
 
 def _without_nan(reduce: Any, a: Any) -> Any:
