@@ -9,10 +9,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from numpy.testing import assert_allclose
 from pettingzoo import ParallelEnv
 from pettingzoo.classic.tictactoe import tictactoe
+from pettingzoo.utils.conversions import parallel_to_aec
 
 import upswing as up
 from tests import toys
-from tests.pairs import worlds
 from upswing.envs import tasks
 
 
@@ -21,6 +21,7 @@ class Market(ParallelEnv):
 
     metadata: ClassVar = {}
     possible_agents: ClassVar = ["seller", "buyer"]
+    render_mode = None
 
     def observation_space(self, agent):
         return Box(0, 9, (2,)) if agent == "seller" else Dict(price=Discrete(10), action_mask=Box(0, 1, (5,), np.int8))
@@ -59,7 +60,7 @@ class Market(ParallelEnv):
         (toys.Shifts, up.Network(comm=up.CommNet(neighbours=True), central_critic=True)),
         (Market, up.Network(central_critic=True)),
         (tictactoe.env, None),
-        (functools.partial(worlds.in_turn, "choice", True), None),
+        (lambda: parallel_to_aec(Market()), up.Network(previous_action=True)),
         (functools.partial(tasks.make_env, "upswing/LeducPoker-v0"), up.Network(central_critic=True)),
     ],
 )

@@ -92,9 +92,9 @@ class ObservationLayout:
     def write(self, obs: Any, rows: np.ndarray, pixels: np.ndarray, slot: int = 0) -> None:
         """Copy `obs` into `rows` and `pixels`. Any axes before their last are a batch, which `obs` has too."""
         batch = rows.shape[:-1]
-        if len(self.spaces) > 1:
-            self.blank(rows)
-            pixels[...] = 0
+        if len(self.spaces) > 1:  # Other roles' columns.
+            rows[..., : self.agent_id.start] = -1
+            rows[..., self.discrete.stop : self.previous_numbers.start] = pixels[...] = 0
         for leaf in self.leaves(slot):
             if type(obs) is int and not leaf.path and leaf.space.shape == batch == ():
                 rows[leaf.columns.start] = obs - leaf.start
