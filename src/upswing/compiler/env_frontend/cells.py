@@ -1,7 +1,7 @@
 """Compiled code that makes blocks in the heap, and puts values into cells and takes them out."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, NoneType
 from typing import Any
 
@@ -180,13 +180,16 @@ def unbox(kind: Any, payload: Reg) -> Value:
     return Ref(kind, payload)
 
 
-def unboxed(slot: Slot, tag: Reg, payload: Reg) -> Value:
+def unboxed(slot: Slot, tag: Callable[[], Reg], payload: Callable[[], Reg]) -> Value:
+    """The two words are read only if they are needed."""
     kinds = slot.kinds()
-    return unbox(kinds[0], payload) if len(kinds) == 1 else Union(kinds, tag, payload)
+    has_payload = any(kind.is_pointer or getattr(kind, "constant", 0) is None for kind in kinds)
+    word = payload() if has_payload or len(kinds) > 1 else as_reg(0)
+    return unbox(kinds[0], word) if len(kinds) == 1 else Union(kinds, tag(), word)
 
 
 def load(address: Int, slot: Slot) -> Value:
-    return unboxed(slot, code.load(address), code.load(address + 8))
+    return unboxed(slot, lambda: code.load(address), lambda: code.load(address + 8))
 
 
 def store(address: Int, slot: Slot, value: Value) -> None:

@@ -4,8 +4,7 @@ A variable is merged only if it is read afterwards, by adding code to the ends o
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -29,21 +28,12 @@ class _Edge:
     def write(self, variable: Variable | Carried, value: Value) -> None:
         """If that cannot be done, this path alone is left to Python."""
         end, self.block.end = self.block.end, ""
-        with _in_block(self.block):
+        with code.writing_to(self.block):
             try:
                 variable.write(value)
             except UnreachableError:
                 code.block = code.new_block()  # Nothing leads to it.
             code.block.end, self.block = end, code.block
-
-
-@contextmanager
-def _in_block(block: Block) -> Iterator[None]:
-    here, code.block = code.block, block
-    try:
-        yield
-    finally:
-        code.block = here
 
 
 class Join:
@@ -109,7 +99,7 @@ class Join:
         variable = Variable(Slot(walk.inference, is_local=True))
         for edge, value in zip(self.edges, values, strict=True):
             edge.write(variable, value)
-        with _in_block(self._head):
+        with code.writing_to(self._head):
             return variable.read()
 
     def _merge_literals(self, literals: tuple[Literal, ...]) -> Literal | None:
@@ -267,7 +257,7 @@ class _Loop:
         if is_number(first):  # It is carried because it changes.
             carried.slot.admit(NumberKind(first.cls))
         self._entry.write(carried, first)
-        with _in_block(self._head):
+        with code.writing_to(self._head):
             self._before[key].value = value = carried.read()  # What comes back may depend on it.
         if self._back:
             self._carry_back(key, self._back)

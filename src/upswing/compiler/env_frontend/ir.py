@@ -17,10 +17,11 @@ class UnreachableError(Exception):
 class Reg:
     """A number that is known only at run time. The operators are for i64, and `&`, `|` and `~` for i1."""
 
-    __slots__ = "name", "type"
+    __slots__ = "block", "name", "pointer", "type"
 
-    def __init__(self, type: str, name: str) -> None:
-        self.type, self.name = type, name
+    def __init__(self, type: str, name: str, block: "Block | None" = None) -> None:
+        self.type, self.name, self.block = type, name, block
+        self.pointer: Reg | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -202,7 +203,7 @@ class Builder:
     def value(self, kind: str, text: str) -> Reg:
         self._types[name := f"%v{next(self._numbers)}"] = kind
         self.block.lines.append(f"{name} = {text}")
-        return Reg(kind, name)
+        return Reg(kind, name, self.block)
 
     def binary(self, operation: str, a: Reg, b: Any) -> Reg:
         return self.value(a.type, f"{operation} {a.type} {a}, {b}")
@@ -240,8 +241,8 @@ class Builder:
 
     def link(self, key: Any, read: Callable[[], int]) -> Reg:
         if key not in self._linked:
-            here, self.block = self.block, self.entry
-            self._linked[key], self.block = self.load(self._link_table + 8 * len(self.links)), here
+            with self.writing_to(self.entry):
+                self._linked[key] = self.load(self._link_table + 8 * len(self.links))
             self.links.append(read)
         return self._linked[key]
 
@@ -267,6 +268,14 @@ class Builder:
     def leave(self, reason: str) -> None:
         self.block.end = f"br label %exit{self._number(reason)}"
         self.dead_ends.append(f"{reason} ({self._where()})")
+
+    @contextmanager
+    def writing_to(self, block: Block) -> Iterator[None]:
+        here, self.block = self.block, block
+        try:
+            yield
+        finally:
+            self.block = here
 
     @contextmanager
     def when(self, bit: Bit) -> Iterator[None]:
@@ -296,14 +305,13 @@ class Builder:
     @contextmanager
     def function(self, start: Block) -> Iterator[None]:
         """The code inside is a function of its own, which is given whatever it uses of the code around it."""
-        here, self.block = self.block, start
         try:
-            self.goto(self.new_block())
-            yield
-            self.block.end = "ret void"
+            with self.writing_to(start):
+                self.goto(self.new_block())
+                yield
+                self.block.end = "ret void"
         finally:
             self._functions.append(start)
-            self.block = here
 
     def call_function(self, start: Block) -> None:
         self.emit(f"call void @{start.name}(...)")
@@ -333,7 +341,12 @@ class Builder:
     def _pointer(self, address: Int) -> Reg:
         if isinstance(address, _Offset):
             return self.value("ptr", f"getelementptr i8, ptr {self._pointer(address.base)}, i64 {address.offset}")
-        return self.value("ptr", f"inttoptr i64 {address} to ptr")
+        if not (isinstance(address, Reg) and address.block):
+            return self.value("ptr", f"inttoptr i64 {address} to ptr")
+        if address.pointer is None:  # Where the address is made, so that it serves every use.
+            with self.writing_to(address.block):
+                address.pointer = self.value("ptr", f"inttoptr i64 {address} to ptr")
+        return address.pointer
 
     def _number(self, reason: str) -> int:
         return self.reasons.setdefault(f"{reason} ({self._where()})", len(self.reasons) + 1)

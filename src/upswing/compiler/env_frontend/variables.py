@@ -51,7 +51,7 @@ class Variable:
         self._payload.set(payload)
 
     def read(self) -> Value:
-        return unboxed(self.slot, self._tag.get(), self._payload.get())
+        return unboxed(self.slot, self._tag.get, self._payload.get)
 
 
 class Carried:
