@@ -3,6 +3,7 @@
 import itertools
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -186,11 +187,16 @@ class Builder:
         self._types: dict[str, str] = {}
         self._stack: dict[str, str] = {}  # What makes each `Local`.
         self._functions: list[Block] = []  # Where each inner function starts, from the innermost out.
+        self._parameters: dict[str, list[str]] = defaultdict(list)
         self.entry = self.block = Block(next(self._numbers), None)
         self.blocks.append(self.entry)
         self.words = self.value("i64", "ptrtoint ptr %words to i64")
         self._link_table = self.load(self.words + 8)
         self.goto(self.new_block())
+
+    @property
+    def size(self) -> int:
+        return len(self._types)
 
     def on_stack(self, kind: str, count: int) -> str:
         name = f"%v{next(self._numbers)}"
@@ -313,8 +319,13 @@ class Builder:
         finally:
             self._functions.append(start)
 
-    def call_function(self, start: Block) -> None:
-        self.emit(f"call void @{start.name}(...)")
+    def parameter(self, start: Block, kind: str) -> Reg:
+        self._types[name := f"%v{next(self._numbers)}"] = kind
+        self._parameters[start.name].append(name)
+        return Reg(kind, name, start)
+
+    def call_function(self, start: Block, *arguments: Reg) -> None:
+        self.emit(f"call void @{start.name}(...{''.join(f', {each.type} {each}' for each in arguments)})")
         self._exit_unless(equal(self.load(self.words), 0), "exit")
 
     def text(self, name: str) -> str:
@@ -327,12 +338,15 @@ class Builder:
             own = "".join(f"{line}\n" for local, line in self._stack.items() if homes.get(local) == start)
             head = f"void @{name}(ptr %words, i64 %step)"
             if start != self.entry.name:
-                outer = {*REGISTER.findall(bodies[start])} - {*re.findall(r"(%v\d+) =", own + bodies[start])}
-                given = "".join(f", {self._types[each]} {each}" for each in sorted(outer))
-                head = f"internal void {(call := f'@{start}(ptr %words{given})')}"
-                bodies.update({key: body.replace(f"@{start}(...)", call) for key, body in bodies.items()})
+                made = {*re.findall(r"(%v\d+) =", own + bodies[start]), *self._parameters[start]}
+                call = f"@{start}(ptr %words{self._listed(sorted({*REGISTER.findall(bodies[start])} - made))}"
+                bodies.update({key: body.replace(f"@{start}(...", call) for key, body in bodies.items()})
+                head = f"internal void {call}{self._listed(self._parameters[start])})"
             parts.append(f"define {head} nounwind {{\n{own}{bodies[start]}}}")
         return "\n".join(parts)
+
+    def _listed(self, names: list[str]) -> str:
+        return "".join(f", {self._types[name]} {name}" for name in names)
 
     def _exit_unless(self, bit: Bit, label: str) -> None:
         then = self.new_block()

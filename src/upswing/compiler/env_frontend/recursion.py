@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
+from upswing.compiler.env_frontend import outlining
 from upswing.compiler.env_frontend.cells import move_to_heap
 from upswing.compiler.env_frontend.exceptions import handled_by
 from upswing.compiler.env_frontend.flow import Join, is_same, read
@@ -24,7 +25,7 @@ def run(definition: Any, frame: Frame, body: Callable[[], Value]) -> Value:
     frame.definition, recursive = definition, walk.inference.at("recursive calls", set)
     caller = next((each for each in reversed(walk.frames[:-1]) if _calls_itself(each, frame)), None)
     if caller is None:
-        return _Function(frame).define(body) if frame.path in recursive else body()
+        return _Function(frame).define(body) if frame.path in recursive else outlining.run(frame, body)
     if caller.recursion is None:
         recursive.add(caller.path)
         walk.inference.changed()

@@ -129,7 +129,6 @@ class Generator:
     """`run(body)` compiles `body(item)` wherever the generator yields."""
 
     run: Callable[[Callable[[Value], None]], None]
-    depth: int = 0
     is_view: bool = False  # Of a dict, and so not used up.
     can_resume: bool = False  # Whether `run` goes on from where it was left.
     is_used: bool = False

@@ -65,7 +65,6 @@ class Walk:
         self.handlers: tuple[Any, ...] = ()  # Of the `try` statements around, from the innermost out.
         self.arrivals: list[Any] = []  # The `Join` of each path that has ended.
         self.loop_head = self.branches = 0  # The number of the innermost loop's first block, and a count.
-        self.loop_depth = 0
         inference.walk, inference.is_stale = inference.walk + 1, False
         code.begin(self.where)
         self.top = Local()
