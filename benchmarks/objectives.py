@@ -33,7 +33,7 @@ def serve(source, name, own, pipe):
     work = WORKLOADS[name]
     objective = (Own if own else up.PPO)(work.lr, work.gamma, epochs=work.epochs, minibatches=work.minibatches)
     sizes = {"num_envs": work.envs, "rollout_steps": work.rollout_steps}
-    trainer = up.Trainer(work.task, objective, work.network, **sizes, seed=0, engine="native", threads=1)
+    trainer = up.Trainer(work.env, objective, work.network, **sizes, seed=0, engine="native", threads=1)
     while pipe.recv():
         seconds = measure.cpu_seconds(lambda: [trainer.step() for _ in range(UPDATES)])
         pipe.send(UPDATES * work.envs * work.rollout_steps / seconds)

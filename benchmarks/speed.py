@@ -31,9 +31,9 @@ TURN, EPISODES = 5, 50
 
 
 class Ours:
-    def __init__(self, work, env, engine):
-        self.trainer = make_trainer(work, env, engine)
-        self.update, self.env = self.trainer.step, work.python_env
+    def __init__(self, work, engine="native", compile_env=True):
+        self.trainer = make_trainer(work, engine=engine, compile_env=compile_env)
+        self.update, self.env = self.trainer.step, work.env
 
     def score(self):
         return up.evaluate(self.trainer.agent(), self.env, episodes=EPISODES).mean
@@ -74,7 +74,7 @@ class StableBaselines:
             shape |= {"shared_lstm": True, "enable_critic_lstm": False}
         self.model = kind(
             policy,
-            make_vec_env(work.python_env, work.envs, seed=0),
+            make_vec_env(work.env, work.envs, seed=0),
             work.lr,
             n_steps=work.rollout_steps,
             batch_size=self.steps // work.minibatches,
@@ -89,16 +89,16 @@ class StableBaselines:
         self.model.learn(self.steps, reset_num_timesteps=False)
 
     def score(self):
-        return evaluate_policy(self.model, make_vec_env(self.work.python_env, 10, seed=0), EPISODES)[0]
+        return evaluate_policy(self.model, make_vec_env(self.work.env, 10, seed=0), EPISODES)[0]
 
 
 def race(work):
     """Each contender's steps per second and final return, the peer first."""
     contenders = {
         "sb3-contrib" if work.network.memory else "Stable-Baselines3": StableBaselines(work),
-        "Upswing, built-in task": Ours(work, work.task, "native"),
-        "Upswing, Python env": Ours(work, work.python_env, "native"),
-        "Upswing, torch engine, built-in task": Ours(work, work.task, "torch"),
+        "Upswing": Ours(work),
+        "Upswing, env left in Python": Ours(work, compile_env=False),
+        "Upswing, torch engine": Ours(work, "torch"),
     }
     times = {name: [] for name in contenders}
     for _ in range(work.updates // TURN):
@@ -106,7 +106,7 @@ def race(work):
             times[name] += [cpu_seconds(contender.update) for _ in range(TURN)]
     steps = work.envs * work.rollout_steps
     results = {name: (steps / statistics.median(times[name][TURN:]), each.score()) for name, each in contenders.items()}
-    return results, contenders["Upswing, Python env"].trainer
+    return results, contenders["Upswing, env left in Python"].trainer
 
 
 def arithmetic_per_step(work, policy):
@@ -160,11 +160,11 @@ def main():
         for trainer, (speed, score) in results[name].items():
             print_row(f"`{name}`", trainer, f"{speed:,.0f}", f"{speed / peer:.1f}x", f"{score:.0f}")
 
-        rate = results[name]["Upswing, built-in task"][0] * arithmetic_per_step(work, on_python.policy)
+        rate = results[name]["Upswing"][0] * arithmetic_per_step(work, on_python.policy)
         peak = max(peak, product_peak())  # a slow spell of the machine must not lower it
         in_env = on_python._state.source.seconds["env"] / on_python.metrics["seconds"]
         notes.append((name, rate, in_env))
-    print_head("Workload", "GFLOP/s, built-in task", "Peak", "Share of peak", "Time in the Python env")
+    print_head("Workload", "GFLOP/s", "Peak", "Share of peak", "Time in the Python env")
     for name, rate, in_env in notes:
         print_row(f"`{name}`", f"{rate / 1e9:.0f}", f"{peak / 1e9:.0f}", f"{rate / peak:.0%}", f"{in_env:.0%}")
     if options.chart:

@@ -54,8 +54,7 @@ class NatureCNN(nn.Sequential):
 
 @dataclass(frozen=True)
 class Workload:
-    task: str | None  # The compiled twin of `python_env`, if there is one.
-    python_env: object
+    env: object
     network: up.Network
     envs: int
     rollout_steps: int
@@ -67,9 +66,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp": Workload("upswing/CartPole-v1", "CartPole-v1", up.Network(), 16, 128, 4, 4, 75),
+    "mlp": Workload("CartPole-v1", up.Network(), 16, 128, 4, 4, 75),
     "lstm": Workload(
-        "upswing/StatelessCartPole-v0",
         stateless_cartpole,
         up.Network((64,), memory="lstm", shared=True),
         16,
@@ -79,17 +77,15 @@ WORKLOADS = {
         60,
     ),
     "pendulum": Workload(
-        "upswing/Pendulum-v1", "Pendulum-v1", up.Network(activation="relu"), 4, 1024, 2, 16, 75, gamma=0.9
+        "Pendulum-v1", up.Network(activation="relu"), 4, 1024, 2, 16, 75, gamma=0.9
     ),
-    "wide": Workload("upswing/CartPole-v1", "CartPole-v1", up.Network((128, 128)), 4096, 32, 2, 4, 10),
+    "wide": Workload("CartPole-v1", up.Network((128, 128)), 4096, 32, 2, 4, 10),
     "board": Workload(
-        None,
         functools.partial(Frames, (4, 10, 10), np.float32, 1),
         up.Network((), encoder=BoardTrunk, shared=True),
         *(16, 128, 4, 4, 20),
     ),
     "atari": Workload(
-        None,
         functools.partial(Frames, (4, 84, 84), np.uint8, 255),
         up.Network((), encoder=NatureCNN, shared=True),
         *(8, 128, 4, 4, 6),
@@ -106,4 +102,4 @@ def make_trainer(work, env=None, engine="native", threads=1, **options):
     objective = up.PPO(lr=work.lr, gamma=work.gamma, epochs=work.epochs, minibatches=work.minibatches, anneal_to=1)
     sizes = {"num_envs": work.envs, "rollout_steps": work.rollout_steps}
     options = {"seed": 0, "engine": engine, "threads": threads, **sizes, **options}
-    return up.Trainer(env or work.task or work.python_env, pinned(objective), pinned(work.network), **options)
+    return up.Trainer(env or work.env, pinned(objective), pinned(work.network), **options)

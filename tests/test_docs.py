@@ -34,8 +34,8 @@ def printed(capsys, monkeypatch, example, *arguments):
 
 
 @pytest.mark.slow
-def test_the_compiled_env_example_learns(capsys, monkeypatch):
-    assert printed(capsys, monkeypatch, "compiled_env.py") > -12  # Standing still earns about -76.
+def test_the_task_example_learns(capsys, monkeypatch):
+    assert printed(capsys, monkeypatch, "task.py") > -12  # Standing still earns about -76.
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Write an env in plain Python, and Upswing compiles it into the rollout: steer a puck to the origin."""
+"""An env as two functions on arrays: steer a puck to the origin."""
 
 import math
 
