@@ -24,7 +24,7 @@ def seconds(trainer, updates):
 
 def compare(env, turns):
     """Steps a second for each of `VECTORS`. With one seed they all do the same work, and they take turns at it."""
-    trainers = [up.Trainer(env, seed=0, vector=vector, progress=False) for vector in VECTORS]
+    trainers = [up.Trainer(env, seed=0, vector=vector, compile_env=False, progress=False) for vector in VECTORS]
     updates = max(1, round(0.3 / [seconds(trainers[0], 1) for _ in range(2)][-1]))
     for trainer in trainers[1:]:
         seconds(trainer, 2)
