@@ -10,6 +10,7 @@ from torch import nn
 
 import upswing as up
 from tests import toys
+from upswing.nn.first_layers import Rescaling
 
 FAR = Box(np.float32([900, -1e-4, 0, -1]), np.float32([1100, 1e-4, 1, 1]))
 
@@ -114,3 +115,10 @@ def test_an_own_encoder_learns_from_observations_far_from_zero(normalize, learns
 
     trainer = up.Trainer(env, network=up.Network(encoder=mlp, normalize_encoder=normalize), seed=0, progress=False)
     assert (trainer.train(24_000)["return"] > 100) == learns
+
+
+def test_rounding_is_not_blown_up_into_a_signal():
+    saturated = torch.linspace(8, 30, 100).tanh()[:, None]
+    rescaling = Rescaling(torch.tensor([True]))
+    rescaling.fit(saturated.mean(0), saturated.std(0), *saturated.aminmax(dim=0))
+    assert saturated.std() > 0 and rescaling(saturated, -1).abs().max() < 1e-2

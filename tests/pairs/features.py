@@ -71,6 +71,9 @@ REFUSED = [
     *(({"source": "data", "team": team}, "one agent's") for team in FEATURES["team"][1:]),
     ({"source": "data", "turns": True}, "one agent's"),
     ({"source": "data", "league": True}, "league"),
+    *(({"source": name, "objective": "cloning"}, "imitates recorded actions") for name in ("sync", "pool", "workers")),
+    *(({"team": team, "objective": "cloning"}, "imitates recorded actions") for team in FEATURES["team"][1:]),
+    *(({name: True, "objective": "cloning"}, "imitates recorded actions") for name in ("turns", "league")),
     *(({"source": "data", "objective": name}, "cannot learn from data") for name in ("ppo", "reinforce", "impala")),
 ]
 

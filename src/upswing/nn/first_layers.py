@@ -23,6 +23,7 @@ LAYERS: dict[Any, int] = {
 OUTPUT = ""  # In place of a weight's name: the encoder's output, which Upswing's own layers weigh.
 CLIP = 10.0  # Normalised inputs stay within this many deviations of their mean.
 LARGE, SMALL, OFFSET = 4.0, 0.05, 4.0  # Limits on a column's typical size, its largest, and its mean over its range.
+FINEST = 2**-12  # A deviation that is a smaller share of the size may be rounding, as after a saturated tanh.
 
 Visit = Callable[[str, Tensor, int], Tensor]  # From a weight's name, what it weighs and the axis, to what it is given.
 
@@ -53,7 +54,7 @@ class Rescaling(nn.Module):
         excess = excess.maximum(torch.maximum(SMALL / largest, mean.abs() / (most - least) / OFFSET).where(varies, 0))
         share = excess.log2().clamp(0, 1).where(self.raw.cpu(), 0)
         self.mean.copy_(share * mean)
-        self.scale.copy_(std.where(varies, largest) ** -share)
+        self.scale.copy_(std.maximum(FINEST * largest).where(varies, largest) ** -share)
         self.limit.copy_((CLIP / share).clamp(max=torch.finfo(torch.float32).max))
 
 
