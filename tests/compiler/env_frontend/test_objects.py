@@ -406,6 +406,16 @@ class Functions(Base):
 
 
 @case
+class LambdasMadeInALoop(Base):
+    def __init__(self):
+        self.moves = [lambda by=k: self.age * by for k in range(5)]
+        self.logs = [lambda action, log=[]: log.append(action) or len(log) for _ in range(2)]  # noqa: B006
+
+    def act(self, action):
+        return self.moves[action](), self.logs[action % 2](action)
+
+
+@case
 class KeptPartial(Base):
     def __init__(self):
         self.limit = functools.partial(min, 3)

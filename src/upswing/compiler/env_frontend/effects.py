@@ -27,6 +27,10 @@ def banned(within: str, *, covers_reading: bool = False) -> Iterator[None]:
         _bans.pop()
 
 
+def is_watching() -> bool:
+    return bool(_bans)
+
+
 def note_made(made: Value) -> None:
     for ban in _bans:
         ban.made.append(made)

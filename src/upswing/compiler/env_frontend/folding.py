@@ -17,9 +17,10 @@ from upswing.compiler.env_frontend.containers import new_list
 from upswing.compiler.env_frontend.kinds import Marker, Sources
 from upswing.compiler.env_frontend.object_arrays import ObjectArray, as_entry, holds_objects
 from upswing.compiler.env_frontend.rules import NotConstantError, call, constant, tuple_of
-from upswing.compiler.env_frontend.values import Const, Foreign, Value
+from upswing.compiler.env_frontend.values import Const, Foreign, Literal, Record, Value
 
 MOST_ITEMS = 64  # Of a list that is written out.
+MAY_BE_CONSTANT = {Const, Literal, Record}
 FUNCTIONS = {
     builtins: """abs all any ascii bin bool bytes chr divmod float format frozenset hex int issubclass len list max min
         oct ord pow range repr round slice sorted str sum tuple""",
@@ -61,6 +62,8 @@ def is_pure(function: Any) -> bool:
 
 def fold(function: Any, arguments: Sequence[Value], keywords: Mapping[str, Value]) -> Value | None:
     """The result of calling a pure function now, or None if it must be compiled."""
+    if not MAY_BE_CONSTANT.issuperset(map(type, arguments)):
+        return None
     sources: set[Any] = set()
     try:
         given = [constant(each, sources) for each in arguments]
@@ -68,6 +71,8 @@ def fold(function: Any, arguments: Sequence[Value], keywords: Mapping[str, Value
     except NotConstantError:
         return None
     if named.keys() & {"out", "inplace", "key"}:
+        return None
+    if function is operator.add and isinstance(given[0], str):  # `texts` sees to it that they stay few.
         return None
     if function in ALLOCATING and not any(map(_names_objects, [*given[1:], *named.values()])):
         return None

@@ -39,6 +39,7 @@ NUMBERS = int, float, complex, np.generic
 NAMED = type, enum.Enum, ModuleType, np.ufunc, logging.Logger, Marker  # There is one of each, which all envs share.
 IMMUTABLE = *NUMBERS, *NAMED, str, bytes, range, np.dtype, UnionType
 SMALL_BYTES, SHORT = 4096, 16  # An array that is worth computing with at once, and a tuple that is taken apart.
+DEFAULT = "="  # A function's field with this after a parameter's name is the default of that.
 MOST_OBJECTS = 2**16  # In an array.
 SEALED_TYPE, HEAP_TYPE = 1 << 8, 1 << 9  # CPython's flags. A `class` statement sets only the second.
 IN_C = BuiltinFunctionType, WrapperDescriptorType
@@ -49,7 +50,7 @@ def is_immutable(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(is_immutable, value))
     if isinstance(value, FunctionType):
-        return value.__closure__ is None
+        return value.__closure__ is None and all(map(is_immutable, defaults_of(value).values()))
     if isinstance(value, BuiltinFunctionType):
         return isinstance(value.__self__, ModuleType | type | None)
     return value is None or value is Ellipsis or isinstance(value, IMMUTABLE) or type(value) in C_FUNCTIONS
@@ -147,6 +148,8 @@ def are_equal(a: Any, b: Any) -> bool:
 def field_of(owner: Any, name: str) -> Any:
     """An attribute that the instance itself has, or a variable that a function closes over."""
     try:
+        if isinstance(owner, FunctionType) and name.endswith(DEFAULT):
+            return defaults_of(owner).get(name.removesuffix(DEFAULT), MISSING)
         if isinstance(owner, FunctionType):
             return cell_of(owner, name).cell_contents
         if is_slot(type(owner), name):
@@ -158,10 +161,10 @@ def field_of(owner: Any, name: str) -> Any:
 
 def set_field(owner: Any, name: str, value: Any) -> None:
     """Past any property, descriptor or `__setattr__`, which compiled code has been through already."""
+    if type(owner) is functools.partial or name.endswith(DEFAULT):  # Compiled code never sets those.
+        return
     if isinstance(owner, FunctionType):
         cell_of(owner, name).cell_contents = value
-    elif type(owner) is functools.partial:  # Its parts cannot be changed.
-        return
     elif not is_slot(type(owner), name):
         vars(owner).pop(name) if value is MISSING else vars(owner).update({name: value})
     elif value is MISSING:
@@ -199,6 +202,12 @@ def record_from(parts: Sequence[Any], cls: Any) -> Any:
     if issubclass(cls, StandIn):
         return cls(*parts).to_python()
     return tuple.__new__(cls, parts) if issubclass(cls, tuple) else cls(*parts)
+
+
+def defaults_of(function: Any) -> dict[str, Any]:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    by_place = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    return dict(by_place, **function.__kwdefaults__ or {})
 
 
 def cell_of(function: Any, name: str) -> CellType:
@@ -258,7 +267,7 @@ def reachable_from(roots: Sequence[Any]) -> set[int]:
 def _parts(value: Any) -> list[Any]:
     """The mutable things that it refers to. Long containers of data are taken for tables, whose parts nobody holds."""
     if isinstance(value, FunctionType):
-        inner = list(value.__closure__ or ())
+        inner = [*(value.__closure__ or ()), *defaults_of(value).values()]
     elif type(value) is np.ndarray:
         inner = [value.base, *(value.flat if value.dtype.kind == "O" else ())]
     elif type(value) in CONTAINERS or isinstance(value, tuple):

@@ -248,7 +248,20 @@ def _len(value: Value) -> Value:
     return integer(length(value)) if has_length else refuse_use(value)
 
 
-@rule(operator.getitem)
+def _item_rule(function: Any, on_dict: Any) -> Callable[[Callable[..., Value]], Any]:
+    """A dict takes its key whole, so that `rewards[agent]` is compiled once for all agents."""
+
+    def apply(on_others: Any, container: Value, key: Value, *value: Value) -> Value:
+        if container.cls in DICTS:
+            return call(on_dict, container, key, *value)
+        if isinstance(key, Union):
+            return each(key, lambda one: call(function, container, one, *value))
+        return on_others(container, key, *value)
+
+    return lambda on_others: rule(function, splits=1)(partial(apply, on_others))
+
+
+@_item_rule(operator.getitem, dicts.look_up)
 def _get_item(container: Value, key: Value) -> Value:
     container = as_object_array(container)
     if isinstance(container, Const) and container.cls.__module__ == "typing":  # Only a note for the reader.
@@ -257,8 +270,6 @@ def _get_item(container: Value, key: Value) -> Value:
         return call(method, container, key)
     if is_sequence(container):
         return containers.item_of(container, key)
-    if container.cls in DICTS:
-        return call(dicts.look_up, container, key)
     if isinstance(container, Const) and is_frame(container.value):
         return frames.item_of(container, key)
     if issubclass(container.cls, str) and as_number(key):
@@ -273,23 +284,19 @@ def _known_method(owner: Value, name: str) -> Any:
     return method_of(owner, name) or (found if has_rule else refuse_use(owner))
 
 
-@rule(operator.setitem, splits=2)
+@_item_rule(operator.setitem, dicts.put)
 def _set_item(container: Value, key: Value, value: Value) -> Value:
     if container.cls is list and key.cls is slice:
         return call(_set_slice, container, key, value)
     if container.cls in (list, deque):
         return containers.set_item(container, key, value)
-    if container.cls in DICTS:
-        return call(dicts.put, container, key, value)
     return call(_known_method(container, "__setitem__"), container, key, value)
 
 
-@rule(operator.delitem)
+@_item_rule(operator.delitem, dicts.delete)
 def _delete_item(container: Value, key: Value) -> Value:
     if container.cls in (list, deque):
         return containers.delete_item(container, key)
-    if container.cls in DICTS:
-        return call(dicts.delete, container, key)
     return call(_known_method(container, "__delitem__"), container, key)
 
 

@@ -11,6 +11,7 @@ from upswing.compiler.env_frontend.ir import code, less, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT, ConstantKind, NumberKind, Text
 from upswing.compiler.env_frontend.scalars import as_index
 from upswing.compiler.env_frontend.values import DTYPES, Const, Number, Record, Union, Value, is_tuple
+from upswing.compiler.env_frontend.walk import walk
 
 MOST_TOKENS = 16  # That one expression may give.
 MOST_DEPTH = 5  # Of texts that are made from one another.
@@ -23,7 +24,15 @@ def text_from(function: Callable[..., str], /, *parts: Value, **named: Value) ->
     recipe = Record((Const(function), *parts), Text)
     if not _is_kept(Record(parts)):
         return Const(TEXT)
-    return _spelled(recipe, Const) if _count(recipe) <= MOST_TOKENS and not _numbers(recipe) else recipe
+    return _spelled(recipe, _unless_growing) if _count(recipe) <= MOST_TOKENS and not _numbers(recipe) else recipe
+
+
+def _unless_growing(text: str) -> Value:
+    """As under `log += "x"`, where each walk would meet one more token."""
+    made = walk.inference.at(walk.site("texts"), set)
+    made.add(text)
+    is_growing = sum(text.startswith(earlier) for earlier in made) > MOST_DEPTH
+    return Const(TEXT if is_growing else text)
 
 
 @cache

@@ -23,7 +23,7 @@ from upswing.compiler.env_frontend.attributes import (
     read_field,
     write_field,
 )
-from upswing.compiler.env_frontend.calls import name_of
+from upswing.compiler.env_frontend.callees import Callee
 from upswing.compiler.env_frontend.containers import sealed
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code, unsupported
@@ -72,7 +72,7 @@ def _construct(given: Value, /, *arguments: Value, **keywords: Value) -> Value:
 def _new(given: Value) -> Ref:
     cls = given.value
     if not objects.is_plain(cls) or inspect.isabstract(cls) or hasattr(cls, "__del__"):
-        unsupported(f"making a {name_of(cls)}")
+        unsupported(f"making a {Callee(cls).name}")
     return _allocated(walk.inference.at(walk.site(cls), lambda: ObjectKind(walk.inference, cls)).find())
 
 
@@ -209,7 +209,7 @@ def _with_fields(original: Value, change: Value) -> Value:
     cls = original.cls
     has_own_way = any(method_of(original, f"__{name}__") for name in ("reduce", "reduce_ex", "getstate", "setstate"))
     if (has_own_way and not dataclasses.is_dataclass(cls)) or cls is FunctionType or not objects.is_plain(cls):
-        unsupported(f"copying a {name_of(cls)}")
+        unsupported(f"copying a {Callee(cls).name}")
     names = field_names(original)
     # Being of one kind, the two have the same fields when compiled code comes to set more.
     made = _allocated(original.kind) if is_object(original) else _new(Const(cls))
