@@ -176,11 +176,6 @@ def _tally(_):
     tally()[0] += 1
 
 
-def _grow(env):
-    env.text = getattr(env, "text", "") + str(env.age)
-    return len(env.text)
-
-
 @pytest.mark.parametrize(
     ("act", "reason"),
     [
@@ -198,7 +193,6 @@ def _grow(env):
         (lambda env: env.first_age(), "the env's state in Cached.first_age, whose results are cached"),
         (lambda env: env.secret(), "in Cached.secret, whose results are cached"),
         (_tally, "a cached list, which may be changed"),
-        (_grow, "text made at run time"),
     ],
 )
 def test_the_reason_is_the_true_one_at_the_users_line(act, reason):
@@ -206,6 +200,18 @@ def test_the_reason_is_the_true_one_at_the_users_line(act, reason):
         play(type("Stuck", (Cached,), {"act": lambda env, _: act(env)}), compiled=True)
     assert reason in str(raised.value)
     assert "(test_outside_world.py, line" in str(raised.value) or "cached" in reason
+
+
+def test_a_text_that_only_grows_is_left_to_python():
+    class Growing(Base):
+        def begin(self):
+            self.log = ""
+
+        def act(self, action):
+            self.log += "x" if action else str(self.age)
+            return len(self.log)
+
+    agree(Growing, python_steps=True)
 
 
 # Where the source comes from

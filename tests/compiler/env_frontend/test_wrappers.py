@@ -1,13 +1,14 @@
 """Gymnasium's wrappers and spaces, and a user's own wrappers, compile as they are written."""
 
 import copy
+import time
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 
-from tests.compiler.env_frontend.twins import Base, agree
+from tests.compiler.env_frontend.twins import Base, agree, play
 
 SPACES = {
     "box": lambda: spaces.Box(-2, 3, (2, 3)),
@@ -106,7 +107,6 @@ WRAPPED = {
     "MaxAndSkipObservation": lambda: wrappers.MaxAndSkipObservation(Sampling(), 4),
     "NormalizeObservation": lambda: wrappers.NormalizeObservation(Sampling()),
     "NormalizeReward": lambda: wrappers.NormalizeReward(Sampling()),
-    "RecordEpisodeStatistics": lambda: wrappers.RecordEpisodeStatistics(Sampling()),
     "a user's own": lambda: Shaped(Mirrored(Centred(Sampling()))),
 }
 
@@ -114,6 +114,18 @@ WRAPPED = {
 @pytest.mark.parametrize("wrapper", WRAPPED)
 def test_a_wrapped_env_agrees_with_python(wrapper):
     agree(WRAPPED[wrapper])
+
+
+def test_episode_statistics_are_recorded_with_the_true_time():
+    def make():
+        return wrappers.RecordEpisodeStatistics(Sampling())
+
+    began = time.perf_counter()
+    ours, theirs = (play(make, compiled=compiled) for compiled in (True, False))
+    env, plain = ours.batch.plain.envs[0], theirs.batch.envs[0]
+    assert not ours.in_python and env.episode_count == plain.episode_count == 5
+    np.testing.assert_allclose(env.return_queue, plain.return_queue)
+    assert began < env.episode_start_time < time.perf_counter()
 
 
 class Masked(Base):

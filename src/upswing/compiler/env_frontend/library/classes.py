@@ -220,7 +220,7 @@ def _with_fields(original: Value, change: Value) -> Value:
 
 
 written_as(copy.copy)(lambda value: _copy(value))
-written_as(copy.deepcopy)(lambda value: _deep_copy(value, []))
+written_as(copy.deepcopy)(lambda value, memo=None: _deep_copy(value, []))
 
 
 @by_kind
@@ -253,5 +253,6 @@ def _deep_copy(value: Any, seen: list[int]) -> Any:
     if isinstance(value, list | deque | set):
         items = [_deep_copy(item, seen) for item in value]
         return deque(items, value.maxlen) if isinstance(value, deque) else set(items) if type(value) is set else items
-    assert not hasattr(type(value), "__deepcopy__")
+    if hasattr(type(value), "__deepcopy__"):
+        return value.__deepcopy__({})
     return _with_fields(value, lambda part: _deep_copy(part, seen))
