@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.env_frontend.expressions import Table
+from tests.compiler.env_frontend.twins import Base, agree
 
 MAKING = Table(
     """
@@ -193,3 +194,26 @@ def test_shapes(line):
 @pytest.mark.parametrize("line", ARITHMETIC.lines)
 def test_operators_and_broadcasting(line):
     ARITHMETIC.check(line)
+
+
+class Hoarder(Base):
+    """Its small arrays are kept late, on one path only, or from one pass of a loop to the next."""
+
+    def begin(self):
+        self.kept, self.history = np.zeros(3), []
+
+    def act(self, action):
+        early, latest = np.arange(3.0) + action, np.zeros(2)
+        for k in range(action):
+            self.kept[1:] = early[:-1]
+            self.kept = early
+            before, latest = latest, np.array([k, self.age]) + latest
+            self.history.append(before[::-1])
+        if action == 2:
+            self.view = early[1:]
+        early += 1
+        return latest
+
+
+def test_an_array_that_is_kept_outlives_its_step_and_keeps_its_aliases():
+    agree(Hoarder, steps=40)

@@ -16,6 +16,7 @@ from upswing.compiler.env_frontend.ir import Bit, Int, Local, Reg, code, equal, 
 from upswing.compiler.env_frontend.kinds import MOST_NESTING, ArrayKind, ListKind, NumberKind, RecordKind
 from upswing.compiler.env_frontend.rules import call
 from upswing.compiler.env_frontend.scalars import FLOAT, INT, as_index, as_number, cast, converted, entry_at
+from upswing.compiler.env_frontend.temporaries import is_small, new_array
 from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Record, Ref, Union, Value, integer
 from upswing.compiler.env_frontend.walk import walk
 
@@ -119,13 +120,15 @@ def map_into(target: Array, function: Callable[..., Value], operands: Sequence[V
 
 
 def mapped(function: Callable[..., Value], dtype: np.dtype, operands: Sequence[Value]) -> Array:
-    return map_into(cells.new_array(dtype, common_shape(operands)), function, operands)
+    return map_into(new_array(dtype, common_shape(operands)), function, operands)
 
 
 def apart_from(target: Array, operand: Value) -> Value:
     """`operand`, or a copy of it if writing to `target` could change it. NumPy reads all before it writes."""
     if not isinstance(operand, Array) or operand.sources is not None:
         return operand
+    if is_small(operand.dtype, operand.shape):
+        return copy_of(operand)
     data = Local(first=operand.data)
     with code.when(less(0, operand.size) & equal(operand.block, target.block)):
         first, last = 0, operand.dtype.itemsize
@@ -152,7 +155,7 @@ def _have_one_layout(a: Array, b: Array) -> bool:
 
 
 def copy_of(array: Array, dtype: np.dtype | None = None) -> Array:
-    return assign(cells.new_array(array.dtype if dtype is None else dtype, array.shape), array, is_new=True)
+    return assign(new_array(array.dtype if dtype is None else dtype, array.shape), array, is_new=True)
 
 
 # From Python's sequences
@@ -288,7 +291,7 @@ def _as_part(value: Value) -> Array:
 
 
 def _made_from(value: Value, dtype: np.dtype, *, is_inferred: bool = False) -> Array:
-    made = cells.new_array(dtype, shape_of(value))
+    made = new_array(dtype, shape_of(value))
     if is_inferred and dtype != FLOAT and isinstance(value, Ref):  # With no items it would be of float64.
         code.guard(less(0, made.size), "an array made from an empty list: give it a dtype")
     fill(made, value)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays, cells
+from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import as_operand, class_of_entries, with_arrays
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import select, unsupported
@@ -16,6 +16,7 @@ from upswing.compiler.env_frontend.library.numpy_indexing import on_axis
 from upswing.compiler.env_frontend.library.numpy_shapes import both, with_shape
 from upswing.compiler.env_frontend.rules import call, primitive, rule, written_as
 from upswing.compiler.env_frontend.scalars import BOOL, compute, converted, loop_of
+from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Value, is_none
 from upswing.compiler.env_frontend.walk import walk
 
@@ -65,7 +66,7 @@ def entrywise(function: Value, dtype: Value, *values: Value, shape: Value = NONE
         on_numbers, operands = partial(_call_plain, function, result), list(map(as_operand, given))
         if is_none(shape):
             return _entrywise(on_numbers, result, operands)
-        return with_shape(shape, lambda sizes: arrays.map_into(cells.new_array(result, sizes), on_numbers, operands))
+        return with_shape(shape, lambda sizes: arrays.map_into(new_array(result, sizes), on_numbers, operands))
 
     return with_arrays(values, apply)
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays, cells
+from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import Shape, as_array
 from upswing.compiler.env_frontend.containers import is_sequence
 from upswing.compiler.env_frontend.ir import code
 from upswing.compiler.env_frontend.library.numpy_shapes import array_rule, with_shape
 from upswing.compiler.env_frontend.rules import rule, written_as
 from upswing.compiler.env_frontend.scalars import FLOAT, as_number, cast
+from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Value, is_none
 
 TRUE, FALSE, ZERO = Const(True), Const(False), Const(0)
@@ -86,7 +87,7 @@ def _zeros(shape: Value, dtype: Value = NONE) -> Value:
     """What `empty` leaves is zero too, so that a step that is played again gives the same."""
 
     def make(sizes: Shape) -> Array:
-        made = cells.new_array(dtype_from(dtype, FLOAT), sizes)
+        made = new_array(dtype_from(dtype, FLOAT), sizes)
         code.clear(made.data, made.size * made.dtype.itemsize)
         return made
 

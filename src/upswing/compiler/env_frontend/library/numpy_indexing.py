@@ -15,6 +15,7 @@ from upswing.compiler.env_frontend.ir import Int, Local, Reg, code, is_exactly, 
 from upswing.compiler.env_frontend.library.numpy_shapes import both
 from upswing.compiler.env_frontend.rules import rule, written_as
 from upswing.compiler.env_frontend.scalars import BOOL, INT, as_index, as_number, cast, converted, entry_at, is_nonzero
+from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import (
     NONE,
     Array,
@@ -44,7 +45,7 @@ def _get(array: Value, key: Value) -> Value:
         if not picks:
             return view if any(map(_is_ellipsis, parts)) else arrays.unwrapped(view)
         shape, address = _picked(view, picks, place)
-        made = cells.new_array(view.dtype, shape)
+        made = new_array(view.dtype, shape)
         with each_index(shape) as index:
             code.store(address_in(made, index), entry_at(address(index), view.dtype).reg)
         return made
@@ -177,7 +178,7 @@ def _places(array: Array) -> list[Array]:
     """Of the entries that are not zero, by axis."""
     if not array.shape:
         unsupported("the places in an array with no axes")
-    found, places = Local(first=0), [cells.new_array(INT, [array.size]) for _ in array.shape]
+    found, places = Local(first=0), [new_array(INT, [array.size]) for _ in array.shape]
     with each_index(array.shape) as index, code.when(is_nonzero(entry(array, index))):
         for axis, k in zip(places, index, strict=True):
             code.store(address_in(axis, [found.get()]), k)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from upswing.compiler.env_frontend import arrays, cells
+from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import Shape, shape_of
 from upswing.compiler.env_frontend.containers import iterate, known_items, sealed
 from upswing.compiler.env_frontend.flow import each, switch
@@ -20,6 +20,7 @@ from upswing.compiler.env_frontend.library.numpy_indexing import on_axis
 from upswing.compiler.env_frontend.library.numpy_shapes import both, reshaped, with_shape
 from upswing.compiler.env_frontend.rules import call, constant, rule, written_as
 from upswing.compiler.env_frontend.scalars import FLOAT, as_index
+from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import NONE, Const, Number, Ref, Value, integer, is_none
 
 
@@ -42,7 +43,7 @@ def _concatenate(parts: Value, axis: Value = ZERO, out: Value = NONE, *, dtype: 
             arrays.fill(reshaped(room, shape_of(part)) if is_none(axis) else room, part)
             return size
 
-        made = cells.new_array(kind, [*first[:k], _end_to_end(parts, extent), *first[k + 1 :]])
+        made = new_array(kind, [*first[:k], _end_to_end(parts, extent), *first[k + 1 :]])
         _end_to_end(parts, put)
         return made if is_none(out) else call(_put, made, out)
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays, cells
+from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import as_operand, entry
 from upswing.compiler.env_frontend.ir import Local, code, equal, unsupported
 from upswing.compiler.env_frontend.library.numpy_shapes import both
 from upswing.compiler.env_frontend.rules import call, rule, written_as
 from upswing.compiler.env_frontend.scalars import compute, converted
+from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import Array, Const, Number, Value, llvm_type
 
 LEAST_PIVOT = 1e-7  # Against the largest entry. Below it, rounding decides too much of the result.
@@ -38,7 +39,7 @@ def _product(left: Value, right: Value) -> Value:
 
     if not (shape := [*left.shape[:-1], *right.shape[1:]]):
         return Number(at([]), dtype.type)
-    made = cells.new_array(dtype, shape)
+    made = new_array(dtype, shape)
     with arrays.each_index(shape) as index:
         code.store(arrays.address_in(made, index), at(index))
     return made

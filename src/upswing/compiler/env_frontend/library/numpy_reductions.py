@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays, cells
+from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import address_in, as_array, each_index, entry
 from upswing.compiler.env_frontend.containers import is_sequence, length
 from upswing.compiler.env_frontend.flow import branch, each
@@ -17,6 +17,7 @@ from upswing.compiler.env_frontend.library.numpy_creation import FALSE, ZERO, dt
 from upswing.compiler.env_frontend.library.numpy_shapes import axes_from, both, reshaped
 from upswing.compiler.env_frontend.rules import call, rule, written_as
 from upswing.compiler.env_frontend.scalars import cast, compute, converted, number_from
+from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Ref, Value, is_none, llvm_type
 
 LANES = 8
@@ -56,7 +57,7 @@ def _reduced(ufunc: Any, first: Value, array: Array, axes: Sequence[int], dtype:
 
     if not shape:
         return total([])
-    made = cells.new_array(dtype, outer)
+    made = new_array(dtype, outer)
     with each_index(outer) as index:
         code.store(address_in(made, index), total(index).reg)
     return reshaped(made, shape) if keepdims else made
