@@ -7,6 +7,7 @@ import pytest
 
 from tests.compiler.env_frontend.expressions import Table
 from tests.compiler.env_frontend.twins import Base, agree
+from upswing.compiler.env_frontend.scalars import TAKES_ONE_ENTRY
 
 MAKING = Table(
     """
@@ -83,7 +84,6 @@ INDEXING = Table(
     ?bytes1[0] = i8; grid[0, 0] = i8; grid
     ?ints[0] = x; ints
     bytes1[:] = ints; ints[:] = v; v[:] = mask; m[0] = [k, l, r, s, t]; m[1:] = w; m[2] = w[None, None]; v
-    !v[0] = w[:1]; v
     !v[:] = v3; v
     !m[0] = [[1, 2, 3, 4, r]]; m
     v[1:] = v[:-1]; w[:-1] = w[1:]; ints[:] = ints[::-1]; m[:, 1:] = m[:, :-1]; v
@@ -136,7 +136,8 @@ SHAPES = Table(
     """
 )
 ARITHMETIC = Table(
-    """
+    f"""
+    {"" if TAKES_ONE_ENTRY else "!"}v[0] = w[:1]; float(v[:1]), int(m[:1, :1]), math.floor(w[:1])
     v + w, v * r, k - v, v / ints, m + v, m * v3[:, None], cube - grid
     -v, abs(ints), v + [1, 2, 3, 4, r], (k, l) + place
     v4 * r, v4 + k, v4 * f8, v4 + v, v4 * ints, v4 / 3, v4 + mask, v4 * bytes1, v4**2, v4 + [r] * 5, v4 * np.array(r)

@@ -83,7 +83,7 @@ class Part:
         return self.shape[0]
 
     def __iter__(self) -> Any:
-        return self.tolist()
+        yield from self.tolist()
 
 
 class Window(Part):

@@ -18,6 +18,7 @@ from upswing.compiler.env_frontend.ir import (
     Reg,
     as_reg,
     code,
+    equal,
     less,
     literal,
     negated,
@@ -28,6 +29,7 @@ from upswing.compiler.env_frontend.values import DTYPES, Array, Const, Number, V
 from upswing.compiler.env_frontend.walk import walk
 
 BOOL, INT, UNSIGNED, FLOAT = map(np.dtype, (bool, np.int64, np.uint64, float))
+TAKES_ONE_ENTRY = np.lib.NumpyVersion(np.__version__) < "2.4.0"  # Whether NumPy takes an array of one for a number.
 EXACT_AS_FLOAT = 2**53  # Whole numbers up to this size.
 COMPARISONS = dict(equal="eq", not_equal="ne", less="lt", less_equal="le", greater="gt", greater_equal="ge")  # noqa: C408
 BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
@@ -60,6 +62,10 @@ def as_number(value: Value) -> Value | None:
 
 
 def number_from(value: Value) -> Value:
+    """As `float` takes it."""
+    if TAKES_ONE_ENTRY and isinstance(value, Array):
+        code.guard(equal(value.size, 1), "an array where a number belongs")
+        return entry_at(value.data, value.dtype)
     return as_number(value) or unsupported(f"a {value.cls.__name__} where a number belongs")
 
 
@@ -68,9 +74,9 @@ def entry_at(address: Int, dtype: np.dtype) -> Number:
 
 
 def as_index(value: Value) -> Int:
-    number = number_from(value)
-    if DTYPES[number.cls].kind not in "iu" and number.cls is not bool:
-        unsupported(f"a {number.cls.__name__} where a whole number belongs")
+    number = as_number(value)
+    if not number or (DTYPES[number.cls].kind not in "iu" and number.cls is not bool):
+        unsupported(f"a {value.cls.__name__} where a whole number belongs")
     return int(number.value) if isinstance(number, Const) else converted(number, INT)
 
 

@@ -14,7 +14,17 @@ from upswing.compiler.env_frontend.flow import each, each_of, switch
 from upswing.compiler.env_frontend.ir import Int, Local, Reg, code, is_exactly, select, unsupported
 from upswing.compiler.env_frontend.library.numpy_shapes import both
 from upswing.compiler.env_frontend.rules import rule, written_as
-from upswing.compiler.env_frontend.scalars import BOOL, INT, as_index, as_number, cast, converted, entry_at, is_nonzero
+from upswing.compiler.env_frontend.scalars import (
+    BOOL,
+    INT,
+    as_index,
+    as_number,
+    cast,
+    converted,
+    entry_at,
+    is_nonzero,
+    number_from,
+)
 from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import (
     NONE,
@@ -75,7 +85,8 @@ def _write_where(array: Array, mask: Array, number: Reg) -> Value:
 
 
 def _write(view: Array, picks: Sequence[Pick], place: int, value: Value) -> Value:
-    if number := as_number(value):
+    is_one_entry = value.cls is np.ndarray and not (view.shape or picks)
+    if number := number_from(value) if is_one_entry else as_number(value):
         source: Value = Number(converted(number, view.dtype), view.dtype.type)
     else:
         source = as_array(value, view.dtype if is_sequence(value) else None)

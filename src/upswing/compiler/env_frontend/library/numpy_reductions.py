@@ -16,7 +16,7 @@ from upswing.compiler.env_frontend.library.numpy_arithmetic import entrywise
 from upswing.compiler.env_frontend.library.numpy_creation import FALSE, ZERO, dtype_from
 from upswing.compiler.env_frontend.library.numpy_shapes import axes_from, both, reshaped
 from upswing.compiler.env_frontend.rules import call, rule, written_as
-from upswing.compiler.env_frontend.scalars import cast, compute, converted, number_from
+from upswing.compiler.env_frontend.scalars import as_number, cast, compute, converted
 from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Ref, Value, is_none, llvm_type
 
@@ -29,7 +29,7 @@ def _reduce(
     def reduce(one: Value) -> Value:
         array = as_array(one)
         result = ufunc.reduce(np.zeros(1, array.dtype), dtype=dtype_from(dtype)).dtype
-        first = Const(ufunc.identity) if is_none(initial) else number_from(initial)
+        first = Const(ufunc.identity) if is_none(initial) else as_number(initial)
         return _reduced(ufunc, first, array, sorted(axes_from(axis, array)), result, keepdims.value)
 
     if isinstance(a, Ref) and is_sequence(a) and (ufunc.identity is not None or not is_none(initial)):
