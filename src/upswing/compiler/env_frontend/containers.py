@@ -49,6 +49,7 @@ from upswing.compiler.env_frontend.values import (
     Value,
     integer,
     is_none,
+    is_number,
     is_tuple,
 )
 from upswing.compiler.env_frontend.walk import walk
@@ -56,6 +57,7 @@ from upswing.compiler.env_frontend.walk import walk
 # The words of a container's block. The first is a tag, of which only the lowest bit matters, so it also counts changes.
 CHANGES, ITEMS, COUNT, ROOM = 0, 8, 16, 24
 UNROLLED = 4  # The longest range, array or list in memory whose loop is written out.
+MOST_UNROLLED_CODE = 2500  # Instructions.
 Body = Callable[[Value], Any]
 
 
@@ -323,12 +325,7 @@ def _iterate(iterable: Value, body: Body) -> Value:
     elif isinstance(iterable, Ref) and iterable.cls is deque:
         count_unchanged(iterable, length(iterable), lambda k: body(item_at(iterable, k)))
     elif _is_indexed(iterable):
-        k = 0
-        while _is_short(iterable) and k < _count_of(iterable):  # The body may change a list.
-            body(_entry_at(iterable, k))
-            k += 1
-        if not _is_short(iterable):
-            count(lambda: _count_of(iterable), lambda k: body(_entry_at(iterable, k)), Local(first=k))
+        _go_by_index(iterable, body)
     elif not hasattr(iterable.cls, "__iter__") and not hasattr(iterable.cls, "__getitem__"):
         unsupported(f"going over {iterable.value if iterable.cls is Marker else f'a {iterable.cls.__name__}'}")
     elif hasattr(iterable.cls, "__iter__"):
@@ -342,6 +339,26 @@ def _iterate(iterable: Value, body: Body) -> Value:
 
         _until(IndexError, following, body)
     return NONE
+
+
+def _go_by_index(iterable: Value, body: Body) -> None:
+    """A short loop is written out, so that its items are known, unless they are only numbers and its body is long."""
+    k, site, size, rolled = 0, walk.site(), code.size, walk.inference.at("long loops", set)
+    while _is_short(iterable) and not (site in rolled and _has_only_numbers(iterable)):
+        if k >= (total := _count_of(iterable)):  # The body may change a list.
+            return
+        body(_entry_at(iterable, k))
+        k += 1
+        if k + 1 < total and (code.size - size) * total > MOST_UNROLLED_CODE * k:
+            rolled.add(site)
+    count(lambda: _count_of(iterable), lambda k: body(_entry_at(iterable, k)), Local(first=k))
+
+
+def _has_only_numbers(value: Value) -> bool:
+    if value.cls in (range, np.ndarray) or isinstance(value, Ref):
+        return True
+    items = known_items(value)
+    return is_number(value) if items is None else all(not isinstance(each, Union) and _has_only_numbers(each) for each in items)
 
 
 def _follow(iterator: Value, body: Body) -> None:

@@ -13,7 +13,8 @@ from upswing.compiler.env_frontend.cells import move_to_heap
 from upswing.compiler.env_frontend.exceptions import handled_by
 from upswing.compiler.env_frontend.flow import Join, is_same, read
 from upswing.compiler.env_frontend.ir import Local, UnreachableError, code, less
-from upswing.compiler.env_frontend.values import Const, Literal, Ref, Value, is_number, is_tuple
+from upswing.compiler.env_frontend.kinds import ObjectKind
+from upswing.compiler.env_frontend.values import Const, Literal, Ref, Union, Value, is_number, is_tuple
 from upswing.compiler.env_frontend.variables import Carried, name_of
 from upswing.compiler.env_frontend.walk import Frame, walk
 
@@ -38,19 +39,24 @@ def _calls_itself(caller: Frame, frame: Frame) -> bool:
     """Recursion over what is known now, such as wrappers or the parts of a space, comes to an end by itself."""
     if (caller.definition, caller.outer) != (frame.definition, frame.outer) or caller.function is not frame.function:
         return False
-    if frame.package == "upswing" or frame.on_yield or (caller.branches == frame.branches and not caller.recursion):
+    if frame.on_yield or caller.closure is not frame.closure or (caller.branches == frame.branches and not caller.recursion):
         return False
     pairs = [(read((caller, name)), read((frame, name))) for name in frame.names if (frame, name) in walk.variables]
-    return caller.closure is frame.closure and not any(_are_unlike(a, b) for a, b in pairs)
+    if frame.package == "upswing":  # Only over containers that may hold their own kind.
+        return all(is_same(a, b) or (isinstance(a, Ref) and isinstance(b, Ref) and a.kind is b.kind) for a, b in pairs)
+    return not any(_are_unlike(a, b) for a, b in pairs)
 
 
 def _are_unlike(a: Value, b: Value) -> bool:
+    if is_same(a, b):
+        return False
     if isinstance(a, Ref) and isinstance(b, Ref):
-        return a.kind is not b.kind and hasattr(a.kind, "fields")
+        return a.kind is not b.kind and isinstance(a.kind, ObjectKind)
     if is_tuple(a) and is_tuple(b):
         return len(a.items) != len(b.items)
-    is_structure = isinstance(b, Const) and not (is_number(b) or isinstance(b.value, str | tuple | None))
-    return is_structure and not is_same(a, b)
+    if isinstance(b, Const) and not (is_number(b) or isinstance(b.value, tuple | None)):
+        return not isinstance(a, Union)
+    return isinstance(b, Literal) and b.cls is dict
 
 
 class _Function:
