@@ -26,6 +26,7 @@ from upswing.compiler.env_frontend.kinds import (
     TEXT,
     ArrayKind,
     ConstantKind,
+    InnerKind,
     NumberKind,
     RecordKind,
     Slot,
@@ -164,6 +165,8 @@ def box(value: Value, slot: Slot) -> tuple[Int, Int]:
 def unbox(kind: Any, payload: Reg) -> Value:
     """It never branches, so it may be added to any block."""
     kind = kind.find()
+    if isinstance(kind, InnerKind):
+        return kind.inner
     if isinstance(kind, TableKind) and kind.value is MISSING:
         return Const(foreign(kind.cls), kind.sources)
     if isinstance(kind, ConstantKind | TableKind):
@@ -254,6 +257,10 @@ def as_record(value: Value) -> Value:
 
 def _admit(slot: Slot, kind: Any, tag: Int = None) -> Any:
     """`tag` is given if the value may be of other kinds too, which need not be left to Python with this one."""
+    if isinstance(kind, InnerKind):
+        return code.guard(
+            negated(equal(tag, walk.inference.tag(kind))), "a generator or an inner function that is kept"
+        )
     is_constant = isinstance(kind, ConstantKind)
     is_text, is_own_table = (
         is_constant and kind.value is TEXT,

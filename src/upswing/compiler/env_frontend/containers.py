@@ -19,6 +19,7 @@ from upswing.compiler.env_frontend.ir import (
     code,
     equal,
     is_below,
+    is_exactly,
     less,
     negated,
     select,
@@ -35,7 +36,7 @@ from upswing.compiler.env_frontend.kinds import (
     container_kind,
 )
 from upswing.compiler.env_frontend.objects import SHORT
-from upswing.compiler.env_frontend.rules import call, primitive, rule, tuple_of
+from upswing.compiler.env_frontend.rules import call, is_unknown_text, primitive, rule, tuple_of
 from upswing.compiler.env_frontend.scalars import as_index
 from upswing.compiler.env_frontend.values import (
     NONE,
@@ -194,8 +195,13 @@ def item_at(sequence: Value, index: Int) -> Value:
 
 
 def _part_of(sequence: Value, piece: Record) -> Value:
-    code.guard(sequence.cls is list or issubclass(sequence.cls, tuple), f"a slice of a {sequence.cls.__name__}")
+    code.guard(sequence.cls is not deque, "a slice of a deque")
     start, size, step = span(piece, length(sequence))
+    if sequence.cls is range:
+        first, _, stride = map(as_index, cells.as_record(sequence).items)
+        return Record(
+            tuple(map(integer, (first + stride * start, first + stride * (start + step * size), stride * step))), range
+        )
     if all(isinstance(each, int) for each in (start, size, step)) and size <= 4 * SHORT:
         items = [item_at(sequence, start + step * k) for k in range(size)]
         return new_list(items) if sequence.cls is list else tuple_of(items)
@@ -278,8 +284,14 @@ def delete_item(sequence: Value, key: Value) -> Value:
 
     def delete(*parts: Value) -> Value:
         first, number, step = span(Record(parts, slice), length(sequence))
-        code.guard(equal(step, 1), "deleting a slice that has a step")
-        return _delete_items(sequence, first, number)
+        if is_exactly(step, 1):
+            return _delete_items(sequence, first, number)
+        highest, stride = (
+            select(less(step, 0), first, first + step * (number - 1)),
+            select(less(step, 0), step, 0 - step),
+        )
+        count(lambda: number, lambda k: _delete_items(sequence, highest + stride * k, 1))
+        return NONE
 
     return each_of(cells.as_record(key).items, delete)
 
@@ -326,6 +338,8 @@ def _iterate(iterable: Value, body: Body) -> Value:
         count_unchanged(iterable, length(iterable), lambda k: body(item_at(iterable, k)))
     elif _is_indexed(iterable):
         _go_by_index(iterable, body)
+    elif is_unknown_text(iterable):
+        iterate(call(str.__iter__, iterable), body)
     elif not hasattr(iterable.cls, "__iter__") and not hasattr(iterable.cls, "__getitem__"):
         unsupported(f"going over {iterable.value if iterable.cls is Marker else f'a {iterable.cls.__name__}'}")
     elif hasattr(iterable.cls, "__iter__"):
@@ -358,7 +372,11 @@ def _has_only_numbers(value: Value) -> bool:
     if value.cls in (range, np.ndarray) or isinstance(value, Ref):
         return True
     items = known_items(value)
-    return is_number(value) if items is None else all(not isinstance(each, Union) and _has_only_numbers(each) for each in items)
+    return (
+        is_number(value)
+        if items is None
+        else all(not isinstance(each, Union) and _has_only_numbers(each) for each in items)
+    )
 
 
 def _follow(iterator: Value, body: Body) -> None:
@@ -410,6 +428,11 @@ def iterator(iterable: Value) -> Value:
         position.set(2**62)  # It stays used up, even if its list grows.
 
     return Generator(run, can_resume=True)
+
+
+@primitive()
+def has_known_length(sequence: Value) -> Value:
+    return Const(isinstance(length(sequence), int))
 
 
 def unpacked(value: Value, number: int) -> Sequence[Value]:

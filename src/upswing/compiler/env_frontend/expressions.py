@@ -25,10 +25,27 @@ OPERATORS = {
     **{ast.BitOr: "or", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Eq: "eq"},
     **{ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
 }
+FIRST = ".0"  # The variable with the first iterable of a comprehension, as Python names it.
 
 
 def operator_of(node: ast.AST, prefix: str = "") -> Any:
     return getattr(operator, f"__{prefix}{OPERATORS[type(node)]}__")
+
+
+def _on_all(function: Value, node: ast.Call) -> Any:
+    """For `zip(*rows)` and the like, a function that takes `rows` whole, whose number then need not be known."""
+    is_one_star = len(node.args) == 1 and isinstance(node.args[0], ast.Starred) and not node.keywords
+    if is_one_star and isinstance(function, Const) and function.value is zip:
+        return _transposed
+    is_chain = is_one_star and isinstance(function, Const) and function.value is itertools.chain
+    return itertools.chain.from_iterable if is_chain else None
+
+
+def _transposed(rows: Any) -> Any:
+    if containers.has_known_length(rows := rows if isinstance(rows, tuple) else list(rows)):
+        return zip(*rows, strict=False)
+    rows = [list(row) for row in rows]
+    return (tuple([row[k] for row in rows]) for k in range(min([len(row) for row in rows], default=0)))
 
 
 class Evaluator:
@@ -199,11 +216,15 @@ class Evaluator:
 
         return chain(self.value(node.left), 0)
 
-    def Call(self, node: ast.Call) -> Value:
+    def Call(self, node: Any) -> Value:
         function = self.value(node.func)
         if isinstance(function, Const) and function.value is super and not node.args:
             return Record((self.look_up("__class__"), self._frame_of("__class__").first_argument), attributes.Super)
-        arguments, keywords = self._spread(node.args), {}
+        if (on_all := _on_all(function, node)) is None:
+            arguments = self._spread(node.args)
+        else:
+            function, arguments = Const(on_all), [self.value(node.args[0].value)]
+        keywords = {}
         for keyword in node.keywords:
             value = self.value(keyword.value)
             keywords |= {keyword.arg: value} if keyword.arg else dicts.keywords_in(value)
@@ -260,7 +281,7 @@ class Evaluator:
 
     def GeneratorExp(self, node: ast.GeneratorExp) -> Value:
         self._capture()
-        return Generator(self._comprehension(node, [node.elt]))
+        return Generator(self._comprehension(node, [node.elt]), uses_only_variables=True)
 
     def ListComp(self, node: ast.ListComp) -> Value:
         return self._collected(node, [node.elt], containers.new_list(is_draft=True), containers.append)
@@ -280,10 +301,11 @@ class Evaluator:
         first, self.frame.node = self.value(node.generators[0].iter), node
         targets = (each for clause in node.generators for each in ast.walk(clause.target))
         names = frozenset(each.id for each in targets if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
-        inner = Evaluator(Frame(self.frame.function, walk.path("comprehension"), names, self.frame))
+        inner = Evaluator(Frame(self.frame.function, walk.path("comprehension"), names | {FIRST}, self.frame))
+        walk.variables[inner.frame, FIRST] = first
 
         def run(body: Callable[..., Any]) -> None:
-            inner._generate(node.generators, first, lambda: body(*map(inner.value, parts)))
+            inner._generate(node.generators, inner.look_up(FIRST), lambda: body(*map(inner.value, parts)))
             walk.forget(inner.frame)
 
         return run

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from upswing.compiler.env_frontend.cells import move_to_heap, unbox
 from upswing.compiler.env_frontend.ir import Bit, Block, Int, Local, UnreachableError, code, equal, less, negated
-from upswing.compiler.env_frontend.kinds import CannotCompileError, Kind, NumberKind, Slot
+from upswing.compiler.env_frontend.kinds import CannotCompileError, Kind, NumberKind
 from upswing.compiler.env_frontend.values import NONE, Const, Literal, Union, Value, is_number, to_payload
 from upswing.compiler.env_frontend.variables import Carried, Variable, name_of, put_together, taken_apart
 from upswing.compiler.env_frontend.walk import Pending, Variables, read, walk
@@ -96,7 +96,7 @@ class Join:
         literals = tuple(value for value in values if isinstance(value, Literal))
         if len(literals) == len(values) and (merged := self._merge_literals(literals)):
             return merged
-        variable = Variable(Slot(walk.inference, is_local=True))
+        variable = Variable()
         for edge, value in zip(self.edges, values, strict=True):
             edge.write(variable, value)
         with code.writing_to(self._head):
@@ -140,6 +140,8 @@ def branch(bit: Bit, then: Callable[[], Value], otherwise: Callable[[], Value] =
 
 def switch(number: Int, cases: dict[int, Callable[[], Value]]) -> Value:
     """Any other number leaves the step to Python."""
+    if not cases and code.dead_ends:  # No value gets here, which explains less than whatever stopped it.
+        raise UnreachableError
     code.guard(bool(cases), "an item of a container that compiled code never fills")
     blocks = {case: code.new_block() for case in cases}
     labels = " ".join(f"i64 {case}, label %{block.name}" for case, block in blocks.items())

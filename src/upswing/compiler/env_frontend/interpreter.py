@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -227,6 +228,8 @@ class Interpreter(Evaluator):
             function = getattr(self.value(source.func), "value", None)
             if function is contextlib.suppress:
                 return catching(body, [(tuple(constant(self.value(each)) for each in source.args), lambda: NONE)])
+            if function is warnings.catch_warnings and not source.keywords:
+                return body()
             if function is np.errstate and all(
                 constant(self.value(each.value)) == "ignore" for each in source.keywords
             ):

@@ -198,6 +198,15 @@ class ConstantKind(Kind):
         self.family = "constant", self.cls, value if isinstance(value, BY_VALUE) else id(value)
 
 
+class InnerKind(Kind):
+    """An inner function or a generator that one of several paths brings. It means something only in this walk."""
+
+    is_pointer = False
+
+    def __init__(self, inner: Any) -> None:
+        self.family, self.inner, self.cls = inner, inner, inner.cls
+
+
 class TableKind(Kind):
     """What each env has a copy of and nothing changes. `value` is ours, or MISSING if the copies differ.
 

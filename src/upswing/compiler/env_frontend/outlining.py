@@ -12,7 +12,7 @@ from typing import Any
 from upswing.compiler.env_frontend import effects
 from upswing.compiler.env_frontend.flow import Join
 from upswing.compiler.env_frontend.ir import Local, Reg, UnreachableError, code
-from upswing.compiler.env_frontend.kinds import ConstantKind
+from upswing.compiler.env_frontend.kinds import ConstantKind, InnerKind
 from upswing.compiler.env_frontend.values import (
     Array,
     Const,
@@ -111,7 +111,7 @@ def _signature(value: Value) -> Hashable:
         )
     if isinstance(value, Number | Ref):
         return value.cls if isinstance(value, Number) else value.kind
-    if isinstance(value, Union):
+    if isinstance(value, Union) and not _may_be_inner(value):
         return Union, *map(_description, value.kinds)
     if isinstance(value, Record):
         return Record, value.cls, *map(_signature, value.items)
@@ -121,6 +121,10 @@ def _signature(value: Value) -> Hashable:
         )
         return type(value), value.dtype, value.sources, *words
     raise _InlineOnlyError
+
+
+def _may_be_inner(union: Union) -> bool:
+    return any(isinstance(kind, InnerKind) for kind in union.kinds)
 
 
 def _description(kind: Any) -> Hashable:
@@ -142,7 +146,7 @@ def _mapped(value: Value, change: Callable[[Reg], Reg], seen: dict[Literal, Lite
             return replace(value, reg=word(value.reg))
         case Ref():
             return replace(value, address=word(value.address))
-        case Union():
+        case Union() if not _may_be_inner(value):
             return replace(value, tag=word(value.tag), payload=word(value.payload))
         case Record():
             return replace(value, items=tuple(_mapped(item, change, seen) for item in value.items))

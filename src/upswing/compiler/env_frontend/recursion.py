@@ -39,7 +39,11 @@ def _calls_itself(caller: Frame, frame: Frame) -> bool:
     """Recursion over what is known now, such as wrappers or the parts of a space, comes to an end by itself."""
     if (caller.definition, caller.outer) != (frame.definition, frame.outer) or caller.function is not frame.function:
         return False
-    if frame.on_yield or caller.closure is not frame.closure or (caller.branches == frame.branches and not caller.recursion):
+    if (
+        frame.on_yield
+        or caller.closure is not frame.closure
+        or (caller.branches == frame.branches and not caller.recursion)
+    ):
         return False
     pairs = [(read((caller, name)), read((frame, name))) for name in frame.names if (frame, name) in walk.variables]
     if frame.package == "upswing":  # Only over containers that may hold their own kind.

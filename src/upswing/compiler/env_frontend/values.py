@@ -131,6 +131,7 @@ class Generator:
     run: Callable[[Callable[[Value], None]], None]
     is_view: bool = False  # Of a dict, and so not used up.
     can_resume: bool = False  # Whether `run` goes on from where it was left.
+    uses_only_variables: bool = False  # And no register of the path that it is made on.
     is_used: bool = False
     born: int = field(default_factory=_here)
     cls = GeneratorType

@@ -5,9 +5,19 @@ from functools import partial
 from typing import Any
 
 from upswing.compiler.env_frontend.cells import as_record, box, unboxed
-from upswing.compiler.env_frontend.ir import Local
-from upswing.compiler.env_frontend.kinds import MOST_NESTING, Slot
-from upswing.compiler.env_frontend.values import Array, Const, Generator, Literal, Record, Value, integer
+from upswing.compiler.env_frontend.ir import Local, as_reg
+from upswing.compiler.env_frontend.kinds import MOST_NESTING, InnerKind, Slot
+from upswing.compiler.env_frontend.values import (
+    Array,
+    Closure,
+    Const,
+    Generator,
+    Literal,
+    Record,
+    Union,
+    Value,
+    integer,
+)
 from upswing.compiler.env_frontend.walk import walk
 
 
@@ -40,18 +50,33 @@ def put_together(form: Any, parts: Sequence[Value]) -> Value:
 
 
 class Variable:
-    """It is read after it has been written on every path."""
+    """It is read after it has been written on every path. Without a `slot`, it serves one meeting of paths."""
 
-    def __init__(self, slot: Slot) -> None:
-        self.slot, self._tag, self._payload = slot, Local(), Local()
+    def __init__(self, slot: Slot | None = None) -> None:
+        self.slot, self._is_brief = slot or Slot(walk.inference, is_local=True), slot is None
+        self._tag, self._payload = Local(), Local()
 
     def write(self, value: Value) -> None:
-        tag, payload = box(value, self.slot)
+        if self._is_brief and isinstance(value, Union):
+            for kind in value.kinds:
+                self.slot.admit(kind)
+            tag, payload = value.tag, value.payload
+        elif self._is_brief and _needs_no_register(value):
+            tag, payload = walk.inference.tag(self.slot.admit(InnerKind(value))), as_reg(0)
+        else:
+            tag, payload = box(value, self.slot)
         self._tag.set(tag)
         self._payload.set(payload)
 
     def read(self) -> Value:
         return unboxed(self.slot, self._tag.get, self._payload.get)
+
+
+def _needs_no_register(inner: Value) -> bool:
+    """Whether all that an inner function or a generator uses is in variables, and so is still there after a join."""
+    if isinstance(inner, Closure):
+        return all(isinstance(default, Const) for default in inner.defaults.values())
+    return isinstance(inner, Generator) and inner.uses_only_variables
 
 
 class Carried:
