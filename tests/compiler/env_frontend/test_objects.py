@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.env_frontend.twins import Base, agree, play
+from upswing.base.errors import EnvError
 
 CASES = []
 
@@ -603,6 +604,35 @@ def test_what_python_refuses_is_refused(mistake):
         play(Mistaken, compiled=True)
     assert raised.type in (compiled.type, type(compiled.value.__cause__))
     assert "only Python raises" not in str(compiled.value)
+
+
+class Table:
+    def __init__(self):
+        self.rng, self.pile = np.random.default_rng(0), [0]
+        self.same_pile = self.pile
+
+
+@pytest.mark.parametrize("use", ["dropped", "kept", "drawn from", "changed"])
+def test_what_only_python_can_copy_matters_only_if_the_copy_is_kept_or_it_is_used(use):
+    class Looking(Base):
+        def __init__(self):
+            self.table = Table()
+
+        def act(self, action):
+            before = copy.deepcopy(self.table)
+            self.table.pile[0] += action
+            if self.age == 3 and use == "kept":
+                self.before = [before]
+            if self.age == 3 and use == "changed":
+                before.pile[0] = -1
+                return before.same_pile[0]
+            return before.rng.random() if self.age == 3 and use == "drawn from" else before.pile[0]
+
+    if use == "kept":
+        with pytest.raises(EnvError, match="keeping a deep copy with a Generator"):
+            play(Looking, compiled=True)
+    else:
+        agree(Looking, python_steps=use != "dropped")
 
 
 def test_a_copy_keeps_a_part_that_is_held_twice_as_one():

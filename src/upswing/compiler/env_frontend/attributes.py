@@ -185,7 +185,7 @@ def write_field(owner: Ref, name: str, value: Value) -> Value:
 
 
 @primitive()
-def _own(owner: Value, name: Value) -> Value:
+def own_field(owner: Value, name: Value) -> Value:
     if is_object(owner):
         return read_field(owner, name.value)
     found = outside((id(owner.value), name.value), lambda: objects.field_of(owner.value, name.value))
@@ -219,12 +219,12 @@ class _Vars(StandIn):
         return vars(self._owner)
 
     def __contains__(self, name: str) -> bool:
-        return bool(_is_set(_own(self._owner, name)))
+        return bool(_is_set(own_field(self._owner, name)))
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(name)
-        return _own(self._owner, name)
+        return own_field(self._owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         _set_own(self._owner, name, value)
@@ -345,7 +345,7 @@ def _get_plainly(owner: Value, name: str) -> Value:
     declared = UNSET if objects.is_slot(owner.cls, name) else class_attribute(owner.cls, name)
     if hasattr(declared.cls, "__set__") and hasattr(declared.cls, "__get__"):
         return _bound(declared, owner)
-    found = _own(owner, Const(name))
+    found = own_field(owner, Const(name))
     return found if is_unset(declared) else each(found, lambda one: _bound(declared, owner) if is_unset(one) else one)
 
 
@@ -401,5 +401,5 @@ def _delattr(owner: Value, name: Value) -> Value:
     is_managed = hasattr(class_attribute(owner.cls, name.value).cls, "__delete__")
     if method_of(owner, "__delattr__") or (is_managed and not objects.is_slot(owner.cls, name.value)):
         unsupported(f"a {owner.cls.__name__}'s own way of deleting attributes")
-    required(_own(owner, name), f"the attribute {name.value}", AttributeError)
+    required(own_field(owner, name), f"the attribute {name.value}", AttributeError)
     return _set_own(owner, name, UNSET)

@@ -1,4 +1,4 @@
-"""Making and copying objects, and the methods that dataclasses and named tuples are given, which have no source."""
+"""Making objects, and the methods that dataclasses and named tuples are given, which have no source."""
 
 import copy
 import dataclasses
@@ -7,7 +7,6 @@ import functools
 import inspect
 import operator
 import typing
-from collections import deque
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -16,30 +15,22 @@ import numpy as np
 from upswing.compiler.env_frontend import cells, effects, objects
 from upswing.compiler.env_frontend.attributes import (
     class_attribute,
-    field_names,
-    is_object,
-    is_unset,
-    method_of,
-    read_field,
     write_field,
 )
 from upswing.compiler.env_frontend.callees import Callee
-from upswing.compiler.env_frontend.containers import sealed
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import CELL, MISSING, ConstantKind, ObjectKind
 from upswing.compiler.env_frontend.object_arrays import StandIn
 from upswing.compiler.env_frontend.rules import (
-    by_kind,
     call,
     family,
-    is_unknown_text,
     primitive,
     rule,
     tuple_of,
     written_as,
 )
-from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Record, Ref, Value, integer
+from upswing.compiler.env_frontend.values import NONE, Const, Record, Ref, Value
 from upswing.compiler.env_frontend.walk import walk
 
 GENERATED = "__create_fn__.<locals>"  # Where the code of a dataclass's methods says that it is defined.
@@ -73,10 +64,7 @@ def _new(given: Value) -> Ref:
     cls = given.value
     if not objects.is_plain(cls) or inspect.isabstract(cls) or hasattr(cls, "__del__"):
         unsupported(f"making a {Callee(cls).name}")
-    return _allocated(walk.inference.at(walk.site(cls), lambda: ObjectKind(walk.inference, cls)).find())
-
-
-def _allocated(kind: ObjectKind) -> Ref:
+    kind = walk.inference.at(walk.site(cls), lambda: ObjectKind(walk.inference, cls)).find()
     kind.note_made()
     address = cells.allocate(CELL * len(kind.fields) + 8, len(kind.fields))
     code.store(address + CELL * len(kind.fields), kind.layout())
@@ -168,7 +156,9 @@ rule(dataclasses.is_dataclass)(lambda value: Const(dataclasses.is_dataclass(geta
 
 
 def _flat(fields: dict[str, Any]) -> dict[str, Any]:
-    assert all(_is_atom(value) or isinstance(value, np.ndarray) for value in fields.values())
+    assert all(
+        value is None or isinstance(value, int | float | str | np.generic | np.ndarray) for value in fields.values()
+    )
     return {name: copy.copy(value) for name, value in fields.items()}
 
 
@@ -188,71 +178,3 @@ for _method in (_as_dict, _replace, _make):
     family(f"namedtuple.<locals>.{_method.__name__.replace('as_', 'as')}")(
         lambda _, *arguments, method=_method, **keywords: call(method, *arguments, **keywords)
     )
-
-# Copies
-
-
-@primitive()
-def _is_atom(value: Value) -> Value:
-    is_constant = isinstance(value, Const) and objects.is_immutable(value.value)
-    return Const(is_constant or isinstance(value, Number) or is_unknown_text(value))
-
-
-@primitive()
-def _identity(value: Value) -> Value:
-    return integer(value.address if isinstance(value, Ref) else value.data if isinstance(value, Array) else id(value))
-
-
-@primitive()
-def _with_fields(original: Value, change: Value) -> Value:
-    """A new object of its class, with `change` of each attribute that any such object has been seen to have."""
-    cls = original.cls
-    has_own_way = any(method_of(original, f"__{name}__") for name in ("reduce", "reduce_ex", "getstate", "setstate"))
-    if (has_own_way and not dataclasses.is_dataclass(cls)) or cls is FunctionType or not objects.is_plain(cls):
-        unsupported(f"copying a {Callee(cls).name}")
-    names = field_names(original)
-    # Being of one kind, the two have the same fields when compiled code comes to set more.
-    made = _allocated(original.kind) if is_object(original) else _new(Const(cls))
-    for name in names:
-        value = read_field(original, name) if is_object(original) else call(getattr, original, Const(name))
-        write_field(made, name, each(value, lambda one: one if is_unset(one) else walk.call(change, [one], {})))
-    return made
-
-
-written_as(copy.copy)(lambda value: _copy(value))
-written_as(copy.deepcopy)(lambda value, memo=None: _deep_copy(value, []))
-
-
-@by_kind
-def _copy(value: Any) -> Any:
-    if _is_atom(value) or isinstance(value, tuple):
-        return value
-    if isinstance(value, np.ndarray | list | dict | set | deque):
-        return value.copy()
-    return value.__copy__() if hasattr(type(value), "__copy__") else _with_fields(value, lambda part: part)
-
-
-@by_kind
-def _deep_copy(value: Any, seen: list[int]) -> Any:
-    """Only Python keeps a part that is held twice as one."""
-    if _is_atom(value):
-        return value
-    if isinstance(value, tuple):
-        items = [_deep_copy(item, seen) for item in value]
-        return sealed(items) if type(value) is tuple else type(value)(*items)
-    assert _identity(value) not in seen
-    seen.append(_identity(value))
-    if isinstance(value, np.ndarray):
-        assert value.dtype.kind != "O"
-        return value.copy()
-    if isinstance(value, dict):
-        made = value.copy()
-        for key, item in value.items():
-            made[key] = _deep_copy(item, seen)
-        return made
-    if isinstance(value, list | deque | set):
-        items = [_deep_copy(item, seen) for item in value]
-        return deque(items, value.maxlen) if isinstance(value, deque) else set(items) if type(value) is set else items
-    if hasattr(type(value), "__deepcopy__"):
-        return value.__deepcopy__({})
-    return _with_fields(value, lambda part: _deep_copy(part, seen))

@@ -43,7 +43,11 @@ def _fields_of(template: Value) -> Value:
     """For each, the text before it, its argument's number or None, and its format."""
     parsed = list(string.Formatter().parse(template.value))
     assert not any(conversion for *_, conversion in parsed)
-    return Const(tuple((before, name if name is None else int(name or k), form) for k, (before, name, form, _) in enumerate(parsed)))
+    return Const(
+        tuple(
+            (before, name if name is None else int(name or k), form) for k, (before, name, form, _) in enumerate(parsed)
+        )
+    )
 
 
 @primitive()
@@ -78,7 +82,9 @@ def _letters(text: Any) -> list[str]:
         return [letter for part in others[0] for letter in (*_letters(first), *_letters(part))][len(first) :]
     if make is str.format:
         fields = _fields_of(first)
-        return [one for before, k, form in fields for one in (*before, *(() if k is None else _formatted(others[k], form)))]
+        return [
+            one for before, k, form in fields for one in (*before, *(() if k is None else _formatted(others[k], form)))
+        ]
     if make is str or make is format:
         return list(_formatted(first, others[0] if others else ""))
     if make is bin:
@@ -88,7 +94,9 @@ def _letters(text: Any) -> list[str]:
         return [PRINTABLE[first - ord(" ")]]
     if make is np.binary_repr or make is str.zfill:
         digits = _letters(first) if make is str.zfill else _formatted(first, "b")
-        assert all(digit not in "+-" for digit in digits) and (make is str.zfill or not others or len(digits) <= others[0])
+        assert all(digit not in "+-" for digit in digits) and (
+            make is str.zfill or not others or len(digits) <= others[0]
+        )
         return ["0"] * (others[0] - len(digits) if others else 0) + digits
     return list(_token(text))
 
