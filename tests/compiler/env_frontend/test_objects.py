@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from tests.compiler.env_frontend.twins import Base, agree, play
-from upswing.base.errors import EnvError
 
 CASES = []
 
@@ -410,7 +409,7 @@ class Functions(Base):
 class LambdasMadeInALoop(Base):
     def __init__(self):
         self.moves = [lambda by=k: self.age * by for k in range(5)]
-        self.logs = [lambda action, log=[]: log.append(action) or len(log) for _ in range(2)]  # noqa: B006
+        self.logs = [lambda action, log=[]: log.append(action) or len(log) for _ in range(2)]
 
     def act(self, action):
         return self.moves[action](), self.logs[action % 2](action)
@@ -621,18 +620,14 @@ def test_what_only_python_can_copy_matters_only_if_the_copy_is_kept_or_it_is_use
         def act(self, action):
             before = copy.deepcopy(self.table)
             self.table.pile[0] += action
-            if self.age == 3 and use == "kept":
+            if use == "kept" and self.age == 3:
                 self.before = [before]
-            if self.age == 3 and use == "changed":
+            if use == "changed" and self.age == 3:
                 before.pile[0] = -1
                 return before.same_pile[0]
-            return before.rng.random() if self.age == 3 and use == "drawn from" else before.pile[0]
+            return before.rng.random() if use == "drawn from" and self.age == 3 else before.pile[0]
 
-    if use == "kept":
-        with pytest.raises(EnvError, match="keeping a deep copy with a Generator"):
-            play(Looking, compiled=True)
-    else:
-        agree(Looking, python_steps=use != "dropped")
+    agree(Looking, python_steps=use != "dropped")
 
 
 def test_a_copy_keeps_a_part_that_is_held_twice_as_one():

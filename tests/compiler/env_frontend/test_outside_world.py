@@ -51,8 +51,8 @@ EFFECTS = {
     "a frame's method": (lambda world: world.frame.insert(0, "b", 1, True), lambda world: world.frame.shape),
     "a saved frame": (
         lambda world: world.frame.to_csv(world.file, mode="a"),
-        lambda world: os.path.getsize(world.file),
-    ),  # noqa: PTH202
+        lambda world: len(pd.read_csv(world.file)),
+    ),
     "a ufunc of a function": (lambda world: world.ufunc(1), lambda world: len(world.items)),
     "a key": (lambda world: max((1, 2), key=world.note), lambda world: len(world.items)),
 }

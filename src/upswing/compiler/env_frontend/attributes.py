@@ -144,7 +144,7 @@ def method_of(value: Value, name: str) -> Any:
 
 def _bound(declared: Value, owner: Value, cls: Any = None) -> Value:
     """What `declared.__get__` gives. With `cls`, it is looked up on that class, and the owner is None."""
-    found = declared.value if isinstance(declared, Const) else None
+    found: Any = declared.value if isinstance(declared, Const) else None
     if isinstance(found, staticmethod):
         return Const(found.__func__)
     if isinstance(found, classmethod):

@@ -158,17 +158,17 @@ def _default(name: str, value: Any, closure: Value) -> Value:
 
 def _inline(node: Any, frame: Frame, bound: Keywords, arguments: Sequence[Value]) -> Value:
     frame.first_argument = arguments[0] if arguments else None
+    walk.variables.update({(frame, name): value for name, value in bound.items()})
 
     def run(on_yield: Any = None) -> Value:
         frame.returns, frame.on_yield = Join(), on_yield
-        walk.variables.update({(frame, name): value for name, value in bound.items()})
         with walk.inside(frame):
             frame.returns.follow(lambda: run_body(node, frame))
         result = frame.returns.enter()
         walk.forget(frame)
         return result
 
-    return Generator(run) if is_generator(node) else run()
+    return Generator(run, uses_only_variables=True) if is_generator(node) else run()
 
 
 def _bind(node: Any, defaults: Keywords, arguments: Sequence[Value], keywords: Keywords, shown: str) -> Keywords:

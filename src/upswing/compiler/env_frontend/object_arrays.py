@@ -153,13 +153,13 @@ class ObjectArray(StandIn):
     def flatten(self) -> Any:
         return self._at(self._places.ravel()).copy()
 
-    def ravel(self) -> Any:
+    def ravel(self: Any) -> Any:
         return np.ravel(self)
 
-    def reshape(self, *shape: Any) -> Any:
+    def reshape(self: Any, *shape: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def diagonal(self) -> Any:
+    def diagonal(self: Any) -> Any:
         return np.diagonal(self)
 
     def fill(self, value: Any) -> None:
@@ -173,7 +173,8 @@ class ObjectArray(StandIn):
 
 
 def _joined(join: Any, parts: Any, *arguments: Any, **keywords: Any) -> ObjectArray:
-    items, places = [], []
+    items: list[Any] = []
+    places = []
     for part in parts:
         assert part.dtype.kind == parts[0].dtype.kind
         places.append(np.arange(part.size).reshape(part.shape) + len(items))

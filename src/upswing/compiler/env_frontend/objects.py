@@ -8,7 +8,7 @@ import random
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -21,7 +21,7 @@ from types import (
     UnionType,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
@@ -31,6 +31,7 @@ from upswing.compiler.env_frontend.kinds import MISSING, Marker, Text
 from upswing.compiler.env_frontend.object_arrays import ObjectArray, StandIn, holds_objects, parts_of
 from upswing.compiler.env_frontend.values import DTYPES
 
+Result = TypeVar("Result")
 LISTS, DICTS, SETS = (list, deque), (dict, OrderedDict, defaultdict, Counter), (set, frozenset)
 CONTAINERS = frozenset((*LISTS, *DICTS, *SETS))
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
@@ -46,6 +47,11 @@ IN_C = BuiltinFunctionType, WrapperDescriptorType
 C_FUNCTIONS = type(np.sum), type(np.random.Generator.random), MethodDescriptorType, WrapperDescriptorType
 
 
+def _by_class(compute: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """`functools.cache`, whose annotations take no class for hashable."""
+    return functools.cache(compute)
+
+
 def is_immutable(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(is_immutable, value))
@@ -56,7 +62,7 @@ def is_immutable(value: Any) -> bool:
     return value is None or value is Ellipsis or isinstance(value, IMMUTABLE) or type(value) in C_FUNCTIONS
 
 
-@functools.cache
+@_by_class
 def is_plain(cls: Any) -> bool:
     """Whether its instances are nothing but their attributes, and its methods can be read."""
     return cls in (SimpleNamespace, functools.partial) or all(
@@ -214,7 +220,7 @@ def cell_of(function: Any, name: str) -> CellType:
     return function.__closure__[function.__code__.co_freevars.index(name)]
 
 
-@functools.cache
+@_by_class
 def slots_of(cls: Any) -> tuple[str, ...]:
     declared = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
     return tuple(name for name, each in declared.items() if type(each) is MemberDescriptorType and name[:2] != "__")

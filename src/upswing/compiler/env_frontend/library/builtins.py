@@ -120,8 +120,8 @@ def _list(items: Any = ()) -> Any:
 written_as(tuple)(lambda items=(): items if type(items) is tuple else sealed(list(items)))
 
 
-written_as(iter)(lambda items: items.__iter__() if _has_own(items, "__iter__") else iterator(items))
 _has_own = primitive()(lambda value, name: Const(bool(method_of(value, name.value))))
+written_as(iter)(lambda items: items.__iter__() if _has_own(items, "__iter__") else iterator(items))
 
 
 @written_as(next)
@@ -163,7 +163,7 @@ def _zip(first: Any, *others: Any, strict: bool = False) -> Iterator[Any]:
 
 @written_as(reversed)
 def _reversed(items: Any) -> Iterator[Any]:
-    if isinstance(items, dict | MappingView | enum.EnumType):
+    if issubclass(type(items), dict | MappingView | enum.EnumType):
         yield from list(items)[::-1]
     elif _has_own(items, "__reversed__"):
         yield from items.__reversed__()

@@ -150,8 +150,8 @@ def _fields_of(original: Any, **which: bool) -> dict[str, Any]:
 written_as(dataclasses.replace)(lambda old, /, **changes: type(old)(**_fields_of(old, given_only=True) | changes))
 written_as(dataclasses.asdict)(lambda original: _flat(_fields_of(original)))
 written_as(dataclasses.astuple)(lambda original: tuple(_flat(_fields_of(original)).values()))
+_fields = functools.cache(dataclasses.fields)  # Each walk must meet the same tuple.
 rule(dataclasses.fields)(lambda value: Const(_fields(value.value if issubclass(value.cls, type) else value.cls)))
-_fields = functools.cache(dataclasses.fields)
 rule(dataclasses.is_dataclass)(lambda value: Const(dataclasses.is_dataclass(getattr(value, "value", value.cls))))
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import deque
+from collections import defaultdict, deque
 from types import FunctionType
 from typing import Any
 
@@ -57,7 +57,7 @@ def _deep_copy(value: Any, seen: list[int]) -> Any:
         assert value.dtype.kind != "O"
         return value.copy()
     if isinstance(value, dict):
-        made = value.copy()
+        made = defaultdict(value.default_factory) if isinstance(value, defaultdict) else type(value)()
         for key, item in value.items():
             made[key] = _deep_copy(item, seen)
         return made
@@ -115,19 +115,18 @@ def _filled(made: Value, original: Value, change: Value) -> Value:
 @primitive()
 def _left_out(part: Value) -> Value:
     """In place of what only Python can copy, such as a generator. That will do for a copy that the env drops again."""
-    hole, inference = foreign(class_of(part)), walk.inference
-    versions = inference.at(walk.site("left out"), set)  # What is kept is known only once a whole walk adds nothing.
-    inference.is_stale |= inference.version not in versions
-    versions.add(inference.version)
+    hole = foreign(class_of(part))
     is_kept = any(getattr(kind, "value", None) is hole for kind in _within(walk.frames[0].first_argument.kind))
     code.guard(not is_kept, f"keeping a deep copy with a {hole.cls.__name__} that only Python can copy")
     return Const(hole)
 
 
 def _within(root: Any) -> list[Any]:
-    """The kinds of all that it may hold."""
+    """The kinds of all that it may hold. If more come later, the walk is repeated."""
     found = [root]
     for kind in found:
+        if isinstance(kind, ObjectKind):
+            kind.made_in = walk.inference.walk
         found += [inner for slot in _slots_of(kind) for inner in slot.kinds() if inner not in found]
     return found
 

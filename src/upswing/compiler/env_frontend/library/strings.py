@@ -62,7 +62,8 @@ def _formatted(value: Any, form: str) -> list[str]:
         assert not form
         return list(_letters(value))
     assert isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 0
-    (width, base), number, digits = _width_and_base(form), int(value), []
+    digits: list[str] = []
+    (width, base), number = _width_and_base(form), int(value)
     while number or len(digits) < max(width, 1):
         digits.append(string.hexdigits[:base][number % base])
         number //= base
