@@ -238,7 +238,7 @@ def compare(source):
     """How many of the `STEPS` Python played, for each reason."""
     env = from_source(PRELUDE + source)["Env"]
     try:
-        return Counter(agree(env, python_steps=None, envs=2, rollouts=2, steps=STEPS // 4).in_python)
+        return Counter(agree(env, python_steps=None, resumes=True, envs=2, rollouts=2, steps=STEPS // 4).in_python)
     except EnvError as error:  # Some raise at every step.
         return Counter({str(error): STEPS})
 

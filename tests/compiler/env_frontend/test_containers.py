@@ -18,7 +18,17 @@ class Slices(Base):
         fixed, cut, grown = (1, "a", 2.5, None, action)[start:stop], numbers.copy(), numbers.copy()
         del cut[start:stop]
         grown[start:stop] = [7] * action
-        return parts, fixed, cut, grown, list(range(action, -self.age, start or 3)), numbers[-1]
+        del numbers[action :: -2 if action % 2 else 3]
+        return (
+            list(range(self.age)[start:stop]),
+            list(zip(*parts[:action], strict=False)),
+            numbers,
+            parts,
+            fixed,
+            cut,
+            grown,
+            list(range(action, -self.age, start or 3)),
+        )
 
 
 class Methods(Base):
@@ -109,7 +119,7 @@ class FromTables(Base):
 
 @pytest.mark.parametrize("env", [Slices, Methods, Aliasing, ChangesWhileGoneOver, Queues, Events, Board, FromTables])
 def test_compiled_sequences_are_pythons(env):
-    agree(env)
+    agree(env, resumes=True)
 
 
 class Churn(Base):

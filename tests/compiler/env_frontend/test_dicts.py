@@ -147,12 +147,12 @@ class SetAlgebra(Base):
 
 @pytest.mark.parametrize("env", [Agents, Methods, Subclasses, Counting, ObjectsAsKeys, SetAlgebra])
 def test_compiled_dicts_and_sets_are_pythons(env):
-    agree(env)
+    agree(env, resumes=True)
 
 
 @pytest.mark.parametrize("env", [MixedKeys, OrderOfSets])
 def test_keys_and_their_order_are_pythons_over_long_episodes(env):
-    agree(env, steps=100)
+    agree(env, steps=100, resumes=True)
 
 
 class RarePaths(Base):

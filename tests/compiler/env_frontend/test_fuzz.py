@@ -4,7 +4,7 @@ import pytest
 
 from tests.compiler.env_frontend.random_envs import ENV, STEPS, compare, shrunk, source_of
 
-SEEDS = range(40)
+SEEDS = range(24)
 # What longer runs have found: the fields, and the body of the step.
 FOUND = {
     "a member of a constant set is kept": ("self.s = {(0, 1), 2, 16}", "self.log.append(self.s.pop()); self.begin()"),

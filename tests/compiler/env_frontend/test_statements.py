@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.env_frontend.twins import Base, agree
+from upswing.compiler.env_frontend.ir import code
 
 
 class Branches(Base):
@@ -145,7 +146,8 @@ class Closures(Base):
             add(scale)
         late = [lambda: k for k in range(3)]  # noqa: B023
         self.kept = lambda number: number + 1
-        return total, [each() for each in late], self.kept(action)
+        chosen = (lambda: total) if action % 2 else (lambda: scale)
+        return total, [each() for each in late], self.kept(action), chosen()
 
 
 class Unpacking(Base):
@@ -325,6 +327,31 @@ class FloodFill(Base):
         return self.reveal(action, self.age % 6), split(action + 2), calls, path
 
 
+class RepeatedCalls(Base):
+    """`survey` is long enough to be compiled once for its three calls."""
+
+    def survey(self, start, scale):
+        if start == 3:
+            return None
+        row, shared = np.arange(4) * scale, [start]
+        for k in (1, 2, 3, 4, 5, 6, 7, 8, 9, 10):
+            row = (row + k * start) % 7
+        self.calls += 1
+        return {"row": row, "both": (shared, shared)}
+
+    def act(self, action):
+        self.calls = 0
+        first, second = self.survey(int(action), 2), self.survey(self.age, 2)
+        if second:
+            second["both"][0].append(1)
+        return first, second, self.survey(self.age + 1, 2)
+
+
+def test_a_long_function_is_compiled_once_for_all_its_calls():
+    agree(RepeatedCalls)
+    assert code.text("step").count("define") > 1
+
+
 @pytest.mark.parametrize(
     "env",
     [
@@ -333,7 +360,7 @@ class FloodFill(Base):
     ],
 )
 def test_compiled_control_flow_is_pythons(env):
-    agree(env)
+    agree(env, resumes=True)
 
 
 class RarePaths(Base):

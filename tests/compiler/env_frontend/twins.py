@@ -56,13 +56,16 @@ def from_source(source, **names):
     return namespace
 
 
-def play(make, *, compiled, envs=2, steps=16, rollouts=2):
+def play(make, *, compiled, envs=2, steps=16, rollouts=2, resumes=False):
+    """If it `resumes`, the state goes through a checkpoint into new envs before each rollout but the first."""
     np.random.seed(0), random.seed(0)
     batch, rng = PlainEnvs([make() for _ in range(envs)], owned=True), np.random.default_rng(0)
     batch = CompiledEnvs(batch, required=True, announce=False) if compiled else batch
     rollout, records, in_python = Rollout(Policy(batch.interface, up.Network(())), steps, envs), [], []
     batch.reset(rollout, 0)
-    for _ in range(rollouts):
+    for number in range(rollouts):
+        if resumes and number and batch.is_exact:
+            batch = _resumed(batch, make, rollout)
         if compiled:
             batch.begin(rollout)
         for t in range(steps):
@@ -86,9 +89,19 @@ def play(make, *, compiled, envs=2, steps=16, rollouts=2):
     return Played(batch, records, in_python)
 
 
-def agree(make, *, python_steps=False, **sizes):
+def _resumed(batch, make, rollout):
+    state, shown = batch.state(), {name: array[0].copy() for name, array in rollout.shown.items()}
+    batch = CompiledEnvs(PlainEnvs([make() for _ in range(batch.size)], owned=True), required=True, announce=False)
+    batch.reset(rollout, 0)
+    for name, array in rollout.shown.items():
+        array[0] = shown[name]
+    assert state is not None and batch.load_state(state), "It cannot be resumed."
+    return batch
+
+
+def agree(make, *, python_steps=False, resumes=False, **sizes):
     """`python_steps` says whether Python must have played some steps, or none. With None either will do."""
-    ours, theirs = (play(make, compiled=compiled, **sizes) for compiled in (True, False))
+    ours, theirs = play(make, compiled=True, resumes=resumes, **sizes), play(make, compiled=False, **sizes)
     assert_same(ours.rollouts, theirs.rollouts)
     assert python_steps in (None, bool(ours.in_python)), set(ours.in_python)
     return ours

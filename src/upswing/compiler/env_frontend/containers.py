@@ -263,6 +263,7 @@ def remove_cells(container: Ref, first: Int, number: Int) -> None:
 def note_change(container: Ref) -> None:
     """It has grown or shrunk, after which Python refuses to go on over anything but a list."""
     container.kind.note_outline(None)
+    container.kind.items.find().is_written = True
     if container.cls not in (list, tuple):
         code.store(container.address + CHANGES, code.load(container.address + CHANGES) + 2)
 
@@ -449,6 +450,7 @@ def unpacked(value: Value, number: int) -> Sequence[Value]:
 
 def spread(value: Value) -> Sequence[Value]:
     """For `f(*value)`, which needs their number now."""
+    size: Int
     if isinstance(value, Union):
         size = next((size for size in map(_length_of_kind, value.kinds) if size is not None), None)
     else:

@@ -19,7 +19,7 @@ from upswing.compiler.env_frontend.rules import call, tuple_of
 from upswing.compiler.env_frontend.values import NONE, UNSET, Closure, Const, Generator, Record, Value, boolean
 from upswing.compiler.env_frontend.walk import Frame, walk
 
-OPERATORS = {
+OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and"},
     **{ast.BitOr: "or", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Eq: "eq"},
@@ -34,17 +34,18 @@ def operator_of(node: ast.AST, prefix: str = "") -> Any:
 
 def _on_all(function: Value, node: ast.Call) -> Any:
     """For `zip(*rows)` and the like, a function that takes `rows` whole, whose number then need not be known."""
-    is_one_star = len(node.args) == 1 and isinstance(node.args[0], ast.Starred) and not node.keywords
+    is_one_star = len(node.args) == 1 and isinstance(node.args[0], ast.Starred)
     if is_one_star and isinstance(function, Const) and function.value is zip:
         return _transposed
     is_chain = is_one_star and isinstance(function, Const) and function.value is itertools.chain
     return itertools.chain.from_iterable if is_chain else None
 
 
-def _transposed(rows: Any) -> Any:
+def _transposed(rows: Any, strict: bool = False) -> Any:
     if containers.has_known_length(rows := rows if isinstance(rows, tuple) else list(rows)):
-        return zip(*rows, strict=False)
+        return zip(*rows, strict=strict)
     rows = [list(row) for row in rows]
+    assert not strict or all(len(row) == len(rows[0]) for row in rows)
     return (tuple([row[k] for row in rows]) for k in range(min([len(row) for row in rows], default=0)))
 
 
@@ -224,7 +225,7 @@ class Evaluator:
             arguments = self._spread(node.args)
         else:
             function, arguments = Const(on_all), [self.value(node.args[0].value)]
-        keywords = {}
+        keywords: dict[str, Value] = {}
         for keyword in node.keywords:
             value = self.value(keyword.value)
             keywords |= {keyword.arg: value} if keyword.arg else dicts.keywords_in(value)
@@ -232,7 +233,7 @@ class Evaluator:
         return walk.call(function, arguments, keywords)
 
     def _spread(self, nodes: Sequence[ast.expr]) -> list[Value]:
-        values = []
+        values: list[Value] = []
         for node in nodes:
             values += containers.spread(self.value(node.value)) if isinstance(node, ast.Starred) else [self.value(node)]
         return values

@@ -174,7 +174,12 @@ class Importer:
         return self._inference.tag(slot.admit(kind)), payload
 
     def kind_of(self, value: Any) -> Any:
-        return self._written[id(value)][0].find()
+        """None unless it is an object, a container or a generator of the env's own."""
+        return self._written[id(value)][0].find() if id(value) in self._written else None
+
+    def is_state(self, value: Any) -> bool:
+        """Whether it is a generator, or the base of an array, that compiled code may change."""
+        return id(value) in self._bases or (type(value) in GENERATORS and id(value) in self._written)
 
     def write_field(self, owner: Any, name: str, slot: Slot) -> tuple[int, int]:
         """A list, a dict or an array is taken for a constant table, until it is seen to differ or to be changed."""
@@ -250,6 +255,8 @@ class Importer:
 
     def _write_record(self, value: Any, slot: Slot) -> tuple[Any, int]:
         parts = objects.parts_of_record(value)
+        if type(value) is np.ndarray:  # Of texts or of objects, whose entries are among its parts.
+            self._bases[id(objects.base_of(value))] = 0
         kind = slot.record(objects.record_class(value) or type(value), len(parts))
         address = self._allocate(CELL * len(parts), len(parts))
         for k, part in enumerate(parts):
@@ -314,7 +321,7 @@ def empty_container(cls: Any, option: Any) -> Any:
     return deque(maxlen=option) if cls is deque else cls(option) if cls is defaultdict else cls()
 
 
-def _blank(cls: Any) -> Any:
+def blank(cls: Any) -> Any:
     return cls() if cls is SimpleNamespace else object.__new__(cls)
 
 
@@ -353,7 +360,7 @@ class Exporter:
 
     def _read_object(self, address: int, kind: ObjectKind) -> Any:
         number, count = divmod(self._words(address - 8, 1)[0], 2**32)
-        owner = self._read[address] = self._originals[number] if number else _blank(kind.cls)
+        owner = self._read[address] = self._originals[number] if number else blank(kind.cls)
         words = self._words(address, 2 * count + 1)
         for k, name, slot in self._fields_to_read(words[-1], is_new=not number):
             value = self._value(words[k], words[k + 1], slot)

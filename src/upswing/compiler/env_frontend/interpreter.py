@@ -183,7 +183,7 @@ class Interpreter(Evaluator):
         if self.frame.package == "upswing" and getattr(name, "id", None) == "NotImplementedError":
             unsupported(walk.unhandled())
         code.guard(bool(walk.handlers and name and not node.cause), "an exception")
-        cls = getattr(self.value(name), "value", None)
+        cls: Any = getattr(self.value(name), "value", None)
         code.guard(isinstance(cls, type) and is_caught(cls), "an exception")
         for argument in ast.iter_child_nodes(node.exc) if is_made_here else ():
             self.value(argument.value if isinstance(argument, ast.keyword) else argument)

@@ -117,7 +117,7 @@ class Slot(_Mergeable):
     def holds_text(self) -> bool:
         return any(kind.cls is Text for kind in self.find()._kinds.values())
 
-    def get(self, family: Hashable) -> Any:
+    def get(self, family: Any) -> Any:
         kind = self.find()._kinds.get(family)
         return kind and kind.find()
 
@@ -191,6 +191,7 @@ class Slot(_Mergeable):
 class ConstantKind(Kind):
     """One value, such as None, a text, a member of an enum or an object that all envs share."""
 
+    sources: Sources
     is_pointer = False
 
     def __init__(self, value: Any, sources: Sources = SHARED) -> None:
@@ -213,6 +214,7 @@ class TableKind(Kind):
     A foreign one is an object of a library, which no heap can hold.
     """
 
+    sources: Sources
     family, is_pointer = "table", False
 
     def __init__(self, value: Any, slot: Slot, *, is_foreign: bool) -> None:
@@ -271,6 +273,11 @@ class ListKind(Kind):
         self._used_in = self.items.inference.walk
         return None if self._outline is MISSING else self._outline
 
+    @property
+    def is_changed(self) -> bool:
+        """By compiled code, leaving aside what its items hold."""
+        return self.items.find().is_written
+
     def note_outline(self, outline: Any) -> None:
         if self._outline is MISSING:
             self._outline = outline
@@ -299,6 +306,10 @@ class DictKind(ListKind):
     @staticmethod
     def outline_of(keys: Collection[Any]) -> Any:
         return tuple(keys) if len(keys) <= FEW_KEYS and all(type(key) is str for key in keys) else None
+
+    @property
+    def is_changed(self) -> bool:
+        return super().is_changed or any(slot.find().is_written for slot in self._values.values())
 
     def values(self, key: Any) -> Slot:
         """Each text that is a key has a slot of its own, since such a dict is as a rule a record."""

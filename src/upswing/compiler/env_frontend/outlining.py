@@ -87,7 +87,7 @@ class _Function:
 
     def call(self, arguments: Record) -> Value:
         regs: list[Reg] = []
-        _mapped(arguments, lambda reg: regs.append(reg) or reg)
+        _mapped(arguments, regs.append)
         code.call_function(self._start, *regs)
         if self._result is None:
             raise UnreachableError
@@ -101,7 +101,7 @@ class _Function:
         return reg
 
 
-def _signature(value: Value) -> Hashable:
+def _signature(value: Value) -> Any:
     """All that is known about it now."""
     if isinstance(value, Const):
         return (
@@ -132,7 +132,7 @@ def _description(kind: Any) -> Hashable:
     return kind.find() if kind.is_pointer else (kind.family, kind.sources, getattr(kind, "constant", None))
 
 
-def _mapped(value: Value, change: Callable[[Reg], Reg], seen: dict[Literal, Literal] | None = None) -> Value:
+def _mapped(value: Value, change: Callable[[Reg], Any], seen: dict[Literal, Literal] | None = None) -> Value:
     """The same value in other registers. A `Literal` is made anew."""
     seen = {} if seen is None else seen
 

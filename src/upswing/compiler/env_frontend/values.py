@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend.ir import Bit, Int, Reg, as_reg, code, literal
-from upswing.compiler.env_frontend.kinds import MISSING, SHARED, Kind, Sources
+from upswing.compiler.env_frontend.kinds import MISSING, SHARED, Sources
 
 Value = Any
 DTYPES: dict[type, np.dtype] = {
@@ -109,7 +109,7 @@ class Literal:
 class Union:
     """A cell that may hold any of several kinds. `flow.each` compiles something for each."""
 
-    kinds: list[Kind]
+    kinds: list[Any]
     tag: Reg
     payload: Reg
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from upswing.compiler.env_frontend.cells import as_record, box, unboxed
-from upswing.compiler.env_frontend.ir import Local, as_reg
+from upswing.compiler.env_frontend.ir import Int, Local, as_reg
 from upswing.compiler.env_frontend.kinds import MOST_NESTING, InnerKind, Slot
 from upswing.compiler.env_frontend.values import (
     Array,
@@ -26,7 +26,7 @@ def name_of(key: Any) -> Hashable:
     return None if isinstance(key, Literal) else (key[0].path, key[1])
 
 
-def taken_apart(value: Value) -> tuple[Hashable, Sequence[Value]]:
+def taken_apart(value: Value) -> tuple[Any, Sequence[Value]]:
     """The form and the parts of a record, an array or a view. While all paths bring one form, it needs no block."""
     value = as_record(value)
     if isinstance(value, Record):
@@ -57,6 +57,7 @@ class Variable:
         self._tag, self._payload = Local(), Local()
 
     def write(self, value: Value) -> None:
+        tag: Int
         if self._is_brief and isinstance(value, Union):
             for kind in value.kinds:
                 self.slot.admit(kind)

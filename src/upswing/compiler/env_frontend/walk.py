@@ -111,7 +111,7 @@ class Walk:
         return f"this use of {shown[-1]}" if shown else "a case that only Python handles"
 
 
-walk = Walk()
+walk: Walk = Walk()
 
 
 class Pending:
