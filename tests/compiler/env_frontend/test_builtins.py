@@ -47,6 +47,7 @@ EXPRESSIONS = {
         list(enumerate(xs, a)), list(zip(xs, "abc", range(9))), list(zip(*[(a, 1), (2, a)])), list(reversed(xs))
         list(map(abs, xs)), list(map(operator.sub, xs, reversed(xs))), list(filter(None, xs)), list(reversed(range(a)))
         next(iter(xs)), next((x for x in xs if x > 3), None), tuple(np.array([a, 2])), list(reversed({"x": a, "y": 0}))
+        list(zip(xs, itertools.count(a), itertools.cycle("ab"), strict=False))
         [draw(9) + y for _, y in zip((draw(9) for _ in xs), xs[1:])], list(range(a, -3, -2))
     """,
     "membership and comparison": """
@@ -121,6 +122,19 @@ EXPRESSIONS = {
 def test_expressions_agree_with_python(topic):
     listed = ", ".join(EXPRESSIONS[topic].strip().splitlines())
     agree(from_source(SOURCE.format(listed), **NAMES)["Env"], steps=3, rollouts=8)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "list(zip(*[iter(xs)] * 2))",
+        "list(zip((draw(9) for _ in xs), (draw(9) for _ in xs)))",
+        "sorted([a, np.nan, 1.0, 0.5])",
+        "int(str(a - 9))",
+    ],
+)
+def test_what_only_python_knows_the_order_or_the_form_of_is_left_to_it(expression):
+    agree(from_source(SOURCE.format(f"{expression} if a == 3 else 0"), **NAMES)["Env"], python_steps=True)
 
 
 @pytest.mark.parametrize(

@@ -292,6 +292,11 @@ class Point(NamedTuple):
         return abs(self.x) + abs(self.y)
 
 
+class Wrapped(tuple):
+    def __new__(cls, x, y):
+        return super().__new__(cls, (x % 3, y))
+
+
 Pair = namedtuple("Pair", "left right")
 MOVES = Point(0, 1), Point(1, 0), Point(0, -1), Point(-1, 0), Point(0, 0)
 
@@ -303,6 +308,7 @@ class NamedTuples(Base):
 
     def act(self, action):
         self.at += MOVES[action]
+        self.wrapped = Wrapped(*self.at)
         pair = Pair._make(self.at)._replace(right=action)
         return self.at.size, MOVES[0].size, MOVES[0] + MOVES[1], pair, pair._asdict(), pair == self.at, pair + pair
 

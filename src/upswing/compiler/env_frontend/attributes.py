@@ -278,7 +278,7 @@ def attribute(owner: Value, name: str) -> Value:
     if owner.cls is Foreign:
         refuse_use(owner)
     if name == "__class__":
-        return Const(owner.cls)
+        return call(type, owner)
     if owner.cls is Super:
         return _of_parents(owner.items, name)
     if isinstance(owner, Const) and isinstance(owner.value, type):
@@ -370,6 +370,8 @@ def _of_class(owner: Value, name: str) -> Value:
     """Of an array, a number, a container or a generator."""
     declared = class_attribute(owner.cls, name)
     found = getattr(declared, "value", None)
+    if found is MISSING and issubclass(owner.cls, StandIn):
+        unsupported(f"{name} of {'an array of texts or objects' if owner.cls is ObjectArray else 'a __dict__'}")
     if issubclass(owner.cls, np.generic) and found is not MISSING and found not in RULES and found not in WRITTEN:
         declared = Const(found := vars(np.ndarray).get(name, found))  # NumPy's numbers have the methods of its arrays.
     return call(found, owner) if inspect.isgetsetdescriptor(found) else _bound(declared, owner)

@@ -204,8 +204,8 @@ def _is(a: Value, b: Value) -> Value:
     if is_unknown_text(a) or is_unknown_text(b):
         return Const(False) if is_none(a) or is_none(b) else unsupported(f"using {TEXT}")
     if isinstance(a, Const) and isinstance(b, Const):
-        if a.cls is b.cls is Foreign:
-            refuse_use(a)
+        are_copies = a.cls is b.cls and a.sources and b.sources and a.sources != b.sources and not is_immutable(a.value)
+        code.guard(not (a.cls is b.cls is Foreign or are_copies), f"`is` between two of {class_of(a).__name__}")
         return Const(a.value is b.value)
     if a is b or a.cls is not b.cls:
         return Const(a is b)

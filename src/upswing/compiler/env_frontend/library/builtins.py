@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 import operator
 import typing
 from abc import ABCMeta
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import effects
-from upswing.compiler.env_frontend.attributes import Super, class_of, method_of
+from upswing.compiler.env_frontend.attributes import Super, class_of, method_of, refuse_use
 from upswing.compiler.env_frontend.containers import is_sequence, iterator, length, sealed
 from upswing.compiler.env_frontend.dicts import in_any_order
 from upswing.compiler.env_frontend.ir import code, unsupported
@@ -32,9 +33,11 @@ from upswing.compiler.env_frontend.values import (
     Record,
     Value,
     integer,
+    is_none,
 )
 
 NOTHING: Any = dataclasses.MISSING  # A default that no user passes.
+FRONT_END = __name__.partition(".library")[0]  # Its classes stand in for others.
 MOST_SPREAD = 8  # The longest array whose entries are taken one by one, so that their number stays known.
 
 # Classes
@@ -47,10 +50,16 @@ def _isinstance(value: Value, classes: Value) -> Value:
         test = getattr(type(cls), "__instancecheck__", None)
         if isinstance(cls, type) and test not in (type.__instancecheck__, ABCMeta.__instancecheck__):
             unsupported(f"the test for a {cls.__name__}, which looks at more than the class")
-    return Const(issubclass(class_of(value), given))
+    return Const(issubclass(_type(value).value, given))
 
 
-rule(type)(lambda value: Const(class_of(value)))
+@rule(type)
+def _type(value: Value) -> Value:
+    cls = class_of(value)
+    code.guard(not cls.__module__.startswith(FRONT_END), "asking for the class of this")
+    return Const(cls)
+
+
 rule(callable)(lambda value: Const(isinstance(value, Closure) or "__call__" in dir(class_of(value))))
 rule(super)(lambda cls, instance: Record((cls, instance), Super))
 rule(typing.cast, splits=0)(lambda _, value: value)
@@ -103,9 +112,12 @@ def _spread_if_short(value: Value) -> Value:
 
 
 @primitive()
-def _listed_early(items: Value) -> Value:
+def _listed_early(items: Value, other: Value, most: Value) -> Value:
+    """The first items of an iterator that Python takes by turns with those of `other`."""
+    is_entangled = isinstance(other, Generator) and isinstance(items, Generator) and items.can_resume
+    code.guard(not is_entangled, "an iterator that is used alongside another")
     with effects.banned("a generator that is used alongside another"):
-        return call(list, items)
+        return call(list, items if is_none(most) else call(itertools.islice, items, most))
 
 
 def indexable(items: Any) -> Any:
@@ -120,6 +132,7 @@ def _list(items: Any = ()) -> Any:
 written_as(tuple)(lambda items=(): items if type(items) is tuple else sealed(list(items)))
 
 
+_is_known = primitive()(lambda value: refuse_use(value) if value.cls is Foreign else Const(True))
 _has_own = primitive()(lambda value, name: Const(bool(method_of(value, name.value))))
 written_as(iter)(lambda items: items.__iter__() if _has_own(items, "__iter__") else iterator(items))
 
@@ -131,7 +144,7 @@ def _next(items: Any, default: Any = NOTHING) -> Any:
             return items.__next__()
         except StopIteration:
             items = iter(())
-    assert isinstance(items, Iterator)
+    assert isinstance(items, Iterator) and _is_known(items)
     for item in items:
         return item
     if default is NOTHING:
@@ -150,7 +163,8 @@ def _enumerate(iterable: Any, start: int = 0) -> Iterator[Any]:
 @written_as(zip)
 def _zip(first: Any, *others: Any, strict: bool = False) -> Iterator[Any]:
     """Only the first is gone over as the loop goes."""
-    others, k = sealed([other if _is_indexable(other) else _listed_early(other) for other in others]), 0
+    most, k = len(first) if _is_indexable(first) and not strict else None, 0
+    others = sealed([other if _is_indexable(other) else _listed_early(other, first, most) for other in others])
     for item in first:
         for other in others:
             if k >= len(other):

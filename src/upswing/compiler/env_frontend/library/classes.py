@@ -18,6 +18,7 @@ from upswing.compiler.env_frontend.attributes import (
     write_field,
 )
 from upswing.compiler.env_frontend.callees import Callee
+from upswing.compiler.env_frontend.containers import spread
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import CELL, MISSING, ConstantKind, ObjectKind
@@ -79,6 +80,7 @@ def _owner_of(declared: Any, cls: type) -> Any:
 
 
 rule(object.__init__)(lambda _: NONE)
+rule(tuple.__new__)(lambda cls, items: tuple_of(spread(items), cls.value))
 
 
 @written_as(enum.EnumType.__call__)
@@ -167,11 +169,13 @@ def _as_dict(record: Any) -> dict[str, Any]:
 
 
 def _replace(record: Any, /, **changes: Any) -> Any:
-    return type(record)(**_as_dict(record) | changes)
+    return record._make((_as_dict(record) | changes).values())
 
 
 def _make(cls: Any, items: Any) -> Any:
-    return cls(*items)
+    made = tuple.__new__(cls, items)
+    assert len(made) == len(cls._fields)
+    return made
 
 
 for _method in (_as_dict, _replace, _make):
