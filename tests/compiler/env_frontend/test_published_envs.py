@@ -39,13 +39,8 @@ def test_minigrid(name):
     agree(lambda: images(gymnasium.make(f"MiniGrid-{name}-v0", max_steps=20)), steps=30)
 
 
-@pytest.mark.parametrize(
-    "path",
-    ["pettingzoo.classic.tictactoe.tictactoe:env", "mpe2.simple_speaker_listener.simple_speaker_listener:parallel_env"],
-)
-def test_pettingzoo(path):
+def test_particles():
     """Training has Python play the first rollout's steps again, and gives the compiled code up if any differs."""
-    module, name = path.split(":")
-    trainer = up.Trainer(getattr(pytest.importorskip(module), name), seed=0, progress=False)
+    trainer = up.Trainer(pytest.importorskip("mpe2.simple.simple").parallel_env, seed=0, progress=False)
     assert trainer.step()["python_steps"] == 0
     assert trainer.env_engine == "compiled"

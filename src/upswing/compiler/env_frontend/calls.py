@@ -66,6 +66,8 @@ def _attempt(compile_call: Callable[[], Value], callee: Callee, arguments: Seque
         raise
     except Exception as error:  # No rule covers these arguments, or Python raises for them too.
         walk.note(error)
+        if callee.name.startswith("_"):  # A user knows only the function that this is a part of.
+            unsupported(walk.unhandled())
         classes = " and ".join(class_of(each).__name__ for each in arguments if not isinstance(each, Union))
         unsupported(f"this use of {callee.name}" + (f" on {classes}" if classes else ""))
 
@@ -135,7 +137,7 @@ def _call_source(callee: Callee, arguments: Sequence[Value], keywords: Keywords,
         outside((id(function), "__code__"), lambda: function.__code__)
     if (node := definition_of(function)) is None:
         has_file = linecache.getline(function.__code__.co_filename, 1)
-        why = "has been edited since it was loaded" if has_file else "is in no file"
+        why = "has been edited since it was loaded" if has_file else "is in no file: put it in one"
         unsupported(f"a call of {function.__qualname__}, whose source {why}")
     receiver = getattr(arguments[0], "_kind", None) if arguments else None
     callers = {frame for frame in walk.frames if frame.function is function and frame.outer is None}

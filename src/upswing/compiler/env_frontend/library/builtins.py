@@ -29,6 +29,7 @@ from upswing.compiler.env_frontend.values import (
     NONE,
     Closure,
     Const,
+    Generator,
     Number,
     Record,
     Value,
