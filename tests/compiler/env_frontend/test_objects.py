@@ -334,6 +334,9 @@ class Tile(enum.Enum):
 class Mood(enum.StrEnum):
     CALM, CROSS = "calm", "cross"
 
+    def __invert__(self):
+        return Mood.CALM if self == "cross" else Mood.CROSS
+
 
 class Power(enum.Flag):
     JUMP, SWIM = 1, 2
@@ -350,7 +353,7 @@ class Enums(Base):
         tile, mood = list(Tile)[action % len(Tile)], Mood("calm" if action else "cross")
         about = self.heading.value, self.heading.name, self.heading is Heading.LEFT, self.heading == action
         chosen = np.arange(5)[self.heading], {Heading.UP: 3}.get(self.heading), Tile[tile.name]
-        return about, chosen, tile.cost, tile.is_dear, mood == "calm", mood.upper(), Power.JUMP in self.powers
+        return about, chosen, tile.cost, tile.is_dear, ~mood == "calm", mood.upper(), Power.JUMP in self.powers
 
 
 def counted(method):

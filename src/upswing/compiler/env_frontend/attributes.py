@@ -2,211 +2,54 @@
 
 import enum
 import inspect
-from collections.abc import Callable, Hashable, MappingView, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from types import BuiltinFunctionType, DynamicClassAttribute, FunctionType, MethodType, ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import cells, effects, frames, objects
-from upswing.compiler.env_frontend.exceptions import catching, is_caught, throw
-from upswing.compiler.env_frontend.flow import each, without
-from upswing.compiler.env_frontend.ir import code, unsupported
-from upswing.compiler.env_frontend.kinds import MISSING, TEXT, ConstantKind, ListKind, NumberKind, ObjectKind, TableKind
-from upswing.compiler.env_frontend.object_arrays import ObjectArray, StandIn, Store, holds_objects
-from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, primitive, rule, tuple_of
+from upswing.compiler.env_frontend import cells, frames, objects
+from upswing.compiler.env_frontend.exceptions import catching
+from upswing.compiler.env_frontend.fields import (
+    class_attribute,
+    is_fixed,
+    is_object,
+    is_unset,
+    method_of,
+    outside,
+    own_field,
+    read_field,
+    refuse_use,
+    required,
+    set_own_field,
+    where_set,
+    write_field,
+)
+from upswing.compiler.env_frontend.flow import each
+from upswing.compiler.env_frontend.ir import unsupported
+from upswing.compiler.env_frontend.kinds import MISSING, ListKind
+from upswing.compiler.env_frontend.object_arrays import ObjectArray, StandIn
+from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, primitive, rule
 from upswing.compiler.env_frontend.texts import as_token
 from upswing.compiler.env_frontend.values import (
-    DTYPES,
     NONE,
     UNSET,
     Const,
     Foreign,
-    Generator,
     Record,
     Ref,
-    Union,
     Value,
-    integer,
-    to_payload,
 )
 from upswing.compiler.env_frontend.walk import walk
 
-FIXED = "builtins", "math", "numpy", "operator", "collections", "itertools", "upswing"  # Modules that nobody changes.
+__all__ = ["Super", "attribute", "is_fixed", "outside", "read_field", "required", "write_field"]
+
 CONSTANT_DATA = *objects.CONTAINERS, tuple, slice, np.ndarray, np.finfo, np.iinfo
 
 
 class Super:
     """The class of a `Record` with a class and an instance: what `super()` gives."""
-
-
-def outside(key: Hashable, get: Callable[[], Any]) -> Value:
-    """Something that is no part of the env, and that the user may change between rollouts."""
-    value = walk.constants.read(key, get)
-    if key not in walk.constants.varying or type(value) not in DTYPES:
-        return Const(value)
-    return cells.unbox(NumberKind(type(value)), code.link(key, lambda: to_payload(get())))
-
-
-def is_fixed(module: Any) -> bool:
-    return str(module).partition(".")[0] in FIXED
-
-
-def is_object(value: Value) -> bool:
-    return isinstance(value, Ref) and isinstance(value.kind, ObjectKind)
-
-
-def is_unset(value: Value) -> bool:
-    return isinstance(value, Const) and value.value is MISSING
-
-
-def required(value: Value, what: str, error: type = NameError) -> Value:
-    """`value`, where it is set. Elsewhere Python raises `error`."""
-    reason = f"{what}, which is not set"
-    if not (isinstance(value, Union) and any(map(_is_unset_kind, value.kinds))):
-        return throw(error, reason) if is_unset(value) else value
-    return (
-        each(value, lambda one: required(one, what, error))
-        if is_caught(error)
-        else without(value, _is_unset_kind, reason)
-    )
-
-
-def _is_unset_kind(kind: Any) -> bool:
-    return isinstance(kind, ConstantKind) and kind.value is MISSING
-
-
-def class_of(value: Value) -> type:
-    """As the user's code sees it."""
-    if isinstance(value, Generator) and value.is_view:
-        return MappingView
-    if value.cls is ObjectArray:
-        return np.ndarray
-    return str if is_unknown_text(value) else value.value.cls if value.cls is Foreign else value.cls
-
-
-def refuse_use(value: Value) -> NoReturn:
-    """Of an object whose insides compiled code cannot see."""
-    if is_unknown_text(value):
-        unsupported(f"using {TEXT}")
-    cls = class_of(value)
-    if value.cls is Foreign and cls is np.ndarray:
-        unsupported("using an array of an unusual dtype, or one whose memory belongs to a library")
-    if built_in := next((base for base in cls.__mro__[1:] if base in objects.CONTAINERS), None):
-        unsupported(f"using a {cls.__name__}, which is a subclass of {built_in.__name__}")
-    package = cls.__module__.partition(".")[0]
-    origin = "" if package in ("builtins", "__main__") else f" from {package.lstrip('_')}"
-    unsupported(f"using an object of the class {cls.__name__}{origin}")
-
-
-def as_object_array(value: Value) -> Value:
-    """A constant array of texts or objects, ready to be read at run time. Anything else stays as it is."""
-    if not (isinstance(value, Const) and holds_objects(value.value) and value.value.ndim):
-        return value
-    array = value.value
-    code.guard(bool(value.sources) or array.nbytes <= objects.SMALL_BYTES, "a large shared array of texts or objects")
-    known = ("objects", array.dtype, array.shape, array.tobytes())  # Each walk may make the array anew.
-    store, places = walk.inference.at(
-        known, lambda: (Store(list(array.flat)), np.arange(array.size).reshape(array.shape))
-    )
-    return Record((Const(store, value.sources), Const(places), Const(array.dtype)), ObjectArray)
-
-
-def sizes(numbers: Any) -> Value:
-    return tuple_of([integer(number) for number in numbers])
-
-
-# What a class has
-
-
-def class_attribute(cls: type, name: str, after: type | None = None) -> Value:
-    """As it is declared, by the first class that has it, or by the first of those that come `after` one."""
-    order = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
-
-    def get() -> Any:
-        for base in order:
-            if name in base.__dict__:
-                return base.__dict__[name]
-        return MISSING
-
-    return Const(get()) if is_fixed(cls.__module__) else outside((id(cls), name, after), get)
-
-
-def method_of(value: Value, name: str) -> Any:
-    """Its class's special method of that name, if that is written in Python. Otherwise None."""
-    cls = value.cls
-    if not cls.__flags__ & objects.HEAP_TYPE or cls.__module__.partition(".")[0] in objects.LIBRARIES:
-        return None
-    found = getattr(class_attribute(cls, name), "value", None)
-    return found if isinstance(found, FunctionType) else None
-
-
-def _bound(declared: Value, owner: Value, cls: Any = None) -> Value:
-    """What `declared.__get__` gives. With `cls`, it is looked up on that class, and the owner is None."""
-    found: Any = declared.value if isinstance(declared, Const) else None
-    if isinstance(found, staticmethod):
-        return Const(found.__func__)
-    if isinstance(found, classmethod):
-        return Record((Const(found.__func__), Const(cls or owner.cls)), MethodType)
-    if not hasattr(declared.cls, "__get__") or isinstance(found, BuiltinFunctionType):
-        return declared
-    is_known = isinstance(found, DynamicClassAttribute | cached_property)
-    if not is_known and (getter := method_of(declared, "__get__")):
-        return call(getter, declared, owner, Const(cls or owner.cls))
-    if cls:
-        return Const(found.__get__(None, cls))
-    if isinstance(found, property | DynamicClassAttribute):
-        return call(found.fget, owner)
-    if isinstance(found, cached_property):
-        value = call(found.func, owner)
-        _set_own(owner, Const(found.attrname), value)
-        return value
-    return Record((declared, owner), MethodType) if callable(found) else refuse_use(declared)
-
-
-# What an instance has
-
-
-def read_field(owner: Ref, name: str) -> Value:
-    offset, slot = owner.kind.field(name)
-    if slot.find().is_thawed:
-        effects.note("reading the env's state", owner, is_reading=True)
-    value = cells.load(owner.address + offset, slot)
-    is_table = any(isinstance(kind, TableKind) for kind in getattr(value, "kinds", ()))
-    return each(value, lambda one: one) if is_table else value  # A table's tag means something only in its own slot.
-
-
-def write_field(owner: Ref, name: str, value: Value) -> Value:
-    effects.note("changing the env's state", owner)
-    offset, slot = owner.kind.field(name)
-    cells.store(owner.address + offset, slot, value)
-    return NONE
-
-
-@primitive()
-def own_field(owner: Value, name: Value) -> Value:
-    if is_object(owner):
-        return read_field(owner, name.value)
-    found = outside((id(owner.value), name.value), lambda: objects.field_of(owner.value, name.value))
-    return Const(found.value, owner.sources) if isinstance(found, Const) else found
-
-
-@primitive(splits=2)
-def _set_own(owner: Value, name: Value, value: Value) -> Value:
-    if not is_object(owner):
-        what = "a class" if issubclass(owner.cls, type) else "a module" if owner.cls is ModuleType else "an object"
-        unsupported(f"setting the attribute {name.value} of {what} that is shared with the world outside the env")
-    if not owner.cls.__dictoffset__ and not objects.is_slot(owner.cls, name.value):
-        unsupported(f"setting the attribute {name.value}, which is not among the slots of {owner.cls.__name__}")
-    return write_field(owner, name.value, value)
-
-
-def field_names(owner: Value) -> list[str]:
-    """Those that compiled code uses, and those that any such object has been seen to have."""
-    samples = [sample for _, sample in owner.kind.samples] if is_object(owner) else [owner.value]
-    seen = [name for sample in samples for name in objects.field_names(sample)]
-    return list(dict.fromkeys([*seen, *(owner.kind.fields if is_object(owner) else ())]))
 
 
 class _Vars(StandIn):
@@ -227,7 +70,7 @@ class _Vars(StandIn):
         return own_field(self._owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        _set_own(self._owner, name, value)
+        set_own_field(self._owner, name, value)
 
     def __iter__(self) -> Any:
         raise NotImplementedError  # Only Python knows their order.
@@ -321,19 +164,14 @@ def _of_type(cls: Any, name: str) -> Value:
 
 def _of_instance(owner: Value, name: str) -> Value:
     own, fallback = method_of(owner, "__getattribute__"), method_of(owner, "__getattr__")
-    find = partial(call, own, owner, Const(name)) if own else partial(_get_plainly, owner, name)
-    if not fallback:
-        return find()
-    if any(frame.function is fallback and frame.first_argument is owner for frame in walk.frames):
-        find = partial(_where_set, find, name)  # Or it would seem to ask itself for its own attributes without end.
-    return _or_else(find, partial(call, fallback, owner, Const(name)))
+    # An attribute that `__getattr__` itself reads is as a rule set. If not, it would ask itself without end.
+    is_asking = fallback and any(frame.function is fallback and frame.first_argument is owner for frame in walk.frames)
 
+    def find() -> Value:
+        found = call(own, owner, Const(name)) if own else _get_plainly(owner, name)
+        return where_set(found, f"the attribute {name}") if is_asking else found
 
-def _where_set(find: Callable[[], Value], name: str) -> Value:
-    found = find()
-    return (
-        without(found, _is_unset_kind, f"the attribute {name}, which is not set") if isinstance(found, Union) else found
-    )
+    return _or_else(find, partial(call, fallback, owner, Const(name))) if fallback else find()
 
 
 rule(object.__getattribute__)(lambda owner, name: required(_get_plainly(owner, name.value), name.value, AttributeError))
@@ -377,6 +215,29 @@ def _of_class(owner: Value, name: str) -> Value:
     return call(found, owner) if inspect.isgetsetdescriptor(found) else _bound(declared, owner)
 
 
+def _bound(declared: Value, owner: Value, cls: Any = None) -> Value:
+    """What `declared.__get__` gives. With `cls`, it is looked up on that class, and the owner is None."""
+    found: Any = declared.value if isinstance(declared, Const) else None
+    if isinstance(found, staticmethod):
+        return Const(found.__func__)
+    if isinstance(found, classmethod):
+        return Record((Const(found.__func__), Const(cls or owner.cls)), MethodType)
+    if not hasattr(declared.cls, "__get__") or isinstance(found, BuiltinFunctionType):
+        return declared
+    is_known = isinstance(found, DynamicClassAttribute | cached_property)
+    if not is_known and (getter := method_of(declared, "__get__")):
+        return call(getter, declared, owner, Const(cls or owner.cls))
+    if cls:
+        return Const(found.__get__(None, cls))
+    if isinstance(found, property | DynamicClassAttribute):
+        return call(found.fget, owner)
+    if isinstance(found, cached_property):
+        value = call(found.func, owner)
+        set_own_field(owner, Const(found.attrname), value)
+        return value
+    return Record((declared, owner), MethodType) if callable(found) else refuse_use(declared)
+
+
 # Setting and deleting
 
 
@@ -395,7 +256,7 @@ def _set_plainly(owner: Value, name: Value, value: Value) -> Value:
         return call(declared.value.fset, owner, value) if declared.value.fset else unsupported("an exception")
     if hasattr(declared.cls, "__set__") and not objects.is_slot(owner.cls, name.value):
         return call(method_of(declared, "__set__") or refuse_use(owner), declared, owner, value)
-    return _set_own(owner, name, value)
+    return set_own_field(owner, name, value)
 
 
 @rule(delattr)
@@ -404,4 +265,4 @@ def _delattr(owner: Value, name: Value) -> Value:
     if method_of(owner, "__delattr__") or (is_managed and not objects.is_slot(owner.cls, name.value)):
         unsupported(f"a {owner.cls.__name__}'s own way of deleting attributes")
     required(own_field(owner, name), f"the attribute {name.value}", AttributeError)
-    return _set_own(owner, name, UNSET)
+    return set_own_field(owner, name, UNSET)

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import cells, effects, objects
-from upswing.compiler.env_frontend.attributes import (
+from upswing.compiler.env_frontend.callees import Callee
+from upswing.compiler.env_frontend.containers import known_items
+from upswing.compiler.env_frontend.dicts import new_dict
+from upswing.compiler.env_frontend.fields import (
     as_object_array,
     class_of,
     is_fixed,
@@ -18,9 +21,6 @@ from upswing.compiler.env_frontend.attributes import (
     read_field,
     refuse_use,
 )
-from upswing.compiler.env_frontend.callees import Callee
-from upswing.compiler.env_frontend.containers import known_items
-from upswing.compiler.env_frontend.dicts import new_dict
 from upswing.compiler.env_frontend.flow import Join, each, each_of
 from upswing.compiler.env_frontend.folding import fold
 from upswing.compiler.env_frontend.interpreter import run_body

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import arrays, cells, objects
-from upswing.compiler.env_frontend.attributes import as_object_array
 from upswing.compiler.env_frontend.containers import new_list
+from upswing.compiler.env_frontend.fields import (
+    as_object_array,
+)
 from upswing.compiler.env_frontend.kinds import Marker, Sources
 from upswing.compiler.env_frontend.object_arrays import ObjectArray, as_entry, holds_objects
 from upswing.compiler.env_frontend.rules import NotConstantError, call, constant, tuple_of

@@ -2,33 +2,37 @@
 
 import operator
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, MappingView, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays, containers, dicts, frames
-from upswing.compiler.env_frontend.attributes import as_object_array, class_of, method_of, refuse_use
+from upswing.compiler.env_frontend import arrays, containers
 from upswing.compiler.env_frontend.cells import same_token
-from upswing.compiler.env_frontend.containers import is_sequence, length
+from upswing.compiler.env_frontend.containers import is_sequence
+from upswing.compiler.env_frontend.fields import (
+    as_object_array,
+    class_of,
+    is_stand_in,
+    method_of,
+    refuse_use,
+)
 from upswing.compiler.env_frontend.flow import each, each_of
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT
-from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame, is_immutable, is_plain
-from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, constant, is_unknown_text, rule, written_as
+from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_immutable, is_plain
+from upswing.compiler.env_frontend.rules import call, is_unknown_text, rule, written_as
 from upswing.compiler.env_frontend.scalars import as_number, in_python, is_nonzero
 from upswing.compiler.env_frontend.texts import as_token, text_from
 from upswing.compiler.env_frontend.values import (
     Const,
     Foreign,
-    Generator,
     Literal,
     Ref,
     Union,
     Value,
     boolean,
-    integer,
     is_none,
 )
 
@@ -44,29 +48,13 @@ OTHERS: dict[str, Any] = {
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 
-_letters = cache(tuple)  # Each walk must meet the same table.
-
-
 def truth(value: Value) -> Bit:
     result = call(bool, value)
     return result.value if isinstance(result, Const) else result.reg
 
 
-def _require_known(*values: Value) -> None:
-    for value in values:
-        if is_unknown_text(value) or value.cls is Foreign:
-            refuse_use(value)
-
-
-def _is_view(value: Value) -> bool:
-    return isinstance(value, Generator) and value.is_view
-
-
 def _operator(name: str) -> Any:
     return getattr(operator, f"__{name}__")
-
-
-# Arithmetic and comparisons
 
 
 def _binary(name: str, ufunc: Any, a: Value, b: Value) -> Value:
@@ -126,17 +114,11 @@ def _on_numbers(name: str, ufunc: Any, *operands: Value) -> Value | None:
 def _built_in(name: str, ufunc: Any, a: Value, b: Value) -> Value:
     if result := _on_numbers(name, ufunc, a, b):
         return result
-    if name in ("add", "mod", "mul") and (issubclass(a.cls, str) or is_unknown_text(a)):
-        return text_from(_operator(name), a, b)
-    if name == "eq" and any(map(is_unknown_text, (a, b))) and all(issubclass(class_of(x), str) for x in (a, b)):
-        return call(str.__eq__, a, b)
-    if name == "ne" and any(map(is_unknown_text, (a, b))):
-        return _differ(a, b)
-    if name in MIRRORED and (tokens := [as_token(a), as_token(b)]) != [a, b]:
-        return call(_operator(name), *tokens)
-    if name == "eq" and (is_none(a) or is_none(b)) and (is_unknown_text(a) or is_unknown_text(b)):
-        return Const(False)
-    _require_known(a, b)
+    if result := _on_texts(name, a, b):
+        return result
+    for operand in (a, b):
+        if operand.cls is Foreign or is_stand_in(operand.cls) or is_unknown_text(operand):
+            refuse_use(operand)
     if name == "ne" and np.ndarray not in (a.cls, b.cls):
         return _differ(a, b)
     if result := _on_containers(name, a, b):
@@ -144,6 +126,19 @@ def _built_in(name: str, ufunc: Any, a: Value, b: Value) -> Value:
     if name == "eq" and _equals_only_itself(a, b) and _equals_only_itself(b, a):
         return _is(a, b)
     return unsupported(f"the operator {name} on a {a.cls.__name__} and a {b.cls.__name__}")
+
+
+def _on_texts(name: str, a: Value, b: Value) -> Value | None:
+    is_first, is_second = (issubclass(class_of(operand), str) for operand in (a, b))
+    if is_first and name in ("add", "mod", "mul"):
+        return text_from(_operator(name), a, b)
+    if name == "ne" and (is_first or is_second) and np.ndarray not in (a.cls, b.cls):
+        return _differ(a, b)
+    if name == "eq" and is_first and is_second:
+        return call(str.__eq__, a, b)
+    if name in MIRRORED and (tokens := [as_token(a), as_token(b)]) != [a, b]:
+        return call(_operator(name), *tokens)
+    return Const(False) if name == "eq" and (is_first or is_second) and (is_none(a) or is_none(b)) else None
 
 
 def _equals_only_itself(value: Value, other: Value) -> bool:
@@ -157,7 +152,7 @@ def _equals_only_itself(value: Value, other: Value) -> bool:
 
 
 def _on_containers(name: str, a: Value, b: Value) -> Value | None:
-    a, b = (call(set, each) if _is_view(each) else each for each in (a, b))
+    a, b = (call(set, each) if class_of(each) is MappingView else each for each in (a, b))
     first, second = (tuple if issubclass(each.cls, tuple) else each.cls for each in (a, b))
     if first is second and first in (tuple, list, deque) and name in MIRRORED:
         return call(_compare_items, a, b, Const(_operator(name)))
@@ -182,11 +177,8 @@ def _in_place(name: str, ufunc: Any, target: Value, other: Value) -> Value:
     if target.cls in DICTS and target.cls is not Counter and name == "or":
         call(target.cls.update, target, other)
         return target
-    if hasattr(target.cls, special):
-        return _first_answer(
-            [(getattr(target.cls, special), target, other)], lambda: call(_operator(name), target, other)
-        )
-    return call(_operator(name), target, other)
+    ways = [(getattr(target.cls, special), target, other)] if hasattr(target.cls, special) else []
+    return _first_answer(ways, partial(call, _operator(name), target, other))
 
 
 for _name, _ufunc in (ARITHMETIC | OTHERS).items():
@@ -228,115 +220,12 @@ def _bool(value: Value) -> Value:
         array = arrays.as_array(value)
         code.guard(equal(array.size, 1), "an array as a condition")
         return boolean(is_nonzero(arrays.entry(array, [])))
-    if hasattr(cls := class_of(value), "__len__"):
+    if hasattr(cls := class_of(value), "__len__") and not is_stand_in(cls):
         return call(bool, call(len, value))
-    return refuse_use(value) if hasattr(cls, "__bool__") else Const(True)
+    return refuse_use(value) if hasattr(cls, "__bool__") or is_stand_in(cls) else Const(True)
 
 
-# Items
-
-
-@rule(len)
-def _len(value: Value) -> Value:
-    if method := method_of(value, "__len__"):
-        return call(method, value)
-    if is_unknown_text(value):
-        return call(str.__len__, value)
-    if _is_view(value):
-        return call(sum, call(_ones, value))
-    has_length = value.cls in CONTAINERS or value.cls is np.ndarray or is_sequence(value)
-    return integer(length(value)) if has_length else refuse_use(value)
-
-
-def _item_rule(function: Any, on_dict: Any) -> Callable[[Callable[..., Value]], Any]:
-    """A dict takes its key whole, so that `rewards[agent]` is compiled once for all agents."""
-
-    def apply(on_others: Any, container: Value, key: Value, *value: Value) -> Value:
-        if container.cls in DICTS:
-            return call(on_dict, container, key, *value)
-        if isinstance(key, Union):
-            return each(key, lambda one: call(function, container, one, *value))
-        return on_others(container, key, *value)
-
-    return lambda on_others: rule(function, splits=1)(partial(apply, on_others))
-
-
-@_item_rule(operator.getitem, dicts.look_up)
-def _get_item(container: Value, key: Value) -> Value:
-    container = as_object_array(container)
-    if isinstance(container, Const) and container.cls.__module__ == "typing":  # Only a note for the reader.
-        return Const(container.value[constant(key)])
-    if method := method_of(container, "__getitem__"):
-        return call(method, container, key)
-    if is_sequence(container):
-        return containers.item_of(container, key)
-    if isinstance(container, Const) and is_frame(container.value):
-        return frames.item_of(container, key)
-    if issubclass(container.cls, str) and as_number(key):
-        return containers.item_of(Const(_letters(container.value)), key)
-    return call(_known_method(container, "__getitem__"), container, key)
-
-
-def _known_method(owner: Value, name: str) -> Any:
-    """One that is written in Python, or that has a rule."""
-    found = getattr(class_of(owner), name, None)
-    has_rule = owner.cls is not Foreign and (found in RULES or found in WRITTEN)
-    return method_of(owner, name) or (found if has_rule else refuse_use(owner))
-
-
-@_item_rule(operator.setitem, dicts.put)
-def _set_item(container: Value, key: Value, value: Value) -> Value:
-    if container.cls is list and key.cls is slice:
-        return call(_set_slice, container, key, value)
-    if container.cls in (list, deque):
-        return containers.set_item(container, key, value)
-    return call(_known_method(container, "__setitem__"), container, key, value)
-
-
-@_item_rule(operator.delitem, dicts.delete)
-def _delete_item(container: Value, key: Value) -> Value:
-    if container.cls in (list, deque):
-        return containers.delete_item(container, key)
-    return call(_known_method(container, "__delitem__"), container, key)
-
-
-@rule(operator.contains, splits=1)
-def _contains(container: Value, item: Value) -> Value:
-    container = as_object_array(container)
-    if container.cls is Foreign:
-        refuse_use(container)
-    if mapping := dicts.dict_behind(container):
-        return call(dicts.has, mapping, item)
-    if method := method_of(container, "__contains__"):
-        return call(bool, call(method, container, item))
-    if container.cls in DICTS or container.cls in SETS:
-        return call(dicts.has, container, item)
-    if issubclass(class_of(container), str | bytes):
-        return each(item, lambda one: _in_text(container, one))
-    return call({np.ndarray: _in_array, range: _in_range}.get(container.cls, _among), container, item)
-
-
-def _in_text(text: Value, part: Value) -> Value:
-    is_known = not is_unknown_text(text) and not is_unknown_text(part)
-    return Const(part.value in text.value) if is_known else call(str.__contains__, text, part)
-
-
-def _among(items: Any, wanted: Any) -> bool:
-    return any(item == wanted for item in items)
-
-
-def _in_array(array: Any, wanted: Any) -> bool:
-    return bool((array == wanted).any())
-
-
-def _in_range(span: range, wanted: Any) -> bool:
-    if isinstance(wanted, int | np.integer) and span.step == 1:
-        return span.start <= int(wanted) < span.stop
-    return _among(span, wanted)
-
-
-def _ones(items: Any) -> Any:
-    return (1 for _ in items)
+# Containers, in plain Python
 
 
 def _compare_items(a: Any, b: Any, holds: Any) -> Any:
@@ -368,18 +257,3 @@ def _joined(a: Any, b: Any) -> Any:
 def _repeated(sequence: Any, times: int) -> Any:
     items = [item for _ in range(times) for item in sequence]
     return items if isinstance(sequence, list) else containers.sealed(items)
-
-
-def _set_slice(items: Any, piece: Any, new: Any) -> None:
-    new = list(new)
-    if piece.step is not None:
-        places = list(range(len(items)))[piece]
-        assert len(places) == len(new)
-        for place, item in zip(places, new, strict=True):
-            items[place] = item
-        return
-    start = 0 if piece.start is None else len(items[: piece.start])
-    tail = [] if piece.stop is None else items[max(start, len(items[: piece.stop])) :]
-    del items[start:]
-    items.extend(new)
-    items.extend(tail)

@@ -13,9 +13,15 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import effects
-from upswing.compiler.env_frontend.attributes import Super, class_of, method_of, refuse_use
+from upswing.compiler.env_frontend.attributes import Super
 from upswing.compiler.env_frontend.containers import is_sequence, iterator, length, sealed
 from upswing.compiler.env_frontend.dicts import in_any_order
+from upswing.compiler.env_frontend.fields import (
+    class_of,
+    is_stand_in,
+    method_of,
+    refuse_use,
+)
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.library.strings import parsed
 from upswing.compiler.env_frontend.rules import call, constant, is_unknown_text, primitive, rule, written_as
@@ -29,6 +35,7 @@ from upswing.compiler.env_frontend.values import (
     NONE,
     Closure,
     Const,
+    Foreign,
     Generator,
     Number,
     Record,
@@ -38,7 +45,6 @@ from upswing.compiler.env_frontend.values import (
 )
 
 NOTHING: Any = dataclasses.MISSING  # A default that no user passes.
-FRONT_END = __name__.partition(".library")[0]  # Its classes stand in for others.
 MOST_SPREAD = 8  # The longest array whose entries are taken one by one, so that their number stays known.
 
 # Classes
@@ -57,7 +63,7 @@ def _isinstance(value: Value, classes: Value) -> Value:
 @rule(type)
 def _type(value: Value) -> Value:
     cls = class_of(value)
-    code.guard(not cls.__module__.startswith(FRONT_END), "asking for the class of this")
+    code.guard(not is_stand_in(cls), "asking for the class of this")
     return Const(cls)
 
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import cells, effects, objects
-from upswing.compiler.env_frontend.attributes import (
+from upswing.compiler.env_frontend.callees import Callee
+from upswing.compiler.env_frontend.containers import spread
+from upswing.compiler.env_frontend.fields import (
     class_attribute,
     write_field,
 )
-from upswing.compiler.env_frontend.callees import Callee
-from upswing.compiler.env_frontend.containers import spread
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import CELL, MISSING, ConstantKind, ObjectKind

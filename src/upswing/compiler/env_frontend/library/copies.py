@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import objects
-from upswing.compiler.env_frontend.attributes import (
+from upswing.compiler.env_frontend.containers import sealed
+from upswing.compiler.env_frontend.fields import (
     class_of,
     field_names,
     is_object,
@@ -18,7 +19,6 @@ from upswing.compiler.env_frontend.attributes import (
     own_field,
     write_field,
 )
-from upswing.compiler.env_frontend.containers import sealed
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code
 from upswing.compiler.env_frontend.kinds import DictKind, ListKind, ObjectKind, RecordKind, Slot
