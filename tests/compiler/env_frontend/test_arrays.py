@@ -171,7 +171,7 @@ ARITHMETIC = Table(
     np.divide(v, ints, out=np.zeros(5), where=ints != 0)
     !np.add(v, w, dtype=int)
     bool(v[:1]), bool(np.array(k)), r in v, 1 in grid, float(np.array(r)), int(np.array(k)), v3[np.array(n - 1)]
-    bool(some)
+    ?bool(some)
     """,
     Cell=enum.IntEnum("Cell", "floor wall"),
 )

@@ -21,6 +21,7 @@ from upswing.compiler.env_frontend.temporaries import new_array
 from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Ref, Value, is_none, llvm_type
 
 LANES = 8
+COUNT = type(np.count_nonzero(0))  # Python's int before NumPy 2.3.
 
 
 def _reduce(
@@ -125,8 +126,13 @@ def _running(ufunc: Any, a: Any, axis: Any = None, dtype: Any = None) -> Any:
 written_as(*both("cumsum"))(lambda a, axis=None, dtype=None: _running(np.add, a, axis, dtype))
 written_as(*both("cumprod"))(lambda a, axis=None, dtype=None: _running(np.multiply, a, axis, dtype))
 written_as(np.ptp)(lambda a, axis=None: np.max(a, axis) - np.min(a, axis))
-written_as(np.count_nonzero)(lambda a, axis=None: np.asarray(a, bool).sum(axis))
 written_as(*both("trace"))(lambda a, offset=0: np.diagonal(a, offset).sum())
+
+
+@written_as(np.count_nonzero)
+def _count_nonzero(a: Any, axis: Any = None) -> Any:
+    count = np.asarray(a, bool).sum(axis)
+    return COUNT(count) if axis is None else count
 
 
 @written_as(np.apply_along_axis)
