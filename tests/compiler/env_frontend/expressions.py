@@ -135,7 +135,7 @@ class Table:
             for k in range(number + 1)
         ]
         play = from_source("\n".join(source), **self._names)["play"]
-        # With many samples, the first walk knows every form that an operand takes, and takes none for a constant.
+        # The samples show every form that an operand takes, so that none is taken for a constant.
         rng, names = random.Random(0), sorted({name for names in self._operands for name in names})
         samples = [self._trial(names, rng, k) for k in range(2)]
         self._envs = samples + [self._trial([name], rng, 0) for name in names for _ in range(8)]

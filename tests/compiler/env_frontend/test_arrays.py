@@ -88,7 +88,7 @@ INDEXING = Table(
     !m[0] = [[1, 2, 3, 4, r]]; m
     v[1:] = v[:-1]; w[:-1] = w[1:]; ints[:] = ints[::-1]; m[:, 1:] = m[:, :-1]; v
     square[:] = square.T; grid[:] = grid[1]; m[:2, ::2] = m[1:, :3]; grid
-    m[0], m[1] = m[1], m[0]; grid[[0, 1]] = grid[[1, 0]]; some[::-1] = some; counts[counts] = counts; m
+    m[0], m[1] = m[1], m[0]; grid[[0, 1]] = grid[[1, 0]]; some[::-1] = some; counts[counts + 0] = counts; m
     v[ints] = w; m[place, place] = r; w[mask] = 0; grid[grid > 1] = k; cube[:, place] = ints; odd[odd != odd] = 0; v
     v[mask] = w[mask]; ints[counts] += 1; m[m < 0] *= -1; grid[tuple(place)] = 5; m[..., 0] = 1; v
     v[mask] = v3; v
@@ -149,6 +149,7 @@ ARITHMETIC = Table(
     ints // n, ints % -n, v // u, v % -u, ints**2, 2**counts, np.divmod(ints, n), divmod(v, 0.5)
     ?ints // k
     ints**k
+    !mask**2
     odd < v, odd == odd, odd != r, odd >= 0, place == (k, l), place != [k, l]
     !v + v3
     !m + v3

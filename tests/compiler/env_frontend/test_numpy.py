@@ -60,6 +60,8 @@ JOINING = Table(
     np.repeat(v, n), np.repeat(m, 2, axis=1), np.repeat(r, 3)
     v.repeat(counts), np.tile(v, n), np.tile(v3, (2, 2)), np.tile(m, 2)
     np.repeat(v, k), np.tile(v, k)
+    np.tile(place, np.int8(n * 40)), np.repeat(v, np.int8(n * 40))
+    !np.concatenate((grid, k), None)
     np.pad(v, n), np.pad(m, 1, constant_values=r)
     np.pad(grid, ((0, n), (2, 1)), "constant"), np.pad(some, (0, 5 - len(some)))
     np.pad(m, n, "edge"), np.pad(v3, (4, 1), mode="wrap")

@@ -80,6 +80,7 @@ PYTHON = """
     own.shuffle(floats); own.sample(range(9), n), own.sample(floats + [r], 1), own.sample(range(100), n)
     own.choices([k, r, t], k=n), own.choices(v3, weights=[u, 0, n]), own.choices([k, l], cum_weights=[u, 1], k=2)
     own.choices([k, l], [k, t])
+    own.choices(v, weights=abs(v4), k=3)
 """
 TABLES = {
     "Generator": Table(OF_BOTH.replace("rng", "new").rstrip() + GENERATOR, Suit=Suit),

@@ -31,7 +31,8 @@ from upswing.compiler.env_frontend.walk import walk
 BOOL, INT, UNSIGNED, FLOAT = map(np.dtype, (bool, np.int64, np.uint64, float))
 TAKES_ONE_ENTRY = np.lib.NumpyVersion(np.__version__) < "2.4.0"  # Whether NumPy takes an array of one for a number.
 EXACT_AS_FLOAT = 2**53  # Whole numbers up to this size.
-COMPARISONS = dict(equal="eq", not_equal="ne", less="lt", less_equal="le", greater="gt", greater_equal="ge")  # noqa: C408
+COMPARISONS = {"equal": "eq", "less": "lt", "greater": "gt"}
+COMPARISONS |= {"not_equal": "ne", "less_equal": "le", "greater_equal": "ge"}
 BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and", **BITWISE}
 ON_INTEGERS = {"add": "add", "subtract": "sub", "multiply": "mul"}

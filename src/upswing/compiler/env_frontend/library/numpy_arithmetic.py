@@ -1,6 +1,7 @@
 """NumPy's functions that work entry by entry."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import as_operand, class_of_entries, with_arrays
 from upswing.compiler.env_frontend.flow import each
-from upswing.compiler.env_frontend.ir import select, unsupported
+from upswing.compiler.env_frontend.ir import code, select, unsupported
 from upswing.compiler.env_frontend.library.numpy_creation import dtype_from, result_type
 from upswing.compiler.env_frontend.library.numpy_indexing import on_axis
 from upswing.compiler.env_frontend.library.numpy_shapes import both, with_shape
@@ -82,10 +83,12 @@ def _ufunc(function: Value, *values: Value, out: Value = NONE, dtype: Value = NO
     def apply(*given: Value) -> Value:
         operands = list(map(as_operand, given))
         working, result = loop_of(ufunc, tuple(map(class_of_entries, operands)), dtype_from(dtype))
-        is_root = name == "power" and isinstance(operands[0], Array) and getattr(operands[1], "value", None) == 0.5
+        # For some powers of an array NumPy uses another ufunc, with other results for -inf and for booleans.
+        power = getattr(operands[1], "value", None) if name == "power" and isinstance(operands[0], Array) else None
+        code.guard(power != 2 or operands[0].dtype != BOOL, "the square of an array of booleans")
 
         def on_numbers(*numbers: Value) -> Value:
-            if is_root:  # As NumPy takes it, which differs for -inf and is quicker.
+            if power == 0.5:
                 return Number(compute("sqrt", working, [converted(numbers[0], working)]), result.type)
             if name in PLAIN_UFUNCS:
                 return _call_plain(Const(PLAIN_UFUNCS[name]), result, *(_typed(each, working) for each in numbers))
@@ -139,13 +142,14 @@ def _clip(a: Value, a_min: Value = NONE, a_max: Value = NONE, out: Value = NONE,
 
 @written_as(*both("round"), np.around)
 def _round(a: Any, decimals: int = 0) -> Any:
+    decimals = operator.index(decimals)
     if np.result_type(a if np.isscalar(a) else np.asarray(a)).kind != "f":
         assert decimals >= 0
         return np.positive(a)
     if not decimals:
         return np.rint(a)
     assert abs(decimals) <= 22
-    scale = 10.0 ** abs(int(decimals))
+    scale = 10.0 ** abs(decimals)
     return np.rint(np.multiply(a, scale)) / scale if decimals > 0 else np.rint(np.divide(a, scale)) * scale
 
 
@@ -214,7 +218,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
 @written_as(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
     x = np.asarray(x)
-    total = np.zeros_like(x)[()]
+    total = np.zeros_like(x)
     for factor in np.asarray(p):
         total = total * x + factor
     return total

@@ -1,6 +1,7 @@
 """`array[key]` and `array[key] = value`, and the functions that pick or put entries by their places."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -212,7 +213,7 @@ def on_axis(ndim: int, axis: int, index: Any) -> Any:
 @written_as(*both("take"))
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
     a, indices = np.ravel(a) if axis is None else np.asarray(a), np.asarray(indices)
-    assert indices.dtype.kind == "i"
+    assert indices.dtype.kind in "iu"
     return a[on_axis(a.ndim, axis or 0, indices)].copy()
 
 
@@ -271,7 +272,7 @@ def _ravel_multi_index(multi_index: Any, dims: Any) -> Any:
     assert places.dtype.kind == "i" and len(places) == len(dims)
     for k, size in enumerate(dims):
         assert np.all((places[k] >= 0) & (places[k] < size))
-        flat = flat * size + places[k]
+        flat = flat * operator.index(size) + places[k]
     return flat
 
 

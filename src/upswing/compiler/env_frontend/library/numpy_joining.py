@@ -30,39 +30,44 @@ def _concatenate(parts: Value, axis: Value = ZERO, out: Value = NONE, *, dtype: 
         kind, k = dtype_from(dtype, common), normalize_axis_index(constant(axis) or 0, len(first))
         code.guard(bool(np.can_cast(common, kind, "same_kind")), f"a result that does not fit an array of {kind}")
 
-        def extent(part: Value, _: Int) -> Int:
+        def extent(part: Value) -> Int:
             if isinstance(part, Ref) and kind != FLOAT and is_none(dtype):  # With no items it would be of float64.
                 code.guard(less(0, shape_of(part)[0]), "an array made from an empty list: give it a dtype")
+            code.guard(part.cls not in (int, float), "a Python number among arrays that are joined")
             shape = [math.prod(shape_of(part))] if is_none(axis) else shape_of(part)
             code.guard(len(shape) == len(first), "arrays whose shapes do not fit together")
             return shape[k]
 
         def put(part: Value, start: Int) -> Int:
-            size = extent(part, start)
+            size = extent(part)
             room = made.view([*first[:k], size, *first[k + 1 :]], made.strides, start * made.strides[k])
             arrays.fill(reshaped(room, shape_of(part)) if is_none(axis) else room, part)
             return size
 
-        made = new_array(kind, [*first[:k], _end_to_end(parts, extent), *first[k + 1 :]])
+        made = new_array(kind, [*first[:k], _end_to_end(parts, lambda part, _: extent(part)), *first[k + 1 :]])
         _end_to_end(parts, put)
         return made if is_none(out) else call(_put, made, out)
 
     if isinstance(axis, Number):  # As `hstack` gives for parts whose number of axes varies.
         return switch(as_index(axis), {k: partial(_concatenate, parts, Const(k), out, dtype=dtype) for k in (0, 1)})
-    shape = Const((1,)) if is_none(axis) else call(np.shape, call(operator.getitem, parts, ZERO))
+    shape = Const((1,)) if is_none(axis) else call(_shape_of_first, parts)
     return each(shape, lambda one: arrays.with_dtype_for(parts, lambda common: with_shape(one, partial(join, common))))
+
+
+def _shape_of_first(parts: Any) -> Any:
+    return np.shape(parts[0])
 
 
 def _end_to_end(parts: Value, place: Callable[[Value, Int], Int]) -> Int:
     """`place(part, start)` gives the length of each. The total is known now if they all are."""
 
-    def after(part: Value, start: Int) -> Int:
+    def after(start: Int, part: Value) -> Int:
         return start + as_index(each(part, lambda one: integer(place(one, start))))
 
     if (items := known_items(parts)) is not None:
-        return functools.reduce(lambda start, part: after(part, start), items, 0)
+        return functools.reduce(after, items, 0)
     end = Local(first=0)
-    iterate(parts, lambda part: end.set(after(part, end.get())))
+    iterate(parts, lambda part: end.set(after(end.get(), part)))
     return end.get()
 
 
@@ -88,12 +93,18 @@ def _hstack(tup: Any, *, dtype: Any = None) -> Any:
     return np.concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
 
 
-written_as(np.append)(lambda arr, values, axis=None: np.concatenate((arr, values), axis))
+@written_as(np.append)
+def _append(arr: Any, values: Any, axis: Any = None) -> Any:
+    return np.concatenate([np.asarray(part) if np.isscalar(part) else part for part in (arr, values)], axis)
+
+
 written_as(np.vstack)(lambda tup, *, dtype=None: np.concatenate([np.atleast_2d(a) for a in tup], dtype=dtype))
-written_as(np.dstack)(
-    lambda tup: np.concatenate([a if np.ndim(a) > 2 else np.atleast_2d(a)[..., None] for a in tup], 2)
-)
+written_as(np.dstack)(lambda tup: np.concatenate([_with_depth(a) for a in tup], 2))
 written_as(np.column_stack)(lambda tup: np.concatenate([a if np.ndim(a) > 1 else np.atleast_2d(a).T for a in tup], 1))
+
+
+def _with_depth(a: Any) -> Any:
+    return a if np.ndim(a) > 2 else np.atleast_2d(a)[..., None]
 
 
 @written_as(np.block)
@@ -163,10 +174,10 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     size = a.shape[axis or 0]
     counts = np.broadcast_to(repeats, size)
     assert counts.dtype.kind == "i" and (counts >= 0).all()
-    places, end = np.empty(counts.sum() if np.ndim(repeats) else size * repeats, int), 0
+    places, end = np.empty(counts.sum() if np.ndim(repeats) else size * operator.index(repeats), int), 0
     for k in range(size):
-        places[end : end + counts[k]] = k
-        end += int(counts[k])
+        start, end = end, end + int(counts[k])
+        places[start:end] = k
     return a[on_axis(a.ndim, axis or 0, places)]
 
 
@@ -176,16 +187,14 @@ def _tile(A: Any, reps: Any) -> Any:
     made = np.array(A, ndmin=len(reps))
     for axis, times in enumerate(reps, -len(reps)):
         assert times >= 0
-        made = made[on_axis(made.ndim, axis, np.arange(made.shape[axis] * times) % made.shape[axis])]
+        made = made[on_axis(made.ndim, axis, np.arange(made.shape[axis] * operator.index(times)) % made.shape[axis])]
     return made
 
 
 @written_as(np.pad)
 def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    array = np.asarray(array)
-    widths = (
-        pad_width if np.ndim(pad_width) > 1 else [pad_width if np.ndim(pad_width) else (pad_width,) * 2] * array.ndim
-    )
+    array, pair = np.asarray(array), pad_width if np.ndim(pad_width) else (pad_width, pad_width)
+    widths = pad_width if np.ndim(pad_width) > 1 else [pair] * array.ndim
     assert len(widths) == array.ndim and np.min(pad_width) >= 0 and np.asarray(pad_width).dtype.kind == "i"
     assert mode in ("constant", "edge", "wrap")
     if mode != "constant":

@@ -33,6 +33,7 @@ def _reduce(
         first = Const(ufunc.identity) if is_none(initial) else as_number(initial)
         return _reduced(ufunc, first, array, sorted(axes_from(axis, array)), result, keepdims.value)
 
+    # A list with no items gives an array of float64, whatever it holds at other times.
     if isinstance(a, Ref) and is_sequence(a) and (ufunc.identity is not None or not is_none(initial)):
         return branch(equal(length(a), 0), lambda: reduce(Const(())), lambda: arrays.with_arrays([a], reduce))
     return arrays.with_arrays([a], reduce)

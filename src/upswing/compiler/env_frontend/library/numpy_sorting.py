@@ -123,6 +123,6 @@ def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
     return entrywise(is_among, bool, element, shape=element.shape)
 
 
-written_as(np.union1d)(lambda ar1, ar2: np.unique(np.append(ar1, ar2)))
+written_as(np.union1d)(lambda ar1, ar2: np.unique(np.concatenate((ar1, ar2), None)))
 written_as(np.setdiff1d)(lambda ar1, ar2: np.unique(np.asarray(ar1)[np.isin(ar1, ar2, invert=True)]))
 written_as(np.intersect1d)(lambda ar1, ar2: (all_ := np.union1d(ar1, ar2))[np.isin(all_, ar1) & np.isin(all_, ar2)])

@@ -6,6 +6,7 @@ order of the draws in `choice`, is written again here.
 
 import ctypes
 import functools
+import itertools
 import math
 import operator
 import random
@@ -224,6 +225,6 @@ def _choices(self: Any, population: Any, weights: Any = None, *, cum_weights: An
     if weights is None and cum_weights is None:
         return [population[math.floor(self.random() * len(population))] for _ in range(k)]
     assert weights is None or cum_weights is None
-    cumulative = np.asarray(cum_weights) if weights is None else np.cumsum(list(weights))
+    cumulative = np.array(cum_weights if weights is None else list(itertools.accumulate(weights)), float)
     assert cumulative.shape == (len(population),) and 0 < cumulative[-1] < math.inf
     return [population[cumulative[:-1].searchsorted(self.random() * cumulative[-1], "right")] for _ in range(k)]
