@@ -33,7 +33,12 @@ FRAMES = Table(
     !np.sum(df.iloc[n:])
     !df.close.iloc[n:] * 2
     !df.close.iloc[n:][n]
+    !np.cumsum(df.iloc[k])
+    !np.repeat(df.iloc[k], 2, axis=0)
     !df.iloc[r]
+    !df.iloc[k] == 1
+    !"open" in df.iloc[k]
+    !bool(df.iloc[k])
     mixed_types.iloc[k]["volume"], mixed_types.iloc[k].side == "buy"
     mixed_types.loc[n, "side"], mixed_types.date.iloc[k]
     mixed_types.iloc[k][["open", "volume"]].values.astype(np.float32), np.array(mixed_types.iloc[k][["open"]], float)

@@ -85,6 +85,11 @@ class Part:
     def __iter__(self) -> Any:
         yield from self.tolist()
 
+    def _refuse(self, *_: Any) -> Any:
+        raise NotImplementedError
+
+    __bool__ = __contains__ = __copy__ = __deepcopy__ = __eq__ = __ne__ = _refuse  # pandas' differ from the defaults.
+
 
 class Window(Part):
     """What `table.iloc[a:b]` gives."""
@@ -129,8 +134,6 @@ class Objects(Part):
 
 
 def item_of(owner: Value, key: Value) -> Value:
-    if issubclass(owner.cls, Part):
-        return call(owner.cls.__getitem__, owner, key)
     if hasattr(owner.value, "index"):
         return call(_look_up, owner, Const("[]"), key)
     # `iloc`, `loc`, `iat` and `at` are small objects that know their table and their own name.

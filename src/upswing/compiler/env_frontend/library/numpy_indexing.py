@@ -13,7 +13,7 @@ from upswing.compiler.env_frontend.arrays import Shape, address_in, apart_from, 
 from upswing.compiler.env_frontend.containers import is_sequence, length, sealed, span, unpacked, wrapped
 from upswing.compiler.env_frontend.flow import each, each_of, switch
 from upswing.compiler.env_frontend.ir import Int, Local, Reg, code, is_exactly, select, unsupported
-from upswing.compiler.env_frontend.library.numpy_shapes import both
+from upswing.compiler.env_frontend.library.numpy_shapes import both, flat_unless
 from upswing.compiler.env_frontend.rules import rule, written_as
 from upswing.compiler.env_frontend.scalars import (
     BOOL,
@@ -212,7 +212,7 @@ def on_axis(ndim: int, axis: int, index: Any) -> Any:
 
 @written_as(*both("take"))
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
-    a, indices = np.ravel(a) if axis is None else np.asarray(a), np.asarray(indices)
+    a, indices = flat_unless(axis, a), np.asarray(indices)
     assert indices.dtype.kind in "iu"
     return a[on_axis(a.ndim, axis or 0, indices)].copy()
 

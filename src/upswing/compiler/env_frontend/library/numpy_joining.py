@@ -17,7 +17,7 @@ from upswing.compiler.env_frontend.flow import each, switch
 from upswing.compiler.env_frontend.ir import Int, Local, code, less
 from upswing.compiler.env_frontend.library.numpy_creation import ZERO, dtype_from
 from upswing.compiler.env_frontend.library.numpy_indexing import on_axis
-from upswing.compiler.env_frontend.library.numpy_shapes import both, reshaped, with_shape
+from upswing.compiler.env_frontend.library.numpy_shapes import both, flat_unless, reshaped, with_shape
 from upswing.compiler.env_frontend.rules import call, constant, rule, written_as
 from upswing.compiler.env_frontend.scalars import FLOAT, as_index
 from upswing.compiler.env_frontend.temporaries import new_array
@@ -154,7 +154,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
 
 @written_as(np.delete)
 def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
-    arr = np.ravel(arr) if axis is None else np.asarray(arr)
+    arr = flat_unless(axis, arr)
     kept = np.ones(arr.shape[axis or 0], bool)
     kept[obj if isinstance(obj, slice | list) else np.asarray(obj)] = False
     return arr[on_axis(arr.ndim, axis or 0, kept)]
@@ -162,7 +162,7 @@ def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
 
 @written_as(np.insert)
 def _insert(arr: Any, obj: int, values: Any, axis: Any = None) -> Any:
-    arr = np.ravel(arr) if axis is None else np.asarray(arr)
+    arr = flat_unless(axis, arr)
     assert np.ndim(obj) == 0 and -len(arr) <= obj <= len(arr) and not axis
     new = np.array(values, arr.dtype, ndmin=arr.ndim)
     return np.concatenate((arr[:obj], np.broadcast_to(new, (len(new), *arr.shape[1:])), arr[obj:]))
@@ -170,7 +170,7 @@ def _insert(arr: Any, obj: int, values: Any, axis: Any = None) -> Any:
 
 @written_as(*both("repeat"))
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    a = np.ravel(a) if axis is None else np.asarray(a)
+    a = flat_unless(axis, a)
     size = a.shape[axis or 0]
     counts = np.broadcast_to(repeats, size)
     assert counts.dtype.kind == "i" and (counts >= 0).all()

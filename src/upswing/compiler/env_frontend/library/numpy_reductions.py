@@ -14,7 +14,7 @@ from upswing.compiler.env_frontend.flow import branch, each
 from upswing.compiler.env_frontend.ir import Local, Reg, code, equal, is_exactly, less
 from upswing.compiler.env_frontend.library.numpy_arithmetic import entrywise
 from upswing.compiler.env_frontend.library.numpy_creation import FALSE, ZERO, dtype_from
-from upswing.compiler.env_frontend.library.numpy_shapes import axes_from, both, reshaped
+from upswing.compiler.env_frontend.library.numpy_shapes import axes_from, both, flat_unless, reshaped
 from upswing.compiler.env_frontend.rules import call, rule, written_as
 from upswing.compiler.env_frontend.scalars import as_number, cast, compute, converted
 from upswing.compiler.env_frontend.temporaries import new_array
@@ -121,7 +121,7 @@ def _accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None) -> Any
 
 
 def _running(ufunc: Any, a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return ufunc.accumulate(np.ravel(a) if axis is None else a, axis or 0, dtype)
+    return ufunc.accumulate(flat_unless(axis, a), axis or 0, dtype)
 
 
 written_as(*both("cumsum"))(lambda a, axis=None, dtype=None: _running(np.add, a, axis, dtype))

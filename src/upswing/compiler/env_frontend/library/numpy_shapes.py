@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import Shape, as_array, copy_of, transposed, with_arrays
-from upswing.compiler.env_frontend.containers import spread
+from upswing.compiler.env_frontend.containers import is_sequence, spread
 from upswing.compiler.env_frontend.flow import branch, each_of
 from upswing.compiler.env_frontend.ir import code, equal, is_below, is_exactly, less, negated, select, unsupported
 from upswing.compiler.env_frontend.rules import call, constant, rule, tuple_of, written_as
@@ -32,7 +32,8 @@ def array_rule(*functions: Any) -> Callable[[Callable[..., Value]], Callable[...
         @rule(*functions)
         @wraps(apply)
         def on_array(a: Value, *arguments: Value, **keywords: Value) -> Value:
-            result = with_arrays([a], lambda one: apply(as_array(one), *arguments, **keywords))
+            given = a if is_sequence(a) or a.cls is np.ndarray else arrays.as_operand(a)
+            result = with_arrays([given], lambda one: apply(as_array(one), *arguments, **keywords))
             return arrays.unwrapped(result) if issubclass(a.cls, np.generic) and isinstance(result, Array) else result
 
         return on_array
@@ -127,6 +128,11 @@ def _flatten(array: Array) -> Value:
 def _ravel(array: Array) -> Value:
     as_it_lies = array.view([array.size], [array.dtype.itemsize])
     return branch(arrays.is_contiguous(array), lambda: as_it_lies, lambda: _flatten(array))
+
+
+def flat_unless(axis: Any, a: Any) -> Any:
+    """The array that a function works on, which is flat if no axis is given."""
+    return np.ravel(a) if axis is None else np.swapaxes(a, axis, axis)
 
 
 @array_rule(np.ndarray.flat)
