@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from upswing.compiler.env_frontend import attributes, containers, dicts, objects, sets
+from upswing.compiler.env_frontend import attributes, containers, dicts, fields, objects, sets
 from upswing.compiler.env_frontend.cells import constants_in
 from upswing.compiler.env_frontend.exceptions import TO_PYTHON, handled_by
 from upswing.compiler.env_frontend.flow import branch, read
@@ -43,7 +43,7 @@ def _on_all(function: Value, node: ast.Call) -> Any:
 
 def _transposed(rows: Any, strict: bool = False) -> Any:
     if containers.has_known_length(rows := rows if isinstance(rows, tuple) else list(rows)):
-        return zip(*rows, strict=strict)
+        return zip(*rows, *(), strict=strict)  # With a second star, this does not lead back here.
     rows = [list(row) for row in rows]
     assert not strict or all(len(row) == len(rows[0]) for row in rows)
     return (tuple([row[k] for row in rows]) for k in range(min([len(row) for row in rows], default=0)))
@@ -80,18 +80,18 @@ class Evaluator:
         if name in frame.names:
             found = read((frame, name))
         elif name in function.__code__.co_freevars and frame.closure is not None:
-            found = attributes.read_field(frame.closure, name)
+            found = fields.read_field(frame.closure, name)
         elif name in function.__code__.co_freevars:
-            found = attributes.outside((id(function), name), lambda: objects.field_of(function, name))
+            found = fields.outside((id(function), name), lambda: objects.field_of(function, name))
         else:
             namespace = function.__globals__
 
             def get() -> Any:
                 return namespace[name] if name in namespace else getattr(builtins, name, MISSING)
 
-            is_fixed = attributes.is_fixed(namespace.get("__name__"))
-            found = Const(get()) if is_fixed else attributes.outside((id(namespace), name), get)
-        return attributes.required(found, f"the name {name}")
+            is_fixed = fields.is_fixed(namespace.get("__name__"))
+            found = Const(get()) if is_fixed else fields.outside((id(namespace), name), get)
+        return fields.required(found, f"the name {name}")
 
     def _frame_of(self, name: str) -> Frame:
         frame = self.frame
@@ -122,7 +122,7 @@ class Evaluator:
         if name in frame.names:
             walk.variables[frame, name] = value
         elif frame.closure is not None and name in frame.function.__code__.co_freevars:
-            attributes.write_field(frame.closure, name, value)
+            fields.write_field(frame.closure, name, value)
         else:
             unsupported(f"setting {name}, which is shared with the world outside the env")
 

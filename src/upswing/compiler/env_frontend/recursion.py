@@ -4,6 +4,7 @@ It becomes a function in LLVM too. What differs from call to call goes through v
 arguments, the result, and the outer variables that it sets.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
@@ -11,19 +12,22 @@ from typing import Any
 from upswing.compiler.env_frontend import outlining
 from upswing.compiler.env_frontend.cells import move_to_heap
 from upswing.compiler.env_frontend.exceptions import handled_by
-from upswing.compiler.env_frontend.flow import Join, is_same, read
+from upswing.compiler.env_frontend.flow import Join, is_same, read, without
 from upswing.compiler.env_frontend.ir import Local, UnreachableError, code, less
-from upswing.compiler.env_frontend.kinds import ObjectKind
+from upswing.compiler.env_frontend.kinds import ListKind, ObjectKind
 from upswing.compiler.env_frontend.values import Const, Literal, Ref, Union, Value, is_number, is_tuple
 from upswing.compiler.env_frontend.variables import Carried, name_of
 from upswing.compiler.env_frontend.walk import Frame, walk
 
-MOST_DEPTH = 500
+MOST_DEPTH, MOST_NESTED = 500, 2
 
 
 def run(definition: Any, frame: Frame, body: Callable[[], Value]) -> Value:
     """Compile the call that `frame` is for, whose arguments are among the variables."""
     frame.definition, recursive = definition, walk.inference.at("recursive calls", set)
+    if frame.package == "upswing":
+        _limit_nesting(frame)
+        return outlining.run(frame, body)
     caller = next((each for each in reversed(walk.frames[:-1]) if _calls_itself(each, frame)), None)
     if caller is None:
         return _Function(frame).define(body) if frame.path in recursive else outlining.run(frame, body)
@@ -33,6 +37,22 @@ def run(definition: Any, frame: Frame, body: Callable[[], Value]) -> Value:
         raise UnreachableError
     code.guard(caller.recursion.is_innermost, "functions that call each other in so many ways")
     return caller.recursion.call(frame)
+
+
+def _limit_nesting(frame: Frame) -> None:
+    """Upswing's own functions follow containers into one another, whose kinds may allow that without end."""
+    callers = {each for each in walk.frames if each.definition is frame.definition and each is not frame}
+    for name in sorted(frame.names) if len(callers) >= MOST_NESTED else ():
+        met = Counter(kind for caller in callers for kind in _containers_in(read((caller, name))))
+        value, reason = read((frame, name)), "containers that are nested so deeply"
+        if refused := [kind for kind in _containers_in(value) if met[kind] >= MOST_NESTED]:
+            code.guard(isinstance(value, Union), reason)
+            walk.variables[frame, name] = without(value, refused.__contains__, reason)
+
+
+def _containers_in(value: Value) -> list[Any]:
+    kinds = value.kinds if isinstance(value, Union) else [value.kind] if isinstance(value, Ref) else []
+    return [kind.find() for kind in kinds if isinstance(kind, ListKind)]
 
 
 def _calls_itself(caller: Frame, frame: Frame) -> bool:
@@ -46,8 +66,6 @@ def _calls_itself(caller: Frame, frame: Frame) -> bool:
     ):
         return False
     pairs = [(read((caller, name)), read((frame, name))) for name in frame.names if (frame, name) in walk.variables]
-    if frame.package == "upswing":  # Only over containers that may hold their own kind.
-        return all(is_same(a, b) or (isinstance(a, Ref) and isinstance(b, Ref) and a.kind is b.kind) for a, b in pairs)
     return not any(_are_unlike(a, b) for a, b in pairs)
 
 
