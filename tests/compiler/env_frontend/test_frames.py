@@ -35,6 +35,7 @@ FRAMES = Table(
     !df.close.iloc[n:][n]
     !np.cumsum(df.iloc[k])
     !np.repeat(df.iloc[k], 2, axis=0)
+    !type(df.iloc[k]).__name__
     !df.iloc[r]
     !df.iloc[k] == 1
     !"open" in df.iloc[k]

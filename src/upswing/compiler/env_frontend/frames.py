@@ -30,8 +30,12 @@ class Part:
         return data.iloc[rows]
 
     @property
+    def _is_row(self) -> bool:
+        return not isinstance(self._rows, slice)
+
+    @property
     def values(self) -> Any:
-        if isinstance(self, Row) and self._data.iloc[0].dtype.kind == "O":
+        if self._is_row and self._data.iloc[0].dtype.kind == "O":
             return _part(Objects, self._data, self._rows)
         return self._data.to_numpy()[self._rows].copy()
 
@@ -41,13 +45,13 @@ class Part:
 
     @property
     def shape(self) -> Any:
-        return (self._data.shape[1],) if isinstance(self, Row) else self.values.shape
+        return (self._data.shape[1],) if self._is_row else self.values.shape
 
     def to_numpy(self, dtype: Any = None) -> Any:
         return self.values if dtype is None else self.values.astype(dtype)
 
     def astype(self, dtype: Any) -> Any:
-        return _part(type(self), self._data.astype(dtype), self._rows)
+        return _part(Row if self._is_row else Window, self._data.astype(dtype), self._rows)
 
     def tolist(self) -> Any:
         assert len(self.shape) == 1
@@ -114,7 +118,7 @@ class Positions(Part):
     """A part's own `iloc`."""
 
     def __getitem__(self, position: Any) -> Any:
-        if not isinstance(self._rows, slice):
+        if self._is_row:
             return self._data.to_numpy()[self._rows, operator.index(position)]
         return _at(self._data, range(*_bounds(self._data, self._rows))[operator.index(position)])
 
@@ -151,7 +155,7 @@ def entry_of(part: Value, name: str) -> Value:
     data = part.items[0].value
     if hasattr(type(data), name) or hasattr(type(data.iloc[0]), name):
         unsupported(f"`{name}` of a part of a pandas table: use .to_numpy() first")
-    return item_of(part, Const(name))
+    return call(operator.getitem, part, Const(name))
 
 
 def _look_up(data: Any, way: str, key: Any) -> Any:
