@@ -19,12 +19,10 @@ from upswing.compiler.env_frontend.fields import (
     method_of,
     outside,
     own_field,
-    read_field,
     refuse_use,
     required,
     set_own_field,
     where_set,
-    write_field,
 )
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import unsupported
@@ -42,8 +40,6 @@ from upswing.compiler.env_frontend.values import (
     Value,
 )
 from upswing.compiler.env_frontend.walk import walk
-
-__all__ = ["Super", "attribute", "is_fixed", "outside", "read_field", "required", "write_field"]
 
 CONSTANT_DATA = *objects.CONTAINERS, tuple, slice, np.ndarray, np.finfo, np.iinfo
 

@@ -36,8 +36,7 @@ class _InlineOnlyError(Exception):
 
 def run(frame: Frame, body: Callable[[], Value]) -> Value:
     """Whether to inline is decided by what the walk before has seen."""
-    keys = [(frame, name) for name in sorted(frame.names) if (frame, name) in walk.variables]
-    arguments = Record(tuple(map(read, keys)))
+    arguments = Record(tuple(frame.arguments.values()))
     try:
         signature = frame.function, _signature(arguments)
     except _InlineOnlyError:
@@ -49,7 +48,7 @@ def run(frame: Frame, body: Callable[[], Value]) -> Value:
     size, is_shared = code.size, frame.function in _of_walk("repeated", set, back=1)
     try:
         if is_shared and signature not in functions:
-            functions[signature] = _Function(frame, keys, arguments, body)
+            functions[signature] = _Function(frame, arguments, body)
         return functions[signature].call(arguments) if is_shared else body()
     finally:
         if calls[signature] > 1 and (is_shared or code.size - size > LARGE):
@@ -68,7 +67,7 @@ def _can_stand_alone(frame: Frame) -> bool:
 
 
 class _Function:
-    def __init__(self, frame: Frame, keys: list[Any], arguments: Record, body: Callable[[], Value]) -> None:
+    def __init__(self, frame: Frame, arguments: Record, body: Callable[[], Value]) -> None:
         self._start, self._arguments = code.new_block(), arguments  # Their ids are in the signature.
         self._result: Value = None
         self._outputs: list[Local] = []
@@ -76,7 +75,7 @@ class _Function:
         frame.returns, walk.loop_head = Join(), self._start.number
         with suppress(UnreachableError), code.function(self._start):
             given = _mapped(arguments, lambda reg: code.parameter(self._start, reg.type))
-            walk.variables = dict(zip(keys, given.items, strict=True))
+            walk.variables = {(frame, name): value for name, value in zip(frame.arguments, given.items, strict=True)}
             frame.returns.follow(body)
             try:
                 self._result = _mapped(frame.returns.enter(), self._output)

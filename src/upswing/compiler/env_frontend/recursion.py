@@ -25,6 +25,7 @@ MOST_DEPTH, MOST_NESTED = 500, 2
 def run(definition: Any, frame: Frame, body: Callable[[], Value]) -> Value:
     """Compile the call that `frame` is for, whose arguments are among the variables."""
     frame.definition, recursive = definition, walk.inference.at("recursive calls", set)
+    frame.arguments = {name: read((frame, name)) for name in sorted(frame.names) if (frame, name) in walk.variables}
     if frame.package == "upswing":
         _limit_nesting(frame)
         return outlining.run(frame, body)
@@ -42,12 +43,12 @@ def run(definition: Any, frame: Frame, body: Callable[[], Value]) -> Value:
 def _limit_nesting(frame: Frame) -> None:
     """Upswing's own functions follow containers into one another, whose kinds may allow that without end."""
     callers = {each for each in walk.frames if each.definition is frame.definition and each is not frame}
-    for name in sorted(frame.names) if len(callers) >= MOST_NESTED else ():
-        met = Counter(kind for caller in callers for kind in _containers_in(read((caller, name))))
-        value, reason = read((frame, name)), "containers that are nested so deeply"
+    reason = "containers that are nested so deeply"
+    for name, value in frame.arguments.items() if len(callers) >= MOST_NESTED else ():
+        met = Counter(kind for caller in callers for kind in _containers_in(caller.arguments[name]))
         if refused := [kind for kind in _containers_in(value) if met[kind] >= MOST_NESTED]:
             code.guard(isinstance(value, Union), reason)
-            walk.variables[frame, name] = without(value, refused.__contains__, reason)
+            walk.variables[frame, name] = frame.arguments[name] = without(value, refused.__contains__, reason)
 
 
 def _containers_in(value: Value) -> list[Any]:
@@ -65,8 +66,7 @@ def _calls_itself(caller: Frame, frame: Frame) -> bool:
         or (caller.branches == frame.branches and not caller.recursion)
     ):
         return False
-    pairs = [(read((caller, name)), read((frame, name))) for name in frame.names if (frame, name) in walk.variables]
-    return not any(_are_unlike(a, b) for a, b in pairs)
+    return not any(map(_are_unlike, caller.arguments.values(), frame.arguments.values()))
 
 
 def _are_unlike(a: Value, b: Value) -> bool:
@@ -110,7 +110,7 @@ class _Function:
                 walk.inference.changed()
 
     def call(self, frame: Frame) -> Value:
-        given = {(self._frame, name): read((frame, name)) for name in frame.names if (frame, name) in walk.variables}
+        given = {(self._frame, name): value for name, value in frame.arguments.items()}
         self._pass_on({key: value for key, value in walk.variables.items() if not self._is_own(key)} | given)
         depth = self._depth.get()
         code.guard(less(depth, MOST_DEPTH), "such deep recursion")

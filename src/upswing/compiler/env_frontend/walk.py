@@ -36,6 +36,7 @@ class Frame:
     returns: Any = None
     on_yield: Any = None
     definition: Any = None
+    arguments: dict[str, Any] = field(default_factory=dict)
     recursion: Any = None  # The function that calls of itself go to, if it has been made one.
     branches: int = field(default_factory=lambda: walk.branches)  # How many came before it.
     breaks: Any = None
