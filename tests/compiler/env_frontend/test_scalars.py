@@ -125,6 +125,7 @@ NUMPY = Table(
     np.round(x), np.round(x, 2), np.round(f4, 1), np.round(k), np.round(r, -1), np.around(r, n)
     np.isclose(x, y), np.isclose(f4, g4), np.isclose(k, l), np.isclose(r, s, atol=0.5), np.isclose(u1, u1_, atol=3)
     np.nan_to_num(x), np.nan_to_num(f4), np.nan_to_num(k), np.where(t, x, k), np.where(k, f4, 0.5)
+    np.isscalar(f"{x}"), np.isscalar([x]), np.isscalar(None if t else b)
     np.isscalar(x), np.isscalar(f4), np.isscalar(np.array(x)), np.array(f4) * 2, np.asarray(k) + f4, -np.array(k)
     """,
     trials=40,

@@ -1,6 +1,7 @@
 """What an array knows of itself, and the views that show its entries in another shape or order."""
 
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from functools import partial, wraps
@@ -13,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from upswing.compiler.env_frontend import arrays
 from upswing.compiler.env_frontend.arrays import Shape, as_array, copy_of, transposed, with_arrays
 from upswing.compiler.env_frontend.containers import is_sequence, spread
+from upswing.compiler.env_frontend.fields import class_of
 from upswing.compiler.env_frontend.flow import branch, each_of
 from upswing.compiler.env_frontend.ir import code, equal, is_below, is_exactly, less, negated, select, unsupported
 from upswing.compiler.env_frontend.rules import call, constant, rule, tuple_of, written_as
@@ -57,7 +59,7 @@ rule(np.ndarray.shape, np.shape)(lambda a: tuple_of([integer(size) for size in a
 rule(np.ndarray.size, np.size)(lambda a: integer(math.prod(arrays.shape_of(a))))
 rule(np.ndarray.ndim, np.ndim)(lambda a: Const(len(arrays.shape_of(a))))
 rule(np.ndarray.dtype)(lambda a: Const(DTYPES[arrays.class_of_entries(arrays.as_operand(a))]))
-rule(np.isscalar)(lambda element: Const(issubclass(element.cls, (*np.ScalarType, np.generic))))
+rule(np.isscalar)(lambda element: Const(issubclass(class_of(element), (*np.ScalarType, np.generic, numbers.Number))))
 
 
 @rule(np.ndarray.item)
