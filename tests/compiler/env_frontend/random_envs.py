@@ -111,7 +111,9 @@ STATEMENTS = """<=int> = <int> % 29 | <=int> = <int> % 29 | <=float> = <float> %
     | <=queue> = <queue> | <=int> ^= <int> % 8 | <=int>, <=int> = <pair> | <=list>, <=list> = <list>, <list>
     | <=int>, *ys = [<int> % 9] + <list> | log(<any>) | log(<int>) | log(<bool>) | log(list(<set>))
     | push(<=list>, <int>) | push(<list>, <int>) | push(<=queue>, <int>) | self.queue.rotate(<int>) | <=list>.sort()
-    | <=list>.reverse() | <=list>.clear() | del <=list>[<int>:<int>] | <=list>[:1] = [<int> % 9]
+    | <=list>.reverse() | <=list>.clear() | if len(self.queue) < 6: self.queue.appendleft(<int> % 9) | if self.d: log(self.d.popitem())
+    | if self.queue: del self.queue[<int> % len(self.queue)]
+    | del <=list>[<int>:<int>] | <=list>[:1] = [<int> % 9]
     | <=dict>[<key>] = <int> % 9 | <=dict>[<key>] = <int> % 9 | <=dict>.pop(<key>, None)
     | log(<=dict>.setdefault(<key>, 4)) | <=dict>.update(<dict>) | <=dict>.clear() | <=set>.add(<member>)
     | <=set>.add(<member>) | <=set>.discard(<member>) | <=set>.update(<ints>) | <=set> -= <set>

@@ -137,6 +137,21 @@ class OrderOfSets(Base):
         return list(members), [k * 8 for k in members.copy()]
 
 
+class Cache(Base):
+    """Entries leave from both ends and from the middle, so that gaps come and are closed."""
+
+    length = 90
+
+    def begin(self):
+        self.entries = OrderedDict((k, -k) for k in range(20))
+
+    def act(self, action):
+        self.entries[self.age + 20] = action
+        key = list(self.entries)[action * 3 % len(self.entries)]
+        self.entries.move_to_end(key)
+        return [self.entries.popitem(last=action == 1) for _ in range(action % 3) if len(self.entries) > 1]
+
+
 class SetAlgebra(Base):
     def act(self, action):
         a, b = ({8 * int(k) for k in self.np_random.integers(30, size=size)} for size in (5 * action, self.age))
@@ -150,7 +165,7 @@ def test_compiled_dicts_and_sets_are_pythons(env):
     agree(env, resumes=True)
 
 
-@pytest.mark.parametrize("env", [MixedKeys, OrderOfSets])
+@pytest.mark.parametrize("env", [MixedKeys, OrderOfSets, Cache])
 def test_keys_and_their_order_are_pythons_over_long_episodes(env):
     agree(env, steps=100, resumes=True)
 

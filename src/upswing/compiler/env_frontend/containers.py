@@ -14,7 +14,6 @@ from upswing.compiler.env_frontend.flow import Join, count, each, each_of, loop,
 from upswing.compiler.env_frontend.ir import (
     Int,
     Local,
-    as_reg,
     clamp,
     code,
     equal,
@@ -26,18 +25,27 @@ from upswing.compiler.env_frontend.ir import (
     unsupported,
 )
 from upswing.compiler.env_frontend.kinds import (
-    CELL,
-    POINTER,
     DictKind,
     ListKind,
     Marker,
     NumberKind,
     RecordKind,
-    container_kind,
 )
 from upswing.compiler.env_frontend.objects import SHORT
 from upswing.compiler.env_frontend.rules import call, is_unknown_text, primitive, rule, tuple_of
 from upswing.compiler.env_frontend.scalars import as_index
+from upswing.compiler.env_frontend.storage import (
+    add_cell_in_front,
+    add_cells,
+    cell_at,
+    cells_in_use,
+    changeable,
+    count_unchanged,
+    in_memory,
+    kind_made_here,
+    new_container,
+    remove_cells,
+)
 from upswing.compiler.env_frontend.values import (
     NONE,
     Array,
@@ -55,8 +63,6 @@ from upswing.compiler.env_frontend.values import (
 )
 from upswing.compiler.env_frontend.walk import walk
 
-# The words of a container's block. The first is a tag, of which only the lowest bit matters, so it also counts changes.
-CHANGES, ITEMS, COUNT, ROOM = 0, 8, 16, 24
 UNROLLED = 4  # The longest range, array or list in memory whose loop is written out.
 MOST_UNROLLED_CODE = 2500  # Instructions.
 Body = Callable[[Value], Any]
@@ -87,41 +93,6 @@ def new_list(items: Sequence[Value] = (), *, is_draft: bool = False) -> Value:
     return made
 
 
-def new_container(cls: type, option: Any = None, room: Int = 0, outline: Any = None) -> Ref:
-    """With an `outline` it is full, and the caller must write its cells.
-
-    A dict's or a set's block has a third cell, for `entries`. Its count is even, so the second is no pointer.
-    """
-    kind = kind_made_here(cls, option)
-    size = 3 if isinstance(kind, DictKind) else 1
-    kind.note_outline(outline)
-    address, items = cells.allocate(CELL * max(size, 2), size), cells.allocate(CELL * room, room)
-    if outline is None:
-        code.clear(items, CELL * room)
-    for k, word in enumerate((POINTER, items, 0 if outline is None else room, room, 0)[: size + 3]):
-        code.store(address + 8 * k, word)
-    return Ref(kind, address)
-
-
-def kind_made_here(cls: type, option: Any = None) -> Any:
-    return walk.inference.at(walk.site(cls, option), lambda: container_kind(walk.inference, cls, option)).find()
-
-
-def in_memory(container: Value) -> Ref:
-    """For reading at a place that is known only at run time."""
-    if isinstance(container, Literal):
-        return cells.move_to_heap(container)
-    return cells.constant_container(container) if isinstance(container, Const) else container
-
-
-def changeable(container: Value) -> Ref:
-    sources = container.sources if isinstance(container, Const) else (container := in_memory(container)).kind.sources
-    if sources is None:
-        return container
-    cells.refuse_change(sources, f"changing a {container.cls.__name__}")
-    return Ref(container_kind(walk.inference, container.cls), as_reg(0))  # It stands in for the rest of this walk.
-
-
 def length(sequence: Value) -> Int:
     if isinstance(sequence, Const):
         return len(sequence.value)
@@ -132,7 +103,7 @@ def length(sequence: Value) -> Int:
     if isinstance(sequence, Ref) and isinstance(sequence.kind, ListKind):
         if (outline := sequence.kind.outline) is not None:
             return outline if isinstance(outline, int) else len(outline)
-        return code.load(sequence.address + COUNT) // (2 if isinstance(sequence.kind, DictKind) else 1)
+        return cells_in_use(sequence) // (2 if isinstance(sequence.kind, DictKind) else 1)
     return len(read(sequence) if isinstance(sequence, Literal) else sequence.items)
 
 
@@ -168,10 +139,6 @@ def span(piece: Value, size: Int) -> tuple[Int, Int, Int]:
 
     start, stop = bound(start, select(is_down, most, least)), bound(stop, select(is_down, least, most))
     return start, steps_between(start, stop, step), step
-
-
-def cell_at(container: Ref, index: Int) -> Int:
-    return code.load(container.address + ITEMS) + CELL * index
 
 
 def item_of(sequence: Value, key: Value) -> Value:
@@ -237,46 +204,13 @@ def _append_to_deque(queue: Value, item: Value) -> Value:
     return NONE
 
 
-def add_cells(container: Ref, more: int) -> Int:
-    """The address of the first."""
-    address = container.address
-    size, room = code.load(address + COUNT), code.load(address + ROOM)
-    with code.when(less(room, size + more)):
-        larger = 2 * size + 4
-        items = cells.allocate(CELL * larger, larger)
-        code.clear(items, CELL * larger)
-        code.move(items, code.load(address + ITEMS), CELL * size)
-        code.store(address + ITEMS, items)
-        code.store(address + ROOM, larger)
-    code.store(address + COUNT, size + more)
-    note_change(container)
-    return cell_at(container, size)
-
-
-def remove_cells(container: Ref, first: Int, number: Int) -> None:
-    left = code.load(container.address + COUNT) - number
-    code.move(cell_at(container, first), cell_at(container, first + number), CELL * (left - first))
-    code.store(container.address + COUNT, left)
-    note_change(container)
-
-
-def note_change(container: Ref) -> None:
-    """It has grown or shrunk, after which Python refuses to go on over anything but a list."""
-    container.kind.note_outline(None)
-    container.kind.items.find().is_written = True
-    if container.cls not in (list, tuple):
-        code.store(container.address + CHANGES, code.load(container.address + CHANGES) + 2)
-
-
-def count_unchanged(container: Ref, stop: Int, body: Body) -> None:
-    changes = code.load(container.address + CHANGES)
-
-    def checked() -> Int:
-        is_as_before = equal(code.load(container.address + CHANGES), changes)
-        code.guard(is_as_before, f"a {container.cls.__name__} that changes while it is gone over")
-        return stop
-
-    count(checked, body)
+@rule(deque.appendleft, splits=1)
+def _append_in_front(queue: Value, item: Value) -> Value:
+    cells.store(add_cell_in_front(queue := changeable(queue)), queue.kind.items, item)
+    if (most := queue.kind.option) is not None:
+        with code.when(less(most, length(queue))):
+            remove_cells(queue, most, 1)
+    return NONE
 
 
 def delete_item(sequence: Value, key: Value) -> Value:

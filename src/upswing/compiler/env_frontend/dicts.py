@@ -10,11 +10,7 @@ from upswing.compiler.env_frontend import entries
 from upswing.compiler.env_frontend.cells import is_token, plain_function
 from upswing.compiler.env_frontend.containers import (
     Body,
-    changeable,
-    in_memory,
     iterate,
-    kind_made_here,
-    length,
     new_list,
     unpacked,
 )
@@ -24,6 +20,7 @@ from upswing.compiler.env_frontend.ir import code, select, unsupported
 from upswing.compiler.env_frontend.keys import as_key, same_key
 from upswing.compiler.env_frontend.objects import DICTS, SETS, SHORT, is_immutable
 from upswing.compiler.env_frontend.rules import call, primitive, rule, written_as
+from upswing.compiler.env_frontend.storage import changeable, in_memory, kind_made_here
 from upswing.compiler.env_frontend.values import (
     NONE,
     Const,
@@ -151,10 +148,10 @@ def put(mapping: Value, key: Value, value: Value = NONE) -> Value:
     key = as_key(key)
     if isinstance(mapping, Literal) and _is_known(key):
         return each(key, at_once)
-    found, size = entries.search(mapping := changeable(mapping), key), length(mapping)
+    found, end = entries.search(mapping := changeable(mapping), key), entries.end_of(mapping)
     is_there = _has_for_sure(mapping, key) or found.is_there
     branch(is_there, lambda: NONE, lambda: entries.add(mapping, key, found))
-    entries.set_value(mapping, select(is_there, found.place, size), key, value)
+    entries.set_value(mapping, select(is_there, found.place, end), key, value)
     return NONE
 
 
@@ -300,12 +297,9 @@ def _set_default(mapping: Any, key: Any, default: Any = None) -> Any:
 
 @primitive()
 def _key_at_end(mapping: Value, last: Value) -> Value:
-    place = select(bit_of(last), length(mapping) - 1, 0)
-    return (
-        Const(list(read(mapping))[place])
-        if isinstance(mapping, Literal)
-        else entries.key_at(changeable(mapping), place)
-    )
+    if isinstance(mapping, Literal):
+        return Const(list(read(mapping))[-1])
+    return entries.key_at(mapping := changeable(mapping), entries.place_at_end(mapping, bit_of(last)))
 
 
 @written_as(*methods("popitem"))

@@ -1,6 +1,7 @@
 """The entries of a dict or a set in memory: a list of each key and then its value, and a hash table over that.
 
 `hash_tables` has the table's layout. A few texts are found sooner by their tags, and then the table is left alone.
+With a table, an entry that is removed leaves a gap, whose tags are 0.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,18 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from upswing.compiler.env_frontend import cells
-from upswing.compiler.env_frontend.containers import (
-    COUNT,
-    Body,
-    add_cells,
-    cell_at,
-    count_unchanged,
-    kind_made_here,
-    length,
-    new_container,
-    note_change,
-    remove_cells,
-)
+from upswing.compiler.env_frontend.containers import Body, length
 from upswing.compiler.env_frontend.flow import branch
 from upswing.compiler.env_frontend.hash_tables import (
     EMPTY,
@@ -35,12 +25,23 @@ from upswing.compiler.env_frontend.hash_tables import (
 )
 from upswing.compiler.env_frontend.ir import Bit, Int, Local, Reg, as_reg, code, equal, less, negated, select
 from upswing.compiler.env_frontend.keys import can_hash, has_hash, hash_of, same_key
-from upswing.compiler.env_frontend.kinds import CELL, FEW_KEYS, POINTER, DictKind, Slot
+from upswing.compiler.env_frontend.kinds import CELL, COUNT, FEW_KEYS, GAPS, ITEMS, POINTER, TABLE, DictKind, Slot
 from upswing.compiler.env_frontend.objects import SETS
-from upswing.compiler.env_frontend.values import NONE, Const, Ref, Union, Value
+from upswing.compiler.env_frontend.storage import (
+    add_cells,
+    add_to_word,
+    cell_at,
+    count_unchanged,
+    kind_made_here,
+    new_container,
+    note_change,
+    remove_cells,
+    word,
+)
+from upswing.compiler.env_frontend.values import Const, Ref, Union, Value
 from upswing.compiler.env_frontend.walk import walk
 
-TABLE, PLACE = 40, 8  # Offsets: of the table's address in a container, and of the place in a slot.
+PLACE = 8  # Its offset in a slot.
 
 
 class Found(NamedTuple):
@@ -116,7 +117,7 @@ def search(mapping: Ref, key: Value) -> Found:
         cells.box(key, mapping.kind.items)
     place = Local(first=-1)
     if not is_hashed(mapping):
-        index = Local(first=length(mapping))
+        index = Local(first=end_of(mapping))
         with code.repeat() as go_on_if:
             place.set(here := index.get() - 1)
             go_on_if(less(-1, here))
@@ -140,53 +141,79 @@ def search(mapping: Ref, key: Value) -> Found:
 
 
 def add(mapping: Ref, key: Value, found: Found) -> None:
-    """Its value must be set next."""
+    """At `end_of` it. Its value must be set next."""
     cells.store(add_cells(mapping, 2), mapping.kind.items, key)
     if found.slot is not None:
         table, used = _table(mapping), length(mapping)
         fill = code.load(table + FILL) + select(equal(code.load(found.slot + PLACE), EMPTY), 1, 0)
         code.store(table + FILL, fill)
         code.store(found.slot, found.hashed)
-        code.store(found.slot + PLACE, used)
+        code.store(found.slot + PLACE, end_of(mapping))
         resize_if(mapping, is_crowded(mapping), used * select(less(50_000, used), 2, 4))
 
 
+def end_of(mapping: Ref) -> Int:
+    return word(mapping, COUNT) // 2
+
+
+def place_at_end(mapping: Ref, is_last: Bit) -> Int:
+    """Of one that is not empty."""
+    place = Local(first=select(is_last, end_of(mapping) - 1, 0))
+    with code.repeat() as go_on_if:
+        go_on_if(_is_gap(mapping, place.get()))
+        place.set(place.get() + select(is_last, -1, 1))
+    return place.get()
+
+
 def remove(mapping: Ref, found: Found) -> None:
-    """A set's last entry fills the gap. A dict's entries keep their order."""
-    last = length(mapping) - 1
     if found.slot is None:
         remove_cells(mapping, 2 * found.place, 2)
         return
     code.store(found.slot + PLACE, REMOVED)
-    with code.when(less(found.place, last)):
-        if mapping.cls in SETS:
-            code.store(search(mapping, key_at(mapping, last)).slot + PLACE, found.place + 1)
-            code.move(cell_at(mapping, 2 * found.place), cell_at(mapping, 2 * last), CELL)
-        else:
-            with _each_slot(_table(mapping)) as slot:
-                number = code.load(slot + PLACE)
-                code.store(slot + PLACE, select(less(found.place, number), number - 1, number))
-    remove_cells(mapping, 2 * (last if mapping.cls in SETS else found.place), 2)
+    code.clear(cell_at(mapping, 2 * found.place), 2 * CELL)
+    add_to_word(mapping, GAPS, 2)
+    note_change(mapping)
+    with code.when(less(word(mapping, COUNT), 2 * word(mapping, GAPS))):
+        _close_gaps(mapping)
+
+
+def _close_gaps(mapping: Ref) -> None:
+    places, kept = cells.allocate(8 * end_of(mapping)), Local(first=0)
+    with code.count_to(end_of(mapping)) as place, code.when(negated(_is_gap(mapping, place))):
+        code.move(cell_at(mapping, 2 * kept.get()), cell_at(mapping, 2 * place), 2 * CELL)
+        kept.set(kept.get() + 1)
+        code.store(places + 8 * place, kept.get())
+    with _each_slot(_table(mapping)) as slot, code.when(less(0, number := code.load(slot + PLACE))):
+        code.store(slot + PLACE, code.load(places + 8 * (number - 1)))
+    code.store(mapping.address + COUNT, 2 * kept.get())
+    code.store(mapping.address + GAPS, 0)
+
+
+def _is_gap(mapping: Ref, place: Int) -> Bit:
+    return equal(code.load(cell_at(mapping, 2 * place)), 0)
 
 
 def clear(mapping: Ref) -> None:
     note_change(mapping)
-    code.store(mapping.address + COUNT, 0)
+    for offset in (COUNT, GAPS):
+        code.store(mapping.address + offset, 0)
     if is_hashed(mapping):
         _replace_table(mapping, LEAST_SLOTS)
 
 
 def each_place(mapping: Ref, body: Body) -> None:
     """In Python's order. For a set with no table there is none that could be known."""
-    if mapping.cls not in SETS or not is_hashed(mapping):
-        count_unchanged(mapping, length(mapping), body)
-        return
 
-    def visit(k: Int) -> None:
+    def visit_slot(k: Int) -> None:
         number = code.load(_slot_at(table, k) + PLACE)
-        branch(less(0, number), lambda: body(number - 1) or NONE)
+        branch(less(0, number), lambda: body(number - 1))
 
-    count_unchanged(mapping, code.load((table := _table(mapping)) + MASK) + 1, visit)
+    if not is_hashed(mapping):
+        count_unchanged(mapping, length(mapping), body)
+    elif mapping.cls in SETS:
+        count_unchanged(mapping, code.load((table := _table(mapping)) + MASK) + 1, visit_slot)
+    else:
+        count_unchanged(mapping, end_of(mapping), lambda k: branch(negated(_is_gap(mapping, k)), lambda: body(k)))
 
 
 # What only sets need, to fill their tables as CPython does.
@@ -250,7 +277,7 @@ def take_over(members: Ref, other: Ref) -> None:
     """`other` is new, and is not used again."""
     members.kind.items.absorb(other.kind.items)
     code.store(_table(other) + FINGER, code.load(_table(members) + FINGER))
-    code.move(members.address + 8, other.address + 8, TABLE)
+    code.move(members.address + ITEMS, other.address + ITEMS, GAPS)
     note_change(members)
 
 

@@ -35,13 +35,14 @@ def table_of(container: Collection[Any]) -> list[int]:
     return [inside.mask, inside.fill, inside.finger, *slots]
 
 
-def refill(members: set[Any], keys: Sequence[Any], table: Sequence[int]) -> None:
-    """Give `members` these keys, each in its slot. A table that was not kept up to date is ignored."""
+def refill(members: set[Any], keys: Sequence[Any] | dict[int, Any], table: Sequence[int]) -> None:
+    """Give `members` these keys, by their numbers, each in its slot. A table that is out of date is ignored."""
+    keys = keys if isinstance(keys, dict) else dict(enumerate(keys))
     mask, _, finger, *slots = table
     used = {STAND_IN + k: (slots[2 * k], place) for k, place in enumerate(slots[1::2]) if place != EMPTY}
     members.clear()
-    if {pair for pair in used.values() if pair[1] != REMOVED} != {(hash(key), k) for k, key in enumerate(keys, 1)}:
-        members.update(keys)
+    if {pair for pair in used.values() if pair[1] != REMOVED} != {(hash(key), k + 1) for k, key in keys.items()}:
+        members.update(keys.values())
         return
     if mask >= LEAST_SLOTS:  # Taking most keys out leaves a table with eight slots for each of the others.
         extra = range(mask - (mask + 1) // 8)

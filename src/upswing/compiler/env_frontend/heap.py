@@ -15,9 +15,11 @@ from upswing.compiler.env_frontend import objects
 from upswing.compiler.env_frontend.hash_tables import refill, table_of
 from upswing.compiler.env_frontend.kinds import (
     CELL,
+    GAPS,
     MISSING,
     POINTER,
     SHARED,
+    TABLE,
     ArrayKind,
     CannotCompileError,
     ConstantKind,
@@ -202,16 +204,16 @@ class Importer:
     def write_container(self, value: Any, slot: Slot) -> tuple[Any, int]:
         cls, is_mapping = type(value), type(value) in DICTS
         option = value.maxlen if cls is deque else value.default_factory if cls is defaultdict else None
-        cells, count = (3, 2 * len(value)) if is_mapping or cls in SETS else (1, len(value))
+        count = len(value) * (2 if is_mapping or cls in SETS else 1)
         kind = container_kind(self._inference, cls, self._like(option), self.sources, slot.name)
         kind = slot.get(kind.family) or slot.admit(kind)
         kind.note_outline(None if cls in SETS else DictKind.outline_of(value) if is_mapping else len(value))
-        address, items = self._allocate(CELL * max(cells, 2), cells, value), self._allocate(CELL * count, count)
-        self._put(address, POINTER, items, count, count)
+        address, items = self._allocate(8 * kind.words, kind.cells, value), self._allocate(CELL * count, count)
+        self._put(address, *(POINTER, items, count, count, 0, 0, 0)[: kind.words])
         if isinstance(kind, DictKind):
             words = table_of(value)
             self._put(table := self._allocate(8 * len(words), 0), *words)
-            self._put(address + 2 * CELL, POINTER, table)
+            self._put(address + TABLE - 8, POINTER, table)
         self._written[id(value)] = kind, address
         if self.sources is not None:
             self._constants.frozen[id(value)], self._constants.at[address] = (kind, address, value), value
@@ -380,8 +382,14 @@ class Exporter:
 
     def _read_container(self, address: int, kind: Any) -> Any:
         (_, first, count), cls, container = self._words(address, 3), kind.cls, self._original(address)
-        words = self._words(first, 2 * count)
-        stride = 4 if isinstance(kind, DictKind) else 2
+        words, stride = self._words(first, 2 * count), 4 if isinstance(kind, DictKind) else 2
+        gaps = 0 if cls in (list, tuple) else self._words(address + GAPS, 1)[0]
+        places: Sequence[int] = range(count // 2)
+        if gaps and cls is deque:
+            words = words[2 * gaps :]
+        elif gaps:
+            places = [place for place in places if words[4 * place]]
+            words = [word for place in places for word in words[4 * place : 4 * place + 4]]
         items = map(self._value, words[::stride], words[1::stride], itertools.repeat(kind.items))
         if cls is tuple or (cls is frozenset and container is not None):
             made = cls(items)  # Even if the original is given, its items may have changed within.
@@ -391,8 +399,12 @@ class Exporter:
         self._read[address] = container
         container.clear()
         if cls in SETS:
-            table = self._words(address + 2 * CELL + 8, 1)[0]
-            refill(container, list(items), self._words(table, (self._words(table - HEADER, 1)[0] - HEADER) // 8))
+            table = self._words(address + TABLE, 1)[0]
+            refill(
+                container,
+                dict(zip(places, items, strict=True)),
+                self._words(table, (self._words(table - HEADER, 1)[0] - HEADER) // 8),
+            )
             container = self._read[address] = container if cls is set else frozenset(container)
         elif cls in DICTS:
             for key, tag, payload in zip(items, words[2::4], words[3::4], strict=True):

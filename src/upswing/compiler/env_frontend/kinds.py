@@ -12,6 +12,7 @@ import numpy as np
 CELL = 16
 POINTER = 1  # The lowest bit of a tag says that the payload is a block's address. This tag says no more than that.
 MOST_KINDS, MOST_NESTING, FEW_KEYS = 256, 8, 16
+CHANGES, ITEMS, COUNT, ROOM, TABLE, GAPS = 0, 8, 16, 24, 40, 48  # In the block of a container.
 BY_VALUE = str, bytes, int, np.dtype  # Constants whose equal copies are one.
 
 
@@ -256,7 +257,13 @@ class RecordKind(Kind):
 
 
 class ListKind(Kind):
-    """A list, a deque or a long tuple. Its block holds a cell with the items' block, their number and the room."""
+    """A list, a deque or a long tuple. Its block begins with a cell that points to the block of its items.
+
+    Only the lowest bit of that cell's tag matters, so the others count its `CHANGES`. `COUNT` of the cells are in use,
+    out of `ROOM`, and in a deque or a dict `GAPS` of those hold nothing.
+    """
+
+    cells = 1  # That its own block begins with.
 
     def __init__(
         self, inference: Inference, cls: type, option: Any = None, sources: Sources | None = None, name: str = ""
@@ -264,6 +271,7 @@ class ListKind(Kind):
         """`option` is a deque's `maxlen`, or a defaultdict's factory."""
         self.family, self.cls, self.option, self.sources = self.family_of(cls, option, sources), cls, option, sources
         self.items = Slot(inference, f"an item of {name or 'a container'}")
+        self.words = (ROOM if cls in (list, tuple) else GAPS) // 8 + 1  # In its own block.
         self._outline: Any = MISSING
         self._used_in = -1
 
@@ -297,7 +305,12 @@ class ListKind(Kind):
 
 
 class DictKind(ListKind):
-    """A dict or a set, as a list of each key and then its value. The keys are the `items`."""
+    """A dict or a set, as a list of each key and then its value. The keys are the `items`.
+
+    A third cell points to its hash `TABLE`. The count is even, so the collector takes the second for no pointer.
+    """
+
+    cells = 3
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)

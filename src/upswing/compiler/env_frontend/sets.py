@@ -3,13 +3,14 @@
 from typing import Any
 
 from upswing.compiler.env_frontend import dicts, entries
-from upswing.compiler.env_frontend.containers import changeable, in_memory, iterate, length
+from upswing.compiler.env_frontend.containers import iterate, length
 from upswing.compiler.env_frontend.dicts import in_any_order, methods, put
 from upswing.compiler.env_frontend.exceptions import require
 from upswing.compiler.env_frontend.flow import branch
 from upswing.compiler.env_frontend.ir import code, equal, less, negated, select
 from upswing.compiler.env_frontend.objects import SETS
 from upswing.compiler.env_frontend.rules import primitive, rule, written_as
+from upswing.compiler.env_frontend.storage import changeable, in_memory
 from upswing.compiler.env_frontend.values import NONE, Ref, Value
 
 rule(set.add, splits=1)(put)
