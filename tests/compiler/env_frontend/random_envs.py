@@ -11,12 +11,13 @@ import re
 import resource
 import sys
 import textwrap
+import warnings
 from collections import Counter
 
-from tests.compiler.env_frontend.twins import agree, from_source
+from tests.compiler.env_frontend.twins import agree, from_source, play
 from upswing.base.errors import EnvError
 
-STEPS = 48
+STEPS, SIZES = 48, {"envs": 2, "rollouts": 2, "steps": 12}
 PRELUDE = """
 import collections, dataclasses, enum, heapq
 
@@ -36,6 +37,12 @@ def evens(numbers):
     for number in numbers:
         if number % 2 == 0:
             yield number
+
+def either(choice, a, b):
+    fresh = [choice % 5, 1]
+    if choice % 3 == 0:
+        return fresh, fresh
+    return (fresh, [2, 3]) if choice % 3 == 1 else (a, b)
 
 def push(numbers, number):
     if len(numbers) < 7:
@@ -111,9 +118,11 @@ STATEMENTS = """<=int> = <int> % 29 | <=int> = <int> % 29 | <=float> = <float> %
     | <=queue> = <queue> | <=int> ^= <int> % 8 | <=int>, <=int> = <pair> | <=list>, <=list> = <list>, <list>
     | <=int>, *ys = [<int> % 9] + <list> | log(<any>) | log(<int>) | log(<bool>) | log(list(<set>))
     | push(<=list>, <int>) | push(<list>, <int>) | push(<=queue>, <int>) | self.queue.rotate(<int>) | <=list>.sort()
-    | <=list>.reverse() | <=list>.clear() | if len(self.queue) < 6: self.queue.appendleft(<int> % 9) | if self.d: log(self.d.popitem())
-    | if self.queue: del self.queue[<int> % len(self.queue)]
-    | del <=list>[<int>:<int>] | <=list>[:1] = [<int> % 9]
+    | <=list>.reverse() | <=list>.clear() | del <=list>[<int>:<int>] | <=list>[:1] = [<int> % 9]
+    | if len(self.queue) < 6: self.queue.appendleft(<int> % 9) | if self.d: log(self.d.popitem())
+    | if self.queue: del self.queue[<int> % len(self.queue)] | <=list>, <=list> = either(<int>, <list>, <list>)
+    | if ys: ys[0] = <int> % 9 | if xs: xs[-1] = <int> % 9 | if rows[0]: rows[0][0] = <int> % 9 | d['a'] = <int> % 9
+    | log(<call>) | log(<call>) | walker = iter(<list>);log(next(walker, 8));log(sum(walker))
     | <=dict>[<key>] = <int> % 9 | <=dict>[<key>] = <int> % 9 | <=dict>.pop(<key>, None)
     | log(<=dict>.setdefault(<key>, 4)) | <=dict>.update(<dict>) | <=dict>.clear() | <=set>.add(<member>)
     | <=set>.add(<member>) | <=set>.discard(<member>) | <=set>.update(<ints>) | <=set> -= <set>
@@ -132,6 +141,7 @@ STATEMENTS = """<=int> = <int> % 29 | <=int> = <int> % 29 | <=float> = <float> %
     | def <deep>(k):;    nonlocal j, ys;    if k <= 0: return <any><body>    return <deep>(k - 1);<deep>(action)"""
 RISKY = """log(<list>[<int>]) | log(<dict>[<key>]) | del <=dict>[<key>] | <=dict>[<key>] += 1 | <=list>[<int>] = 1
     | <=set>.remove(<member>) | if <bool>: raise KeyError(<int>) | assert <int> != 3 | log(6 // <int>)"""
+PEEKS = {"xs": "tuple(xs)", "ys": "tuple(ys)", "rows": "tuple(rows[0])", "d": "tuple(d.items())"}
 ENV = """
 class Env(Base):
     def begin(self):
@@ -139,11 +149,12 @@ class Env(Base):
 {fields}
     def act(self, action):
         self.log = []
-        try:
+        return self.first(action)
+"""
+GUARDED = """try:
             return self.first(action)
         except Exception:
-            self.errors += 1
-"""
+            self.errors += 1"""
 
 
 def _choices(text):
@@ -151,12 +162,16 @@ def _choices(text):
 
 
 class Grammar:
-    """Each env uses a few of the types, so that its statements often meet the same variables."""
+    """Each env uses a few of the types and statements, so that these often meet one another.
+
+    Some keep their lists and dicts out of the env, since those that are only local are compiled in another way.
+    """
 
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.left_out = set(self.random.sample(sorted(VARIABLES.keys() - {"int", "list", "any", "pair", "word"}), 5))
-        self.may_call = self.in_loop = False
+        self.statements = [self.random.sample(each, len(each) // 2) for each in _choices(STATEMENTS)]
+        self.is_local, self.may_call, self.in_loop = self.random.random() < 0.3, False, False
 
     def pick(self, choices):
         def is_allowed(choice):
@@ -185,14 +200,15 @@ class Grammar:
         if name == "call":
             return "(self.second(action) or 0)" if self.may_call else "4"
         if is_target or (name in VARIABLES and self.random.random() < 0.5):
-            return self.random.choice(VARIABLES[name][0].split())
+            is_local = self.is_local and name in ("list", "rows", "dict", "any")
+            return self.random.choice([each for each in VARIABLES[name][0].split() if not (is_local and "." in each)])
         simple, compound = _choices(EXPRESSIONS[name])
         is_compound = depth > 0 and self.random.random() < 0.8
         text = self.expand(self.pick(compound if is_compound else simple), min(depth, 2) - 1)
         return f"({text})" if is_compound or name == "bool" else text
 
     def block(self, depth, size):
-        simple, compound = _choices(STATEMENTS)
+        simple, compound = self.statements
         templates = [self.pick(compound if depth > 0 and self.random.random() < 0.45 else simple) for _ in range(size)]
         return "\n".join(
             self.expand(each.replace(";", "\n"), max(depth, 1) if each in simple else depth) for each in templates
@@ -208,12 +224,15 @@ class Grammar:
     def method(self, name, size):
         body = self.block(2, size)
         starts = list(self.first_values(body, of_fields=False))
-        ending = f"self.{name}_locals = [{', '.join(line.split()[0] for line in starts if self.random.random() < 0.6)}]"
+        names = [line.split()[0] for line in starts if self.is_local or self.random.random() < 0.6]
+        ending = (
+            f"self.{name}_locals = [{', '.join(PEEKS.get(each, each) if self.is_local else each for each in names)}]"
+        )
         lines = "\n".join([*starts, body, ending, "return 1"]).replace("log(", "self.log.append(")
         return f"def {name}(self, action):\n{textwrap.indent(lines, '    ')}\n"
 
     def source(self):
-        second = self.method("second", 2)
+        second = self.method("second", 3)
         self.may_call = True
         methods = self.method("first", self.random.randint(3, 6))
         methods += second if "self.second(" in methods else ""
@@ -222,10 +241,14 @@ class Grammar:
 
 
 def source_of(seed):
-    """Python refuses a few of the programs, such as those with a `:=` in a comprehension's iterable."""
+    """Python refuses a few programs, such as those with a `:=` in a comprehension's iterable, and some raise."""
     grammar = Grammar(seed)
     while not _is_valid(source := grammar.source()):
         pass
+    try:
+        play(from_source(PRELUDE + source)["Env"], compiled=False, **SIZES)
+    except Exception:
+        return source.replace("return self.first(action)", GUARDED)
     return source
 
 
@@ -240,7 +263,7 @@ def compare(source):
     """How many of the `STEPS` Python played, for each reason."""
     env = from_source(PRELUDE + source)["Env"]
     try:
-        return Counter(agree(env, python_steps=None, resumes=True, envs=2, rollouts=2, steps=STEPS // 4).in_python)
+        return Counter(agree(env, python_steps=None, resumes=True, **SIZES).in_python)
     except EnvError as error:  # Some raise at every step.
         return Counter({str(error): STEPS})
 
@@ -293,6 +316,7 @@ def _outcome(source):
 
 if __name__ == "__main__":
     gc.freeze()
+    warnings.simplefilter("ignore", SyntaxWarning)
     compare(ENV.format(fields="") + "    def first(self, action): return action")  # Loads the kernels once.
     for seed in range(*map(int, sys.argv[1:])):
         print(seed, outcome := _outcome(source_of(seed)), flush=True)

@@ -389,4 +389,6 @@ class RarePaths(Base):
 
 def test_what_cannot_be_exact_is_played_by_python():
     reasons = " ".join(agree(RarePaths, python_steps=True, steps=32).in_python)
-    assert all(each in reasons for each in ("deep recursion", "out of range", "name error", "more than once"))
+    assert all(
+        each in reasons for each in ("deep recursion", "out of range", "name found", "name error", "more than once")
+    )

@@ -109,6 +109,8 @@ def length(sequence: Value) -> Int:
 
 def steps_between(start: Int, stop: Int, step: Int) -> Int:
     code.guard(negated(equal(step, 0)), "a step of 0")
+    is_huge = any(isinstance(each, int) and abs(each) > 2**62 for each in (start, stop, step))
+    code.guard(not is_huge or all(isinstance(each, int) for each in (start, stop, step)), "such a long range")
     is_down = less(step, 0)
     gap, stride = select(is_down, start - stop, stop - start), select(is_down, 0 - step, step)
     return select(less(gap, 0), 0, gap + (stride - 1)) // stride

@@ -16,7 +16,7 @@ from upswing.compiler.env_frontend.ir import Bit, code, negated, unsupported
 from upswing.compiler.env_frontend.kinds import MISSING
 from upswing.compiler.env_frontend.operators import truth
 from upswing.compiler.env_frontend.rules import call, tuple_of
-from upswing.compiler.env_frontend.values import NONE, UNSET, Closure, Const, Generator, Record, Value, boolean
+from upswing.compiler.env_frontend.values import NONE, Closure, Const, Generator, Record, Value, boolean
 from upswing.compiler.env_frontend.walk import Frame, walk
 
 OPERATORS: dict[type, str] = {
@@ -56,7 +56,7 @@ class Evaluator:
     def value(self, node: Any) -> Value:
         self.frame.node = node
         if not (method := getattr(self, type(node).__name__, None)):
-            unsupported(f"a `{type(node).__name__.lower()}` statement")
+            unsupported(f"this use of `{type(node).__name__.lower()}`")
         return method(node)
 
     def call(self, node: ast.AST, function: Any, *arguments: Value) -> Value:
@@ -77,9 +77,10 @@ class Evaluator:
 
     def look_up(self, name: str) -> Value:
         frame, function = self._frame_of(name), self.frame.function
-        if name in frame.names:
-            found = read((frame, name))
-        elif name in function.__code__.co_freevars and frame.closure is not None:
+        if name in frame.names:  # An exception's name is unset here but not in Python, so nothing is thrown.
+            code.guard(not fields.is_unset(found := read((frame, name))), f"the name {name}, which is not set")
+            return fields.where_set(found, f"the name {name}")
+        if name in function.__code__.co_freevars and frame.closure is not None:
             found = fields.read_field(frame.closure, name)
         elif name in function.__code__.co_freevars:
             found = fields.outside((id(function), name), lambda: objects.field_of(function, name))
@@ -333,11 +334,6 @@ class Evaluator:
     def Yield(self, node: ast.Yield) -> Value:
         self._yield(self.value(node.value) if node.value else NONE)
         return NONE
-
-    def YieldFrom(self, node: ast.YieldFrom) -> Value:
-        iterable, self.frame.node = self.value(node.value), node
-        containers.iterate(iterable, self._yield)
-        return UNSET  # What the generator returns is not kept, so any use of it is left to Python.
 
     def _yield(self, item: Value) -> None:
         """The code that takes the item is compiled right here, but is not within the generator's own `try`."""

@@ -179,6 +179,8 @@ def each_of(values: Sequence[Value], then: Callable[..., Value]) -> Value:
 def without(union: Union, is_refused: Callable[[Any], bool], reason: str) -> Value:
     """The same value, where it is of none of the kinds that are refused. Those are left to Python."""
     kept = [kind for kind in union.kinds if not is_refused(kind.find())]
+    if len(kept) == len(union.kinds):
+        return union
     for kind in (kind for kind in union.kinds if kind not in kept):
         code.guard(bool(kept) and negated(equal(union.tag, walk.inference.tag(kind))), reason)
     return unbox(kept[0], union.payload) if len(kept) == 1 else Union(kept, union.tag, union.payload)

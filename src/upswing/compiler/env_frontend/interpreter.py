@@ -38,7 +38,11 @@ class Interpreter(Evaluator):
         return NONE
 
     def Expr(self, node: ast.Expr) -> None:
-        self.value(node.value)
+        if isinstance(node.value, ast.YieldFrom):  # Only here, since what a generator returns is not kept.
+            iterable, self.frame.node = self.value(node.value.value), node
+            containers.iterate(iterable, self._yield)
+        else:
+            self.value(node.value)
 
     def Pass(self, _: ast.stmt) -> None:
         pass
