@@ -133,7 +133,7 @@ class Writer:
         self._paths: dict[int, Path] = {}
         self._numbers: dict[int, int] = {}
 
-    def write(self, env: Any) -> list[Any]:
+    def write(self, env: Any, *, stays: bool = True) -> list[Any]:
         """The path and the contents of each thing that stays where it is, and may have changed."""
         self._names = _Names(self._inference, env)
         return [[path, contents] for path, value in list(self._staying(env)) if (contents := self._changes(value))]
