@@ -263,7 +263,7 @@ def test_a_mask_is_kept_to_and_one_that_allows_nothing_is_named():
     assert compiled.masked
     assert_array_equal(compiled.legal[:6, 0, 0].argmax(-1), [0, 1, 2, 3, 0, 0])
     assert np.take_along_axis(compiled.legal[:20], compiled.action.astype(int), -1).all()
-    with pytest.raises(up.UpswingError, match="env 0 at step 5 .* mask leaves no legal action"):
+    with pytest.raises(up.UpswingError, match=r"env 0 at step 5 .* mask leaves no legal action"):
         toys.collector(dataclasses.replace(task, state=[0, 9]), 8).collect()
 
 

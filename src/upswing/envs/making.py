@@ -33,7 +33,7 @@ from upswing.envs.stable_baselines import StableBaselinesEnv, is_vec_env
 from upswing.envs.tasks.batch import task_envs
 from upswing.envs.tasks.rules import Rules
 from upswing.envs.tasks.states import task_of
-from upswing.envs.tasks.task import Task, TurnTask
+from upswing.envs.tasks.task import Task, TeamTask, TurnTask
 from upswing.envs.team import TeamEnvs
 from upswing.envs.turns import TurnEnvs
 from upswing.envs.vector import VectorEnvs, are_distinct
@@ -108,7 +108,7 @@ def make_envs(
     """
     make, owned = functools.partial(make_env_or_task, source, arguments, preparation), not is_ready(source)
     first = make() if first is None else first
-    if isinstance(first, Rules):
+    if isinstance(first, TeamTask | TurnTask):
         return task_envs(first, size)
     is_current = preparation is not None and preparation.version > 1
     if found := running_statistics(first):

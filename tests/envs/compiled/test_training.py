@@ -3,6 +3,7 @@
 import random
 import shutil
 import weakref
+import zlib
 from typing import ClassVar
 
 import gymnasium
@@ -80,7 +81,7 @@ class GlobalDraws(Walk):
 class Rare(Walk):
     def visit(self):
         if self.steps % 23 == 7:
-            self.place += float(repr(self.age)[0].encode().hex()) / 100
+            self.place += zlib.crc32(bytes(self.age)) / 2**32
 
 
 class RareWithGlobalDraws(Rare, GlobalDraws):
@@ -95,6 +96,7 @@ def test_the_same_seed_gives_the_same_episodes(env, engine):
         np.random.seed(0), random.seed(0)
         trainer = frozen(env, compile_env=how, engine=engine)
         played.append(records(trainer, 8))
+        assert trainer._state.source.is_exact == (how and not issubclass(env, Rare))
         assert trainer.env_engine == ("compiled" if how else "python")
         played[-1][-1]["drawn next"] = np.random.random(), random.random()
     assert_alike(*played)
@@ -197,6 +199,28 @@ def test_changes_between_updates_are_seen_and_the_users_envs_show_their_state(ho
     (ours, our_states), (theirs, their_states) = play(True), play(False)
     assert_alike(ours, theirs)
     assert_allclose(our_states, their_states, atol=1e-9)
+
+
+SEASON, PRICES = 0, np.zeros(1000)
+
+
+class Seasons(Walk):
+    def visit(self):
+        global SEASON
+        self.place += 0.1 * SEASON + PRICES[self.age]
+        if self.np_random.random() < 0.04:
+            SEASON += 1
+            PRICES[:] -= 0.13
+
+
+def test_what_one_env_changes_outside_itself_reaches_the_others_from_that_step_on(monkeypatch):
+    played = []
+    for how in (True, False):
+        monkeypatch.setitem(globals(), "SEASON", 0)
+        PRICES[:] = 0
+        played.append(records(frozen(Seasons, compile_env=how, rollout_steps=32)))
+    assert SEASON > 8
+    assert_alike(*played)
 
 
 def test_closing_finds_the_true_state():

@@ -110,7 +110,7 @@ class CompiledStep:
 
     def state(self) -> dict[str, Any]:
         """Of the envs' objects, which must be up to date and loaded."""
-        envs = [Writer(self._inference, self._importers[k]).write(env, stays=True) for k, env in enumerate(self._envs)]
+        envs = [Writer(self._inference, self._importers[k]).write(env) for k, env in enumerate(self._envs)]
         return {"envs": envs, "generators": [generator_state(stream.generator) for stream in self.shared_streams]}
 
     def load_state(self, state: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Saved copies of the generators that compiled code draws from, taken as plain memory so that thousands cost nothing."""
+"""Saved copies of the generators that compiled code draws from. As plain memory, thousands cost nothing."""
 
 from collections.abc import Sequence
 

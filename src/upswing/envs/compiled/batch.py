@@ -26,7 +26,6 @@ from upswing.envs.compiled.rollout import StepWriter
 from upswing.envs.rollout import Rollout
 from upswing.envs.serial import SerialEnvs
 from upswing.envs.tasks.states import load_states, states_of, task_of
-from upswing.nn.spaces.interface import Interface
 
 __all__ = ["CompiledEnvs", "twins"]
 
@@ -45,18 +44,16 @@ class CompiledEnvs:
 
     def __init__(self, plain: SerialEnvs, *, required: bool = False, announce: bool = False, delay: int = 0) -> None:
         self.plain, self._required, self._announce, self._delay = plain, required, announce, delay
-        self.size, self.identity = plain.size, plain.identity
+        self.interface, self.size, self.identity = plain.interface, plain.size, plain.identity
+        self._schedule = getattr(task_of(plain.envs[0]), "schedule", None)
         self.obstacle: str | None = None
         self.python_share = 0.0  # Of the latest rollout's steps.
         self._compiled: Any = None
+        self._linked: np.ndarray | None = None  # The links that the words point to.
         self._rollouts = self._calm_rollouts = self._steps_judged = 0
         self.reasons: list[str] = []  # For the steps in Python among those.
         self._is_stored = True  # Whether the envs' objects are up to date.
         self._has_checked_an_end = self._has_used_python = False
-
-    @property
-    def interface(self) -> Interface:
-        return self.plain.interface
 
     @property
     def is_compiled(self) -> bool:
@@ -69,6 +66,7 @@ class CompiledEnvs:
 
     def measure_world(self) -> None:
         self.plain.measure_world()
+        self.interface = self.plain.interface
 
     def reset(self, rollout: Rollout, seed: int) -> None:
         """It compiles now that the envs have all their attributes."""
@@ -97,7 +95,9 @@ class CompiledEnvs:
             stream.lend()
         self._link()
         compiled.save(compiled.every)
-        self._saved_at[:], self._writer.has_numbers[:], self._in_python, self._is_stored = 0, 0, 0, False
+        self._saved_at.fill(0)
+        self._writer.has_numbers.fill(0)
+        self._in_python, self._is_stored = 0, False
 
     @contextmanager
     def objects(self) -> Iterator[Sequence[Any]]:
@@ -109,14 +109,13 @@ class CompiledEnvs:
 
     def set_progress(self, progress: float) -> None:
         """Move a task's curriculum, where its states lie."""
-        task = task_of(self.plain.envs[0])
-        if task is None or task.schedule is None:
+        if self._schedule is None:
             return
         states = states_of(self.plain.envs)
         in_heaps = self.is_compiled and not self._is_stored and self._compiled.in_heaps(states)
         with nullcontext() if in_heaps else self.objects():
             states = in_heaps or states
-            task.schedule(scheduled := np.stack(states), progress)
+            self._schedule(scheduled := np.stack(states), progress)
             for state, row in zip(states, scheduled, strict=True):
                 state[:] = row
 
@@ -144,14 +143,13 @@ class CompiledEnvs:
         """A program for each group, which takes one step of its envs. Threads may run them side by side."""
         self._group_words = np.zeros((len(groups), 2 * heaps.WORDS), np.int64)  # Each has a line of the cache.
         self._scratch = Arenas(len(groups), self._compiled.capacity)
+        self._linked = None
         self._link()
-        return [
-            self._program_for(*each) for each in zip(groups, self._group_words, self._scratch.addresses, strict=True)
-        ]
+        return list(map(self._program_for, groups, self._group_words, self._scratch.addresses.tolist()))
 
     def rewind_if_stuck(self) -> bool:
         """After the groups' programs: whether a step needs Python, so that the rollout must be played again."""
-        if not self._group_words[:, heaps.REASON].any():
+        if not any(self._group_words[:, heaps.REASON].tolist()):
             return False
         self._compiled.restore(self._compiled.every)
         self._group_words[:, heaps.REASON] = self._writer.has_numbers[:] = 0
@@ -228,9 +226,12 @@ class CompiledEnvs:
         return program
 
     def _link(self) -> None:
-        self._compiled.read_links()
-        for words in (self._words, self._group_words):
-            words[..., heaps.ENTRY], words[..., heaps.LINKS] = self._compiled.entry, self._compiled.links.ctypes.data
+        compiled = self._compiled
+        compiled.read_links()
+        if self._linked is not compiled.links:
+            for words in (self._words, self._group_words):
+                words[..., heaps.ENTRY], words[..., heaps.LINKS] = compiled.entry, compiled.links.ctypes.data
+            self._linked = compiled.links
 
     def _play(self, envs: range, steps: range) -> None:
         own, scratch = self._compiled.heaps[envs.start : envs.stop], self._own_scratch.first
@@ -259,7 +260,8 @@ class CompiledEnvs:
         self._saved_at[envs.start : later] = t + 1
 
     def _step_in_python(self, rollout: Rollout, t: int, b: int) -> None:
-        compiled, envs = self._compiled, self._go_back(t, b)
+        compiled = self._compiled
+        self._go_back(t, b)
         self._in_python, self._has_used_python = self._in_python + 1, True
         self._writer.has_numbers[t, b] = 0
         compiled.store([b])
@@ -272,24 +274,23 @@ class CompiledEnvs:
             raise
         for stream in compiled.shared_streams:
             stream.lend()
-        if self._load([b]):
-            envs = compiled.every
+        self._load([b])
         if not self.obstacle:
             self._is_stored = False
             self._link()
-            self._save(envs, t, b + 1)
+            self._save(compiled.every, t, b + 1)  # It may have changed what others read, so none replays across it.
 
     def _store_others(self, b: int) -> None:
         self._compiled.store([other for other in self._compiled.every if other != b])
         self._is_stored = True
 
-    def _load(self, numbers: Sequence[int]) -> bool:
-        """Take in these envs' objects. True if that took new code, and so all the envs' heaps are new."""
+    def _load(self, numbers: Sequence[int]) -> None:
+        """Take in these envs' objects, with new code if they need it."""
         compiled, is_outdated = self._compiled, self._compiled.is_outdated()
         try:
             try:
                 if not is_outdated and compiled.load(numbers):
-                    return False
+                    return
             except CannotCompileError:
                 is_outdated = True
             if len(numbers) < self.size:
@@ -298,7 +299,6 @@ class CompiledEnvs:
         except CannotCompileError as error:
             self._is_stored = True
             self._give_up(str(error))
-        return True
 
     def _check(self, rollout: Rollout) -> str | None:
         """Have Python play some of the steps again: many at first, and from then on a few."""

@@ -39,7 +39,8 @@ class RolloutView(NamedTuple):
     position: Any
     neighbours: Any
 
-    final = Rollout.final
+    def final(self, t: int) -> int:
+        return self.steps + 1 + t
 
     def keep_info(self, t: int, b: int, numbers: Mapping[str, float]) -> None:
         for name, number in numbers.items():

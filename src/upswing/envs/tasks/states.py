@@ -31,5 +31,5 @@ def load_states(envs: Sequence[Any], saved: Mapping[str, Any]) -> None:
             inner.age = int(age)
         while env is not inner:
             if isinstance(env, TimeLimit):
-                env._elapsed_steps = int(age)
+                vars(env).update(_elapsed_steps=int(age))
             env = env.env
