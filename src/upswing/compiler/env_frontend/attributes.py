@@ -4,7 +4,7 @@ import enum
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from types import BuiltinFunctionType, DynamicClassAttribute, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, DynamicClassAttribute, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from upswing.compiler.env_frontend import cells, frames, objects
 from upswing.compiler.env_frontend.exceptions import catching
 from upswing.compiler.env_frontend.fields import (
     class_attribute,
+    class_of,
     is_fixed,
     is_object,
     is_unset,
@@ -151,11 +152,10 @@ def _of_parents(parts: Sequence[Value], name: str) -> Value:
 def _of_type(cls: Any, name: str) -> Value:
     if isinstance(cls, enum.EnumType) and name in (*cls.__members__, "__members__"):
         return Const(cls._member_map_ if name == "__members__" else cls[name])
-    if not is_unset(declared := class_attribute(cls, name)):
-        return _bound(declared, NONE, cls)
-    declared = class_attribute(type(cls), name)
-    is_in_c = inspect.isdatadescriptor(getattr(declared, "value", None)) and declared.cls is not property
-    return Const(getattr(cls, name, MISSING)) if is_in_c else _bound(declared, Const(cls))
+    above, own = class_attribute(type(cls), name), class_attribute(cls, name)
+    if hasattr(above.cls, "__set__") and not isinstance(above.value, property):  # Such as its name.
+        return Const(getattr(cls, name, MISSING))
+    return _bound(above, Const(cls)) if is_unset(own) or above.cls is property else _bound(own, NONE, cls)
 
 
 def _of_instance(owner: Value, name: str) -> Value:
@@ -202,7 +202,7 @@ def _of_constant(owner: Const, name: str) -> Value:
 
 def _of_class(owner: Value, name: str) -> Value:
     """Of an array, a number, a container or a generator."""
-    declared = class_attribute(owner.cls, name)
+    declared = class_attribute(class_of(owner) if owner.cls is GeneratorType else owner.cls, name)
     found = getattr(declared, "value", None)
     if found is MISSING and issubclass(owner.cls, StandIn):
         unsupported(f"{name} of {'an array of texts or objects' if owner.cls is ObjectArray else 'a __dict__'}")

@@ -1,12 +1,13 @@
 """What classes, instances and the world outside the env hold, before any property or descriptor has its say."""
 
-from collections.abc import Callable, Hashable, MappingView
+from collections.abc import Callable, Hashable, KeysView, ValuesView
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from upswing.compiler.env_frontend import cells, effects, objects
+from upswing.compiler.env_frontend.dicts import dict_behind
 from upswing.compiler.env_frontend.exceptions import is_caught, throw
 from upswing.compiler.env_frontend.flow import each, without
 from upswing.compiler.env_frontend.ir import code, unsupported
@@ -72,7 +73,7 @@ def _is_unset_kind(kind: Any) -> bool:
 def class_of(value: Value) -> type:
     """As the user's code sees it."""
     if isinstance(value, Generator) and value.is_view:
-        return MappingView
+        return KeysView if dict_behind(value) else ValuesView
     if value.cls is ObjectArray:
         return np.ndarray
     return str if is_unknown_text(value) else value.value.cls if value.cls is Foreign else value.cls

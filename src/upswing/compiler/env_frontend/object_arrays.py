@@ -117,7 +117,9 @@ class ObjectArray(StandIn):
             assert isinstance(other, np.ndarray) and other.shape == self.shape
             found = [bool(one == two) for one, two in zip(self._entries(), other.ravel(), strict=True)]
         else:
-            assert isinstance(other, {"U": str, "S": bytes, "O": object}[self.dtype.kind])
+            assert (
+                self.dtype.kind == "O" or type(other) in {"U": (str, np.str_), "S": (bytes, np.bytes_)}[self.dtype.kind]
+            )
             found = [bool(item == other) for item in self._entries()]
         return np.array(found, bool).reshape(self.shape)
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, MappingView, Sequence
+from collections.abc import Callable, KeysView, Sequence, ValuesView
 from functools import partial
 from typing import Any
 
@@ -124,7 +124,8 @@ def _built_in(name: str, ufunc: Any, a: Value, b: Value) -> Value:
     if result := _on_containers(name, a, b):
         return result
     if name == "eq" and _equals_only_itself(a, b) and _equals_only_itself(b, a):
-        return _is(a, b)
+        is_numpys = any(as_number(one) and issubclass(one.cls, np.generic) for one in (a, b))
+        return Const(np.False_) if is_numpys and any(issubclass(one.cls, str | bytes) for one in (a, b)) else _is(a, b)
     return unsupported(f"the operator {name} on a {a.cls.__name__} and a {b.cls.__name__}")
 
 
@@ -143,6 +144,8 @@ def _on_texts(name: str, a: Value, b: Value) -> Value | None:
 
 def _equals_only_itself(value: Value, other: Value) -> bool:
     """As far as `other` goes, and once their classes' own methods have passed."""
+    if value.cls is np.ndarray or class_of(value) is ValuesView:
+        return False
     if value.cls.__eq__ is object.__eq__ or method_of(value, "__eq__"):
         return True
     if isinstance(value, Const) and callable(value.value) and is_immutable(value.value):
@@ -152,7 +155,7 @@ def _equals_only_itself(value: Value, other: Value) -> bool:
 
 
 def _on_containers(name: str, a: Value, b: Value) -> Value | None:
-    a, b = (call(set, each) if class_of(each) is MappingView else each for each in (a, b))
+    a, b = (call(set, each) if class_of(each) is KeysView else each for each in (a, b))
     first, second = (tuple if issubclass(each.cls, tuple) else each.cls for each in (a, b))
     if first is second and first in (tuple, list, deque) and name in MIRRORED:
         return call(_compare_items, a, b, Const(_operator(name)))

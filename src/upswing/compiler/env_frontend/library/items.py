@@ -37,7 +37,7 @@ def _len(value: Value) -> Value:
         return call(method, value)
     if is_unknown_text(value):
         return call(str.__len__, value)
-    if class_of(value) is MappingView:
+    if issubclass(class_of(value), MappingView):
         return call(sum, call(_ones, value))
     has_length = value.cls in CONTAINERS or value.cls is np.ndarray or is_sequence(value)
     return integer(length(value)) if has_length else refuse_use(value)
