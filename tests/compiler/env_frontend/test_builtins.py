@@ -96,6 +96,7 @@ EXPRESSIONS = {
     "classes and conversions": """
         int(a / 2), float(a), bool(a), int(np.float32(a)), int(a > 2), int(("1", "2")[a % 2]), abs(a - 2), pow(a, 2)
         isinstance(a, (float, int)), isinstance(a / 2, int), isinstance(np.int64(a), int), type(a / 1) is float
+        type(len).__name__, hasattr({"x": a}.values(), "__len__"), np.int64(a) == word, a.real, pow(a, 2, 3)
     """,
     "tokens": """
         word == "red", word < "h", word.upper(), len(word), word[0], word[-2:], "re" in word, word in ("red", "blue")

@@ -599,6 +599,7 @@ def _set(owner, name):
         lambda: Job(1) < Cell(1),
         lambda: Vector(1, 1) + 1,
         lambda: next([1]),
+        lambda: "age " + np.random.randint(3),
     ],
 )
 def test_what_python_refuses_is_refused(mistake):

@@ -24,7 +24,26 @@ def text_from(function: Callable[..., str], /, *parts: Value, **named: Value) ->
     recipe = Record((Const(function), *parts), Text)
     if not _is_kept(Record(parts)):
         return Const(TEXT)
+    code.guard(any(_can_be_made(recipe, k) for k in range(MOST_DEPTH)), "an exception")
     return _spelled(recipe, _unless_growing) if _count(recipe) <= MOST_TOKENS and not _numbers(recipe) else recipe
+
+
+def _can_be_made(recipe: Record, choice: int) -> bool:
+    """Tried on an example, so that a mistake such as `"age " + age` is raised where it is made."""
+
+    def example(part: Value) -> Any:
+        if isinstance(part, Union):
+            kind = part.kinds[choice % len(part.kinds)]
+            return kind.value if isinstance(kind, ConstantKind) else kind.cls(1)
+        if isinstance(part, Record):
+            return objects.record_from([*map(example, part.items)], part.cls)
+        return part.value if isinstance(part, Const) else part.cls(1) if isinstance(part, Number) else ()
+
+    try:
+        example(recipe)
+    except (TypeError, ValueError, LookupError):
+        return False
+    return True
 
 
 def _unless_growing(text: str) -> Value:
