@@ -375,6 +375,8 @@ class RarePaths(Base):
                 return [1][self.age % 2]
             finally:
                 self.cleaned = self.age
+        if action == 3 and self.age == 1:
+            raise IndexError
         if action == 2 and self.age > 3:
             found = 1
         numbers = (k for k in range(3))
