@@ -90,6 +90,8 @@ def fold(function: Any, arguments: Sequence[Value], keywords: Mapping[str, Value
             result = function(*map(_read_only, given), **{name: _read_only(each) for name, each in named.items()})
     except Exception:
         return None
+    if _is_huge(result) and any(map(_is_huge, given)):  # Or a number that only grows would be a new constant each walk.
+        return None
     is_item = is_look_up and type(given[0]) is not np.ndarray and not isinstance(given[-1], slice)
     if is_item or any(map(objects.is_frame, parts)):
         return Const(result, frozenset(sources))
@@ -119,6 +121,10 @@ def _names_objects(given: Any) -> bool:
     """Whether a dtype or a value to fill with may lead to an array of texts or objects."""
     is_class = any(given is each for each in (None, object, str, bytes, np.object_, np.str_))
     return is_class or isinstance(given, str | bytes) or (isinstance(given, np.dtype) and given.kind in "OSU")
+
+
+def _is_huge(number: Any) -> bool:
+    return type(number) is int and number.bit_length() > 64
 
 
 def _is_flat(array: np.ndarray) -> bool:

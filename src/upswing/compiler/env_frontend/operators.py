@@ -45,6 +45,8 @@ OTHERS: dict[str, Any] = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater},
     **{"ge": np.greater_equal, "neg": np.negative, "pos": np.positive, "invert": np.invert, "abs": np.absolute},
 }
+SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "eq": "==", "ne": "!="}
+SIGNS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 
@@ -114,6 +116,7 @@ def _on_numbers(name: str, ufunc: Any, *operands: Value) -> Value | None:
 def _built_in(name: str, ufunc: Any, a: Value, b: Value) -> Value:
     if result := _on_numbers(name, ufunc, a, b):
         return result
+    code.guard(a.cls is not int or b.cls is not int, "a whole number past 64 bits")
     if result := _on_texts(name, a, b):
         return result
     for operand in (a, b):
@@ -126,7 +129,7 @@ def _built_in(name: str, ufunc: Any, a: Value, b: Value) -> Value:
     if name == "eq" and _equals_only_itself(a, b) and _equals_only_itself(b, a):
         is_numpys = any(as_number(one) and issubclass(one.cls, np.generic) for one in (a, b))
         return Const(np.False_) if is_numpys and any(issubclass(one.cls, str | bytes) for one in (a, b)) else _is(a, b)
-    return unsupported(f"the operator {name} on a {a.cls.__name__} and a {b.cls.__name__}")
+    return unsupported(f"`{SIGNS.get(name, name)}` between {class_of(a).__name__} and {class_of(b).__name__}")
 
 
 def _on_texts(name: str, a: Value, b: Value) -> Value | None:

@@ -51,6 +51,9 @@ def _construct(given: Value, /, *arguments: Value, **keywords: Value) -> Value:
     if "_fields" in vars(_owner_of(new, cls)):
         bound = inspect.signature(cls.__new__).bind(cls, *arguments, **keywords).arguments
         return tuple_of([bound.get(name) or Const(cls._field_defaults[name]) for name in cls._fields], cls)
+    code.guard(
+        not isinstance(new, staticmethod) or Callee(cls.__new__).is_worth_reading, f"making a {Callee(cls).name}"
+    )
     made = call(cls.__new__, given, *arguments, **keywords) if isinstance(new, staticmethod) else _new(given)
     if cls is SimpleNamespace and not arguments:
         for name, value in keywords.items():

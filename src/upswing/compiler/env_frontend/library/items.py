@@ -17,6 +17,7 @@ from upswing.compiler.env_frontend.fields import (
     refuse_use,
 )
 from upswing.compiler.env_frontend.flow import each
+from upswing.compiler.env_frontend.ir import code
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame
 from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, constant, is_unknown_text, rule
 from upswing.compiler.env_frontend.scalars import as_number
@@ -81,6 +82,7 @@ def _known_method(owner: Value, name: str) -> Any:
 
 @_item_rule(operator.setitem, dicts.put)
 def _set_item(container: Value, key: Value, value: Value) -> Value:
+    code.guard(not is_frame(getattr(container, "value", None)), "changing a pandas table")
     if container.cls is list and key.cls is slice:
         return call(_set_slice, container, key, value)
     if container.cls in (list, deque):
