@@ -115,6 +115,7 @@ EXPRESSIONS = {
     "constants": """
         after(list((1, 2)), lambda ys: ys.append(a)), after(np.arange(3), lambda row: row.fill(a)), divmod(7, 2)
         after(sorted((2, 1)), lambda ys: ys.append(a)), np.nonzero([0, 1]), "a b".split(), np.iinfo(np.int8).max
+        after({"x": [1]}, lambda row: row.get("x").append(a)), after([[1], [2]], lambda rows: max(rows).append(a))
     """,
 }
 

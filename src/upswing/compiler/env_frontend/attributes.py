@@ -31,15 +31,7 @@ from upswing.compiler.env_frontend.kinds import MISSING, ListKind
 from upswing.compiler.env_frontend.object_arrays import ObjectArray, StandIn
 from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, is_unknown_text, primitive, rule
 from upswing.compiler.env_frontend.texts import as_token
-from upswing.compiler.env_frontend.values import (
-    NONE,
-    UNSET,
-    Const,
-    Foreign,
-    Record,
-    Ref,
-    Value,
-)
+from upswing.compiler.env_frontend.values import NONE, UNSET, Const, Foreign, Record, Ref, Value
 from upswing.compiler.env_frontend.walk import walk
 
 CONSTANT_DATA = *objects.CONTAINERS, tuple, slice, np.ndarray, np.finfo, np.iinfo

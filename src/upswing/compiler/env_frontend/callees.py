@@ -22,12 +22,17 @@ PLAIN_MODULES = {  # Those of the standard library whose Python is compiled as a
 
 class Callee:
     def __init__(self, function: Any) -> None:
-        self.function, self.is_pure = function, is_pure(function)
+        self.function = function
+        if objects.is_plain(type(function)):  # Asking it for anything might run its `__getattr__`.
+            self._named, function = type(function), None
+        else:
+            self._named = function if hasattr(function, "__name__") else type(function)
+        self.is_pure = is_pure(function)
         owner = function.__self__ if isinstance(function, BuiltinFunctionType) else None
         self.owner = None if isinstance(owner, ModuleType | type | np.ufunc) else owner  # Of a method written in C.
         self.is_numpys = str(getattr(getattr(function, "__objclass__", function), "__module__", "")).startswith("numpy")
         self.can_be_taken_over = type(function) is type(np.sum) or function is np.array or function is np.asarray
-        self.key = next((key for key in self._keys() if key in RULES or key in WRITTEN), None)
+        self.key = next((key for key in _keys_of(function) if key in RULES or key in WRITTEN), None)
 
     @staticmethod
     def of(function: Any) -> "Callee":
@@ -37,7 +42,7 @@ class Callee:
     @cached_property
     def name(self) -> str:
         """As a user would write it."""
-        named = self.function if hasattr(self.function, "__name__") else type(self.function)
+        named = self._named
         package = str(getattr(named, "__module__", None) or "builtins").partition("._")[0]
         name = getattr(named, "__qualname__", named.__name__).rpartition("<locals>.")[2]
         if "." in name and not name.startswith("_"):
@@ -60,13 +65,13 @@ class Callee:
         packages = {str(module).partition(".")[0] for module in modules} - PLAIN_MODULES
         return not any(each in objects.LIBRARIES or each in sys.stdlib_module_names for each in packages)
 
-    def _keys(self) -> list[Hashable]:
-        """Under which its rule may be. A wrapper has taken the path of what it wraps."""
-        function = self.function
-        if isinstance(function, np.ufunc):
-            return [function, np.ufunc]
-        is_wrapper = type(function) is FunctionType and function.__code__.co_qualname != function.__qualname__
-        return [*([function] if isinstance(function, Hashable) else []), *([] if is_wrapper else [_path_of(function)])]
+
+def _keys_of(function: Any) -> list[Hashable]:
+    """Under which its rule may be. A wrapper has taken the path of what it wraps."""
+    if isinstance(function, np.ufunc):
+        return [function, np.ufunc]
+    is_wrapper = type(function) is FunctionType and function.__code__.co_qualname != function.__qualname__
+    return [*([function] if isinstance(function, Hashable) else []), *([] if is_wrapper else [_path_of(function)])]
 
 
 def _path_of(function: Any) -> str:

@@ -13,9 +13,7 @@ import numpy as np
 
 from upswing.compiler.env_frontend import arrays, cells, objects
 from upswing.compiler.env_frontend.containers import new_list
-from upswing.compiler.env_frontend.fields import (
-    as_object_array,
-)
+from upswing.compiler.env_frontend.fields import as_object_array
 from upswing.compiler.env_frontend.kinds import Marker, Sources
 from upswing.compiler.env_frontend.object_arrays import ObjectArray, as_entry, holds_objects
 from upswing.compiler.env_frontend.rules import NotConstantError, call, constant, tuple_of
@@ -50,7 +48,7 @@ def is_pure(function: Any) -> bool:
     if any(function is each for each in ALLOCATING):
         return True
     if isinstance(function, np.ufunc):
-        return "O" not in function.types[0]  # `frompyfunc` makes one of any function.
+        return not all("O" in types for types in function.types)  # `frompyfunc` makes one of any function.
     if isinstance(function, type(np.sum)):
         return not name.startswith("save")
     if owner in READ_ONLY:
@@ -72,11 +70,7 @@ def fold(function: Any, arguments: Sequence[Value], keywords: Mapping[str, Value
         named = {name: constant(each, sources) for name, each in keywords.items()}
     except NotConstantError:
         return None
-    if named.keys() & {"out", "inplace", "key"}:
-        return None
-    if function is operator.add and isinstance(given[0], str):  # `texts` sees to it that they stay few.
-        return None
-    if function in ALLOCATING and not any(map(_names_objects, [*given[1:], *named.values()])):
+    if _is_better_compiled(function, given, named):
         return None
     is_look_up = function in (operator.getitem, len, bool) and bool(given)
     if is_look_up and (not isinstance(arguments[0], Const) or hasattr(given[0], "default_factory")):
@@ -95,23 +89,30 @@ def fold(function: Any, arguments: Sequence[Value], keywords: Mapping[str, Value
     is_item = is_look_up and type(given[0]) is not np.ndarray and not isinstance(given[-1], slice)
     if is_item or any(map(objects.is_frame, parts)):
         return Const(result, frozenset(sources))
-    return _value_of(result, [part for part in parts if type(part) is np.ndarray], frozenset(sources))
+    return _value_of(result, parts, frozenset(sources))
 
 
-def _value_of(result: Any, given: Sequence[np.ndarray], sources: Sources) -> Value | None:
-    """What is mutable is made anew each time, unless it is a view of an array that was given."""
+def _is_better_compiled(function: Any, given: Sequence[Any], named: Mapping[str, Any]) -> bool:
+    if function is operator.add and isinstance(given[0], str):  # `texts` sees to it that they stay few.
+        return True
+    if function in ALLOCATING:
+        return not any(map(_names_objects, [*given[1:], *named.values()]))
+    return bool(named.keys() & {"out", "inplace", "key"})
+
+
+def _value_of(result: Any, given: Sequence[Any], sources: Sources) -> Value | None:
+    """What is mutable is made anew each time, unless it is a part of what was `given`."""
     if objects.is_immutable(result) or isinstance(result, np.finfo | np.iinfo | slice):
         return Const(result, sources)
     if type(result) is np.ndarray:
-        is_view = any(objects.base_of(result) is objects.base_of(each) for each in given)
-        if is_view:
+        if any(type(each) is np.ndarray and objects.base_of(result) is objects.base_of(each) for each in given):
             return Const(result, sources)
         if holds_objects(result):
             return call(ObjectArray.copy, as_object_array(Const(result))) if _is_flat(result) else None
         return None if result.dtype.kind not in "biuf" else arrays.copy_of(cells.constant_array(Const(result)))
-    if type(result) not in (list, tuple) or len(result) > MOST_ITEMS:
+    if type(result) not in (list, tuple) or len(result) > MOST_ITEMS or any(result is each for each in given):
         return None
-    if any(type(item) in objects.CONTAINERS for item in result):  # They may be an argument's own.
+    if any(type(item) in objects.CONTAINERS for item in result):
         return None
     items = [_value_of(item, given, sources) for item in result]
     return None if None in items else new_list(items) if type(result) is list else tuple_of(items)

@@ -11,13 +11,7 @@ import numpy as np
 from upswing.compiler.env_frontend import arrays, containers
 from upswing.compiler.env_frontend.cells import same_token
 from upswing.compiler.env_frontend.containers import is_sequence
-from upswing.compiler.env_frontend.fields import (
-    as_object_array,
-    class_of,
-    is_stand_in,
-    method_of,
-    refuse_use,
-)
+from upswing.compiler.env_frontend.fields import as_object_array, class_of, is_stand_in, method_of, refuse_use
 from upswing.compiler.env_frontend.flow import each, each_of
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT
@@ -25,16 +19,7 @@ from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_im
 from upswing.compiler.env_frontend.rules import call, is_unknown_text, rule, written_as
 from upswing.compiler.env_frontend.scalars import as_number, in_python, is_nonzero
 from upswing.compiler.env_frontend.texts import as_token, text_from
-from upswing.compiler.env_frontend.values import (
-    Const,
-    Foreign,
-    Literal,
-    Ref,
-    Union,
-    Value,
-    boolean,
-    is_none,
-)
+from upswing.compiler.env_frontend.values import Const, Foreign, Literal, Ref, Union, Value, boolean, is_none
 
 ARITHMETIC: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide},

@@ -16,20 +16,11 @@ from upswing.compiler.env_frontend import effects
 from upswing.compiler.env_frontend.attributes import Super
 from upswing.compiler.env_frontend.containers import is_sequence, iterator, length, sealed
 from upswing.compiler.env_frontend.dicts import in_any_order
-from upswing.compiler.env_frontend.fields import (
-    class_of,
-    is_stand_in,
-    method_of,
-    refuse_use,
-)
+from upswing.compiler.env_frontend.fields import class_of, is_stand_in, method_of, refuse_use
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.library.strings import parsed
 from upswing.compiler.env_frontend.rules import call, constant, is_unknown_text, primitive, rule, written_as
-from upswing.compiler.env_frontend.scalars import (
-    as_index,
-    converted,
-    number_from,
-)
+from upswing.compiler.env_frontend.scalars import as_index, converted, number_from
 from upswing.compiler.env_frontend.values import (
     DTYPES,
     NONE,

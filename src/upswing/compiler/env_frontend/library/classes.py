@@ -15,22 +15,12 @@ import numpy as np
 from upswing.compiler.env_frontend import cells, effects, objects
 from upswing.compiler.env_frontend.callees import Callee
 from upswing.compiler.env_frontend.containers import spread
-from upswing.compiler.env_frontend.fields import (
-    class_attribute,
-    write_field,
-)
+from upswing.compiler.env_frontend.fields import class_attribute, write_field
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import CELL, MISSING, ConstantKind, ObjectKind
 from upswing.compiler.env_frontend.object_arrays import StandIn
-from upswing.compiler.env_frontend.rules import (
-    call,
-    family,
-    primitive,
-    rule,
-    tuple_of,
-    written_as,
-)
+from upswing.compiler.env_frontend.rules import call, family, primitive, rule, tuple_of, written_as
 from upswing.compiler.env_frontend.values import NONE, Const, Record, Ref, Value
 from upswing.compiler.env_frontend.walk import walk
 

@@ -10,24 +10,13 @@ import numpy as np
 
 from upswing.compiler.env_frontend import containers, dicts, frames
 from upswing.compiler.env_frontend.containers import is_sequence, length
-from upswing.compiler.env_frontend.fields import (
-    as_object_array,
-    class_of,
-    method_of,
-    refuse_use,
-)
+from upswing.compiler.env_frontend.fields import as_object_array, class_of, method_of, refuse_use
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame
 from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, constant, is_unknown_text, rule
 from upswing.compiler.env_frontend.scalars import as_number
-from upswing.compiler.env_frontend.values import (
-    Const,
-    Foreign,
-    Union,
-    Value,
-    integer,
-)
+from upswing.compiler.env_frontend.values import Const, Foreign, Union, Value, integer
 
 _letters = cache(tuple)  # Each walk must meet the same table.
 

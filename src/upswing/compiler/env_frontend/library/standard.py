@@ -15,10 +15,7 @@ import gymnasium
 
 from upswing.compiler.env_frontend import effects
 from upswing.compiler.env_frontend.containers import sealed
-from upswing.compiler.env_frontend.fields import (
-    outside,
-    refuse_use,
-)
+from upswing.compiler.env_frontend.fields import outside, refuse_use
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import unsupported
 from upswing.compiler.env_frontend.kinds import SHARED

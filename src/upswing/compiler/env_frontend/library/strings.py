@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend.fields import (
-    refuse_use,
-)
+from upswing.compiler.env_frontend.fields import refuse_use
 from upswing.compiler.env_frontend.kinds import Text
 from upswing.compiler.env_frontend.rules import by_kind, is_unknown_text, primitive, rule, written_as
 from upswing.compiler.env_frontend.texts import as_token, text_from
