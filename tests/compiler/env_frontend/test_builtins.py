@@ -37,6 +37,7 @@ EXPRESSIONS = {
     """,
     "sorting": """
         sorted(xs), sorted(pairs, reverse=True), sorted(pairs, key=lambda pair: pair[0] % 2, reverse=True)
+        sorted([(int(draw(4)), k) for k in range(13 * a)], key=lambda pair: pair[0])
         sorted({*xs}), sorted([word, "h"]), sorted([a, 2.0, True]), after(xs[:], lambda ys: ys.sort(key=operator.neg))
     """,
     "sums": """

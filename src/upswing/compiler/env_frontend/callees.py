@@ -23,7 +23,7 @@ PLAIN_MODULES = {  # Those of the standard library whose Python is compiled as a
 class Callee:
     def __init__(self, function: Any) -> None:
         self.function = function
-        if objects.is_plain(type(function)):  # Asking it for anything might run its `__getattr__`.
+        if hasattr(type(function), "__getattr__") and not isinstance(function, type):  # Asking it might have an effect.
             self._named, function = type(function), None
         else:
             self._named = function if hasattr(function, "__name__") else type(function)

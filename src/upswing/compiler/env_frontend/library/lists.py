@@ -5,6 +5,8 @@ import heapq
 from collections import deque
 from typing import Any
 
+import numpy as np
+
 from upswing.compiler.env_frontend.containers import new_deque
 from upswing.compiler.env_frontend.rules import written_as
 
@@ -51,18 +53,15 @@ def _insert(items: Any, index: int, item: Any) -> None:
     items[index] = item
 
 
-@written_as(deque.appendleft)
-def _append_left(queue: Any, item: Any) -> None:
-    if len(queue) == queue.maxlen:
-        assert queue
-        queue.pop()
-    queue.insert(0, item)
-
-
 @written_as(deque.rotate)
 def _rotate(queue: Any, steps: int = 1) -> None:
-    for _ in range(-steps % len(queue) if queue else 0):
-        queue.append(queue.popleft())
+    steps = steps % len(queue) if queue else 0
+    if 2 * steps < len(queue):
+        for _ in range(steps):
+            queue.appendleft(queue.pop())
+    else:
+        for _ in range(len(queue) - steps):
+            queue.append(queue.popleft())
 
 
 @written_as(list.index, tuple.index, deque.index, range.index)
@@ -107,15 +106,27 @@ for _cls in (list, deque, dict):  # As in `max(places, key=scores.__getitem__)`.
 
 @written_as(list.sort)
 def _sort(items: Any, *, key: Any = None, reverse: bool = False) -> None:
-    """By insertion, which is stable, as Python's own sort is. Only Python knows where that puts a NaN."""
-    scores = items if key is None else [key(item) for item in items]
-    assert all(score == score for score in scores if isinstance(score, float))
-    for k in range(1, len(items)):
-        item, score, place = items[k], scores[k], k
-        while place > 0 and (scores[place - 1] < score if reverse else score < scores[place - 1]):
-            items[place], scores[place] = items[place - 1], scores[place - 1]
-            place -= 1
-        items[place], scores[place] = item, score
+    """By merging runs of places, which is stable, as Python's own sort is. Only Python knows where that puts a NaN."""
+    before, size = list(items), len(items)
+    scores = before if key is None else [key(item) for item in before]
+    assert all(score == score for score in scores if isinstance(score, float | np.floating))
+    order, merged, width = np.arange(size), np.empty(size, int), 1
+    while width < size:
+        for start in range(0, size, 2 * width):
+            left, middle, end = start, min(start + width, size), min(start + 2 * width, size)
+            right = middle
+            for place in range(start, end):
+                if left < middle and (right == end or not _precedes(scores, order[right], order[left], reverse)):
+                    merged[place], left = order[left], left + 1
+                else:
+                    merged[place], right = order[right], right + 1
+        order, merged, width = merged, order, 2 * width
+    for place in range(size):
+        items[place] = before[order[place]]
+
+
+def _precedes(scores: Any, one: Any, other: Any, reverse: bool) -> Any:
+    return scores[other] < scores[one] if reverse else scores[one] < scores[other]
 
 
 def _bisect(a: Any, goes_before: Any, lo: int, hi: Any, key: Any) -> int:
