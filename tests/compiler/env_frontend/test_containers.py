@@ -62,6 +62,17 @@ class Aliasing(Base):
         return [row is self.current for row in self.rows], (self.current, self.rows)
 
 
+class PartsOfTables(Base):
+    def __init__(self):
+        self.rows, self.arrays = [[0, 0], [1, 1]], {"a": (np.zeros(3),)}
+        self.row, self.view = self.rows[0], self.arrays["a"][0][1:]
+
+    def act(self, action):
+        self.row[0] += action
+        self.view[0] += action
+        return self.rows[0][0], self.arrays["a"][0][1]
+
+
 class ChangesWhileGoneOver(Base):
     def act(self, action):
         shrinking, growing, fixed = list(range(self.age)), [action], [1, 2, 3]
@@ -117,7 +128,9 @@ class FromTables(Base):
         return MIXED[(action + self.age) % 6], grid[tuple(place)]
 
 
-@pytest.mark.parametrize("env", [Slices, Methods, Aliasing, ChangesWhileGoneOver, Queues, Events, Board, FromTables])
+@pytest.mark.parametrize(
+    "env", [Slices, Methods, Aliasing, PartsOfTables, ChangesWhileGoneOver, Queues, Events, Board, FromTables]
+)
 def test_compiled_sequences_are_pythons(env):
     agree(env, resumes=True)
 

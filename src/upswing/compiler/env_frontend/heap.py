@@ -1,11 +1,12 @@
 """Copies an env's objects into its heap, and back into the same objects. `kernels/heaps.py` has the layout."""
 
 import ctypes
+import gc
 import itertools
 import mmap
 import random
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 
 UNCHANGED = object()  # A table, which stays with its Python object.
 MOST_SAMPLES = 4
+HOLDERS = CONTAINERS | {np.ndarray}
 SPARE_NORMAL = 1  # A stream's words from this one say whether it has a spare normal number, and that number.
 
 
@@ -123,16 +125,20 @@ class Importer:
         self._written: dict[int, tuple[Any, int]] = {}  # By id: the kind and the address.
         self._bases: dict[int, int] = {}  # The addresses of arrays' data, by the ids of their bases.
         self.originals: list[Any] = [None]  # By the numbers in their blocks' headers.
-        self.tables: dict[int, Slot] = {}  # The slots of the env's constant tables, by the ids of those.
+        self._tables: list[tuple[Any, Slot]] = []
         self.streams: list[Stream] = []
+
+    @property
+    def tables(self) -> list[int]:
+        """The ids of the env's constant tables."""
+        return [id(objects.base_of(table) if type(table) is np.ndarray else table) for table, _ in self._tables]
 
     def write_root(self, env: Any, slot: Slot) -> None:
         try:
             self._put(self._heap + ROOT, *self.write(env, slot))
         except RecursionError:
             raise CannotCompileError("a very long chain of objects") from None
-        for key in self.tables.keys() & {*self._written, *self._bases}:  # It can be changed by another name.
-            self.tables[key].thaw()
+        self._thaw_aliased_tables()
         used = self._top - self._heap
         self._put(self._heap + TOP, self._top)
         self._put(self._heap + LIMIT, self._heap + self._arenas.capacity)
@@ -183,6 +189,14 @@ class Importer:
         """Whether it is a generator, or the base of an array, that compiled code may change."""
         return id(value) in self._bases or (type(value) in GENERATORS and id(value) in self._written)
 
+    def _thaw_aliased_tables(self) -> None:
+        """A table, or a part of it, can be changed by another name."""
+        kinds = ((key, kind.find()) for key, (kind, _) in self._written.items())
+        changing = {*self._bases, *(key for key, kind in kinds if isinstance(kind, ListKind) and kind.is_changed)}
+        for table, slot in self._tables:
+            if id(table) in self._written or (changing and not changing.isdisjoint(_mutable_parts(table))):
+                slot.thaw()
+
     def write_field(self, owner: Any, name: str, slot: Slot) -> tuple[int, int]:
         """A list, a dict or an array is taken for a constant table, until it is seen to differ or to be changed."""
         value, slot = objects.field_of(owner, name), slot.find()
@@ -196,7 +210,7 @@ class Importer:
         if table is None or not are_equal(table.value, value):
             slot.thaw()
             return self.write(value, slot)
-        self.tables[id(objects.base_of(value) if cls is np.ndarray else value)] = slot
+        self._tables.append((value, slot))
         if self._is_sample and len(table.samples) < MOST_SAMPLES:
             table.samples.append((self, value))
         return self._inference.tag(table), 0
@@ -317,6 +331,15 @@ class Importer:
         memory = self._arenas.words
         for k, word in enumerate(words, (address - self._arenas.first) // 8):
             memory[k] = word
+
+
+def _mutable_parts(table: Any) -> Iterator[int]:
+    """Their ids, level by level, which the collector finds much sooner than a loop would."""
+    level = [table]
+    while level:
+        yield from (id(objects.base_of(part) if type(part) is np.ndarray else part) for part in level)
+        inner = gc.get_referents(*level)
+        level = [part for part in inner if type(part) in HOLDERS or isinstance(part, tuple)]
 
 
 def empty_container(cls: Any, option: Any) -> Any:

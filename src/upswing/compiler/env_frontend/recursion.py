@@ -45,8 +45,9 @@ def _limit_nesting(frame: Frame) -> None:
     callers = {each for each in walk.frames if each.definition is frame.definition and each is not frame}
     reason = "containers that are nested so deeply"
     for name, value in frame.arguments.items() if len(callers) >= MOST_NESTED else ():
-        met = Counter(kind for caller in callers for kind in _containers_in(caller.arguments[name]))
-        if refused := [kind for kind in _containers_in(value) if met[kind] >= MOST_NESTED]:
+        around = [caller.arguments[name] for caller in callers if caller.arguments[name] is not value]
+        met = Counter(kind for each in around for kind in _containers_in(each))
+        if refused := [kind for kind in _containers_in(value) if met[kind] >= MOST_NESTED + (kind.cls is list)]:
             code.guard(isinstance(value, Union), reason)
             walk.variables[frame, name] = frame.arguments[name] = without(value, refused.__contains__, reason)
 
