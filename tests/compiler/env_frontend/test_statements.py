@@ -324,7 +324,10 @@ class FloodFill(Base):
             low, high = split(number - 1), split(number - 2, 0.5)
             return low[0] + high[0] + number, high[1]
 
-        return self.reveal(action, self.age % 6), split(action + 2), calls, path
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        return self.reveal(action, self.age % 6), split(action + 2), calls, path, fibonacci(18)
 
 
 class RepeatedCalls(Base):

@@ -22,7 +22,6 @@ from upswing.compiler.env_frontend.ir import (
     less,
     negated,
     select,
-    unsupported,
 )
 from upswing.compiler.env_frontend.kinds import (
     DictKind,
@@ -277,11 +276,11 @@ def _iterate(iterable: Value, body: Body) -> Value:
         _go_by_index(iterable, body)
     elif is_unknown_text(iterable):
         iterate(call(str.__iter__, iterable), body)
-    elif not hasattr(iterable.cls, "__iter__") and not hasattr(iterable.cls, "__getitem__"):
-        unsupported(f"going over {iterable.value if iterable.cls is Marker else f'a {iterable.cls.__name__}'}")
     elif hasattr(iterable.cls, "__iter__"):
         each(call(iterable.cls.__iter__, iterable), lambda one: _follow(one, body))
     else:
+        what = iterable.value if iterable.cls is Marker else f"a {iterable.cls.__name__}"
+        code.guard(hasattr(iterable.cls, "__getitem__"), f"going over {what}")
         position = Local(first=-1)
 
         def following() -> Value:
@@ -308,12 +307,9 @@ def _go_by_index(iterable: Value, body: Body) -> None:
 def _has_only_numbers(value: Value) -> bool:
     if value.cls in (range, np.ndarray) or isinstance(value, Ref):
         return True
-    items = known_items(value)
-    return (
-        is_number(value)
-        if items is None
-        else all(not isinstance(each, Union) and _has_only_numbers(each) for each in items)
-    )
+    if (items := known_items(value)) is None:
+        return is_number(value)
+    return all(not isinstance(item, Union) and _has_only_numbers(item) for item in items)
 
 
 def _follow(iterator: Value, body: Body) -> None:

@@ -39,7 +39,7 @@ FEW = 8  # Of keys that are known now, for comparing with each in turn.
 Lazy = Callable[[], Value]
 
 
-def methods(name: str, classes: Sequence[type] = (*DICTS, Counter)) -> list[Any]:
+def methods(name: str, classes: Sequence[type] = DICTS) -> list[Any]:
     return [getattr(cls, name) for cls in classes]
 
 
@@ -60,11 +60,9 @@ def new_dict(pairs: Sequence[tuple[Value, Value]] = (), *, is_draft: bool = Fals
 def finished(draft: Value) -> Value:
     if not isinstance(draft, Literal):
         return draft
-    return (
-        new_list(read(draft))
-        if draft.cls is list
-        else new_dict([(Const(key), value) for key, value in read(draft).items()])
-    )
+    if draft.cls is list:
+        return new_list(read(draft))
+    return new_dict([(Const(key), value) for key, value in read(draft).items()])
 
 
 def _is_known(key: Value) -> bool:
@@ -188,7 +186,7 @@ def _pop(mapping: Value, key: Value, *default: Value) -> Value:
 
 @primitive(splits=1)
 def delete(mapping: Value, key: Value) -> Value:
-    _pop(mapping, key, *[NONE] if mapping.cls is Counter else [])
+    _pop(mapping, key, *([NONE] if mapping.cls is Counter else []))
     return NONE
 
 
@@ -222,22 +220,24 @@ def _is_worth_writing_out(mapping: Value) -> bool:
     return len(keys) <= (4 * SHORT if all(isinstance(key, str) for key in keys) else SHORT)
 
 
-def _view(part: Callable[[Value, Lazy], Value]) -> Callable[[Value], Value]:
-    def run(mapping: Value, body: Body) -> None:
-        each(mapping, lambda one: _each_entry(one, lambda key, value: body(part(key, value))))
-
-    return lambda mapping: Generator(partial(run, mapping), is_view=True)
+def _going_over(part: Callable[[Value, Lazy], Value]) -> Callable[[Value, Body], Value]:
+    return lambda mapping, body: each(mapping, lambda one: _each_entry(one, lambda *entry: body(part(*entry))))
 
 
-members = rule(*methods("keys"))(_view(lambda key, _: key))
-rule(*methods("values"))(_view(lambda _, value: value()))
-rule(*methods("items"))(_view(lambda key, value: Record((key, value()))))
+def _view(run: Callable[[Value, Body], Value], mapping: Value) -> Value:
+    return Generator(partial(run, mapping), is_view=True)
+
+
+_each_key = _going_over(lambda key, _: key)
+members = rule(*methods("keys"))(partial(_view, _each_key))
+rule(*methods("values"))(partial(_view, _going_over(lambda _, value: value())))
+rule(*methods("items"))(partial(_view, _going_over(lambda key, value: Record((key, value())))))
 
 
 def dict_behind(view: Value) -> Value | None:
     """The dict, if this is a view of its keys."""
     run = getattr(view, "run", None)
-    return run.args[0] if isinstance(run, partial) and run.func is members(NONE).run.func else None
+    return run.args[0] if isinstance(run, partial) and run.func is _each_key else None
 
 
 @primitive()
@@ -246,7 +246,7 @@ def in_any_order(items: Value) -> Value:
     return members(items) if items.cls in SETS else items
 
 
-@rule(*methods("__iter__", (*DICTS, Counter, *SETS)))
+@rule(*methods("__iter__", (*DICTS, *SETS)))
 def _in_order(mapping: Value) -> Value:
     is_known = not (isinstance(mapping, Ref) and mapping.cls in SETS) or entries.is_hashed(mapping)
     code.guard(is_known, "going over a set of objects, whose order only Python knows: use a list or a dict")
@@ -255,9 +255,9 @@ def _in_order(mapping: Value) -> Value:
 
 @primitive()
 def _empty(cls: Value, factory: Value = NONE) -> Value:
-    return (
-        new_dict(is_draft=True) if cls.value is dict else entries.new_mapping(cls.value, plain_function(factory).value)
-    )
+    if cls.value is dict:
+        return new_dict(is_draft=True)
+    return entries.new_mapping(cls.value, plain_function(factory).value)
 
 
 @primitive()

@@ -19,17 +19,24 @@ from upswing.compiler.env_frontend.values import Const, Literal, Ref, Union, Val
 from upswing.compiler.env_frontend.variables import Carried, name_of
 from upswing.compiler.env_frontend.walk import Frame, walk
 
-MOST_DEPTH, MOST_NESTED = 500, 2
+MOST_DEPTH = 500  # At run time.
+FEW_LEVELS, MOST_INLINED = 5, 40
+MOST_NESTED = 2  # Containers of one kind within each other. Lists may have one more.
 
 
 def run(definition: Any, frame: Frame, body: Callable[[], Value]) -> Value:
     """Compile the call that `frame` is for, whose arguments are among the variables."""
     frame.definition, recursive = definition, walk.inference.at("recursive calls", set)
     frame.arguments = {name: read((frame, name)) for name in sorted(frame.names) if (frame, name) in walk.variables}
+    callers = [each for each in dict.fromkeys(walk.frames[:-1]) if each.definition is definition]
+    code.guard(len(callers) < MOST_INLINED, "such deep recursion")
     if frame.package == "upswing":
-        _limit_nesting(frame)
+        _limit_nesting(frame, callers)
         return outlining.run(frame, body)
-    caller = next((each for each in reversed(walk.frames[:-1]) if _calls_itself(each, frame)), None)
+    # Where nothing has branched on the way, the depth is known, and a few levels are better written out.
+    alike = [each for each in callers if _is_alike(each, frame)]
+    varying = [each for each in alike if each.recursion or each.branches < frame.branches]
+    caller = varying[-1] if varying else alike[0] if len(alike) > FEW_LEVELS else None
     if caller is None:
         return _Function(frame).define(body) if frame.path in recursive else outlining.run(frame, body)
     if caller.recursion is None:
@@ -40,9 +47,8 @@ def run(definition: Any, frame: Frame, body: Callable[[], Value]) -> Value:
     return caller.recursion.call(frame)
 
 
-def _limit_nesting(frame: Frame) -> None:
+def _limit_nesting(frame: Frame, callers: list[Frame]) -> None:
     """Upswing's own functions follow containers into one another, whose kinds may allow that without end."""
-    callers = {each for each in walk.frames if each.definition is frame.definition and each is not frame}
     reason = "containers that are nested so deeply"
     for name, value in frame.arguments.items() if len(callers) >= MOST_NESTED else ():
         around = [caller.arguments[name] for caller in callers if caller.arguments[name] is not value]
@@ -57,14 +63,12 @@ def _containers_in(value: Value) -> list[Any]:
     return [kind.find() for kind in kinds if isinstance(kind, ListKind)]
 
 
-def _calls_itself(caller: Frame, frame: Frame) -> bool:
+def _is_alike(caller: Frame, frame: Frame) -> bool:
     """Recursion over what is known now, such as wrappers or the parts of a space, comes to an end by itself."""
-    if (caller.definition, caller.outer) != (frame.definition, frame.outer) or caller.function is not frame.function:
-        return False
-    if (
-        frame.on_yield
-        or caller.closure is not frame.closure
-        or (caller.branches == frame.branches and not caller.recursion)
+    if frame.on_yield or (caller.function, caller.outer, caller.closure) != (
+        frame.function,
+        frame.outer,
+        frame.closure,
     ):
         return False
     return not any(map(_are_unlike, caller.arguments.values(), frame.arguments.values()))

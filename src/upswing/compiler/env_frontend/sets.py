@@ -15,7 +15,12 @@ from upswing.compiler.env_frontend.values import NONE, Ref, Value
 
 rule(set.add, splits=1)(put)
 rule(set.remove, splits=1)(dicts.delete)
-rule(set.discard, splits=1)(lambda members, key: dicts.take(members, key, lambda: NONE))
+
+
+@primitive(splits=1)
+@rule(set.discard, splits=1)
+def _discard(members: Value, key: Value) -> Value:
+    return dicts.take(members, key, lambda: NONE)
 
 
 @rule(set.pop)
@@ -61,9 +66,6 @@ def _close_gaps(members: Value) -> Value:
 def _take_over(members: Value, other: Ref) -> Value:
     entries.take_over(changeable(members), other)
     return NONE
-
-
-_discard = primitive(splits=1)(lambda members, key: dicts.take(members, key, lambda: NONE))
 
 
 def _made(cls: type, items: Any) -> Any:

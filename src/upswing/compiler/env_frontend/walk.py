@@ -55,6 +55,7 @@ class Frame:
 class Walk:
     """`variables` has every live frame's, by frame and name, and the contents of each `Literal` that has changed."""
 
+    branches: int
     call: Callable[..., Any]  # `calls.call_value`, which the rules need and which needs the rules.
 
     def begin(self, inference: Inference, constants: Constants, deadline: float) -> None:
