@@ -134,6 +134,7 @@ def test_expressions_agree_with_python(topic):
         "list(zip((draw(9) for _ in xs), (draw(9) for _ in xs)))",
         "sorted([a, np.nan, 1.0, 0.5])",
         "int(str(a - 9))",
+        "(nan := a * np.nan) in [nan]",
     ],
 )
 def test_what_only_python_knows_the_order_or_the_form_of_is_left_to_it(expression):

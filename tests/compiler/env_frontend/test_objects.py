@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import itertools
 from collections import namedtuple
 from dataclasses import InitVar, dataclass, field
 from types import SimpleNamespace
@@ -613,6 +614,19 @@ def test_what_python_refuses_is_refused(mistake):
         play(Mistaken, compiled=True)
     assert raised.type in (compiled.type, type(compiled.value.__cause__))
     assert "only Python raises" not in str(compiled.value)
+
+
+def test_envs_whose_tables_differ_only_in_their_types_each_keep_their_own():
+    tables = itertools.cycle([{1: [1]}, {1: [1.0]}])
+
+    class Reading(Base):
+        def __init__(self):
+            self.table = copy.deepcopy(next(tables))
+
+        def act(self, action):
+            return self.table[1][0] * action
+
+    agree(Reading)
 
 
 class Table:

@@ -4,11 +4,13 @@ import enum
 import functools
 import gc
 import logging
+import marshal
 import random
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -141,14 +143,11 @@ def are_equal(a: Any, b: Any) -> bool:
         return plain and a.__code__ is b.__code__ and are_equal(a.__defaults__, b.__defaults__)
     if not (type(a) in CONTAINERS or isinstance(a, tuple)):
         return isinstance(a, (*IMMUTABLE, MethodType, BuiltinFunctionType)) and bool(a == b)
-    if len(a) != len(b) or (isinstance(a, (dict, *SETS)) and list(a) != list(b)):
-        return False
-    try:
-        if a == b:
+    with suppress(ValueError):  # Unlike `==`, this tells 1 from 1.0. It takes only Python's own classes, and buffers.
+        if a == b and marshal.dumps(a, 2) == marshal.dumps(b, 2) and type(a) not in SETS:
             return True
-    except ValueError:  # It holds arrays.
-        pass
-    return type(a) not in SETS and all(map(are_equal, *((x.values() if isinstance(x, dict) else x) for x in (a, b))))
+    ours, theirs = ([*each, *each.values()] if isinstance(each, dict) else each for each in (a, b))
+    return len(a) == len(b) and all(map(are_equal, ours, theirs))
 
 
 def field_of(owner: Any, name: str) -> Any:

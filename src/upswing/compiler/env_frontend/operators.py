@@ -16,7 +16,7 @@ from upswing.compiler.env_frontend.flow import each, each_of
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_immutable, is_plain
-from upswing.compiler.env_frontend.rules import call, is_unknown_text, rule, written_as
+from upswing.compiler.env_frontend.rules import call, is_unknown_text, primitive, rule, written_as
 from upswing.compiler.env_frontend.scalars import as_number, in_python, is_nonzero
 from upswing.compiler.env_frontend.texts import as_token, text_from
 from upswing.compiler.env_frontend.values import Const, Foreign, Literal, Ref, Union, Value, boolean, is_none
@@ -219,11 +219,23 @@ def _bool(value: Value) -> Value:
 # Containers, in plain Python
 
 
+@primitive(splits=0)
+def are_alike(a: Value, b: Value) -> Value:
+    """As a container compares its items. It asks first whether they are one object, which decides for two NaNs."""
+    if all(any(issubclass(one.cls, float | np.floating) for one in getattr(side, "kinds", [side])) for side in (a, b)):
+        call(_refuse_two_nans, a, b)
+    return call(bool, call(operator.eq, a, b))
+
+
+def _refuse_two_nans(a: Any, b: Any) -> None:
+    assert not (isinstance(a, float | np.floating) and isinstance(b, float | np.floating) and a != a and b != b)
+
+
 def _compare_items(a: Any, b: Any, holds: Any) -> Any:
     if holds is operator.eq and len(a) != len(b):
         return False
     for one, other in zip(a, b, strict=False):
-        if not one == other:  # noqa: SIM201
+        if not are_alike(one, other):
             return holds is not operator.eq and holds(one, other)
     return holds(len(a), len(b))
 
@@ -231,7 +243,7 @@ def _compare_items(a: Any, b: Any, holds: Any) -> Any:
 def _equal_dicts(a: Any, b: Any) -> bool:
     if isinstance(a, OrderedDict) and isinstance(b, OrderedDict):
         return list(a.items()) == list(b.items())
-    return len(a) == len(b) and all(key in b and b[key] == value for key, value in a.items())
+    return len(a) == len(b) and all(key in b and are_alike(b[key], value) for key, value in a.items())
 
 
 def _merged(a: Any, b: Any) -> Any:

@@ -14,6 +14,7 @@ from upswing.compiler.env_frontend.fields import as_object_array, class_of, meth
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame
+from upswing.compiler.env_frontend.operators import are_alike
 from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, constant, is_unknown_text, rule
 from upswing.compiler.env_frontend.scalars import as_number
 from upswing.compiler.env_frontend.values import Const, Foreign, Union, Value, integer
@@ -108,7 +109,7 @@ def _in_text(text: Value, part: Value) -> Value:
 
 
 def _among(items: Any, wanted: Any) -> bool:
-    return any(item == wanted for item in items)
+    return any(are_alike(item, wanted) for item in items)
 
 
 def _in_array(array: Any, wanted: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend.containers import new_deque
+from upswing.compiler.env_frontend.operators import are_alike
 from upswing.compiler.env_frontend.rules import written_as
 
 
@@ -67,7 +68,7 @@ def _rotate(queue: Any, steps: int = 1) -> None:
 @written_as(list.index, tuple.index, deque.index, range.index)
 def _index(items: Any, wanted: Any, start: int = 0) -> int:
     for place, item in enumerate(items):
-        if place >= (start if start >= 0 else start + len(items)) and item == wanted:
+        if place >= (start if start >= 0 else start + len(items)) and are_alike(item, wanted):
             return place
     raise ValueError(wanted)
 
@@ -88,7 +89,9 @@ def _reverse(items: Any) -> None:
         items[k], items[~k] = items[~k], items[k]
 
 
-written_as(list.count, tuple.count, deque.count)(lambda items, wanted: sum(1 for item in items if item == wanted))
+written_as(list.count, tuple.count, deque.count)(
+    lambda items, wanted: sum(1 for item in items if are_alike(item, wanted))
+)
 
 
 @written_as(list.__imul__)
