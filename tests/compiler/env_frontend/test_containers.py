@@ -6,7 +6,12 @@ from collections import deque
 import numpy as np
 import pytest
 
+import upswing as up
 from tests.compiler.env_frontend.twins import Base, agree
+from upswing.envs.compiled.batch import CompiledEnvs
+from upswing.envs.plain import PlainEnvs
+from upswing.envs.rollout import Rollout
+from upswing.nn.policy import Policy
 
 MIXED = [(0, 1), 2, "three", None, (4.0, (5,)), 6]
 
@@ -153,6 +158,35 @@ class Churn(Base):
 
 def test_growth_and_garbage_collection_keep_every_alias():
     agree(Churn, envs=1, steps=200)
+
+
+class Link:
+    def __init__(self, before):
+        self.before = before
+
+
+class Chain(Base):
+    length = 100
+
+    def begin(self):
+        self.last = None
+
+    def act(self, action):
+        for _ in range(1000):
+            self.last = Link([self.last])
+
+
+def test_a_chain_that_is_longer_than_pythons_stack_is_given_back():
+    batch = CompiledEnvs(PlainEnvs([env := Chain()], owned=True), required=True, announce=False)
+    batch.reset(rollout := Rollout(Policy(batch.interface, up.Network(())), 2, 1), 0)
+    batch.begin(rollout)
+    for t in range(2):
+        batch.step(rollout, t)
+    batch.store()
+    link, length = env.last, 0
+    while link:
+        link, length = link.before[0], length + 1
+    assert length == 2000 and not batch.reasons
 
 
 class ChangedDeque(Base):

@@ -49,7 +49,7 @@ class MixedKeys(Base):
 
 class Agents(Base):
     def begin(self):
-        self.agents = [f"player_{k}" for k in range(4)]
+        self.agents = [f"player_{k}" for k in range(6)]
         self.places, self.done = (
             {agent: [k, 0] for k, agent in enumerate(self.agents)},
             dict.fromkeys(self.agents, False),

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -25,11 +26,27 @@ OPERATORS: dict[type, str] = {
     **{ast.BitOr: "or", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Eq: "eq"},
     **{ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
 }
+MOST_NAMES = 64
 FIRST = ".0"  # The variable with the first iterable of a comprehension, as Python names it.
 
 
 def operator_of(node: ast.AST, prefix: str = "") -> Any:
     return getattr(operator, f"__{prefix}{OPERATORS[type(node)]}__")
+
+
+@functools.lru_cache(maxsize=4096)
+def _makes_text(node: ast.AST) -> bool:
+    match node:
+        case ast.Raise() | ast.Assert():
+            return False
+        case (
+            ast.JoinedStr()
+            | ast.BinOp(left=ast.Constant(value=str()))
+            | ast.Attribute(attr="format")
+            | ast.Name(id="str")
+        ):
+            return True
+    return any(map(_makes_text, ast.iter_child_nodes(node)))
 
 
 def _on_all(function: Value, node: ast.Call) -> Any:
@@ -69,6 +86,13 @@ class Evaluator:
             return truth(self._short_circuit(node, node.values, lambda each: boolean(self.holds(each))))
         value, self.frame.node = self.value(node), node
         return truth(value)
+
+    def iterable(self, node: ast.expr, loop: ast.AST) -> Value:
+        """A loop that makes names from its numbers, such as `f"agent_{k}"`, is written out so that those are known."""
+        value = self.value(node)
+        if isinstance(value, Const) and value.cls is range and len(value.value) <= MOST_NAMES and _makes_text(loop):
+            return Record(tuple(map(Const, value.value)))
+        return value
 
     # Names
 
@@ -300,7 +324,7 @@ class Evaluator:
 
     def _comprehension(self, node: Any, parts: Sequence[ast.expr]) -> Callable[[Callable[..., Any]], None]:
         """What compiles its argument for each of the values of `parts`. Only the first iterable is taken at once."""
-        first, self.frame.node = self.value(node.generators[0].iter), node
+        first, self.frame.node = self.iterable(node.generators[0].iter, node), node
         targets = (each for clause in node.generators for each in ast.walk(clause.target))
         names = frozenset(each.id for each in targets if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
         inner = Evaluator(Frame(self.frame.function, walk.path("comprehension"), names | {FIRST}, self.frame))

@@ -2,11 +2,10 @@
 
 import ctypes
 import gc
-import itertools
 import mmap
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,6 @@ from upswing.compiler.env_frontend import objects
 from upswing.compiler.env_frontend.hash_tables import refill, table_of
 from upswing.compiler.env_frontend.kinds import (
     CELL,
-    GAPS,
     MISSING,
     POINTER,
     SHARED,
@@ -44,7 +42,7 @@ if TYPE_CHECKING:
     from upswing.compiler.env_frontend.constants import Constants
 
 UNCHANGED = object()  # A table, which stays with its Python object.
-MOST_SAMPLES = 4
+MOST_SAMPLES, MOST_DEPTH = 4, 40
 HOLDERS = CONTAINERS | {np.ndarray}
 SPARE_NORMAL = 1  # A stream's words from this one say whether it has a spare normal number, and that number.
 
@@ -346,6 +344,18 @@ def empty_container(cls: Any, option: Any) -> Any:
     return deque(maxlen=option) if cls is deque else cls(option) if cls is defaultdict else cls()
 
 
+def fill_container(container: Any, items: dict[int, Any], table: Sequence[int] = ()) -> None:
+    """`items` are by their places, which a set's hash `table` refers to. A dict's are pairs."""
+    container.clear()
+    if type(container) is set:
+        refill(container, items, table)
+    elif type(container) in DICTS:
+        for key, value in items.values():  # A Counter's `update` would count them.
+            container[key] = value
+    else:
+        container.extend(items.values())
+
+
 def blank(cls: Any) -> Any:
     return cls() if cls is SimpleNamespace else object.__new__(cls)
 
@@ -357,9 +367,22 @@ class Exporter:
         self._constants, self._arenas, self._home, self._originals = constants, arenas, home, originals
         self._shift = int(arenas.addresses[number]) - arenas.first - home
         self._inference, self._read = constants.inference, dict[int, Any]()
+        self._depth, self._waiting = 0, list[Callable[[], None]]()
 
     def read_root(self, slot: Slot) -> Any:
-        return self._read_cells(self._home + ROOT, [slot])[0]
+        root = self._read_cells(self._home + ROOT, [slot])[0]
+        while self._waiting:
+            self._waiting.pop()()
+        return root
+
+    def _fill_in(self, fill: Callable[[], None]) -> None:
+        """A long chain of objects is read piece by piece, since Python's stack would not hold it."""
+        if self._depth == MOST_DEPTH:
+            self._waiting.append(fill)
+            return
+        self._depth += 1
+        fill()
+        self._depth -= 1
 
     def _read_cells(self, address: int, slots: Sequence[Slot]) -> list[Any]:
         words = self._words(address, 2 * len(slots))
@@ -387,10 +410,14 @@ class Exporter:
         number, count = divmod(self._words(address - 8, 1)[0], 2**32)
         owner = self._read[address] = self._originals[number] if number else blank(kind.cls)
         words = self._words(address, 2 * count + 1)
-        for k, name, slot in self._fields_to_read(words[-1], is_new=not number):
-            value = self._value(words[k], words[k + 1], slot)
-            if value is not UNCHANGED and objects.field_of(owner, name) is not value:
-                objects.set_field(owner, name, value)
+
+        def fill() -> None:
+            for k, name, slot in self._fields_to_read(words[-1], is_new=not number):
+                value = self._value(words[k], words[k + 1], slot)
+                if value is not UNCHANGED and objects.field_of(owner, name) is not value:
+                    objects.set_field(owner, name, value)
+
+        self._fill_in(fill)
         return owner
 
     def _fields_to_read(self, layout: int, *, is_new: bool) -> Any:
@@ -404,37 +431,33 @@ class Exporter:
         return inference.at(("fields to read", layout, is_new, inference.walk, inference.version), find)
 
     def _read_container(self, address: int, kind: Any) -> Any:
-        (_, first, count), cls, container = self._words(address, 3), kind.cls, self._original(address)
-        words, stride = self._words(first, 2 * count), 4 if isinstance(kind, DictKind) else 2
-        gaps = 0 if cls in (list, tuple) else self._words(address + GAPS, 1)[0]
-        places: Sequence[int] = range(count // 2)
-        if gaps and cls is deque:
-            words = words[2 * gaps :]
-        elif gaps:
-            places = [place for place in places if words[4 * place]]
-            words = [word for place in places for word in words[4 * place : 4 * place + 4]]
-        items = map(self._value, words[::stride], words[1::stride], itertools.repeat(kind.items))
-        if cls is tuple or (cls is frozenset and container is not None):
-            made = cls(items)  # Even if the original is given, its items may have changed within.
-            return made if container is None else container
-        if container is None:
-            container = empty_container(set if cls is frozenset else cls, kind.option)
-        self._read[address] = container
-        container.clear()
-        if cls in SETS:
-            table = self._words(address + TABLE, 1)[0]
-            refill(
-                container,
-                dict(zip(places, items, strict=True)),
-                self._words(table, (self._words(table - HEADER, 1)[0] - HEADER) // 8),
-            )
-            container = self._read[address] = container if cls is set else frozenset(container)
-        elif cls in DICTS:
-            for key, tag, payload in zip(items, words[2::4], words[3::4], strict=True):
-                container[key] = self._value(tag, payload, kind.values(key))
-        else:
-            container.extend(items)
+        cls, original = kind.cls, self._original(address)
+        if cls is tuple or (cls is frozenset and original is not None):
+            made = cls(self._items(address, kind).values())  # Also with an original, whose items may have changed.
+            return made if original is None else original
+        if cls is frozenset:
+            refill(members := set[Any](), self._items(address, kind), self._table(address))
+            return frozenset(members)
+        container = self._read[address] = empty_container(cls, kind.option) if original is None else original
+        table = self._table(address) if cls is set else ()
+        self._fill_in(lambda: fill_container(container, self._items(address, kind), table))
         return container
+
+    def _items(self, address: int, kind: Any) -> dict[int, Any]:
+        """By their places. A dict's are pairs."""
+        _, first, count, *rest = self._words(address, kind.words)
+        words, value, items = self._words(first, 2 * count), self._value, kind.items
+        if not isinstance(kind, DictKind):
+            start = rest[-1] if kind.cls is deque else 0  # Its gaps.
+            return {k: value(words[2 * k], words[2 * k + 1], items) for k in range(start, count)}
+        keys = {k: value(words[4 * k], words[4 * k + 1], items) for k in range(count // 2) if words[4 * k]}
+        if kind.cls in SETS:
+            return keys
+        return {k: (key, value(words[4 * k + 2], words[4 * k + 3], kind.values(key))) for k, key in keys.items()}
+
+    def _table(self, address: int) -> list[int]:
+        table = self._words(address + TABLE, 1)[0]
+        return self._words(table, (self._words(table - HEADER, 1)[0] - HEADER) // 8)
 
     def _read_array(self, address: int, kind: ArrayKind) -> np.ndarray:
         _, block, offset, *sizes = self._words(address, 3 + len(kind.sizes))

@@ -136,7 +136,7 @@ class Interpreter(Evaluator):
             self.frame.node = node
             containers.iterate(iterable, partial(self._pass, node, end))
 
-        iterable = self.value(node.iter)
+        iterable = self.iterable(node.iter, node)
         self._loop(node, run)
 
     def While(self, node: ast.While) -> None:

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import objects
-from upswing.compiler.env_frontend.hash_tables import refill, table_of
-from upswing.compiler.env_frontend.heap import Importer, blank, empty_container
+from upswing.compiler.env_frontend.hash_tables import table_of
+from upswing.compiler.env_frontend.heap import Importer, blank, empty_container, fill_container
 from upswing.compiler.env_frontend.kinds import MISSING, ConstantKind, Inference, ListKind, ObjectKind
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, GENERATORS, SETS, base_of, field_of
 from upswing.compiler.env_frontend.values import DTYPES, from_payload, to_payload
@@ -276,16 +276,11 @@ class Reader:
         elif cls is np.ndarray:
             for index, node in zip(np.ndindex(value.shape), contents, strict=True):
                 value[index] = self._value(node)
-        elif cls is set:
-            refill(value, [self._value(node) for node in contents[0]], contents[1])
         elif cls in CONTAINERS:
-            parts = [self._value(node) for node in contents]
-            value.clear()
-            if cls in DICTS:
-                for key, part in zip(parts[::2], parts[1::2], strict=True):
-                    value[key] = part
-            else:
-                value.extend(parts)
+            nodes, table = contents if cls is set else (contents, ())
+            parts = [self._value(node) for node in nodes]
+            items = zip(parts[::2], parts[1::2], strict=True) if cls in DICTS else parts
+            fill_container(value, dict(enumerate(items)), table)
         else:
             for name, node in contents.items():
                 if (part := self._value(node)) is not field_of(value, name):
