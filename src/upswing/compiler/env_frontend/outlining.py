@@ -3,7 +3,6 @@
 That saves time in the walk, and more in LLVM, whose work grows faster than the size of a function.
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
@@ -43,25 +42,25 @@ def run(frame: Frame, body: Callable[[], Value]) -> Value:
         return body()
     if not _can_stand_alone(frame):
         return body()
-    functions, calls = _of_walk("functions", dict), _of_walk("calls", Counter)
-    calls[signature] += 1
-    size, is_shared = code.size, frame.function in _of_walk("repeated", set, back=1)
+    walk.calls[signature] += 1
+    size, is_shared = code.size, frame.function in _repeated_in(walk.inference.walk - 1)
     try:
-        if is_shared and signature not in functions:
-            functions[signature] = _Function(frame, arguments, body)
-        return functions[signature].call(arguments) if is_shared else body()
+        if is_shared and signature not in walk.functions:
+            walk.functions[signature] = _Function(frame, arguments, body)
+        return walk.functions[signature].call(arguments) if is_shared else body()
     finally:
-        if calls[signature] > 1 and (is_shared or code.size - size > LARGE):
-            _of_walk("repeated", set).add(frame.function)
+        if walk.calls[signature] > 1 and (is_shared or code.size - size > LARGE):
+            _repeated_in(walk.inference.walk).add(frame.function)
 
 
-def _of_walk(name: str, make: Callable[[], Any], back: int = 0) -> Any:
-    return walk.inference.at((name, walk.inference.walk - back), make)
+def _repeated_in(number: int) -> Any:
+    """The large functions that the walk with this number has called more than once."""
+    return walk.inference.at(("repeated", number), set)
 
 
 def _can_stand_alone(frame: Frame) -> bool:
     """Upswing's own versions of library functions do not, so that a reason names the line that calls them."""
-    is_bound = frame.outer or frame.closure or frame.on_yield or frame.shown or walk.handlers or effects._bans
+    is_bound = frame.outer or frame.closure or frame.on_yield or frame.shown or walk.handlers or effects.is_watching()
     is_recursive = any(each.recursion for each in walk.frames)
     return not (is_bound or is_recursive or frame.function in walk.inference.at("inline only", set))
 

@@ -4,6 +4,7 @@ import itertools
 import logging
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -61,10 +62,11 @@ class Walk:
     def begin(self, inference: Inference, constants: Constants, deadline: float) -> None:
         self.inference, self.constants, self._deadline = inference, constants, deadline
         self.in_heap: set[Hashable] = inference.at("literals in the heap", set)
-        self._calls = itertools.count()
+        self._paths_asked = itertools.count()
         self.frames: list[Frame] = []
         self.variables: Variables = {}
         self.handlers: tuple[Any, ...] = ()  # Of the `try` statements around, from the innermost out.
+        self.calls, self.functions = Counter[Hashable](), dict[Hashable, Any]()  # By their signatures.
         self.arrivals: list[Any] = []  # The `Join` of each path that has ended.
         self.loop_head = self.branches = 0  # The number of the innermost loop's first block, and a count.
         inference.walk, inference.is_stale = inference.walk + 1, False
@@ -93,7 +95,9 @@ class Walk:
         return (self.frames[-1].path, id(self.frames[-1].node), *purpose) if self.frames else purpose
 
     def path(self, function: Hashable) -> int:
-        is_late = next(self._calls) % 256 == 0 and time.process_time() > self._deadline  # That clock is slow to read.
+        is_late = (
+            next(self._paths_asked) % 256 == 0 and time.process_time() > self._deadline
+        )  # That clock is slow to read.
         if is_late or len(code.blocks) > MOST_BLOCKS:
             raise CannotCompileError(f"too much code to compile ({self.where()})")
         paths = self.inference.at("paths", dict)
