@@ -552,11 +552,13 @@ class BoardOfLetters(Base):
 class GridOfObjects(Base):
     def begin(self):
         self.grid = np.empty((2, 3), object)
+        self.tanks = np.array([[Tank(row + column) for column in range(5)] for row in range(2)])
 
     def act(self, action):
         if (tank := self.grid[action % 2, action % 3]) is None:
             self.grid[action % 2, action % 3] = tank = Tank()
-        tank.level += 1
+        tank.level += self.tanks[self.age % 2, action].level
+        self.sides = np.array(["XO"[action % 2], "-"]), np.full(2, Tile.WALL)[action % 2]
         return [one.level for one in self.grid.flatten() if one], self.grid == None, len(self.grid)  # noqa: E711
 
 

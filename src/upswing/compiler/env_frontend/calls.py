@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import cells, effects, objects
+from upswing.compiler.env_frontend.array_protocol import take_over
 from upswing.compiler.env_frontend.callees import Callee
-from upswing.compiler.env_frontend.containers import known_items
 from upswing.compiler.env_frontend.dicts import new_dict
 from upswing.compiler.env_frontend.fields import (
-    as_object_array,
     class_of,
     is_fixed,
     method_of,
@@ -26,7 +25,6 @@ from upswing.compiler.env_frontend.folding import fold
 from upswing.compiler.env_frontend.interpreter import run_body
 from upswing.compiler.env_frontend.ir import UnreachableError, unsupported
 from upswing.compiler.env_frontend.kinds import CannotCompileError
-from upswing.compiler.env_frontend.object_arrays import JOINS, ObjectArray
 from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call
 from upswing.compiler.env_frontend.source import definition_of, is_generator, local_names
 from upswing.compiler.env_frontend.values import Closure, Const, Foreign, Generator, Record, Union, Value
@@ -80,10 +78,8 @@ def _call_constant(callee: Callee, arguments: Sequence[Value], keywords: Keyword
         return folded
     if effects.is_watching() and arguments and getattr(arguments[0], "cls", None) in objects.GENERATORS:
         effects.note("drawing a random number")
-    if callee.can_be_taken_over and arguments and (heir := _heir_to(function, arguments[0])):
-        named = new_dict([(Const(name), value) for name, value in keywords.items()])
-        parts = Const(function), Const((heir.cls,)), Record(tuple(arguments)), named
-        return call(heir.cls.__array_function__, heir, *parts)
+    if callee.can_be_taken_over and arguments and (result := take_over(function, arguments, keywords)):
+        return result
     if callee.key in RULES:
         return _apply(callee, arguments, keywords)
     if union := next((one for one in arguments if isinstance(one, Union) and _is_worth_splitting(one, callee)), None):
@@ -104,13 +100,6 @@ def _is_worth_splitting(argument: Union, callee: Callee) -> bool:
     if callee.key is None:
         return callee.is_pure
     return callee.is_numpys and any(kind.cls is np.ndarray for kind in argument.kinds)
-
-
-def _heir_to(function: Any, first: Value) -> Value | None:
-    """The argument, or its first item, if that takes over this function of NumPy's."""
-    first = (known_items(first) or [first])[0] if function in JOINS and not isinstance(first, Union) else first
-    is_heir = not isinstance(first, Union) and method_of(first := as_object_array(first), "__array_function__")
-    return first if is_heir and (type(function) is type(np.sum) or first.cls is ObjectArray) else None
 
 
 def _apply(callee: Callee, arguments: Sequence[Value], keywords: Keywords) -> Value:

@@ -12,7 +12,7 @@ from upswing.compiler.env_frontend.exceptions import is_caught, throw
 from upswing.compiler.env_frontend.flow import each, without
 from upswing.compiler.env_frontend.ir import code, unsupported
 from upswing.compiler.env_frontend.kinds import MISSING, TEXT, ConstantKind, NumberKind, ObjectKind, TableKind
-from upswing.compiler.env_frontend.object_arrays import ObjectArray, Store, holds_objects
+from upswing.compiler.env_frontend.object_arrays import ObjectArray
 from upswing.compiler.env_frontend.rules import is_unknown_text, primitive
 from upswing.compiler.env_frontend.values import (
     DTYPES,
@@ -20,7 +20,6 @@ from upswing.compiler.env_frontend.values import (
     Const,
     Foreign,
     Generator,
-    Record,
     Ref,
     Union,
     Value,
@@ -162,16 +161,3 @@ def field_names(owner: Value) -> list[str]:
     samples = [sample for _, sample in owner.kind.samples] if is_object(owner) else [owner.value]
     seen = [name for sample in samples for name in objects.field_names(sample)]
     return list(dict.fromkeys([*seen, *(owner.kind.fields if is_object(owner) else ())]))
-
-
-def as_object_array(value: Value) -> Value:
-    """A constant array of texts or objects, ready to be read at run time. Anything else stays as it is."""
-    if not (isinstance(value, Const) and holds_objects(value.value) and value.value.ndim):
-        return value
-    array = value.value
-    code.guard(bool(value.sources) or array.nbytes <= objects.SMALL_BYTES, "a large shared array of texts or objects")
-    known = ("objects", array.dtype, array.shape, array.tobytes())  # Each walk may make the array anew.
-    store, places = walk.inference.at(
-        known, lambda: (Store(list(array.flat)), np.arange(array.size).reshape(array.shape))
-    )
-    return Record((Const(store, value.sources), Const(places), Const(array.dtype)), ObjectArray)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import arrays, cells, objects
+from upswing.compiler.env_frontend.array_protocol import as_object_array
 from upswing.compiler.env_frontend.containers import new_list
-from upswing.compiler.env_frontend.fields import as_object_array
 from upswing.compiler.env_frontend.kinds import Marker, Sources
 from upswing.compiler.env_frontend.object_arrays import ObjectArray, as_entry, holds_objects
 from upswing.compiler.env_frontend.rules import NotConstantError, call, constant, tuple_of
@@ -121,7 +121,9 @@ def _value_of(result: Any, given: Sequence[Any], sources: Sources) -> Value | No
 def _names_objects(given: Any) -> bool:
     """Whether a dtype or a value to fill with may lead to an array of texts or objects."""
     is_class = any(given is each for each in (None, object, str, bytes, np.object_, np.str_))
-    return is_class or isinstance(given, str | bytes) or (isinstance(given, np.dtype) and given.kind in "OSU")
+    return (
+        is_class or isinstance(given, str | bytes | enum.Enum) or (isinstance(given, np.dtype) and given.kind in "OSU")
+    )
 
 
 def _is_huge(number: Any) -> bool:

@@ -78,6 +78,7 @@ class ObjectArray(StandIn):
     shape = property(lambda self: self._places.shape)
     size = property(lambda self: self._places.size)
     ndim = property(lambda self: self._places.ndim)
+    flat = property(lambda self: self._at(self._places.ravel()))
     T = property(lambda self: self._at(self._places.T))
 
     def _at(self, places: Any) -> Any:
@@ -172,6 +173,16 @@ class ObjectArray(StandIn):
 
     def tolist(self) -> Any:
         return [part.tolist() if self.ndim > 1 else _in_python(part, self.dtype) for part in self]
+
+
+def array_of(lists: list[Any], axes: int, dtype: np.dtype) -> ObjectArray:
+    items, shape = lists, [len(lists)]
+    for _ in range(axes - 1):
+        shape.append(len(items[0]))
+        assert all(len(row) == shape[-1] for row in items)
+        items = [item for row in items for item in row]
+    entries = [item if dtype.kind == "O" else as_entry(item, dtype) for item in items]
+    return ObjectArray(Store(entries), np.arange(len(items)).reshape(shape), dtype)
 
 
 def _joined(join: Any, parts: Any, *arguments: Any, **keywords: Any) -> ObjectArray:

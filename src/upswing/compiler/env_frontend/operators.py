@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import arrays, containers
+from upswing.compiler.env_frontend.array_protocol import as_object_array
 from upswing.compiler.env_frontend.cells import same_token
 from upswing.compiler.env_frontend.containers import is_sequence
-from upswing.compiler.env_frontend.fields import as_object_array, class_of, is_stand_in, method_of, refuse_use
+from upswing.compiler.env_frontend.fields import class_of, is_stand_in, method_of, refuse_use
 from upswing.compiler.env_frontend.flow import each, each_of
 from upswing.compiler.env_frontend.ir import Bit, code, equal, negated, unsupported
 from upswing.compiler.env_frontend.kinds import TEXT

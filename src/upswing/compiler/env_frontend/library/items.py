@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from upswing.compiler.env_frontend import containers, dicts, frames
+from upswing.compiler.env_frontend.array_protocol import as_object_array
 from upswing.compiler.env_frontend.containers import is_sequence, length
-from upswing.compiler.env_frontend.fields import as_object_array, class_of, method_of, refuse_use
+from upswing.compiler.env_frontend.fields import class_of, method_of, refuse_use
 from upswing.compiler.env_frontend.flow import each
 from upswing.compiler.env_frontend.ir import code
 from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame

@@ -101,6 +101,7 @@ def _repeat(items: Any, times: int) -> Any:
 
 
 for _cls in (list, deque, dict):  # As in `max(places, key=scores.__getitem__)`.
+    written_as(_cls.__len__)(lambda items: len(items))
     written_as(_cls.__getitem__)(lambda items, key: items[key])
     written_as(_cls.__contains__)(lambda items, item: item in items)
 
