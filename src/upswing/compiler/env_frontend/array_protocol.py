@@ -8,7 +8,7 @@ import numpy as np
 from upswing.compiler.env_frontend import objects
 from upswing.compiler.env_frontend.containers import known_items
 from upswing.compiler.env_frontend.dicts import new_dict
-from upswing.compiler.env_frontend.fields import method_of
+from upswing.compiler.env_frontend.fields import is_stand_in, method_of
 from upswing.compiler.env_frontend.ir import code
 from upswing.compiler.env_frontend.kinds import ListKind
 from upswing.compiler.env_frontend.object_arrays import JOINS, ObjectArray, Store, array_of, holds_objects
@@ -53,9 +53,9 @@ def _from_lists(lists: Value, dtype: Value = None) -> Value | None:
     leaves, axes = [lists], 0
     while leaves and all(leaf.cls is list for leaf in leaves) and axes < MOST_AXES:
         leaves, axes = [inner for leaf in leaves for inner in _items_of(leaf)], axes + 1
-    widths = {len(leaf.value) if leaf.cls is str else None for leaf in leaves}
-    if leaves and dtype is None and len(widths) == 1 and None not in widths:
-        return call(array_of, lists, Const(axes), Const(np.dtype((str, max(*widths, 1)))))
+    widths = {len(leaf.value) if leaf.cls is str else 0 for leaf in leaves}
+    if dtype is None and len(widths) == 1 and all(widths):
+        return call(array_of, lists, Const(axes), Const(np.dtype((str, widths.pop()))))
     is_asked_for = isinstance(dtype, Const) and dtype.value is object
     if leaves and (is_asked_for or dtype is None) and all(_is_opaque(leaf.cls) for leaf in leaves):
         return call(array_of, lists, Const(axes), Const(np.dtype(object)))

@@ -38,6 +38,7 @@ ARRAY_METHODS = "astype copy flatten item tolist"  # Beside those that NumPy has
 PANDAS_METHODS = """__contains__ __getitem__ __len__ abs astype copy count cumsum diff dropna equals fillna get get_loc
     head idxmax idxmin max mean median min nunique pct_change quantile shift std sum tail to_dict to_list to_numpy
     tolist unique var"""
+NO_OPERATORS = "annotate annotate_func format getnewargs hash init new replace repr str"
 
 
 def is_pure(function: Any) -> bool:
@@ -164,8 +165,8 @@ def _is_inert(value: Any) -> bool:
 def _has_own_operators(cls: type) -> bool:
     """As a named tuple or an enum may."""
     return any(
-        isinstance(method, FunctionType) and method.__module__ != "enum" and hasattr(operator, name)
+        isinstance(method, FunctionType) and method.__module__ != "enum"
         for base in cls.__mro__
         for name, method in vars(base).items()
-        if name.startswith("__")
+        if name.startswith("__") and name.strip("_") not in NO_OPERATORS.split()
     )
