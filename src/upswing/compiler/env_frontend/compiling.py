@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from upswing.compiler.env_frontend.snapshots import ASIDE, LIVE, SAVED, Snapshot
 from upswing.compiler.env_frontend.values import Value
 from upswing.compiler.env_frontend.walk import MOST_SECONDS, walk
 from upswing.compiler.kernels import heaps
+from upswing.compiler.program import Program
 
 __all__ = ["CompiledStep", "calls", "library"]
 
@@ -47,6 +48,9 @@ class CompiledStep:
         self._homes, self._copies = Arenas(len(envs), capacity), Arenas(len(envs), capacity)
         self.heaps, self.capacity = self._homes.addresses, capacity
         self._start_over()
+
+    def __reduce__(self) -> NoReturn:
+        Program().__reduce__()
 
     @property
     def shared_streams(self) -> list[Stream]:
