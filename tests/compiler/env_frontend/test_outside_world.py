@@ -9,15 +9,19 @@ import subprocess
 import sys
 import time
 import warnings
+import weakref
 from collections import defaultdict
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 from tests.compiler.env_frontend.twins import Base, agree, assert_same, from_source, play
 from upswing.base.errors import EnvError
+from upswing.compiler.env_frontend.objects import survey
 
 LOGGER = logging.getLogger("tests.env")
 
@@ -212,6 +216,22 @@ def test_a_text_that_only_grows_is_left_to_python():
             return len(self.log)
 
     agree(Growing, python_steps=True)
+
+
+def test_an_env_is_private_unless_something_outside_holds_a_part_of_it():
+    class Trading(Base):
+        def __init__(self, prices, register=len):
+            self.prices, self.book = prices, Rules()
+            register([self.book])
+
+    def is_private(**options):
+        envs = [gymnasium.make(EnvSpec("Trading-v0", Trading, kwargs={"prices": pd.DataFrame({"a": [1]})}), **options)]
+        return survey(envs, [envs])[1]
+
+    kept, weakly = [], weakref.WeakSet()
+    assert is_private()
+    assert not is_private(register=kept.extend)
+    assert not is_private(register=lambda books: weakly.update(books))
 
 
 # Where the source comes from

@@ -256,7 +256,8 @@ def survey(envs: Sequence[Any], holders: Sequence[Any]) -> tuple[set[int], bool]
 
 
 def _holders_of(part: Any) -> int:
-    return sys.getrefcount(part) + weakref.getweakrefcount(part)
+    """A pandas table refers weakly to itself."""
+    return sys.getrefcount(part) + (0 if is_frame(part) else weakref.getweakrefcount(part))
 
 
 def reachable_from(roots: Sequence[Any]) -> set[int]:
@@ -280,7 +281,7 @@ def _parts(value: Any) -> list[Any]:
         inner = inner if len(value) <= 4 * SHORT or is_plain(type(inner[-1] if inner else None)) else []
     elif isinstance(value, MethodType | CellType):
         inner = gc.get_referents(value)
-    elif is_plain(type(value)) and not isinstance(value, gymnasium.envs.registration.EnvSpec):
+    elif is_plain(type(value)):
         inner = [field_of(value, name) for name in field_names(value)]
     else:
         inner = []
