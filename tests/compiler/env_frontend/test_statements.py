@@ -366,6 +366,19 @@ def test_compiled_control_flow_is_pythons(env):
     agree(env, resumes=True)
 
 
+class Quiet(Base):
+    verbose = False
+
+    def act(self, action):
+        if action == 2 and self.verbose:
+            print("two")
+
+
+def test_a_flag_that_is_off_prunes_its_branch_wherever_it_stands():
+    agree(Quiet)
+    assert not [reason for reason in code.dead_ends if "print" in reason]
+
+
 class RarePaths(Base):
     def depth(self, number):
         return self.depth(number - 1) + 1 if number else 0

@@ -2,11 +2,11 @@
 
 import ast
 import builtins
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 from upswing.compiler.env_frontend import attributes, containers, dicts, fields, objects, sets
@@ -34,7 +34,7 @@ def operator_of(node: ast.AST, prefix: str = "") -> Any:
     return getattr(operator, f"__{prefix}{OPERATORS[type(node)]}__")
 
 
-@functools.lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def _makes_text(node: ast.AST) -> bool:
     match node:
         case ast.Raise() | ast.Assert():
@@ -83,7 +83,7 @@ class Evaluator:
     def holds(self, node: Any) -> Bit:
         """A condition. Its `and` and `or` need no value of their own."""
         if isinstance(node, ast.BoolOp):
-            return truth(self._short_circuit(node, node.values, lambda each: boolean(self.holds(each))))
+            return truth(self._short_circuit(node, node.values, is_condition=True))
         value, self.frame.node = self.value(node), node
         return truth(value)
 
@@ -207,15 +207,16 @@ class Evaluator:
         return self.call(node, operator_of(node.op), self.value(node.operand))
 
     def BoolOp(self, node: ast.BoolOp) -> Value:
-        return self._short_circuit(node, node.values, self.value)
+        return self._short_circuit(node, node.values, is_condition=False)
 
-    def _short_circuit(self, node: ast.BoolOp, operands: Sequence[ast.expr], value_of: Callable[[Any], Value]) -> Value:
-        first = value_of(operands[0])
+    def _short_circuit(self, node: ast.BoolOp, operands: Sequence[ast.expr], *, is_condition: bool) -> Value:
+        first = boolean(self.holds(operands[0])) if is_condition else self.value(operands[0])
         if len(operands) == 1:
             return first
-        self.frame.node = operands[0]
-        paths = [lambda: self._short_circuit(node, operands[1:], value_of), lambda: first]
-        return branch(truth(first), *(paths if isinstance(node.op, ast.And) else paths[::-1]))
+        self.frame.node, is_and = operands[0], isinstance(node.op, ast.And)
+        rest = partial(self._short_circuit, node, operands[1:], is_condition=is_condition)
+        paths = [rest, lambda: Const(not is_and) if is_condition else first]
+        return branch(truth(first), *(paths if is_and else paths[::-1]))
 
     def IfExp(self, node: ast.IfExp) -> Value:
         bit, self.frame.node = self.holds(node.test), node
