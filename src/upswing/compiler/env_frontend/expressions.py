@@ -215,7 +215,7 @@ class Evaluator:
             return first
         self.frame.node, is_and = operands[0], isinstance(node.op, ast.And)
         rest = partial(self._short_circuit, node, operands[1:], is_condition=is_condition)
-        paths = [rest, lambda: Const(not is_and) if is_condition else first]
+        paths: list[Callable[[], Value]] = [rest, lambda: Const(not is_and) if is_condition else first]
         return branch(truth(first), *(paths if is_and else paths[::-1]))
 
     def IfExp(self, node: ast.IfExp) -> Value:
