@@ -11,6 +11,7 @@ work; plain torch takes over on other devices, under `torch.compile` and where a
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,11 +21,20 @@ from torch import Tensor
 from upswing.base.errors import ConfigError, ShapeError
 from upswing.base.tensors import is_constant_array, require_shape
 from upswing.compiler.kernels.jit import Kernel
-from upswing.compiler.kernels.scan import MAX_LOG_RATIO, SCANS, one_step_return, temporal_difference, upgoing
+from upswing.compiler.kernels.scan import (
+    MAX_LOG_RATIO,
+    SCANS,
+    finish_vtrace,
+    one_step_return,
+    temporal_difference,
+    upgoing,
+    vtrace_advantage,
+)
 
 __all__ = ["gae", "lambda_returns", "upgo", "vtrace"]
 
 X = TypeVar("X", Tensor, np.ndarray)
+INPUTS = "reward", "value", "next_value", "terminated", "truncated", "log_ratio"
 
 
 def gae(reward: X, value: X, next_value: X, terminated: X, truncated: X, *, gamma: float, lam: float) -> X:
@@ -62,77 +72,104 @@ def vtrace(
         target[t] - value[t] = rho[t] * d[t] + gamma * c[t] * (target[t + 1] - value[t + 1])
         advantage[t] = rho[t] * (reward[t] + gamma * ((1 - lam) * next_value[t] + lam * target[t + 1]) - value[t])
     """
-    steps = reward, value, next_value, terminated, truncated
-    _check(steps, log_ratio=log_ratio)
+    inputs = reward, value, next_value, terminated, truncated, log_ratio
+    _check(inputs, gamma, lam)
     if not (rho_max > 0 and c_max >= 0):
         raise ConfigError(f"rho_max must be above 0 and c_max at least 0, not {rho_max} and {c_max}.")
-    xp: Any = torch if isinstance(reward, Tensor) else np
-    ratio = xp.exp(xp.clip(log_ratio, None, MAX_LOG_RATIO))
-    target = value + _estimate(temporal_difference, steps, gamma, lam, ratio, (rho_max, c_max))
-
-    mixed = xp.concatenate([(1 - lam) * next_value[:-1] + lam * target[1:], next_value[-1:]])
-    following = xp.where(truncated != 0, next_value, mixed)
-    one_step = xp.where(terminated != 0, reward, reward + gamma * following)
-    return target, xp.clip(ratio, None, rho_max) * (one_step - value)
+    arrays, settings = _as_arrays(inputs), (gamma, lam, rho_max, c_max, 1.0)
+    if arrays is None:
+        return _plain_vtrace(inputs[:5], log_ratio, settings)
+    target, advantage = _compiled_vtrace(arrays[:5], arrays[5], settings)
+    return _like(reward, target), _like(reward, advantage)
 
 
-def _check(steps: tuple[Any, ...], **more: Any) -> None:
-    named = dict(zip(("reward", "value", "next_value", "terminated", "truncated"), steps, strict=True), **more)
-    kind = Tensor if isinstance(steps[0], Tensor) else np.ndarray
+def _estimate(rule: Kernel, steps: Sequence[Any], gamma: float, lam: float = 1.0) -> Any:
+    _check(steps, gamma, lam)
+    if (arrays := _as_arrays(steps)) is None:
+        return _plain_scan(rule, steps, None, (gamma, lam, 1.0, 1.0))
+    return _like(steps[0], compiled_scan(rule, arrays, gamma, lam))
+
+
+def _check(inputs: Sequence[Any], gamma: float, lam: float) -> None:
+    named = dict(zip(INPUTS, inputs, strict=False))
+    kind = Tensor if isinstance(inputs[0], Tensor) else np.ndarray
     for name, array in named.items():
         if not isinstance(array, kind):
             raise ShapeError(f"{name} is a {type(array).__name__}. Give all tensors or all NumPy arrays.")
-    if steps[0].ndim == 0:
+    if inputs[0].ndim == 0:
         raise ShapeError("reward has no axes. Give arrays of shape [T, ...], time first.")
-    require_shape(steps[0].shape, "the same as reward", **named)
-
-
-def _estimate(
-    rule: Kernel,
-    steps: tuple[Any, ...],
-    gamma: float,
-    lam: float = 1.0,
-    ratio: Any = None,
-    caps: tuple[float, float] = (1.0, 1.0),
-) -> Any:
-    _check(steps)
+    require_shape(inputs[0].shape, "the same as reward", **named)
     if not (0 <= gamma <= 1 and 0 <= lam <= 1):
         raise ConfigError(f"gamma and lam must be between 0 and 1, not {gamma} and {lam}.")
-    settings = (gamma, lam, *caps)
-    if not isinstance(steps[0], Tensor):
-        return compiled_scan(rule, steps, ratio, settings)
-    tensors = steps if ratio is None else (*steps, ratio)
-    if not all(map(is_constant_array, tensors)):
-        return plain_scan(rule, steps, ratio, settings)
-    arrays = [tensor.numpy(force=True) for tensor in tensors]
-    return torch.from_numpy(compiled_scan(rule, arrays[:5], None if ratio is None else arrays[5], settings))
 
 
-def compiled_scan(rule: Kernel, steps: Any, ratio: Any, settings: tuple[float, ...]) -> np.ndarray:
-    """Run `rule` over NumPy arrays, in float64 if any of the three numbers is float64. Flags may be None."""
-    shape = steps[0].shape
-    flat = shape[0], math.prod(shape[1:])
-    dtype = np.float64 if any(array.dtype == np.float64 for array in steps[:3]) else np.float32
-    numbers = [np.ascontiguousarray(array, dtype).reshape(flat) for array in steps[:3]]
-    flags = [None if array is None else np.ascontiguousarray(array, np.bool_).reshape(flat) for array in steps[3:]]
-    ratio = None if ratio is None else np.ascontiguousarray(ratio, dtype).reshape(flat)
-    out = np.empty(flat, dtype)
-    SCANS[rule](*numbers, *flags, ratio, np.array([*settings, 1], dtype), out)
-    return out.reshape(shape)
+def _as_arrays(inputs: Sequence[Any]) -> Sequence[np.ndarray] | None:
+    """None where the work is for torch."""
+    if not isinstance(inputs[0], Tensor):
+        return inputs
+    return [tensor.numpy(force=True) for tensor in inputs] if all(map(is_constant_array, inputs)) else None
 
 
-def plain_scan(rule: Kernel, steps: Any, ratio: Tensor | None, settings: tuple[float, ...]) -> Tensor:
-    """The same in differentiable torch operations."""
-    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in steps[:3]))
-    reward, value, next_value = (tensor.to(dtype if dtype.is_floating_point else torch.float32) for tensor in steps[:3])
-    terminated, truncated = (flag != 0 for flag in steps[3:])
+def _like(given: Any, result: np.ndarray) -> Any:
+    return torch.from_numpy(result) if isinstance(given, Tensor) else result
+
+
+def compiled_scan(rule: Kernel, steps: Sequence[Any], gamma: float = 1.0, lam: float = 1.0) -> np.ndarray:
+    """Run `rule` over NumPy arrays, with ratios of 1. Flags may be None."""
+    rows = _as_rows(steps)
+    out = np.empty_like(rows[0])
+    SCANS[rule](*rows, None, np.array([gamma, lam, 1, 1, 1], out.dtype), out)
+    return out.reshape(steps[0].shape)
+
+
+def _compiled_vtrace(
+    steps: Sequence[np.ndarray], log_ratio: np.ndarray, settings: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray]:
+    rows = _as_rows(steps)
+    out, ratio = np.empty_like(rows[0]), np.empty_like(rows[0])
+    np.exp(np.minimum(log_ratio.reshape(ratio.shape), MAX_LOG_RATIO, out=ratio), out=ratio)
+    arguments = *rows, ratio, np.array(settings, out.dtype), out
+    SCANS[temporal_difference](*arguments)
+    finish_vtrace(*arguments)
+    return out.reshape(log_ratio.shape), ratio.reshape(log_ratio.shape)
+
+
+def _as_rows(steps: Sequence[Any]) -> list[Any]:
+    """Each contiguous and `[T, N]`. The three numbers are in float64 if any of them is, and else in float32."""
+    shape = len(steps[0]), math.prod(steps[0].shape[1:])
+    dtype = np.float64 if np.float64 in [array.dtype.type for array in steps[:3]] else np.float32
+    typed = zip(steps, (dtype, dtype, dtype, np.bool_, np.bool_), strict=True)
+    return [None if array is None else np.ascontiguousarray(array, kind).reshape(shape) for array, kind in typed]
+
+
+def _plain_scan(rule: Kernel, steps: Sequence[Tensor], ratio: Tensor | None, settings: Sequence[float]) -> Tensor:
+    """The compiled scan's twin, in differentiable torch operations."""
+    reward, value, next_value, terminated, linked = _as_operands(steps)
     one_step = one_step_return.function(reward, next_value, terminated, settings[0])
     error = one_step - value
-    ratio = torch.ones_like(error) if ratio is None else ratio.to(error.dtype)
-    linked = ~(terminated | truncated)
-    linked[-1:] = False
+    ratio = torch.ones_like(error) if ratio is None else ratio
     b, a, reaches = rule.function(reward, (error, error.roll(-1, 0)), one_step, ratio, linked, settings)
     a, rows = a * torch.ones_like(b), list(b.unbind())
     for t in range(len(rows) - 2, -1, -1):
         rows[t] = torch.where(reaches[t], rows[t] + a[t] * rows[t + 1], rows[t])
     return torch.stack(rows) if rows else b
+
+
+def _plain_vtrace(steps: Sequence[Any], log_ratio: Any, settings: Sequence[float]) -> tuple[Any, Any]:
+    *step, linked = _as_operands(steps)
+    ratio = log_ratio.to(step[1].dtype).clamp(max=MAX_LOG_RATIO).exp()
+    target = step[1] + _plain_scan(temporal_difference, steps, ratio, settings)
+    return target, vtrace_advantage.function(step, linked, target.roll(-1, 0), ratio, settings)
+
+
+def _as_operands(steps: Sequence[Tensor]) -> list[Tensor]:
+    """The three numbers in one floating type, `terminated`, and whether each step's episode goes on in the next."""
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in steps[:3]))
+    terminated, truncated = (flag != 0 for flag in steps[3:])
+    linked = ~(terminated | truncated)
+    linked[-1:] = False
+    return [
+        *(tensor.to(dtype if dtype.is_floating_point else torch.float32) for tensor in steps[:3]),
+        terminated,
+        linked,
+    ]

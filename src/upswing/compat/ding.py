@@ -77,7 +77,7 @@ def upgo_loss(
 
 
 def _returns(rewards: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return returns.compiled_scan(upgoing, (rewards, values[:-1], values[1:], None, None), None, (1.0, 1.0, 1.0, 1.0))
+    return returns.compiled_scan(upgoing, (rewards, values[:-1], values[1:], None, None))
 
 
 def _per_label(array: Any, label: Tensor) -> Any:

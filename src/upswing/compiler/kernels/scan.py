@@ -44,6 +44,15 @@ def upgoing(reward: Any, error: Any, one_step: Any, ratio: Any, linked: Any, set
 
 
 @inline
+def vtrace_advantage(step: Any, linked: Any, next_target: Any, ratio: Any, settings: Any) -> Any:
+    """The weighted error of a step that bootstraps, where its episode goes on, from V-trace's target for the next."""
+    reward, value, next_value, terminated = step
+    gamma, lam, rho_max, one = settings[0], settings[1], settings[2], settings[4]
+    following = select(linked, (one - lam) * next_value + lam * next_target, next_value)
+    return select(ratio > rho_max, rho_max, ratio) * (select(terminated, reward, reward + gamma * following) - value)
+
+
+@inline
 def _is_set(flags: Array | None, t: int, n: int) -> bool:
     return False if flags is None else flags[t, n]
 
@@ -81,3 +90,25 @@ def _scan(rule: Kernel) -> Kernel:
 
 
 SCANS = {rule: _scan(rule) for rule in (temporal_difference, upgoing)}
+
+
+@kernel
+def finish_vtrace(
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    terminated: Array,
+    truncated: Array,
+    ratio: Array,
+    settings: Array,
+    out: Array,
+) -> None:
+    """After the scan, with its arguments: `out` goes from corrections to targets, and `ratio` to advantages."""
+    numbers = settings[0], settings[1], settings[2], settings[3], settings[4]
+    for t in range(len(out)):
+        u = min(t + 1, len(out) - 1)
+        for n in range(out.shape[1]):
+            step, linked = (reward[t, n], value[t, n], next_value[t, n], terminated[t, n]), (t < u) & ~truncated[t, n]
+            ratio[t, n] = vtrace_advantage(step, linked, value[u, n] + out[u, n], ratio[t, n], numbers)
+        for n in range(out.shape[1]):
+            out[t, n] += value[t, n]
