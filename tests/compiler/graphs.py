@@ -20,7 +20,7 @@ class Given(torch.nn.Module):
         return self.function(*self.inputs, *others)
 
 
-def natively(module, inputs, slopes, example=torch.zeros_like):
+def natively(module, inputs, slopes, example=torch.zeros_like, *, bf16=False):
     """`module(*inputs)`, and the gradients of its product with `slopes`. It is recorded on each input's `example`."""
 
     leaves = [Leaf(k, tuple(each.shape), each.numpy().dtype.str[1:]) for k, each in enumerate(inputs)]
@@ -29,7 +29,7 @@ def natively(module, inputs, slopes, example=torch.zeros_like):
         result = recording.result(module(*map(recording.given, map(example, inputs), leaves)))
         return Work({"result": result}, {}, result, Leaf("slopes", result.shape))
 
-    weights, result = Weights(module), np.full(slopes.shape, np.nan, np.float32)
+    weights, result = Weights(module, bf16=bf16), np.full(slopes.shape, np.nan, np.float32)
     work = Pass(weights, describe, Watch(module))
     gradients = dict(zip(weights.named, weights.parts(np.zeros_like(weights.row)), strict=True))
     sums = np.zeros(len(work.sums), np.float32)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.compiler.graphs import Given, assert_agrees, natively
-from upswing.compiler.codegen import machine
+from upswing.compiler.kernels import processor
 from upswing.compiler.torch_frontend.scan import scan
 
 X, PICTURES = (3, 5, 19), (2, 4, 9, 11)
@@ -207,21 +207,22 @@ WIDTHS = {
 }
 AT_WIDTH = """
 import sys, pytest
-from upswing.compiler.codegen import machine
+from upswing.compiler.kernels import processor
 if {width} == 16:
-    machine.WIDTH, machine.REGISTERS = 16, 32
-assert machine.WIDTH == {width}
+    processor.WIDTH, processor.REGISTERS = 16, 32
+assert processor.WIDTH == {width}
 sys.exit(pytest.main())
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86 with AVX2")
-@pytest.mark.parametrize("width", [width for width in WIDTHS if width != machine.WIDTH])
+@pytest.mark.parametrize("width", [width for width in WIDTHS if width != processor.WIDTH])
 def test_other_vector_widths_give_the_same_results(width):
     """Arm's are 128 bits wide. The other tests run at this machine's own width."""
-    chosen = "agrees_with_autograd or good_to_rounding or transpose"
+    chosen = "agrees_with_autograd or good_to_rounding or transpose or test_bf16"
     arguments = "-q", "-o", "addopts=", "-k", chosen, __file__, "tests/compiler/test_kernels.py"
+    arguments += ("tests/compiler/test_bf16.py",)
     command = [sys.executable, "-c", AT_WIDTH.format(width=width), *arguments]
     done = subprocess.run(command, env=os.environ | WIDTHS[width], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -69,8 +69,8 @@ def test_one_row_in_hundreds_that_differs_counts(wrong):
     *_, comparison, found = compared(lambda _, x: x.tanh())
     assert not comparison.differing(found).any()
     found[0, 157, 0, 0] += wrong
-    assert np.argwhere(rows := comparison.differing(found)).tolist() == [[0, 157, 0]]
-    assert not comparison.is_rounding(rows)
+    assert np.argwhere(comparison.differing(found)).tolist() == [[0, 157, 0]]
+    assert not comparison.is_rounding(found)
 
 
 def test_a_comparison_that_rounding_tips_is_no_alarm():
@@ -83,8 +83,8 @@ def test_a_comparison_that_rounding_tips_is_no_alarm():
         comparison = Comparison(policy, rollout, index, thorough=False)
         dense.bias += 2e-6  # and now just past it.
         found = Comparison(policy, rollout, index, thorough=False)._expected
-    assert np.argwhere(rows := comparison.differing(found)).tolist() == [[0, 7, 0]]
-    assert comparison.is_rounding(rows)
+    assert np.argwhere(comparison.differing(found)).tolist() == [[0, 7, 0]]
+    assert comparison.is_rounding(found)
 
 
 def test_a_hidden_change_to_few_rows_is_not_learnt_from(monkeypatch):

@@ -56,7 +56,7 @@ class Options:
     engine: EngineName = option("auto", "What runs the policy; auto takes native where it can.")
     compile_env: CompileEnv = option("auto", "Compile the env's own code; auto does where that is safe.")
     device: str = option("cpu", "The torch device.")
-    precision: Precision = option("float32", "With bf16, the torch engine multiplies in 16 bits.")
+    precision: Precision = option("float32", "With bf16, hidden layers multiply in 16 bits while training.")
     threads: int | None = option(None, "Threads to learn with.", at_least=1)
     init_from: str | None = option(None, "Start from this run's policy, and take its network as the default.")
     data: Any = option(None, "Learn from recorded episodes alone: a Minari dataset's folder or id.")

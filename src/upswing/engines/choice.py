@@ -1,5 +1,6 @@
 """Which engine runs a policy and why, on which device, in what precision and with how many threads."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,7 @@ import torch
 
 from upswing.base.errors import ConfigError
 from upswing.compiler.graph.arrays import SPARSE
+from upswing.compiler.kernels.processor import BF16_DOT
 from upswing.compiler.torch_frontend.rules import UnsupportedError
 from upswing.engines.fallback import FallbackEngine
 from upswing.engines.interface import Engine
@@ -33,26 +35,26 @@ def make_engine(
     bf16: bool = False,
 ) -> tuple[Engine, str]:
     """The engine, and the reason for it in a few words."""
-    if bf16:
-        if name == "native":
-            raise ConfigError("The native engine works in float32. For precision='bf16', use engine='auto' or 'torch'.")
-        return TorchEngine(policy, max_grad_norm, bf16=True), "for bf16"
+    in_torch = functools.partial(TorchEngine, policy, max_grad_norm, bf16=bf16)
+    natively = functools.partial(NativeEngine, policy, max_grad_norm, threads, bf16=bf16)
     if name == "torch":
-        return TorchEngine(policy, max_grad_norm), "as asked"
+        return in_torch(), "as asked"
     if name == "native":
-        return NativeEngine(policy, max_grad_norm, threads), "as asked"
+        return natively(), "as asked"
+    if bf16 and BF16_DOT is None and has_bf16("cpu"):
+        return in_torch(), "only torch has this CPU's bf16 instructions"
     if _is_wide(policy):
-        return TorchEngine(policy, max_grad_norm), "quicker on layers this wide"
+        return in_torch(), "quicker on layers this wide"
     try:
-        native = NativeEngine(policy, max_grad_norm, threads, patience=PATIENCE)
+        native = natively(patience=PATIENCE)
     except UnsupportedError as error:
-        return TorchEngine(policy, max_grad_norm), f"native cannot run {error.what}"
-    return FallbackEngine(native, lambda: TorchEngine(policy, max_grad_norm)), "compiled for this CPU"
+        return in_torch(), f"native cannot run {error.what}"
+    return FallbackEngine(native, in_torch), "compiled for this CPU"
 
 
 def engine_like(engine: Engine, policy: Policy) -> Engine:
     """An engine of the same kind for a frozen copy of its policy."""
-    return make_engine(policy, "torch" if engine.name == "torch" else "auto")[0]
+    return make_engine(policy, "torch" if engine.name == "torch" else "auto", bf16=engine.bf16)[0]
 
 
 def usable_device(name: str | torch.device) -> torch.device:

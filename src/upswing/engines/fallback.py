@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 class FallbackEngine:
     def __init__(self, first: Engine, make_second: Callable[[], Engine]) -> None:
         self.current, self._make_second, self.policy, self.name = first, make_second, first.policy, first.name
+        self.bf16 = first.bf16
 
     def attempt(self, work: Callable[[Engine], Result]) -> Result:
         try:

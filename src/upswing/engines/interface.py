@@ -55,6 +55,7 @@ class Acting(Protocol):
 
 class Engine(Acting, Protocol):
     name: str
+    bf16: bool
 
     def values(self, rollout: Rollout, index: np.ndarray) -> Tensor:
         """The critic's output along `index [steps, B, A]`, from the rollout's first state."""

@@ -204,6 +204,9 @@ def _source(
     batch.close()
     spec = gymnasium.registry.get(env) if isinstance(env, str) else None  # It may be registered in this process alone.
     share = recipe.num_envs // recipe.workers
-    assignment = Assignment(env, spec, recipe.network, Options(**recipe.options()), share, recipe.rollout_steps)
+    # Native workers round as a native learner does. Beside torch's rounding, float32 is as near as they can come.
+    rounds = engine.bf16 and engine.name == "native"
+    options = dataclasses.replace(Options(**recipe.options()), precision="bf16" if rounds else "float32")
+    assignment = Assignment(env, spec, recipe.network, options, share, recipe.rollout_steps)
     in_step = not recipe.objective.tolerates_lag
     return Workers(assignment, engine.policy, recipe.workers, seed, in_step=in_step, address=ray_address)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from upswing.compiler.kernels.processor import BF16_DOT, BF16_NARROW, WIDTH, Intrinsic
 from upswing.compiler.kernels.vector import LOG2_HIGH, LOG2_LOW, ROUNDER
 
 
@@ -30,6 +31,17 @@ class FunctionBody:
     def prefetch(self, pointer: str) -> None:
         self.declarations.add("declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)")
         self.lines.append(f"call void @llvm.prefetch.p0i8(i8* {pointer}, i32 0, i32 3, i32 1)")
+
+    def invoke(self, intrinsic: Intrinsic, *arguments: "Lanes") -> str:
+        """The arguments fill a register each, and their bits are taken as the types that it wants."""
+        head, kinds = f"{intrinsic.result} @llvm.{intrinsic.name}", intrinsic.arguments
+        self.declarations.add(f"declare {head}({', '.join(kinds)})")
+        given = [f"{kind} {each.resized(WIDTH).cast(kind)}" for each, kind in zip(arguments, kinds, strict=True)]
+        return self.emit(f"call {head}({', '.join(given)})")
+
+    def shuffle(self, kind: str, a: str, b: str, picks: Sequence[int]) -> str:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.emit(f"shufflevector {kind} {a}, {kind} {b}, {mask}")
 
     def constant(self, value: float, width: int) -> "Lanes":
         bits = struct.pack(">d", np.float32(value)).hex()
@@ -68,18 +80,24 @@ class Lanes:
         self.code.declarations.add(f"declare {head}({', '.join([self.kind] * (1 + len(others)))})")
         return self.make(f"call {head}({', '.join(f'{self.kind} {each.numbers}' for each in (self, *others))})")
 
-    def on_bits(self, *steps: tuple[str, int]) -> "Lanes":
+    def cast(self, kind: str) -> str:
+        return self.code.emit(f"bitcast {self.kind} {self.numbers} to {kind}")
+
+    def on_bits(self, *steps: "tuple[str, int | Lanes]") -> "Lanes":
         """Apply integer instructions to the numbers' bits."""
-        bits = self.code.emit(f"bitcast {self.kind} {self.numbers} to {self.bits_kind}")
-        for instruction, operand in steps:
-            bits = self.code.emit(f"{instruction} {self.bits_kind} {bits}, {_repeated(f'i32 {operand}', self.width)}")
+        bits = self.cast(self.bits_kind)
+        for instruction, by in steps:
+            operand = by.cast(self.bits_kind) if isinstance(by, Lanes) else _repeated(f"i32 {by}", self.width)
+            bits = self.code.emit(f"{instruction} {self.bits_kind} {bits}, {operand}")
         return self.make(f"bitcast {self.bits_kind} {bits} to {self.kind}")
 
     def shuffle(self, other: "Lanes", picks: Sequence[int]) -> "Lanes":
         """These lanes of the two vectors, laid end to end."""
-        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        name = self.code.emit(f"shufflevector {self.kind} {self.numbers}, {self.kind} {other.numbers}, {mask}")
-        return Lanes(self.code, name, len(picks))
+        return Lanes(self.code, self.code.shuffle(self.kind, self.numbers, other.numbers, picks), len(picks))
+
+    def resized(self, width: int) -> "Lanes":
+        """Cut short, or padded with zeros."""
+        return self if width == self.width else self.shuffle(self.like(0.0), [min(k, self.width) for k in range(width)])
 
     def __add__(self, other: "Lanes | float") -> "Lanes":
         # `contract` allows a fused multiply-add and nothing else, so inf and NaN keep their meaning.
@@ -216,6 +234,30 @@ def erf(x: Lanes) -> Lanes:
     return where(size < 0.5, x * _polynomial(z, *terms), (x.like(1.0) - tail).call("copysign", x))
 
 
+def bf16(x: Lanes) -> Lanes:
+    """The nearest number with 8 significant bits, and of two the even one. As in hardware, a denormal becomes 0."""
+    rounded = x.on_bits(("add", x.on_bits(("lshr", 16), ("and", 1))), ("add", 2**15 - 1), ("and", -(2**16)))
+    return where(x.compare("uno", 0.0), math.nan, where(x.call("fabs") < 2.0**-126, 0.0, rounded))
+
+
+def bf16_pair(low: Lanes, high: Lanes) -> Lanes:
+    """Both, rounded, in the two halves of each lane. The result is only for moving about, and for `bf16_dot`."""
+    if BF16_NARROW is None:
+        return bf16(low).on_bits(("lshr", 16), ("or", bf16(high)))
+    code, kind = low.code, BF16_NARROW.result
+    halves = code.invoke(BF16_NARROW, high, low)
+    mixed = code.shuffle(kind, halves, halves, [k // 2 + k % 2 * WIDTH for k in range(2 * WIDTH)])
+    return Lanes(code, code.emit(f"bitcast {kind} {mixed} to <{WIDTH} x float>"), WIDTH).resized(low.width)
+
+
+def bf16_dot(a: Lanes, b: Lanes, sum: Lanes | float = 0.0) -> Lanes:
+    """`sum` plus the products of two pairs. Those are exact in float32, so only the additions round."""
+    if BF16_DOT is None:
+        high, low = (a.on_bits(half) * b.on_bits(half) for half in (("and", -(2**16)), ("shl", 16)))
+        return high + sum + low
+    return Lanes(a.code, a.code.invoke(BF16_DOT, a.like(sum), a, b), WIDTH).resized(a.width)
+
+
 def _intrinsic(name: str) -> Callable[..., Lanes]:
     return lambda x, *others: x.call(name, *others)
 
@@ -226,6 +268,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     # Rounded as torch rounds it, on which `floor(10 * x - 6)` may depend. Only the terms of a sum are fused.
     "multiply": lambda a, b: a.combine("fmul", b),
     "fused_multiply": operator.mul,
+    "bf16_multiply": lambda a, b: bf16(a) * bf16(b),
+    "bf16_pair": bf16_pair,
+    "bf16_dot": bf16_dot,
     "divide": operator.truediv,
     "less": operator.lt,
     "less_equal": lambda a, b: a.compare("ole", b),

@@ -1,4 +1,4 @@
-"""This processor's vectors, and LLVM's code for it, made on first use and kept in a cache on disk."""
+"""LLVM's code for this processor, made on first use and kept in a cache on disk."""
 
 import functools
 import hashlib
@@ -11,17 +11,13 @@ from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 from numba import config
-from numba.core.codegen import get_host_cpu_features
 from numba.misc.appdirs import user_cache_dir
 
 from upswing.compiler.kernels.jit import explain_wait
+from upswing.compiler.kernels.processor import FEATURES, NAME, WIDTH, relocation
 
 Key = TypeVar("Key", bound=Hashable)
 
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
-WIDTH = 16 if "avx512f" in _HAS else 8 if "avx" in _HAS else 4  # The float32 numbers in a register.
-REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
 DIGEST_SIZE = 32
 
 LONG_FUNCTION = 12_000  # Lines.
@@ -80,13 +76,16 @@ def _optimise(module: Any, target: Any, *, is_long: bool) -> None:
 def _compiler() -> tuple[Any, Any, bytes]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target, cpu = llvm.Target.from_triple(llvm.get_process_triple()), config.CPU_NAME or llvm.get_host_cpu_name()
-    relocation = "static" if target.name.startswith("x86") else "default"
-    machine = target.create_target_machine(cpu, _FEATURES, opt=2, reloc=relocation, jit=True)
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(NAME, FEATURES, opt=2, reloc=relocation(target.name), jit=True)
     here = Path(__file__).parent
-    paths = here / "arithmetic.py", here / "tiles.py", here.parent / "kernels" / "vector.py"
+    paths = (
+        here / "arithmetic.py",
+        here / "tiles.py",
+        *(here.parent / "kernels" / f"{name}.py" for name in ("processor", "vector")),
+    )
     sources = b"".join(path.read_bytes() for path in paths)
-    stamp = _digest(sources + repr((target.triple, cpu, _FEATURES, WIDTH, llvm.llvm_version_info)).encode())
+    stamp = _digest(sources + repr((target.triple, NAME, FEATURES, WIDTH, llvm.llvm_version_info)).encode())
     return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine), stamp
 
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from upswing.compiler.codegen.formulas import FLOAT, FLOAT_BYTES, Apply, Formula, Load, Reduction, moved, parts
 from upswing.compiler.codegen.layouts import plain, spread
-from upswing.compiler.codegen.machine import REGISTERS, WIDTH
+from upswing.compiler.codegen.pairs import paired
 from upswing.compiler.codegen.tiles import REDUCE, Operand, Term, Tile
 from upswing.compiler.graph.windows import Shape, Window
+from upswing.compiler.kernels.processor import REGISTERS, WIDTH
 
 SUMS = 3 * REGISTERS // 4  # The registers that a tile may fill with running sums.
 IN_FLIGHT = 8  # With fewer sums than this, each multiply-add waits for the one before it.
@@ -19,7 +20,7 @@ NEAR, CACHED = 2**14, 2**18  # Bytes that stay in the first cache, and in the se
 # Rough costs of one vector's worth, in cycles.
 LOAD_COST, LANE_COST, FOLD_COST = 0.25, 1.0, 3.0
 SLOW = "exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"
-OPERATION_COSTS = {"multiply": 0.5, "add": 0.5, **dict.fromkeys(SLOW, 16.0)}
+OPERATION_COSTS = {**dict.fromkeys(("add", "multiply", "bf16_multiply", "bf16_dot"), 0.5), **dict.fromkeys(SLOW, 16.0)}
 
 
 class Packer(NamedTuple):
@@ -39,7 +40,7 @@ class Packer(NamedTuple):
         axes = [(each.limit, each.stride) for each in load.lookups] + [(sizes[k], load.strides[k]) for k in order]
         shape, strides = zip(*axes, strict=True)
         layout = Window(shape, tuple(spread(shape, run)))
-        address = self._copy(load._replace(strides=strides, lookups=()), layout)
+        address = self.stored(load._replace(strides=strides, lookups=()), layout)
         moved = dict(zip(order, layout.strides[count:], strict=True))
         lookups = [each._replace(stride=stride) for each, stride in zip(load.lookups, layout.strides, strict=False)]
         strides = tuple([moved.get(axis, 0) for axis in range(len(load.strides))])
@@ -48,10 +49,11 @@ class Packer(NamedTuple):
     def streamed(self, address: int, axes: Sequence[tuple[int, int]]) -> int:
         """The address of weights laid end to end, in the order in which loops of these sizes and strides meet them."""
         read = Window.of(axes)
-        return self._copy(Load(address, read.strides, steady=True), plain(read.shape))
+        return self.stored(Load(address, read.strides, steady=True), plain(read.shape))
 
-    def _copy(self, source: Load, layout: Window) -> int:
-        calls = self.refresh if source.steady else self.calls
+    def stored(self, source: Formula, layout: Window) -> int:
+        """The address of a formula's values."""
+        calls = self.refresh if all(part.steady for part in parts(source) if isinstance(part, Load)) else self.calls
         if (key := (source, layout, id(calls))) not in self.made:
             self.made[key] = self.reserve(layout)
             calls += schedule(layout.shape, source, Load(self.made[key], layout.strides), None)
@@ -93,6 +95,7 @@ def schedule(
 
     In a loop over time, the next step is `ahead` of this one.
     """
+    formula = paired(formula, shape, packer.stored) if packer else formula
     scheduler = _Scheduler(shape, formula, target, ordered, may_pack=packer is not None)
     lanes, dot = scheduler.choose()
     if packer and (copies := scheduler.packed(lanes, dot, packer)):

@@ -13,9 +13,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from upswing.compiler.codegen.arithmetic import OPERATIONS, FunctionBody, Lanes
+from upswing.compiler.codegen.arithmetic import OPERATIONS, FunctionBody, Lanes, bf16_dot
 from upswing.compiler.codegen.formulas import FLOAT, FLOAT_BYTES, LINE
-from upswing.compiler.codegen.machine import WIDTH
+from upswing.compiler.kernels.processor import WIDTH
 
 KINDS = {"f4": "float", "f8": "double", "b1": "i8", "u1": "i8", "i4": "i32", "i8": "i64"}
 CONVERSIONS = {"f8": "fptrunc", "b1": "uitofp", "u1": "uitofp", "i4": "sitofp", "i8": "sitofp"}
@@ -118,13 +118,16 @@ class _Writer:
     def _columns(self, name: str, term: Term) -> list[Lanes]:
         """Each lane reduces for itself, as in a matrix product."""
 
+        def take(sum: Lanes, point: Point) -> Lanes:
+            if isinstance(term, tuple) and term[0] == "bf16_dot":
+                a, b = (self._value(each, point, sum.width, LANE) for each in term[1:])
+                return bf16_dot(a, b, sum)
+            return OPERATIONS[name](sum, self._value(term, point, sum.width, LANE))
+
         def fold(sums: list[Lanes]) -> list[Lanes]:
             for depth in range(self._tile.depth):
                 pairs = zip(sums, self._vectors, strict=True)
-                sums = [
-                    OPERATIONS[name](sum, self._value(term, (row, lane, depth), width, LANE))
-                    for sum, ((row, lane, _), width) in pairs
-                ]
+                sums = [take(sum, (row, lane, depth)) for sum, ((row, lane, _), _) in pairs]
             return sums
 
         sums = [self.code.constant(NEUTRAL[name], width) for _, width in self._vectors]

@@ -39,6 +39,7 @@ DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "subtract": lambda g, y, a, b: (g, -g),
     "multiply": lambda g, y, a, b: (None if is_filled(b, 0) else g * b, None if is_filled(a, 0) else g * a),
+    "bf16_multiply": lambda g, y, a, b: (apply("bf16_multiply", g, b), apply("bf16_multiply", g, a)),
     "divide": lambda g, y, a, b: (g / b, -(g / b * y)),
     "fmod": lambda g, y, a, b: (g, -(g * apply("trunc", a / b))),
     "remainder": lambda g, y, a, b: (g, -(g * apply("floor_divide", a, b))),

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from upswing.compiler.kernels.jit import Array, inline, kernel
+from upswing.compiler.kernels.processor import REGISTERS, WIDTH
 
 # Adding this rounds a float32 to a whole number n, and leaves n + 127 in its low bits: the exponent of 2**n.
 ROUNDER = 1.5 * 2**23 + 127
@@ -28,16 +28,8 @@ ROW = ir.VectorType(ir.FloatType(), TILE)
 # Interleaving each row with the one half a tile below it, log2(TILE) times over, transposes the tile.
 HALVES = [[half + k // 2 + k % 2 * TILE for k in range(TILE)] for half in (0, TILE // 2)]
 
-
-def _lanes() -> int:
-    """Enough that four vectors fill half of the registers, which hides the latency of a multiply-add."""
-    features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-    if "+avx512f" in features:
-        return 32
-    return 16 if "+avx" in features or "+neon" in features else 8
-
-
-LANES = _lanes()
+# Enough that four vectors fill up to half of the registers, which hides the latency of a multiply-add.
+LANES = min(WIDTH * REGISTERS // 8, 32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 Vector = Any

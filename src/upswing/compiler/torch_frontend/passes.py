@@ -19,6 +19,7 @@ from upswing.compiler.codegen.linking import Linked, Plan
 from upswing.compiler.codegen.lowering import lower
 from upswing.compiler.graph.gradients import gradients
 from upswing.compiler.graph.nodes import Fill, Leaf, Node, Place, Segment, signature, walk
+from upswing.compiler.graph.precision import round_products
 from upswing.compiler.graph.windows import TangledError, Window
 from upswing.compiler.kernels.jit import Array
 from upswing.compiler.program import PerStep
@@ -70,7 +71,7 @@ class Pass:
         sums: dict[Hashable, Node] = dict([*work.sums.items(), *recording.faults.items()])
         self.may_be_inexact = any(fault.is_inexact for fault in recording.faults)
         self.shapes, self.sums = {name: node.shape for name, node in work.writes.items()}, list(sums)
-        self.plan = _planned(work._replace(sums=sums))
+        self.plan = _planned(work._replace(sums=sums), weights.bf16)
         self.kept, self._weights = Mirror(recording.kept), weights
         self._arrays: dict[Hashable, Array] = {
             **{("weight", name): array for name, array in zip(weights.named, weights.arrays, strict=True)},
@@ -140,8 +141,11 @@ def _random_state() -> tuple[Any, ...]:
     return random.getstate(), np.asarray(key).tobytes(), *rest
 
 
-def _planned(work: Work) -> Plan:
+def _planned(work: Work, bf16: bool) -> Plan:
     roots = [*work.writes.values(), *work.sums.values(), *filter(None, (work.loss, work.weight))]
+    if bf16:
+        named = [*work.writes.items(), *((node.name, node) for node in walk(roots) if isinstance(node, Leaf))]
+        round_products(roots, {node for name, node in named if isinstance(name, tuple) and name[0] == "state"})
     key = tuple(work.writes), tuple(work.sums), signature(roots)
     if len(key[-1]) > MOST_NODES:
         raise UnsupportedError(f"a graph of over {MOST_NODES:,} nodes, as a long loop in Python makes")

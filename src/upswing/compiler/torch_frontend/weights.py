@@ -60,8 +60,10 @@ class Mirror:
 
 
 class Weights(Mirror):
-    def __init__(self, module: nn.Module) -> None:
-        self.named = dict(module.named_parameters())
+    """With `bf16`, passes round the operands of the hidden layers' products. The weights themselves stay float32."""
+
+    def __init__(self, module: nn.Module, *, bf16: bool = False) -> None:
+        self.named, self.bf16 = dict(module.named_parameters()), bf16
         super().__init__(list(self.named.values()))
 
     def are_of(self, module: nn.Module) -> bool:

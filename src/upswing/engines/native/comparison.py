@@ -1,5 +1,6 @@
 """The last check on a recording: the module's own outputs for an update's first rows, against the engine's."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,15 @@ WORK = 2**23  # Its rows times the policy's weights, which costs about as much a
 THOROUGH_WORK = 2**28
 PIXEL_WORK = 64  # A pixel counts as this many weights.
 NUDGE, NUDGES = 1e-5, 4
+# The module is float32, and bf16 moves the outputs of a stock network by up to 0.6% of the largest.
+BF16_TOLERANCE, BF16_NUDGE, BF16_REACH = 2e-2, 2**-7, 4
 
 
 class Comparison:
     """Made before the update. A `thorough` one takes every step and many more columns of `index`."""
 
-    def __init__(self, policy: Policy, rollout: Rollout, index: Array, *, thorough: bool) -> None:
+    def __init__(self, policy: Policy, rollout: Rollout, index: Array, *, thorough: bool, bf16: bool = False) -> None:
+        self._bf16 = bf16
         work = THOROUGH_WORK if thorough else WORK
         rows = work // (policy.size + PIXEL_WORK * rollout.observations.pixel_count)
         index = index if thorough else index[:FEW]
@@ -34,29 +38,35 @@ class Comparison:
         self._policy, self._given = policy, steps_at(rollout, torch.from_numpy(index))
         self._expected = self._outputs()
 
-    def differing(self, found: Array) -> Array:
+    def differing(self, found: Array, slack: Array | float = 0.0) -> Array:
         """`[steps, columns, A]`, true for each row of `found` that is not the module's."""
-        expected = self._expected
+        expected, tolerance = self._expected, BF16_TOLERANCE if self._bf16 else TOLERANCE
         found = found[: len(expected), : self._columns]
         sizes = np.where(np.abs(expected) < abs(ILLEGAL) / 2, np.abs(expected), 0)
         scale = np.r_[sizes[..., 0].max(), np.full(sizes.shape[-1] - 1, sizes[..., 1:].max())]
         with np.errstate(invalid="ignore", over="ignore"):
-            is_close = np.abs(found - expected) <= TOLERANCE * np.maximum(scale, 1e-2)
+            is_close = np.abs(found - expected) <= tolerance * np.maximum(scale, 1e-2) + slack
         rows: Any = np.where(np.isfinite(expected), ~is_close, np.isfinite(found)).any(-1)
         return rows
 
-    def is_rounding(self, rows: Array) -> bool:
-        """Whether the module differs from itself in all these `rows`, once its weights move by a few last digits.
+    def is_rounding(self, found: Array) -> bool:
+        """Whether the module differs from itself wherever `found` does, once its weights move by a few last digits.
 
         Rounding may tip a comparison inside it. The weights must be those from before the update.
         """
+        if self._bf16:  # Its last digits move every row, so a row is excused only about as far as it moves.
+            with np.errstate(invalid="ignore"):
+                moves = np.fmax.reduce([np.abs(outputs - self._expected) for outputs in self._nudged(BF16_NUDGE)])
+            return not self.differing(found, BF16_REACH * moves).any()
+        excused = np.any([self.differing(outputs) for outputs in self._nudged(NUDGE)], 0)
+        return not (self.differing(found) & ~excused).any()
+
+    def _nudged(self, share: float) -> Iterator[Array]:
         rng, weights = torch.Generator().manual_seed(0), dict(self._policy.named_parameters())
         for _ in range(NUDGES):
-            noise = {name: NUDGE * torch.randn(each.shape, generator=rng).to(each) for name, each in weights.items()}
+            noise = {name: share * torch.randn(each.shape, generator=rng).to(each) for name, each in weights.items()}
             for sign in (1, -1):
-                nudged = {name: each * (1 + sign * noise[name]) for name, each in weights.items()}
-                rows = rows & ~self.differing(self._outputs(nudged))
-        return not rows.any()
+                yield self._outputs({name: each * (1 + sign * noise[name]) for name, each in weights.items()})
 
     @torch.no_grad()
     def _outputs(self, weights: dict[str, Tensor] | None = None) -> Array:

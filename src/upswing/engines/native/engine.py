@@ -40,11 +40,17 @@ class NativeEngine:
     name = "native"
 
     def __init__(
-        self, policy: Policy, max_grad_norm: float | None = None, threads: int = 1, *, patience: float = math.inf
+        self,
+        policy: Policy,
+        max_grad_norm: float | None = None,
+        threads: int = 1,
+        *,
+        patience: float = math.inf,
+        bf16: bool = False,
     ) -> None:
-        self.policy, self._max_grad_norm = policy, max_grad_norm
+        self.policy, self._max_grad_norm, self.bf16 = policy, max_grad_norm, bf16
         require_recordable(policy)
-        weights = Weights(policy)
+        weights = Weights(policy, bf16=bf16)
         self._state = EngineState(policy, Watch(policy), weights, Adam(weights, max_grad_norm), ThreadPool(threads))
         self._scorers: dict[Hashable, BlockRunner] = {}
         self._losses: dict[Rollout, CompiledLoss] = {}
@@ -84,16 +90,17 @@ class NativeEngine:
         self._fits += 1
         if not (is_due or has_users_code):
             return self._fit(*arguments)[0]
-        comparison = Comparison(self.policy, rollout, minibatches[0], thorough=is_due and has_users_code)
+        comparison = Comparison(
+            self.policy, rollout, minibatches[0], thorough=is_due and has_users_code, bf16=self.bf16
+        )
         restore = self._saved()
         for _ in range(2):
             means, gradient_pass = self._fit(*arguments)
-            rows = comparison.differing(gradient_pass.sample())
-            if not rows.any():
+            if not comparison.differing(found := gradient_pass.sample()).any():
                 return means
             redo = self._saved()
             restore()
-            if comparison.is_rounding(rows):
+            if comparison.is_rounding(found):
                 redo()
                 return means
             self._start_over()
@@ -120,7 +127,7 @@ class NativeEngine:
         require_recordable(self.policy)
         state = self._state._replace(watch=Watch(self.policy))
         if not state.weights.are_of(self.policy):  # Only an agent gets this far, since a trainer refuses.
-            weights = Weights(self.policy)
+            weights = Weights(self.policy, bf16=self.bf16)
             self._restores.clear()
             state = state._replace(weights=weights, adam=Adam(weights, self._max_grad_norm))
         self._state, self._scorers, self._losses, self._fits = state, {}, {}, 0

@@ -25,8 +25,10 @@ BF16_SLACK = 200  # How much more two passes may differ by rounding, with 8 bits
 def check_rescoring(engine: Engine, rollout: Rollout) -> None:
     """Before any update, learning must find the log-probabilities that acting did, or every ratio is noise."""
     acted, rescored = rollout.log_prob, engine.log_probs(rollout).numpy(force=True)
-    slack = BF16_SLACK if getattr(engine, "bf16", False) else 1
-    differs = ~np.isclose(rescored, acted, rtol=1e-3 * slack, atol=2e-4 * slack) & rollout.counted
+    differs = ~np.isclose(rescored, acted, rtol=1e-3, atol=2e-4) & rollout.counted
+    # The native engine rounds alike in both, so there only a rounding that was tipped may show, and in few rows.
+    if engine.bf16 and (engine.name == "torch" or 2 * differs.sum() < rollout.counted.sum()):
+        differs &= ~np.isclose(rescored, acted, rtol=1e-3 * BF16_SLACK, atol=2e-4 * BF16_SLACK)
     if not differs.any():
         return
     at = tuple(np.argwhere(differs)[0].tolist())

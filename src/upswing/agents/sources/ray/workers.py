@@ -105,7 +105,10 @@ class Worker:
         batch = compiled(batch, assignment.options.compile_env)
         policy = Policy(batch.interface, assignment.network)
         self._weights = policy.state_dict()
-        engine = make_engine(policy, "torch" if assignment.options.engine == "torch" else "auto")[0]
+        options = assignment.options
+        engine = make_engine(
+            policy, "torch" if options.engine == "torch" else "auto", bf16=options.precision == "bf16"
+        )[0]
         self._collector = Collector(batch, engine, assignment.steps, seed)
 
     def collect(self, weights: Mapping[str, np.ndarray], version: int, progress: float) -> Fragment:
