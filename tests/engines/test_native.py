@@ -144,7 +144,7 @@ def assert_gradients_agree(native, reference, rollout, objective):
 def test_several_steps_give_the_same_weights(pair):
     native, reference, rollout = pair
     targets, before = random_targets(rollout, reference), toys.weights(native.policy)
-    for epoch in Passes(2, 3).indexes(rollout, np.random.default_rng(0)):
+    for epoch in Passes(2, 3).indexes(rollout, np.random.default_rng(0)).by_epoch():
         for engine in (native, reference):
             engine.fit(rollout, epoch, LOSSES["weighted"], targets, 1e-3)
     moves = [toys.weights(engine.policy) - before for engine in (native, reference)]

@@ -40,7 +40,7 @@ def test_threads_find_what_one_does(case, threads, envs):
     assert_allclose(many.log_probs(rollout), one.log_probs(rollout), atol=1e-6)
 
     arguments = LOSSES["clipped"], random_targets(rollout, one), 1e-3
-    for epoch in Passes(2, 2).indexes(rollout, np.random.default_rng(0)):
+    for epoch in Passes(2, 2).indexes(rollout, np.random.default_rng(0)).by_epoch():
         assert many.fit(rollout, epoch, *arguments) == pytest.approx(
             one.fit(rollout, epoch, *arguments), rel=1e-3, abs=1e-5
         )

@@ -79,7 +79,7 @@ def test_an_update_follows_the_gradient_of_the_public_loss(name):
 
 def test_minibatches_cover_every_step_once_an_epoch():
     rollout = toys.collector(toys.Counter, 13, 5).collect()
-    (parts,) = Passes(1, 64).indexes(rollout, np.random.default_rng(0))
+    parts = Passes(1, 64).indexes(rollout, np.random.default_rng(0))
     assert sorted(np.concatenate(parts, 1).ravel()) == list(range(65))
     assert {part.size for part in parts} == {1, 2}
 

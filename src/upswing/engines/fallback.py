@@ -1,6 +1,7 @@
 """What `engine="auto"` gives: the native engine for as long as it can run the policy, and then torch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,6 +52,9 @@ class FallbackEngine:
         lr: float,
     ) -> Mapping[str, Tensor | float]:
         return self.attempt(lambda engine: engine.fit(rollout, minibatches, objective, targets, lr))
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        return self.current.exclusive()
 
     def snapshot(self) -> Callable[[], None]:
         restore_own, engine = self.current.snapshot(), self.current

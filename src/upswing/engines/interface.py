@@ -1,6 +1,7 @@
 """What sources and learners ask of an engine. Rollouts and indexes are NumPy's, and results stay on its device."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -76,6 +77,9 @@ class Engine(Acting, Protocol):
         `targets` are `[T, B, A, ...]`. It returns the means over all valid samples of `loss`, `entropy`, `kl` and what
         the loss logged, and the mean `grad_norm`. A gradient that is not finite moves nothing, and shows in that.
         """
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """A promise that nothing else changes the policy's modules or weights in the block, so one look will do."""
 
     def snapshot(self) -> Callable[[], None]:
         """A function that puts the weights and the optimizer back as they are now."""

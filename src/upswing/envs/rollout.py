@@ -11,6 +11,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from upswing.compiler.kernels.samples import splice
 from upswing.nn.policy import Policy
 
 POSITION_SIZE = 3
@@ -170,18 +171,8 @@ class Rollout:
         A truncated episode's final observation is spliced in before the reset, so a critic meets it with the
         memory that it would have had. Also gives `place [T, B]`: the row of the index that holds step t.
         """
-        steps, env = self.steps, np.arange(self.envs)
-        spliced = np.logical_or.reduce(self.truncated & self.start[1 : steps + 1], -1)
-        place = np.repeat(np.arange(steps + 1)[:, None], self.envs, 1)
-        if not spliced.any():
-            return self.slots[: steps + 1], place[:-1]
-        place[1:] += spliced.cumsum(0)
-        index = np.empty((place[-1].max() + 1, self.envs, self.agents), np.int64)
-        index[steps:] = self.slots[steps]
-        index[place, env] = self.slots[: steps + 1]
-        t, b = spliced.nonzero()
-        index[place[t, b] + 1, b] = self.slots[steps + 1 + t, b]
-        return index, place[:-1]
+        index, place = np.empty_like(self.slots), np.empty((self.steps + 1, self.envs), np.int64)
+        return index[: splice(self.truncated, self.start, index, place)], place[:-1]
 
     def units(self) -> np.ndarray:
         """The index of the smallest pieces that can be learnt from alone: with memory an env's whole column,
@@ -189,7 +180,7 @@ class Rollout:
         slots, stepped = self.slots[: self.steps], self.stepped
         if self.state:
             return slots[:, stepped.any(0)]
-        return (slots.reshape(-1, self.agents) if stepped.all() else slots[stepped])[None]
+        return (slots.reshape(-1, self.agents) if np.count_nonzero(stepped) == stepped.size else slots[stepped])[None]
 
     @property
     def record(self) -> dict[str, np.ndarray]:

@@ -1,14 +1,41 @@
-"""How an objective's samples are drawn. A minibatch is an index of a rollout's slots, and an epoch a list of them."""
+"""How an objective's samples are drawn. A minibatch is an index of a rollout's slots."""
 
+import itertools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 if TYPE_CHECKING:
     from upswing.envs.rollout import Rollout
 
-Epochs = list[list[np.ndarray]]
+
+@dataclass(frozen=True, eq=False)
+class Minibatches(Sequence[np.ndarray]):
+    """They lie side by side in `slots [steps, columns, A]`, and the k-th is from column `edges[k]` to the next edge."""
+
+    slots: np.ndarray
+    edges: tuple[int, ...]
+    epochs: int = 1
+
+    @classmethod
+    def of(cls, indexes: Sequence[np.ndarray]) -> "Minibatches":
+        if isinstance(indexes, Minibatches):
+            return indexes
+        return cls(np.concatenate(indexes, 1), (0, *itertools.accumulate(index.shape[1] for index in indexes)))
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, k: Any) -> Any:
+        first = range(len(self))[k]
+        return self.slots[:, self.edges[first] : self.edges[first + 1]]
+
+    def by_epoch(self) -> list["Minibatches"]:
+        edges = self.edges[: len(self) // self.epochs + 1]
+        return [Minibatches(slots, edges) for slots in np.split(self.slots, self.epochs, 1)]
 
 
 class Passes(NamedTuple):
@@ -25,15 +52,14 @@ class Passes(NamedTuple):
     def replay_steps(self) -> int:
         return 0
 
-    def indexes(self, rollout: "Rollout", rng: np.random.Generator) -> Epochs:
+    def indexes(self, rollout: "Rollout", rng: np.random.Generator) -> Minibatches:
         from upswing.compiler.kernels.samples import permutations  # An objective is made without waiting for Numba.
 
         units = rollout.units()
         total = units.shape[1]
         count = min(self.minibatches, total)
-        parts = [slice(total * part // count, total * (part + 1) // count) for part in range(count)]
-        shuffles = (units.take(order, 1) for order in permutations(self.epochs, total, rng))
-        return [[shuffled[:, part] for part in parts] for shuffled in shuffles]
+        edges = [total * part // count for part in range(self.epochs * count + 1)]
+        return Minibatches(units.take(permutations(self.epochs, total, rng).ravel(), 1), tuple(edges), self.epochs)
 
 
 class Replayed(NamedTuple):
@@ -47,7 +73,8 @@ class Replayed(NamedTuple):
     batch_size: int
     target_kl: float | None = None
 
-    def indexes(self, rollout: "Rollout", rng: np.random.Generator) -> Epochs:
+    def indexes(self, rollout: "Rollout", rng: np.random.Generator) -> Minibatches:
         units = rollout.units()
         width = min(math.ceil(self.batch_size / len(units)), units.shape[1])
-        return [[units.take(chosen, 1) for chosen in rng.integers(units.shape[1], size=(self.batches, width))]]
+        chosen = rng.integers(units.shape[1], size=self.batches * width)
+        return Minibatches(units.take(chosen, 1), tuple(range(0, len(chosen) + 1, width)))

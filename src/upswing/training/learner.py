@@ -2,21 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from upswing.base.findings import Finding
+from upswing.base.tensors import is_constant_array
 from upswing.engines.interface import Engine
 from upswing.engines.torch.transfers import read_numbers
 from upswing.envs.protocol import mean_numbers
 from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
-from upswing.objectives import Objective
-from upswing.objectives.minibatches import Epochs
+from upswing.objectives import OBJECTIVES, Objective
+from upswing.objectives.minibatches import Minibatches
 from upswing.objectives.samples import Transitions
 from upswing.training.guards.kl_limit import KLLimit, divergence
 from upswing.training.guards.non_finite import explain_non_finite
@@ -26,6 +26,8 @@ from upswing.training.normalisers import Normalisers
 from upswing.training.reward_transforms import load_states, reward_transforms, states_of, transformed
 from upswing.training.targets import explained_variance, targets_of, transitions
 
+LARGEST_EXPONENT = 88  # Past it, `exp` overflows in float32.
+
 
 class Batch(NamedTuple):
     """What one update learns from. `steps.rollout` is the newest rollout, or the replay that holds it."""
@@ -33,7 +35,7 @@ class Batch(NamedTuple):
     objective: Objective
     steps: Transitions
     targets: Mapping[str, Tensor]
-    epochs: Epochs
+    minibatches: Minibatches
 
 
 class Learner:
@@ -60,23 +62,37 @@ class Learner:
         self._replay = ReplayBuffer(self.policy, rollout, capacity) if capacity else None
         self._reward_transforms = reward_transforms(objective, engine)
         self._kl_limit = KLLimit(objective.max_kl, self.health.alerts)
+        self._log_std = self.policy.action_head.log_std
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether an update calls any of the user's functions, other than the policy."""
+        objective = self.objective
+        has_schedule = callable(objective.lr_schedule) or callable(objective.entropy_schedule)
+        return type(objective) not in OBJECTIVES.values() or bool(objective.reward_transforms) or has_schedule
 
     def update(self, progress: float, updates: int) -> dict[str, float]:
         """Learn from the rollout, or change no weight and raise. `updates` came before this one."""
         rollout, objective = self.rollout, self.objective.at(progress)
         lr = objective.lr * objective.factor("lr_schedule", progress)
-        if not rollout.counted.any():
+        if not np.count_nonzero(rollout.counted):
             return {"lr": lr}
         if objective.normalize_returns:
             self.normalisers.see_rewards(rollout, objective.gamma)
 
         samples = self._replay.add(rollout) if self._replay else rollout
-        with self._undone_on_error() as undo, rollout.frozen(), samples.frozen():
-            steps = transformed(transitions(self.engine, samples, progress, updates), self._reward_transforms)
-            batch = Batch(objective, steps, targets_of(objective, steps), objective.draw().indexes(samples, self._rng))
-            if updates == 0:
-                self._check_first(batch)
-            metrics = self._fit_within_limit(batch, lr, undo)
+        undo = self.engine.snapshot()
+        try:
+            with rollout.frozen(), samples.frozen():
+                steps = transformed(transitions(self.engine, samples, progress, updates), self._reward_transforms)
+                targets = targets_of(objective, steps)
+                batch = Batch(objective, steps, targets, objective.draw().indexes(samples, self._rng))
+                if updates == 0:
+                    self._check_first(batch)
+                metrics = self._fit_within_limit(batch, lr, undo)
+        except BaseException:
+            undo()
+            raise
 
         if self.policy.network.normalize_observations:
             self.normalisers.see_observations(rollout, updates)
@@ -115,19 +131,10 @@ class Learner:
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
         self.rollout.masked |= state["masked"]
 
-    @contextmanager
-    def _undone_on_error(self) -> Iterator[Callable[[], None]]:
-        undo = self.engine.snapshot()
-        try:
-            yield undo
-        except BaseException:
-            undo()
-            raise
-
     def _check_first(self, batch: Batch) -> None:
         if self.on_policy:
             check_rescoring(self.engine, self.rollout)
-        samples, index = batch.steps.rollout, batch.epochs[0][0]
+        samples, index = batch.steps.rollout, batch.minibatches[0]
         check_policy_is_trained(self.engine, samples, index, batch.objective, batch.targets, self.health.alerts)
 
     def _fit_within_limit(self, batch: Batch, lr: float, undo: Callable[[], None]) -> dict[str, float]:
@@ -145,28 +152,35 @@ class Learner:
             undo()
         if not math.isfinite(metrics["grad_norm"] + metrics["loss"]):
             undo()
-            explain_non_finite(self.engine, batch.steps, batch.epochs, batch.objective, batch.targets, step_size)
+            explain_non_finite(self.engine, batch.steps, batch.minibatches, batch.objective, batch.targets, step_size)
         return metrics
 
     def _measures(self, batch: Batch) -> dict[str, Tensor | float]:
         measures: dict[str, Tensor | float] = {}
         if (returns := batch.targets.get("return")) is not None and returns.shape == batch.steps.value.shape:
             measures["explained_variance"] = explained_variance(batch.steps, returns)
-        if (log_std := self.policy.action_head.log_std) is not None:
-            measures["action_std"] = log_std.detach().max().exp()
+        if self._log_std is not None:
+            measures["action_std"] = _largest_std(self._log_std)
         return measures
 
     def _fit(self, batch: Batch, lr: float) -> Mapping[str, Any]:
-        objective, steps, targets, epochs = batch
+        objective, steps, targets, minibatches = batch
         rollout, target_kl = steps.rollout, objective.draw().target_kl
         if target_kl is None:
-            return self.engine.fit(rollout, [index for epoch in epochs for index in epoch], objective, targets, lr)
+            return self.engine.fit(rollout, minibatches, objective, targets, lr)
         means: list[dict[str, float]] = []
-        for epoch in epochs:
+        for epoch in minibatches.by_epoch():
             means.append(read_numbers(self.engine.fit(rollout, epoch, objective, targets, lr)))
             if not means[-1]["kl"] <= target_kl:
                 break
         return mean_numbers(means) | {"epochs": len(means)}
+
+
+def _largest_std(log_std: Tensor) -> Tensor | float:
+    """On another device it stays there, to be read with the other metrics."""
+    if is_constant_array(log_std := log_std.detach()) and (largest := max(log_std.tolist())) < LARGEST_EXPONENT:
+        return math.exp(largest)
+    return log_std.max().exp()
 
 
 class ReplayBuffer:

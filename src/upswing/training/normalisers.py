@@ -1,11 +1,13 @@
 """Running statistics of observations and returns. They live on in the policy's buffers, which acting reads."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from upswing.base.tensors import is_constant_array
 from upswing.compiler.kernels.samples import add_moments, discounted_squares
 from upswing.envs.rollout import Rollout, flat
 from upswing.nn.first_layers import Rescaling
@@ -49,15 +51,16 @@ class Normalisers:
         counted, out = rollout.counted.ravel(), np.empty((2, len(mean)), np.float32)
         real = flat(rollout.obs)[: len(counted), rollout.observations.real]
         add_moments(real, counted, mean, deviations, count.reshape(1), out)
-        self._policy.inputs.mean.copy_(torch.from_numpy(out[0]))
-        self._policy.inputs.scale.copy_(torch.from_numpy(out[1]))
+        inputs = self._policy.inputs
+        _write(inputs.mean, out[0])
+        _write(inputs.scale, out[1])
 
     def see_rewards(self, rollout: Rollout, gamma: float) -> None:
         """Make the root mean square of the discounted return the critic's unit. Nothing is clipped."""
         squares, count, running = (self._arrays[key] for key in ("squares", "returns", "running"))
-        squares += discounted_squares(rollout.reward, rollout.valid, rollout.start, gamma, running)
-        count += np.count_nonzero(rollout.counted)
-        self._policy.return_scale.fill_(float(np.sqrt(squares / count)) or 1.0)
+        squares[...] = float(squares) + discounted_squares(rollout.reward, rollout.valid, rollout.start, gamma, running)
+        count[...] = float(count) + np.count_nonzero(rollout.counted)
+        _write(self._policy.return_scale, np.array(math.sqrt(float(squares) / float(count)) or 1.0, np.float32))
 
     def state(self) -> dict[str, np.ndarray]:
         return self._arrays
@@ -79,6 +82,15 @@ class Normalisers:
                 _add_columns(self._columns[rescaling], x.double().nan_to_num(0.0, 0.0, 0.0).numpy(force=True))
                 _, mean, variance, least, most = torch.from_numpy(self._columns[rescaling])
                 rescaling.fit(mean, variance.sqrt(), least, most)
+
+
+def _write(buffer: torch.Tensor, array: np.ndarray) -> None:
+    """On a CPU, NumPy's copy takes a fraction of the time of torch's."""
+    if is_constant_array(buffer):
+        buffer.numpy()[...] = array
+        torch.autograd.graph.increment_version(buffer)
+    else:
+        buffer.copy_(torch.from_numpy(array))
 
 
 def _add_columns(statistics: np.ndarray, x: np.ndarray) -> None:

@@ -38,17 +38,18 @@ def reward_transforms(objective: Objective, engine: Engine) -> dict[str, RewardT
     return transforms | {f"reward_transforms[{k}]": own for k, own in enumerate(objective.reward_transforms)}
 
 
-@torch.no_grad()
 def transformed(steps: Transitions, transforms: Mapping[str, RewardTransform]) -> Transitions:
     for name, transform in transforms.items():
-        reward = transform(steps)
+        with torch.no_grad():
+            reward = transform(steps)
         if not isinstance(reward, Tensor) or reward.shape != steps.valid.shape:
             found = f"the shape {list(reward.shape)}" if isinstance(reward, Tensor) else f"a {type(reward).__name__}"
             raise ShapeError(
                 f"{name} returns {found}, but must return the new rewards: a tensor [T, B, A], which is "
                 f"{list(steps.valid.shape)}."
             )
-        steps.reward = reward.float() if steps.all_valid else reward.float().where(steps.valid, 0)
+        reward = reward.detach().float()
+        steps.reward = reward if steps.all_valid else reward.where(steps.valid, 0)
     return steps
 
 

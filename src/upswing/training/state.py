@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,9 +50,10 @@ class Totals:
         self.metrics = metrics = self._counts() | {"steps_per_second": steps / seconds}
         recent = ended if len(ended) > RECENT_EPISODES else self._recent
         if recent:
-            metrics["return"] = sum([episode.total for episode in recent]) / len(recent)
-            metrics["episode_length"] = sum([episode.length for episode in recent]) / len(recent)
-            metrics |= {f"info/{name}": mean for name, mean in mean_info(recent).items()}
+            _, totals, lengths, infos = zip(*recent, strict=True)
+            metrics["return"], metrics["episode_length"] = sum(totals) / len(recent), sum(lengths) / len(recent)
+            if any(infos):
+                metrics |= {f"info/{name}": mean for name, mean in mean_info(recent).items()}
         metrics |= {f"objective/{name}" if name in TAKEN else name: value for name, value in others.items()}
         return metrics
 
@@ -100,11 +102,14 @@ class TrainState:
 
     def update(self, progress: float) -> dict[str, float]:
         """Collect one rollout and learn from it. `progress` is that of the schedules, from 0 to 1."""
-        began, self._is_collecting = time.perf_counter(), True
-        rollout = self.source.collect(progress)
-        collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
-        self._check_zero_sum(rollout)
-        learnt = self._learn(progress)
+        began, learner = time.perf_counter(), self.learner
+        is_alone = self.source.is_compiled and self.source.is_exact and not learner.runs_users_code
+        with learner.engine.exclusive() if is_alone else nullcontext():
+            self._is_collecting = True
+            rollout = self.source.collect(progress)
+            collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
+            self._check_zero_sum(rollout)
+            learnt = self._learn(progress)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected
 

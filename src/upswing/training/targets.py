@@ -10,27 +10,30 @@ from torch import Tensor
 from upswing.base.errors import ShapeError
 from upswing.base.sites import returning_line
 from upswing.base.tensors import is_constant_array
-from upswing.compiler.kernels.samples import share_explained
+from upswing.compiler.kernels.samples import scaled_steps, share_explained
 from upswing.engines.interface import Engine
 from upswing.engines.torch.loss import read_slots
 from upswing.envs.rollout import Rollout
 from upswing.objectives import Objective
 from upswing.objectives.samples import Transitions
 
+OTHER_FLOATS = torch.float64, torch.float16, torch.bfloat16
+
 
 def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates: int = 0) -> Transitions:
     """The rollout as the critic sees it now, on the engine's device."""
     scale, counted = engine.policy.return_scale, rollout.counted
-    device, all_valid = scale.device, bool(counted.all())
-    index, place = rollout.with_final_observations()
+    device, (index, place) = scale.device, rollout.with_final_observations()
     values = engine.values(rollout, index)
-    if len(index) == rollout.steps + 1:
-        value, next_value = values[:-1], values[1:]
+    if values.dtype == torch.float32 and is_constant_array(values):
+        unit, out = scale.numpy().copy(), np.empty((3, *counted.shape), np.float32)
+        scaled_steps(rollout.reward, counted, float(unit), values.numpy(), place, out)
+        reward, value, next_value, scale, valid = map(torch.from_numpy, (*out, unit, counted))
     else:
         rows = torch.from_numpy(place[..., None]).to(device).expand(counted.shape)
+        reward = torch.from_numpy(np.where(counted, rollout.reward, 0).astype(np.float32)).to(device) / scale
         value, next_value = values.gather(0, rows), values[1:].gather(0, rows)
-
-    reward = rollout.reward if all_valid else np.where(counted, rollout.reward, 0)
+        scale, valid = scale.clone(), rollout.tensor(rollout.valid, device)[: rollout.steps]
 
     def read(name: str) -> Any:
         if name == "log_prob":
@@ -38,19 +41,19 @@ def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates
         return read_slots(rollout, name, rollout.tensor(rollout.slots, device)[: rollout.steps])
 
     return Transitions(
-        torch.from_numpy(reward.astype(np.float32)).to(device) / scale,
+        reward,
         value,
         next_value,
         rollout.tensor(rollout.terminated, device),
         rollout.tensor(rollout.truncated, device),
-        rollout.tensor(rollout.valid, device)[: rollout.steps],
+        valid,
         rollout.tensor(rollout.log_prob, device),
         {name: rollout.tensor(array, device) for name, array in rollout.fields.items()},
-        scale.clone(),
+        scale,
         progress,
         updates,
         rollout,
-        all_valid,
+        np.count_nonzero(counted) == counted.size,
         read=read,
     )
 
@@ -67,7 +70,7 @@ def targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
                 f"The target {name!r} that {_method(objective)} returns {found}, but must be a tensor whose shape "
                 f"begins as [T, B, A], which is {list(steps.valid.shape)}."
             )
-    return {name: target.float() if target.is_floating_point() else target for name, target in targets.items()}
+    return {name: each.float() if each.dtype in OTHER_FLOATS else each for name, each in targets.items()}
 
 
 def explained_variance(steps: Transitions, returns: Tensor) -> Tensor | float:

@@ -16,7 +16,8 @@ def draw_noise(noise: np.ndarray, rollout: Rollout, rng: np.random.Generator) ->
     real = noise[..., rollout.actions.real]
     if real.size < noise.size:
         rng.random(dtype=np.float32, out=noise)
-    real[:] = rng.standard_normal(real.shape, np.float32)
+    if real.size:
+        real[:] = rng.standard_normal(real.shape, np.float32)
 
 
 def show_previous(rollout: Rollout, rows: Array, action: Array, reward: Array, start: Array) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from upswing.base.errors import GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import first_non_finite
+from upswing.compiler.kernels.samples import are_bounded
 from upswing.engines.torch.transfers import as_steps, shown_names
 from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
@@ -22,6 +23,8 @@ def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) ->
 
     The earliest is the cause: a NaN action makes NaN observations, and the other way round.
     """
+    if _is_sound(rollout):
+        return
     steps = rollout.steps if steps is None else steps
     truncated, counted = rollout.truncated[:steps], rollout.counted[:steps]
     spliced = truncated & (rollout.start[1 : steps + 1] | rollout.interface.takes_turns)
@@ -46,6 +49,16 @@ def check_rollout(rollout: Rollout, policy: Policy, steps: int | None = None) ->
         found.append((at[0], 2, _bad_reward(rollout, at)))
     if found:
         raise GuardError(min(found, key=lambda fault: fault[:2])[2])
+
+
+def _is_sound(rollout: Rollout) -> bool:
+    """Whether no slot has a bad number, be it in use or not. That is much quicker to tell, and as a rule true."""
+    layout = rollout.observations
+    if rollout.pixels.size and rollout.pixels.dtype.kind == "f":
+        return False  # They are too many to go over those of unused rows too.
+    if not are_bounded(rollout.obs.ravel(), rollout.log_prob.ravel(), rollout.reward.ravel(), LARGEST):
+        return False
+    return not (layout.agent_id.start and layout.faults(rollout.obs, rollout.pixels).any())
 
 
 def _bad_reward(rollout: Rollout, at: tuple[int, ...]) -> Finding:

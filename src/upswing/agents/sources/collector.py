@@ -109,7 +109,7 @@ class Collector:
             "shown": {name: array[rollout.steps if is_played else 0] for name, array in rollout.shown.items()},
             "memory": self._memory if is_played else rollout.state,
             "running": self._running,
-            "steps": rollout.steps_before + (rollout.stepped.sum(0) if is_played else 0),
+            "steps": (self._steps_after if is_played else rollout.steps_before).copy(),
             "env": self._compilable and self._compilable.state(),
         }
 
@@ -140,7 +140,7 @@ class Collector:
         if self._memory is None:
             return
         rollout = self.rollout
-        rollout.steps_before += rollout.stepped.sum(0)
+        rollout.steps_before[:] = self._steps_after
         rollout.age_before[:] = self._running[:, LENGTH]
         for part, latest in zip(rollout.state, self._memory, strict=True):
             part[:] = latest
@@ -191,11 +191,12 @@ class Collector:
         check_rollout(self.rollout, self._policy, steps)
 
     def _tally(self) -> None:
-        rollout, finished = self.rollout, np.empty((*self.rollout.ended.shape, 3))
-        tally(rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, finished)
-        total, arrivals, length = finished[rollout.ended].T
-        steps, envs = rollout.ended.nonzero()
-        self.episodes = Episodes(steps, envs, total / np.maximum(arrivals, 1), length, rollout.infos)
+        rollout, count = self.rollout, np.count_nonzero(self.rollout.ended)
+        whole, totals, self._steps_after = np.empty((3, count), np.int64), np.empty(count), rollout.steps_before.copy()
+        tally(
+            rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, self._steps_after, whole, totals
+        )
+        self.episodes = Episodes(whole[0], whole[1], totals, whole[2], rollout.infos)
 
     def _spend(self, part: str, seconds: float) -> None:
         self.seconds[part] = self.seconds.get(part, 0.0) + seconds

@@ -29,19 +29,25 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             return self[range(len(self))[index] :][0]
-        rows = zip(
-            *(array[index].tolist() for array in (self.steps, self.envs, self.totals, self.lengths)), strict=True
+        steps, envs, totals, lengths = (
+            array[index].tolist() for array in (self.steps, self.envs, self.totals, self.lengths)
         )
-        return [Episode(b, total, int(length), self.infos.get((t, b), {})) for t, b, total, length in rows]
+        infos = [self.infos.get(place, {}) for place in zip(steps, envs, strict=True)]
+        return list(map(Episode, envs, totals, lengths, infos))
 
     def __iter__(self) -> Iterator[Episode]:
         return iter(self[:])
 
 
 @kernel
-def tally(reward: Array, valid: Array, start: Array, ended: Array, running: Array, finished: Array) -> None:
-    """Carry each env's `running [B, 3]` sums through `[T, B, A]` steps. Where an episode ended they move to
-    `finished [T, B, 3]`."""
+def tally(
+    reward: Array, valid: Array, start: Array, ended: Array, running: Array, taken: Array, whole: Array, totals: Array
+) -> None:
+    """Carry each env's `running [B, 3]` sums through `[T, B, A]` steps, and add those steps to `taken [B]`.
+
+    Each episode that ends has its step, env and length in a column of `whole [3, episodes]`, and one of the `totals`.
+    """
+    episode = 0
     for t in range(reward.shape[0]):
         for b in range(reward.shape[1]):
             stepped = False
@@ -51,9 +57,12 @@ def tally(reward: Array, valid: Array, start: Array, ended: Array, running: Arra
                     running[b, ARRIVALS] += start[t, b, a]
                     stepped = True
             running[b, LENGTH] += stepped
+            taken[b] += stepped
             if ended[t, b]:
-                for i in range(3):
-                    finished[t, b, i], running[b, i] = running[b, i], 0
+                whole[0, episode], whole[1, episode], whole[2, episode] = t, b, running[b, LENGTH]
+                totals[episode] = running[b, TOTAL] / max(running[b, ARRIVALS], 1)
+                running[b, TOTAL] = running[b, ARRIVALS] = running[b, LENGTH] = 0
+                episode += 1
 
 
 class AgentReturns:

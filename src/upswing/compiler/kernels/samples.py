@@ -25,6 +25,49 @@ def _shuffle(uniform: Array, orders: Array) -> None:
 
 
 @kernel
+def splice(truncated: Array, start: Array, index: Array, place: Array) -> int:
+    """Fill the `index [2T + 1, B, A]` and `place [T + 1, B]` of `Rollout.with_final_observations`. Gives its rows."""
+    steps, envs, agents = truncated.shape
+    rows = steps + 1
+    for t in range(steps + 1):
+        for b in range(envs):
+            is_spliced = False
+            for a in range(agents if t else 0):
+                is_spliced |= truncated[t - 1, b, a] & start[t, b, a]
+            place[t, b] = row = place[t - 1, b] + 1 + is_spliced if t else 0
+            rows = max(rows, row + 1)
+            for a in range(agents):
+                index[row - is_spliced, b, a] = ((steps + t) * envs + b) * agents + a
+                index[row, b, a] = (t * envs + b) * agents + a
+    for b in range(envs):
+        for row in range(place[steps, b] + 1, rows):
+            for a in range(agents):
+                index[row, b, a] = index[row - 1, b, a]
+    return rows
+
+
+@kernel
+def scaled_steps(reward: Array, valid: Array, unit: float, values: Array, place: Array, out: Array) -> None:
+    """`out [3, T, B, A]` gets each valid `reward / unit`, the row `place [T, B]` of `values`, and the row after it."""
+    for t in range(reward.shape[0]):
+        for b in range(reward.shape[1]):
+            for a in range(reward.shape[2]):
+                out[0, t, b, a] = np.float32(reward[t, b, a] if valid[t, b, a] else 0.0) / np.float32(unit)
+                out[1, t, b, a], out[2, t, b, a] = values[place[t, b], b, a], values[place[t, b] + 1, b, a]
+
+
+@kernel
+def are_bounded(obs: Array, log_prob: Array, reward: Array, largest: float) -> bool:
+    """Whether the first two are finite, and no reward's size is over `largest`. All are flat."""
+    are_all = True
+    for i in range(len(obs)):
+        are_all &= abs(obs[i]) < np.inf
+    for i in range(len(reward)):
+        are_all &= (abs(log_prob[i]) < np.inf) & (abs(reward[i]) <= largest)
+    return are_all
+
+
+@kernel
 def add_moments(x: Array, counted: Array, mean: Array, deviations: Array, count: Array, out: Array) -> None:
     """Take `x[counted]` into each column's running `mean`, its sum of squared `deviations` and their `count [1]`.
 

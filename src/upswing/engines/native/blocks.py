@@ -1,7 +1,8 @@
 """A rollout's slots in blocks that fit the cache: the policy on one block, and a pass over all, on several threads."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from upswing.engines.torch.loss import PolicyScores
 from upswing.engines.torch.transfers import as_steps, shown_names
 from upswing.envs.rollout import Rollout, flat
 from upswing.nn.policy import Policy
+from upswing.objectives.minibatches import Minibatches
 
 BLOCK_ROWS = 64  # Slots in a block without memory. Every thread's activations then stay in the cache.
 SEQUENCE_ROWS = 8  # Sequences in a block with memory.
@@ -132,16 +134,17 @@ class BlockRunner:
         self._shapes = {**work.shapes, **(inputs or {})}
         self.blocks: dict[Hashable, Array] = {"slots": np.empty(0)}
         self._bounds = np.empty((0, block_shape.shares, 3), np.int64)
-        self._counts: list[int] = []
+        self._edges: tuple[int, ...] = ()
+        self._columns: Array | None = None  # Those that fill the blocks, where some need padding.
         self.spans: list[slice] = []
 
-    def load(self, indexes: Sequence[Array]) -> None:
+    def load(self, indexes: Minibatches) -> None:
         """Split `indexes`, whose blocks are then `spans`. A last block is padded with copies of its last column."""
         steps, width, agents = self.block_shape.shape
-        if (counts := [math.ceil(index.shape[1] / width) for index in indexes]) != self._counts:
-            self._share_out(counts)
-        parts = [fitted(index, steps, count * width) for index, count in zip(indexes, counts, strict=True)]
-        blocks = np.concatenate(parts, 1).reshape(steps, sum(counts), width, agents).swapaxes(0, 1)
+        if indexes.edges != self._edges:
+            self._share_out(indexes.edges)
+        slots = indexes.slots if self._columns is None else indexes.slots.take(self._columns, 1)
+        blocks = fitted(slots, steps, slots.shape[1]).reshape(steps, -1, width, agents).swapaxes(0, 1)
         self.blocks["slots"][: len(blocks)] = blocks
 
     def run(self) -> Array:
@@ -160,14 +163,22 @@ class BlockRunner:
         """A view of the first round's blocks in the order of its index, `[steps, blocks, width, A, ...]`."""
         return self.blocks[name][self.spans[0]].swapaxes(0, 1)
 
-    def _share_out(self, counts: list[int]) -> None:
-        ends, shares = np.cumsum(counts), self.block_shape.shares
+    def _share_out(self, edges: tuple[int, ...]) -> None:
+        (_, width, _), shares = self.block_shape
+        counts = [math.ceil((stop - start) / width) for start, stop in itertools.pairwise(edges)]
+        ends = list(itertools.accumulate(counts))
         if ends[-1] > len(self.blocks["slots"]) or len(counts) > len(self._bounds):
-            self._link(int(ends[-1]) + len(counts), len(counts))
-        self._counts, self.spans = counts, [slice(end - n, end) for end, n in zip(ends.tolist(), counts, strict=True)]
+            self._link(ends[-1] + len(counts), len(counts))
+        self._edges, self.spans = edges, [slice(end - n, end) for end, n in zip(ends, counts, strict=True)]
         self._bounds[: len(counts)] = [
             [(each.start + k, each.stop, shares) for k in range(shares)] for each in self.spans
         ]
+        self._columns = None
+        if ends[-1] * width > edges[-1]:
+            parts = zip(itertools.pairwise(edges), counts, strict=True)
+            self._columns = np.concatenate(
+                [np.minimum(np.arange(start, start + n * width), stop - 1) for (start, stop), n in parts]
+            )
 
     def _link(self, blocks: int, rounds: int) -> None:
         shares, work, parts = self.block_shape.shares, self.work, []

@@ -1,7 +1,8 @@
 """Keeps a recording for each shape of work, for as long as the policy stays as it was recorded."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -27,6 +28,7 @@ from upswing.engines.native.optimizer import Adam
 from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
+from upswing.objectives.minibatches import Minibatches
 
 CHECK_PERIOD = 64  # Updates between comparisons with the module itself. One with a user's code has a smaller at each.
 
@@ -57,6 +59,7 @@ class NativeEngine:
         self._restores: WeakValueDictionary[int, Callable[[], None]] = WeakValueDictionary()  # To share their copies.
         self._patience, self._changes_running = patience, 0
         self._fits = 0  # Since the policy was recorded.
+        self._is_exclusive = self._has_looked = False
         self.loss_obstacle: str | None = None
         if policy.network.encoder or callable(policy.network.memory) or self._state.watch.has_users_code:
             trial, watch = Rollout(policy, 2, 1), self._state.watch  # So that a refusal comes at once.
@@ -82,7 +85,7 @@ class NativeEngine:
         targets: Mapping[str, Tensor],
         lr: float,
     ) -> Mapping[str, Tensor | float]:
-        state, arguments = self._current(), (rollout, minibatches, objective, targets, lr)
+        state, arguments = self._current(), (rollout, Minibatches.of(minibatches), objective, targets, lr)
         self._changes_running = 0 if self._losses else self._changes_running + 1
         if self._changes_running > self._patience:
             raise UnsupportedError("a module that changes with every update as fast as torch can")
@@ -106,8 +109,17 @@ class NativeEngine:
             self._start_over()
         raise UnsupportedError("a module that differs from its own recording, as one does that looks across its batch")
 
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        self._is_exclusive = True
+        try:
+            yield
+        finally:
+            self._is_exclusive = self._has_looked = False
+
     def snapshot(self) -> Callable[[], None]:
-        self._state.weights.pull()
+        if not self._has_looked:
+            self._state.weights.pull()
         return self._saved()
 
     def state(self) -> Mapping[str, Mapping[str, Any]]:
@@ -118,9 +130,11 @@ class NativeEngine:
         self._restores.clear()
 
     def _current(self) -> EngineState:
-        if self._state.watch.has_changed() or any(GLOBAL_HOOKS):
-            self._start_over()
-        self._state.weights.pull()
+        if not self._has_looked:
+            if self._state.watch.has_changed() or any(GLOBAL_HOOKS):
+                self._start_over()
+            self._state.weights.pull()
+            self._has_looked = self._is_exclusive
         return self._state
 
     def _start_over(self) -> None:
@@ -163,14 +177,14 @@ class NativeEngine:
             )
             self._scorers[key] = BlockRunner(work, block_shape, state.pool, lambda _: arrays)
         runner = self._scorers[key]
-        runner.load([index])
+        runner.load(Minibatches(index, (0, index.shape[1])))
         runner.run()
         return torch.from_numpy(runner.result(score)[: len(index), : index.shape[1]].reshape(shape).copy())
 
     def _fit(
         self,
         rollout: Rollout,
-        minibatches: Sequence[np.ndarray],
+        minibatches: Minibatches,
         objective: Objective,
         targets: Mapping[str, Tensor],
         lr: float,

@@ -1,7 +1,7 @@
 """A whole update as one program: for each minibatch, every block's forward and backward pass, and then Adam."""
 
+import operator
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from upswing.engines.native.loss import LossCheck, record_loss, require_separabl
 from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.envs.rollout import Rollout, flat
 from upswing.objectives.base import Objective
+from upswing.objectives.minibatches import Minibatches
 
 MOST_RECORDINGS = 4  # A loss that had to be recorded for this many updates running is quicker in torch.
 
@@ -40,10 +41,11 @@ class GradientPass(ABC):
     def __init__(self, state: EngineState, rollout: Rollout, block_shape: BlockShape, example: Array) -> None:
         self._state, self._rollout, self._block_shape = state, rollout, block_shape
         self._example, self._arrays = fitted(example, *block_shape.shape[:2]), dict[Hashable, Array]()
+        self._weighed: tuple[int, ...] = ()  # The edges that `slot_weight` holds for, if every slot was valid.
 
     @abstractmethod
     def fit(
-        self, minibatches: Sequence[Array], objective: Objective, targets: Mapping[str, Tensor]
+        self, minibatches: Minibatches, objective: Objective, targets: Mapping[str, Tensor]
     ) -> Mapping[str, Tensor | float]:
         """Take a step on each minibatch, and give the means of what the loss logged."""
 
@@ -71,16 +73,14 @@ class GradientPass(ABC):
         outputs = scores.outputs[..., : OUTPUTS - 1]
         return block, scores, {"value": recording.result(scores.value), "outputs": recording.result(outputs)}
 
-    def _load(self, minibatches: Sequence[Array]) -> int:
+    def _load(self, minibatches: Minibatches) -> int:
         """Gives the number of valid slots."""
-        runner, valid, width = self._runner, flat(self._rollout.valid), self._block_shape.shape[1]
+        runner, counted, width = self._runner, self._rollout.counted, self._block_shape.shape[1]
         runner.load(minibatches)
-        sizes = {index.shape[1] for index in minibatches}
-        fills_its_blocks = len(sizes) == 1 and minibatches[0].shape[1] % width == 0
-        if fills_its_blocks and self._rollout.counted.all():
-            runner.blocks["slot_weight"][:] = 1 / minibatches[0].size
-            return len(minibatches) * minibatches[0].size
-        seen = 0
+        all_valid = np.count_nonzero(counted) == counted.size
+        if all_valid and minibatches.edges == self._weighed:
+            return minibatches.slots.size
+        seen, valid, self._weighed = 0, flat(self._rollout.valid), minibatches.edges if all_valid else ()
         for index, span in zip(minibatches, runner.spans, strict=True):
             slot_weight = runner.blocks["slot_weight"][span]
             slot_weight[:] = valid[runner.blocks["slots"][span]]
@@ -119,12 +119,10 @@ class RecordedLossPass(GradientPass):
 
         self._descend_on(describe, {}, loss.watch)
 
-    def fit(
-        self, minibatches: Sequence[Array], objective: Objective, targets: Mapping[str, Tensor]
-    ) -> Mapping[str, float]:
+    def fit(self, minibatches: Minibatches, objective: Objective, targets: Mapping[str, Tensor]) -> Mapping[str, float]:
         count = self._load(minibatches)
-        means = (self._runner.run().sum((0, 1), np.float64) / count).tolist()
-        return {name: mean for name, mean in zip(self._runner.work.sums, means, strict=True) if isinstance(name, str)}
+        sums = zip(self._runner.work.sums, self._runner.run().T.tolist(), strict=True)
+        return {name: sum(map(sum, rounds)) / count for name, rounds in sums if isinstance(name, str)}
 
 
 class TorchLossPass(GradientPass):
@@ -151,13 +149,13 @@ class TorchLossPass(GradientPass):
 
     @torch.enable_grad()
     def fit(
-        self, minibatches: Sequence[Array], objective: Objective, targets: Mapping[str, Tensor]
+        self, minibatches: Minibatches, objective: Objective, targets: Mapping[str, Tensor]
     ) -> Mapping[str, Tensor]:
         loss, weights = TorchLoss(self._rollout, objective, targets), self._state.weights
         self._state.policy.zero_grad()
         for number, index in enumerate(minibatches):
-            self._load([index])
-            self._scoring.load([index])
+            self._load(alone := Minibatches.of([index]))
+            self._scoring.load(alone)
             self._scoring.run()
             if number == 0:
                 self._sample = _sample_of(self._scoring)
@@ -198,20 +196,21 @@ class CompiledLoss:
         self._form: Any = None
         self._check: LossCheck | None = None
         self._recordings_running = 0
-        self._scheduled: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float32))
+        self._scheduled: dict[str, Array] = {}  # Each is the memory of a tensor, which the recording reads.
         self.obstacle: str | None = None
 
     def prepare(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
-        settings = {name: value for name, value in vars(objective).items() if name != "_named"}
-        settings["reward_transforms"] = ()  # No part of the loss, so a change in one is no cause to record it again.
-        for name in objective.scheduled:  # As a tensor, it can change without a new recording.
-            settings[name] = self._scheduled[name].fill_(settings[name])
+        settings, scheduled = vars(objective).copy(), objective.scheduled
+        del settings["_named"], settings["reward_transforms"]  # No part of the loss.
+        for name in scheduled:  # As a tensor, it can change without a new recording.
+            self._scheduled.setdefault(name, np.zeros((), np.float32))[...] = settings.pop(name)
         shapes = [(name, target.shape, target.dtype) for name, target in targets.items()]
-        form = type(objective), self._rollout.masked, shapes, [(name, id(value)) for name, value in settings.items()]
+        form = type(objective), self._rollout.masked, shapes, list(settings), list(map(id, settings.values()))
         if self.obstacle and form[0] is self._form[0]:
             return
         if form != self._form or self._loss.watch.has_changed() or (self._check and not self._check.agrees()):
-            self._record(objective.with_settings(**settings), targets)
+            tensors = {name: torch.from_numpy(self._scheduled[name]) for name in scheduled}
+            self._record(objective.with_settings(**tensors, reward_transforms=()), targets)
             self._form = form
         else:
             self._recordings_running = 0
@@ -220,12 +219,11 @@ class CompiledLoss:
         for name, rows in self._loss.targets.items():
             rows[...] = targets[name].numpy(force=True).reshape(rows.shape)
 
-    def gradient_pass(self, minibatches: Sequence[Array]) -> GradientPass:
-        state, example = self._state, minibatches[0]
-        columns = max(index.shape[1] for index in minibatches)
-        block_shape = BlockShape.of(state.policy, self._rollout, len(example), columns, state.pool.size)
+    def gradient_pass(self, minibatches: Minibatches) -> GradientPass:
+        state, columns = self._state, max(map(operator.sub, minibatches.edges[1:], minibatches.edges))
+        block_shape = BlockShape.of(state.policy, self._rollout, len(minibatches.slots), columns, state.pool.size)
         if block_shape not in self._passes:
-            given = state, self._rollout, block_shape, example
+            given = state, self._rollout, block_shape, minibatches[0]
             self._passes[block_shape] = TorchLossPass(*given) if self.obstacle else RecordedLossPass(*given, self._loss)
         return self._passes[block_shape]
 

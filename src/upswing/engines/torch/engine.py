@@ -1,7 +1,7 @@
 """The `torch` engine: any module, any device, and autograd. Learning never waits for the device."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +67,9 @@ class TorchEngine:
             loss(*self.scores(rollout, placed)).backward()
             norms.append(self._adam.apply_unless_broken())
         return loss.means() | {"grad_norm": torch.stack(norms).mean()}
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def snapshot(self) -> Callable[[], None]:
         saved, state = {weight: weight.detach().clone() for weight in self._parameters}, self.state()

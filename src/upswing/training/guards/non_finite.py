@@ -1,6 +1,5 @@
 """Finds where an inf or a NaN arose. An update only sees that something is not finite, and asks here."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -19,12 +18,16 @@ from upswing.engines.torch.loss import TorchLoss
 from upswing.engines.torch.optimizer import blame_gradient
 from upswing.envs.rollout import Rollout
 from upswing.objectives import OBJECTIVES, Objective
-from upswing.objectives.minibatches import Epochs
 from upswing.objectives.samples import Transitions
 
 
 def explain_non_finite(
-    engine: Engine, steps: Transitions, epochs: Epochs, objective: Objective, targets: Mapping[str, Tensor], lr: float
+    engine: Engine,
+    steps: Transitions,
+    minibatches: Sequence[np.ndarray],
+    objective: Objective,
+    targets: Mapping[str, Tensor],
+    lr: float,
 ) -> NoReturn:
     """Go through the update again from its first weights, with every number checked. The weights are left moved."""
     rollout = steps.rollout
@@ -42,7 +45,7 @@ def explain_non_finite(
 
     twin = TorchEngine(engine.policy)
     weights = {name: weight for name, weight in engine.policy.named_parameters() if weight.requires_grad}
-    for index in itertools.chain.from_iterable(epochs):
+    for index in minibatches:
         with torch.enable_grad():
             scores, slots = twin.scores(rollout, *twin.place(rollout, [index]))
             with _FirstNonFinite(type(objective) not in OBJECTIVES.values()) as watch:

@@ -1,5 +1,6 @@
 """Checks that a policy can be trained as it stands, and saved so that it loads as the same network."""
 
+import operator
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,6 +21,7 @@ from upswing.objectives import OBJECTIVES, Objective
 
 ADVICE = "Change weights in place, as load_state_dict does by default, or give Network your own modules."
 BF16_SLACK = 200  # How much more two passes may differ by rounding, with 8 bits of mantissa.
+_form = operator.attrgetter("dtype", "device")
 
 
 def check_rescoring(engine: Engine, rollout: Rollout) -> None:
@@ -81,16 +83,13 @@ class StructureCheck:
 
     def __init__(self, policy: nn.Module) -> None:
         self._policy, self._weights, self._layers = policy, dict(policy.named_parameters()), _described(policy)
-        self._forms = [(weight.dtype, weight.device) for weight in self._weights.values()]
+        self._forms = list(map(_form, self._weights.values()))
+        self._savable: list[int] = []  # The members, when they were last found so.
         self._note_members()
 
     def require_trainable(self) -> None:
-        for (name, weight), (dtype, device) in zip(self._weights.items(), self._forms, strict=True):
-            if weight.dtype != dtype or weight.device != device:
-                raise ConfigError(
-                    f"The policy's {name} was {dtype} on {device}, and is now {weight.dtype} on {weight.device}. "
-                    "Move it back to train on, or use a copy. Trainer takes device= and precision=."
-                )
+        if list(map(_form, self._weights.values())) != self._forms:
+            self._refuse_move()
         if self._members() == self._noted:  # Much quicker than walking the modules.
             return
         now = dict(self._policy.named_parameters())
@@ -103,6 +102,8 @@ class StructureCheck:
         self._note_members()
 
     def require_savable(self) -> None:
+        if self._members() == self._savable:
+            return
         now = _described(self._policy)
         for name in self._layers | now:
             if (was := self._layers.get(name, "nothing")) != (found := now.get(name, "nothing")):
@@ -110,8 +111,19 @@ class StructureCheck:
                     f"The policy has {found} at {name}, where its settings build {was}, so a saved run would load as "
                     f"another network. Put it back to save. {ADVICE}"
                 )
+        if self._members() == self._noted:
+            self._savable = self._noted
+
+    def _refuse_move(self) -> None:
+        for (name, weight), (dtype, device) in zip(self._weights.items(), self._forms, strict=True):
+            if _form(weight) != (dtype, device):
+                raise ConfigError(
+                    f"The policy's {name} was {dtype} on {device}, and is now {weight.dtype} on {weight.device}. "
+                    "Move it back to train on, or use a copy. Trainer takes device= and precision=."
+                )
 
     def _note_members(self) -> None:
+        self._savable = []
         self._modules = list(self._policy.modules())  # Kept alive, so that nothing else can take their ids.
         self._tables = [table for module in self._modules for table in (module._modules, module._parameters)]
         self._noted = self._members()
