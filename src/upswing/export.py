@@ -57,10 +57,10 @@ def export_onnx(
     agent = one_side(agent, policy)
     if mask is None:
         # Agents with different spaces are masked out of each other's actions, even where all are continuous.
-        mask = agent.masked and agent.policy.action_head.layout.logit_count > 0
+        mask = agent.masked and agent._policy.action_head.layout.logit_count > 0
     if greedy is None:
         greedy = not agent.contested
-    model = _convert(ExportedPolicy(agent.policy, masked=mask, mover=_mover(agent, player), greedy=greedy))
+    model = _convert(ExportedPolicy(agent._policy, masked=mask, mover=_mover(agent, player), greedy=greedy))
     model.producer_name, model.producer_version = "upswing", __version__
     write_bytes(path, model.SerializeToString())
     return {"inputs": _describe(model.graph.input), "outputs": _describe(model.graph.output)}
@@ -72,8 +72,8 @@ def _mover(agent: Agent, player: Any) -> int | None:
         if player is not None:
             raise ConfigError("player is for turn-based games, and this agent's env has no turns. Leave it out.")
         return None
-    layouts = agent.policy.inputs.layout, agent.policy.action_head.layout
-    matters = len(names) > 1 and (agent.policy.network.agent_ids or any(len(each.spaces) > 1 for each in layouts))
+    layouts = agent._policy.inputs.layout, agent._policy.action_head.layout
+    matters = len(names) > 1 and (agent._policy.network.agent_ids or any(len(each.spaces) > 1 for each in layouts))
     if str(player) not in names and (matters or player is not None):
         raise ConfigError(f"Say whose moves the model is to make, with player= or --player: one of {names}.")
     return 0 if player is None else names.index(str(player))

@@ -3,19 +3,19 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 
-from upswing.agents.sources.acting import draw_noise, make_noise, record_look_back
-from upswing.agents.sources.checks import explain_divergence
-from upswing.base.errors import ConfigError, EnvError, GuardError
-from upswing.base.findings import Finding
+from upswing.agents.batches import batch_size, for_each_row, padded_size, write_masks
+from upswing.agents.stepper import Stepper
+from upswing.base.errors import ConfigError, EnvError
 from upswing.base.guards import Alerts
+from upswing.compiler.torch_frontend.passes import GLOBAL_HOOKS
 from upswing.engines.choice import make_engine
-from upswing.engines.interface import Actor, Engine
+from upswing.engines.interface import Engine
 from upswing.engines.torch.engine import TorchEngine
 from upswing.envs.families.minigrid import as_learnt
 from upswing.envs.making import make_env
@@ -28,13 +28,18 @@ from upswing.nn.network import EngineName
 from upswing.nn.policy import Policy
 from upswing.nn.spaces.interface import SHARED, Interface
 
+MOST_BATCH_SIZES = 16  # An agent keeps the buffers for so many.
+IS_TEAM = "act_batch is for one agent in each env, and this is a team. Use act, with a copy of the agent for each env."
+NO_REWARD = "This policy has the previous reward as an input. Call {}(obs, reward=reward)."
+
 
 class Agent:
-    """Keeps its own memory between calls of `act`. Call `reset` when an episode starts.
+    """Keeps its own memory between calls of `act`, and another for each row of `act_batch`.
 
-    Get one from `Trainer.agent()` or `load`. Its weights and statistics are its own, and never change. `masked` says
-    that it was trained with action masks, and `preparation` what was done to its envs. `contested` says that it was
-    trained against opponents, who would exploit its most likely move, so by default it draws its moves.
+    Get one from `Trainer.agent()` or `load`, and call `reset` when an episode starts. Its weights and statistics are
+    its own, and change only if you change its `policy`. `masked` says that it was trained with action masks, and
+    `preparation` what was done to its envs. `contested` says that it was trained against opponents, who would exploit
+    its most likely move, so by default it draws its moves.
     """
 
     def __init__(
@@ -50,34 +55,46 @@ class Agent:
             contested = policy.interface.takes_turns and policy.interface.slots > 1
         self.contested = contested
         self.preparation = preparation or Preparation()
-        self.policy, self.engine, self.masked = policy, make_engine(policy, engine)[0], masked
-        self.interface, self._alerts = policy.interface, Alerts()
-        self._rollout = Rollout(policy, steps=1, envs=1, float_pixels=True, world=False)
-        self._noise, self._rng = make_noise(self._rollout), np.random.default_rng()
-        self._look_back = record_look_back(self._rollout)
-        self._actors: dict[bool, Actor] = {}
-        self._last_action = np.zeros_like(self._rollout.action)
-        self._has_moved = np.zeros(policy.interface.slots, np.bool_)
-        self.reset()
+        self._policy, self._engine, self.masked = policy, make_engine(policy, engine)[0], masked
+        self.interface, self._alerts, self._rng = policy.interface, Alerts(), np.random.default_rng()
+        self._is_team = self.interface.is_team and not self.interface.takes_turns  # All act at once, and go as dicts.
+        self._is_private = False  # Whether nothing outside this agent can reach its policy, and so change it.
+        self._batches: dict[int, Stepper] = {}
+        self._remembered_rows: int | None = None
+        self._seats = Seats(self.interface, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has this one's memory, and an engine of its own, since kernels hold addresses."""
-        rollout = self._rollout
-        arrays = self._last_action, self._has_moved, rollout.age_before, rollout.steps_before, *rollout.state
+        policy = copy.deepcopy(self._policy) if self._is_private else self._policy
         return {
-            "made_from": (self.policy, self.engine.name, self.masked, self.preparation),
+            "made_from": (policy, self._engine.name, self.masked, self.preparation),
             "contested": self.contested,
+            "is_private": self._is_private,
             "seats": self._seats,
             "rng": self._rng,
-            "arrays": arrays,
+            "rows": self._remembered_rows,
+            "arrays": self._arrays(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         policy, engine, masked, preparation = state["made_from"]
         Agent.__init__(self, policy, engine, masked=masked, preparation=preparation, contested=state["contested"])
         self._seats, self._rng = copy.deepcopy((state["seats"], state["rng"]))
-        for array, saved in zip(self.__getstate__()["arrays"], state["arrays"], strict=True):
+        self._is_private, self._remembered_rows = state.get("is_private", False), state.get("rows")
+        for array, saved in zip(self._arrays(), state["arrays"], strict=True):
             array[...] = saved
+
+    @property
+    def policy(self) -> Policy:
+        """Its module. Once you have taken this, each step first looks for changes to it, which takes some time."""
+        self._is_private = False
+        return self._policy
+
+    @property
+    def engine(self) -> Engine:
+        """What runs its policy."""
+        self._is_private = False
+        return self._engine
 
     @property
     def engines(self) -> dict[str, Engine]:
@@ -89,10 +106,11 @@ class Agent:
         return make_env(env, env_kwargs, self.preparation)
 
     def reset(self, *, seed: int | None = None) -> None:
-        """Forget the episode so far. `seed` fixes the draws of `act` from here on."""
+        """Forget the episode so far, and those of a batch. `seed` fixes the draws of `act` from here on."""
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
-        self._seats = Seats(self.policy.interface, 0)
-        self._rollout.age_before[0] = self._rollout.steps_before[0] = self._has_moved[:] = 0
+        self._seats, self._remembered_rows = Seats(self.interface, 0), None
+        for stepper in (self._single, *self._batches.values()):
+            stepper.reset()
 
     def act(
         self,
@@ -113,37 +131,50 @@ class Agent:
         otherwise only a mask with no legal action gives them away. In a turn-based game, `player` is who moves;
         each has a memory of its own, and its `reward` is what `last()` gives.
         """
-        rollout = self._show(obs, mask, reward, info, agents, player)
-        greedy = not self.contested if greedy is None else greedy
-        if self.masked and not rollout.masked:
-            self._alerts.warn(
-                "missing-mask",
-                "This agent was trained with action masks and has been given none, so it may choose illegal actions. "
-                "Call act(obs, info=info) or act(obs, mask=...).",
-            )
-        if greedy not in self._actors:
-            self._actors[greedy] = self.engine.actor(rollout, None if greedy else self._noise)
-        if not greedy:
-            draw_noise(self._noise, rollout, self._rng)
-        actor = self._actors[greedy]
-        actor.begin()
-        actor.act(0)
-        memory = actor.end()
-        if not np.isfinite(rollout.log_prob[rollout.counted]).all():
-            cause = explain_divergence(self.policy, rollout, 0)
-            raise GuardError(Finding("non-finite", f"The policy's output is not finite. {cause}"))
-
-        moved = rollout.valid[0, 0] | (not self.interface.takes_turns)
-        for part, latest in zip(rollout.state, memory, strict=True):
-            part[moved] = latest[moved]
-        self._last_action[0, 0, moved] = rollout.action[0, 0, moved]
-        self._has_moved |= moved
-        rollout.age_before += 1
-        rollout.steps_before += 1
+        stepper, slot = self._single, self._slot(player)
+        self._show(obs, mask, reward, info, agents, player, slot)
+        self._step(stepper, greedy)
         if self._is_team:
-            return self._seats.actions(rollout, 0)
-        slot = self._slot(player)
-        return rollout.actions.for_each(rollout.action[0, 0, slot : slot + 1], slot)[0]
+            return self._seats.actions(stepper.rollout, 0)
+        return stepper.rollout.actions.for_one(stepper.action[0, slot], slot)
+
+    def act_batch(
+        self,
+        obs: Any,
+        *,
+        start: Any = False,
+        skip: Any = False,
+        mask: Any = None,
+        greedy: bool | None = None,
+        reward: Any = None,
+        info: Any = None,
+        player: Any = None,
+    ) -> Any:
+        """What to give a vector env's `step`, for B observations as it gave them: with B first in every part.
+
+        Each row has a memory of its own. `start [B]` is true for the rows whose observation is an episode's first, as
+        all are after `reset`. A row with `skip [B]` is not looked at: its memory stays, and its action means nothing.
+        `mask`, `info` and `reward [B]` are as in `act`, with B first, and `player` moves in every row. B may change
+        from call to call, but for a policy with memory or previous inputs only after `reset`.
+        """
+        if self._is_team:
+            raise ConfigError(IS_TEAM)
+        slot, layout = self._slot(player), self._policy.inputs.layout
+        size = batch_size(obs, layout.leaves(slot)[0])
+        if self._remembered_rows not in (None, size):
+            raise ConfigError(
+                f"This agent remembers a batch of {self._remembered_rows} rows, and was given {size}. Call reset() "
+                "first, or keep the batch's size and pass over rows with skip=."
+            )
+        stepper = self._batch(size)
+        self._show_batch(stepper, size, slot, obs, start, skip, reward)
+        write_masks(stepper.rollout, slot, size, obs, info, mask)
+        if fault := stepper.finish_inputs():
+            raise _cannot_act(f"In row {fault[0]}, {fault[1]}")
+        self._step(stepper, greedy)
+        if stepper.rollout.state or layout.looks_back:
+            self._remembered_rows = size
+        return stepper.rollout.actions.for_batch(stepper.action[:size, slot], slot)
 
     def probabilities(
         self,
@@ -170,53 +201,85 @@ class Agent:
 
     def value(self, obs: Any, *, reward: Any = None, info: Any = None, agents: Any = None, player: Any = None) -> Any:
         """The critic's estimate of the discounted return from `obs`, in the env's units. Memory does not move."""
-        if self.policy.network.central_critic:
+        if self._policy.network.central_critic:
             raise ConfigError("A central critic needs the env's state, which an agent is not given.")
         rollout, seats = self._peek(obs, None, reward, info, agents, player)
-        values = (self.engine.values(rollout, rollout.slots[:1]) * self.policy.return_scale.item()).ravel().tolist()
+        values = (self._engine.values(rollout, rollout.slots[:1]) * self._policy.return_scale.item()).ravel().tolist()
         return {agent: values[slot] for agent, slot in seats.items()} if self._is_team else values[seats[None]]
+
+    def _with_private_policy(self) -> Self:
+        """For an agent that was given the only reference to its policy. A user's own modules may be reached anyway."""
+        network = self._policy.network
+        self._is_private = not (network.encoder or callable(network.memory))
+        return self
+
+    def _borrow(self) -> dict[str, Engine]:
+        """`engines`, for Upswing's own code, which neither changes a policy nor hands it on."""
+        return {SHARED: self._engine}
 
     @cached_property
     def _in_torch(self) -> TorchEngine:
-        return TorchEngine(self.policy)
+        return TorchEngine(self._policy)
 
-    @property
-    def _is_team(self) -> bool:
-        """Whether all agents act at once, and so come and go as dicts."""
-        return self.interface.is_team and not self.interface.takes_turns
+    @cached_property
+    def _single(self) -> Stepper:
+        return Stepper(self._engine, 1)
+
+    def _batch(self, size: int) -> Stepper:
+        size = padded_size(size)
+        self._batches[size] = stepper = self._batches.pop(size, None) or Stepper(self._engine, size)
+        if len(self._batches) > MOST_BATCH_SIZES:
+            del self._batches[next(iter(self._batches))]
+        return stepper
+
+    def _arrays(self) -> list[np.ndarray]:
+        return self._single.arrays + (self._batch(self._remembered_rows).arrays if self._remembered_rows else [])
+
+    def _step(self, stepper: Stepper, greedy: bool | None) -> None:
+        if self.masked and not stepper.rollout.masked:
+            self._alerts.warn(
+                "missing-mask",
+                "This agent was trained with action masks and has been given none, so it may choose illegal actions. "
+                "Call act(obs, info=info) or act(obs, mask=...).",
+            )
+        is_drawn = self.contested if greedy is None else not greedy
+        stepper.act(self._rng if is_drawn else None, may_have_changed=not self._is_private or any(GLOBAL_HOOKS))
 
     def _slot(self, player: Any) -> int:
         """Of the one who acts. Players that the policy cannot tell apart need not be named."""
-        names, rollout = self.interface.agents or (), self._rollout
         if not self.interface.takes_turns:
             if player is not None:
                 raise ConfigError("player is for turn-based games, and this agent's env has no turns. Leave it out.")
             return 0
+        names, rollout = self.interface.agents or (), self._single.rollout
         if player in names:
             return names.index(player)
         layouts = rollout.observations, rollout.actions
         matters = (
             rollout.state
-            or self._look_back
-            or self.policy.network.agent_ids
+            or rollout.observations.looks_back
+            or self._policy.network.agent_ids
             or any(len(each.spaces) > 1 for each in layouts)
         )
         if player is not None or (matters and len(names) > 1):
             raise ConfigError(f"Say who is to move, with player= one of {list(names)}, not {player!r}.")
         return 0
 
-    def _peek(self, *shown: Any) -> tuple[Rollout, dict[Any, int]]:
+    def _peek(
+        self, obs: Any, mask: Any, reward: Any, info: Any, agents: Any, player: Any
+    ) -> tuple[Rollout, dict[Any, int]]:
         """`_show` with no lasting effect, and the slot of each agent shown. One that acts alone is under None."""
-        taken = self._seats.taken
-        rollout = self._show(*shown)
+        taken, slot = self._seats.taken, self._slot(player)
+        self._show(obs, mask, reward, info, agents, player, slot)
         seats, self._seats.taken = self._seats.taken, taken
-        return rollout, seats if self._is_team else {None: self._slot(shown[-1])}
+        return self._single.rollout, seats if self._is_team else {None: slot}
 
-    def _show(self, obs: Any, mask: Any, reward: Any, info: Any, agents: Any, player: Any) -> Rollout:
-        rollout, slot = self._rollout, self._slot(player)
-        rollout.start[0], rollout.legal[0], rollout.masked = ~self._has_moved, True, False
+    def _show(self, obs: Any, mask: Any, reward: Any, info: Any, agents: Any, player: Any, slot: int) -> None:
+        stepper, rollout = self._single, self._single.rollout
+        stepper.begin()
         if not self._is_team:
-            rollout.valid[0], rollout.valid[0, 0, slot] = False, True
+            if self.interface.takes_turns:
+                stepper.valid[0], stepper.valid[0, slot] = False, True
             self._show_one(obs, info, mask, slot)
         elif isinstance(obs, Mapping):
             infos, masks = info or {}, mask or {}
@@ -231,39 +294,60 @@ class Agent:
         else:
             raise EnvError(f"A team takes a dict of observations by agent, not a {type(obs).__name__}.")
 
-        if self._look_back:
+        if self._policy.network.previous_reward:
             self._recall(reward, self._seats.taken if self._is_team else {player: slot})
-            rollout.start[1], rollout.action[:] = rollout.start[0], self._last_action
-            self._look_back.run()
-            layout = rollout.observations
-            for columns in (layout.previous_choices, layout.previous_numbers, layout.previous_reward):
-                rollout.obs[0, ..., columns] = rollout.obs[1, ..., columns]
-        faults = rollout.observations.faults(rollout.obs[0, 0], rollout.pixels[0, 0]) & rollout.valid[0, 0]
-        if faults.any():
-            at = 0, 0, faults.argmax()
-            what, _ = rollout.observations.describe(rollout.obs[at], rollout.pixels[at])
-            raise EnvError(f"{what}, so the agent cannot act. Check how the env computes its observation.")
-        return rollout
+        if fault := stepper.finish_inputs():
+            raise _cannot_act(fault[1])
 
     def _show_one(self, obs: Any, info: Any, mask: Any, slot: int) -> None:
-        rollout, layout = self._rollout, self._rollout.observations
+        rollout = self._single.rollout
         try:
-            observe(rollout, 0, 0, slot, as_learnt(obs, layout.spaces[0]), info, mask)
+            observe(rollout, 0, 0, slot, as_learnt(obs, rollout.observations.spaces[0]), info, mask)
         except EnvError as error:
-            if layout.images or self.preparation.wrappers:
-                error.add_note("For an env that is prepared and wrapped as in training, use agent.make_env(env).")
+            self._advise_wrappers(error)
             raise
         if OBSERVATIONS in self.interface.normalised and rollout.start[0, 0, slot]:
+            layout = rollout.observations
             require_raw(layout.part(layout.leaves()[0], rollout.obs[0, 0, slot], rollout.pixels[0, 0, slot]))
 
+    def _show_batch(self, stepper: Stepper, size: int, slot: int, obs: Any, start: Any, skip: Any, reward: Any) -> None:
+        rollout, layout = stepper.rollout, stepper.rollout.observations
+        stepper.begin()
+        stepper.valid[:], stepper.valid[:size, slot] = False, True
+        if skip is not False:
+            stepper.valid[:size, slot] = ~for_each_row("skip", skip, size, "b")
+        if start is not False:
+            stepper.start[:size] |= for_each_row("start", start, size, "b")[:, None]
+        rows = rollout.obs[0, :, slot]
+        try:
+            layout.write(obs, rows[:size], rollout.pixels[0, :size, slot], slot)
+        except EnvError as error:
+            self._advise_wrappers(error)
+            raise
+        if layout.agent_id.start:  # The policy runs on unchecked rows too, and may look their choices up.
+            rollout.obs[0, ~stepper.valid, : layout.agent_id.start] = 0
+        if self._policy.network.previous_reward:
+            if reward is not None:
+                rollout.reward[0, :size, slot] = for_each_row("reward", reward, size, "biuf")
+            elif (stepper.valid & ~stepper.start).any():
+                raise ConfigError(NO_REWARD.format("act_batch"))
+
+    def _advise_wrappers(self, error: EnvError) -> None:
+        if self._policy.inputs.layout.images or self.preparation.wrappers:
+            error.add_note("For an env that is prepared and wrapped as in training, use agent.make_env(env).")
+
     def _recall(self, reward: Any, seats: Mapping[Any, int]) -> None:
-        rollout = self._rollout
+        rollout = self._single.rollout
         for agent, slot in seats.items():
-            if self.policy.network.previous_reward and not rollout.start[0, 0, slot]:
+            if not rollout.start[0, 0, slot]:
                 own = reward.get(agent) if isinstance(reward, Mapping) else reward
                 if own is None:
-                    raise ConfigError("This policy has the previous reward as an input. Call act(obs, reward=reward).")
+                    raise ConfigError(NO_REWARD.format("act"))
                 rollout.reward[0, 0, slot] = own
+
+
+def _cannot_act(fault: str) -> EnvError:
+    return EnvError(f"{fault}, so the agent cannot act. Check how the env computes its observation.")
 
 
 class MultiPolicyAgent(Agent):
@@ -282,10 +366,13 @@ class MultiPolicyAgent(Agent):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("policy", "engine"):
-            raise ConfigError(f"This agent has a {name} for each of {list(self.sides)}. Choose one: agent.sides[name].")
-        raise AttributeError(name)
+    @property
+    def policy(self) -> Policy:
+        raise ConfigError(f"This agent has a policy for each of {list(self.sides)}. Choose one: agent.sides[name].")
+
+    @property
+    def engine(self) -> Engine:
+        raise ConfigError(f"This agent has an engine for each of {list(self.sides)}. Choose one: agent.sides[name].")
 
     @property
     def engines(self) -> dict[str, Engine]:
@@ -298,11 +385,19 @@ class MultiPolicyAgent(Agent):
     def act(self, obs: Any, **given: Any) -> Any:
         return self._ask(Agent.act, obs, given)
 
+    def act_batch(self, obs: Any, **given: Any) -> Any:
+        if not self.interface.takes_turns:
+            raise ConfigError(IS_TEAM)
+        return self._ask(Agent.act_batch, obs, given)
+
     def probabilities(self, obs: Any, **given: Any) -> Any:
         return self._ask(Agent.probabilities, obs, given)
 
     def value(self, obs: Any, **given: Any) -> Any:
         return self._ask(Agent.value, obs, given)
+
+    def _borrow(self) -> dict[str, Engine]:
+        return {name: side._engine for name, side in self.sides.items()}
 
     def _ask(self, method: Callable[..., Any], obs: Any, given: dict[str, Any]) -> Any:
         if self.interface.takes_turns or given.get("player") is not None:

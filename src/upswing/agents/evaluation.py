@@ -92,7 +92,7 @@ def evaluate(
         seats: list[Any] = [None] if opponent is None else list(_seats(agent, opponent, batch))
         # Envs take consecutive seeds, so those of neighbouring evaluations must not start side by side.
         rng, by_seat = np.random.default_rng(seed), []
-        with torch_threads(None, next(iter(agent.engines.values())).policy):
+        with torch_threads(None, next(iter(agent._borrow().values())).policy):
             for number, seat in enumerate(seats[:episodes]):
                 collector = _collector(batch, agent, opponent, seat, int(rng.integers(2**31)), greedy)
                 by_seat.append(_play(collector, len(range(number, episodes, len(seats))), max_episode_steps))
@@ -121,29 +121,31 @@ def _seats(agent: Agent, opponent: Agent | str, batch: Envs) -> np.ndarray:
     if len(batch.interface.agents or ()) < 2:
         raise ConfigError("An opponent needs a game of two or more named agents, and this env is none.")
     if isinstance(opponent, str):
-        return seats_of(batch.interface, agent.engines)
+        return seats_of(batch.interface, agent._borrow())
     try:
         opponent.interface.require_fit(batch.interface)
     except EnvError as error:
         raise EnvError(f"The opponent does not fit this game. {error}") from None
-    return seats_of(batch.interface, agent.engines, opponent.engines)
+    return seats_of(batch.interface, agent._borrow(), opponent._borrow())
 
 
 def _collector(
     batch: Envs, agent: Agent, opponent: Agent | str | None, seat: Any, seed: int, greedy: bool
 ) -> Collector:
-    if opponent is None and len(agent.engines) == 1 and not batch.interface.takes_turns:
-        return Collector(batch, agent.engine, ROLLOUT_STEPS, seed, greedy=greedy, learning=False)
-    engines = [*agent.engines.values(), *(opponent.engines.values() if isinstance(opponent, Agent) else ())]
+    if opponent is None and len(agent._borrow()) == 1 and not batch.interface.takes_turns:
+        return Collector(
+            batch, next(iter(agent._borrow().values())), ROLLOUT_STEPS, seed, greedy=greedy, learning=False
+        )
+    engines = [*agent._borrow().values(), *(opponent._borrow().values() if isinstance(opponent, Agent) else ())]
     collector = MultiPolicyCollector(
         batch, [engine.policy.network for engine in engines], ROLLOUT_STEPS, seed, learning=False
     )
     plays = np.ones_like(collector.ours)
     if opponent is not None:
         plays[:] = collector.ours[:] = seat
-    collector.seat(agent.engines, plays, greedy=greedy)
+    collector.seat(agent._borrow(), plays, greedy=greedy)
     if isinstance(opponent, Agent):
-        collector.seat(opponent.engines, ~plays, greedy=greedy)
+        collector.seat(opponent._borrow(), ~plays, greedy=greedy)
     elif opponent:
         collector.seat_random(~plays)
     return collector
