@@ -30,6 +30,7 @@ from upswing.compiler.kernels.scan import (
     upgoing,
     vtrace_advantage,
 )
+from upswing.compiler.torch_frontend.scan import Tensors, is_recording, scan
 
 __all__ = ["gae", "lambda_returns", "upgo", "vtrace"]
 
@@ -99,7 +100,8 @@ def _check(inputs: Sequence[Any], gamma: float, lam: float) -> None:
     if inputs[0].ndim == 0:
         raise ShapeError("reward has no axes. Give arrays of shape [T, ...], time first.")
     require_shape(inputs[0].shape, "the same as reward", **named)
-    if not (0 <= gamma <= 1 and 0 <= lam <= 1):
+    is_scheduled = isinstance(gamma, Tensor) and is_recording()  # Its value cannot be read then.
+    if not ((is_scheduled or 0 <= gamma <= 1) and 0 <= lam <= 1):
         raise ConfigError(f"gamma and lam must be between 0 and 1, not {gamma} and {lam}.")
 
 
@@ -107,7 +109,9 @@ def _as_arrays(inputs: Sequence[Any]) -> Sequence[np.ndarray] | None:
     """None where the work is for torch."""
     if not isinstance(inputs[0], Tensor):
         return inputs
-    return [tensor.numpy(force=True) for tensor in inputs] if all(map(is_constant_array, inputs)) else None
+    if is_recording() or not all(map(is_constant_array, inputs)):
+        return None
+    return [tensor.numpy(force=True) for tensor in inputs]
 
 
 def _like(given: Any, result: np.ndarray) -> Any:
@@ -149,10 +153,16 @@ def _plain_scan(rule: Kernel, steps: Sequence[Tensor], ratio: Tensor | None, set
     error = one_step - value
     ratio = torch.ones_like(error) if ratio is None else ratio
     b, a, reaches = rule.function(reward, (error, error.roll(-1, 0)), one_step, ratio, linked, settings)
-    a, rows = a * torch.ones_like(b), list(b.unbind())
-    for t in range(len(rows) - 2, -1, -1):
-        rows[t] = torch.where(reaches[t], rows[t] + a[t] * rows[t + 1], rows[t])
-    return torch.stack(rows) if rows else b
+    if not len(b):
+        return b
+    backwards = tuple(each.flip(0) for each in (b, a * torch.ones_like(b), reaches))
+    return scan(_step_back, backwards, (torch.zeros_like(b[0]),))[0][0].flip(0)
+
+
+def _step_back(now: Tensors, later: Tensors) -> tuple[Tensors, Tensors]:
+    b, a, reaches = now
+    x = torch.where(reaches, b + a * later[0], b)
+    return (x,), (x,)
 
 
 def _plain_vtrace(steps: Sequence[Any], log_ratio: Any, settings: Sequence[float]) -> tuple[Any, Any]:

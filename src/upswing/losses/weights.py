@@ -37,9 +37,11 @@ def standardized(advantage: Tensor, valid: Tensor | None = None) -> Tensor:
     if valid is None:
         deviation, mean = torch.std_mean(advantage, correction=0)
     else:
-        # Filled with the mean, the steps that do not count add nothing to the squares.
-        advantage = advantage.where(valid, advantage.where(valid, 0).sum() / valid.sum())
-        deviation, mean = torch.std_mean(advantage, correction=0)
-        deviation = deviation * (valid.numel() / valid.sum()).sqrt()
+        count = valid.sum()
+        mean = advantage.where(valid, 0).sum() / count
+        mean = mean + (advantage - mean).where(valid, 0).sum() / count  # What rounding took from a long sum.
+        centred = (advantage - mean).where(valid, 0)
+        unit = centred.abs().max().clamp(min=torch.finfo(centred.dtype).tiny)  # Keeps the squares in range.
+        deviation = unit * ((centred / unit).square().sum() / count).sqrt()
     result = (advantage - mean) / deviation.masked_fill(deviation <= ROUNDING * mean.abs(), math.inf)
     return result if valid is None else result.where(valid, 0)

@@ -15,6 +15,7 @@ from upswing.base.sites import users_line
 from upswing.base.tensors import is_constant_array
 from upswing.compiler.kernels.samples import standardize
 from upswing.compiler.kernels.scan import MAX_LOG_RATIO
+from upswing.compiler.torch_frontend.scan import is_recording
 from upswing.envs.rollout import Rollout
 from upswing.losses.weights import ROUNDING, standardized
 
@@ -99,7 +100,7 @@ class Transitions(_Steps):
 
     def standardize(self, x: Tensor) -> Tensor:
         """`x [T, B, A]` with mean 0 and deviation 1 over the valid steps, and 0 elsewhere."""
-        if not (x.dtype == torch.float32 and x.shape == self.valid.shape and is_constant_array(x)):
+        if is_recording() or not (x.dtype == torch.float32 and x.shape == self.valid.shape and is_constant_array(x)):
             return standardized(x, None if self.all_valid else self.valid)
         out = np.empty(x.shape, np.float32)
         standardize(x.numpy(force=True).ravel(), self.valid.numpy().ravel(), ROUNDING, out.ravel())

@@ -18,13 +18,14 @@ from upswing.nn.policy import Policy
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.minibatches import Minibatches
 from upswing.objectives.samples import Transitions
+from upswing.training.compiled_targets import CompiledTargets
 from upswing.training.guards.kl_limit import KLLimit, divergence
 from upswing.training.guards.non_finite import explain_non_finite
 from upswing.training.guards.policy import StructureCheck, check_policy_is_trained, check_rescoring
 from upswing.training.guards.stalls import HealthMonitor
 from upswing.training.normalisers import Normalisers
 from upswing.training.reward_transforms import load_states, reward_transforms, states_of, transformed
-from upswing.training.targets import explained_variance, targets_of, transitions
+from upswing.training.targets import estimates, transitions
 
 LARGEST_EXPONENT = 88  # Past it, `exp` overflows in float32.
 
@@ -35,6 +36,7 @@ class Batch(NamedTuple):
     objective: Objective
     steps: Transitions
     targets: Mapping[str, Tensor]
+    metrics: Mapping[str, Tensor | float]  # Those that came with the targets.
     minibatches: Minibatches
 
 
@@ -62,6 +64,7 @@ class Learner:
         self._replay = ReplayBuffer(self.policy, rollout, capacity) if capacity else None
         self._reward_transforms = reward_transforms(objective, engine)
         self._kl_limit = KLLimit(objective.max_kl, self.health.alerts)
+        self._estimates = CompiledTargets() if engine.name == "native" else estimates
         self._log_std = self.policy.action_head.log_std
 
     @property
@@ -85,8 +88,8 @@ class Learner:
         try:
             with rollout.frozen(), samples.frozen():
                 steps = transformed(transitions(self.engine, samples, progress, updates), self._reward_transforms)
-                targets = targets_of(objective, steps)
-                batch = Batch(objective, steps, targets, objective.draw().indexes(samples, self._rng))
+                estimated = self._estimates(objective, steps)
+                batch = Batch(objective, steps, *estimated, objective.draw().indexes(samples, self._rng))
                 if updates == 0:
                     self._check_first(batch)
                 metrics = self._fit_within_limit(batch, lr, undo)
@@ -143,7 +146,9 @@ class Learner:
         before = self.engine.log_probs(self.rollout) if is_measured else None
         while True:
             step_size = lr * self._kl_limit.factor
-            numbers = {"lr": step_size, **batch.steps.logged, **self._fit(batch, step_size), **self._measures(batch)}
+            numbers = {"lr": step_size, **batch.metrics, **self._fit(batch, step_size)}
+            if self._log_std is not None:
+                numbers["action_std"] = _largest_std(self._log_std)
             if before is not None:
                 numbers["$moved"] = divergence(before, self.engine.log_probs(self.rollout), self.rollout)
             metrics = read_numbers(numbers)  # All at once, since each read waits for the device.
@@ -155,16 +160,8 @@ class Learner:
             explain_non_finite(self.engine, batch.steps, batch.minibatches, batch.objective, batch.targets, step_size)
         return metrics
 
-    def _measures(self, batch: Batch) -> dict[str, Tensor | float]:
-        measures: dict[str, Tensor | float] = {}
-        if (returns := batch.targets.get("return")) is not None and returns.shape == batch.steps.value.shape:
-            measures["explained_variance"] = explained_variance(batch.steps, returns)
-        if self._log_std is not None:
-            measures["action_std"] = _largest_std(self._log_std)
-        return measures
-
     def _fit(self, batch: Batch, lr: float) -> Mapping[str, Any]:
-        objective, steps, targets, minibatches = batch
+        objective, steps, targets, _, minibatches = batch
         rollout, target_kl = steps.rollout, objective.draw().target_kl
         if target_kl is None:
             return self.engine.fit(rollout, minibatches, objective, targets, lr)

@@ -1,7 +1,7 @@
 """What an objective's `targets` is given, and what it may give back."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from upswing.base.errors import ShapeError
 from upswing.base.sites import returning_line
 from upswing.base.tensors import is_constant_array
 from upswing.compiler.kernels.samples import scaled_steps, share_explained
+from upswing.compiler.torch_frontend.scan import is_recording
 from upswing.engines.interface import Engine
 from upswing.engines.torch.loss import read_slots
 from upswing.envs.rollout import Rollout
@@ -18,6 +19,13 @@ from upswing.objectives import Objective
 from upswing.objectives.samples import Transitions
 
 OTHER_FLOATS = torch.float64, torch.float16, torch.bfloat16
+
+
+class Estimates(NamedTuple):
+    """An objective's `targets`, and the `metrics` that come with them."""
+
+    targets: Mapping[str, Tensor]
+    metrics: Mapping[str, Tensor | float]
 
 
 def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates: int = 0) -> Transitions:
@@ -58,7 +66,15 @@ def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates
     )
 
 
-def targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
+def estimates(objective: Objective, steps: Transitions) -> Estimates:
+    targets = _targets_of(objective, steps)
+    metrics: dict[str, Tensor | float] = dict(steps.logged)
+    if (returns := targets.get("return")) is not None and returns.shape == steps.value.shape:
+        metrics["explained_variance"] = explained_variance(steps, returns)
+    return Estimates(targets, metrics)
+
+
+def _targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
     with torch.no_grad():
         targets = objective.targets(steps)
     if not isinstance(targets, Mapping):
@@ -75,7 +91,7 @@ def targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
 
 def explained_variance(steps: Transitions, returns: Tensor) -> Tensor | float:
     """1 for a critic that foresaw the returns, and 0 for one no better than their mean."""
-    if returns.dtype == torch.float32 and is_constant_array(returns):
+    if returns.dtype == torch.float32 and is_constant_array(returns) and not is_recording():
         target, value, counted = (each.numpy(force=True).ravel() for each in (returns, steps.value, steps.valid))
         return share_explained(target, target - value, counted)
     pair = torch.stack([returns, returns - steps.value]).flatten(1)

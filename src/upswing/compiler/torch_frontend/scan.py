@@ -21,6 +21,10 @@ def _step_by_step(step: Step, inputs: Tensors, state: Tensors) -> tuple[Tensors,
 LOOP = ContextVar("LOOP", default=_step_by_step)
 
 
+def is_recording() -> bool:
+    return not torch.compiler.is_compiling() and LOOP.get() is not _step_by_step
+
+
 def scan(step: Step, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
     """Run `outputs, state = step(inputs, state)` along the inputs' first axis, and stack the outputs."""
-    return (LOOP.get() if len(inputs[0]) > 1 else _step_by_step)(step, inputs, state)
+    return (LOOP.get() if len(inputs[0]) > 1 and is_recording() else _step_by_step)(step, inputs, state)

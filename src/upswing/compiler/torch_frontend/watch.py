@@ -77,6 +77,11 @@ class Watch:
     def has_users_code(self) -> bool:
         return bool(self._code)
 
+    @property
+    def reached(self) -> tuple[list[object], list[CodeType]]:
+        """All that it met, whether or not it can see inside, and the user's code."""
+        return list(self._seen.values()), self._code
+
     def has_changed(self) -> bool:
         now = self._objects_now()
         is_same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))

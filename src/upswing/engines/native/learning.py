@@ -3,7 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from upswing.compiler.torch_frontend.watch import Watch
 from upswing.engines.native.blocks import BlockRunner, BlockShape, EngineState, SlotBlock, fitted
 from upswing.engines.native.comparison import OUTPUTS
 from upswing.engines.native.loss import LossCheck, record_loss, require_separable
+from upswing.engines.native.settings import RecordedSettings
 from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.envs.rollout import Rollout, flat
 from upswing.objectives.base import Objective
@@ -193,25 +194,18 @@ class CompiledLoss:
     def __init__(self, state: EngineState, rollout: Rollout) -> None:
         self._state, self._rollout = state, rollout
         self._passes: dict[BlockShape, GradientPass] = {}
-        self._form: Any = None
+        self._settings, self._kind = RecordedSettings(), Objective
         self._check: LossCheck | None = None
         self._recordings_running = 0
-        self._scheduled: dict[str, Array] = {}  # Each is the memory of a tensor, which the recording reads.
         self.obstacle: str | None = None
 
     def prepare(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
-        settings, scheduled = vars(objective).copy(), objective.scheduled
-        del settings["_named"], settings["reward_transforms"]  # No part of the loss.
-        for name in scheduled:  # As a tensor, it can change without a new recording.
-            self._scheduled.setdefault(name, np.zeros((), np.float32))[...] = settings.pop(name)
-        shapes = [(name, target.shape, target.dtype) for name, target in targets.items()]
-        form = type(objective), self._rollout.masked, shapes, list(settings), list(map(id, settings.values()))
-        if self.obstacle and form[0] is self._form[0]:
+        if self.obstacle and type(objective) is self._kind:
             return
-        if form != self._form or self._loss.watch.has_changed() or (self._check and not self._check.agrees()):
-            tensors = {name: torch.from_numpy(self._scheduled[name]) for name in scheduled}
-            self._record(objective.with_settings(**tensors, reward_transforms=()), targets)
-            self._form = form
+        shapes = [(name, target.shape, target.dtype) for name, target in targets.items()]
+        is_same, self._kind = self._settings.follow(objective, self._rollout.masked, shapes), type(objective)
+        if not is_same or self._loss.watch.has_changed() or (self._check and not self._check.agrees()):
+            self._record(self._settings.recordable(objective), targets)
         else:
             self._recordings_running = 0
         if self.obstacle:
