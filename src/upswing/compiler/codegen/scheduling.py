@@ -18,7 +18,7 @@ UNROLLED = 4  # A reduction's innermost axis needs no loop up to this length.
 CACHED_DEPTH = 1024 // WIDTH  # A longer reduction is cut into pieces where it can be, so that they stay in the cache.
 NEAR, CACHED = 2**14, 2**18  # Bytes that stay in the first cache, and in the second, while others stream through.
 # Rough costs of one vector's worth, in cycles.
-LOAD_COST, LANE_COST, FOLD_COST = 0.25, 1.0, 3.0
+LOAD_COST, LANE_COST, FOLD_COST, TRANSPOSE_COST = 0.25, 1.0, 3.0, 2.0
 SLOW = "exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"
 OPERATION_COSTS = {**dict.fromkeys(("add", "multiply", "bf16_multiply", "bf16_dot"), 0.5), **dict.fromkeys(SLOW, 16.0)}
 
@@ -175,9 +175,11 @@ class _Scheduler:
                 depth_loops.append(dot.in_steps_of(WIDTH))
             depth = dot._replace(size=dot.size % WIDTH)
         else:
-            rows, height, length = (
-                self._tile_shape(lanes, around, streams) if reduced else self._elementwise_tile(lanes, around)
-            )
+            if reduced:
+                rows, height, length = self._tile_shape(lanes, around, streams)
+            else:
+                square = self._transposable(lanes)
+                rows, height, length = square or self._unit, WIDTH if square else 1, WIDTH
             is_short = bool(reduced) and reduced[-1].size <= UNROLLED
             depth_loops, depth = (reduced[:-1], reduced[-1]) if is_short else (reduced, self._unit)
         around = [axis for axis in around if axis is not rows]
@@ -237,14 +239,14 @@ class _Scheduler:
         sizes = zip(self._sizes, self._loads[k].strides, strict=False)
         return FLOAT_BYTES * math.prod(size for size, stride in sizes if stride)
 
-    def _elementwise_tile(self, lanes: Axis, around: Sequence[Axis]) -> tuple[Axis, int, int]:
-        """The tile of a nest with no reduction: a square if it is to be transposed, and otherwise one vector."""
-        if self._outer_cost <= 4 and lanes.size >= WIDTH:
+    def _transposable(self, lanes: Axis) -> Axis | None:
+        """In a nest with no reduction, the rows of a square that is better transposed in registers than gathered."""
+        if not self._reduced and self._outer_cost <= 4 and lanes.size >= WIDTH:
             scattered = [k for k in self._values if self._is_scattered(k, lanes) and not self._lookups[k]]
-            for k, rows in itertools.product(scattered, around):
+            for k, rows in itertools.product(scattered, self._kept):
                 if rows.size >= WIDTH and rows.strides[k] and rows.strides[0] and not self._is_scattered(k, rows):
-                    return rows, WIDTH, WIDTH
-        return self._unit, 1, WIDTH
+                    return rows
+        return None
 
     def _number(self, formula: Formula, is_reduced: bool) -> Term:
         """The formula with its loads replaced by their places among the operands."""
@@ -322,6 +324,8 @@ class _Scheduler:
     def _access_cost(self, k: int, axis: Axis) -> float:
         if not self._is_scattered(k, axis):
             return LOAD_COST
+        if k and (rows := self._transposable(axis)) and not (self._is_scattered(k, rows) or self._lookups[k]):
+            return LOAD_COST + TRANSPOSE_COST
         accesses = 2.0 if self._jumps(k, axis) else 1.0  # A lookup reads its index too.
         if k == 0:
             accesses += 0.1  # Scattered writes are a little dearer than scattered reads.
@@ -341,8 +345,11 @@ class _Scheduler:
         cycles = outer * _vectors_each(lanes) + depth * inner * _vectors_each(along)
         if dot:
             cycles += FOLD_COST
+        if self._loads[0].address or set(self._long[-1:]) <= set(lanes.members):
+            return cycles
         # Arrays that meet later are the likelier to agree in layout if each keeps its last axis innermost.
-        return cycles * (1 if self._loads[0].address or set(self._long[-1:]) <= set(lanes.members) else 1.08)
+        # If they do not, it costs a gather at most.
+        return cycles + min(0.08 * cycles, LANE_COST)
 
     def _reuses(self, axis: Axis, lanes: Axis) -> bool:
         """Whether a vector that the reduction loads serves every point along `axis`."""
