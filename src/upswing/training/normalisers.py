@@ -16,6 +16,7 @@ from upswing.nn.policy import Policy
 
 # A user's encoder must be run to see what its layers get, so after the first updates that is done seldom.
 ENCODER_PERIOD, ENCODER_SAMPLES = 16, 256
+ENCODER_PIXELS = 2**18  # It is given so many at a time, which stay in the cache.
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -75,11 +76,13 @@ class Normalisers:
     def _see_first_layers(self, rollout: Rollout) -> None:
         slots = np.flatnonzero(rollout.counted)
         slots = slots[np.linspace(0, len(slots) - 1, min(len(slots), ENCODER_SAMPLES)).astype(int)]
-        device = self._policy.return_scale.device
+        device, at_once = self._policy.return_scale.device, 1 + ENCODER_PIXELS // (1 + rollout.pixels.shape[-1])
         rows, pixels = (torch.from_numpy(flat(each)[slots]).to(device) for each in (rollout.obs, rollout.pixels))
         for encoder in self._modules(UserEncoder):
-            for rescaling, x in encoder.first_inputs(rows, pixels).items():
-                _add_columns(self._columns[rescaling], x.double().nan_to_num(0.0, 0.0, 0.0).numpy(force=True))
+            for part in zip(rows.split(at_once), pixels.split(at_once), strict=True):
+                for rescaling, x in (seen := encoder.first_inputs(*part)).items():
+                    _add_columns(self._columns[rescaling], x.nan_to_num(0.0, 0.0, 0.0).double().numpy(force=True))
+            for rescaling in seen:
                 _, mean, variance, least, most = torch.from_numpy(self._columns[rescaling])
                 rescaling.fit(mean, variance.sqrt(), least, most)
 
@@ -95,6 +98,7 @@ def _write(buffer: torch.Tensor, array: np.ndarray) -> None:
 
 def _add_columns(statistics: np.ndarray, x: np.ndarray) -> None:
     count, mean, variance, least, most = statistics
+    x = np.asfortranarray(x)  # NumPy is slow to reduce many short rows.
     least[:] = np.minimum(x.min(0), np.where(count, least, np.inf))
     most[:] = np.maximum(x.max(0), np.where(count, most, -np.inf))
     count += len(x)
