@@ -200,12 +200,14 @@ def test_weights_given_new_memory_are_the_ones_that_train():
 
 
 @pytest.mark.parametrize(
-    ("network", "expected"),
+    ("network", "threads", "expected"),
     [
-        (up.Network((512, 512)), "native"),
-        (up.Network((1500, 1500), shared=True), "torch"),
-        (up.Network((1500, 1500), shared=True, memory="lstm"), "native"),
+        (up.Network((512, 512)), 4, ("native", "native")),
+        (up.Network((1500, 1500), shared=True), 2, ("native", "torch")),
+        (up.Network((1500, 1500), shared=True), 4, ("torch", "torch")),
+        (up.Network((1500, 1500), shared=True, memory="lstm"), 4, ("native", "native")),
     ],
 )
-def test_auto_leaves_very_wide_layers_to_torch(network, expected):
-    assert up.Trainer("upswing/CartPole-v1", network=network, seed=0).engine_name == expected
+def test_auto_leaves_very_wide_layers_to_torch_on_many_threads_and_in_an_agent(network, threads, expected):
+    trainer = up.Trainer("upswing/CartPole-v1", network=network, seed=0, threads=threads)
+    assert (trainer.engine_name, trainer.agent().engine.name) == expected

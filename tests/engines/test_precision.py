@@ -129,3 +129,14 @@ def test_one_wrong_row_is_not_taken_for_rounding():
     found = comparison._expected.copy()
     found[0, 157, 0, 0] += 0.2 * np.abs(found[..., 0]).max()
     assert not comparison.is_rounding(found)
+
+
+@pytest.mark.parametrize(
+    ("dot", "has_matrix_unit", "width", "expected"),
+    [(True, False, 600, "native"), (True, True, 64, "native"), (True, True, 600, "torch"), (None, False, 64, "torch")],
+)
+def test_auto_takes_torch_for_instructions_that_only_it_has(dot, has_matrix_unit, width, expected, monkeypatch):
+    monkeypatch.setattr(choice, "has_bf16", lambda device: True)
+    monkeypatch.setattr(choice, "BF16_DOT", dot)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": has_matrix_unit})
+    assert make(up.Network((width, width)), threads=1).engine_name == expected

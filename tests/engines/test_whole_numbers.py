@@ -120,4 +120,4 @@ def test_bounds_hold_every_value(name):
 
 
 def test_many_choices_are_no_wide_layer():
-    assert toys.trainer(lambda: toys.Random(Discrete(33_000))).engine_name == "native"
+    assert toys.trainer(lambda: toys.Random(Discrete(33_000)), threads=4).engine_name == "native"

@@ -55,7 +55,7 @@ class Agent:
             contested = policy.interface.takes_turns and policy.interface.slots > 1
         self.contested = contested
         self.preparation = preparation or Preparation()
-        self._policy, self._engine, self.masked = policy, make_engine(policy, engine)[0], masked
+        self._policy, self._engine, self.masked = policy, make_engine(policy, engine, for_agent=True)[0], masked
         self.interface, self._alerts, self._rng = policy.interface, Alerts(), np.random.default_rng()
         self._is_team = self.interface.is_team and not self.interface.takes_turns  # All act at once, and go as dicts.
         self._is_private = False  # Whether nothing outside this agent can reach its policy, and so change it.

@@ -17,7 +17,8 @@ from upswing.engines.torch.engine import TorchEngine
 from upswing.nn.network import EngineName
 from upswing.nn.policy import Policy
 
-WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of BLAS win.
+WIDE_LAYER = 2**21  # Weights. Copies of more than this weigh on the native engine.
+FEW_THREADS = 2
 MANY_CHOICES = 1024  # With more one-hot inputs than this, torch loses more on them than it wins on a wide layer.
 PATIENCE = 20  # Updates running for which a policy is recorded anew. Each costs more than torch's whole update.
 
@@ -33,6 +34,7 @@ def make_engine(
     threads: int = 1,
     *,
     bf16: bool = False,
+    for_agent: bool = False,
 ) -> tuple[Engine, str]:
     """The engine, and the reason for it in a few words."""
     in_torch = functools.partial(TorchEngine, policy, max_grad_norm, bf16=bf16)
@@ -41,9 +43,10 @@ def make_engine(
         return in_torch(), "as asked"
     if name == "native":
         return natively(), "as asked"
-    if bf16 and BF16_DOT is None and has_bf16("cpu"):
-        return in_torch(), "only torch has this CPU's bf16 instructions"
-    if _is_wide(policy):
+    if bf16 and _torch_has_better_bf16(policy):
+        return in_torch(), "for this CPU's bf16 instructions"
+    # Natively, each thread packs the weights for itself, and an agent reads them all again before it acts.
+    if (threads > FEW_THREADS or for_agent) and _is_wide(policy):
         return in_torch(), "quicker on layers this wide"
     try:
         native = natively(patience=PATIENCE)
@@ -66,6 +69,16 @@ def usable_device(name: str | torch.device) -> torch.device:
     return device
 
 
+def _torch_has_better_bf16(policy: Policy) -> bool:
+    """The native engine has dot products, for the CPUs that it knows, and leaves Intel's matrix unit idle."""
+    has_matrix_unit = torch.cpu.get_capabilities().get("amx_bf16", False)
+    return has_bf16("cpu") and (BF16_DOT is None or (has_matrix_unit and _is_large(policy)))
+
+
+def _is_large(policy: Policy) -> bool:
+    return bool(policy.inputs.layout.images) or policy.size > SMALL_POLICY
+
+
 def _is_wide(policy: Policy) -> bool:
     if policy.network.memory:
         return False  # torch's loop over time costs more than its products save.
@@ -78,7 +91,7 @@ def _is_wide(policy: Policy) -> bool:
 
 def thread_count(threads: int | None, policy: Policy) -> int:
     """`threads` if it is given. Otherwise one for a small policy, and torch's own setting for a large one."""
-    return threads or (torch.get_num_threads() if policy.inputs.layout.images or policy.size > SMALL_POLICY else 1)
+    return threads or (torch.get_num_threads() if _is_large(policy) else 1)
 
 
 @contextmanager

@@ -366,6 +366,8 @@ class _Scheduler:
         )
         if not is_plain:
             return self._unit, 1, WIDTH
+        # Rows that are left over are a call of their own, which fetches all the weights again.
+        edge = 1.1 if sum(map(self._bytes, streams)) > 4 * CACHED else 1.02
         best, most = (math.inf, self._unit, 1, 1), SUMS
         for rows in [*around[::-1], self._unit]:
             reuses = self._reuses(rows, lanes)
@@ -376,7 +378,7 @@ class _Scheduler:
                     else min(rows.size, IN_FLIGHT // wide)
                 )
                 for tall in range(tallest, tallest // 2, -1):
-                    cost = _tiling_cost(rows.size, tall, vectors, wide) / rows.size * (1 if reuses else 1.5)
+                    cost = _tiling_cost(rows.size, tall, vectors, wide, edge) / rows.size * (1 if reuses else 1.5)
                     best = min(best, (cost, rows, tall, wide), key=lambda option: option[0])
         return best[1], best[2], best[3] * WIDTH
 
@@ -392,14 +394,14 @@ def _streamed(k: int, address: int, axes: Sequence[Axis], packer: Packer) -> tup
     return address, result[::-1]
 
 
-def _tiling_cost(rows: int, tall: int, vectors: int, wide: int) -> float:
-    """Cycles for one turn of the reduction in all tiles. Tiles of another shape at the edges count a little more."""
+def _tiling_cost(rows: int, tall: int, vectors: int, wide: int, edge: float) -> float:
+    """Cycles for one turn of the reduction in all tiles. Rows that are left over make it `edge` times as much."""
     heights = _tile_counts(rows, tall)
     widths = _tile_counts(vectors, wide)
     cost = sum(m * n * (max(h * w, IN_FLIGHT + 0.5) + 0.3 * h + 0.5 * w) for m, h in heights for n, w in widths)
     if vectors % wide:
         return cost * 1.1
-    return cost * 1.02 if rows % tall else cost
+    return cost * edge if rows % tall else cost
 
 
 def _tile_counts(size: int, length: int) -> list[tuple[int, int]]:
