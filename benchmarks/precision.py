@@ -1,19 +1,26 @@
-"""What `precision="bf16"` gains on `atari`, and whether a CNN still learns with it.
+"""Whether ten tasks learn as well with `precision="bf16"` as in float32, and how much sooner.
 
-python benchmarks/precision.py [--imitate]
+Each cell is the mean over seeds, with the lowest and the highest. The return in training is the mean over all updates,
+so it shows slow learning too. The final one is that of 100 greedy episodes. A CPU without bf16 emulates it, and then
+the speed is unmeasured.
+
+    python benchmarks/precision.py [--only WORD ...] [--seeds 3]
 """
 
 import argparse
+import math
 import statistics
+import warnings
 
 import gymnasium
 import numpy as np
-from measure import median_seconds, print_head, print_row, use_one_core
-from workloads import WORKLOADS, make_trainer
+from learning import CASES, Case
+from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
-from upswing.engines.choice import has_bf16
+from upswing.compiler.kernels.processor import BF16_DOT
 from upswing.training import setup
+from upswing.training.presets import preset_for
 
 PRECISIONS = "float32", "bf16"
 
@@ -34,30 +41,56 @@ class Corner(gymnasium.Env):
         return np.zeros((1, 24, 24), np.uint8), float(action == self.quarter), True, False, {}
 
 
-def score(precision, seed):
-    options = {"engine": "torch", "precision": precision, "rollout_steps": 16, "progress": False}
-    trainer = up.Trainer(Corner, up.PPO(epochs=2, minibatches=2), up.Network((), shared=True), seed=seed, **options)
-    trainer.train(5_000)
-    return up.evaluate(trainer.agent(), Corner, episodes=500).mean
+def case_of(env, label):
+    return next(case for case in CASES if env in case.env and case.label.startswith(label))
+
+
+JUNCTION = "upswing/TrafficJunctionEasy-v0"
+TASKS = {
+    "CartPole": case_of("CartPole-v1", "PPO"),
+    "Acrobot": case_of("Acrobot", "PPO"),
+    "Pendulum": case_of("Pendulum", "PPO"),
+    "Taxi": case_of("Taxi", "PPO"),
+    "FrozenLake8x8, IMPALA": case_of("FrozenLake", "IMPALA"),
+    "StatelessCartPole, LSTM": case_of("StatelessCartPole", "lstm"),
+    "RepeatAfterMe, GTrXL": case_of("RepeatAfterMe", "gtrxl"),
+    "RepeatPreviousEasy, GRU": case_of("RepeatPreviousEasy", "gru"),
+    "TrafficJunctionEasy, a team": Case(JUNCTION, "", preset_for(JUNCTION).steps, None),
+    "A spot in a picture, CNN": Case(Corner, "", 20_000, None, up.PPO(epochs=2), up.Network((), shared=True)),
+}
+
+
+def run(case, precision, seed):
+    """The return in training, the final one, and the CPU time of the updates but for the first."""
+    options = {"engine": "native", "precision": precision, "seed": seed, "threads": 1, "progress": False}
+    trainer, returns = up.Trainer(case.env, case.objective, case.network, **options), []
+    trainer.train(case.steps, callback=lambda metrics: True)
+    seconds = cpu_seconds(
+        lambda: trainer.train(callback=lambda metrics: returns.append(metrics.get("return", math.nan)))
+    )
+    return np.nanmean(returns), up.evaluate(trainer.agent(), case.env, episodes=100, seed=1000).mean, seconds
+
+
+def spread(figures):
+    return f"{statistics.mean(figures):.3g} ({min(figures):.3g} to {max(figures):.3g})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--imitate", action="store_true", help="On a CPU without bf16, measure the learning alone.")
-    imitate = parser.parse_args().imitate
+    parser.add_argument("--only", nargs="+", default=[""], help="tasks whose name has one of these in it")
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
     use_one_core()
-    if imitate:
-        setup.has_bf16 = lambda device: True
-    elif not has_bf16("cpu"):
-        parser.error("This CPU has no bf16 arithmetic. With --imitate, torch imitates it, slowly.")
-    else:
-        trainers = (make_trainer(WORKLOADS["atari"], engine="torch", precision=each) for each in PRECISIONS)
-        exact, rough = median_seconds(*(trainer.step for trainer in trainers), turns=5)
-        print(f"On `atari`, bf16 is {exact / rough:.2f} times as fast as float32.")
-    print_head("Precision", "Mean score of three seeds", "Lowest")
-    for precision in PRECISIONS:
-        scores = [score(precision, seed) for seed in range(3)]
-        print_row(precision, f"{statistics.mean(scores):.3f}", f"{min(scores):.3f}")
+    warnings.simplefilter("ignore", up.UpswingWarning)
+    setup.has_bf16 = lambda device: True
+
+    print_head("Task", "In training, float32", "bf16", "Final, float32", "bf16", "Speed-up")
+    for name, case in TASKS.items():
+        if any(word in name for word in options.only):
+            runs = [[run(case, precision, seed) for precision in PRECISIONS] for seed in range(options.seeds)]
+            during, final, (exact, rough) = np.transpose(runs)
+            gain = f"{np.median(exact / rough):.2f}x" if BF16_DOT else "unmeasured"
+            print_row(name, *map(spread, [*during, *final]), gain)
 
 
 if __name__ == "__main__":

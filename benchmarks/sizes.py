@@ -11,7 +11,7 @@ import statistics
 from dataclasses import replace
 
 from measure import cpu_seconds, print_head, print_row, use_one_core
-from workloads import WORKLOADS, make_trainer
+from workloads import PRECISIONS, WORKLOADS, make_trainer
 
 MLP, LSTM = WORKLOADS["mlp"], WORKLOADS["lstm"]
 CASES = [
@@ -30,11 +30,11 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
-def measure(work, engine):
+def measure(work, engine, precision):
     use_one_core()
     tiny = replace(work, envs=4, rollout_steps=8, network=replace(work.network, hidden=(64,), memory_size=64))
-    make_trainer(tiny, engine=engine).step()
-    before, trainer = peak_megabytes(), make_trainer(replace(work, lr=1e-4), engine=engine)
+    make_trainer(tiny, engine=engine, precision=precision).step()
+    before, trainer = peak_megabytes(), make_trainer(replace(work, lr=1e-4), engine=engine, precision=precision)
     trainer.step()
     times = [cpu_seconds(trainer.step)]
     while sum(times) < 2:
@@ -43,10 +43,12 @@ def measure(work, engine):
 
 
 def main():
-    print_head("Size", "Native, ms", "MB", "Torch, ms", "MB", "`auto` picks")
+    sides = [*(("native", precision) for precision in PRECISIONS), ("torch", "float32")]
+    heads = [head for engine, precision in sides for head in (f"{engine.title()}, {precision}, ms", "MB")]
+    print_head("Size", *heads, "`auto` picks")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for label, work in CASES:
-            figures = [f"{x:,.0f}" for engine in ("native", "torch") for x in pool.apply(measure, (work, engine))]
+            figures = [f"{x:,.0f}" for side in sides for x in pool.apply(measure, (work, *side))]
             print_row(label, *figures, pool.apply(choice, (work,)))
 
 

@@ -1,6 +1,7 @@
 """PPO's steps per second against Stable-Baselines3 and Rejax, with equal settings, on one core.
 
-The contenders take turns, a few updates each, so that a change in the machine's speed falls on all of them.
+The contenders take turns, a few updates each, so that a change in the machine's speed falls on all of them. All
+are in float32 but the one that says bf16, which is left out on a CPU without the instructions.
 
     python benchmarks/speed.py [--only mlp lstm pendulum] [--jax-python PATH] [--chart FILE]
 """
@@ -17,7 +18,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from workloads import WORKLOADS, make_trainer
+from workloads import PRECISIONS, WORKLOADS, make_trainer
 
 import upswing as up
 from upswing.compiler.codegen.lowering import lower
@@ -31,8 +32,8 @@ TURN, EPISODES = 5, 50
 
 
 class Ours:
-    def __init__(self, work, engine="native", compile_env=True):
-        self.trainer = make_trainer(work, engine=engine, compile_env=compile_env)
+    def __init__(self, work, engine="native", compile_env=True, precision="float32"):
+        self.trainer = make_trainer(work, engine=engine, compile_env=compile_env, precision=precision)
         self.update, self.env = self.trainer.step, work.env
 
     def score(self):
@@ -97,6 +98,7 @@ def race(work):
     contenders = {
         "sb3-contrib" if work.network.memory else "Stable-Baselines3": StableBaselines(work),
         "Upswing": Ours(work),
+        **{f"Upswing, {precision}": Ours(work, precision=precision) for precision in PRECISIONS[1:]},
         "Upswing, env left in Python": Ours(work, compile_env=False),
         "Upswing, torch engine": Ours(work, "torch"),
     }

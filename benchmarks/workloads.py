@@ -9,6 +9,10 @@ from torch import nn
 
 import upswing as up
 from upswing.base.overrides import pinned
+from upswing.compiler.kernels.processor import BF16_DOT
+
+# Without the instructions, the speed of bf16 is unmeasured.
+PRECISIONS = ("float32", "bf16") if BF16_DOT else ("float32",)
 
 
 def stateless_cartpole():
