@@ -31,7 +31,7 @@ def serve(source, name, own, pipe):
 
     measure.use_one_core()
     work = WORKLOADS[name]
-    objective = (Own if own else up.PPO)(work.lr, work.gamma, epochs=work.epochs, minibatches=work.minibatches)
+    objective = (Own if own else up.PPO)(lr=work.lr, gamma=work.gamma, epochs=work.epochs, minibatches=work.minibatches)
     sizes = {"num_envs": work.envs, "rollout_steps": work.rollout_steps}
     trainer = up.Trainer(work.env, objective, work.network, **sizes, seed=0, engine="native", threads=1)
     while pipe.recv():

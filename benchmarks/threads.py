@@ -6,6 +6,7 @@ The two take turns. Times are the wall clock's, summed, so that every stall coun
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -13,12 +14,13 @@ from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
-from measure import cpu_seconds, print_head, print_row
+from measure import print_head, print_row
 from workloads import WORKLOADS, make_trainer
 
-from upswing.compiler.program import Program
+from upswing.compiler.threads import ThreadPool
+from upswing.envs.compiled.batch import CompiledEnvs
 
-SECONDS, TURN_SECONDS = 4, 0.25
+SECONDS, TURN_SECONDS, WARM_UP = 4, 0.25, 20
 
 
 @contextmanager
@@ -34,7 +36,7 @@ def speeds(work):
     """Steps per second with one thread and with two."""
     trainers = [make_trainer(work, threads=threads) for threads in (1, 2)]
     steps, seconds = [0, 0], [0.0, 0.0]
-    for trainer in trainers:
+    for trainer in trainers * WARM_UP:
         trainer.step()
     while min(seconds) < SECONDS:
         for k, trainer in enumerate(trainers):
@@ -52,17 +54,30 @@ def weights_after_training(work):
     return torch.nn.utils.parameters_to_vector(trainer.policy.parameters())
 
 
-def serial_share(work, updates=5):
-    """The share of an update on one thread that is outside the calls which further threads would divide."""
-    trainer, spent = make_trainer(work), []
+def serial_share(work):
+    """The share of an update on one thread that is outside the calls which further threads would divide, and the part
+    of it that goes to checking the compiled env against Python."""
+    trainer, spent, shares = make_trainer(work), {}, []
 
-    def timed(program, *steps, run=Program.run):
-        spent.append(cpu_seconds(lambda: run(program, *steps)))
+    def timed(owner, name):
+        call = getattr(owner, name)
 
-    trainer.step()
-    with patch.object(Program, "run", timed):
-        whole = cpu_seconds(lambda: [trainer.step() for _ in range(updates)])
-    return 1 - sum(spent) / whole
+        def wrapper(*arguments):
+            began, result = time.perf_counter(), call(*arguments)
+            spent[owner] += time.perf_counter() - began
+            return result
+
+        return patch.object(owner, name, wrapper)
+
+    for _ in range(WARM_UP):
+        trainer.step()
+    with timed(ThreadPool, "run"), timed(CompiledEnvs, "begin"), timed(CompiledEnvs, "finish"):
+        for _ in range(work.updates):
+            spent, began = {ThreadPool: 0, CompiledEnvs: 0}, time.perf_counter()
+            trainer.step()
+            whole = time.perf_counter() - began
+            shares.append((1 - spent[ThreadPool] / whole, spent[CompiledEnvs] / whole))
+    return map(statistics.median, zip(*shares, strict=True))
 
 
 def main():
@@ -76,10 +91,11 @@ def main():
                 (one, two), again = speeds(work), weights_after_training(work)
             same = "yes" if torch.equal(first, again) else "no"
             print_row(f"`{name}`", label, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}x", same)
-    print_head("Workload", "Serial share", "Worked out for 16 cores")
+    print_head("Workload", "Serial share", "The env's check", "Worked out for 16 cores")
     for name in ("mlp", "lstm", "wide"):
-        serial = serial_share(WORKLOADS[name])
-        print_row(f"`{name}`", f"{serial:.1%}", f"{1 / (serial + (1 - serial) / 16):.1f}x" if name == "wide" else "")
+        serial, check = serial_share(WORKLOADS[name])
+        limit = f"{1 / (serial + (1 - serial) / 16):.1f}x" if name == "wide" else ""
+        print_row(f"`{name}`", f"{serial:.1%}", f"{check:.1%}", limit)
 
 
 if __name__ == "__main__":

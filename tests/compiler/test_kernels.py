@@ -22,7 +22,7 @@ from upswing.compiler.graph.nodes import Leaf
 from upswing.compiler.kernels import adam, vector
 from upswing.compiler.kernels import jit as compile_
 from upswing.compiler.kernels.jit import Kernel, kernel
-from upswing.compiler.kernels.samples import add_moments, permutations
+from upswing.compiler.kernels.samples import add_moments, permutations, splice
 from upswing.compiler.kernels.vector import LANES, load, store, transpose
 from upswing.compiler.program import PerStep, Program
 
@@ -55,6 +55,19 @@ def test_every_permutation_is_equally_likely():
     orders, counts = np.unique(permutations(24_000, 4, np.random.default_rng(0)), axis=0, return_counts=True)
     assert orders.tolist() == [list(order) for order in itertools.permutations(range(4))]
     assert_allclose(counts, 1000, atol=120)
+
+
+def test_a_final_observation_is_spliced_in_where_any_agent_is_truncated_and_starts_anew():
+    rng, slots = np.random.default_rng(0), np.arange(15 * 5 * 2).reshape(15, 5, 2)
+    truncated, start = rng.random((7, 5, 2)) < 0.3, rng.random(slots.shape) < 0.6
+    index, place = np.empty_like(slots), np.empty((8, 5), np.int64)
+    rows, longest = splice(truncated, start, index, place), 0
+    for b in range(5):
+        order = [row for t in range(7) for row in ([t, 8 + t] if any(truncated[t, b] & start[t + 1, b]) else [t])]
+        longest = max(longest, len(order) + 1)
+        assert_array_equal(index[:rows, b], slots[order + [7] * (rows - len(order)), b])
+        assert place[:7, b].tolist() == [order.index(t) for t in range(7)]
+    assert rows == longest > 8
 
 
 def test_the_logarithm_of_small_numbers_is_good_to_rounding():

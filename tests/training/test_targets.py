@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import upswing as up
+from tests import toys
+from upswing.training import targets
 from upswing.training.targets import explained_variance
 
 SHAPE = 7, 5, 2
@@ -37,3 +39,15 @@ def test_advantages_that_differ_only_by_rounding_are_zero_and_a_nan_is_kept():
     steps = transitions(NOISE[1] < 9, NOISE[2])
     assert not steps.standardize(1 + 1e-7 * NOISE[0]).any()
     assert steps.standardize(NOISE[0].where(NOISE[1] < 1, torch.nan)).isnan().all()
+
+
+def test_the_compiled_transitions_equal_the_plain_ones(monkeypatch):
+    trainer = toys.trainer("CartPole-v1", num_envs=3, rollout_steps=29, env_kwargs={"max_episode_steps": 14})
+    trainer.step()
+    engine, rollout = trainer._state.learner.engine, trainer._state.source.collect()
+    rollout.valid[5, 1], rollout.reward[5, 1] = False, torch.nan
+    assert rollout.truncated.any()
+    compiled = targets.transitions(engine, rollout)
+    monkeypatch.setattr(targets, "is_constant_array", lambda tensor: False)
+    plain = targets.transitions(engine, rollout)
+    assert_close(*([*each, each.valid, each.reward_unit] for each in (compiled, plain)))

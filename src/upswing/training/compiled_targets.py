@@ -40,7 +40,7 @@ class CompiledTargets:
     def __call__(self, objective: Objective, steps: Transitions) -> Estimates:
         if steps.updates >= FIRST_UPDATE and not self.obstacle:
             try:
-                if not self._settings.follow(objective, steps.rollout, *steps.fields) or self._watch.has_changed():
+                if not self._settings.follow(objective, steps.rollout, *steps.fields):
                     self._record(objective, steps)
                 return self._replay.run(steps)
             except (UnsupportedError, IndexError) as error:
@@ -51,12 +51,12 @@ class CompiledTargets:
         self._recordings += 1
         if self._recordings > MOST_RECORDINGS:
             raise UnsupportedError("numbers in Python that change again and again")
-        recordable = self._settings.recordable(objective)
-        self._watch = Watch((recordable, [vars(kind).get("targets") for kind in type(objective).__mro__]))
-        if not is_closed(self._watch, recordable):  # A comparison with torch at each update would save nothing.
+        methods = (vars(kind).get("targets") for kind in type(objective).__mro__)
+        recordable, watch = self._settings.recordable(objective, *methods)
+        if not is_closed(watch, recordable):  # A comparison with torch at each update would save nothing.
             raise UnsupportedError("code that may read what no watch can see")
-        self._replay = Replay(recordable, steps, self._watch)
-        if self._watch.has_users_code and not _agree(self._replay.run(steps), estimates(objective, steps)):
+        self._replay = Replay(recordable, steps, watch)
+        if watch.has_users_code and not _agree(self._replay.run(steps), estimates(objective, steps)):
             raise UnsupportedError("targets that differ from their own recording")
 
 

@@ -1,4 +1,7 @@
-"""Shuffling and measuring a rollout's samples. Each is a few calls of NumPy or torch in one, which are its twin."""
+"""Shuffling and measuring a rollout's samples. Each is a few calls of NumPy or torch in one, which are its twin.
+
+As a rule there is one agent, and a loop of one turn costs more than its body. So the loop over agents is outermost.
+"""
 
 import functools
 
@@ -28,20 +31,26 @@ def _shuffle(uniform: Array, orders: Array) -> None:
 def splice(truncated: Array, start: Array, index: Array, place: Array) -> int:
     """Fill the `index [2T + 1, B, A]` and `place [T + 1, B]` of `Rollout.with_final_observations`. Gives its rows."""
     steps, envs, agents = truncated.shape
-    rows = steps + 1
     for t in range(steps + 1):
         for b in range(envs):
-            is_spliced = False
-            for a in range(agents if t else 0):
-                is_spliced |= truncated[t - 1, b, a] & start[t, b, a]
-            place[t, b] = row = place[t - 1, b] + 1 + is_spliced if t else 0
-            rows = max(rows, row + 1)
-            for a in range(agents):
-                index[row - is_spliced, b, a] = ((steps + t) * envs + b) * agents + a
-                index[row, b, a] = (t * envs + b) * agents + a
+            place[t, b] = 0
+    for a in range(agents):
+        for t in range(steps):
+            for b in range(envs):
+                place[t + 1, b] |= truncated[t, b, a] & start[t + 1, b, a]
+    rows = 0
     for b in range(envs):
-        for row in range(place[steps, b] + 1, rows):
-            for a in range(agents):
+        for t in range(steps):
+            place[t + 1, b] += place[t, b] + 1
+        rows = max(rows, place[steps, b] + 1)
+    for a in range(agents):
+        for t in range(steps + 1):
+            for b in range(envs):
+                index[place[t, b], b, a] = (t * envs + b) * agents + a
+                if t and place[t, b] > place[t - 1, b] + 1:
+                    index[place[t, b] - 1, b, a] = ((steps + t) * envs + b) * agents + a
+        for b in range(envs):
+            for row in range(place[steps, b] + 1, rows):
                 index[row, b, a] = index[row - 1, b, a]
     return rows
 
@@ -49,9 +58,9 @@ def splice(truncated: Array, start: Array, index: Array, place: Array) -> int:
 @kernel
 def scaled_steps(reward: Array, valid: Array, unit: float, values: Array, place: Array, out: Array) -> None:
     """`out [3, T, B, A]` gets each valid `reward / unit`, the row `place [T, B]` of `values`, and the row after it."""
-    for t in range(reward.shape[0]):
-        for b in range(reward.shape[1]):
-            for a in range(reward.shape[2]):
+    for a in range(reward.shape[2]):
+        for t in range(reward.shape[0]):
+            for b in range(reward.shape[1]):
                 out[0, t, b, a] = np.float32(reward[t, b, a] if valid[t, b, a] else 0.0) / np.float32(unit)
                 out[1, t, b, a], out[2, t, b, a] = values[place[t, b], b, a], values[place[t, b] + 1, b, a]
 
@@ -117,9 +126,9 @@ def share_explained(returns: Array, errors: Array, counted: Array) -> float:
 def discounted_squares(reward: Array, valid: Array, start: Array, gamma: float, running: Array) -> float:
     """The sum of squares of each agent's discounted return so far, which `running [B, A]` carries."""
     squares = np.float64(0)
-    for t in range(reward.shape[0]):
-        for b in range(reward.shape[1]):
-            for a in range(reward.shape[2]):
+    for a in range(reward.shape[2]):
+        for t in range(reward.shape[0]):
+            for b in range(reward.shape[1]):
                 if valid[t, b, a]:
                     running[b, a] = reward[t, b, a] + (0.0 if start[t, b, a] else gamma * running[b, a])
                     squares += running[b, a] ** 2

@@ -204,8 +204,8 @@ class CompiledLoss:
             return
         shapes = [(name, target.shape, target.dtype) for name, target in targets.items()]
         is_same, self._kind = self._settings.follow(objective, self._rollout.masked, shapes), type(objective)
-        if not is_same or self._loss.watch.has_changed() or (self._check and not self._check.agrees()):
-            self._record(self._settings.recordable(objective), targets)
+        if not is_same or (self._check and not self._check.agrees()):
+            self._record(*self._settings.recordable(objective), targets)
         else:
             self._recordings_running = 0
         if self.obstacle:
@@ -224,9 +224,9 @@ class CompiledLoss:
     def leave_to_torch(self, obstacle: str) -> None:
         self.obstacle, self._passes = obstacle, {}
 
-    def _record(self, objective: Objective, targets: Mapping[str, Tensor]) -> None:
+    def _record(self, objective: Objective, watch: Watch, targets: Mapping[str, Tensor]) -> None:
         arrays = {name: flat(target.numpy(force=True)).copy() for name, target in targets.items()}
-        self._loss, self._passes, self.obstacle = Loss(objective, arrays, Watch(objective)), {}, None
+        self._loss, self._passes, self.obstacle = Loss(objective, arrays, watch), {}, None
         self._recordings_running += 1
         try:
             if self._recordings_running == MOST_RECORDINGS:

@@ -84,7 +84,6 @@ class StructureCheck:
     def __init__(self, policy: nn.Module) -> None:
         self._policy, self._weights, self._layers = policy, dict(policy.named_parameters()), _described(policy)
         self._forms = list(map(_form, self._weights.values()))
-        self._savable: list[int] = []  # The members, when they were last found so.
         self._note_members()
 
     def require_trainable(self) -> None:
@@ -102,7 +101,7 @@ class StructureCheck:
         self._note_members()
 
     def require_savable(self) -> None:
-        if self._members() == self._savable:
+        if (is_as_noted := self._members() == self._noted) and self._noted_are_savable:
             return
         now = _described(self._policy)
         for name in self._layers | now:
@@ -111,8 +110,7 @@ class StructureCheck:
                     f"The policy has {found} at {name}, where its settings build {was}, so a saved run would load as "
                     f"another network. Put it back to save. {ADVICE}"
                 )
-        if self._members() == self._noted:
-            self._savable = self._noted
+        self._noted_are_savable = is_as_noted
 
     def _refuse_move(self) -> None:
         for (name, weight), (dtype, device) in zip(self._weights.items(), self._forms, strict=True):
@@ -123,10 +121,10 @@ class StructureCheck:
                 )
 
     def _note_members(self) -> None:
-        self._savable = []
         self._modules = list(self._policy.modules())  # Kept alive, so that nothing else can take their ids.
         self._tables = [table for module in self._modules for table in (module._modules, module._parameters)]
         self._noted = self._members()
+        self._noted_are_savable: bool = False
 
     def _members(self) -> list[int]:
         return [id(member) for table in self._tables for member in table.values()]
