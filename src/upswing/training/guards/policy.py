@@ -84,6 +84,7 @@ class StructureCheck:
     def __init__(self, policy: nn.Module) -> None:
         self._policy, self._weights, self._layers = policy, dict(policy.named_parameters()), _described(policy)
         self._forms = list(map(_form, self._weights.values()))
+        self._noted_are_savable = False
         self._note_members()
 
     def require_trainable(self) -> None:
@@ -124,7 +125,7 @@ class StructureCheck:
         self._modules = list(self._policy.modules())  # Kept alive, so that nothing else can take their ids.
         self._tables = [table for module in self._modules for table in (module._modules, module._parameters)]
         self._noted = self._members()
-        self._noted_are_savable: bool = False
+        self._noted_are_savable = False
 
     def _members(self) -> list[int]:
         return [id(member) for table in self._tables for member in table.values()]
