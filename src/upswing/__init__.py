@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from upswing.base.errors import UpswingError, UpswingWarning
+from upswing.base.garbage import long_lived
 from upswing.nn.network import CommNet, GTrXL, Network
 from upswing.objectives import AWR, IMPALA, PPO, Cloning, Objective, Reinforce
 
@@ -61,6 +62,7 @@ _HOMES = {
 _MODULES = {"compat", "doctor", "losses", "nn", "prompts", "returns", "text"}
 
 
+@long_lived()
 def _register_tasks() -> None:
     """The doctor also runs where a user's script does, which may be with an old Gymnasium or with none."""
     gymnasium = import_module("gymnasium") if find_spec("gymnasium") else None
@@ -72,11 +74,11 @@ _register_tasks()
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"upswing.{_HOMES[name]}"), name)
-    if name in _MODULES:
-        return import_module(f"upswing.{name}")
-    raise AttributeError(f"module 'upswing' has no attribute {name!r}")
+    if name not in _HOMES and name not in _MODULES:
+        raise AttributeError(f"module 'upswing' has no attribute {name!r}")
+    with long_lived():
+        module = import_module(f"upswing.{_HOMES.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 
 
 def __dir__() -> list[str]:

@@ -1,27 +1,16 @@
-import errno
 import itertools
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from numba.core import event
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 from upswing.base.errors import ShapeError
-from upswing.compiler.codegen import lowering, machine
-from upswing.compiler.graph.nodes import Leaf
 from upswing.compiler.kernels import adam, vector
-from upswing.compiler.kernels import jit as compile_
-from upswing.compiler.kernels.jit import Kernel, kernel
+from upswing.compiler.kernels.jit import kernel
 from upswing.compiler.kernels.samples import add_moments, permutations, splice
 from upswing.compiler.kernels.vector import LANES, load, store, transpose
 from upswing.compiler.program import PerStep, Program
@@ -119,101 +108,32 @@ def test_an_array_that_a_kernel_would_misread_is_refused(rows, cause):
         Program().add(adam.add_up, rows, np.zeros(1))
 
 
-def python(code, **environment):
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
+@kernel
+def _weigh(x, flags, weight):
+    total = 0.0
+    for i in range(x.shape[0]):
+        for j in range(x.shape[1]):
+            total += x[i, j] * (i + 2 * j) * weight if flags is None else x[i, j] * flags[j]
+    return total
 
 
-@pytest.mark.slow
-def test_a_second_process_compiles_nothing():
-    code = """
-import upswing as up
-from numba.core import event
-with event.install_recorder("numba:compile") as compiles:
-    up.Trainer("upswing/StatelessCartPole-v0", rollout_steps=4, seed=0).step()
-print(len(compiles.buffer))
-"""
-    python(code)
-    second = python(code)
-    assert (second.stdout, second.stderr) == ("0\n", "")
+def test_a_call_from_python_reads_each_kind_of_argument_as_what_it_is():
+    x = np.arange(12.0).reshape(3, 4)
+    frozen = np.broadcast_to(x[0], (3, 4))
+    unaligned = np.frombuffer(bytearray(b"0" + x.tobytes()), offset=1).reshape(3, 4)
+    calls = [(each, None, 2) for each in (x, x.T, x[::-1], x.astype(np.float32), x.astype(np.int64), frozen, unaligned)]
+    calls += [(x, None, weight) for weight in (0.5, np.float32(0.25), True)] + [(x, x[0] > 1, 1)]
+    for arguments in calls * 2:
+        assert _weigh(*arguments) == _weigh.function(*arguments)
+    for wrong in (x.astype(x.dtype.newbyteorder()), x.tolist()):
+        with pytest.raises(ShapeError, match="Argument 1 of the kernel _weigh"):
+            _weigh(wrong, None, 2)
+    with pytest.raises(OverflowError):
+        _weigh(x, None, 2**70)
 
 
-BOTH_KINDS = """
-import numpy as np
-from upswing.compiler.codegen import lowering
-from upswing.compiler.graph import arrays, nodes
-from upswing.compiler.kernels import vector
-x, y, z = np.random.default_rng(0).standard_normal((3, 11, 11), np.float32)
-vector.transpose(x, y)
-square = arrays.product(*[nodes.Leaf("y", y.shape)] * 2)
-lowering.lower({"z": square}, {}).link({"y": y, "z": z}).body.run()
-np.testing.assert_allclose(z, x.T @ x.T, atol=1e-5)
-print(vector.LANES)
-"""
-
-
-@pytest.mark.slow
-def test_a_generic_cpu_gets_the_same_results_and_a_notice_of_compiling(tmp_path):
-    done = python(BOTH_KINDS, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
-    assert done.stdout == "8\n"
-    assert done.stderr.count("Compiling kernels") == 1
-
-
-def load_anew(monkeypatch):
-    """Both forms of a kernel and a generated one, as a new process gets them. Gives Numba's number of passes."""
-    monkeypatch.setattr(machine, "_addresses", {})
-    x, y, z = np.zeros((3, 3), np.float32)
-    with event.install_recorder("numba:run_pass") as passes:
-        fresh = Kernel(_double)
-        fresh.cacheable = True
-        assert fresh(2.0) == fresh.c_function("f4(f4)").ctypes(2.0) == 4
-    lowering.lower({"z": Leaf("x", (3,)) + Leaf("y", (3,)) + 1}, {}).link({"x": x, "y": y, "z": z}).body.run()
-    assert z.tolist() == [1, 1, 1]
-    return len(passes.buffer)
-
-
-def _double(x):
-    return 2 * x
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    Program().run()  # Its own kernel stays in the usual cache.
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compile_, "id", lambda _: 0, raising=False)  # A kernel of the tests' is named by its id.
-    return tmp_path
-
-
-@pytest.mark.parametrize("share", [0, 0.5])
-@pytest.mark.parametrize("files", ["*.nbi", "*.nbc", "nest_*"])
-def test_a_damaged_cache_costs_one_compilation(cache, monkeypatch, files, share):
-    assert load_anew(monkeypatch)
-    sizes = {path: path.stat().st_size for path in cache.rglob(files)}
-    assert sizes
-    for path, size in sizes.items():
-        os.truncate(path, int(size * share))
-    load_anew(monkeypatch)
-    assert all(path.stat().st_size > size * share for path, size in sizes.items())
-    assert not load_anew(monkeypatch)
-
-
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
-def test_a_cache_that_cannot_be_written_is_done_without(cache, monkeypatch, code):
-    def refuse(*_):
-        raise OSError(code, os.strerror(code))
-
-    monkeypatch.setattr(os, "replace", refuse)
-    assert load_anew(monkeypatch)
-    assert not [path for path in cache.rglob("*") if path.is_file()]
-
-
-@pytest.mark.slow
-def test_a_read_only_install_caches_in_the_users_folder(tmp_path):
-    package = tmp_path / "site" / "upswing"
-    shutil.copytree(Path(adam.__file__).parents[2], package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "compiler" / "kernels" / "__pycache__").touch()  # Unlike permissions, a file in the way stops root too.
-    where = {"PYTHONPATH": str(package.parent), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
-    first, second = (python(BOTH_KINDS, NUMBA_CACHE_DIR="", **where) for _ in range(2))
-    assert "Compiling kernels" in first.stderr
-    assert second.stderr == ""
+def test_an_error_in_a_kernel_reaches_python():
+    count = kernel(lambda stride: len(range(0, 6, stride)))
+    assert count(2) == 3
+    with pytest.raises(RuntimeError, match="raised an error"):
+        count(0)

@@ -7,23 +7,14 @@ A call is a row of 64-bit words: the address of an entry point, the row's length
 is its address, how far that moves with each step, its shape and its strides.
 """
 
-import ctypes
-import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from upswing.base.errors import ConfigError, ShapeError
-from upswing.compiler.kernels.jit import Array, Kernel, kernel
-
-ENTRY = types.void(types.CPointer(types.int64), types.int64)
-GENERATOR_FIELDS = ("state", "next_uint64", "next_uint32", "next_double")
+from upswing.compiler.kernels.jit import Array, Kernel, cgutils, intrinsic, kernel, types
 
 
 class PerStep(NamedTuple):
@@ -49,12 +40,12 @@ class Program:
             "Trainer.resume()."
         )
 
-    def add(self, call: Kernel, *arguments: Array | PerStep | int | float | np.random.Generator) -> None:
+    def add(self, call: Kernel, *arguments: Array | PerStep | int | float) -> None:
         for number, argument in enumerate(arguments, 1):
             if fault := _fault(call, argument.array[0, ...] if isinstance(argument, PerStep) else argument):
                 raise ShapeError(f"Argument {number} of the kernel {call.function.__name__} {fault}.")
         codes, words = zip(*map(_encode, arguments), strict=True)
-        self.add_words(_entry(call, " ".join(codes)).address, [word for each in words for word in each], arguments)
+        self.add_words(call.address(codes), [word for each in words for word in each], arguments)
 
     def add_words(self, entry: int, words: Sequence[int], owners: object) -> None:
         """Add a call of the function at `entry`. `owners` hold the memory that `words` point to."""
@@ -93,7 +84,7 @@ class Program:
 
 def _fault(call: Kernel, argument: Any) -> str | None:
     if not isinstance(argument, np.ndarray):
-        is_known = isinstance(argument, int | float | np.integer | np.random.Generator)
+        is_known = isinstance(argument, int | float | np.integer)
         return None if is_known else f"is a {type(argument).__name__}, and neither an array nor a number"
     if argument.dtype.kind not in "biuf" or not argument.dtype.isnative or not argument.flags.aligned:
         return f"must hold aligned numbers in this machine's byte order, and has the dtype {argument.dtype.str}"
@@ -112,66 +103,9 @@ def _encode(argument: Any) -> tuple[str, list[int]]:
     if isinstance(argument, np.ndarray):
         address = argument.__array_interface__["data"][0]
         return f"{argument.dtype.char}{argument.ndim}", [address, 0, *argument.shape, *argument.strides]
-    if isinstance(argument, np.random.Generator):
-        interface = argument.bit_generator.ctypes
-        pointers = (ctypes.cast(getattr(interface, name), ctypes.c_void_p) for name in GENERATOR_FIELDS)
-        return "generator", [pointer.value or 0 for pointer in pointers]
     if isinstance(argument, float):
-        return "float", [int(np.float64(argument).view(np.int64))]
-    return "int", [int(argument)]
-
-
-@functools.cache
-def _entry(call: Kernel, codes: str) -> Any:
-    def entry(words: Any, step: int) -> None:
-        call(*_decode(words, step, codes))
-
-    entry.__name__ = call.function.__name__
-    return Kernel(entry, _nrt=call.options["_nrt"]).c_function(ENTRY)
-
-
-def _numba_type(code: str) -> Any:
-    if code == "generator":
-        return types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
-    scalars = {"int": types.int64, "float": types.float64}
-    return scalars.get(code) or types.Array(from_dtype(np.dtype(code[0])), int(code[1:]), "A")
-
-
-@intrinsic(prefer_literal=True)
-def _decode(_: Any, words: Any, step: Any, codes: Any) -> Any:
-    """The inverse of `_encode`, for all of a call's arguments."""
-    if not isinstance(codes, types.StringLiteral):
-        return None
-    kinds = [_numba_type(code) for code in codes.literal_value.split()]
-
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        word = (builder.load(builder.gep(given[0], [cgutils.intp_t(i)])) for i in itertools.count())
-        values = [_decode_one(context, builder, kind, word, given[1]) for kind in kinds]
-        return context.make_tuple(builder, signature.return_type, values)
-
-    return types.BaseTuple.from_types(kinds)(words, step, codes), build
-
-
-def _decode_one(context: Any, builder: Any, kind: Any, word: Iterator[Any], step: Any) -> Any:
-    if kind in (types.int64, types.float64):
-        return builder.bitcast(next(word), context.get_value_type(kind))
-    struct = cgutils.create_struct_proxy(kind)(context, builder)
-    if isinstance(kind, types.Array):
-        address = builder.add(next(word), builder.mul(next(word), step))
-        context.populate_array(
-            struct,
-            data=builder.inttoptr(address, struct.data.type),
-            shape=[next(word) for _ in range(kind.ndim)],
-            strides=[next(word) for _ in range(kind.ndim)],
-            itemsize=context.get_abi_sizeof(context.get_data_type(kind.dtype)),
-            meminfo=None,
-        )
-    else:
-        bits = cgutils.create_struct_proxy(types.NumPyRandomBitGeneratorType("bit_generator"))(context, builder)
-        for name in GENERATOR_FIELDS:
-            setattr(bits, name if name == "state" else f"fnptr_{name}", next(word))
-        struct.bit_generator = bits._getvalue()
-    return struct._getvalue()
+        return "d", [int(np.float64(argument).view(np.int64))]
+    return "q", [int(argument)]
 
 
 @intrinsic

@@ -12,11 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from upswing.compiler.kernels.jit import Array, inline, kernel
+from upswing.compiler.kernels.jit import Array, cgutils, inline, intrinsic, kernel, types
 from upswing.compiler.program import PerStep, Program, invoke
 
 CAN_HELP = hasattr(time, "CLOCK_THREAD_CPUTIME_ID")  # Where POSIX's clocks are missing, one thread does every part.
@@ -29,8 +26,6 @@ EMPTY, OFFERED, TAKEN = range(3)
 PATIENCE = 4_000_000  # Nanoseconds that a helper waits for another job.
 # A helper may be off its core for a quarter of the time, and this many nanoseconds more, before the core is crowded.
 STALL = 2_000_000
-
-_yield_core = types.ExternalFunction("sched_yield", types.int32())
 
 
 class HelperThread:
@@ -119,6 +114,15 @@ def _nanoseconds(_: Any, clock: Any) -> Any:
         return builder.add(builder.mul(seconds, cgutils.intp_t(10**9)), rest)
 
     return types.int64(types.int32), build
+
+
+@intrinsic
+def _yield_core(_: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        kind = cgutils.ir.FunctionType(cgutils.int32_t, [])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
+
+    return types.int32(), build
 
 
 @inline

@@ -36,6 +36,13 @@ class Plan:
         self._entries = machine.link([call.tile for phase in phases for call in _calls(phase)], tiles.source)
         self._offsets, self._size = _share_memory(symbols, phases)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without this process's addresses, or the graph that its leaves lead to."""
+        symbols = [
+            Leaf(each.name, each.shape, each.dtype) if isinstance(each, Leaf) else each for each in self._symbols
+        ]
+        return Plan, (symbols, *self._phases)
+
     def link(self, arrays: Mapping[Hashable, Array | PerStep], arena: Array | None = None) -> Linked:
         """It keeps `arrays` alive. Its buffers are its own, unless it is given the `arena` of another."""
         arena, places = aligned(self._size // 4) if arena is None else arena, []

@@ -123,7 +123,7 @@ class Place(Node):
     def __init__(self, shape: Shape, pieces: Sequence[Segment], *, tiled: bool = False) -> None:
         inputs = [node for piece in pieces for node in (piece.value, *(pick.at for pick in piece.picks))]
         form = tuple([(piece.window, tuple([pick[1:] for pick in piece.picks])) for piece in pieces])
-        super().__init__(shape, inputs, form)
+        super().__init__(shape, inputs, (form, tiled))
         self.pieces, self.tiled = tuple(pieces), tiled
 
 
@@ -173,7 +173,9 @@ def walk(roots: Iterable[Node]) -> list[Node]:
 def signature(roots: Sequence[Node]) -> tuple[Any, ...]:
     """Equal for two graphs that compute the same from the same leaves."""
     places = {node: place for place, node in enumerate(walk(roots))}
-    rows: list[Any] = [(type(node), node.shape, node.form, *[places[each] for each in needs(node)]) for node in places]
+    rows: list[Any] = [
+        (type(node), node.shape, node.form, node.learns, *[places[each] for each in needs(node)]) for node in places
+    ]
     return *rows, *[places[root] for root in roots]
 
 

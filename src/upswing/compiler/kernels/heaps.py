@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from upswing.compiler.kernels.jit import Array, kernel
+from upswing.compiler.kernels.jit import Array, cgutils, intrinsic, kernel, types
 from upswing.compiler.program import invoke
 
 TOP, LIMIT, COLLECT_AT, ROOT, FIRST_BLOCK = 0, 8, 16, 24, 40  # Offsets. ROOT is the cell that holds the env.

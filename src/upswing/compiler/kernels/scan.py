@@ -6,9 +6,7 @@ arithmetic and `select`, so the same lines run here on scalars and, as the plain
 
 from typing import Any
 
-from numba.extending import overload
-
-from upswing.compiler.kernels.jit import Array, Kernel, inline, kernel
+from upswing.compiler.kernels.jit import Array, Kernel, before_compiling, extending, inline, kernel, noinline
 
 MAX_LOG_RATIO = 20.0  # Ratios of probabilities are capped here, so that float32 never overflows.
 
@@ -18,9 +16,11 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
     return otherwise.where(~condition, then)
 
 
-@overload(select, strict=False)
-def _select_scalars(condition: Any, then: Any, otherwise: Any) -> Any:
-    return lambda condition, then, otherwise: then if condition else otherwise
+@before_compiling
+def _select_scalars() -> None:
+    @extending.overload(select, strict=False)
+    def _(condition: Any, then: Any, otherwise: Any) -> Any:
+        return lambda condition, then, otherwise: then if condition else otherwise
 
 
 @inline
@@ -59,7 +59,7 @@ def _is_set(flags: Array | None, t: int, n: int) -> bool:
 
 def _scan(rule: Kernel) -> Kernel:
     # A function of its own, because LLVM will not run a vectorised loop inside one that counts down.
-    @kernel
+    @noinline
     def row(t: int, steps: tuple[Array, ...], ratio: Array | None, settings: Array, out: Array) -> None:
         reward, value, next_value, terminated, truncated = steps
         numbers, one = (settings[0], settings[1], settings[2], settings[3]), settings[4]

@@ -5,17 +5,15 @@ rows are contiguous, and stop at the row's end, so no size needs padding or a se
 each of the elementary functions.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from upswing.compiler.kernels.jit import Array, inline, kernel
+from upswing.compiler.kernels.jit import Array, before_compiling, cgutils, extending, inline, intrinsic, kernel, types
 from upswing.compiler.kernels.processor import REGISTERS, WIDTH
 
 # Adding this rounds a float32 to a whole number n, and leaves n + 127 in its low bits: the exponent of 2**n.
@@ -35,18 +33,12 @@ INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 Vector = Any
 
 
-class VectorType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name=f"Vector{LANES}")
-
-
-VECTOR = VectorType()
-
-
-@register_model(VectorType)
-class VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, FLOATS)
+@functools.cache
+def _vector() -> Any:
+    """Numba's type for a vector."""
+    kind = type("VectorType", (types.Type,), {})
+    extending.register_model(kind)(lambda manager, each: extending.models.PrimitiveModel(manager, each, FLOATS))
+    return kind(f"Vector{LANES}")
 
 
 def _spread(builder: Any, scalar: Any) -> Any:
@@ -56,7 +48,7 @@ def _spread(builder: Any, scalar: Any) -> Any:
 
 def _vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     return [
-        value if kind == VECTOR else _spread(builder, context.cast(builder, value, kind, types.float32))
+        value if kind == _vector() else _spread(builder, context.cast(builder, value, kind, types.float32))
         for kind, value in zip(kinds, values, strict=True)
     ]
 
@@ -66,7 +58,7 @@ def _llvm(builder: Any, name: str, returns: Any, *arguments: Any, **flags: Any) 
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments, **flags)
 
 
-def _operation(returns: Any) -> Callable[[Callable[..., Any]], Any]:
+def _operation(returns: Callable[[], Any]) -> Callable[[Callable[..., Any]], Any]:
     """Make a function for kernels out of `emit(builder, *vectors)`. Scalar arguments are spread."""
 
     def define(emit: Callable[..., Any]) -> Any:
@@ -74,7 +66,7 @@ def _operation(returns: Any) -> Callable[[Callable[..., Any]], Any]:
             def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
                 return emit(builder, *_vectors(context, builder, kinds, cgutils.unpack_tuple(builder, given[0])))
 
-            return returns(types.StarArgTuple.from_types(kinds)), build
+            return returns()(types.StarArgTuple.from_types(kinds)), build
 
         resolve.__name__, resolve.__doc__ = emit.__name__, emit.__doc__
         return intrinsic(resolve)
@@ -82,54 +74,52 @@ def _operation(returns: Any) -> Callable[[Callable[..., Any]], Any]:
     return define
 
 
-def _define_arithmetic(instruction: str, *operators: Any) -> None:
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+@before_compiling
+def _define_arithmetic() -> None:
+    vector, kind = _vector(), type(_vector())
+
+    def build(instruction: str, context: Any, builder: Any, signature: Any, given: Any) -> Any:
         # `contract` allows a fused multiply-add and nothing else, so inf and NaN keep their meaning.
         return getattr(builder, instruction)(*_vectors(context, builder, signature.args, given), flags=["contract"])
 
-    for each in operators:
-        type_callable(each)(lambda _: lambda left, right: VECTOR if VECTOR in (left, right) else None)
-        for pair in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
-            lower_builtin(each, *pair)(build)
+    for name, instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+        for each in (getattr(operator, name), getattr(operator, f"i{name}")):
+            extending.type_callable(each)(lambda _: lambda left, right: vector if vector in (left, right) else None)
+            for pair in ((kind, kind), (kind, types.Number), (types.Number, kind)):
+                extending.lower_builtin(each, *pair)(functools.partial(build, instruction))
 
 
-_define_arithmetic("fadd", operator.add, operator.iadd)
-_define_arithmetic("fsub", operator.sub, operator.isub)
-_define_arithmetic("fmul", operator.mul, operator.imul)
-_define_arithmetic("fdiv", operator.truediv, operator.itruediv)
-
-
-@_operation(VECTOR)
+@_operation(_vector)
 def splat(builder: Any, x: Any) -> Any:
     """A scalar in every lane."""
     return x
 
 
-@_operation(VECTOR)
+@_operation(_vector)
 def if_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """`then if a < b else otherwise`, lane by lane. A NaN compares as false."""
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
-@_operation(VECTOR)
+@_operation(_vector)
 def sqrt(builder: Any, x: Any) -> Any:
     return _llvm(builder, f"sqrt.v{LANES}f32", FLOATS, x)
 
 
-@_operation(VECTOR)
+@_operation(_vector)
 def shift_into_exponent(builder: Any, x: Any) -> Any:
     """The floats whose exponent fields are the low bits of `x`."""
     return builder.bitcast(builder.shl(builder.bitcast(x, INTEGERS), INTEGERS([23] * LANES)), FLOATS)
 
 
-@_operation(types.float32)
+@_operation(lambda: types.float32)
 def total(builder: Any, x: Any) -> Any:
     """The sum of the lanes."""
     name = f"vector.reduce.fadd.v{LANES}f32"
     return _llvm(builder, name, ir.FloatType(), ir.FloatType()(-0.0), x, fastmath=["reassoc"])
 
 
-@_operation(types.float32)
+@_operation(lambda: types.float32)
 def largest(builder: Any, x: Any) -> Any:
     """The largest lane. No lane may be NaN."""
     return _llvm(builder, f"vector.reduce.fmax.v{LANES}f32", ir.FloatType(), x, fastmath=["nnan"])
@@ -167,13 +157,13 @@ def _load(context: Any, builder: Any, signature: Any, given: Any) -> Any:
 @intrinsic
 def load(_: Any, array: Any, i: Any, j: Any) -> Any:
     """`array[i, j : j + LANES]`, with zeros in the lanes past the row's end."""
-    return (VECTOR(array, types.intp, types.intp), _load) if _is_matrix(array) else None
+    return (_vector()(array, types.intp, types.intp), _load) if _is_matrix(array) else None
 
 
 @intrinsic
 def load_or(_: Any, array: Any, i: Any, j: Any, fill: Any) -> Any:
     """As `load`, with `fill` past the row's end."""
-    return (VECTOR(array, types.intp, types.intp, types.float32), _load) if _is_matrix(array) else None
+    return (_vector()(array, types.intp, types.intp, types.float32), _load) if _is_matrix(array) else None
 
 
 @intrinsic
@@ -189,7 +179,7 @@ def store(_: Any, array: Any, i: Any, j: Any, x: Any) -> Any:
                 arguments = given[3], pointer, cgutils.int32_t(4), lanes
                 _llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
 
-    return (types.void(array, types.intp, types.intp, VECTOR), build) if _is_matrix(array) else None
+    return (types.void(array, types.intp, types.intp, _vector()), build) if _is_matrix(array) else None
 
 
 for _each in (load, load_or, store):

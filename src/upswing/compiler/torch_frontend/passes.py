@@ -1,77 +1,49 @@
 """A pass is some torch code, recorded, checked for side effects, and lowered."""
 
-import gc
 import inspect
 import io
 import random
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.distributions import Distribution
 
+from upswing.base.garbage import without_gc
 from upswing.base.sites import place_of
-from upswing.compiler.codegen.linking import Linked, Plan
-from upswing.compiler.codegen.lowering import lower
-from upswing.compiler.graph.gradients import gradients
-from upswing.compiler.graph.nodes import Fill, Leaf, Node, Place, Segment, signature, walk
-from upswing.compiler.graph.precision import round_products
-from upswing.compiler.graph.windows import TangledError, Window
+from upswing.compiler.codegen.linking import Linked
+from upswing.compiler.graph.nodes import Leaf, Node, walk
 from upswing.compiler.kernels.jit import Array
 from upswing.compiler.program import PerStep
 from upswing.compiler.torch_frontend.integers import TOO_LARGE
+from upswing.compiler.torch_frontend.plans import Work as Work
+from upswing.compiler.torch_frontend.plans import planned
 from upswing.compiler.torch_frontend.recording import Fault, Recording
 from upswing.compiler.torch_frontend.rules import InexactError, UnsupportedError
 from upswing.compiler.torch_frontend.watch import Watch
 from upswing.compiler.torch_frontend.weights import Mirror, Weights
 
-MOST_PLANS = 64
-MOST_NODES = 20_000  # Lowering more would take minutes.
-
-_plans: dict[Hashable, Plan] = {}  # Agents, and recordings that differ only in their numbers, share these.
-
 HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{kind}") for kind in HOOKS]
-
-
-class Work(NamedTuple):
-    """Each block `writes` arrays, and adds to the numbers in `sums`, and to the gradient of `sum(loss * weight)`."""
-
-    writes: Mapping[Hashable, Node]
-    sums: Mapping[Hashable, Node] = {}
-    loss: Node | None = None
-    weight: Node | None = None
 
 
 Describe = Callable[[Recording], Work]
 
 
-@contextmanager
-def _without_gc() -> Iterator[None]:
-    """A graph is many small objects, and the collector would go over all of torch's again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class Pass:
     """Besides its writes and inputs, `link` needs an array for each of `sums`, and `("gradient", name)` for weights."""
 
-    @_without_gc()
+    @without_gc()
     def __init__(self, weights: Weights, describe: Describe, *watches: Watch) -> None:
         recording, work = record(weights, describe, *watches)
         sums: dict[Hashable, Node] = dict([*work.sums.items(), *recording.faults.items()])
         self.may_be_inexact = any(fault.is_inexact for fault in recording.faults)
         self.shapes, self.sums = {name: node.shape for name, node in work.writes.items()}, list(sums)
-        self.plan = _planned(work._replace(sums=sums), weights.bf16)
+        self.plan = planned(work._replace(sums=sums), weights.bf16)
         self.kept, self._weights = Mirror(recording.kept), weights
         self._arrays: dict[Hashable, Array] = {
             **{("weight", name): array for name, array in zip(weights.named, weights.arrays, strict=True)},
@@ -139,31 +111,6 @@ def _without_side_effects(watches: tuple[Watch, ...]) -> Iterator[None]:
 def _random_state() -> tuple[Any, ...]:
     _, key, *rest = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), *rest
-
-
-def _planned(work: Work, bf16: bool) -> Plan:
-    roots = [*work.writes.values(), *work.sums.values(), *filter(None, (work.loss, work.weight))]
-    if bf16:
-        named = [*work.writes.items(), *((node.name, node) for node in walk(roots) if isinstance(node, Leaf))]
-        round_products(roots, {node for name, node in named if isinstance(name, tuple) and name[0] == "state"})
-    key = tuple(work.writes), tuple(work.sums), signature(roots)
-    if len(key[-1]) > MOST_NODES:
-        raise UnsupportedError(f"a graph of over {MOST_NODES:,} nodes, as a long loop in Python makes")
-    if (plan := _plans.pop(key, None)) is None:
-        sums: dict[Hashable, Place] = {
-            name: Place((), [Segment(node, Window((), ()))]) for name, node in work.sums.items()
-        }
-        if work.loss:
-            found = gradients(work.loss, work.weight or Fill(1, work.loss.shape))
-            sums |= {("gradient", leaf.name[1]): gradient for leaf, gradient in found.items()}
-        try:
-            plan = lower(work.writes, sums)
-        except (TangledError, RecursionError) as error:
-            raise UnsupportedError("views that it cannot lay out in memory") from error
-    _plans[key] = plan
-    if len(_plans) > MOST_PLANS:
-        del _plans[next(iter(_plans))]
-    return plan
 
 
 def require_recordable(policy: nn.Module) -> None:
