@@ -106,3 +106,18 @@ def test_a_module_that_looks_across_its_batch_is_refused_even_if_that_is_one_blo
     targets = dict.fromkeys(("advantage", "return"), torch.ones(rollout.reward.shape))
     with pytest.raises(up.UpswingError, match="looks across its batch"):
         NativeEngine(policy).fit(rollout, [rollout.units()[:, :16]], up.PPO(), targets, 0.0)
+
+
+@pytest.mark.parametrize("where", ["between updates", "reward_transforms", "lr_schedule"])
+def test_a_weight_that_the_users_code_sets_is_kept_on_a_compiled_env(where):
+    def set_bias(result):
+        trainer.policy.value_head.bias.data.fill_(trainer.steps)
+        return result
+
+    own = {"reward_transforms": [lambda steps: set_bias(steps.reward)], "lr_schedule": lambda _: set_bias(1.0)}
+    objective = up.PPO(lr=1e-6, epochs=1, **{name: own[name] for name in own.keys() & {where}})
+    trainer = toys.trainer("CartPole-v1", objective, engine="native", compile_env=True)
+    for _ in range(3):
+        before = trainer.steps if where in own else set_bias(trainer.steps)
+        trainer.step()
+        assert trainer.policy.value_head.bias.item() == pytest.approx(before, abs=1e-3)
