@@ -14,9 +14,19 @@ import onnxruntime
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.vector.utils import batch_space
 from measure import median_seconds, print_head, print_row, use_one_core
+from torch import nn
 
 import upswing as up
 from upswing.export import export_onnx
+
+
+class Encoder(nn.Linear):
+    def __init__(self, space):
+        super().__init__(space.shape[0], 64)
+
+    def forward(self, obs):
+        return super().forward(obs).relu()
+
 
 FLAT = Box(-1, 1, (8,))
 NESTED = Dict(position=Box(-1, 1, (3,)), sensors=Box(-1, 1, (16,)), mode=Discrete(5), stock=MultiDiscrete([4, 4]))
@@ -28,6 +38,8 @@ CASES = {
     "Masks": (FLAT, Discrete(9), up.Network((64, 64)), True),
     "LSTM": (FLAT, Discrete(4), up.Network((64,), memory="lstm", memory_size=64), False),
     "Width 512": (FLAT, Discrete(4), up.Network((512, 512)), False),
+    "Width 2,048": (FLAT, Discrete(4), up.Network((2048, 2048)), False),
+    "An encoder of the user's": (FLAT, Discrete(4), up.Network((64,), encoder=Encoder), False),
 }
 
 

@@ -21,7 +21,7 @@ LOOKING_BACK = up.Network((16,), memory="lstm", memory_size=8, previous_action=T
 @pytest.mark.parametrize("nested_masks", [False, True])
 def test_a_batch_acts_as_its_rows_do_one_by_one(engine, nested_masks):
     size, rng = 5, np.random.default_rng(0)
-    agent = up.Agent(toys.policy(LOOKING_BACK, NESTED, MIXED), engine)._with_private_policy()
+    agent = up.Agent(toys.policy(LOOKING_BACK, NESTED, MIXED), engine, owns_policy=True)
     singles = [up.Agent(toys.policy(LOOKING_BACK, NESTED, MIXED), "torch") for _ in range(size)]
     observations, actions = batch_space(NESTED, size), batch_space(MIXED, size)
     observations.seed(0)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class Agent:
     Get one from `Trainer.agent()` or `load`, and call `reset` when an episode starts. Its weights and statistics are
     its own, and change only if you change its `policy`. `masked` says that it was trained with action masks, and
     `preparation` what was done to its envs. `contested` says that it was trained against opponents, who would exploit
-    its most likely move, so by default it draws its moves.
+    its most likely move, so by default it draws its moves. `owns_policy` promises that nothing else keeps `policy`.
     """
 
     def __init__(
@@ -50,15 +50,18 @@ class Agent:
         masked: bool = False,
         preparation: Preparation | None = None,
         contested: bool | None = None,
+        owns_policy: bool = False,
     ) -> None:
         if contested is None:
             contested = policy.interface.takes_turns and policy.interface.slots > 1
         self.contested = contested
         self.preparation = preparation or Preparation()
-        self._policy, self._engine, self.masked = policy, make_engine(policy, engine, for_agent=True)[0], masked
+        # Whether nothing outside this agent can reach its policy, and so change it. A user's modules always can be.
+        self._is_private = owns_policy and not (policy.network.encoder or callable(policy.network.memory))
+        self._policy, self.masked = policy, masked
+        self._engine = make_engine(policy, engine, for_agent=not self._is_private)[0]
         self.interface, self._alerts, self._rng = policy.interface, Alerts(), np.random.default_rng()
         self._is_team = self.interface.is_team and not self.interface.takes_turns  # All act at once, and go as dicts.
-        self._is_private = False  # Whether nothing outside this agent can reach its policy, and so change it.
         self._batches: dict[int, Stepper] = {}
         self._remembered_rows: int | None = None
         self._seats = Seats(self.interface, 0)
@@ -78,9 +81,10 @@ class Agent:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         policy, engine, masked, preparation = state["made_from"]
-        Agent.__init__(self, policy, engine, masked=masked, preparation=preparation, contested=state["contested"])
+        how = {"contested": state["contested"], "owns_policy": state.get("is_private", False)}
+        Agent.__init__(self, policy, engine, masked=masked, preparation=preparation, **how)
         self._seats, self._rng = copy.deepcopy((state["seats"], state["rng"]))
-        self._is_private, self._remembered_rows = state.get("is_private", False), state.get("rows")
+        self._remembered_rows = state.get("rows")
         for array, saved in zip(self._arrays(), state["arrays"], strict=True):
             array[...] = saved
 
@@ -206,12 +210,6 @@ class Agent:
         rollout, seats = self._peek(obs, None, reward, info, agents, player)
         values = (self._engine.values(rollout, rollout.slots[:1]) * self._policy.return_scale.item()).ravel().tolist()
         return {agent: values[slot] for agent, slot in seats.items()} if self._is_team else values[seats[None]]
-
-    def _with_private_policy(self) -> Self:
-        """For an agent that was given the only reference to its policy. A user's own modules may be reached anyway."""
-        network = self._policy.network
-        self._is_private = not (network.encoder or callable(network.memory))
-        return self
 
     def _borrow(self) -> dict[str, Engine]:
         """`engines`, for Upswing's own code, which neither changes a policy nor hands it on."""

@@ -39,8 +39,9 @@ def load(
             module = Policy(interface, recipe.network)
         own = part_of(saved, name)
         load_weights(module, own["policy"])
-        side = Agent(module, masked=own["masked"], preparation=recipe.preparation, contested=contested)
-        sides[name] = side._with_private_policy()
+        sides[name] = Agent(
+            module, masked=own["masked"], preparation=recipe.preparation, contested=contested, owns_policy=True
+        )
     agent = as_one(recipe.interface, sides)
     return agent if policy is None else one_side(agent, policy)
 

@@ -243,7 +243,7 @@ class Trainer:
         engine: EngineName = "torch" if self.engine_name == "torch" else "auto"
         how: dict[str, Any] = {"preparation": self.recipe.preparation, "contested": self._state.contested}
         sides = {
-            name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, **how)._with_private_policy()
+            name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, owns_policy=True, **how)
             for name, each in self._state.learners.items()
         }
         return as_one(self.recipe.interface, sides)

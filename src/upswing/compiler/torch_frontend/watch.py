@@ -1,6 +1,7 @@
 """Notices when anything that a recording may have read in Python has changed: a layer, a hook, an attribute."""
 
 import array
+import ctypes
 import dis
 import functools
 import itertools
@@ -9,7 +10,7 @@ import pickle
 import random
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import (
     CellType,
@@ -32,7 +33,8 @@ from upswing.compiler.torch_frontend.integers import rough_bounds
 
 DEPTH = 12  # Objects further than this from a module or a function are not watched.
 NOT_RECORDED = "__init__", "__post_init__", "targets", "draw"
-_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_traits = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _MISSING = object()
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
@@ -71,7 +73,9 @@ class Watch:
         if self.has_users_code:  # Only that renames an entry, or counts in a buffer.
             self._views += [each.keys() for each in filled if isinstance(each, dict)]
             self._whole = [each for each in self._tensors if _holds_integers(each)]
+        self._readers = list(itertools.starmap(_reader, self._variables))
         self._objects, self._values = self._objects_now(), self._values_now()
+        self._addresses = _addresses(self._objects)
 
     @property
     def has_users_code(self) -> bool:
@@ -83,8 +87,7 @@ class Watch:
         return list(self._seen.values()), self._code
 
     def has_changed(self) -> bool:
-        now = self._objects_now()
-        is_same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
+        is_same = _addresses(self._objects_now()) == self._addresses
         if not is_same or any(self._empty) or self._values_now() != self._values:
             return True
         return any(map(Contents.has_changed, self._arrays))
@@ -114,12 +117,11 @@ class Watch:
         name = names[0] if names else "a tensor"
         return f"{name} ({where})" if (where := self._line_of(name)) else name
 
-    def _objects_now(self) -> list[Any]:
-        return [*itertools.starmap(_variable, self._variables), *itertools.chain.from_iterable(self._views)]
+    def _objects_now(self) -> tuple[Any, ...]:
+        return tuple(functools.reduce(operator.iadd, self._views, [*map(operator.call, self._readers)]))
 
     def _values_now(self) -> list[Any]:
-        hooks = [bool(each._backward_hooks or each._post_accumulate_grad_hooks) for each in self._tensors]
-        return [*map(_traits, self._tensors), *map(rough_bounds, self._whole), hooks]
+        return [*map(_traits, self._tensors), *map(rough_bounds, self._whole)]
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         if id(value) in self._seen or depth > DEPTH or isinstance(value, str | int | float | None):
@@ -127,6 +129,8 @@ class Watch:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self._tensors.append(value)
+            for hooks in _hooks(value):
+                self._visit(hooks, name, depth)
         elif isinstance(value, np.ndarray | array.array | bytearray) or type(value) in GENERATORS:
             self._arrays.append(Contents(name, value))
         elif isinstance(value, dict | list | set | deque | tuple):
@@ -208,6 +212,17 @@ def _variable(name: str, holder: Any) -> Any:
     with suppress(ValueError):
         return holder.cell_contents
     return _MISSING
+
+
+def _reader(name: str, holder: Any) -> Callable[[], Any]:
+    if isinstance(holder, dict | MappingProxyType):  # Most are, and this runs no Python.
+        return functools.partial(holder.get, name, _MISSING)
+    return functools.partial(_variable, name, holder)
+
+
+def _addresses(objects: tuple[Any, ...]) -> bytes:
+    """The tuple's own row of pointers. Comparing two is `is` on every pair, at the speed of memcmp."""
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
 
 
 def _holds_integers(tensor: Tensor) -> bool:

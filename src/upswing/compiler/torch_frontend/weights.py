@@ -28,6 +28,7 @@ class Mirror:
         self.arrays, self._offsets = self.parts(self.row), [FLOAT_BYTES * (first + span.start) for span in self.spans]
         self._places: list[Any] = []
         self._views: list[Array | None] = []
+        self._buffers: list[memoryview] | None = None  # Of the views, if every tensor has one.
         self.pull()
 
     def parts(self, row: Array) -> list[Array]:
@@ -35,8 +36,10 @@ class Mirror:
         return [row[span].reshape(tensor.shape) for span, tensor in zip(self.spans, self.tensors, strict=True)]
 
     def pull(self) -> None:
-        rows = zip(self._current_views(), self._offsets, self.arrays, self.tensors, strict=True)
-        for view, offset, array, tensor in rows:
+        views = self._current_views()
+        if self._buffers is not None and all(map(self._bytes.startswith, self._buffers, self._offsets)):
+            return
+        for view, offset, array, tensor in zip(views, self._offsets, self.arrays, self.tensors, strict=True):
             now = tensor.detach().float().contiguous().numpy() if view is None else view
             if not self._bytes.startswith(now.data, offset):
                 array[...] = now
@@ -54,8 +57,11 @@ class Mirror:
 
     def _current_views(self) -> list[Array | None]:
         """Those from before dangle if torch has moved a tensor since."""
-        if (places := [(each.data_ptr(), each.is_contiguous()) for each in self.tensors]) != self._places:
+        places = [*map(Tensor.data_ptr, self.tensors), *map(Tensor.is_contiguous, self.tensors)]
+        if places != self._places:
             self._places, self._views = places, list(map(_plain_view, self.tensors))
+            buffers = [view.data for view in self._views if view is not None]
+            self._buffers = buffers if len(buffers) == len(self._views) else None
         return self._views
 
 
