@@ -119,10 +119,42 @@ def test_an_agent_follows_a_policy_that_was_taken_from_it(reach):
     agent, obs = toys.trainer("Pendulum-v1").agent(), np.ones(3, np.float32)
     before = agent.act(obs)
     up.evaluate(agent, gymnasium.make("Pendulum-v1", max_episode_steps=2), episodes=1)
-    assert agent._is_private
+    assert agent._ownership.is_sole_owner
     policy = reach(agent)
     assert agent.act(obs) == before
     policy.action_head.linear.bias.data += 0.25
     assert agent.act(obs) == pytest.approx(before + 0.5, abs=1e-5)
     policy.actor.dense[1] = torch.nn.ReLU()
     assert agent.act(obs) == pytest.approx(up.Agent(policy, "torch").act(obs), abs=1e-5)
+
+
+GAIN, SHIFT = 1.0, torch.zeros(3)
+
+
+class Scaled(torch.nn.Linear):
+    def forward(self, obs):
+        return GAIN * super().forward(obs + SHIFT)
+
+
+CHANGES = {
+    "a weight": lambda module, patch: module.weight.data.mul_(2),
+    "a global": lambda module, patch: patch.setitem(globals(), "GAIN", 2.0),
+    "a global tensor": lambda module, patch: SHIFT.add_(1),
+    "a hook": lambda module, patch: module.register_forward_hook(lambda _, __, output: -output),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_agent_that_owns_its_policy_follows_a_users_module_in_it(change, monkeypatch):
+    made, obs = [], np.ones(3, np.float32)
+    network = up.Network((), encoder=lambda space: made.append(Scaled(3, 4)) or made[-1], shared=True)
+    policy = toys.policy(network, action_space=Box(-9, 9, (1,)))
+    agent, plain = up.Agent(policy, owns_policy=True), up.Agent(policy, "torch")
+    before = agent.act(obs)
+    assert agent.act(obs) == before
+    assert agent._engine.name == "native"
+    CHANGES[change](made[0], monkeypatch)
+    assert agent.value(obs) == pytest.approx(plain.value(obs), abs=1e-5)
+    assert agent.act(obs) == pytest.approx(plain.act(obs), abs=1e-5)
+    assert agent.act(obs) != pytest.approx(before, abs=1e-3)

@@ -10,10 +10,10 @@ import torch
 from gymnasium.spaces import Discrete
 
 from upswing.agents.batches import batch_size, for_each_row, padded_size, write_masks
+from upswing.agents.ownership import Ownership, users_modules
 from upswing.agents.stepper import Stepper
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.guards import Alerts
-from upswing.compiler.torch_frontend.passes import GLOBAL_HOOKS
 from upswing.engines.choice import make_engine
 from upswing.engines.interface import Engine
 from upswing.engines.torch.engine import TorchEngine
@@ -56,10 +56,9 @@ class Agent:
             contested = policy.interface.takes_turns and policy.interface.slots > 1
         self.contested = contested
         self.preparation = preparation or Preparation()
-        # Whether nothing outside this agent can reach its policy, and so change it. A user's modules always can be.
-        self._is_private = owns_policy and not (policy.network.encoder or callable(policy.network.memory))
         self._policy, self.masked = policy, masked
-        self._engine = make_engine(policy, engine, for_agent=not self._is_private)[0]
+        self._engine = make_engine(policy, engine, for_agent=not owns_policy or bool(users_modules(policy)))[0]
+        self._ownership = Ownership(self._engine, owns_policy)
         self.interface, self._alerts, self._rng = policy.interface, Alerts(), np.random.default_rng()
         self._is_team = self.interface.is_team and not self.interface.takes_turns  # All act at once, and go as dicts.
         self._batches: dict[int, Stepper] = {}
@@ -68,20 +67,25 @@ class Agent:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has this one's memory, and an engine of its own, since kernels hold addresses."""
-        policy = copy.deepcopy(self._policy) if self._is_private else self._policy
         return {
-            "made_from": (policy, self._engine.name, self.masked, self.preparation),
+            "made_from": (self._policy, self._engine.name, self.masked, self.preparation),
             "contested": self.contested,
-            "is_private": self._is_private,
+            "owns_policy": self._ownership.is_sole_owner,
             "seats": self._seats,
             "rng": self._rng,
             "rows": self._remembered_rows,
             "arrays": self._arrays(),
         }
 
+    def __copy__(self) -> "Agent":
+        """It shares the policy, unless that is this agent's alone."""
+        state, made = self.__getstate__(), object.__new__(type(self))
+        made.__setstate__(copy.deepcopy(state) if state.get("owns_policy") else state)
+        return made
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         policy, engine, masked, preparation = state["made_from"]
-        how = {"contested": state["contested"], "owns_policy": state.get("is_private", False)}
+        how = {"contested": state["contested"], "owns_policy": state.get("owns_policy", False)}
         Agent.__init__(self, policy, engine, masked=masked, preparation=preparation, **how)
         self._seats, self._rng = copy.deepcopy((state["seats"], state["rng"]))
         self._remembered_rows = state.get("rows")
@@ -91,13 +95,13 @@ class Agent:
     @property
     def policy(self) -> Policy:
         """Its module. Once you have taken this, each step first looks for changes to it, which takes some time."""
-        self._is_private = False
+        self._ownership.give_up()
         return self._policy
 
     @property
     def engine(self) -> Engine:
         """What runs its policy."""
-        self._is_private = False
+        self._ownership.give_up()
         return self._engine
 
     @property
@@ -208,11 +212,13 @@ class Agent:
         if self._policy.network.central_critic:
             raise ConfigError("A central critic needs the env's state, which an agent is not given.")
         rollout, seats = self._peek(obs, None, reward, info, agents, player)
+        self._ownership.may_have_changed()
         values = (self._engine.values(rollout, rollout.slots[:1]) * self._policy.return_scale.item()).ravel().tolist()
         return {agent: values[slot] for agent, slot in seats.items()} if self._is_team else values[seats[None]]
 
     def _borrow(self) -> dict[str, Engine]:
         """`engines`, for Upswing's own code, which neither changes a policy nor hands it on."""
+        self._ownership.lend()
         return {SHARED: self._engine}
 
     @cached_property
@@ -241,7 +247,7 @@ class Agent:
                 "Call act(obs, info=info) or act(obs, mask=...).",
             )
         is_drawn = self.contested if greedy is None else not greedy
-        stepper.act(self._rng if is_drawn else None, may_have_changed=not self._is_private or any(GLOBAL_HOOKS))
+        stepper.act(self._rng if is_drawn else None, may_have_changed=self._ownership.may_have_changed())
 
     def _slot(self, player: Any) -> int:
         """Of the one who acts. Players that the policy cannot tell apart need not be named."""
@@ -395,7 +401,7 @@ class MultiPolicyAgent(Agent):
         return self._ask(Agent.value, obs, given)
 
     def _borrow(self) -> dict[str, Engine]:
-        return {name: side._engine for name, side in self.sides.items()}
+        return {name: side._borrow()[SHARED] for name, side in self.sides.items()}
 
     def _ask(self, method: Callable[..., Any], obs: Any, given: dict[str, Any]) -> Any:
         if self.interface.takes_turns or given.get("player") is not None:

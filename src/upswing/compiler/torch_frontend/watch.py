@@ -34,7 +34,9 @@ from upswing.compiler.torch_frontend.integers import rough_bounds
 DEPTH = 12  # Objects further than this from a module or a function are not watched.
 NOT_RECORDED = "__init__", "__post_init__", "targets", "draw"
 _hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
-_traits = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_traits = operator.attrgetter(
+    "shape", "dtype", "is_cpu", "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
+)
 _MISSING = object()
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
@@ -72,7 +74,7 @@ class Watch:
         self._whole: list[Tensor] = []
         if self.has_users_code:  # Only that renames an entry, or counts in a buffer.
             self._views += [each.keys() for each in filled if isinstance(each, dict)]
-            self._whole = [each for each in self._tensors if _holds_integers(each)]
+            self._whole = [each for each in self._tensors if _holds_integers(each) and each.numel()]
         self._readers = list(itertools.starmap(_reader, self._variables))
         self._objects, self._values = self._objects_now(), self._values_now()
         self._addresses = _addresses(self._objects)
