@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
-from gymnasium.spaces import Box
 
+from upswing.envs.copying import NUMBERS, Copier
 from upswing.envs.gym_api import reset_result, wrong_step_result
 from upswing.envs.protocol import as_reward, mask_getter, numbers_in, observe, observe_last
 from upswing.envs.rollout import Rollout
 from upswing.envs.serial import SerialEnvs
 from upswing.nn.spaces.interface import Interface
-from upswing.nn.spaces.observations import MASK
 
 
 class GymnasiumAdapter:
@@ -51,30 +49,38 @@ class PlainEnvs(SerialEnvs):
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], *, owned: bool) -> None:
         space, adapters = envs[0].observation_space, [GymnasiumAdapter(env, b) for b, env in enumerate(envs)]
         super().__init__(envs, adapters, Interface((space,), (envs[0].action_space,)), owned=owned)
-        # The commonest observation, a flat array with no mask, is copied without further ado.
-        is_flat = isinstance(space, Box) and len(space.shape) == 1 and not any(each.get_mask for each in adapters)
-        self._flat_shape = space.shape if is_flat else None
 
     def step(self, rollout: Rollout, t: int, envs: range | None = None) -> None:
         """As each adapter's `step`, with less for Python to do."""
-        envs = range(self.size) if envs is None else envs
-        actions = rollout.actions.for_each(rollout.action[t, envs.start : envs.stop, 0])
-        rows, rewards = rollout.obs[t + 1, :, 0, rollout.observations.leaves()[0].columns], rollout.reward[t, :, 0]
-        flat_shape, array, b = self._flat_shape, np.ndarray, 0
+        own, copier = self._slice(envs), self._copier_for(rollout)
+        adapters, actions, show = self.adapters, copier.actions(t, own), copier.show
+        rewards, row, b = rollout.reward[t, :, 0], t + 1, 0
         try:
-            for b, env, action in zip(envs, self.envs[envs.start : envs.stop], actions, strict=True):
+            for b, action in enumerate(actions, own.start):
+                env, get_mask = adapters[b].env, adapters[b].get_mask
                 result = env.step(action)
                 try:
                     obs, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
                     raise wrong_step_result(result) from None
-                rewards[b] = reward if isinstance(reward, float) else as_reward(reward, rollout, t, b, 0)
+                rewards[b] = reward if type(reward) in NUMBERS else as_reward(reward, rollout, t, b, 0)
                 if terminated or truncated:
-                    self.adapters[b].end(rollout, t, obs, bool(terminated), info)
-                elif type(obs) is array and obs.shape == flat_shape and not (info and MASK in info):
-                    rows[b] = obs
-                else:
-                    self.adapters[b].show(rollout, t + 1, obs, info)
+                    _end(copier, t, b, obs, bool(terminated), info)
+                    obs, info = env.reset()
+                mask = None if get_mask is None else get_mask()
+                if not show((row, b, 0), obs, info, mask):
+                    observe(rollout, row, b, 0, obs, info, mask)
         except Exception as error:
             self._locate(error, rollout, t, b)
             raise
+        copier.check_masks(row, own)
+
+
+def _end(copier: Copier, t: int, b: int, obs: Any, terminated: bool, info: Any) -> None:
+    rollout, final = copier.rollout, copier.rollout.final(t)
+    rollout.terminated[t, b, 0], rollout.truncated[t, b, 0] = terminated, not terminated
+    rollout.ended[t, b] = rollout.start[t + 1, b, 0] = True
+    if not copier.show((final, b, 0), obs):
+        observe_last(rollout, t, final, b, 0, obs)
+    if type(info) is not dict or info:
+        rollout.keep_info(t, b, numbers_in(info))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from upswing.base.errors import UpswingError
+from upswing.envs.copying import Copier
 from upswing.envs.gym_api import name_old_api
 from upswing.envs.rollout import Rollout
 from upswing.nn.spaces.interface import Interface
@@ -29,6 +30,7 @@ class SerialEnvs:
     def __init__(self, envs: Sequence[Any], adapters: Sequence[Adapter], interface: Interface, *, owned: bool) -> None:
         self.envs, self.adapters, self.interface, self._owned = envs, adapters, interface, owned
         self.size, self.identity = len(envs), id(getattr(envs[0], "unwrapped", envs[0]))
+        self._copier: Copier | None = None
 
     def measure_world(self) -> None:
         """Only PettingZoo's envs need asking."""
@@ -48,6 +50,14 @@ class SerialEnvs:
     def close(self) -> None:
         for env in self.envs if self._owned else ():
             env.close()
+
+    def _slice(self, envs: range | None) -> slice:
+        return slice(0, self.size) if envs is None else slice(envs.start, envs.stop)
+
+    def _copier_for(self, rollout: Rollout) -> Copier:
+        if not (self._copier and self._copier.fits(rollout)):
+            self._copier = Copier(rollout)
+        return self._copier
 
     def _locate(self, error: Exception, rollout: Rollout, t: int, b: int) -> None:
         """Add to an env's own error where it arose."""

@@ -1,11 +1,13 @@
 """PettingZoo parallel envs: agents that join and leave, in any order and with any spaces."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from upswing.base.errors import EnvError
+from upswing.envs.copying import NUMBERS, Copier
 from upswing.envs.gym_api import reset_result, wrong_step_result
 from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
 from upswing.envs.rollout import POSITION_SIZE, Rollout
@@ -164,12 +166,55 @@ class TeamAdapter:
         rollout.keep_info(t, b, mean_numbers([numbers_in(infos.get(agent)) for agent in seats.taken]))
         self.reset(rollout, t + 1)
 
+    def step_in_python(self, copier: Copier, t: int, actions: Sequence[Any]) -> None:
+        """A step in which anyone joins or leaves is left to `step` to write."""
+        result = self._env.step({agent: actions[slot] for agent, slot in self._seats.taken.items()})
+        if not (type(result) is tuple and len(result) == 5 and self._write_quiet_step(copier, t, *result)):
+            twin = copy.copy(self)
+            twin._env = _Stepped(self._env, result)
+            twin.step(copier.rollout, t)
+
+    def _write_quiet_step(
+        self, copier: Copier, t: int, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
+    ) -> bool:
+        rollout, taken, b, row = copier.rollout, self._seats.taken, self._b, t + 1
+        if taken.keys() != set(self._env.agents):
+            return False
+        for agent in taken:
+            if terminated.get(agent) or truncated.get(agent) or agent not in obs or agent not in rewards:
+                return False
+        rollout.valid[row, b] = False
+        is_placed = rollout.position.size or rollout.neighbours.size
+        for agent, slot in taken.items():
+            reward, info = rewards[agent], infos.get(agent)
+            rollout.reward[t, b, slot] = reward if type(reward) in NUMBERS else as_reward(reward, rollout, t, b, slot)
+            rollout.valid[row, b, slot] = True
+            if not copier.show((row, b, slot), obs[agent], info):
+                observe(rollout, row, b, slot, obs[agent], info)
+            if is_placed:
+                self._seats.place(rollout, row, agent, info)
+        self._show_world(rollout, row, obs)
+        return True
+
     def _show_world(self, rollout: Rollout, row: int, obs: Mapping[Any, Any]) -> None:
         if rollout.world.shape[-1]:
             seen = (
                 (slot, obs[agent]) for agent, slot in self._seats.taken.items() if rollout.valid[row, self._b, slot]
             )
             self._world.write(rollout, row, self._b, self._env, seen)
+
+
+class _Stepped:
+    """An env whose step has been taken already, with this `result`."""
+
+    def __init__(self, env: Any, result: Any) -> None:
+        self.__env, self.__result = env, result
+
+    def step(self, actions: Any) -> Any:
+        return self.__result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__env, name)
 
 
 def _interface(env: Any, max_agents: int | None) -> Interface:

@@ -9,6 +9,7 @@ import numpy as np
 
 from upswing.base.errors import EnvError
 from upswing.base.guards import Alerts
+from upswing.envs.copying import Copier
 from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
 from upswing.envs.rollout import Rollout
 from upswing.envs.world_state import PettingZooEnvs, WorldState
@@ -46,6 +47,10 @@ class TurnAdapter:
         slot = self._mover
         self._paid[slot] = 0.0
         self._play_on(rollout, t + 1, t, rollout.actions.for_one(rollout.action[t, self._b, slot], slot), None)
+
+    def step_in_python(self, copier: Copier, t: int, actions: Sequence[Any]) -> None:
+        self._paid[self._mover] = 0.0
+        self._play_on(copier.rollout, t + 1, t, actions[self._mover], None)
 
     def _play_on(self, rollout: Rollout, row: int, t: int | None, action: Any, seed: int | None) -> None:
         """Take step t's move, see off those who have ended, and show `row` to the next who must move.

@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from upswing.base.errors import EnvError
 from upswing.base.processes import cause_of_death
+from upswing.envs.copying import WHOLE
 from upswing.envs.gym_api import name_old_api, reset_result
 from upswing.envs.protocol import SubprocessError, located, numbers_in, observe_last, write_mask
 from upswing.envs.rollout import Rollout
@@ -172,15 +173,35 @@ class VectorEnvs:
 
         masks = self._masks() if self._masks else None
         source = obs if isinstance(obs, Mapping) and MASK in obs else info
-        if masks is not None or MASK in source:
+        if masks is None and MASK not in source:
+            return
+        own = {key: source[key] for key in (MASK, f"_{MASK}") if key in source}
+        if not _write_sound_masks(rollout, t, live, own[MASK] if masks is None else masks):
             for b in np.flatnonzero(live).tolist():
-                own = {key: source[key] for key in (MASK, f"_{MASK}") if key in source}
                 write_mask(rollout, t, b, 0, _of_env(own, b).get(MASK) if masks is None else masks[b])
 
 
 def are_distinct(envs: Sequence[Any]) -> bool:
     """Whether no two are one env, under whatever wrappers."""
     return len({id(getattr(env, "unwrapped", env)) for env in envs}) == len(envs)
+
+
+def _write_sound_masks(rollout: Rollout, t: int, live: np.ndarray, masks: Any) -> bool:
+    """All at once, if they are whole numbers `[B, logits]` that leave every env a legal action.
+
+    An env that gave no mask has zeros in Gymnasium's info, and so leaves it to `write_mask` too.
+    """
+    legal = rollout.legal[t, :, 0]
+    if type(masks) is tuple and all(type(mask) is np.ndarray and mask.shape == legal.shape[1:] for mask in masks):
+        masks = np.array(masks)
+    if not (type(masks) is np.ndarray and masks.shape == legal.shape and masks.dtype in WHOLE and legal.size):
+        return False
+    is_open = np.logical_or.reduceat(masks, [logits.start for logits in rollout.actions.logit_slices], -1)
+    if np.count_nonzero(is_open) < is_open.size:
+        return False
+    np.copyto(legal, masks, "unsafe", live[:, None])
+    rollout.note_mask()
+    return True
 
 
 def _arrays_in(obs: Any) -> list[np.ndarray]:

@@ -3,12 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium.spaces import Box, flatdim, flatten
 
 from upswing.base.errors import EnvError
+from upswing.envs.copying import Copier
 from upswing.envs.rollout import Rollout
 from upswing.envs.serial import Adapter, SerialEnvs
 from upswing.nn.spaces.interface import Interface
@@ -64,14 +65,39 @@ class WorldState:
             ) from None
 
 
+class PettingZooAdapter(Adapter, Protocol):
+    def step_in_python(self, copier: Copier, t: int, actions: Sequence[Any]) -> None:
+        """As `step`, given each slot's action. It is never compiled, and leaves the masks to `check_masks`."""
+
+
 class PettingZooEnvs(SerialEnvs):
     """`world` shows a central critic the whole of one of them."""
 
+    adapters: Sequence[PettingZooAdapter]
+
     def __init__(
-        self, envs: Sequence[Any], adapters: Sequence[Adapter], interface: Interface, world: WorldState, *, owned: bool
+        self,
+        envs: Sequence[Any],
+        adapters: Sequence[PettingZooAdapter],
+        interface: Interface,
+        world: WorldState,
+        *,
+        owned: bool,
     ) -> None:
         super().__init__(envs, adapters, dataclasses.replace(interface, world_size=world.size), owned=owned)
         self._world = world
+
+    def step(self, rollout: Rollout, t: int, envs: range | None = None) -> None:
+        """As each adapter's `step`, with less for Python to do."""
+        own, copier, b = self._slice(envs), self._copier_for(rollout), 0
+        by_env = zip(*[copier.actions(t, own, slot) for slot in range(rollout.agents)], strict=True)
+        try:
+            for b, actions in enumerate(by_env, own.start):
+                self.adapters[b].step_in_python(copier, t, actions)
+        except Exception as error:
+            self._locate(error, rollout, t, b)
+            raise
+        copier.check_masks(t + 1, own)
 
     def measure_world(self) -> None:
         """Make sure of `interface.world_size`, at the cost of a reset."""

@@ -55,12 +55,12 @@ class ActionLayout:
 
     def for_batch(self, rows: np.ndarray, slot: int = 0) -> Any:
         """Rows `[B, width]` as a vector env takes them: nested as the space is, with B first in every leaf."""
-        batches = {leaf.path: self._decode(leaf, rows) for leaf in self.leaves(slot)}
+        batches = {leaf.path: self.decode(leaf, rows) for leaf in self.leaves(slot)}
         return assemble(self.spaces[self.role[slot]], batches.__getitem__)
 
     def for_each(self, rows: np.ndarray, slot: int = 0) -> list[Any]:
         """Rows `[B, width]` as B values of the space."""
-        lists = {leaf.path: _unbatch(leaf, self._decode(leaf, rows)) for leaf in self.leaves(slot)}
+        lists = {leaf.path: unbatch(leaf, self.decode(leaf, rows)) for leaf in self.leaves(slot)}
         if () in lists:
             return lists[()]
         space = self.spaces[self.role[slot]]
@@ -102,7 +102,7 @@ class ActionLayout:
             return bool(np.count_nonzero(row))
         return self.logit_count == 0 or bool(np.logical_or.reduceat(row, self._edges[:-1]).all())
 
-    def _decode(self, leaf: SpaceLeaf, rows: np.ndarray) -> np.ndarray:
+    def decode(self, leaf: SpaceLeaf, rows: np.ndarray) -> np.ndarray:
         columns, space = leaf.columns, leaf.space
         if isinstance(space, Box):
             values = self.shift[columns] + self.scale[columns] * rows[:, columns]
@@ -113,7 +113,7 @@ class ActionLayout:
         return values.astype(space.dtype).reshape(len(rows), *space.shape)
 
 
-def _unbatch(leaf: SpaceLeaf, batch: np.ndarray) -> list[Any]:
+def unbatch(leaf: SpaceLeaf, batch: np.ndarray) -> list[Any]:
     return batch.tolist() if isinstance(leaf.space, Discrete) else [batch[b, ...] for b in range(len(batch))]
 
 
