@@ -46,7 +46,9 @@ class Options:
     rollout_steps: int | None = option(None, "Steps of each env between updates.", at_least=1)
     seed: int | None = option(None, "Drawn and recorded if not given.", at_least=0, below=2**63)
     max_agents: int | None = option(None, "The most agents at once, in a team without possible_agents.", at_least=1)
-    vector: VectorName = option("sync", "With pool, envs run in a process for each core; with async, one each.")
+    vector: VectorName = option(
+        "auto", "With pool, envs run in a process for each core; with async, one each; auto pools where that is safe."
+    )
     processes: int | None = option(None, "The processes of a pool; by default one for each core.", at_least=1)
     policies: Literal["separate"] | Mapping[str, Sequence[Any]] | None = option(
         None, "One policy for each agent (separate), or a name for each list of agents; by default all share one."
@@ -81,4 +83,5 @@ class Options:
     def for_envs(self) -> dict[str, Any]:
         """The keyword arguments that `make_envs` takes from these."""
         names = "max_agents", "vector", "processes", "preparation"
-        return {"arguments": self.env_kwargs} | {name: getattr(self, name) for name in names}
+        given = {"arguments": self.env_kwargs} | {name: getattr(self, name) for name in names}
+        return given | {"vector": "sync"} if self.vector == "auto" and self.compile_env is True else given

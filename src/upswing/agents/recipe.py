@@ -71,7 +71,7 @@ class Recipe(Options):
             content = {
                 field.name: run.config[field.name] for field in dataclasses.fields(cls) if field.name in run.config
             }
-            content = {"prepare": False, "preparation_version": 1} | content
+            content = {"prepare": False, "preparation_version": 1, "vector": "sync"} | content
             content["env_kwargs"] = decode(content["env_kwargs"])
             content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
             content["policies"] = decode(content.get("policies"))

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import importlib
+import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -15,17 +16,19 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from upswing.base.cores import usable_cores
+from upswing.base.cores import idle_cores, unshared_cores, usable_cores
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
 from upswing.base.imports import import_users
 from upswing.envs import tasks
 from upswing.envs.compiled.batch import CompiledEnvs
+from upswing.envs.families import atari
 from upswing.envs.families.catalog import ATARI, MINATAR, Family, family_of, is_id
 from upswing.envs.gym_api import OLD_API
 from upswing.envs.normalisers import refuse_own_normalisers, running_statistics, switch_off_normalisers
 from upswing.envs.plain import PlainEnvs
-from upswing.envs.pool.batch import PoolEnvs
+from upswing.envs.pool.batch import PoolEnvs, StockPoolEnvs, can_fork
+from upswing.envs.pool.stock import is_stock
 from upswing.envs.preparation import CompileEnv, Preparation, VectorName, prepared
 from upswing.envs.protocol import Envs
 from upswing.envs.serial import SerialEnvs
@@ -37,6 +40,8 @@ from upswing.envs.tasks.task import Task, TurnTask
 from upswing.envs.team import TeamEnvs
 from upswing.envs.turns import TurnEnvs
 from upswing.envs.vector import VectorEnvs, are_distinct
+
+LEAST_GROUP = 2  # Of envs in a process. For fewer, the quickest would save less than the signals cost.
 
 
 class EnvKind(NamedTuple):
@@ -104,6 +109,7 @@ def make_envs(
     """A batch of `size` envs in Python. A ready or a vector env brings its own size, and a task stays in this process.
 
     A "pool" shares them out among `processes`, by default one for each core, and "async" gives each env its own.
+    With "auto", Atari games are `ale_py`'s vector env, and envs that play alike anywhere are pooled on the idle cores.
     `first` is the first of them, if `make_env_or_task` has made it already.
     """
     make, owned = functools.partial(make_env_or_task, source, arguments, preparation), not is_ready(source)
@@ -115,14 +121,23 @@ def make_envs(
         if is_current:
             refuse_own_normalisers(first)
         Alerts().warn(found[1].code, found[1].message)
+    is_ours = _is_out_of_reach(source, preparation)
+    plays_anywhere = vector in ("auto", "pool") and is_ours and can_fork() and is_stock(first)
+    if vector == "auto" and plays_anywhere:
+        processes = _processes_that_pay(size, processes or idle_cores())
+        vector = "pool" if processes > 1 else "sync"
     batch: Envs
     if isinstance(first, VectorEnv):
         batch = VectorEnvs(first, owned=owned)
-    elif vector == "sync" or (owned and task_of(first)):
+    elif vector == "auto" and is_ours and (games := atari.vector_env_like(first, size, processes or unshared_cores())):
+        first.close()
+        batch = VectorEnvs(games, owned=True)
+    elif vector in ("auto", "sync") or (owned and task_of(first)):
         others = [make() for _ in range(size - 1)] if owned else []
         batch = _adapter([first, *others], max_agents, owned=owned)
     elif owned:
-        batch = _pool(make, first, size, size if vector == "async" else processes or usable_cores(), max_agents)
+        count = min(size, size if vector == "async" else processes or usable_cores())
+        batch = _pool(StockPoolEnvs if plays_anywhere and count > 1 else PoolEnvs, make, first, size, count, max_agents)
     else:
         raise ConfigError(
             f"vector={vector!r} makes envs in each of its subprocesses. Give the id or a callable, not a ready env."
@@ -159,10 +174,24 @@ def _name_of(env: Any) -> str:
     return f"{type(inner).__module__}:{type(inner).__qualname__}"
 
 
-def _pool(make: Callable[[], Any], first: Any, size: int, processes: int, max_agents: int | None) -> PoolEnvs:
+def _is_out_of_reach(source: Any, preparation: Preparation | None) -> bool:
+    """Whether no code of the user's has a hand in making the envs. Any that has may keep hold of them."""
+    wrappers = preparation.wrappers if preparation else ()
+    return is_id(source) and all(isinstance(wrapper, str) and ":" not in wrapper for wrapper in wrappers)
+
+
+def _processes_that_pay(size: int, cores: int) -> int:
+    """A step waits for the largest group, so these are the fewest that leave it as small as it can be."""
+    largest = max(LEAST_GROUP, math.ceil(size / cores))
+    return math.ceil(size / largest)
+
+
+def _pool(
+    kind: type[PoolEnvs], make: Callable[[], Any], first: Any, size: int, processes: int, max_agents: int | None
+) -> PoolEnvs:
     registered = gymnasium.registry.get(_name_of(first))
     make_group = functools.partial(_make_group, make, max_agents, registered)
-    return PoolEnvs(make_group, _adapter([first], max_agents, owned=True), first, size, min(size, processes))
+    return kind(make_group, _adapter([first], max_agents, owned=True), first, size, processes)
 
 
 def _make_group(make: Callable[[], Any], max_agents: int | None, registered: EnvSpec | None, size: int) -> Envs:

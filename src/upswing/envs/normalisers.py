@@ -87,7 +87,7 @@ def running_statistics(env: Any, *, thorough: bool = False) -> tuple[Any, Findin
 
     Copies of a user's wrapper are tried on made-up episodes. Unless `thorough`, only those that look the part.
     """
-    for layer in _layers(env):
+    for layer in wrappers_of(env):
         part = _stock_normalised_part(layer)
         if not part and (thorough or _is_suspect(layer)):
             part = _part_with_memory(layer)
@@ -102,7 +102,7 @@ def running_statistics(env: Any, *, thorough: bool = False) -> tuple[Any, Findin
 
 def refuse_own_normalisers(env: Any) -> None:
     """Unlike Gymnasium's, a user's own cannot be switched off, since nothing says what else it does."""
-    for layer in _layers(env):
+    for layer in wrappers_of(env):
         if _is_suspect(layer) and (part := _part_with_memory(layer)) and _normalises(layer, part):
             raise ConfigError(
                 f"The wrapper {type(layer).__name__} normalises {part} by statistics that it gathers across episodes, "
@@ -187,7 +187,8 @@ def _out_of_reach(env: Any) -> ConfigError:
     )
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def wrappers_of(env: Any) -> Iterator[Any]:
+    """The wrappers of `env`, from the outside in."""
     while isinstance(env, gymnasium.Wrapper | VectorWrapper | SyncVectorEnv):
         yield env
         env = env.envs[0] if isinstance(env, SyncVectorEnv) else env.env

@@ -23,7 +23,7 @@ from upswing.envs.wrappers import (
 from upswing.nn.spaces.observations import image_axes
 
 CompileEnv = Literal["auto"] | bool
-VectorName = Literal["sync", "pool", "async"]
+VectorName = Literal["auto", "sync", "pool", "async"]
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class Variables:
     def settings(self) -> list[Variable]:
         """The plain values that importing their modules would make anew, but for those that the env assigns itself."""
         homed = (each for each in self._found if each.home[1:] and each.home[0] != "__main__")
-        return [each for each in homed if each.home[-1] not in self._assigned and _is_data(each.value)]
+        return [each for each in homed if each.home[-1] not in self._assigned and is_data(each.value)]
 
     def _walk(self) -> Iterator[Variable]:
         waiting, seen = self._roots[::-1], {}
@@ -166,7 +166,7 @@ class Variables:
 
     def _is_followed(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
-        return package in self._packages or not (package in FRAMEWORKS or _is_installed(package))
+        return package in self._packages or not (package in FRAMEWORKS or is_installed(package))
 
 
 class Watch:
@@ -195,11 +195,15 @@ class Watch:
         if time.monotonic() >= self._due:
             self.check()
         if self._changed:
-            raise ConfigError(
-                f"`{self._changed}` has changed, and the env reads it, but the envs are {self._where}, with copies "
-                "that no change reaches. Train in one process (vector='sync', and no workers); or, for a pool, keep "
-                "the value in a multiprocessing.Value."
-            )
+            raise unreachable_change(self._changed, self._where)
+
+
+def unreachable_change(name: str, where: str) -> ConfigError:
+    return ConfigError(
+        f"`{name}` has changed, and the env reads it, but the envs are {where}, with copies that no change reaches. "
+        "Train in one process (vector='sync', and no workers); or, for a pool, keep the value in a "
+        "multiprocessing.Value."
+    )
 
 
 @contextmanager
@@ -255,16 +259,16 @@ def _is_env(kind: type) -> bool:
 
 
 @functools.cache
-def _is_installed(package: str) -> bool:
+def is_installed(package: str) -> bool:
     if package in sys.stdlib_module_names:
         return True
     file = getattr(sys.modules.get(package), "__file__", None)
     return package != "__main__" and file is not None and is_library(file)
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     if type(value) in (dict, *COLLECTIONS):
-        return all(map(_is_data, [*value, *value.values()] if isinstance(value, dict) else value))
+        return all(map(is_data, [*value, *value.values()] if isinstance(value, dict) else value))
     return isinstance(value, PLAIN) or (type(value) is np.ndarray and not _is_shared(value))
 
 

@@ -65,7 +65,7 @@ def _require_offline(env: Any, objective: Objective, options: Options) -> None:
             f"{type(objective).__name__} needs actions that its own policy drew, so it cannot learn from data. "
             "Use AWR or Cloning, and then go on online with init_from."
         )
-    if options.workers or options.vector != "sync" or options.league:
+    if options.workers or options.vector in ("pool", "async") or options.league:
         raise ConfigError("No env is played while learning from data, so leave out workers, vector and league.")
     if options.eval_every and env is None:
         raise ConfigError("eval_every needs an env to play. Give one beside the data.")
@@ -114,7 +114,7 @@ def _interface(env: Any, options: Options, dataset: Any) -> Interface:
     if isinstance(env, Interface):
         interface = env
     else:
-        batch = make_envs(env, size=1, **options.for_envs())
+        batch = make_envs(env, size=1, **options.for_envs() | {"vector": "sync"})
         batch.close()
         interface = batch.interface
     if interface.is_team:

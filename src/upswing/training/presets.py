@@ -183,9 +183,9 @@ FAMILY_PRESETS = {
         steps=3_000_000,
     ),
     families.ATARI: Preset(
-        PPO(lr=5e-4, epochs=4, minibatches=4, clip=0.1, entropy_weight=0.01, anneal_to=0),
+        PPO(lr=1e-3, lam=0.9, epochs=3, minibatches=8, entropy_weight=0.01, anneal_to=0),
         Network((), "relu", shared=True),
-        num_envs=8,
+        rollout_steps=64,
         steps=10_000_000,
     ),
     families.POPGYM: Preset(

@@ -170,9 +170,10 @@ def _open_envs(env: Any, first: Any, default: int, options: Options) -> tuple[En
         batch = make_envs(env, size=1, first=first, **here.for_envs())
     else:
         batch = make_envs(env, size=asked or default, first=first, **options.for_envs())
-    if options.vector != "sync" and isinstance(batch, SerialEnvs) and task_of(batch.envs[0]):
+    wants_subprocesses = options.vector in ("pool", "async")
+    if wants_subprocesses and isinstance(batch, SerialEnvs) and task_of(batch.envs[0]):
         notice(f"This task is compiled, which is faster than subprocesses, so vector={options.vector!r} is not used.")
-    if options.vector != "sync" and isinstance(batch, VectorEnvs):
+    if wants_subprocesses and isinstance(batch, VectorEnvs):
         notice(f"This task is a vector env already, so vector={options.vector!r} is not used.")
 
     if workers and not isinstance(batch, VectorEnvs):
@@ -207,6 +208,8 @@ def _source(
     # Native workers round as a native learner does. Beside torch's rounding, float32 is as near as they can come.
     rounds = engine.bf16 and engine.name == "native"
     options = dataclasses.replace(Options(**recipe.options()), precision="bf16" if rounds else "float32")
+    if options.vector == "auto":  # The workers have shared the cores out.
+        options = dataclasses.replace(options, processes=1)
     assignment = Assignment(env, spec, recipe.network, options, share, recipe.rollout_steps)
     in_step = not recipe.objective.tolerates_lag
     return Workers(assignment, engine.policy, recipe.workers, seed, in_step=in_step, address=ray_address)

@@ -25,7 +25,10 @@ from upswing.base.progress import notice
 from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.choice import torch_threads
 from upswing.envs.compiled.batch import ADVICE, CompiledEnvs
+from upswing.envs.families.atari import AsSingleGames
+from upswing.envs.pool.batch import PoolEnvs
 from upswing.envs.rollout import Rollout
+from upswing.envs.vector import VectorEnvs
 from upswing.envs.wrappers import Wrapper
 from upswing.nn.nesting import nested_actions, nested_observations
 from upswing.nn.network import EngineName, Network
@@ -266,6 +269,10 @@ class Trainer:
     def _announce_env(self) -> None:
         if self.env_engine == "compiled":
             notice("Env: compiled.")
+        elif isinstance(self._batch, PoolEnvs):
+            notice(f"Env: python, in {self._batch.processes} processes.")
+        elif isinstance(self._batch, VectorEnvs) and isinstance(self._batch.env, AsSingleGames):
+            notice("Env: ale_py's vector env.")
         elif isinstance(self._batch, CompiledEnvs) and self.recipe.compile_env:
             notice(f"Env: python, because of {self._batch.obstacle}. To have it compiled, {ADVICE}")
 

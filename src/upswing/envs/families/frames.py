@@ -12,7 +12,7 @@ from gymnasium import wrappers
 Env = gymnasium.Env[Any, Any]
 
 CELL = 24  # Pixels to a side of each cell of a MinAtar board.
-SKIP, NO_OPS = 4, 30
+SKIP, STACK, NO_OPS = 4, 4, 30
 
 
 def has_raw_frames(env: Env) -> bool:
@@ -30,7 +30,7 @@ def prepare_atari(env: Env) -> Env:
 
     It goes beneath the env's own wrappers, so that a time limit counts the agent's steps and not frames.
     """
-    return _beneath(env, lambda game: wrappers.FrameStackObservation(AtariFrames(game), 4))
+    return _beneath(env, lambda game: wrappers.FrameStackObservation(AtariFrames(game), STACK))
 
 
 def prepare_atari_on_top(env: Env) -> Env:

@@ -7,9 +7,11 @@ import json
 import multiprocessing
 import os
 import pickle
+import select
 import signal
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -24,7 +26,8 @@ import numpy as np
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.processes import cause_of_death
-from upswing.envs.pool.worker import CLOSE, GRACE, RESET, Command, Job, serve
+from upswing.envs.pool.stock import Constants
+from upswing.envs.pool.worker import ADOPT, CLOSE, GRACE, RESET, Command, Job, Spinner, serve
 from upswing.envs.protocol import Envs, SubprocessError
 from upswing.envs.rollout import Rollout
 from upswing.envs.variables import Variables, Watch, adopt
@@ -53,6 +56,7 @@ class PoolEnvs:
         self._sample: Any = sample
         self._env = env
         edges = [size * group // processes for group in range(processes + 1)]
+        self.processes = processes
         self._make, self._groups = make, [range(*ends) for ends in pairwise(edges)]
         self._command: Any = RawValue(Command)
         self._workers: list[Worker] = []
@@ -77,11 +81,27 @@ class PoolEnvs:
         if not self._workers:
             raise EnvError("The envs' processes have been closed. Make a new trainer, or resume the run.")
         if t == 0:
-            self._watch.require_unchanged()
+            self._follow_variables(rollout)
+        self._carry_out(rollout, t)
+
+    def close(self) -> None:
+        if sample := self._sample:
+            self._sample = None
+            sample.close()
+        _stop(self._workers, self._command)
+
+    def _follow_variables(self, rollout: Rollout) -> None:
+        self._watch.require_unchanged()
+
+    def _meanwhile(self, rollout: Rollout, t: int) -> None:
+        """This process's own part in a command."""
+
+    def _carry_out(self, rollout: Rollout, t: int) -> None:
         self._command.step = t
         try:
             for worker in self._workers:
                 worker.go.release()
+            self._meanwhile(rollout, t)
             for worker in self._workers:
                 try:
                     reply = worker.replies.recv_bytes()
@@ -93,24 +113,65 @@ class PoolEnvs:
             self.close()
             raise
 
-    def close(self) -> None:
-        if sample := self._sample:
-            self._sample = None
-            sample.close()
-        _stop(self._workers, self._command)
-
     def _start(self) -> None:
         context: Any = multiprocessing.get_context()
         make = self._make if context.get_start_method() == "fork" else _PickledFactory(self._make, self._env)
         self._watch = Watch(self._env, "in subprocesses")
-        spins = hasattr(os, "sched_yield") and len(self._groups) <= usable_cores()
+        self._spawn(context, make, self._groups)
+
+    def _spawn(self, context: Any, make: Callable[[int], Envs], groups: Sequence[range]) -> None:
+        spins = hasattr(os, "sched_yield") and self.processes <= usable_cores()
         self._job = Job(make, self._shared.part, self._command, spins)  # Kept, since it holds shared memory.
-        for envs in self._groups:
-            (replies, theirs), go = context.Pipe(duplex=False), context.Semaphore(0)
+        for envs in groups:
+            (replies, theirs), go = context.Pipe(), context.Semaphore(0)
             with theirs:
                 process = context.Process(target=serve, args=(self._job, envs, go, theirs), name=_name(envs))
                 process.start()
             self._workers.append(Worker(process, envs, go, replies))
+
+
+class StockPoolEnvs(PoolEnvs):
+    """For envs that play alike in any process. This one plays the first group itself, and so keeps its core."""
+
+    _own: Envs | None = None
+
+    def reset(self, rollout: Rollout, seed: int) -> None:
+        if self._workers and rollout is self._rollout:
+            self._follow_variables(rollout)
+        super().reset(rollout, seed)
+
+    def close(self) -> None:
+        if own := self._own:
+            self._own = None
+            own.close()
+        super().close()
+
+    def _start(self) -> None:
+        self._constants = Constants(self._env)
+        self._sent = pickle.dumps(self._constants.current())
+        self._spawn(multiprocessing.get_context("fork"), self._make, self._groups[1:])
+        self._part = self._shared.part(self._groups[0])
+        self._spinners = [Spinner(_poller(worker.replies), self._job.spins) for worker in self._workers]
+
+    def _follow_variables(self, rollout: Rollout) -> None:
+        if (pickled := pickle.dumps(self._constants.current())) != self._sent:
+            self._sent = pickled
+            self._carry_out(rollout, ADOPT)
+
+    def _meanwhile(self, rollout: Rollout, t: int) -> None:
+        began, part = time.perf_counter(), self._part
+        own = self._own = self._own or self._make(part.envs)
+        if t == ADOPT:
+            for worker in self._workers:
+                worker.replies.send_bytes(self._sent)
+        elif t == RESET:
+            own.reset(part, self._command.seed)
+        else:
+            part.infos = rollout.infos
+            own.step(part, t)
+        worked = time.perf_counter() - began
+        for spinner in self._spinners:
+            spinner.wait(worked)
 
 
 class SharedRollout:
@@ -165,6 +226,18 @@ class _PickledFactory:
         make, settings = pickle.loads(self._bytes.raw)
         adopt(settings)
         return make(size)
+
+
+def can_fork() -> bool:
+    """Only on Linux is it safe, and there the program may have asked for another way to start processes."""
+    return sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
+
+
+def _poller(connection: Connection) -> Callable[[bool], Any]:
+    """As the connection's own `poll`, which takes ten times as long."""
+    watched = select.poll()
+    watched.register(connection, select.POLLIN)
+    return lambda block: watched.poll(None if block else 0)
 
 
 def _measured(make: Callable[[int], Any], size: int) -> Envs:

@@ -21,8 +21,9 @@ import numpy as np
 from upswing.base.errors import EnvError
 from upswing.envs.protocol import Envs
 from upswing.envs.rollout import Rollout
+from upswing.envs.variables import adopt
 
-RESET, CLOSE = -1, -2  # Any other command is the number of the step to take.
+RESET, CLOSE, ADOPT = -1, -2, -3  # Any other command is the number of the step to take.
 GRACE = 3.0  # Seconds that envs get to close.
 SPIN, LONGEST_REST = 3e-4, 256
 
@@ -48,10 +49,13 @@ def serve(job: Job, envs: range, go: Semaphore, replies: Connection) -> None:
     batch = None
     try:
         rollout, command, told_of_masks = job.part(envs), job.command, False
-        wait = _Spinner(go).wait if job.spins else go.acquire
+        spinner = Spinner(go.acquire, job.spins)
         go.acquire()
         while (t := command.step) != CLOSE:
-            if t == RESET:
+            began = time.perf_counter()
+            if t == ADOPT:
+                adopt(replies.recv())
+            elif t == RESET:
                 _seed_globals(command.seed + envs.start)
                 batch = batch or job.make(len(envs))
                 batch.reset(rollout, command.seed + envs.start)
@@ -64,7 +68,7 @@ def serve(job: Job, envs: range, go: Semaphore, replies: Connection) -> None:
                 rollout.infos, told_of_masks = {}, rollout.masked
             replies.send_bytes(reply)
             if t + 1 < rollout.steps:
-                wait()
+                spinner.wait(time.perf_counter() - began)
             else:  # After a rollout's last step, the learner needs the cores.
                 go.acquire()
     except BaseException as error:
@@ -76,30 +80,32 @@ def serve(job: Job, envs: range, go: Semaphore, replies: Connection) -> None:
             batch.close()
 
 
-class _Spinner:
-    """Waits without sleeping while commands come quickly, since waking a core takes as long as a quick env's step.
+class Spinner:
+    """Waits without sleeping while signals come quickly, since waking a core takes as long as a quick env's step.
 
     A spin that is slow to pay means a large policy or a busy machine, so ever more waits sleep before the next try.
+    `take(block)` says whether the signal has come.
     """
 
-    def __init__(self, go: Semaphore) -> None:
-        self._go, self._rest, self._resting = go, 0, 0
+    def __init__(self, take: Callable[[bool], Any], spins: bool) -> None:
+        self._take, self._spins, self._rest, self._resting = take, spins, 0, 0
 
-    def wait(self) -> None:
-        acquire, clock = self._go.acquire, time.perf_counter
-        if self._resting:
-            self._resting -= 1
-            acquire()
+    def wait(self, worked: float) -> None:
+        """The other processes may well need as many seconds again as this one has just `worked`."""
+        take, clock = self._take, time.perf_counter
+        if self._resting or not self._spins:
+            self._resting = max(0, self._resting - 1)
+            take(True)
             return
-        deadline = clock() + SPIN
-        while not (has_command := acquire(False)) and clock() < deadline:
-            os.sched_yield()  # The trainer has no core of its own.
+        deadline = clock() + SPIN + worked
+        while not (has_come := take(False)) and clock() < deadline:
+            os.sched_yield()  # The process that is awaited may have no core of its own.
         if clock() < deadline:
             self._rest //= 2
         else:
             self._resting, self._rest = self._rest, min(2 * self._rest + 1, LONGEST_REST)
-        if not has_command:
-            acquire()
+        if not has_come:
+            take(True)
 
 
 def _set_up(command: Command, go: Semaphore, replies: Connection) -> None:
