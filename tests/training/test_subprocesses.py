@@ -112,11 +112,12 @@ def test_subprocesses_fill_a_rollout_as_one_process_does(env, vector):
 def test_subprocesses_reach_the_same_weights_pickle_nothing_and_ignore_ctrl_c(vector, count, monkeypatch):
     network = up.Network((8,), memory="lstm", memory_size=8)
     plain = toys.trainer(Telling, None, network, num_envs=3)
+    plain.step()  # The engine pickles its plans the first time.
     monkeypatch.delattr(ForkingPickler, "dumps")
     monkeypatch.delattr(pickle, "dumps")
     monkeypatch.setattr("upswing.envs.making.usable_cores", lambda: 2)
     spread = toys.trainer(Telling, None, network, num_envs=3, vector=vector)
-    plain.step(), spread.step()
+    spread.step()
     pids = pids_of(spread)
     assert len(pids) == count and os.getpid() not in pids
     for pid in pids:
