@@ -1,9 +1,11 @@
 """Bare `upswing train` as a user runs it, on one core: its result, time and memory, and how soon it starts.
 
-python benchmarks/demo.py [--seeds 5]
+python benchmarks/demo.py [--seeds 5] [--start-up-only]
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import os
 import statistics
@@ -36,31 +38,40 @@ def python(*arguments, **environment):
     return output.splitlines()[-1], time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6
 
 
+def print_demo(seeds, scratch):
+    cache = {"NUMBA_CACHE_DIR": str(Path(scratch, "demo"))}
+    runs = [("0, nothing cached", ["--seed", "0"])]
+    runs += [(seed, ["--seed", str(seed)]) for seed in range(seeds)]
+    runs += [("0, `--memory none`", ["--seed", "0", "--memory", "none"])]
+    print_head("Seed", "Evaluation mean", "Training, s", "Whole command, s", "Peak memory, MB")
+    for number, (label, flags) in enumerate(runs):
+        folder = str(Path(scratch, str(number)))
+        trained, wall, memory = python("-m", "upswing", "train", *flags, "--run-dir", folder, "--json", **cache)
+        mean = json.loads(python("-m", "upswing", "eval", folder, "--json", **cache)[0])["mean"]
+        print_row(label, f"{mean:.1f}", f"{json.loads(trained)['seconds']:.1f}", f"{wall:.1f}", f"{memory:.0f}")
+
+
+def print_start_up(scratch):
+    cache = {"NUMBA_CACHE_DIR": str(Path(scratch, "start-up"))}
+    cold, *warm = (float(python("-c", FIRST_UPDATE, **cache)[0]) for _ in range(4))
+    print_head("Start-up", "Seconds")
+    print_row("From importing torch to the end of the first update, nothing cached", f"{cold:.1f}")
+    print_row("The same with cached kernels", f"{statistics.median(warm):.2f}")
+    print_row("`upswing --help`", f"{statistics.median(python('-m', 'upswing', '--help')[1] for _ in range(5)):.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--start-up-only", action="store_true")
+    given = parser.parse_args()
     use_one_core()
-
+    # As pip does on installing. A checkout under PYTHONDONTWRITEBYTECODE would be parsed anew by every process.
+    compileall.compile_dir(Path(importlib.util.find_spec("upswing").origin).parent, quiet=2)
     with tempfile.TemporaryDirectory() as scratch:
-        first, later = ({"NUMBA_CACHE_DIR": str(Path(scratch, name))} for name in ("first", "later"))
-        runs = [("0, nothing cached", ["--seed", "0"], first)]
-        runs += [(seed, ["--seed", str(seed)], first) for seed in range(seeds)]
-        runs += [("0, `--memory none`", ["--seed", "0", "--memory", "none"], first)]
-        print_head("Seed", "Evaluation mean", "Training, s", "Whole command, s", "Peak memory, MB")
-        for number, (label, flags, cache) in enumerate(runs):
-            folder = str(Path(scratch, str(number)))
-            trained, wall, memory = python("-m", "upswing", "train", *flags, "--run-dir", folder, "--json", **cache)
-            mean = json.loads(python("-m", "upswing", "eval", folder, "--json", **cache)[0])["mean"]
-            print_row(label, f"{mean:.1f}", f"{json.loads(trained)['seconds']:.1f}", f"{wall:.1f}", f"{memory:.0f}")
-
-        cold, *warm = (float(python("-c", FIRST_UPDATE, **later)[0]) for _ in range(4))
-        print_head("Start-up", "Seconds")
-        print_row("From importing torch to the end of the first update, nothing cached", f"{cold:.1f}")
-        print_row("The same with cached kernels", f"{statistics.median(warm):.2f}")
-        print_row(
-            "`upswing --help`", f"{statistics.median(python('-m', 'upswing', '--help')[1] for _ in range(5)):.2f}"
-        )
+        if not given.start_up_only:
+            print_demo(given.seeds, scratch)
+        print_start_up(scratch)
 
 
 if __name__ == "__main__":
