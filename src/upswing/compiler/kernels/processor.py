@@ -1,4 +1,4 @@
-"""The processor that kernels are made for. Only this file names an architecture, or an instruction of one.
+"""The processor that kernels are made for. No other file of the compiler names an architecture or its instructions.
 
 Everything else is written in LLVM's portable instructions. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` choose another.
 """
