@@ -46,6 +46,7 @@ def case_of(env, label):
 
 
 JUNCTION = "upswing/TrafficJunctionEasy-v0"
+TEAM = preset_for(JUNCTION)
 TASKS = {
     "CartPole": case_of("CartPole-v1", "PPO"),
     "Acrobot": case_of("Acrobot", "PPO"),
@@ -55,7 +56,7 @@ TASKS = {
     "StatelessCartPole, LSTM": case_of("StatelessCartPole", "lstm"),
     "RepeatAfterMe, GTrXL": case_of("RepeatAfterMe", "gtrxl"),
     "RepeatPreviousEasy, GRU": case_of("RepeatPreviousEasy", "gru"),
-    "TrafficJunctionEasy, a team": Case(JUNCTION, "", preset_for(JUNCTION).steps, None),
+    "TrafficJunctionEasy, CommNet": Case(JUNCTION, "", TEAM.steps, None, None, up.Network(comm=TEAM.comm)),
     "A spot in a picture, CNN": Case(Corner, "", 20_000, None, up.PPO(epochs=2), up.Network((), shared=True)),
 }
 
@@ -89,6 +90,7 @@ def main():
         if any(word in name for word in options.only):
             runs = [[run(case, precision, seed) for precision in PRECISIONS] for seed in range(options.seeds)]
             during, final, (exact, rough) = np.transpose(runs)
+            assert (during[0] != during[1]).any(), f"{name} has no layer that is rounded, and so shows nothing."
             gain = f"{np.median(exact / rough):.2f}x" if BF16_DOT else "unmeasured"
             print_row(name, *map(spread, [*during, *final]), gain)
 
