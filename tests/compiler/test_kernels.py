@@ -133,7 +133,8 @@ def test_a_call_from_python_reads_each_kind_of_argument_as_what_it_is():
 
 
 def test_an_error_in_a_kernel_reaches_python():
-    count = kernel(lambda stride: len(range(0, 6, stride)))
+    helper = kernel(lambda stride: len(range(0, 6, stride)))
+    count = kernel(lambda stride: helper(stride) + 0)
     assert count(2) == 3
     with pytest.raises(RuntimeError, match="raised an error"):
         count(0)

@@ -58,10 +58,16 @@ def _compiled(kernel: Kernel, kinds: tuple[Any, ...]) -> Any:
         PREPARATIONS.pop(0)()
     flags = cpu_target.options.parse_as_flags(compiler.Flags(), OPTIONS | kernel.options)
     flags.no_compile, library = True, _Library(CONTEXT.codegen(), kernel.name)
-    done = compiler.compile_extra(cpu_target.typing_context, CONTEXT, kernel.function, kinds, None, flags, {}, library)
-    if kernel.stays_apart:
-        library.get_function(done.fndesc.mangled_name).add_function_attribute("noinline")
-    return done
+    return compiler.compile_extra(cpu_target.typing_context, CONTEXT, kernel.function, kinds, None, flags, {}, library)
+
+
+def _call_compiled(builder: Any, callee: Any, values: Sequence[Any], *attributes: str) -> tuple[Any, Any]:
+    """Gives Numba's status and the result."""
+    function, signature = CONTEXT.declare_function(builder.module, callee.fndesc), callee.signature
+    status, result = CONTEXT.call_conv.call_function(
+        builder, function, signature.return_type, signature.args, values, attributes
+    )
+    return status, result
 
 
 def type_of_kernel(kernel: Kernel) -> Any:
@@ -72,8 +78,11 @@ def type_of_kernel(kernel: Kernel) -> Any:
 
         def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
             context.add_linking_libs([callee.library])
-            arguments = cgutils.unpack_tuple(builder, given[0])
-            return context.call_internal(builder, callee.fndesc, callee.signature, arguments)
+            attributes = ["noinline"] if kernel.stays_apart else []
+            status, result = _call_compiled(builder, callee, cgutils.unpack_tuple(builder, given[0]), *attributes)
+            with builder.if_then(status.is_error, likely=False):
+                context.call_conv.return_status_propagate(builder, status)
+            return result
 
         return callee.signature.return_type(types.StarArgTuple.from_types(callee.signature.args)), build
 
@@ -99,8 +108,7 @@ class _Entry:
 
     def call(self, values: Sequence[Any]) -> tuple[Any, Any]:
         """Gives whether it raised, and its result."""
-        callee = CONTEXT.declare_function(self.builder.module, self._compiled.fndesc)
-        status, result = CONTEXT.call_conv.call_function(self.builder, callee, self.returns, self.kinds, values)
+        status, result = _call_compiled(self.builder, self._compiled, values)
         return status.is_error, result
 
     def array(self, kind: Any, data: Any, shape: Sequence[Any], strides: Sequence[Any]) -> Any:
