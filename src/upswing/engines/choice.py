@@ -1,5 +1,6 @@
 """Which engine runs a policy and why, on which device, in what precision and with how many threads."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,7 @@ import torch
 
 from upswing.base.errors import ConfigError
 from upswing.compiler.graph.arrays import SPARSE
+from upswing.compiler.kernels.processor import BF16_DOT
 from upswing.compiler.torch_frontend.rules import UnsupportedError
 from upswing.engines.fallback import FallbackEngine
 from upswing.engines.interface import Engine
@@ -15,7 +17,8 @@ from upswing.engines.torch.engine import TorchEngine
 from upswing.nn.network import EngineName
 from upswing.nn.policy import Policy
 
-WIDE_LAYER = 2**21  # Past this many weights in a layer, the packed products of BLAS win.
+WIDE_LAYER = 2**21  # Weights. Copies of more than this weigh on the native engine.
+FEW_THREADS = 2
 MANY_CHOICES = 1024  # With more one-hot inputs than this, torch loses more on them than it wins on a wide layer.
 PATIENCE = 20  # Updates running for which a policy is recorded anew. Each costs more than torch's whole update.
 
@@ -31,28 +34,30 @@ def make_engine(
     threads: int = 1,
     *,
     bf16: bool = False,
+    for_agent: bool = False,
 ) -> tuple[Engine, str]:
     """The engine, and the reason for it in a few words."""
-    if bf16:
-        if name == "native":
-            raise ConfigError("The native engine works in float32. For precision='bf16', use engine='auto' or 'torch'.")
-        return TorchEngine(policy, max_grad_norm, bf16=True), "for bf16"
+    in_torch = functools.partial(TorchEngine, policy, max_grad_norm, bf16=bf16)
+    natively = functools.partial(NativeEngine, policy, max_grad_norm, threads, bf16=bf16)
     if name == "torch":
-        return TorchEngine(policy, max_grad_norm), "as asked"
+        return in_torch(), "as asked"
     if name == "native":
-        return NativeEngine(policy, max_grad_norm, threads), "as asked"
-    if _is_wide(policy):
-        return TorchEngine(policy, max_grad_norm), "quicker on layers this wide"
+        return natively(), "as asked"
+    if bf16 and _torch_has_better_bf16(policy):
+        return in_torch(), "for this CPU's bf16 instructions"
+    # Natively, each thread packs the weights for itself, and an agent reads them all again before it acts.
+    if (threads > FEW_THREADS or for_agent) and _is_wide(policy):
+        return in_torch(), "quicker on layers this wide"
     try:
-        native = NativeEngine(policy, max_grad_norm, threads, patience=PATIENCE)
+        native = natively(patience=PATIENCE)
     except UnsupportedError as error:
-        return TorchEngine(policy, max_grad_norm), f"native cannot run {error.what}"
-    return FallbackEngine(native, lambda: TorchEngine(policy, max_grad_norm)), "compiled for this CPU"
+        return in_torch(), f"native cannot run {error.what}"
+    return FallbackEngine(native, in_torch), "compiled for this CPU"
 
 
 def engine_like(engine: Engine, policy: Policy) -> Engine:
     """An engine of the same kind for a frozen copy of its policy."""
-    return make_engine(policy, "torch" if engine.name == "torch" else "auto")[0]
+    return make_engine(policy, "torch" if engine.name == "torch" else "auto", bf16=engine.bf16)[0]
 
 
 def usable_device(name: str | torch.device) -> torch.device:
@@ -62,6 +67,16 @@ def usable_device(name: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]:.200} Try 'cpu'.") from None
     return device
+
+
+def _torch_has_better_bf16(policy: Policy) -> bool:
+    """The native engine has dot products, for the CPUs that it knows, and leaves Intel's matrix unit idle."""
+    has_matrix_unit = torch.cpu.get_capabilities().get("amx_bf16", False)
+    return has_bf16("cpu") and (BF16_DOT is None or (has_matrix_unit and _is_large(policy)))
+
+
+def _is_large(policy: Policy) -> bool:
+    return bool(policy.inputs.layout.images) or policy.size > SMALL_POLICY
 
 
 def _is_wide(policy: Policy) -> bool:
@@ -76,7 +91,7 @@ def _is_wide(policy: Policy) -> bool:
 
 def thread_count(threads: int | None, policy: Policy) -> int:
     """`threads` if it is given. Otherwise one for a small policy, and torch's own setting for a large one."""
-    return threads or (torch.get_num_threads() if policy.inputs.layout.images or policy.size > SMALL_POLICY else 1)
+    return threads or (torch.get_num_threads() if _is_large(policy) else 1)
 
 
 @contextmanager

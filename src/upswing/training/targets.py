@@ -1,7 +1,7 @@
 """What an objective's `targets` is given, and what it may give back."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,27 +10,38 @@ from torch import Tensor
 from upswing.base.errors import ShapeError
 from upswing.base.sites import returning_line
 from upswing.base.tensors import is_constant_array
-from upswing.compiler.kernels.samples import share_explained
+from upswing.compiler.kernels.samples import scaled_steps, share_explained
+from upswing.compiler.torch_frontend.scan import is_recording
 from upswing.engines.interface import Engine
 from upswing.engines.torch.loss import read_slots
 from upswing.envs.rollout import Rollout
 from upswing.objectives import Objective
 from upswing.objectives.samples import Transitions
 
+OTHER_FLOATS = torch.float64, torch.float16, torch.bfloat16
+
+
+class Estimates(NamedTuple):
+    """An objective's `targets`, and the `metrics` that come with them."""
+
+    targets: Mapping[str, Tensor]
+    metrics: Mapping[str, Tensor | float]
+
 
 def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates: int = 0) -> Transitions:
     """The rollout as the critic sees it now, on the engine's device."""
     scale, counted = engine.policy.return_scale, rollout.counted
-    device, all_valid = scale.device, bool(counted.all())
-    index, place = rollout.with_final_observations()
+    device, (index, place) = scale.device, rollout.with_final_observations()
     values = engine.values(rollout, index)
-    if len(index) == rollout.steps + 1:
-        value, next_value = values[:-1], values[1:]
+    if values.dtype == torch.float32 and is_constant_array(values):
+        unit, out = scale.numpy().copy(), np.empty((3, *counted.shape), np.float32)
+        scaled_steps(rollout.reward, counted, float(unit), values.numpy(), place, out)
+        reward, value, next_value, scale, valid = map(torch.from_numpy, (*out, unit, counted))
     else:
         rows = torch.from_numpy(place[..., None]).to(device).expand(counted.shape)
+        reward = torch.from_numpy(np.where(counted, rollout.reward, 0).astype(np.float32)).to(device) / scale
         value, next_value = values.gather(0, rows), values[1:].gather(0, rows)
-
-    reward = rollout.reward if all_valid else np.where(counted, rollout.reward, 0)
+        scale, valid = scale.clone(), rollout.tensor(rollout.valid, device)[: rollout.steps]
 
     def read(name: str) -> Any:
         if name == "log_prob":
@@ -38,24 +49,32 @@ def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates
         return read_slots(rollout, name, rollout.tensor(rollout.slots, device)[: rollout.steps])
 
     return Transitions(
-        torch.from_numpy(reward.astype(np.float32)).to(device) / scale,
+        reward,
         value,
         next_value,
         rollout.tensor(rollout.terminated, device),
         rollout.tensor(rollout.truncated, device),
-        rollout.tensor(rollout.valid, device)[: rollout.steps],
+        valid,
         rollout.tensor(rollout.log_prob, device),
         {name: rollout.tensor(array, device) for name, array in rollout.fields.items()},
-        scale.clone(),
+        scale,
         progress,
         updates,
         rollout,
-        all_valid,
+        np.count_nonzero(counted) == counted.size,
         read=read,
     )
 
 
-def targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
+def estimates(objective: Objective, steps: Transitions) -> Estimates:
+    targets = _targets_of(objective, steps)
+    metrics: dict[str, Tensor | float] = dict(steps.logged)
+    if (returns := targets.get("return")) is not None and returns.shape == steps.value.shape:
+        metrics["explained_variance"] = explained_variance(steps, returns)
+    return Estimates(targets, metrics)
+
+
+def _targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
     with torch.no_grad():
         targets = objective.targets(steps)
     if not isinstance(targets, Mapping):
@@ -67,12 +86,12 @@ def targets_of(objective: Objective, steps: Transitions) -> dict[str, Tensor]:
                 f"The target {name!r} that {_method(objective)} returns {found}, but must be a tensor whose shape "
                 f"begins as [T, B, A], which is {list(steps.valid.shape)}."
             )
-    return {name: target.float() if target.is_floating_point() else target for name, target in targets.items()}
+    return {name: each.float() if each.dtype in OTHER_FLOATS else each for name, each in targets.items()}
 
 
 def explained_variance(steps: Transitions, returns: Tensor) -> Tensor | float:
     """1 for a critic that foresaw the returns, and 0 for one no better than their mean."""
-    if returns.dtype == torch.float32 and is_constant_array(returns):
+    if returns.dtype == torch.float32 and is_constant_array(returns) and not is_recording():
         target, value, counted = (each.numpy(force=True).ravel() for each in (returns, steps.value, steps.valid))
         return share_explained(target, target - value, counted)
     pair = torch.stack([returns, returns - steps.value]).flatten(1)

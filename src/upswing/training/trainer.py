@@ -25,7 +25,10 @@ from upswing.base.progress import notice
 from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.choice import torch_threads
 from upswing.envs.compiled.batch import ADVICE, CompiledEnvs
+from upswing.envs.families.atari import AsSingleGames
+from upswing.envs.pool.batch import PoolEnvs
 from upswing.envs.rollout import Rollout
+from upswing.envs.vector import VectorEnvs
 from upswing.envs.wrappers import Wrapper
 from upswing.nn.nesting import nested_actions, nested_observations
 from upswing.nn.network import EngineName, Network
@@ -243,7 +246,7 @@ class Trainer:
         engine: EngineName = "torch" if self.engine_name == "torch" else "auto"
         how: dict[str, Any] = {"preparation": self.recipe.preparation, "contested": self._state.contested}
         sides = {
-            name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, **how)
+            name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, owns_policy=True, **how)
             for name, each in self._state.learners.items()
         }
         return as_one(self.recipe.interface, sides)
@@ -266,6 +269,10 @@ class Trainer:
     def _announce_env(self) -> None:
         if self.env_engine == "compiled":
             notice("Env: compiled.")
+        elif isinstance(self._batch, PoolEnvs):
+            notice(f"Env: python, in {self._batch.processes} processes.")
+        elif isinstance(self._batch, VectorEnvs) and isinstance(self._batch.env, AsSingleGames):
+            notice("Env: ale_py's vector env.")
         elif isinstance(self._batch, CompiledEnvs) and self.recipe.compile_env:
             notice(f"Env: python, because of {self._batch.obstacle}. To have it compiled, {ADVICE}")
 

@@ -1,4 +1,7 @@
-"""Shuffling and measuring a rollout's samples. Each is a few calls of NumPy or torch in one, which are its twin."""
+"""Shuffling and measuring a rollout's samples. Each is a few calls of NumPy or torch in one, which are its twin.
+
+As a rule there is one agent, and a loop of one turn costs more than its body. So the loop over agents is outermost.
+"""
 
 import functools
 
@@ -22,6 +25,55 @@ def _shuffle(uniform: Array, orders: Array) -> None:
             j = min(int(uniform[n, i] * (i + 1)), i)
             orders[n, i] = orders[n, j]
             orders[n, j] = i
+
+
+@kernel
+def splice(truncated: Array, start: Array, index: Array, place: Array) -> int:
+    """Fill the `index [2T + 1, B, A]` and `place [T + 1, B]` of `Rollout.with_final_observations`. Gives its rows."""
+    steps, envs, agents = truncated.shape
+    for t in range(steps + 1):
+        for b in range(envs):
+            place[t, b] = 0
+    for a in range(agents):
+        for t in range(steps):
+            for b in range(envs):
+                place[t + 1, b] |= truncated[t, b, a] & start[t + 1, b, a]
+    rows = 0
+    for b in range(envs):
+        for t in range(steps):
+            place[t + 1, b] += place[t, b] + 1
+        rows = max(rows, place[steps, b] + 1)
+    for a in range(agents):
+        for t in range(steps + 1):
+            for b in range(envs):
+                index[place[t, b], b, a] = (t * envs + b) * agents + a
+                if t and place[t, b] > place[t - 1, b] + 1:
+                    index[place[t, b] - 1, b, a] = ((steps + t) * envs + b) * agents + a
+        for b in range(envs):
+            for row in range(place[steps, b] + 1, rows):
+                index[row, b, a] = index[row - 1, b, a]
+    return rows
+
+
+@kernel
+def scaled_steps(reward: Array, valid: Array, unit: float, values: Array, place: Array, out: Array) -> None:
+    """`out [3, T, B, A]` gets each valid `reward / unit`, the row `place [T, B]` of `values`, and the row after it."""
+    for a in range(reward.shape[2]):
+        for t in range(reward.shape[0]):
+            for b in range(reward.shape[1]):
+                out[0, t, b, a] = np.float32(reward[t, b, a] if valid[t, b, a] else 0.0) / np.float32(unit)
+                out[1, t, b, a], out[2, t, b, a] = values[place[t, b], b, a], values[place[t, b] + 1, b, a]
+
+
+@kernel
+def are_bounded(obs: Array, log_prob: Array, reward: Array, largest: float) -> bool:
+    """Whether the first two are finite, and no reward's size is over `largest`. All are flat."""
+    are_all = True
+    for i in range(len(obs)):
+        are_all &= abs(obs[i]) < np.inf
+    for i in range(len(reward)):
+        are_all &= (abs(log_prob[i]) < np.inf) & (abs(reward[i]) <= largest)
+    return are_all
 
 
 @kernel
@@ -74,9 +126,9 @@ def share_explained(returns: Array, errors: Array, counted: Array) -> float:
 def discounted_squares(reward: Array, valid: Array, start: Array, gamma: float, running: Array) -> float:
     """The sum of squares of each agent's discounted return so far, which `running [B, A]` carries."""
     squares = np.float64(0)
-    for t in range(reward.shape[0]):
-        for b in range(reward.shape[1]):
-            for a in range(reward.shape[2]):
+    for a in range(reward.shape[2]):
+        for t in range(reward.shape[0]):
+            for b in range(reward.shape[1]):
                 if valid[t, b, a]:
                     running[b, a] = reward[t, b, a] + (0.0 if start[t, b, a] else gamma * running[b, a])
                     squares += running[b, a] ** 2

@@ -1,5 +1,6 @@
 """Checks that a policy can be trained as it stands, and saved so that it loads as the same network."""
 
+import operator
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,13 +21,16 @@ from upswing.objectives import OBJECTIVES, Objective
 
 ADVICE = "Change weights in place, as load_state_dict does by default, or give Network your own modules."
 BF16_SLACK = 200  # How much more two passes may differ by rounding, with 8 bits of mantissa.
+_form = operator.attrgetter("dtype", "device")
 
 
 def check_rescoring(engine: Engine, rollout: Rollout) -> None:
     """Before any update, learning must find the log-probabilities that acting did, or every ratio is noise."""
     acted, rescored = rollout.log_prob, engine.log_probs(rollout).numpy(force=True)
-    slack = BF16_SLACK if getattr(engine, "bf16", False) else 1
-    differs = ~np.isclose(rescored, acted, rtol=1e-3 * slack, atol=2e-4 * slack) & rollout.counted
+    differs = ~np.isclose(rescored, acted, rtol=1e-3, atol=2e-4) & rollout.counted
+    # The native engine rounds alike in both, so there only a rounding that was tipped may show, and in few rows.
+    if engine.bf16 and (engine.name == "torch" or 2 * differs.sum() < rollout.counted.sum()):
+        differs &= ~np.isclose(rescored, acted, rtol=1e-3 * BF16_SLACK, atol=2e-4 * BF16_SLACK)
     if not differs.any():
         return
     at = tuple(np.argwhere(differs)[0].tolist())
@@ -79,16 +83,13 @@ class StructureCheck:
 
     def __init__(self, policy: nn.Module) -> None:
         self._policy, self._weights, self._layers = policy, dict(policy.named_parameters()), _described(policy)
-        self._forms = [(weight.dtype, weight.device) for weight in self._weights.values()]
+        self._forms = list(map(_form, self._weights.values()))
+        self._noted_are_savable = False
         self._note_members()
 
     def require_trainable(self) -> None:
-        for (name, weight), (dtype, device) in zip(self._weights.items(), self._forms, strict=True):
-            if weight.dtype != dtype or weight.device != device:
-                raise ConfigError(
-                    f"The policy's {name} was {dtype} on {device}, and is now {weight.dtype} on {weight.device}. "
-                    "Move it back to train on, or use a copy. Trainer takes device= and precision=."
-                )
+        if list(map(_form, self._weights.values())) != self._forms:
+            self._refuse_move()
         if self._members() == self._noted:  # Much quicker than walking the modules.
             return
         now = dict(self._policy.named_parameters())
@@ -101,6 +102,8 @@ class StructureCheck:
         self._note_members()
 
     def require_savable(self) -> None:
+        if (is_as_noted := self._members() == self._noted) and self._noted_are_savable:
+            return
         now = _described(self._policy)
         for name in self._layers | now:
             if (was := self._layers.get(name, "nothing")) != (found := now.get(name, "nothing")):
@@ -108,11 +111,21 @@ class StructureCheck:
                     f"The policy has {found} at {name}, where its settings build {was}, so a saved run would load as "
                     f"another network. Put it back to save. {ADVICE}"
                 )
+        self._noted_are_savable = is_as_noted
+
+    def _refuse_move(self) -> None:
+        for (name, weight), (dtype, device) in zip(self._weights.items(), self._forms, strict=True):
+            if _form(weight) != (dtype, device):
+                raise ConfigError(
+                    f"The policy's {name} was {dtype} on {device}, and is now {weight.dtype} on {weight.device}. "
+                    "Move it back to train on, or use a copy. Trainer takes device= and precision=."
+                )
 
     def _note_members(self) -> None:
         self._modules = list(self._policy.modules())  # Kept alive, so that nothing else can take their ids.
         self._tables = [table for module in self._modules for table in (module._modules, module._parameters)]
         self._noted = self._members()
+        self._noted_are_savable = False
 
     def _members(self) -> list[int]:
         return [id(member) for table in self._tables for member in table.values()]
