@@ -80,9 +80,7 @@ WORKLOADS = {
         4,
         60,
     ),
-    "pendulum": Workload(
-        "Pendulum-v1", up.Network(activation="relu"), 4, 1024, 2, 16, 75, gamma=0.9
-    ),
+    "pendulum": Workload("Pendulum-v1", up.Network(activation="relu"), 4, 1024, 2, 16, 75, gamma=0.9),
     "wide": Workload("CartPole-v1", up.Network((128, 128)), 4096, 32, 2, 4, 10),
     "board": Workload(
         functools.partial(Frames, (4, 10, 10), np.float32, 1),

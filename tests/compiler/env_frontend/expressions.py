@@ -15,8 +15,8 @@ import numpy as np
 
 from tests.compiler.env_frontend.twins import from_source
 from upswing.compiler.env_frontend.compiling import CompiledStep
-from upswing.compiler.env_frontend.heap import Arenas
-from upswing.compiler.env_frontend.rules import call
+from upswing.compiler.env_frontend.emit.rules import call
+from upswing.compiler.env_frontend.state.heap import Arenas
 from upswing.compiler.kernels import heaps
 
 REALS = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, 0.2, 2.675, 0.125, -7.0, 3.0, 1e-3, 255.9, 12345.678]

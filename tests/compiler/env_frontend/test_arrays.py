@@ -7,7 +7,7 @@ import pytest
 
 from tests.compiler.env_frontend.expressions import Table
 from tests.compiler.env_frontend.twins import Base, agree
-from upswing.compiler.env_frontend.scalars import TAKES_ONE_ENTRY
+from upswing.compiler.env_frontend.data.scalars import TAKES_ONE_ENTRY
 
 MAKING = Table(
     """

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.env_frontend.twins import Base, agree
-from upswing.compiler.env_frontend.hash_tables import refill, table_of
+from upswing.compiler.env_frontend.state.hash_tables import refill, table_of
 
 
 class Side(enum.Enum):

@@ -21,7 +21,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from tests.compiler.env_frontend.twins import Base, agree, assert_same, from_source, play
 from upswing.base.errors import EnvError
-from upswing.compiler.env_frontend.objects import survey
+from upswing.compiler.env_frontend.state.objects import survey
 
 LOGGER = logging.getLogger("tests.env")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.env_frontend.twins import Base, agree
-from upswing.compiler.env_frontend.ir import code
+from upswing.compiler.env_frontend.emit.ir import code
 
 
 class Branches(Base):

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import upswing as up
 from tests import toys
 from tests.cli.test_train_and_eval import run
-from upswing.compiler.env_frontend.rules import WRITTEN
+from upswing.compiler.env_frontend.emit.rules import WRITTEN
 from upswing.envs.compiled import batch
 from upswing.envs.plain import PlainEnvs
 

@@ -12,16 +12,20 @@ from typing import Any, NoReturn
 import numpy as np
 
 from upswing.compiler.codegen.machine import link_optimised
-from upswing.compiler.env_frontend import calls, cells, library
-from upswing.compiler.env_frontend.constants import Constants
-from upswing.compiler.env_frontend.heap import Arenas, Exporter, Importer, Stream
-from upswing.compiler.env_frontend.ir import UnreachableError, code
-from upswing.compiler.env_frontend.kinds import CannotCompileError, Inference, Slot
-from upswing.compiler.env_frontend.objects import reachable_from, survey
-from upswing.compiler.env_frontend.saving import Reader, Writer, generator_state, set_generator_state
-from upswing.compiler.env_frontend.snapshots import ASIDE, LIVE, SAVED, Snapshots, find_blocks
-from upswing.compiler.env_frontend.values import Value
-from upswing.compiler.env_frontend.walk import MOST_SECONDS, walk
+from upswing.compiler.env_frontend import library
+from upswing.compiler.env_frontend.emit import cells
+from upswing.compiler.env_frontend.emit.ir import UnreachableError, code
+from upswing.compiler.env_frontend.emit.values import Value
+from upswing.compiler.env_frontend.emit.walk import MOST_SECONDS, walk
+from upswing.compiler.env_frontend.language import calls
+from upswing.compiler.env_frontend.state.constants import Constants
+from upswing.compiler.env_frontend.state.exporter import Exporter
+from upswing.compiler.env_frontend.state.heap import Arenas, Importer
+from upswing.compiler.env_frontend.state.kinds import CannotCompileError, Inference, Slot
+from upswing.compiler.env_frontend.state.objects import reachable_from, survey
+from upswing.compiler.env_frontend.state.saving import Reader, Writer, generator_state, set_generator_state
+from upswing.compiler.env_frontend.state.snapshots import ASIDE, LIVE, SAVED, Snapshots
+from upswing.compiler.env_frontend.state.streams import Stream
 from upswing.compiler.kernels import heaps
 from upswing.compiler.program import Program
 
@@ -104,7 +108,7 @@ class CompiledStep:
             next((k for k, each in enumerate(self._importers[b].originals) if each is array), 0)
             for b, array in enumerate(arrays)
         ]
-        find_blocks(self.heaps, np.array(numbers), addresses := np.zeros_like(self.heaps))
+        heaps.find_blocks(self.heaps, np.array(numbers), addresses := np.zeros_like(self.heaps))
         if not (all(numbers) and addresses.all()):
             return None
         offsets = (addresses - self._homes.first).tolist()

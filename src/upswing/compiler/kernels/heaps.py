@@ -68,8 +68,25 @@ def copy_heaps(homes: Array, sources: Array, targets: Array) -> None:
 
 
 @kernel
+def copy_regions(regions: Array, source: int, target: int) -> None:
+    """Each row has some addresses, of which these are two columns, and last a size."""
+    for region in regions:
+        _copy(region[target], region[source], region[-1])
+
+
+@kernel
+def find_blocks(heaps: Array, originals: Array, found: Array) -> None:
+    """In each heap, the address of the block that was copied from the Python object of that number, or 0."""
+    for k in range(len(heaps)):
+        block = heaps[k] + FIRST_BLOCK
+        while block < _word(heaps[k] + TOP) and _word(block + 8) >> 32 != originals[k]:
+            block += _word(block)
+        found[k] = block + HEADER if block < _word(heaps[k] + TOP) else 0
+
+
+@kernel
 def _collect(heap: int, scratch: int) -> None:
-    """Cheney's algorithm: what can be reached is copied to `scratch`, with the addresses that it has once copied back."""
+    """Cheney's algorithm: what can be reached is copied to `scratch`, with the addresses that it will have at home."""
     end, scanned, used = _word(heap + TOP), FIRST_BLOCK, FIRST_BLOCK
     cell, cells = heap + ROOT, 1
     while cells or scanned < used:

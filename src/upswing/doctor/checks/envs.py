@@ -23,9 +23,9 @@ from upswing.base.imports import require
 from upswing.base.settings import checked
 from upswing.base.sites import definition_of, is_library
 from upswing.doctor.report import Report
+from upswing.envs.gym_api import OLD_API
 from upswing.envs.making import is_ready, make_env
 from upswing.envs.normalisers import running_statistics
-from upswing.envs.gym_api import OLD_API
 from upswing.nn.spaces.observations import MASK
 
 LARGE = 1e3

@@ -15,9 +15,9 @@ import numpy as np
 from upswing.base.errors import EnvError
 from upswing.base.progress import notice
 from upswing.compiler.env_frontend.compiling import CompiledStep
-from upswing.compiler.env_frontend.heap import Arenas
-from upswing.compiler.env_frontend.kinds import CannotCompileError
-from upswing.compiler.env_frontend.saving import NotPortableError
+from upswing.compiler.env_frontend.state.heap import Arenas
+from upswing.compiler.env_frontend.state.kinds import CannotCompileError
+from upswing.compiler.env_frontend.state.saving import NotPortableError
 from upswing.compiler.kernels import heaps
 from upswing.compiler.program import PerStep, Program
 from upswing.envs.compiled import twins

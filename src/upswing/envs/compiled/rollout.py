@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from upswing.compiler.env_frontend.ir import Int, code
-from upswing.compiler.env_frontend.objects import address_of
-from upswing.compiler.env_frontend.rules import call, primitive
-from upswing.compiler.env_frontend.values import NONE, Array, Const, Record, Value, integer
+from upswing.compiler.env_frontend.emit.ir import Int, code
+from upswing.compiler.env_frontend.emit.rules import call, primitive
+from upswing.compiler.env_frontend.emit.values import NONE, Array, Const, Record, Value, integer
+from upswing.compiler.env_frontend.state.objects import address_of
 from upswing.compiler.kernels import heaps
 from upswing.envs.rollout import Rollout
 

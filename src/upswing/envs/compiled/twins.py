@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
-from upswing.compiler.env_frontend import arrays
-from upswing.compiler.env_frontend.rules import call, rule, written_as
-from upswing.compiler.env_frontend.values import Array, Value
+from upswing.compiler.env_frontend.data import arrays
+from upswing.compiler.env_frontend.emit.rules import call, rule, written_as
+from upswing.compiler.env_frontend.emit.values import Array, Value
 from upswing.envs.tasks.forms import as_whole_numbers
 from upswing.nn.spaces.actions import ActionLayout
 from upswing.nn.spaces.leaves import Path, SpaceLeaf, parts_of

@@ -12,16 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import effects
-from upswing.compiler.env_frontend.attributes import Super
-from upswing.compiler.env_frontend.containers import is_sequence, iterator, length, sealed
-from upswing.compiler.env_frontend.dicts import in_any_order
-from upswing.compiler.env_frontend.fields import class_of, is_stand_in, method_of, refuse_use
-from upswing.compiler.env_frontend.ir import code, unsupported
-from upswing.compiler.env_frontend.library.strings import parsed
-from upswing.compiler.env_frontend.rules import call, constant, is_unknown_text, primitive, rule, written_as
-from upswing.compiler.env_frontend.scalars import as_index, converted, number_from
-from upswing.compiler.env_frontend.values import (
+from upswing.compiler.env_frontend.data.containers import is_sequence, iterator, length, sealed
+from upswing.compiler.env_frontend.data.dicts import in_any_order
+from upswing.compiler.env_frontend.data.scalars import as_index, converted, number_from
+from upswing.compiler.env_frontend.emit.ir import code, unsupported
+from upswing.compiler.env_frontend.emit.rules import call, constant, is_unknown_text, primitive, rule, written_as
+from upswing.compiler.env_frontend.emit.values import (
     DTYPES,
     NONE,
     Closure,
@@ -34,6 +30,10 @@ from upswing.compiler.env_frontend.values import (
     integer,
     is_none,
 )
+from upswing.compiler.env_frontend.language import effects
+from upswing.compiler.env_frontend.language.attributes import Super
+from upswing.compiler.env_frontend.language.fields import class_of, is_stand_in, method_of, refuse_use
+from upswing.compiler.env_frontend.library.strings import parsed
 
 NOTHING: Any = dataclasses.MISSING  # A default that no user passes.
 MOST_SPREAD = 8  # The longest array whose entries are taken one by one, so that their number stays known.

@@ -12,17 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import cells, effects, objects
-from upswing.compiler.env_frontend.callees import Callee
-from upswing.compiler.env_frontend.containers import spread
-from upswing.compiler.env_frontend.fields import class_attribute, write_field
-from upswing.compiler.env_frontend.flow import each
-from upswing.compiler.env_frontend.ir import code, unsupported
-from upswing.compiler.env_frontend.kinds import CELL, MISSING, ConstantKind, ObjectKind
-from upswing.compiler.env_frontend.object_arrays import StandIn
-from upswing.compiler.env_frontend.rules import call, family, primitive, rule, tuple_of, written_as
-from upswing.compiler.env_frontend.values import NONE, Const, Record, Ref, Value
-from upswing.compiler.env_frontend.walk import walk
+from upswing.compiler.env_frontend.data.containers import spread
+from upswing.compiler.env_frontend.emit import cells
+from upswing.compiler.env_frontend.emit.flow import each
+from upswing.compiler.env_frontend.emit.ir import code, unsupported
+from upswing.compiler.env_frontend.emit.rules import call, family, primitive, rule, tuple_of, written_as
+from upswing.compiler.env_frontend.emit.values import NONE, Const, Record, Ref, Value
+from upswing.compiler.env_frontend.emit.walk import walk
+from upswing.compiler.env_frontend.language import effects
+from upswing.compiler.env_frontend.language.callees import Callee
+from upswing.compiler.env_frontend.language.fields import class_attribute, write_field
+from upswing.compiler.env_frontend.state import objects
+from upswing.compiler.env_frontend.state.kinds import CELL, MISSING, ConstantKind, ObjectKind
+from upswing.compiler.env_frontend.state.object_arrays import StandIn
 
 GENERATED = "__create_fn__.<locals>"  # Where the code of a dataclass's methods says that it is defined.
 COMPARISONS = "__eq__", "__lt__", "__le__", "__gt__", "__ge__"

@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import objects
-from upswing.compiler.env_frontend.containers import sealed
-from upswing.compiler.env_frontend.fields import (
+from upswing.compiler.env_frontend.data.containers import sealed
+from upswing.compiler.env_frontend.emit.flow import each
+from upswing.compiler.env_frontend.emit.ir import code
+from upswing.compiler.env_frontend.emit.rules import by_kind, is_unknown_text, primitive, written_as
+from upswing.compiler.env_frontend.emit.values import Array, Const, Number, Ref, Value, foreign, integer
+from upswing.compiler.env_frontend.emit.walk import walk
+from upswing.compiler.env_frontend.language.fields import (
     class_of,
     field_names,
     is_object,
@@ -19,12 +23,8 @@ from upswing.compiler.env_frontend.fields import (
     own_field,
     write_field,
 )
-from upswing.compiler.env_frontend.flow import each
-from upswing.compiler.env_frontend.ir import code
-from upswing.compiler.env_frontend.kinds import DictKind, ListKind, ObjectKind, RecordKind, Slot
-from upswing.compiler.env_frontend.rules import by_kind, is_unknown_text, primitive, written_as
-from upswing.compiler.env_frontend.values import Array, Const, Number, Ref, Value, foreign, integer
-from upswing.compiler.env_frontend.walk import walk
+from upswing.compiler.env_frontend.state import objects
+from upswing.compiler.env_frontend.state.kinds import DictKind, ListKind, ObjectKind, RecordKind, Slot
 
 DATA = np.ndarray, list, dict, set, deque
 PICKLING = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator, RandomState
 
+from upswing.compiler.env_frontend.emit.rules import call, constant, primitive, rule, written_as
+from upswing.compiler.env_frontend.emit.values import NONE, Const, Value
 from upswing.compiler.env_frontend.library.randomness import draw, either, keep_spare_normal, sized, take_spare_normal
-from upswing.compiler.env_frontend.rules import call, constant, primitive, rule, written_as
-from upswing.compiler.env_frontend.values import NONE, Const, Value
 
 BINOMIAL_WORDS = 20  # Of the set-up that NumPy's binomial keeps, which here starts empty each time.
 SAME: Any = "the same C function as Generator's"

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import containers, dicts, frames
-from upswing.compiler.env_frontend.array_protocol import as_object_array
-from upswing.compiler.env_frontend.containers import is_sequence, length
-from upswing.compiler.env_frontend.fields import class_of, method_of, refuse_use
-from upswing.compiler.env_frontend.flow import each
-from upswing.compiler.env_frontend.ir import code
-from upswing.compiler.env_frontend.objects import CONTAINERS, DICTS, SETS, is_frame
-from upswing.compiler.env_frontend.operators import are_alike
-from upswing.compiler.env_frontend.rules import RULES, WRITTEN, call, constant, is_unknown_text, rule
-from upswing.compiler.env_frontend.scalars import as_number
-from upswing.compiler.env_frontend.values import Const, Foreign, Union, Value, integer
+from upswing.compiler.env_frontend.data import containers, dicts, frames
+from upswing.compiler.env_frontend.data.array_protocol import as_object_array
+from upswing.compiler.env_frontend.data.containers import is_sequence, length
+from upswing.compiler.env_frontend.data.scalars import as_number
+from upswing.compiler.env_frontend.emit.flow import each
+from upswing.compiler.env_frontend.emit.ir import code
+from upswing.compiler.env_frontend.emit.rules import RULES, WRITTEN, call, constant, is_unknown_text, rule
+from upswing.compiler.env_frontend.emit.values import Const, Foreign, Union, Value, integer
+from upswing.compiler.env_frontend.language.fields import class_of, method_of, refuse_use
+from upswing.compiler.env_frontend.language.operators import are_alike
+from upswing.compiler.env_frontend.state.objects import CONTAINERS, DICTS, SETS, is_frame
 
 _letters = cache(tuple)  # Each walk must meet the same table.
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend.containers import new_deque
-from upswing.compiler.env_frontend.operators import are_alike
-from upswing.compiler.env_frontend.rules import written_as
+from upswing.compiler.env_frontend.data.containers import new_deque
+from upswing.compiler.env_frontend.emit.rules import written_as
+from upswing.compiler.env_frontend.language.operators import are_alike
 
 
 @written_as(deque)

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays
-from upswing.compiler.env_frontend.arrays import as_operand, class_of_entries, with_arrays
-from upswing.compiler.env_frontend.flow import each
-from upswing.compiler.env_frontend.ir import code, select, unsupported
+from upswing.compiler.env_frontend.data import arrays
+from upswing.compiler.env_frontend.data.arrays import as_operand, class_of_entries, with_arrays
+from upswing.compiler.env_frontend.data.scalars import BOOL, compute, converted, loop_of
+from upswing.compiler.env_frontend.emit.flow import each
+from upswing.compiler.env_frontend.emit.ir import code, select, unsupported
+from upswing.compiler.env_frontend.emit.rules import call, primitive, rule, written_as
+from upswing.compiler.env_frontend.emit.temporaries import new_array
+from upswing.compiler.env_frontend.emit.values import DTYPES, NONE, Array, Const, Number, Value, is_none
+from upswing.compiler.env_frontend.emit.walk import walk
 from upswing.compiler.env_frontend.library.numpy_creation import dtype_from, result_type
 from upswing.compiler.env_frontend.library.numpy_indexing import on_axis
 from upswing.compiler.env_frontend.library.numpy_shapes import both, with_shape
-from upswing.compiler.env_frontend.rules import call, primitive, rule, written_as
-from upswing.compiler.env_frontend.scalars import BOOL, compute, converted, loop_of
-from upswing.compiler.env_frontend.temporaries import new_array
-from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Value, is_none
-from upswing.compiler.env_frontend.walk import walk
 
 # Ufuncs that are no one instruction, by name, so that SciPy's need not be imported. They are given NumPy's numbers.
 PLAIN_UFUNCS: dict[str, Callable[..., Any]] = {

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays
-from upswing.compiler.env_frontend.arrays import Shape, as_array
-from upswing.compiler.env_frontend.containers import is_sequence
-from upswing.compiler.env_frontend.ir import code
+from upswing.compiler.env_frontend.data import arrays
+from upswing.compiler.env_frontend.data.arrays import Shape, as_array
+from upswing.compiler.env_frontend.data.containers import is_sequence
+from upswing.compiler.env_frontend.data.scalars import FLOAT, as_number, cast
+from upswing.compiler.env_frontend.emit.ir import code
+from upswing.compiler.env_frontend.emit.rules import rule, written_as
+from upswing.compiler.env_frontend.emit.temporaries import new_array
+from upswing.compiler.env_frontend.emit.values import DTYPES, NONE, Array, Const, Number, Value, is_none
 from upswing.compiler.env_frontend.library.numpy_shapes import array_rule, with_shape
-from upswing.compiler.env_frontend.rules import rule, written_as
-from upswing.compiler.env_frontend.scalars import FLOAT, as_number, cast
-from upswing.compiler.env_frontend.temporaries import new_array
-from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Value, is_none
 
 TRUE, FALSE, ZERO = Const(True), Const(False), Const(0)
 

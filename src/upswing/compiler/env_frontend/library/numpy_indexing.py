@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays, cells
-from upswing.compiler.env_frontend.arrays import Shape, address_in, apart_from, as_array, broadcast, each_index, entry
-from upswing.compiler.env_frontend.containers import is_sequence, length, sealed, span, unpacked, wrapped
-from upswing.compiler.env_frontend.flow import each, each_of, switch
-from upswing.compiler.env_frontend.ir import Int, Local, Reg, code, is_exactly, select, unsupported
-from upswing.compiler.env_frontend.library.numpy_shapes import both, flat_unless
-from upswing.compiler.env_frontend.rules import rule, written_as
-from upswing.compiler.env_frontend.scalars import (
+from upswing.compiler.env_frontend.data import arrays
+from upswing.compiler.env_frontend.data.arrays import (
+    Shape,
+    address_in,
+    apart_from,
+    as_array,
+    broadcast,
+    each_index,
+    entry,
+)
+from upswing.compiler.env_frontend.data.containers import is_sequence, length, sealed, span, unpacked, wrapped
+from upswing.compiler.env_frontend.data.scalars import (
     BOOL,
     INT,
     as_index,
@@ -26,8 +30,12 @@ from upswing.compiler.env_frontend.scalars import (
     is_nonzero,
     number_from,
 )
-from upswing.compiler.env_frontend.temporaries import new_array
-from upswing.compiler.env_frontend.values import (
+from upswing.compiler.env_frontend.emit import cells
+from upswing.compiler.env_frontend.emit.flow import each, each_of, switch
+from upswing.compiler.env_frontend.emit.ir import Int, Local, Reg, code, is_exactly, select, unsupported
+from upswing.compiler.env_frontend.emit.rules import rule, written_as
+from upswing.compiler.env_frontend.emit.temporaries import new_array
+from upswing.compiler.env_frontend.emit.values import (
     NONE,
     Array,
     Const,
@@ -39,6 +47,7 @@ from upswing.compiler.env_frontend.values import (
     is_number,
     is_tuple,
 )
+from upswing.compiler.env_frontend.library.numpy_shapes import both, flat_unless
 
 
 class Pick(NamedTuple):

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from upswing.compiler.env_frontend import arrays
-from upswing.compiler.env_frontend.arrays import Shape, shape_of
-from upswing.compiler.env_frontend.containers import iterate, known_items, sealed
-from upswing.compiler.env_frontend.flow import each, switch
-from upswing.compiler.env_frontend.ir import Int, Local, code, less
+from upswing.compiler.env_frontend.data import arrays
+from upswing.compiler.env_frontend.data.arrays import Shape, shape_of
+from upswing.compiler.env_frontend.data.containers import iterate, known_items, sealed
+from upswing.compiler.env_frontend.data.scalars import FLOAT, as_index
+from upswing.compiler.env_frontend.emit.flow import each, switch
+from upswing.compiler.env_frontend.emit.ir import Int, Local, code, less
+from upswing.compiler.env_frontend.emit.rules import call, constant, rule, written_as
+from upswing.compiler.env_frontend.emit.temporaries import new_array
+from upswing.compiler.env_frontend.emit.values import NONE, Const, Number, Ref, Value, integer, is_none
 from upswing.compiler.env_frontend.library.numpy_creation import ZERO, dtype_from
 from upswing.compiler.env_frontend.library.numpy_indexing import on_axis
 from upswing.compiler.env_frontend.library.numpy_shapes import both, flat_unless, reshaped, with_shape
-from upswing.compiler.env_frontend.rules import call, constant, rule, written_as
-from upswing.compiler.env_frontend.scalars import FLOAT, as_index
-from upswing.compiler.env_frontend.temporaries import new_array
-from upswing.compiler.env_frontend.values import NONE, Const, Number, Ref, Value, integer, is_none
 
 
 @rule(np.concatenate)

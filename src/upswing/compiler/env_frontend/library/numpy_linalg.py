@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays
-from upswing.compiler.env_frontend.arrays import as_operand, entry
-from upswing.compiler.env_frontend.ir import Local, code, equal, unsupported
+from upswing.compiler.env_frontend.data import arrays
+from upswing.compiler.env_frontend.data.arrays import as_operand, entry
+from upswing.compiler.env_frontend.data.scalars import compute, converted
+from upswing.compiler.env_frontend.emit.ir import Local, code, equal, unsupported
+from upswing.compiler.env_frontend.emit.rules import call, rule, written_as
+from upswing.compiler.env_frontend.emit.temporaries import new_array
+from upswing.compiler.env_frontend.emit.values import Array, Const, Number, Value, llvm_type
 from upswing.compiler.env_frontend.library.numpy_shapes import both
-from upswing.compiler.env_frontend.rules import call, rule, written_as
-from upswing.compiler.env_frontend.scalars import compute, converted
-from upswing.compiler.env_frontend.temporaries import new_array
-from upswing.compiler.env_frontend.values import Array, Const, Number, Value, llvm_type
 
 LEAST_PIVOT = 1e-7  # Against the largest entry. Below it, rounding decides too much of the result.
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend import arrays
-from upswing.compiler.env_frontend.arrays import address_in, as_array, each_index, entry
-from upswing.compiler.env_frontend.containers import is_sequence, length
-from upswing.compiler.env_frontend.flow import branch, each
-from upswing.compiler.env_frontend.ir import Local, Reg, code, equal, is_exactly, less
+from upswing.compiler.env_frontend.data import arrays
+from upswing.compiler.env_frontend.data.arrays import address_in, as_array, each_index, entry
+from upswing.compiler.env_frontend.data.containers import is_sequence, length
+from upswing.compiler.env_frontend.data.scalars import as_number, cast, compute, converted
+from upswing.compiler.env_frontend.emit.flow import branch, each
+from upswing.compiler.env_frontend.emit.ir import Local, Reg, code, equal, is_exactly, less
+from upswing.compiler.env_frontend.emit.rules import call, rule, written_as
+from upswing.compiler.env_frontend.emit.temporaries import new_array
+from upswing.compiler.env_frontend.emit.values import NONE, Array, Const, Number, Ref, Value, is_none, llvm_type
 from upswing.compiler.env_frontend.library.numpy_arithmetic import entrywise
 from upswing.compiler.env_frontend.library.numpy_creation import FALSE, ZERO, dtype_from
 from upswing.compiler.env_frontend.library.numpy_shapes import axes_from, both, flat_unless, reshaped
-from upswing.compiler.env_frontend.rules import call, rule, written_as
-from upswing.compiler.env_frontend.scalars import as_number, cast, compute, converted
-from upswing.compiler.env_frontend.temporaries import new_array
-from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Ref, Value, is_none, llvm_type
 
 LANES = 8
 COUNT = type(np.count_nonzero(0))  # Python's int before NumPy 2.3.

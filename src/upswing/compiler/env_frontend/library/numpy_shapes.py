@@ -11,15 +11,25 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import as_strided
 
-from upswing.compiler.env_frontend import arrays
-from upswing.compiler.env_frontend.arrays import Shape, as_array, copy_of, transposed, with_arrays
-from upswing.compiler.env_frontend.containers import is_sequence, spread
-from upswing.compiler.env_frontend.fields import class_of
-from upswing.compiler.env_frontend.flow import branch, each_of
-from upswing.compiler.env_frontend.ir import code, equal, is_below, is_exactly, less, negated, select, unsupported
-from upswing.compiler.env_frontend.rules import call, constant, rule, tuple_of, written_as
-from upswing.compiler.env_frontend.scalars import as_index, as_number, converted, number_from
-from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Record, Value, integer, is_none
+from upswing.compiler.env_frontend.data import arrays
+from upswing.compiler.env_frontend.data.arrays import Shape, as_array, copy_of, transposed, with_arrays
+from upswing.compiler.env_frontend.data.containers import is_sequence, spread
+from upswing.compiler.env_frontend.data.scalars import as_index, as_number, converted, number_from
+from upswing.compiler.env_frontend.emit.flow import branch, each_of
+from upswing.compiler.env_frontend.emit.ir import code, equal, is_below, is_exactly, less, negated, select, unsupported
+from upswing.compiler.env_frontend.emit.rules import call, constant, rule, tuple_of, written_as
+from upswing.compiler.env_frontend.emit.values import (
+    DTYPES,
+    NONE,
+    Array,
+    Const,
+    Number,
+    Record,
+    Value,
+    integer,
+    is_none,
+)
+from upswing.compiler.env_frontend.language.fields import class_of
 
 
 def both(name: str) -> tuple[Any, Any]:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend.containers import sealed
+from upswing.compiler.env_frontend.data.containers import sealed
+from upswing.compiler.env_frontend.emit.rules import written_as
 from upswing.compiler.env_frontend.library.numpy_arithmetic import entrywise
 from upswing.compiler.env_frontend.library.numpy_shapes import both
-from upswing.compiler.env_frontend.rules import written_as
 
 
 def _place_of_best(a: Any, axis: Any, beats: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend.rules import call, primitive, rule, written_as
-from upswing.compiler.env_frontend.scalars import FLOAT, INT, LIBM, compute, converted, number_from, require_finite
-from upswing.compiler.env_frontend.values import DTYPES, Number, Value
+from upswing.compiler.env_frontend.data.scalars import FLOAT, INT, LIBM, compute, converted, number_from, require_finite
+from upswing.compiler.env_frontend.emit.rules import call, primitive, rule, written_as
+from upswing.compiler.env_frontend.emit.values import DTYPES, Number, Value
 
 RENAMED = {"power": "pow", "gammaln": "lgamma"}  # Apart from `asin` and its like, which NumPy calls `arcsin`.
 

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator, RandomState
 
-from upswing.compiler.env_frontend import objects
-from upswing.compiler.env_frontend.heap import SPARE_NORMAL
-from upswing.compiler.env_frontend.ir import Int, code, literal, select
+from upswing.compiler.env_frontend.emit.ir import Int, code, literal, select
+from upswing.compiler.env_frontend.emit.rules import primitive, written_as
+from upswing.compiler.env_frontend.emit.values import DTYPES, NONE, Array, Const, Number, Value, llvm_type, register
+from upswing.compiler.env_frontend.emit.walk import walk
 from upswing.compiler.env_frontend.library.numpy_arithmetic import entrywise
-from upswing.compiler.env_frontend.rules import primitive, written_as
-from upswing.compiler.env_frontend.values import DTYPES, NONE, Array, Const, Number, Value, llvm_type, register
-from upswing.compiler.env_frontend.walk import walk
+from upswing.compiler.env_frontend.state import objects
+from upswing.compiler.env_frontend.state.streams import SPARE_NORMAL
 
 NEXT_UINT32 = 16  # In a `bitgen_t`, whose first word is its state.
 MOST_FOR_FLOYD = 10_000  # Items that `Generator.choice` always samples by Floyd's algorithm.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator, RandomState
 
+from upswing.compiler.env_frontend.emit.rules import primitive, written_as
+from upswing.compiler.env_frontend.emit.values import Const, Record, Value
 from upswing.compiler.env_frontend.library.numpy_arithmetic import PLAIN_UFUNCS, entrywise
-from upswing.compiler.env_frontend.rules import primitive, written_as
-from upswing.compiler.env_frontend.values import Const, Record, Value
 
 STATS = "scipy.stats._distn_infrastructure"
 

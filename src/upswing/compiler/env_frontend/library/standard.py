@@ -13,15 +13,15 @@ from typing import Any
 
 import gymnasium
 
-from upswing.compiler.env_frontend import effects
-from upswing.compiler.env_frontend.containers import sealed
-from upswing.compiler.env_frontend.fields import outside, refuse_use
-from upswing.compiler.env_frontend.flow import each
-from upswing.compiler.env_frontend.ir import unsupported
-from upswing.compiler.env_frontend.kinds import SHARED
+from upswing.compiler.env_frontend.data.containers import sealed
+from upswing.compiler.env_frontend.emit.flow import each
+from upswing.compiler.env_frontend.emit.ir import unsupported
+from upswing.compiler.env_frontend.emit.rules import call, family, rule, written_as
+from upswing.compiler.env_frontend.emit.values import NONE, Array, Const, Number, Record, Value, is_tuple
+from upswing.compiler.env_frontend.language import effects
+from upswing.compiler.env_frontend.language.fields import outside, refuse_use
 from upswing.compiler.env_frontend.library.builtins import NOTHING, indexable
-from upswing.compiler.env_frontend.rules import call, family, rule, written_as
-from upswing.compiler.env_frontend.values import NONE, Array, Const, Number, Record, Value, is_tuple
+from upswing.compiler.env_frontend.state.kinds import SHARED
 
 # itertools
 

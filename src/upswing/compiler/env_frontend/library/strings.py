@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from upswing.compiler.env_frontend.fields import refuse_use
-from upswing.compiler.env_frontend.kinds import Text
-from upswing.compiler.env_frontend.rules import by_kind, is_unknown_text, primitive, rule, written_as
-from upswing.compiler.env_frontend.texts import as_token, text_from
-from upswing.compiler.env_frontend.values import NONE, Const, Record, Value
+from upswing.compiler.env_frontend.data.texts import as_token, text_from
+from upswing.compiler.env_frontend.emit.rules import by_kind, is_unknown_text, primitive, rule, written_as
+from upswing.compiler.env_frontend.emit.values import NONE, Const, Record, Value
+from upswing.compiler.env_frontend.language.fields import refuse_use
+from upswing.compiler.env_frontend.state.kinds import Text
 
 BASES = {"": 10, "d": 10, "b": 2, "o": 8, "x": 16}
 PRINTABLE = "".join(map(chr, range(32, 127)))

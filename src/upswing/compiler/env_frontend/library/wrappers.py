@@ -7,10 +7,10 @@ from typing import Any
 
 from gymnasium import wrappers
 
-from upswing.compiler.env_frontend.ir import Local, code, literal
-from upswing.compiler.env_frontend.rules import rule, written_as
-from upswing.compiler.env_frontend.values import Number, Value
-from upswing.compiler.env_frontend.walk import walk
+from upswing.compiler.env_frontend.emit.ir import Local, code, literal
+from upswing.compiler.env_frontend.emit.rules import rule, written_as
+from upswing.compiler.env_frontend.emit.values import Number, Value
+from upswing.compiler.env_frontend.emit.walk import walk
 
 TIMEKEEPERS = wrappers.RecordEpisodeStatistics.__module__, "stable_baselines3.common.monitor"
 

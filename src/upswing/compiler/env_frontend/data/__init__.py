@@ -1,0 +1,1 @@
+"""Numbers, arrays, containers and texts in compiled code."""

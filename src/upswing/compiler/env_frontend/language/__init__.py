@@ -1,0 +1,1 @@
+"""Python's statements, expressions, attributes and calls."""
