@@ -11,6 +11,8 @@ import upswing as up
 from tests import toys
 from upswing.agents.batches import padded_size
 from upswing.agents.stepper import NONE, find_fault
+from upswing.nn.policy import Policy
+from upswing.nn.spaces.interface import Interface
 
 NESTED = Dict(arm=Box(-1, 1, (2, 3)), rest=Tuple([Discrete(4, start=2), MultiBinary(2)]))
 MIXED = Dict(pick=MultiDiscrete([3, 2]), push=Box(-2, 2, (2,)))
@@ -158,3 +160,19 @@ def test_an_agent_that_owns_its_policy_follows_a_users_module_in_it(change, monk
     assert agent.value(obs) == pytest.approx(plain.value(obs), abs=1e-5)
     assert agent.act(obs) == pytest.approx(plain.act(obs), abs=1e-5)
     assert agent.act(obs) != pytest.approx(before, abs=1e-3)
+
+
+def test_in_a_batch_of_games_each_player_has_a_memory_in_each_row():
+    actions = Box(-9, 9, (1,))
+    interface = Interface((Box(-1, 1, (3,)),) * 2, (actions,) * 2, True, ("x", "o"), takes_turns=True)
+    torch.manual_seed(0)
+    policy, rng = Policy(interface, up.Network(memory="gru", previous_action=True)), np.random.default_rng(0)
+    agent, *singles = (up.Agent(policy, "torch", contested=False) for _ in range(4))
+    for step, player in enumerate("xoxxoxo"):
+        obs, start = rng.normal(size=(3, 3)), np.array([step == 3, False, step == 4])
+        for b in np.flatnonzero(start):
+            singles[b].reset()
+        expected = [single.act(row, player=player) for single, row in zip(singles, obs, strict=True)]
+        np.testing.assert_allclose(agent.act_batch(obs, start=start, player=player), expected, atol=1e-6)
+    with pytest.raises(up.UpswingError, match="this is a team"):
+        up.Agent(toys.policy(up.Network(), agents=2), "torch").act_batch(np.zeros((2, 3)))
