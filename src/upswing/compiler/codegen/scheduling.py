@@ -19,6 +19,7 @@ CACHED_DEPTH = 1024 // WIDTH  # A longer reduction is cut into pieces where it c
 NEAR, CACHED = 2**14, 2**18  # Bytes that stay in the first cache, and in the second, while others stream through.
 # Rough costs of one vector's worth, in cycles.
 LOAD_COST, LANE_COST, FOLD_COST, TRANSPOSE_COST = 0.25, 1.0, 3.0, 2.0
+LIGHT = 4.0
 SLOW = "exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"
 OPERATION_COSTS = {**dict.fromkeys(("add", "multiply", "bf16_multiply", "bf16_dot"), 0.5), **dict.fromkeys(SLOW, 16.0)}
 
@@ -177,9 +178,10 @@ class _Scheduler:
         else:
             if reduced:
                 rows, height, length = self._tile_shape(lanes, around, streams)
+            elif square := self._transposable(lanes):
+                rows, height, length = square, WIDTH, WIDTH
             else:
-                square = self._transposable(lanes)
-                rows, height, length = square or self._unit, WIDTH if square else 1, WIDTH
+                rows, height, length = self._unit, 1, self._unrolled(lanes)
             is_short = bool(reduced) and reduced[-1].size <= UNROLLED
             depth_loops, depth = (reduced[:-1], reduced[-1]) if is_short else (reduced, self._unit)
         around = [axis for axis in around if axis is not rows]
@@ -241,12 +243,17 @@ class _Scheduler:
 
     def _transposable(self, lanes: Axis) -> Axis | None:
         """In a nest with no reduction, the rows of a square that is better transposed in registers than gathered."""
-        if not self._reduced and self._outer_cost <= 4 and lanes.size >= WIDTH:
+        if not self._reduced and self._outer_cost <= LIGHT and lanes.size >= WIDTH:
             scattered = [k for k in self._values if self._is_scattered(k, lanes) and not self._lookups[k]]
             for k, rows in itertools.product(scattered, self._kept):
                 if rows.size >= WIDTH and rows.strides[k] and rows.strides[0] and not self._is_scattered(k, rows):
                     return rows
         return None
+
+    def _unrolled(self, lanes: Axis) -> int:
+        """The lanes of a tile with no reduction. One vector of light work would cost less than the loop around it."""
+        is_light = self._outer_cost <= LIGHT and not any(self._is_scattered(k, lanes) for k in (0, *self._values))
+        return math.gcd(lanes.size // WIDTH, UNROLLED) * WIDTH if is_light and lanes.size % WIDTH == 0 else WIDTH
 
     def _number(self, formula: Formula, is_reduced: bool) -> Term:
         """The formula with its loads replaced by their places among the operands."""
