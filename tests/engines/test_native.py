@@ -208,6 +208,8 @@ def test_weights_given_new_memory_are_the_ones_that_train():
         (up.Network((1500, 1500), shared=True, memory="lstm"), 4, ("native", "native")),
     ],
 )
-def test_auto_leaves_very_wide_layers_to_torch_on_many_threads_and_in_an_agent(network, threads, expected):
+def test_auto_leaves_very_wide_layers_to_torch_on_many_threads_and_in_an_agent_that_shares_them(
+    network, threads, expected
+):
     trainer = up.Trainer("upswing/CartPole-v1", network=network, seed=0, threads=threads)
-    assert (trainer.engine_name, trainer.agent().engine.name) == expected
+    assert (trainer.engine_name, up.Agent(trainer.policy).engine.name) == expected
