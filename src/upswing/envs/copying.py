@@ -44,14 +44,14 @@ class Copier:
 
     def __init__(self, rollout: Rollout) -> None:
         self.rollout, self._obs, self._legal = rollout, rollout.obs, rollout.legal
-        layout, actions, slots = rollout.observations, rollout.actions, range(rollout.agents)
+        layout, actions = rollout.observations, rollout.actions
         # As plain tuples, which Python unpacks faster.
         self._targets = [(*self._target(leaf),) for leaf in layout.leaves()]
         self._has_roles = len(layout.spaces) > 1 or len(actions.spaces) > 1
         self._mask_shape = (actions.logit_count,) if actions.logit_count else None
         self._first_logits = np.array([logits.start for logits in actions.logit_slices], np.intp)
         self._is_nested = any(leaf.path for leaf in actions.leaves())
-        self._decoders = [decoder(actions, slot) for slot in slots]
+        self._decoders = [decoder(actions, slot) for slot in range(rollout.agents)]
 
     def fits(self, rollout: Rollout) -> bool:
         return rollout is self.rollout and rollout.obs is self._obs
