@@ -78,3 +78,14 @@ def test_each_frame_of_a_stack_gives_its_colours_as_channels():
     frames = torch.rand(5, 2, 7, 6, 3)
     expected = torch.stack([frames[:, frame, :, :, colour] for frame in range(2) for colour in range(3)], 1)
     assert torch.equal(encoder._pixels(frames.flatten(1)), expected)
+
+
+@pytest.mark.parametrize(("side", "share", "low"), [(40, 0.8, 87), (40, 0.3, 0), (10, 0.8, 0)])
+def test_a_pictures_background_becomes_zero_and_stays_so(side, share, low):
+    (encoder,) = toys.policy(NETWORK, Box(0, 255, (side, side, 3), np.uint8)).actor.encoder.images
+    rng, counted = np.random.default_rng(0), np.ones((5, 2, 1), bool)
+    for background in (87, 30):
+        pixels = rng.integers(256, size=(*counted.shape, side * side * 3), dtype=np.uint8)
+        pixels[rng.random(pixels.shape) < share] = background
+        encoder.see(pixels, counted)
+        assert (encoder.low, encoder.span) == (low, 255)

@@ -19,6 +19,7 @@ from upswing.nn.spaces.observations import ObservationLayout, image_axes
 
 BOARD = 20  # Up to this side every cell counts, so none is strided over.
 LOOSE = 4  # Bounds this many times as wide as the pixels say nothing about them.
+SAMPLES = 128  # Pictures in which to look for a background.
 
 
 class Inputs(nn.Module):
@@ -106,7 +107,7 @@ class UserEncoder(nn.Module):
 class ImageEncoder(nn.Module):
     """Convolutions, then a dense layer. A board gets one, and a picture strided ones until no side is over 8.
 
-    Pixels become `(pixel - low) / span`: by the space's bounds, until `see` finds that they are loose.
+    Pixels become `(pixel - low) / span`: by the space's bounds, until `see` finds them loose, or a background.
     """
 
     output_size = 128
@@ -124,6 +125,7 @@ class ImageEncoder(nn.Module):
 
         pixels = self._pixels(torch.zeros(1, leaf.columns.stop))
         is_board = self.adapts and max(pixels.shape[2:]) <= BOARD
+        self._has_background = leaf.space.dtype == np.uint8 and not is_board
         self.layers = nn.Sequential()
         while not self.layers or (max(pixels.shape[2:]) > 8 and not is_board):
             side = max(pixels.shape[2:])
@@ -161,6 +163,8 @@ class ImageEncoder(nn.Module):
         span = max(most - low, low - least)
         if self.bounds and LOOSE * (most - least) > self.bounds[1]:
             low, span = self.bounds
+            if self._has_background and not self.is_fitted:
+                low = _background(pixels[tuple(np.argwhere(counted)[-SAMPLES:].T)], low)
         for buffer, value in ((self.low, low), (self.span, span), (self.is_fitted, 1)):
             buffer.fill_(value)
 
@@ -174,6 +178,12 @@ class ImageEncoder(nn.Module):
         if self.axes in ("HWC", "KHWC"):
             pixels = pixels.permute(0, 3, 1, 2) if self.axes == "HWC" else pixels.permute(0, 1, 4, 2, 3)
         return pixels.flatten(1, 2) if pixels.ndim == 5 else pixels
+
+
+def _background(pixels: np.ndarray, otherwise: float) -> float:
+    """The value that most pixels have. Unless that is made 0, it moves all a filter's weights one way until it dies."""
+    middle = np.median(pixels)
+    return float(middle) if 2 * np.count_nonzero(pixels == middle) > pixels.size else otherwise
 
 
 class EmbeddingSum(nn.Module):
