@@ -27,7 +27,7 @@ def vector_env_like(env: Any, size: int, threads: int) -> VectorEnv | None:
     game, version = env.unwrapped, tuple(map(int, ale_py.__version__.split(".")[:2]))
     if type(game) is not ale_py.AtariEnv or version < OLDEST_VERSION or not hasattr(ale_py, "ALEVectorInterface"):
         return None
-    frames, settings = wrappers[-1], game._ezpickle_kwargs
+    frames, settings = wrappers[-1], vars(game)["_ezpickle_kwargs"]
     if any(settings[name] for name in LACKING):
         return None
     games = ale_py.AtariVectorEnv(
