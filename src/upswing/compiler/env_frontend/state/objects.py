@@ -77,7 +77,7 @@ def is_plain(cls: Any) -> bool:
 
 def is_frame(value: Any) -> bool:
     """Whether it is pandas', whose methods are taken to have no effects."""
-    return type(value).__module__.startswith("pandas")
+    return getattr(type(value), "__module__", "").startswith("pandas")  # Some of SWIG's types have none.
 
 
 def is_readable(foreign: Any) -> bool:
