@@ -220,7 +220,7 @@ def test_an_id_registered_at_run_time_is_found_and_no_process_outlives_a_kill(me
 def test_what_cannot_run_in_subprocesses_is_named(capsys):
     with pytest.raises(ConfigError, match="not a ready env"):
         toys.trainer(toys.Counter(), vector="async")
-    toys.trainer("upswing/CartPole-v1", vector="async")
+    toys.trainer("upswing/RepeatAfterMe-v0", vector="async")
     assert "is compiled" in capsys.readouterr().err
 
 
@@ -229,7 +229,7 @@ def test_what_cannot_run_in_subprocesses_is_named(capsys):
 def test_idle_cores_are_mentioned_once(cores, vector, times, monkeypatch, capsys):
     for module in ("setup", "trainer"):
         monkeypatch.setattr(f"upswing.training.{module}.usable_cores", lambda: cores)
-    trainer = up.Trainer(toys.Counter, num_envs=2, rollout_steps=2, vector=vector, engine="torch")
+    trainer = up.Trainer(toys.Counter, num_envs=2, rollout_steps=2, vector=vector, engine="torch", compile_env=False)
     trainer._state.source.seconds["env"] = 1000.0
     trainer.step(), trainer.step(), trainer.close()
     assert capsys.readouterr().err.count("--vector pool") == times
