@@ -112,11 +112,12 @@ def test_subprocesses_fill_a_rollout_as_one_process_does(env, vector):
 def test_subprocesses_reach_the_same_weights_pickle_nothing_and_ignore_ctrl_c(vector, count, monkeypatch):
     network = up.Network((8,), memory="lstm", memory_size=8)
     plain = toys.trainer(Telling, None, network, num_envs=3)
+    plain.step()  # The engine pickles its plans the first time.
     monkeypatch.delattr(ForkingPickler, "dumps")
     monkeypatch.delattr(pickle, "dumps")
     monkeypatch.setattr("upswing.envs.making.usable_cores", lambda: 2)
     spread = toys.trainer(Telling, None, network, num_envs=3, vector=vector)
-    plain.step(), spread.step()
+    spread.step()
     pids = pids_of(spread)
     assert len(pids) == count and os.getpid() not in pids
     for pid in pids:
@@ -219,7 +220,7 @@ def test_an_id_registered_at_run_time_is_found_and_no_process_outlives_a_kill(me
 def test_what_cannot_run_in_subprocesses_is_named(capsys):
     with pytest.raises(ConfigError, match="not a ready env"):
         toys.trainer(toys.Counter(), vector="async")
-    toys.trainer("upswing/CartPole-v1", vector="async")
+    toys.trainer("upswing/RepeatAfterMe-v0", vector="async")
     assert "is compiled" in capsys.readouterr().err
 
 
@@ -228,7 +229,7 @@ def test_what_cannot_run_in_subprocesses_is_named(capsys):
 def test_idle_cores_are_mentioned_once(cores, vector, times, monkeypatch, capsys):
     for module in ("setup", "trainer"):
         monkeypatch.setattr(f"upswing.training.{module}.usable_cores", lambda: cores)
-    trainer = up.Trainer(toys.Counter, num_envs=2, rollout_steps=2, vector=vector, engine="torch")
+    trainer = up.Trainer(toys.Counter, num_envs=2, rollout_steps=2, vector=vector, engine="torch", compile_env=False)
     trainer._state.source.seconds["env"] = 1000.0
     trainer.step(), trainer.step(), trainer.close()
     assert capsys.readouterr().err.count("--vector pool") == times

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from upswing.base.errors import ConfigError
 from upswing.base.settings import option, validate
-from upswing.envs.preparation import Preparation, VectorName
+from upswing.envs.preparation import CompileEnv, Preparation, VectorName
 from upswing.envs.wrappers import Wrapper
 from upswing.nn.network import EngineName
 
@@ -46,7 +46,9 @@ class Options:
     rollout_steps: int | None = option(None, "Steps of each env between updates.", at_least=1)
     seed: int | None = option(None, "Drawn and recorded if not given.", at_least=0, below=2**63)
     max_agents: int | None = option(None, "The most agents at once, in a team without possible_agents.", at_least=1)
-    vector: VectorName = option("sync", "With pool, envs run in a process for each core; with async, one each.")
+    vector: VectorName = option(
+        "auto", "With pool, envs run in a process for each core; with async, one each; auto pools where that is safe."
+    )
     processes: int | None = option(None, "The processes of a pool; by default one for each core.", at_least=1)
     policies: Literal["separate"] | Mapping[str, Sequence[Any]] | None = option(
         None, "One policy for each agent (separate), or a name for each list of agents; by default all share one."
@@ -54,8 +56,9 @@ class Options:
     league: League | None = option(None, "Also play against frozen earlier selves.")
     workers: int = option(0, "Ray actors to share the envs out among.", at_least=0)
     engine: EngineName = option("auto", "What runs the policy; auto takes native where it can.")
+    compile_env: CompileEnv = option("auto", "Compile the env's own code; auto does where that is safe.")
     device: str = option("cpu", "The torch device.")
-    precision: Precision = option("float32", "With bf16, the torch engine multiplies in 16 bits.")
+    precision: Precision = option("float32", "With bf16, hidden layers multiply in 16 bits while training.")
     threads: int | None = option(None, "Threads to learn with.", at_least=1)
     init_from: str | None = option(None, "Start from this run's policy, and take its network as the default.")
     data: Any = option(None, "Learn from recorded episodes alone: a Minari dataset's folder or id.")
@@ -80,4 +83,5 @@ class Options:
     def for_envs(self) -> dict[str, Any]:
         """The keyword arguments that `make_envs` takes from these."""
         names = "max_agents", "vector", "processes", "preparation"
-        return {"arguments": self.env_kwargs} | {name: getattr(self, name) for name in names}
+        given = {"arguments": self.env_kwargs} | {name: getattr(self, name) for name in names}
+        return given | {"vector": "sync"} if self.vector == "auto" and self.compile_env is True else given

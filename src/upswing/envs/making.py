@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import importlib
+import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -14,28 +15,33 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from upswing.base.cores import usable_cores
+from upswing.base.cores import idle_cores, unshared_cores, usable_cores
 from upswing.base.errors import ConfigError, EnvError, UpswingError
 from upswing.base.guards import Alerts
 from upswing.base.imports import import_users
 from upswing.envs import tasks
+from upswing.envs.compiled.batch import CompiledEnvs
+from upswing.envs.families import atari
 from upswing.envs.families.catalog import ATARI, MINATAR, Family, family_of, is_id
 from upswing.envs.gym_api import OLD_API
 from upswing.envs.normalisers import refuse_own_normalisers, running_statistics, switch_off_normalisers
 from upswing.envs.plain import PlainEnvs
-from upswing.envs.pool.batch import PoolEnvs
-from upswing.envs.preparation import Preparation, VectorName, prepared
+from upswing.envs.pool.batch import PoolEnvs, StockPoolEnvs, can_fork
+from upswing.envs.pool.stock import is_stock
+from upswing.envs.preparation import CompileEnv, Preparation, VectorName, prepared
 from upswing.envs.protocol import Envs
+from upswing.envs.serial import SerialEnvs
 from upswing.envs.stable_baselines import StableBaselinesEnv, is_vec_env
-from upswing.envs.tasks.compiled import CompiledEnvs
-from upswing.envs.tasks.gymnasium_form import TaskEnv
+from upswing.envs.tasks.batch import task_envs
 from upswing.envs.tasks.rules import Rules
-from upswing.envs.tasks.task import TurnTask
+from upswing.envs.tasks.states import task_of
+from upswing.envs.tasks.task import Task, TeamTask, TurnTask
 from upswing.envs.team import TeamEnvs
 from upswing.envs.turns import TurnEnvs
 from upswing.envs.vector import VectorEnvs, are_distinct
+
+LEAST_GROUP = 2  # Of envs in a process. For fewer, the quickest would save less than the signals cost.
 
 
 class EnvKind(NamedTuple):
@@ -59,7 +65,7 @@ def make_env(source: Any, arguments: Mapping[str, Any] | None = None, preparatio
 def make_env_or_task(
     source: Any, arguments: Mapping[str, Any] | None, preparation: Preparation | None, *, announce: bool = False
 ) -> Any:
-    """The same, but a task that needs no wrapper stays one, to be compiled. `announce` tells of the preparation."""
+    """The same, but a team's or a game's task that needs no wrapper stays one. `announce` tells of the preparation."""
     arguments = arguments or {}
     if preparation is None:
         return _make(source, arguments)
@@ -100,36 +106,57 @@ def make_envs(
     preparation: Preparation | None = None,
     first: Any = None,
 ) -> Envs:
-    """A batch of `size` envs. A ready env or a vector env brings its own size, and a bare task is always compiled.
+    """A batch of `size` envs in Python. A ready or a vector env brings its own size, and a task stays in this process.
 
     A "pool" shares them out among `processes`, by default one for each core, and "async" gives each env its own.
+    With "auto", Atari games are `ale_py`'s vector env, and envs that play alike anywhere are pooled on the idle cores.
     `first` is the first of them, if `make_env_or_task` has made it already.
     """
     make, owned = functools.partial(make_env_or_task, source, arguments, preparation), not is_ready(source)
     first = make() if first is None else first
-    if isinstance(first, Rules):
-        return CompiledEnvs(first, size)
-    if owned and (compiled := _as_compiled(first, size)):
-        return compiled
+    if isinstance(first, TeamTask | TurnTask):
+        return task_envs(first, size)
     is_current = preparation is not None and preparation.version > 1
     if found := running_statistics(first):
         if is_current:
             refuse_own_normalisers(first)
         Alerts().warn(found[1].code, found[1].message)
+    is_ours = _is_out_of_reach(source, preparation)
+    plays_anywhere = vector in ("auto", "pool") and is_ours and can_fork() and is_stock(first)
+    if vector == "auto" and plays_anywhere:
+        processes = _processes_that_pay(size, processes or idle_cores())
+        vector = "pool" if processes > 1 else "sync"
     batch: Envs
     if isinstance(first, VectorEnv):
         batch = VectorEnvs(first, owned=owned)
-    elif vector == "sync":
+    elif vector == "auto" and is_ours and (games := atari.vector_env_like(first, size, processes or unshared_cores())):
+        first.close()
+        batch = VectorEnvs(games, owned=True)
+    elif vector in ("auto", "sync") or (owned and task_of(first)):
         others = [make() for _ in range(size - 1)] if owned else []
         batch = _adapter([first, *others], max_agents, owned=owned)
     elif owned:
-        batch = _pool(make, first, size, size if vector == "async" else processes or usable_cores(), max_agents)
+        count = min(size, size if vector == "async" else processes or usable_cores())
+        batch = _pool(StockPoolEnvs if plays_anywhere and count > 1 else PoolEnvs, make, first, size, count, max_agents)
     else:
         raise ConfigError(
             f"vector={vector!r} makes envs in each of its subprocesses. Give the id or a callable, not a ready env."
         )
     if is_current:
         batch.interface = dataclasses.replace(batch.interface, normalised=tuple(sorted(switch_off_normalisers(first))))
+    return batch
+
+
+def compiled(batch: Envs, wanted: CompileEnv, *, announce: bool = False, delay: int = 0) -> Envs:
+    """`batch`, to be compiled as far as that is `wanted` and safe."""
+    if isinstance(batch, SerialEnvs):
+        delay = 0 if wanted is True or task_of(batch.envs[0]) else delay
+        envs = CompiledEnvs(batch, required=wanted is True, announce=announce, delay=delay)
+        envs.obstacle = None if wanted else "compile_env=False"
+        return envs
+    if wanted is True:
+        batch.close()
+        raise ConfigError("compile_env=True needs envs in this process, and neither a vector env nor a pool.")
     return batch
 
 
@@ -147,10 +174,24 @@ def _name_of(env: Any) -> str:
     return f"{type(inner).__module__}:{type(inner).__qualname__}"
 
 
-def _pool(make: Callable[[], Any], first: Any, size: int, processes: int, max_agents: int | None) -> PoolEnvs:
+def _is_out_of_reach(source: Any, preparation: Preparation | None) -> bool:
+    """Whether no code of the user's has a hand in making the envs. Any that has may keep hold of them."""
+    wrappers = preparation.wrappers if preparation else ()
+    return is_id(source) and all(isinstance(wrapper, str) and ":" not in wrapper for wrapper in wrappers)
+
+
+def _processes_that_pay(size: int, cores: int) -> int:
+    """A step waits for the largest group, so these are the fewest that leave it as small as it can be."""
+    largest = max(LEAST_GROUP, math.ceil(size / cores))
+    return math.ceil(size / largest)
+
+
+def _pool(
+    kind: type[PoolEnvs], make: Callable[[], Any], first: Any, size: int, processes: int, max_agents: int | None
+) -> PoolEnvs:
     registered = gymnasium.registry.get(_name_of(first))
     make_group = functools.partial(_make_group, make, max_agents, registered)
-    return PoolEnvs(make_group, _adapter([first], max_agents, owned=True), first, size, min(size, processes))
+    return kind(make_group, _adapter([first], max_agents, owned=True), first, size, processes)
 
 
 def _make_group(make: Callable[[], Any], max_agents: int | None, registered: EnvSpec | None, size: int) -> Envs:
@@ -168,16 +209,6 @@ def _adapter(envs: Sequence[Any], max_agents: int | None, *, owned: bool) -> Env
     if hasattr(envs[0], "agent_iter"):
         return TurnEnvs(envs, owned=owned)
     return TeamEnvs(envs, max_agents, owned=owned)
-
-
-def _as_compiled(env: Any, size: int) -> CompiledEnvs | None:
-    """A `Task` under nothing but `gymnasium.make`'s own wrappers can be compiled."""
-    limits = []
-    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
-        if isinstance(env, TimeLimit):
-            limits.append(env._max_episode_steps)
-        env = env.env
-    return CompiledEnvs(env.task, size, min(limits, default=None)) if type(env) is TaskEnv else None
 
 
 def _make(source: Any, arguments: Mapping[str, Any]) -> Any:
@@ -243,6 +274,8 @@ def _team_task(id: str, render_mode: str | None = None, **arguments: Any) -> Any
 
 def _supported(env: Any) -> Any:
     """`env`, if it is of a kind that Upswing can run."""
+    if isinstance(env, Task):
+        return env.env()
     if isinstance(env, Rules | VectorEnv | gymnasium.Env):
         return env
     if is_vec_env(env):

@@ -22,7 +22,8 @@ from upswing.envs.wrappers import (
 )
 from upswing.nn.spaces.observations import image_axes
 
-VectorName = Literal["sync", "pool", "async"]
+CompileEnv = Literal["auto"] | bool
+VectorName = Literal["auto", "sync", "pool", "async"]
 
 
 @dataclass(frozen=True)

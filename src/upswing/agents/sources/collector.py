@@ -14,9 +14,9 @@ from upswing.agents.sources.protocol import Episode
 from upswing.base.errors import UpswingError
 from upswing.compiler.program import Program
 from upswing.engines.interface import Acting, Compiled
+from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.protocol import Envs, mean_numbers
 from upswing.envs.rollout import Rollout
-from upswing.envs.tasks.compiled import CompiledEnvs
 
 # Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
 _LAST_RESET_BY: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
@@ -35,13 +35,12 @@ class Collector:
         self, batch: Envs, engine: Acting, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
     ) -> None:
         self.batch, self._policy = batch, engine.policy
-        float_pixels = isinstance(batch, CompiledEnvs) or not learning
-        self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=float_pixels, world=learning)
+        self._compilable = batch if isinstance(batch, CompiledEnvs) else None
+        self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=not learning, world=learning)
         none = np.zeros(0)
         self.episodes = Episodes(steps=none, envs=none, totals=none, lengths=none, infos={})
         self.metrics: dict[str, float] = {}
         self.seconds: dict[str, float] = {}
-        self.is_exact = isinstance(batch, CompiledEnvs)
         self.rng = np.random.default_rng([seed, 1])
         self._noise = None if greedy else make_noise(rollout)
         self._running = np.zeros((batch.size, 3))
@@ -50,6 +49,14 @@ class Collector:
         self.restart(seed)
         self._actor = engine.actor(rollout, self._noise)
         self._look_back = record_look_back(rollout)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compilable is not None and self._compilable.is_compiled
+
+    @property
+    def is_exact(self) -> bool:
+        return self._compilable is not None and self._compilable.is_exact
 
     def restart(self, seed: int) -> None:
         """Start a new episode in every env."""
@@ -72,30 +79,28 @@ class Collector:
 
     def collect(self, progress: float | None = None) -> Rollout:
         """The next rollout, checked. It is the same object each time. `progress` moves a task's curriculum."""
-        rollout = self.rollout
-        if progress is not None and isinstance(self.batch, CompiledEnvs):
-            self.batch.set_progress(progress)
+        rollout, compilable = self.rollout, self._compilable
+        if progress is not None and compilable:
+            compilable.set_progress(progress)
         self._advance()
         if _LAST_RESET_BY.get(self.batch.identity) is not self:
             self.restart(int(self.rng.integers(2**31)))
         self._unfinished = True
         if self._noise is not None:
             draw_noise(self._noise, rollout, self.rng)
-        self._actor.begin()
-        if isinstance(self.batch, CompiledEnvs) and self._actor.compiled:
-            self._play_compiled(self._actor.compiled, self.batch)
-        else:
-            self._play()
+        self._play_rollout()
         memory = self._actor.end()
-        if isinstance(self.batch, CompiledEnvs):
-            self.batch.finish(rollout)
+        if compilable:
+            if not compilable.finish(rollout):
+                return self.collect()
+            self.metrics = {"python_steps": compilable.python_share} if compilable.is_compiled else {}
         self._check()
         self._tally()
         self._memory, self._unfinished = memory, False
         return rollout
 
     def state(self) -> dict[str, Any]:
-        """Everything that the next rollout starts from. A Python env's own state is not among it."""
+        """Everything that the next rollout starts from. An env's own state is among it only if it is compiled."""
         if self._unfinished:
             self._advance()
         rollout, is_played = self.rollout, self._memory is not None
@@ -104,8 +109,8 @@ class Collector:
             "shown": {name: array[rollout.steps if is_played else 0] for name, array in rollout.shown.items()},
             "memory": self._memory if is_played else rollout.state,
             "running": self._running,
-            "steps": rollout.steps_before + (rollout.stepped.sum(0) if is_played else 0),
-            "env": self.batch.state() if isinstance(self.batch, CompiledEnvs) else None,
+            "steps": (self._steps_after if is_played else rollout.steps_before).copy(),
+            "env": self._compilable and self._compilable.state(),
         }
 
     def load_state(self, state: Mapping[str, Any]) -> bool:
@@ -113,10 +118,9 @@ class Collector:
         self._advance()
         rollout = self.rollout
         self.rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
-        if state["env"] is None or not isinstance(self.batch, CompiledEnvs):
+        if not (state["env"] and self._compilable and self._compilable.load_state(state["env"])):
             self.restart(int(self.rng.integers(2**31)))
             return False
-        self.batch.load_state(state["env"])
         for name, row in rollout.split_pixels(state["shown"]).items():
             rollout.shown[name][0] = row
         for part, saved in zip(rollout.state, state["memory"], strict=True):
@@ -136,19 +140,31 @@ class Collector:
         if self._memory is None:
             return
         rollout = self.rollout
-        rollout.steps_before += rollout.stepped.sum(0)
+        rollout.steps_before[:] = self._steps_after
         rollout.age_before[:] = self._running[:, LENGTH]
         for part, latest in zip(rollout.state, self._memory, strict=True):
             part[:] = latest
         rollout.begin_next()
         self._memory = None
 
+    def _play_rollout(self) -> None:
+        if batch := self._compilable:
+            batch.begin(self.rollout)
+        self._actor.begin()
+        actor = self._actor.compiled
+        if actor and batch and batch.can_play_alone(actor.groups):
+            self._play_compiled(actor, batch)
+            if not batch.rewind_if_stuck():
+                return
+            self.rollout.clear()
+            self._actor.begin()
+        self._play()
+
     def _play_compiled(self, actor: Compiled, batch: CompiledEnvs) -> None:
         if actor.groups != self._groups:
             looks = (record_look_back(self.rollout.part(envs)) or Program() for envs in actor.groups)
             self._groups, self._follows = actor.groups, list(map(Program, batch.divide(actor.groups), looks))
         began = time.perf_counter()
-        batch.seed_groups()
         actor.play(self._follows)
         self._spend("play", time.perf_counter() - began)
 
@@ -175,11 +191,12 @@ class Collector:
         check_rollout(self.rollout, self._policy, steps)
 
     def _tally(self) -> None:
-        rollout, finished = self.rollout, np.empty((*self.rollout.ended.shape, 3))
-        tally(rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, finished)
-        total, arrivals, length = finished[rollout.ended].T
-        steps, envs = rollout.ended.nonzero()
-        self.episodes = Episodes(steps, envs, total / np.maximum(arrivals, 1), length, rollout.infos)
+        rollout, count = self.rollout, np.count_nonzero(self.rollout.ended)
+        whole, totals, self._steps_after = np.empty((3, count), np.int64), np.empty(count), rollout.steps_before.copy()
+        tally(
+            rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, self._steps_after, whole, totals
+        )
+        self.episodes = Episodes(whole[0], whole[1], totals, whole[2], rollout.infos)
 
     def _spend(self, part: str, seconds: float) -> None:
         self.seconds[part] = self.seconds.get(part, 0.0) + seconds

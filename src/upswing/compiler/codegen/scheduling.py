@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from upswing.compiler.codegen.formulas import FLOAT, FLOAT_BYTES, Apply, Formula, Load, Reduction, moved, parts
 from upswing.compiler.codegen.layouts import plain, spread
-from upswing.compiler.codegen.machine import REGISTERS, WIDTH
+from upswing.compiler.codegen.pairs import paired
 from upswing.compiler.codegen.tiles import REDUCE, Operand, Term, Tile
 from upswing.compiler.graph.windows import Shape, Window
+from upswing.compiler.kernels.processor import REGISTERS, WIDTH
 
 SUMS = 3 * REGISTERS // 4  # The registers that a tile may fill with running sums.
 IN_FLIGHT = 8  # With fewer sums than this, each multiply-add waits for the one before it.
@@ -17,9 +18,10 @@ UNROLLED = 4  # A reduction's innermost axis needs no loop up to this length.
 CACHED_DEPTH = 1024 // WIDTH  # A longer reduction is cut into pieces where it can be, so that they stay in the cache.
 NEAR, CACHED = 2**14, 2**18  # Bytes that stay in the first cache, and in the second, while others stream through.
 # Rough costs of one vector's worth, in cycles.
-LOAD_COST, LANE_COST, FOLD_COST = 0.25, 1.0, 3.0
+LOAD_COST, LANE_COST, FOLD_COST, TRANSPOSE_COST = 0.25, 1.0, 3.0, 2.0
+LIGHT = 4.0
 SLOW = "exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf"
-OPERATION_COSTS = {"multiply": 0.5, "add": 0.5, **dict.fromkeys(SLOW, 16.0)}
+OPERATION_COSTS = {**dict.fromkeys(("add", "multiply", "bf16_multiply", "bf16_dot"), 0.5), **dict.fromkeys(SLOW, 16.0)}
 
 
 class Packer(NamedTuple):
@@ -39,7 +41,7 @@ class Packer(NamedTuple):
         axes = [(each.limit, each.stride) for each in load.lookups] + [(sizes[k], load.strides[k]) for k in order]
         shape, strides = zip(*axes, strict=True)
         layout = Window(shape, tuple(spread(shape, run)))
-        address = self._copy(load._replace(strides=strides, lookups=()), layout)
+        address = self.stored(load._replace(strides=strides, lookups=()), layout)
         moved = dict(zip(order, layout.strides[count:], strict=True))
         lookups = [each._replace(stride=stride) for each, stride in zip(load.lookups, layout.strides, strict=False)]
         strides = tuple([moved.get(axis, 0) for axis in range(len(load.strides))])
@@ -48,10 +50,11 @@ class Packer(NamedTuple):
     def streamed(self, address: int, axes: Sequence[tuple[int, int]]) -> int:
         """The address of weights laid end to end, in the order in which loops of these sizes and strides meet them."""
         read = Window.of(axes)
-        return self._copy(Load(address, read.strides, steady=True), plain(read.shape))
+        return self.stored(Load(address, read.strides, steady=True), plain(read.shape))
 
-    def _copy(self, source: Load, layout: Window) -> int:
-        calls = self.refresh if source.steady else self.calls
+    def stored(self, source: Formula, layout: Window) -> int:
+        """The address of a formula's values."""
+        calls = self.refresh if all(part.steady for part in parts(source) if isinstance(part, Load)) else self.calls
         if (key := (source, layout, id(calls))) not in self.made:
             self.made[key] = self.reserve(layout)
             calls += schedule(layout.shape, source, Load(self.made[key], layout.strides), None)
@@ -93,6 +96,7 @@ def schedule(
 
     In a loop over time, the next step is `ahead` of this one.
     """
+    formula = paired(formula, shape, packer.stored) if packer else formula
     scheduler = _Scheduler(shape, formula, target, ordered, may_pack=packer is not None)
     lanes, dot = scheduler.choose()
     if packer and (copies := scheduler.packed(lanes, dot, packer)):
@@ -172,9 +176,12 @@ class _Scheduler:
                 depth_loops.append(dot.in_steps_of(WIDTH))
             depth = dot._replace(size=dot.size % WIDTH)
         else:
-            rows, height, length = (
-                self._tile_shape(lanes, around, streams) if reduced else self._elementwise_tile(lanes, around)
-            )
+            if reduced:
+                rows, height, length = self._tile_shape(lanes, around, streams)
+            elif square := self._transposable(lanes):
+                rows, height, length = square, WIDTH, WIDTH
+            else:
+                rows, height, length = self._unit, 1, self._unrolled(lanes)
             is_short = bool(reduced) and reduced[-1].size <= UNROLLED
             depth_loops, depth = (reduced[:-1], reduced[-1]) if is_short else (reduced, self._unit)
         around = [axis for axis in around if axis is not rows]
@@ -234,14 +241,19 @@ class _Scheduler:
         sizes = zip(self._sizes, self._loads[k].strides, strict=False)
         return FLOAT_BYTES * math.prod(size for size, stride in sizes if stride)
 
-    def _elementwise_tile(self, lanes: Axis, around: Sequence[Axis]) -> tuple[Axis, int, int]:
-        """The tile of a nest with no reduction: a square if it is to be transposed, and otherwise one vector."""
-        if self._outer_cost <= 4 and lanes.size >= WIDTH:
+    def _transposable(self, lanes: Axis) -> Axis | None:
+        """In a nest with no reduction, the rows of a square that is better transposed in registers than gathered."""
+        if not self._reduced and self._outer_cost <= LIGHT and lanes.size >= WIDTH:
             scattered = [k for k in self._values if self._is_scattered(k, lanes) and not self._lookups[k]]
-            for k, rows in itertools.product(scattered, around):
+            for k, rows in itertools.product(scattered, self._kept):
                 if rows.size >= WIDTH and rows.strides[k] and rows.strides[0] and not self._is_scattered(k, rows):
-                    return rows, WIDTH, WIDTH
-        return self._unit, 1, WIDTH
+                    return rows
+        return None
+
+    def _unrolled(self, lanes: Axis) -> int:
+        """The lanes of a tile with no reduction. One vector of light work would cost less than the loop around it."""
+        is_light = self._outer_cost <= LIGHT and not any(self._is_scattered(k, lanes) for k in (0, *self._values))
+        return math.gcd(lanes.size // WIDTH, UNROLLED) * WIDTH if is_light and lanes.size % WIDTH == 0 else WIDTH
 
     def _number(self, formula: Formula, is_reduced: bool) -> Term:
         """The formula with its loads replaced by their places among the operands."""
@@ -319,6 +331,8 @@ class _Scheduler:
     def _access_cost(self, k: int, axis: Axis) -> float:
         if not self._is_scattered(k, axis):
             return LOAD_COST
+        if k and (rows := self._transposable(axis)) and not (self._is_scattered(k, rows) or self._lookups[k]):
+            return LOAD_COST + TRANSPOSE_COST
         accesses = 2.0 if self._jumps(k, axis) else 1.0  # A lookup reads its index too.
         if k == 0:
             accesses += 0.1  # Scattered writes are a little dearer than scattered reads.
@@ -338,8 +352,11 @@ class _Scheduler:
         cycles = outer * _vectors_each(lanes) + depth * inner * _vectors_each(along)
         if dot:
             cycles += FOLD_COST
+        if self._loads[0].address or set(self._long[-1:]) <= set(lanes.members):
+            return cycles
         # Arrays that meet later are the likelier to agree in layout if each keeps its last axis innermost.
-        return cycles * (1 if self._loads[0].address or set(self._long[-1:]) <= set(lanes.members) else 1.08)
+        # If they do not, it costs a gather at most.
+        return cycles + min(0.08 * cycles, LANE_COST)
 
     def _reuses(self, axis: Axis, lanes: Axis) -> bool:
         """Whether a vector that the reduction loads serves every point along `axis`."""
@@ -356,6 +373,8 @@ class _Scheduler:
         )
         if not is_plain:
             return self._unit, 1, WIDTH
+        # Rows that are left over are a call of their own, which fetches all the weights again.
+        edge = 1.1 if sum(map(self._bytes, streams)) > 4 * CACHED else 1.02
         best, most = (math.inf, self._unit, 1, 1), SUMS
         for rows in [*around[::-1], self._unit]:
             reuses = self._reuses(rows, lanes)
@@ -366,7 +385,7 @@ class _Scheduler:
                     else min(rows.size, IN_FLIGHT // wide)
                 )
                 for tall in range(tallest, tallest // 2, -1):
-                    cost = _tiling_cost(rows.size, tall, vectors, wide) / rows.size * (1 if reuses else 1.5)
+                    cost = _tiling_cost(rows.size, tall, vectors, wide, edge) / rows.size * (1 if reuses else 1.5)
                     best = min(best, (cost, rows, tall, wide), key=lambda option: option[0])
         return best[1], best[2], best[3] * WIDTH
 
@@ -382,14 +401,14 @@ def _streamed(k: int, address: int, axes: Sequence[Axis], packer: Packer) -> tup
     return address, result[::-1]
 
 
-def _tiling_cost(rows: int, tall: int, vectors: int, wide: int) -> float:
-    """Cycles for one turn of the reduction in all tiles. Tiles of another shape at the edges count a little more."""
+def _tiling_cost(rows: int, tall: int, vectors: int, wide: int, edge: float) -> float:
+    """Cycles for one turn of the reduction in all tiles. Rows that are left over make it `edge` times as much."""
     heights = _tile_counts(rows, tall)
     widths = _tile_counts(vectors, wide)
     cost = sum(m * n * (max(h * w, IN_FLIGHT + 0.5) + 0.3 * h + 0.5 * w) for m, h in heights for n, w in widths)
     if vectors % wide:
         return cost * 1.1
-    return cost * 1.02 if rows % tall else cost
+    return cost * edge if rows % tall else cost
 
 
 def _tile_counts(size: int, length: int) -> list[tuple[int, int]]:

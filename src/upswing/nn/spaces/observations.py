@@ -80,7 +80,7 @@ class ObservationLayout:
         self.looks_back = previous_action is not None or previous_reward
 
     def leaves(self, slot: int = 0) -> list[SpaceLeaf]:
-        return self._leaves[self._role[slot]]
+        return self._leaves[self._role[slot] if len(self.spaces) > 1 else 0]
 
     def part(self, leaf: SpaceLeaf, rows: Any, pixels: Any) -> Any:
         """A leaf's columns, `[..., leaf.size]`, of `rows [..., width]` or of `pixels [..., pixel_count]`."""
@@ -92,9 +92,9 @@ class ObservationLayout:
     def write(self, obs: Any, rows: np.ndarray, pixels: np.ndarray, slot: int = 0) -> None:
         """Copy `obs` into `rows` and `pixels`. Any axes before their last are a batch, which `obs` has too."""
         batch = rows.shape[:-1]
-        if len(self.spaces) > 1:
-            self.blank(rows)
-            pixels[...] = 0
+        if len(self.spaces) > 1:  # Other roles' columns.
+            rows[..., : self.agent_id.start] = -1
+            rows[..., self.discrete.stop : self.previous_numbers.start] = pixels[...] = 0
         for leaf in self.leaves(slot):
             if type(obs) is int and not leaf.path and leaf.space.shape == batch == ():
                 rows[leaf.columns.start] = obs - leaf.start
