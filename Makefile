@@ -26,6 +26,7 @@ reference: $(VENV)/.dev
 
 bench: $(VENV)/.bench $(PEERS)/.installed
 	$(BIN)/python benchmarks/speed.py --jax-python $(PEERS)/bin/python --chart docs/images/speed.png
+	$(BIN)/python benchmarks/compiled_envs.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/sizes.py
