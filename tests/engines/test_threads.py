@@ -130,7 +130,7 @@ def test_each_threads_envs_have_draws_of_their_own_and_resume_exactly(tmp_path):
     for each in (trainer, resumed):
         each.step()
         seen.append((rollout := each._state.source.rollout).obs[:9].copy())
-    assert len(trainer._state.source.batch._groups) == 3
+    assert len(trainer._state.source._groups) == 3
     assert_array_equal(*seen)
     assert len(np.unique(seen[0][..., rollout.observations.real])) == 9 * 13
     remembered = rollout.obs[1:9, ..., rollout.observations.previous_choices]
@@ -140,5 +140,5 @@ def test_each_threads_envs_have_draws_of_their_own_and_resume_exactly(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_an_error_in_any_threads_envs_is_traced(seed):
-    with pytest.raises(up.UpswingError, match="unlucky"):
+    with pytest.raises(ValueError, match=r"unlucky\nRaised in env \d+ at step"):
         toys.trainer(lottery(0.995), None, up.Network((8,)), num_envs=13, threads=3, seed=seed).train(5000)
