@@ -1,11 +1,14 @@
-"""A flag that is given twice."""
+"""Flags that are given twice, the usage, and output that nobody reads."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
 from upswing.base.errors import ConfigError
-from upswing.cli import prompts
+from upswing.cli import main, prompts
 from upswing.cli.flags import parse
 from upswing.cli.results import PlotFlags
 from upswing.cli.train import read
@@ -48,3 +51,27 @@ def test_a_second_file_is_refused():
 def test_a_later_number_overrides_and_says_so(capsys):
     assert read(["--lr", "0.5", "--lr=0.25"]).objective.lr == 0.25
     assert "--lr is given 2 times, and the last holds" in capsys.readouterr().err
+
+
+def test_the_usage_calls_a_positional_argument_by_its_name(capsys):
+    with pytest.raises(SystemExit):
+        main(["text", "eval", "--help"])
+    assert "[OPTIONS] RUN FILE" in capsys.readouterr().out
+
+
+def test_a_command_whose_reader_has_left_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "upswing", "plot", "--help"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_broken_pipe_of_the_users_own_is_not_hidden(monkeypatch):
+    def plot(arguments):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("upswing.cli.results.plot", plot)
+    with pytest.raises(BrokenPipeError):
+        main(["plot"])

@@ -68,10 +68,8 @@ class Recipe(Options):
         if objective is not None and not issubclass(kind, Objective):
             raise ConfigError(f"objective must be an Objective, or its class, not {objective!r}.")
         try:
-            content = {
-                field.name: run.config[field.name] for field in dataclasses.fields(cls) if field.name in run.config
-            }
-            content = {"prepare": False, "preparation_version": 1, "vector": "sync"} | content
+            content: dict[str, Any] = {"prepare": False, "preparation_version": 1, "vector": "sync"}
+            content |= {name: run.config[name] for name in cls.__dataclass_fields__ if name in run.config}
             content["env_kwargs"] = decode(content["env_kwargs"])
             content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
             content["policies"] = decode(content.get("policies"))

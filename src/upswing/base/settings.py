@@ -85,6 +85,8 @@ def keywords_of(kind: type) -> Callable[[T], T]:
 
 def checked(name: str, value: Any, kind: Any, **bounds: float) -> Any:
     """`value` as the type `kind`, or an error that names the option."""
+    if kind is str and isinstance(value, str):  # Each text of a data file comes through here.
+        return value
     try:
         converted = _convert(value, kind)
     except TypeError:

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*(--|:-|-:))[-|:+ ]+")
 
 
+@lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """A column's name without its case, and with spaces, hyphens and underscores alike."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", " ", name).strip().casefold()
@@ -59,6 +61,8 @@ class Record:
         text = json.dumps(value) if isinstance(value, int | float) else (value or "").strip()
         if not text:
             raise DataError(f"{self.where}: {name!r} is empty. Fill it in or remove the row.")
+        if text.isascii():
+            return text
         if re.search("[\ud800-\udfff]", text):
             raise DataError(f"{self.where}: {name!r} holds half of an escaped character. Mend or remove it.")
         return plain_spelling(text)
@@ -124,6 +128,7 @@ def _json_rows(text: str, path: str, columns: Sequence[Sequence[str]], numbers: 
         object_pairs_hook=_Object, parse_float=spelt, parse_int=spelt, parse_constant=lambda _: None, strict=False
     )
     line, start, end, open_lists = 1, 0, 0, 0
+    needed = {column_key(name) for names in columns for name in names}
     while gap := JSON_GAP.match(text, end):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         open_lists += gap[0].count("[") - gap[0].count("]")
@@ -135,7 +140,7 @@ def _json_rows(text: str, path: str, columns: Sequence[Sequence[str]], numbers: 
             raise DataError(_json_fault(path, line, error)) from None
         except RecursionError:
             raise DataError(f"{path} is nested too deeply to be a table.") from None
-        for number, row in enumerate(_unwrapped(value, columns), start=1):
+        for number, row in enumerate(_unwrapped(value, needed), start=1):
             where = f"{path}, line {line}" if row is value else f"{path}, item {number}"
             if isinstance(row, str) and len(columns) == 1:
                 yield where, _Object([(columns[0][0], row)])
@@ -160,9 +165,8 @@ def _json_fault(path: str, first_line: int, error: json.JSONDecodeError) -> str:
     )
 
 
-def _unwrapped(value: Any, columns: Sequence[Sequence[str]]) -> list[Any]:
-    needed = {column_key(name) for names in columns for name in names}
-    if isinstance(value, _Object) and not needed & set(map(column_key, value)):
+def _unwrapped(value: Any, needed: set[str]) -> list[Any]:
+    if isinstance(value, _Object) and needed.isdisjoint(map(column_key, value)):
         inner = [item for _, item in value.pairs]
         lists = [item for item in inner if isinstance(item, list) and item and isinstance(item[0], dict)]
         if len(lists) == 1:

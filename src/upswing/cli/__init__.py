@@ -1,6 +1,7 @@
 """The `upswing` command. Each subcommand is a function from arguments to an exit code, imported only when run."""
 
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -54,7 +55,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     warnings.showwarning = show
     try:
         function, _ = COMMANDS[command]
-        return int(resolve_name(f"upswing.cli.{function}")(rest))
+        try:
+            return int(resolve_name(f"upswing.cli.{function}")(rest))
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        if _output_is_read():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again on exit.
+        return 141
     except UpswingError as error:
         notice(f"error: {error}")
         return 1 if isinstance(error, GuardError) else 2
@@ -63,6 +72,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     finally:
         warnings.showwarning = show_others
+
+
+def _output_is_read() -> bool:
+    """False once its reader has left, as `head` does."""
+    try:
+        print(flush=True)
+    except BrokenPipeError:
+        return False
+    return True
 
 
 def _usage() -> str:

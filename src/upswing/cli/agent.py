@@ -22,7 +22,7 @@ from upswing.runs.folder import RunFolder
 class AgentFlags:
     """The flags that say which agent plays, and in which env."""
 
-    run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
+    run: tyro.conf.Positional[str] = required("The run folder.")
     checkpoint: str = option("last", "Which checkpoint to load.")
     env: str | None = option(None, "The env to play; by default the one that the run was trained on.")
     env_kwargs: str | None = option(None, "Arguments for the env, as a JSON object, on top of the run's own.")
@@ -144,7 +144,7 @@ def play(arguments: Sequence[str]) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordFlags(AgentFlags):
-    out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT")] = required("A folder for the dataset.")
+    out: tyro.conf.Positional[str] = required("A folder for the dataset.")
     episodes: int = option(100, "Episodes to play.", at_least=1)
     append: bool = option(False, "Add to the dataset in OUT, if there is one.")
     greedy: bool = option(False, "Take the most likely action, rather than sampling.")
@@ -189,7 +189,7 @@ def record(arguments: Sequence[str]) -> int:
 
 @dataclass(frozen=True)
 class ExportFlags:
-    run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
+    run: tyro.conf.Positional[str] = required("The run folder.")
     out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT.onnx")] = required("The file to write.")
     checkpoint: str = option("last", "Which checkpoint to export.")
     mask: bool = option(False, "Take an action mask even though the env gave none in training.")

@@ -41,7 +41,7 @@ def read_flags(
     Their bounds are checked here, so a command's own dataclass needs no check.
     """
     flags = {name: field for name, field in settings.fields.items() if field.kind is not None}
-    declarations = [(name, *_declaration(field, name in optional)) for name, field in flags.items()]
+    declarations = [(name, *_declaration(name, field, name in optional)) for name, field in flags.items()]
     holder = dataclasses.make_dataclass("Flags", declarations, kw_only=True)
     arguments = _each_flag_once(arguments, {name: field.kind for name, field in flags.items()})
     values = vars(tyro.cli(holder, prog=program, description=description, args=arguments))
@@ -134,8 +134,10 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _declaration(flag: Field, is_optional: bool) -> tuple[Any, Any]:
+def _declaration(name: str, flag: Field, is_optional: bool) -> tuple[Any, Any]:
     kind, default = flag.kind, flag.default
+    if tyro.conf.Positional in getattr(kind, "__metadata__", ()) and len(kind.__metadata__) == 1:
+        kind = Annotated[kind, tyro.conf.arg(metavar=name.upper())]  # Else the usage would show only its type.
     if kind is JsonObject:
         kind, default = str | None, None if default is None else json.dumps(default)
     if is_optional and default is dataclasses.MISSING:

@@ -53,7 +53,7 @@ class TrainSettings(CommandSettings):
 
 @dataclass(frozen=True)
 class ResumeFlags:
-    run: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RUN")] = required("The run folder.")
+    run: tyro.conf.Positional[str] = required("The run folder.")
     env: str | None = option(None, "The env again, if it was code or its name imports a module.")
     algo: str | None = option(None, "The objective again, as MODULE:CLASS, if it is your own.")
     wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
@@ -118,7 +118,7 @@ def gather(program: str, description: str, arguments: Sequence[str], command: ty
     filed = read_config(first.config) if first.config else {}
     algo = algo_for(vars(first), filed, first.config)
 
-    env = Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="ENV")]
+    env = tyro.conf.Positional[str | None]
     flat = flat_settings(algo, command, env=env, prepare=Annotated[bool | None, tyro.conf.DisallowNone])
     for name in names_in(arguments):
         refuse_other_algos(name.removeprefix("no_"), flag_for(name), algo, flat)

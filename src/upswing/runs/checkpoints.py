@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from upswing.runs.storage import DamagedError, read_bytes, read_json, sync_folder, write_json, writing
+from upswing.runs.storage import DamagedError, opened, read_json, sync_folder, write_json, writing
 
 TENSORS, STATE = "tensors.safetensors", "state.json"
 
@@ -48,12 +48,13 @@ def write_checkpoint(folder: Path, tree: Mapping[str, Any]) -> None:
 def read_checkpoint(folder: Path) -> dict[str, Any]:
     """The tree that `write_checkpoint` was given, with its tensors on the CPU."""
     content = read_json(folder / STATE)
-    data = read_bytes(folder / TENSORS)
-    saved = content.get("sha256")
-    for name, checksum in _checksums(hashlib.sha256(data).hexdigest(), content.get("state")).items():
-        if not isinstance(saved, dict) or saved.get(name) != checksum:
-            raise DamagedError(f"{folder / name} is damaged: it does not match its checksum.")
-    return dict(_join(content["state"], safetensors.torch.load(data)))
+    with opened(folder / TENSORS) as file:
+        saved = content.get("sha256")
+        for name, checksum in _checksums(hashlib.file_digest(file, "sha256").hexdigest(), content.get("state")).items():
+            if not isinstance(saved, dict) or saved.get(name) != checksum:
+                raise DamagedError(f"{folder / name} is damaged: it does not match its checksum.")
+        # Mapped tensors would change with the file, and crash the process if it were cut short.
+        return dict(_join(content["state"], safetensors.torch.load_file(folder / TENSORS, backend="pread")))
 
 
 def _write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> str:

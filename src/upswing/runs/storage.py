@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -68,18 +69,21 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_bytes(path, (json.dumps({"format": FORMAT, **content}, indent=2) + "\n").encode())
 
 
-def read_bytes(path: Path) -> bytes:
+@contextmanager
+def opened(path: Path) -> Iterator[BufferedReader]:
     """A missing file is damage. One that may not be read is not, and must not be passed over for an older one."""
     with reading(path):
         try:
-            return path.read_bytes()
+            with path.open("rb") as file:
+                yield file
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
             raise DamagedError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """What `write_json` was given. A newer format is refused."""
-    data = read_bytes(path)
+    with opened(path) as file:
+        data = file.read()
     try:
         content = json.loads(data)
         newer = content["format"] > FORMAT

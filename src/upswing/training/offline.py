@@ -114,7 +114,7 @@ def _interface(env: Any, options: Options, dataset: Any) -> Interface:
     if isinstance(env, Interface):
         interface = env
     else:
-        batch = make_envs(env, size=1, **options.for_envs() | {"vector": "sync"})
+        batch = make_envs(env, size=1, **dataclasses.replace(options, vector="sync").for_envs())
         batch.close()
         interface = batch.interface
     if interface.is_team:

@@ -56,13 +56,14 @@ class RandomPlayer:
         self.env, self.is_team = env, callable(getattr(env, "observation_space", None))
         self.masked = False
         self._random = np.random.default_rng(0)
+        self._samplers: dict[Any, tuple[Space[Any], Space[Any]]] = {}  # Each agent's action space, and our copy.
 
     def observation_space(self, agent: Any) -> Space[Any]:
         return self.env.observation_space(agent) if self.is_team else self.env.observation_space
 
     def reset(self, seed: int | None) -> EnvResult:
         if seed is not None:
-            self._random = np.random.default_rng(seed)
+            self._random, self._samplers = np.random.default_rng(seed), {}
         try:
             result = self.env.reset(seed=seed)
         except TypeError as error:
@@ -128,9 +129,12 @@ class RandomPlayer:
         if legal := self.choices(agent, mask):
             picks = [self._random.choice(np.flatnonzero(part)) for part in legal]
             return np.reshape(picks, space.shape) + space.start
-        space = copy.deepcopy(space)  # Seeding the env's own space would change what it samples later.
-        space.seed(int(self._random.integers(2**31)))
-        return space.sample()
+        original, sampler = self._samplers.get(agent, (None, space))
+        if original is not space:
+            sampler = copy.deepcopy(space)  # Seeding the env's own space would change what it samples later.
+            sampler.seed(int(self._random.integers(2**31)))
+            self._samplers[agent] = space, sampler
+        return sampler.sample()
 
 
 def check_env(env: Any, *, steps: int = 1000) -> Report:
@@ -293,10 +297,8 @@ def _box_faults(name: str, value: Any, space: spaces.Box) -> Iterator[Fault]:
 
     if (index := first_non_finite(value)) is not None:
         yield "non-finite", f"{entry(index)}, which makes every weight NaN. Look for a division by zero."
-    elif len(
-        outside := np.argwhere((value.astype(space.dtype) < space.low) | (value.astype(space.dtype) > space.high))
-    ):
-        index = tuple(outside[0])
+    elif (outside := ((cast := value.astype(space.dtype)) < space.low) | (cast > space.high)).any():
+        index = tuple(np.argwhere(outside)[0])
         yield (
             "outside-space",
             (

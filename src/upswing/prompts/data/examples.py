@@ -32,12 +32,16 @@ class Example:
     metadata: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        checked("Example.input", self.input, str)
+        checked("Example.solution", self.solution, str)
+        vars(self).update(output=_as_text("Example.output", self.output))
+        rest = self.choices, self.fields, self.answers, self.metadata
+        if self.candidates is None and all(type(each) in (tuple, dict) for each in rest) and rest == ((), {}, (), {}):
+            vars(self).update(fields={}, metadata={})
+            return
         fields = checked("Example.fields", self.fields, Mapping)
         answers = checked("Example.answers", self.answers, tuple | list)
         vars(self).update(
-            input=checked("Example.input", self.input, str),
-            output=_as_text("Example.output", self.output),
-            solution=checked("Example.solution", self.solution, str),
             choices=checked("Example.choices", self.choices, tuple[str, ...]),
             candidates=positions("Example.candidates", self.candidates),
             fields={
@@ -129,7 +133,7 @@ def excerpt(text: str, length: int = 80) -> str:
 
 
 def _as_text(name: str, value: Any) -> str:
-    if not isinstance(value, list | tuple | Mapping):
+    if isinstance(value, str) or not isinstance(value, list | tuple | Mapping):
         return str(checked(name, value, str))
     try:
         return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
