@@ -32,7 +32,10 @@ bench: $(VENV)/.bench $(PEERS)/.installed
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/learning.py --only "StatelessCartPole-v0 gtrxl" --seeds 1
 	$(BIN)/python benchmarks/estimators.py --jax-python $(PEERS)/bin/python --ding $(PEERS)/ding
+	$(BIN)/python benchmarks/adapters.py
+	$(BIN)/python benchmarks/pool.py
 	$(BIN)/python benchmarks/acting.py
+	$(BIN)/python benchmarks/interfaces.py
 	$(BIN)/python benchmarks/demo.py
 
 # These peers pin other versions than ours.

@@ -167,7 +167,13 @@ def agent_cases(env, episodes):
     def read():
         return list(minari.MinariDataset(next(Path(folder).rglob("metadata.json")).parent).iterate_episodes())
 
-    yield "`Trainer(data=...)`", size, lambda: up.Trainer(None, up.AWR(), data=folder, progress=False), "Minari's reading", read
+    yield (
+        "`Trainer(data=...)`",
+        size,
+        lambda: up.Trainer(None, up.AWR(), data=folder, progress=False),
+        "Minari's reading",
+        read,
+    )
 
 
 def run_cases(width):
@@ -252,7 +258,9 @@ def text_cases(count):
 
 def tuning_cases(count):
     given = {"steps": 1, "batch_size": 2, "max_new_tokens": 4, "seed": 0, "progress": False}
-    tuned = text.tune(MODEL, ["One day", "It was"], lambda _, answer: len(answer), **given, run_dir=(run := next(FRESH)))
+    tuned = text.tune(
+        MODEL, ["One day", "It was"], lambda _, answer: len(answer), **given, run_dir=(run := next(FRESH))
+    )
     ids = tuned.tokenizer(["One day"] * count, return_tensors="pt")
     sample = partial(tuned.sample, "One day", count, max_new_tokens=16)
     generate = partial(tuned.model.generate, **ids, max_new_tokens=16, do_sample=True, top_k=0, pad_token_id=0)
@@ -346,7 +354,9 @@ def command_cases(steps):
     yield case("match", game, "random")
     yield case("doctor", "--env", "CartPole-v1")
     size = ""
-    yield from (case(f"{name} --help", needs="tyro") for name in ("train", "eval", "sweep", "text tune", "prompts train"))
+    yield from (
+        case(f"{name} --help", needs="tyro") for name in ("train", "eval", "sweep", "text tune", "prompts train")
+    )
     small_generator(generator := next(FRESH))
     Path("unseen.txt").write_text("\n".join(sentences(2000, 1)))
     yield case("text sample", generator, needs="torch")

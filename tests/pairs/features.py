@@ -54,6 +54,7 @@ FEATURES = {
     "turns": [False, True],
     "league": [False, True],
     "source": ["sync", "pool", "workers", "data"],
+    "compiled": [False, True],
     "engine": ["native", "torch"],
     "threads": [1, 2],
     "resume": [False, True],
@@ -61,6 +62,7 @@ FEATURES = {
 }
 # Pairs that mean nothing, and so cannot be asked for.
 VOID = [{"space": "real", "masks": True}, {"team": "alone", "turns": True}]
+VOID += [{"source": source, "compiled": True} for source in ("pool", "data")]
 # What each refusal must say.
 REFUSED = [
     ({"team": "alone", "league": True}, "league"),
@@ -132,6 +134,7 @@ def make(row, **options):
     }[row["source"]]
     options |= {"policies": "separate" if row["team"] == "separate" else None, "num_envs": 4, "rollout_steps": 7}
     options |= {"league": up.League(every=1) if row["league"] else None, "threads": row["threads"]}
+    options |= {"compile_env": "auto" if row["compiled"] else False}
     return toys.trainer(env, OBJECTIVES[row["objective"]], network, engine=row["engine"], **options), env, network
 
 
@@ -144,6 +147,7 @@ def try_out(row, folder, **options):
     trainer.close()
     weights = [toys.weights(policy) for policy in trainer.policies.values()]
     assert trainer.engine_name == row["engine"] and np.isfinite(metrics["loss"])
+    assert ("python_steps" in metrics) == row["compiled"]
     assert not any(map(torch.equal, before, weights))
 
     loaded = up.load(folder / "run", network=network)

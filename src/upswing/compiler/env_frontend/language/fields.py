@@ -82,7 +82,7 @@ def class_of(value: Value) -> type:
 
 def is_stand_in(cls: type) -> bool:
     """Whether it is a class of the compiler's own, which plays the part of another."""
-    return cls.__module__.startswith(__package__)
+    return cls.__module__.startswith("upswing.compiler.")
 
 
 def refuse_use(value: Value) -> NoReturn:
