@@ -2,7 +2,7 @@
 
 They were chosen for variety, before any had met the compiler. Packages with two envs and then those with one, in the
 order of the SHA-256 of their names, each went to the half with fewer envs so far, or on a tie to the development half.
-The held-out half measures the compiler only while nobody reads those envs or compiles them. `--python-only` is safe.
+The held-out half measures the compiler only while nothing in it is changed for the sake of those envs.
 
 An env counts as compiled if it trains for 4,096 steps with no obstacle and under 5% of them in Python, and if 4,096
 steps of random actions give Python's episodes. Times are the CPU's, from those random steps in a batch of 4.

@@ -1,6 +1,6 @@
 """What an objective written by a user costs, and optionally the stock one's speed against another checkout's.
 
-python benchmarks/objectives.py [--against OTHER/src]
+python benchmarks/objectives.py [--against OTHER]
 """
 
 import argparse
@@ -8,16 +8,17 @@ import dataclasses
 import multiprocessing
 import statistics
 import sys
+from unittest.mock import patch
 
 ROUNDS, UPDATES = 15, 8
 
 
 def serve(source, name, own, pipe):
     """Time a few updates whenever asked. Each side has a process, since they may be different Upswings."""
-    sys.path[:0] = [source] if source else []
+    sys.path[:0] = [f"{source}/src", f"{source}/benchmarks"] if source else []
     import measure
     import torch
-    from workloads import WORKLOADS
+    from workloads import WORKLOADS, make_trainer
 
     import upswing as up
 
@@ -31,9 +32,8 @@ def serve(source, name, own, pipe):
 
     measure.use_one_core()
     work = WORKLOADS[name]
-    objective = (Own if own else up.PPO)(lr=work.lr, gamma=work.gamma, epochs=work.epochs, minibatches=work.minibatches)
-    sizes = {"num_envs": work.envs, "rollout_steps": work.rollout_steps}
-    trainer = up.Trainer(work.env, objective, work.network, **sizes, seed=0, engine="native", threads=1)
+    with patch.object(up, "PPO", Own if own else up.PPO):
+        trainer = make_trainer(work)
     while pipe.recv():
         seconds = measure.cpu_seconds(lambda: [trainer.step() for _ in range(UPDATES)])
         pipe.send(UPDATES * work.envs * work.rollout_steps / seconds)
@@ -45,6 +45,7 @@ def speeds(name, sides):
     for source, own in sides:
         ours, theirs = context.Pipe()
         context.Process(target=serve, args=(source, name, own, theirs)).start()
+        theirs.close()  # So that a side's death is an error here, and no endless wait.
         pipes.append(ours)
     for _ in range(1 + ROUNDS):
         rounds.append([pipe.send(True) or pipe.recv() for pipe in pipes])
@@ -61,7 +62,7 @@ def speeds(name, sides):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", help="The src folder of another checkout.")
+    parser.add_argument("--against", help="Another checkout, which runs its own form of each workload.")
     against = parser.parse_args().against
     for name in ("mlp", "lstm", "pendulum"):
         stock, own, *other = speeds(name, [(None, False), (None, True), *([(against, False)] if against else [])])

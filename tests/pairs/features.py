@@ -62,7 +62,7 @@ FEATURES = {
 }
 # Pairs that mean nothing, and so cannot be asked for.
 VOID = [{"space": "real", "masks": True}, {"team": "alone", "turns": True}]
-VOID += [{"source": source, "compiled": True} for source in ("pool", "data")]
+VOID += [{"compiled": True} | other for other in ({"source": "pool"}, {"source": "data"}, {"objective": "cloning"})]
 # What each refusal must say.
 REFUSED = [
     ({"team": "alone", "league": True}, "league"),
