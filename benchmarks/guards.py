@@ -1,4 +1,4 @@
-"""The share of training time that the always-on guards take, on the built-in tasks, where it is at its largest.
+"""The share of training time that the always-on guards take, on compiled envs, where it is at its largest.
 
 Each guard is timed where it runs. The check on the gradient's norm is left out, since clipping needs that norm anyway.
 
