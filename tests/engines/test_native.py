@@ -1,6 +1,8 @@
 """The native engine against autograd, over odd sizes, random resets, absences and masks."""
 
 import copy
+import os
+import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,8 +91,11 @@ def random_targets(rollout, engine):
 
 @pytest.mark.slow
 def test_values_and_log_probs_agree(pair):
-    native, reference, rollout = pair
-    rollout.truncated[:] = rollout.start[1 : STEPS + 1]
+    assert_scores_agree(*pair)
+
+
+def assert_scores_agree(native, reference, rollout):
+    rollout.truncated[:] = rollout.start[1 : rollout.steps + 1]
     index, _ = rollout.with_final_observations()
     assert_allclose(native.values(rollout, index), reference.values(rollout, index), atol=2e-5, rtol=1e-4)
     assert_allclose(native.log_probs(rollout), reference.log_probs(rollout), atol=2e-5, rtol=1e-4)
@@ -155,19 +160,54 @@ def test_several_steps_give_the_same_weights(pair):
 @pytest.mark.slow
 @pytest.mark.parametrize("greedy", [False, True])
 def test_acting_agrees(pair, greedy):
-    *engines, rollout = pair
-    noise = make_noise(rollout)
+    assert_acting_agrees(*pair, greedy)
+
+
+def assert_acting_agrees(native, reference, rollout, greedy):
+    engines, noise = (native, reference), make_noise(rollout)
     draw_noise(noise, rollout, np.random.default_rng(2))
     results = []
     for engine in engines:
         actor = engine.actor(rollout, None if greedy else noise)
         actor.begin()
-        for t in range(STEPS):
+        for t in range(rollout.steps):
             actor.act(t)
         results.append([*actor.end(), rollout.action.copy(), rollout.log_prob.copy()])
     for ours, theirs in zip(*results, strict=True):
         assert_allclose(ours, theirs, atol=3e-5, rtol=1e-4)
-    assert_allclose(engines[0].log_probs(rollout), rollout.log_prob, atol=3e-5, rtol=1e-4)
+    assert_allclose(native.log_probs(rollout), rollout.log_prob, atol=3e-5, rtol=1e-4)
+
+
+def test_a_choice_beside_a_few_numbers_acts_at_the_default_sizes():
+    """Its table of weights is packed, though it is no part of the product that it is added to."""
+    policy = toys.policy(N(), Dict(load=Box(-1, 1, (6,)), hour=Discrete(24)), Discrete(4))
+    engines = NativeEngine(policy), TorchEngine(copy.deepcopy(policy))
+    assert_acting_agrees(*engines, toys.random_rollout(policy, 2, 16), greedy=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_NETWORKS", "6"))))
+def test_a_stock_network_agrees_on_random_spaces_and_sizes(seed):
+    """How a kernel is scheduled rests on its sizes, so each choice of them may take another path."""
+    rng = random.Random(seed)
+
+    def size(most=70):
+        return rng.choice([n for n in (2, 3, 4, 6, 8, 16, 24, 32, 64, rng.randint(2, most)) if n <= most])
+
+    def space(*others):
+        kinds = [Box(-1, 1, (rng.choice([1, size()]),)), Discrete(size()), MultiDiscrete([size(9), size(9)]), *others]
+        return Tuple(rng.choices(kinds, k=rng.randint(1, 3)))
+
+    hidden = rng.choice([(64, 64), (64, 64), (128,), (size(),), (size(), size())])
+    memory = rng.choice([None, None, None, None, "lstm", "gru", "mingru"])
+    flags = {name: rng.random() < 0.3 for name in ("shared", "previous_action", "previous_reward")}
+    network = N(hidden, memory=memory, memory_size=size(), **flags)
+    policy = toys.policy(network, space(MultiBinary(size(9))), space(), rng.choice([1, 1, 1, 3]))
+    engines = NativeEngine(policy, 0.3), TorchEngine(copy.deepcopy(policy), 0.3)
+    rollout = toys.random_rollout(policy, rng.choice([4, 8, 13]), rng.choice([1, 16, 16, 256, size()]))
+    assert_gradients_agree(*engines, rollout, LOSSES["weighted"])
+    assert_acting_agrees(*engines, rollout, greedy=rng.random() < 0.3)
+    assert_scores_agree(*engines, rollout)
 
 
 @pytest.mark.parametrize("engine", ["native", "torch"])

@@ -37,7 +37,7 @@ class Packer(NamedTuple):
 
     def reordered(self, load: Load, sizes: Shape, order: Sequence[int], run: int) -> Load:
         """With its axes in `order`. The last `run` of them make its rows."""
-        order, count = [axis for axis in order if load.strides[axis]], len(load.lookups)
+        order, count = [axis for axis in order if axis < len(load.strides) and load.strides[axis]], len(load.lookups)
         axes = [(each.limit, each.stride) for each in load.lookups] + [(sizes[k], load.strides[k]) for k in order]
         shape, strides = zip(*axes, strict=True)
         layout = Window(shape, tuple(spread(shape, run)))
