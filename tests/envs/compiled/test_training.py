@@ -108,6 +108,21 @@ def test_the_share_of_steps_in_python_is_logged():
     assert "python_steps" not in frozen(Walk, compile_env=False).step()
 
 
+class Seldom(Walk):
+    def visit(self):
+        if self.np_random.random() < 0.02:
+            zlib.crc32(str(self.place).encode())
+
+
+@pytest.mark.parametrize(("env", "notices"), [(Walk, 0), (Seldom, 1)])
+def test_the_line_that_leaves_many_steps_to_python_is_named_once(env, notices, capsys):
+    trainer = frozen(env, progress=True, rollout_steps=400)
+    trainer.train(3600)
+    told = [line for line in capsys.readouterr().err.splitlines() if "are played in Python" in line]
+    assert trainer.env_engine == "compiled" and len(told) == notices
+    assert all("test_training.py, line" in line for line in told)
+
+
 @pytest.mark.parametrize("env", [Walk, Rare])
 def test_threads_play_the_same_episodes(env):
     one, two = (frozen(env, threads=count, num_envs=1024, rollout_steps=2) for count in (1, 2))

@@ -30,6 +30,7 @@ from upswing.envs.tasks.states import load_states, states_of, task_of
 __all__ = ["CompiledEnvs", "twins"]
 
 MOST_IN_PYTHON, JUDGED_OVER = 0.05, 1000  # The share of steps past which handing them over costs more than it saves.
+COSTLY_SHARE = 0.002  # Past this, they cost enough for the user to be told why.
 STEPS_FOR_A_COMPILE = 10_000  # An env that must be compiled anew more often than this is better off in Python.
 CALM_ROLLOUTS = 4  # With no step in Python, after which a whole rollout is tried without it.
 CHECKED_STEPS, FIRST_CHECKED, CHECK_LENGTH, ENDS_PERIOD = 2, 128, 8, 8
@@ -53,7 +54,7 @@ class CompiledEnvs:
         self._rollouts = self._calm_rollouts = self._steps_judged = 0
         self.reasons: list[str] = []  # For the steps in Python among those.
         self._is_stored = True  # Whether the envs' objects are up to date.
-        self._has_checked_an_end = self._has_used_python = False
+        self._has_checked_an_end = self._has_used_python = self._has_named_a_reason = False
 
     @property
     def is_compiled(self) -> bool:
@@ -329,11 +330,16 @@ class CompiledEnvs:
     def _judge(self, steps: int) -> None:
         self._steps_judged += steps
         self._compiled.compiles = max(0.0, self._compiled.compiles - steps / STEPS_FOR_A_COMPILE)
-        if self._steps_judged >= JUDGED_OVER:
-            if (share := len(self.reasons) / self._steps_judged) > MOST_IN_PYTHON and not self._required:
-                self.store()
-                self._give_up(f"{Counter(self.reasons).most_common(1)[0][0]}, in {share:.0%} of its steps")
-            self._steps_judged, self.reasons = 0, []
+        if self._steps_judged < JUDGED_OVER:
+            return
+        share, commonest = len(self.reasons) / self._steps_judged, Counter(self.reasons).most_common(1)
+        self._steps_judged, self.reasons = 0, []
+        if share > MOST_IN_PYTHON and not self._required:
+            self.store()
+            self._give_up(f"{commonest[0][0]}, in {share:.0%} of its steps")
+        elif share > COSTLY_SHARE and self._announce and not self._has_named_a_reason:
+            self._has_named_a_reason = True
+            notice(f"Env: {share:.1%} of its steps are played in Python, which is slow, because of {commonest[0][0]}.")
 
     def _give_up(self, obstacle: str) -> None:
         self.obstacle, self._is_stored = obstacle, True
