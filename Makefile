@@ -54,4 +54,5 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[$*]"
+	$(BIN)/python -m compileall -q src
 	touch $@

@@ -1,9 +1,15 @@
+import gc
 import signal
 
 import torch
 from hypothesis import settings
 
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # Compiling makes many small objects, and collecting after every 700 is slow.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection looks through all that has been imported.

@@ -99,7 +99,9 @@ class Shifts(ParallelEnv):
 
 
 def trainer(env, objective=None, network=None, **options):
+    """A toy stays in Python unless told otherwise, since compiling it would take longer than the rest of its test."""
     defaults = {"seed": 0, "progress": False, "num_envs": 2, "rollout_steps": 8}
+    defaults["compile_env"] = "auto" if isinstance(env, str | up.envs.Task) else False
     return up.Trainer(env, objective, network, **(defaults | options))
 
 

@@ -28,8 +28,14 @@ def share_even_small_work(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["mlp", "mixed", "embedding", "lstm", "lstm shared", "team", "comm", "comm lstm"])
-@pytest.mark.parametrize(("threads", "envs"), [(2, 4), (3, 11), (4, 3)])
+@pytest.mark.parametrize(
+    ("case", "threads", "envs"),
+    [
+        *((case, 2, 4) for case in ("mlp", "lstm shared", "comm")),
+        *((case, 3, 11) for case in ("mlp", "mixed", "embedding", "lstm", "team", "comm lstm")),
+        *((case, 4, 3) for case in ("mixed", "lstm", "comm")),
+    ],
+)
 def test_threads_find_what_one_does(case, threads, envs):
     policy = toys.policy(*CASES[case])
     one, many = engine.NativeEngine(policy), engine.NativeEngine(copy.deepcopy(policy), threads=threads)

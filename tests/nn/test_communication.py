@@ -144,8 +144,7 @@ def test_a_choice_that_diverges_is_stopped_with_the_layer_and_the_growth():
 def test_every_option_trains_every_weight(memory, options):
     network = up.Network(hidden=(5,), memory=memory, memory_size=4, comm=up.CommNet(**options))
     for shared in (False, True):
-        each = dataclasses.replace(network, shared=shared)
-        trainer = toys.trainer(toys.Shifts, up.PPO(epochs=1), each, compile_env=False)
+        trainer = toys.trainer(toys.Shifts, up.PPO(epochs=1), dataclasses.replace(network, shared=shared))
         before = [weight.clone() for weight in trainer.policy.parameters()]
         trainer.step()
         assert not any(map(torch.equal, before, trainer.policy.parameters()))

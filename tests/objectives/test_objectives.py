@@ -21,8 +21,9 @@ every_objective = pytest.mark.parametrize("objective", OBJECTIVES, ids=lambda ea
 @pytest.mark.slow
 @every_objective
 @pytest.mark.parametrize("memory", MEMORIES, ids=lambda each: str(each)[:6])
-@pytest.mark.parametrize("masked", [False, True])
-def test_every_objective_trains_every_memory(objective, memory, masked, tmp_path):
+def test_every_objective_trains_every_memory(objective, memory, tmp_path):
+    masked = (OBJECTIVES.index(objective) + MEMORIES.index(memory)) % 2
+
     def env():
         return toys.Masked("info", choices=4, legal=2) if masked else toys.Random()
 

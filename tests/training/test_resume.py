@@ -96,7 +96,7 @@ def test_a_run_with_no_checkpoint_starts_again(tmp_path):
 
 
 def test_a_users_env_is_given_again_and_reset_with_a_notice(tmp_path, capsys):
-    toys.trainer(toys.Counter, env_kwargs={"length": 5}, run_dir=tmp_path, compile_env=False).train(16)
+    toys.trainer(toys.Counter, env_kwargs={"length": 5}, run_dir=tmp_path).train(16)
     with pytest.raises(RunError, match="given as code"):
         up.Trainer.resume(tmp_path)
     with pytest.raises(EnvError, match="was trained on"):

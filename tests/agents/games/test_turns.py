@@ -53,6 +53,7 @@ def test_a_step_runs_from_a_move_to_the_players_next(game, rollout_steps, polici
     moves, players, expected = GAMES[game]
     objective, network = Recording(), up.Network(hidden=(), normalize_observations=False)
     options = {"num_envs": 1, "rollout_steps": rollout_steps, "policies": policies}
+    options["compile_env"] = "auto" if (rollout_steps, policies) == (2, None) else False
     trainer = toys.trainer(lambda: Script(moves, players), objective, network, **options)
     for policy in trainer.policies.values():
         torch.nn.init.constant_(policy.value_head.weight, 10)

@@ -80,7 +80,8 @@ def test_it_plays_as_in_python(env, network):
 @pytest.mark.slow
 def test_tic_tac_toe_resumes_bit_for_bit(tmp_path):
     whole, part = (
-        toys.trainer(tictactoe.env, up.PPO(anneal_steps=64), run_dir=tmp_path / name) for name in ("whole", "part")
+        toys.trainer(tictactoe.env, up.PPO(anneal_steps=64), run_dir=tmp_path / name, compile_env=True)
+        for name in ("whole", "part")
     )
     whole.train(64), part.train(32)
     (again := up.Trainer.resume(tmp_path / "part", tictactoe.env, progress=False)).train(64)

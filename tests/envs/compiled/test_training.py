@@ -63,7 +63,8 @@ def records(trainer, updates=4, between=lambda update: None):
 
 
 def frozen(env, **options):
-    return toys.trainer(env, up.PPO(lr=1e-12, epochs=1, minibatches=1), **{"num_envs": 3} | options)
+    options = {"num_envs": 3, "compile_env": "auto"} | options
+    return toys.trainer(env, up.PPO(lr=1e-12, epochs=1, minibatches=1), **options)
 
 
 def assert_alike(ours, theirs):
@@ -274,9 +275,9 @@ class Sleeps(Walk):
 
 
 def test_the_notice_says_what_plays_the_env_and_why(capsys):
-    toys.trainer(Walk, progress=True).train(16)
+    frozen(Walk, progress=True).train(16)
     assert "Env: compiled" in capsys.readouterr().err
-    toys.trainer(Sleeps, progress=True).train(16)
+    frozen(Sleeps, progress=True).train(16)
     line = Sleeps.visit.__code__.co_firstlineno + 1
     assert f"open (test_training.py, line {line})" in " ".join(capsys.readouterr().err.split())
     with pytest.raises(up.UpswingError, match=f"cannot be compiled.*line {line}"):

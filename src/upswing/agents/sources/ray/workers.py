@@ -24,7 +24,7 @@ from upswing.base.errors import ConfigError, EnvError, GuardError, UpswingError,
 from upswing.base.progress import notice
 from upswing.engines.choice import make_engine
 from upswing.envs.making import compiled, make_env, make_envs
-from upswing.envs.protocol import HasWorld
+from upswing.envs.protocol import HasWorld, mean_numbers
 from upswing.envs.rollout import Rollout
 from upswing.envs.variables import Variable, Variables, Watch, adopt
 from upswing.nn.network import Network
@@ -69,6 +69,7 @@ class Fragment(NamedTuple):
     episodes: list[Episode]
     seconds: float
     mode: Mode
+    metrics: dict[str, float]
 
 
 class Failure(NamedTuple):
@@ -117,8 +118,8 @@ class Worker:
             tensor.numpy()[...] = weights[name]
         rollout = collector.collect(progress)
         places = rollout.steps_before, rollout.age_before
-        seconds, episodes = time.perf_counter() - began, list(collector.episodes)
-        return Fragment(version, rollout.record, rollout.state, rollout.masked, *places, episodes, seconds, self.mode())
+        reports = list(collector.episodes), time.perf_counter() - began, self.mode(), collector.metrics
+        return Fragment(version, rollout.record, rollout.state, rollout.masked, *places, *reports)
 
     def state(self) -> dict[str, Any]:
         return self._collector.state()
@@ -212,7 +213,7 @@ class Workers:
         self._lay_out(fragments)
         self._note([fragment.mode for _, fragment in fragments])
         lags = [self._version - fragment.version for _, fragment in fragments]
-        self.metrics = {
+        self.metrics = mean_numbers([fragment.metrics for _, fragment in fragments]) | {
             "policy_lag": sum(lags) / count,
             "policy_lag_max": max(lags),
             "worker_seconds": sum(fragment.seconds for _, fragment in fragments) / count,
