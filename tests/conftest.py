@@ -11,5 +11,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.name != "test_on_real_ray")  # The longest goes first, so that no core waits.
+
+
 def pytest_collection_finish():
     gc.freeze()  # Else each full collection looks through all that has been imported.

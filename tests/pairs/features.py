@@ -60,6 +60,7 @@ FEATURES = {
     "resume": [False, True],
     "export": [False, True],
 }
+COSTLY = "compiled", "resume", "export"  # A row has these only where that covers more.
 # Pairs that mean nothing, and so cannot be asked for.
 VOID = [{"space": "real", "masks": True}, {"team": "alone", "turns": True}]
 VOID += [{"compiled": True} | other for other in ({"source": "pool"}, {"source": "data"}, {"objective": "cloning"})]
@@ -103,7 +104,8 @@ def covering_rows():
 
     def grown(row):
         for name in rng.sample(list(FEATURES), len(FEATURES)):
-            options = [{name: value} | row for value in rng.sample(FEATURES[name], len(FEATURES[name]))]
+            values = FEATURES[name] if name in COSTLY else rng.sample(FEATURES[name], len(FEATURES[name]))
+            options = [{name: value} | row for value in values]
             if not (row := max(filter(is_allowed, options), key=gain, default=None)):
                 return {}
         return row
@@ -129,7 +131,7 @@ def make(row, **options):
     options |= {
         "sync": {},
         "pool": {"vector": "pool", "processes": 2},
-        "workers": {"workers": 2},
+        "workers": {"workers": row["threads"]},
         "data": {"data": list(worlds.episodes(row["space"]))},
     }[row["source"]]
     options |= {"policies": "separate" if row["team"] == "separate" else None, "num_envs": 4, "rollout_steps": 7}

@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import pickle
 import signal
@@ -182,6 +183,7 @@ def test_dropping_a_trainer_ends_its_processes():
     collector.collect()
     pids = {int(episode.info["pid"]) for episode in collector.episodes}
     del collector
+    gc.collect()
     assert all(map(toys.has_ended, pids))
 
 
