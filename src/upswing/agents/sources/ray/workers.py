@@ -117,9 +117,9 @@ class Worker:
         for name, tensor in self._weights.items():
             tensor.numpy()[...] = weights[name]
         rollout = collector.collect(progress)
-        places = rollout.steps_before, rollout.age_before
-        reports = list(collector.episodes), time.perf_counter() - began, self.mode(), collector.metrics
-        return Fragment(version, rollout.record, rollout.state, rollout.masked, *places, *reports)
+        played = rollout.record, rollout.state, rollout.masked, rollout.steps_before, rollout.age_before
+        seconds, episodes = time.perf_counter() - began, list(collector.episodes)
+        return Fragment(version, *played, episodes, seconds, self.mode(), collector.metrics)
 
     def state(self) -> dict[str, Any]:
         return self._collector.state()
