@@ -4,8 +4,6 @@ python benchmarks/demo.py [--seeds 5] [--start-up-only]
 """
 
 import argparse
-import compileall
-import importlib.util
 import json
 import os
 import statistics
@@ -15,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measure import print_head, print_row, use_one_core
+from measure import print_head, print_row, use_one_core, write_bytecode
 
 FIRST_UPDATE = """
 import time, torch
@@ -66,8 +64,7 @@ def main():
     parser.add_argument("--start-up-only", action="store_true")
     given = parser.parse_args()
     use_one_core()
-    # As pip does on installing. A checkout under PYTHONDONTWRITEBYTECODE would be parsed anew by every process.
-    compileall.compile_dir(Path(importlib.util.find_spec("upswing").origin).parent, quiet=2)
+    write_bytecode()
     with tempfile.TemporaryDirectory() as scratch:
         if not given.start_up_only:
             print_demo(given.seeds, scratch)

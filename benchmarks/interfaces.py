@@ -7,16 +7,13 @@ avoid. The two take turns on one core. Commands are whole processes, and their f
 """
 
 import argparse
-import compileall
 import copy
 import csv
-import importlib.util
 import itertools
 import json
 import os
 import random
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -32,7 +29,7 @@ import numpy as np
 import torch
 import transformers
 from gymnasium.utils.env_checker import check_env
-from measure import print_head, print_row, use_one_core
+from measure import median_seconds, print_head, print_row, use_one_core, write_bytecode
 from minari.data_collector import EpisodeBuffer
 from nltk.translate.bleu_score import sentence_bleu
 from stable_baselines3 import PPO
@@ -52,24 +49,6 @@ def clock():
     """CPU time, with that of finished child processes."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
-
-
-def race(*works):
-    """The median seconds of each, after a call to warm up."""
-
-    def seconds(work, calls=1):
-        began = clock()
-        for _ in range(calls):
-            work()
-        return (clock() - began) / calls
-
-    for work in works:
-        work()
-    turns = [[seconds(work) for work in works]]
-    calls = [max(1, int(0.01 / max(each, 1e-6))) for each in turns[0]]
-    for _ in range(int(SECONDS / np.dot(turns[0], calls))):
-        turns.append([*map(seconds, works, calls)])
-    return map(statistics.median, zip(*turns, strict=True))
 
 
 def loss_cases(steps, batch, actions):
@@ -383,14 +362,14 @@ def main():
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     use_one_core()
     warnings.simplefilter("ignore")
-    compileall.compile_dir(Path(importlib.util.find_spec("upswing").origin).parent, quiet=2)  # As pip does.
+    write_bytecode()
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["MINARI_DATASETS_PATH"] = scratch
         for cases, *sizes in map(GROUPS.get, parser.parse_args().only):
             for name, size, ours, peer, theirs in itertools.chain.from_iterable(itertools.starmap(cases, sizes)):
-                own, other = race(ours, theirs)
+                own, other = median_seconds(ours, theirs, within=SECONDS, clock=clock)
                 rows.append((own / other, name, size, f"{own * 1e3:.4g}", peer, f"{other * 1e3:.4g}"))
                 print(*rows[-1][1:], f"{own / other:.2f}", sep=" | ", file=sys.stderr, flush=True)
     print_head("Call", "Input", "ms", "Against", "ms", "Our time over theirs")

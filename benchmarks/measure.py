@@ -1,6 +1,9 @@
 """What the benchmarks share: one pinned core, CPU-side timing, and tables in Markdown."""
 
+import compileall
+import importlib.util
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -18,23 +21,33 @@ def use_one_core():
     torch.set_num_threads(1)
 
 
-def cpu_seconds(work):
-    began = time.process_time()
+def write_bytecode():
+    """As pip does on installing. A checkout under PYTHONDONTWRITEBYTECODE would be parsed anew by every process."""
+    compileall.compile_dir(Path(importlib.util.find_spec("upswing").origin).parent, quiet=2)
+
+
+def cpu_seconds(work, clock=time.process_time):
+    began = clock()
     work()
-    return time.process_time() - began
+    return clock() - began
 
 
-def stopwatch(work):
+def stopwatch(work, clock=time.process_time):
     """A function that gives the CPU time of one call, warmed up. Short calls are timed in bunches."""
     work()
-    bunch = max(1, int(0.01 / max(cpu_seconds(work), 1e-6)))
-    return lambda: cpu_seconds(lambda: [work() is None for _ in range(bunch)]) / bunch
+    bunch = max(1, int(0.01 / max(cpu_seconds(work, clock), 1e-6)))
+    return lambda: cpu_seconds(lambda: [work() is None for _ in range(bunch)], clock) / bunch
 
 
-def median_seconds(*works, turns=25):
-    """The median CPU time of each. They take turns, so that a change in the machine's speed falls on all of them."""
-    watches = [stopwatch(work) for work in works]
-    rounds = [[watch() for watch in watches] for _ in range(turns)]
+def median_seconds(*works, turns=25, within=math.inf, clock=time.process_time):
+    """The median CPU time of each. They take turns, so that a change in the machine's speed falls on all of them.
+
+    No further turn begins once the turns have taken `within` seconds.
+    """
+    watches = [stopwatch(work, clock) for work in works]
+    rounds, deadline = [], clock() + within
+    while len(rounds) < turns and clock() < deadline:
+        rounds.append([watch() for watch in watches])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -76,6 +76,7 @@ def race(name, precision):
     for side in (name, AGAINST[name]):
         ours, theirs = context.Pipe()
         context.Process(target=serve, args=(name, side, precision, theirs)).start()
+        theirs.close()  # So that a side's death is an error here, and no endless wait.
         pipes.append(ours)
     turns = []
     while len(turns) <= LEAST_TURNS or sum(seconds for turn in turns[1:] for seconds, _ in turn) < SECONDS:

@@ -69,7 +69,8 @@ class Recipe(Options):
             raise ConfigError(f"objective must be an Objective, or its class, not {objective!r}.")
         try:
             content: dict[str, Any] = {"prepare": False, "preparation_version": 1, "vector": "sync"}
-            content |= {name: run.config[name] for name in cls.__dataclass_fields__ if name in run.config}
+            names = [field.name for field in dataclasses.fields(cls)]
+            content |= {name: run.config[name] for name in names if name in run.config}
             content["env_kwargs"] = decode(content["env_kwargs"])
             content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
             content["policies"] = decode(content.get("policies"))

@@ -133,7 +133,7 @@ def excerpt(text: str, length: int = 80) -> str:
 
 
 def _as_text(name: str, value: Any) -> str:
-    if isinstance(value, str) or not isinstance(value, list | tuple | Mapping):
+    if not isinstance(value, list | tuple | Mapping):
         return str(checked(name, value, str))
     try:
         return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
