@@ -130,10 +130,17 @@ def agent_cases(env, episodes):
     def write():
         minari.create_dataset_from_buffers(f"{next(FRESH)}-v0", collect(), env)
 
-    def evaluate():  # Its own envs and network, and our moves, so that the episodes are as long.
+    moves = []  # Ours, so that the peer's episodes are as long. They are found while it warms up.
+
+    def evaluate():
+        turns = itertools.count()
+
         class Same:
             def predict(self, obs, **_):
-                return peer.predict(obs, deterministic=True) and (agent.act_batch(obs), None)
+                peer.predict(obs, deterministic=True)
+                if (turn := next(turns)) == len(moves):
+                    moves.append(agent.act_batch(obs))
+                return moves[turn], None
 
         evaluate_policy(Same(), make_vec_env(env, min(episodes, 16), seed=0), episodes)
 
