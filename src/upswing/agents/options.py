@@ -6,7 +6,7 @@ Each option is declared here alone. `Trainer`'s keywords, a run's config and the
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from upswing.base.errors import ConfigError
 from upswing.base.settings import option, validate
@@ -32,6 +32,30 @@ class League:
             raise ConfigError(f"League.size must be over opponents, {self.opponents}, to leave room for the newest.")
 
 
+class Aim(NamedTuple):
+    """From step `first` on, schedules go from this `progress` to their end at step `target`."""
+
+    first: int
+    progress: float
+    target: int
+
+    def at(self, steps: int) -> float:
+        return min(1.0, self.progress + (1 - self.progress) * (steps - self.first) / (self.target - self.first))
+
+
+def aims_from(rows: Any) -> tuple[Aim, ...]:
+    """As a file has them."""
+    try:
+        aims = tuple(Aim(int(first), float(progress), int(target)) for first, progress, target in rows)
+    except (TypeError, ValueError, OverflowError):
+        aims = None
+    if aims is None or not all(0 <= aim.first < aim.target and 0 <= aim.progress <= 1 for aim in aims):
+        raise ConfigError(
+            f"aims must be rows of a first step, a progress from 0 to 1 and a later step, not {rows!r:.80}."
+        )
+    return aims
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     env_kwargs: Mapping[str, Any] | None = option(None, "Arguments for the env; as a flag, a JSON object.")
@@ -43,7 +67,9 @@ class Options:
     drop_keys: tuple[str, ...] = option((), "Of a Dict observation, drop these keys.")
     wrappers: tuple[Wrapper, ...] = option((), 'Wrap each env in these: Gymnasium\'s "Name(4)", or "module:Name(k=4)".')
     num_envs: int | None = option(None, "Envs played side by side; 16 by default.", at_least=1)
-    rollout_steps: int | None = option(None, "Steps of each env between updates.", at_least=1)
+    rollout_steps: int | None = option(
+        None, "Steps of each env between updates; by default from the budget.", at_least=1
+    )
     seed: int | None = option(None, "Drawn and recorded if not given.", at_least=0, below=2**63)
     max_agents: int | None = option(None, "The most agents at once, in a team without possible_agents.", at_least=1)
     vector: VectorName = option(

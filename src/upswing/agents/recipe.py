@@ -5,11 +5,11 @@ import inspect
 import math
 import shlex
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Self
 
-from upswing.agents.options import League, Options
+from upswing.agents.options import Aim, League, Options, aims_from
 from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.base.overrides import named, pinned, settings
 from upswing.base.progress import notice
@@ -28,7 +28,7 @@ KIND = "agent"
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Options):
-    """The options with nothing left open, and what they are for.
+    """The options as they are used, and what they are for.
 
     `env` is None where the env was given as code. A run never holds code, only its name.
     """
@@ -38,7 +38,10 @@ class Recipe(Options):
     objective: Objective
     network: Network
     target_steps: int | None = None
-    schedule_from: tuple[int, float] = 0, 0.0  # The steps and the progress from which schedules run to that target.
+    target_seconds: float | None = None  # The latest budget of time, if that is what the target came from.
+    aims: tuple[Aim, ...] = ()  # The course of the schedules, if their target has changed.
+    chosen: tuple[str, ...] = ()  # The settings that follow from the budget and the first rollout,
+    open: tuple[str, ...] = ()  # and those of them that have not yet.
     env_kwargs: Mapping[str, Any] = dataclasses.field()
     num_envs: int = dataclasses.field()
     rollout_steps: int = dataclasses.field()
@@ -53,7 +56,7 @@ class Recipe(Options):
             "policies": encode(dict(self.policies) if isinstance(self.policies, Mapping) else self.policies),
             "data": encode(self.data),
             "target_steps": self.target_steps,
-            "schedule_from": self.schedule_from,
+            **{name: getattr(self, name) for name in ("target_seconds", "aims", "chosen", "open")},
             "objective": objective_to_json(self.objective),
             "network": {name: _saved(value) for name, value in settings(self.network).items()},
             "interface": self.interface.to_json(),
@@ -71,6 +74,8 @@ class Recipe(Options):
             content: dict[str, Any] = {"prepare": False, "preparation_version": 1, "vector": "sync"}
             names = [field.name for field in dataclasses.fields(cls)]
             content |= {name: run.config[name] for name in names if name in run.config}
+            content["aims"] = aims_from(content.get("aims", ()))
+            content |= {name: tuple(content.get(name, ())) for name in ("chosen", "open")}
             content["env_kwargs"] = decode(content["env_kwargs"])
             content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
             content["policies"] = decode(content.get("policies"))
@@ -92,20 +97,35 @@ class Recipe(Options):
         """How far the schedules are after `steps`, from 0 to 1."""
         if self.objective.anneal_steps:
             return min(1.0, steps / self.objective.anneal_steps)
-        if self.target_steps is None:
-            return 0.0
-        first, progress = self.schedule_from
-        return min(1.0, progress + (1 - progress) * max(0, steps - first) / (self.target_steps - first))
+        return next((aim.at(steps) for aim in reversed(self._course) if aim.first <= steps), 0.0)
 
-    def aimed_at(self, target: int, steps: int) -> Self:
+    @property
+    def _course(self) -> tuple[Aim, ...]:
+        return self.aims or ((Aim(0, 0.0, self.target_steps),) if self.target_steps else ())
+
+    def aimed_at(self, target: int, steps: int, *, goes_back: bool = True) -> Self:
         """With a target that is set after `steps`. Schedules go back for a new one, the further the more it adds.
 
         The square root leaves a run that is extended again and again with rates that fall as `1 / sqrt(steps)`.
         """
         if self.target_steps in (None, target):
             return dataclasses.replace(self, target_steps=target)
-        progress = min(self.progress(steps), 1 - math.sqrt(1 - steps / target))
-        return dataclasses.replace(self, target_steps=target, schedule_from=(steps, progress))
+        aims = tuple(aim for aim in self._course if aim.first < steps)
+        if target > steps:
+            progress = self.progress(steps)
+            aims += (Aim(steps, min(progress, 1 - math.sqrt(1 - steps / target)) if goes_back else progress, target),)
+        return dataclasses.replace(self, target_steps=target, aims=aims)
+
+    def settled(self, names: Collection[str], values: Mapping[str, Any]) -> Self:
+        """With `names` no longer open. Those of them that were take their `values`, where there are any."""
+        taken = {name: values[name] for name in self.open if name in names and name in values}
+        length = taken.pop("rollout_steps", self.rollout_steps)
+        objective = self.objective
+        if taken:
+            objective = objective.with_settings(**taken)
+            objective.__post_init__()  # A subclass may derive something from them.
+        rest = tuple(name for name in self.open if name not in names)
+        return dataclasses.replace(self, objective=objective, rollout_steps=length, open=rest)
 
     @property
     def opponent(self) -> Literal["random"] | None:

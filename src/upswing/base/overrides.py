@@ -45,11 +45,16 @@ def settings(config: Any) -> dict[str, Any]:
     return {field.name: getattr(config, field.name) for field in _settable(config)}
 
 
-def named(config: Overrides) -> set[str]:
-    """The settings that it was given. A subclass's own `__init__` may give some too, which show by their values."""
+def named(config: Overrides, beyond: type | None = None) -> set[str]:
+    """The settings that it was given. A subclass's own `__init__` may give some too, which show by their values.
+
+    Its classes that `beyond` is no subclass of, such as a user's own, name the settings that they have defaults for.
+    """
     values = settings(config)
     changed = {field.name for field in _settable(config) if not _is_default(values[field.name], field.default)}
-    return {*config._named, *vars(config).get("_given", ()), *changed} & values.keys()
+    classes = [kind for kind in type(config).__mro__ if beyond and not issubclass(beyond, kind)]
+    given = {*config._named, *vars(config).get("_given", ()), *changed}
+    return given.union(*map(inspect.get_annotations, classes)) & values.keys()
 
 
 def pinned(config: Config) -> Config:
@@ -59,12 +64,8 @@ def pinned(config: Config) -> Config:
 
 
 def overlay(given: Config, base: Overrides, *, without: Container[str] = ()) -> Config:
-    """`given`, with what `base` names for each setting that it leaves open, apart from those in `without`.
-
-    A class that `base` is no instance of, such as a user's subclass, names the settings that it has defaults for.
-    """
-    classes = [kind for kind in type(given).__mro__ if not isinstance(base, kind)]
-    own, taken = named(given).union(*map(inspect.get_annotations, classes)), {}
+    """`given`, with what `base` names for each setting that it leaves open, apart from those in `without`."""
+    own, taken = named(given, beyond=type(base)), {}
     for name in named(base) & settings(given).keys():
         ours, theirs = getattr(given, name), getattr(base, name)
         if name not in own and name not in without:

@@ -45,7 +45,7 @@ class Progress:
     """
 
     def __init__(self, title: str, total: int, *, unit: str, start: int = 0, enabled: bool = True) -> None:
-        self._title, self._total, self._unit, self._enabled = title, total, unit, enabled
+        self._title, self.total, self._unit, self._enabled = title, total, unit, enabled
         self._done = start
         self._first: tuple[float, int, Mapping[str, float]] | None = None  # Its time, count and seconds.
         self._figures: Mapping[str, float | str] = {}
@@ -80,7 +80,7 @@ class Progress:
 
     def _show(self) -> None:
         self._shown_at, self._shown_done = time.perf_counter(), self._done
-        count = f"{self._done:,}/{self._total:,} {self._unit}"
+        count = f"{self._done:,}/{self.total:,} {self._unit}"
         shown = self._figures.items()
         figures = "  ".join(f"{name} {format_number(value)}" for name, value in shown if not isinstance(value, str))
         texts = [f"{name} {_excerpt(value)}" for name, value in shown if isinstance(value, str) and value]
@@ -95,17 +95,17 @@ class Progress:
         from rich.text import Text
 
         head = Table.grid(padding=(0, 2))
-        head.add_row(Text(self._title, "bold"), ProgressBar(self._total, self._done, width=24), count)
+        head.add_row(Text(self._title, "bold"), ProgressBar(self.total, self._done, width=24), count)
         self._live.update(Group(head, *(Text(f"  {part}") for part in details)), refresh=True)
 
     def _pace(self) -> str:
         assert self._first
         since, counted, _ = self._first
-        took = f"took {format_duration(self._shown_at - self._began)}" if self._done >= self._total else ""
+        took = f"took {format_duration(self._shown_at - self._began)}" if self._done >= self.total else ""
         if self._done <= counted:
             return took
         rate = (self._done - counted) / (self._shown_at - since)
-        clock = took or f"{format_duration((self._total - self._done) / rate)} left"
+        clock = took or f"{format_duration((self.total - self._done) / rate)} left"
         return f"{format_number(rate)} {self._unit}/s, {clock}"
 
     def _shares(self) -> str:

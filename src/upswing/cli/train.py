@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from upswing import cli
+from upswing.agents.options import aims_from
 from upswing.base.errors import ConfigError
 from upswing.base.flat_settings import flag_for
 from upswing.base.progress import format_number, notice
@@ -29,6 +30,7 @@ from upswing.training.settings import (
     objective_class,
     over_file,
     refuse_other_algos,
+    require_one_budget,
     resolve,
 )
 
@@ -37,15 +39,17 @@ if TYPE_CHECKING:
     from upswing.agents.recipe import Recipe
 
 TRAIN = (
-    "Train an agent. A built-in task, a standard one or a turn-based game brings tuned settings in place of the "
-    "defaults shown, and each flag changes one of them. With --algo NAME, this page lists that objective's flags."
+    "Train an agent. A task's preset, or else the recipe, takes the place of the defaults shown, and each flag holds "
+    "one setting fixed. With --algo NAME, this page lists that objective's flags."
 )
 RESUME = "Go on with a run of any kind from its last checkpoint, or with every seed in a folder of runs."
-AGENTS_ONLY = "env", "algo", "wrappers", "data", "steps", "workers", "ray_address", "device"
+AGENTS_ONLY = "env", "algo", "wrappers", "data", "steps", "seconds", "workers", "ray_address", "device"
 
 
 @dataclass(frozen=True)
 class TrainSettings(CommandSettings):
+    seconds: float | None = option(None, "Train for this long, in place of --steps.", above=0)
+    aims: Any = option((), "The course that a run's schedules took, as its config has it.")
     seeds: int = option(1, "Train this many seeds from --seed on, across the cores, and summarise them.", at_least=1)
     run_dir: str | None = option(None, "A new folder for the run; by default one under runs/.")
     ray_address: str | None = option(None, "The workers' Ray cluster, as HOST:PORT or auto; by default a private one.")
@@ -59,6 +63,7 @@ class ResumeFlags:
     wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
     data: str | None = option(None, "The run's recorded episodes again, if they have moved.")
     steps: int | None = option(None, "A new target, counting the steps already taken.", at_least=1)
+    seconds: float | None = option(None, "Go on for this long, in place of --steps.", above=0)
     workers: int | None = option(None, "Another number of Ray workers, or 0 for none.", at_least=0)
     ray_address: str | None = option(None, "The Ray cluster for the workers; a run does not keep it.")
     device: str | None = option(None, "Another torch device.")
@@ -75,20 +80,24 @@ def train(arguments: Sequence[str]) -> int:
     run_dir = command.run_dir or str(fresh_path(command.env or Path(options.data).name))
     settings: dict[str, Any] = vars(options) | {"progress": command.progress, "ray_address": command.ray_address}
     rest = ResumeFlags(run_dir, progress=command.progress, json=command.json)
+    steps = None if command.seconds else command.steps
+    budget: dict[str, Any] = {"target_steps": steps, "target_seconds": command.seconds, "aims": aims_from(command.aims)}
     if command.seeds == 1:
         trainer = Trainer(command.env, objective, network, run_dir=run_dir, **settings)
-        return _finish(trainer, dataclasses.replace(rest, steps=command.steps))
+        trainer.recipe = dataclasses.replace(trainer.recipe, **budget)
+        return _finish(trainer, rest)
 
     require_unused(run_dir)
     trainer = Trainer(command.env, objective, network, **settings)  # It finds any bad input once, not once a seed.
     trainer.close()
-    runs = create_runs(dataclasses.replace(trainer.recipe, target_steps=command.steps), Path(run_dir), command.seeds)
+    runs = create_runs(dataclasses.replace(trainer.recipe, **budget), Path(run_dir), command.seeds)
     rest = dataclasses.replace(rest, env=command.env, algo=command.algo, ray_address=command.ray_address)
     return _finish_seeds(runs, Path(run_dir), dataclasses.replace(rest, wrappers=settings["wrappers"] or None))
 
 
 def resume(arguments: Sequence[str]) -> int:
     (options,) = parse("upswing resume", RESUME, arguments, ResumeFlags)
+    require_one_budget(vars(options))
     runs, folder = find_runs([options.run]), Path(options.run)
     if runs[0].path != folder:
         _require_seeds(runs, folder, options.env)
@@ -129,12 +138,12 @@ def gather(program: str, description: str, arguments: Sequence[str], command: ty
 
 def _finish(trainer: "Trainer", options: ResumeFlags) -> int:
     """Train up to the target, and say where the result is."""
-    target = options.steps or trainer.recipe.target_steps
+    target = trainer.recipe.target_steps
     try:
-        if options.steps is None and target and trainer.steps >= target:
-            notice(f"{options.run} has reached its {target:,} steps. To go on, give a larger --steps.")
+        if not (options.steps or options.seconds) and target and trainer.steps >= target:
+            notice(f"{options.run} has reached its {target:,} steps. To go on, give a larger --steps, or --seconds.")
         else:
-            trainer.train(target)
+            trainer.train(options.steps, seconds=options.seconds)
     finally:
         trainer.close()
     if options.progress:

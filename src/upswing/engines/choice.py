@@ -11,7 +11,7 @@ from upswing.compiler.graph.arrays import SPARSE
 from upswing.compiler.kernels.processor import BF16_DOT
 from upswing.compiler.torch_frontend.rules import UnsupportedError
 from upswing.engines.fallback import FallbackEngine
-from upswing.engines.interface import Engine
+from upswing.engines.interface import ADAM, Engine, Optimizer
 from upswing.engines.native.engine import NativeEngine
 from upswing.engines.torch.engine import TorchEngine
 from upswing.nn.network import EngineName
@@ -34,11 +34,12 @@ def make_engine(
     threads: int = 1,
     *,
     bf16: bool = False,
+    optimizer: Optimizer = ADAM,
     for_agent: bool = False,
 ) -> tuple[Engine, str]:
     """The engine, and the reason for it in a few words."""
-    in_torch = functools.partial(TorchEngine, policy, max_grad_norm, bf16=bf16)
-    natively = functools.partial(NativeEngine, policy, max_grad_norm, threads, bf16=bf16)
+    in_torch = functools.partial(TorchEngine, policy, max_grad_norm, bf16=bf16, optimizer=optimizer)
+    natively = functools.partial(NativeEngine, policy, max_grad_norm, threads, bf16=bf16, optimizer=optimizer)
     if name == "torch":
         return in_torch(), "as asked"
     if name == "native":

@@ -56,6 +56,9 @@ class FallbackEngine:
     def exclusive(self) -> AbstractContextManager[None]:
         return self.current.exclusive()
 
+    def take_up_weights(self) -> None:
+        self.current.take_up_weights()
+
     def snapshot(self) -> Callable[[], None]:
         restore_own, engine = self.current.snapshot(), self.current
 

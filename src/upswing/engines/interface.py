@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +13,28 @@ from upswing.nn.policy import Policy
 from upswing.objectives.base import Objective
 
 ADAM_BETAS, ADAM_EPS = (0.9, 0.999), 1e-5
+SOAP_BETAS, SOAP_EPS = (0.9, 0.99), 1e-6
+
+
+class Optimizer(NamedTuple):
+    """How an engine steps: by Adam or by SOAP, and how much further in the critic's own weights."""
+
+    soap: bool = False
+    critic_factor: float = 1.0
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        return SOAP_BETAS if self.soap else ADAM_BETAS
+
+    @property
+    def eps(self) -> float:
+        return SOAP_EPS if self.soap else ADAM_EPS
+
+    def factor(self, weight: str) -> float:
+        return self.critic_factor if weight.startswith(("critic.", "value_head.")) else 1.0
+
+
+ADAM = Optimizer()
 
 
 class Compiled(Protocol):
@@ -80,6 +102,9 @@ class Engine(Acting, Protocol):
 
     def exclusive(self) -> AbstractContextManager[None]:
         """A promise that nothing else changes the policy's modules or weights in the block, so one look will do."""
+
+    def take_up_weights(self) -> None:
+        """Call it after changing weights within that block all the same."""
 
     def snapshot(self) -> Callable[[], None]:
         """A function that puts the weights and the optimizer back as they are now."""

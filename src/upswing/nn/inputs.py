@@ -19,6 +19,7 @@ from upswing.nn.spaces.observations import ObservationLayout, image_axes
 
 BOARD = 20  # Up to this side every cell counts, so none is strided over.
 LOOSE = 4  # Bounds this many times as wide as the pixels say nothing about them.
+SOFT_CLIP = 2.5  # Deviations that a squashed input nears.
 SAMPLES = 128  # Pictures in which to look for a background.
 
 
@@ -30,10 +31,12 @@ class Inputs(nn.Module):
     choices: Tensor
     offsets: Tensor
 
-    def __init__(self, layout: ObservationLayout, *, normalize: bool, encoded: bool = False) -> None:
+    def __init__(
+        self, layout: ObservationLayout, *, normalize: bool, soft: bool = False, encoded: bool = False
+    ) -> None:
         """If `encoded`, a user's encoder reads the observation's own choices, of which there may be millions."""
         super().__init__()
-        self.layout = layout
+        self.layout, self.soft = layout, soft and normalize
         self.clip = CLIP if normalize else torch.finfo(torch.float32).max
         real = layout.real.stop - layout.real.start
         self.discrete = slice(layout.agent_id.start if encoded else 0, layout.discrete.stop)
@@ -48,6 +51,8 @@ class Inputs(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         """`[N, layout.width]` to `[N, output_size]`."""
         real = ((rows[:, self.layout.real] - self.mean) * self.scale).clamp(-self.clip, self.clip)
+        if self.soft:
+            real = real * (1 + real.square() / SOFT_CLIP**2).rsqrt()
         if not self.one_hot_size:
             return real
         choice = rows[:, self.discrete].long()

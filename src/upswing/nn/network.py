@@ -10,6 +10,7 @@ from upswing.base.settings import option
 
 EngineName = Literal["auto", "native", "torch"]
 MemoryName = Literal["lstm", "gru", "mingru", "rnn", "gtrxl"]
+Activation = Literal["tanh", "relu"]
 ImageForm = Literal["fitted", "strided"]
 
 
@@ -54,11 +55,11 @@ class CommNet(Overrides):
 class Network(Overrides):
     """The policy: an encoder, dense layers, then memory and communication, and the two heads.
 
-    It changes only the settings that it names. The others come from the task's preset, if it has one.
+    It changes only the settings that it names. The others come from the task's preset, or else from the recipe.
     """
 
     hidden: tuple[int, ...] = option((64, 64), "Widths of the dense layers before the memory.", at_least=1)
-    activation: Literal["tanh", "relu"] = option("tanh", "What follows each dense layer.")
+    activation: Activation = option("tanh", "What follows each dense layer.")
     memory: MemoryName | GTrXL | Callable[[int], Any] | None = option(None, "What carries the past.")
     memory_size: int = option(64, "The width of the memory and of a team's messages.", at_least=1)
     shared: bool = option(False, "Give the actor and the critic one trunk.")
@@ -74,6 +75,9 @@ class Network(Overrides):
     )
     image_form: ImageForm = option("fitted", "How images are read. A run that does not say has the strided form.")
     normalize_encoder: bool = option(True, "Also normalise badly scaled numbers where your encoder first weighs them.")
+    critic_hidden: tuple[int, ...] | None = option(None, "The critic's own widths, in place of hidden.", at_least=1)
+    critic_activation: Activation | None = option(None, "The critic's own activation.")
+    soft_clip: bool = option(False, "Squash normalised inputs smoothly, so that a rare one cannot swamp the rest.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,6 +90,12 @@ class Network(Overrides):
         if isinstance(self.memory, GTrXL):
             return self.memory
         return GTrXL() if self.memory == "gtrxl" else None
+
+    @property
+    def of_critic(self) -> "Network":
+        """The settings of a trunk that is the critic's alone."""
+        hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
+        return self.with_settings(hidden=hidden, activation=self.critic_activation or self.activation)
 
     def over(self, base: "Network") -> "Network":
         """With the settings of `base` for all that it does not name, those of a GTrXL included."""

@@ -73,15 +73,20 @@ class Policy(nn.Module):
             world_size=world_size,
             image_form=network.image_form,
         )
-        self.inputs = Inputs(observations, normalize=network.normalize_observations, encoded=bool(network.encoder))
+        self.inputs = Inputs(
+            observations,
+            normalize=network.normalize_observations,
+            soft=network.soft_clip,
+            encoded=bool(network.encoder),
+        )
         self.actor = Trunk(self.inputs, self.inputs.output_size - world_size, network, network.comm, interface.slots)
         # Symbols are learnt from the policy gradient, which a critic of its own does not have.
         vectors = network.comm and dataclasses.replace(network.comm, symbols=0)
         self.critic: Trunk | None = None
         if network.central_critic or not network.shared:
-            self.critic = Trunk(self.inputs, self.inputs.output_size, network, vectors, interface.slots)
+            self.critic = Trunk(self.inputs, self.inputs.output_size, network.of_critic, vectors, interface.slots)
         self.action_head = ActionHead(self.actor.output_size, actions, network.initial_std or 1.0)
-        self.value_head = dense(self.actor.output_size, 1, gain=1.0)
+        self.value_head = dense((self.critic or self.actor).output_size, 1, gain=1.0)
         self.register_buffer("return_scale", torch.ones(()))
         self.size = sum(weight.numel() for weight in self.parameters())
         # In training mode, dropout and batch norm would make acting and learning disagree.

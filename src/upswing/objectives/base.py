@@ -26,6 +26,7 @@ FALLS: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 - math.cos(math.pi * progress)) / 2,
     "constant": lambda _: 0,
 }
+MIN_STD_FALL, SHORTEST_HORIZON = 6, 20
 LR_PAST_THE_END = 0.1  # The share of lr for steps beyond a schedule that falls to 0, since they would be wasted.
 
 
@@ -34,14 +35,14 @@ class Objective(Overrides, ABC):
     """Settings, and two methods in plain torch. Subclass it, or any stock objective, as a frozen dataclass.
 
     It changes only the settings that it names, in the call or as a subclass's defaults. The others come from the
-    task's preset, if it has one. A named schedule falls to `anneal_to` of its start. A callable one takes the
-    progress, from 0 to 1, and gives the factor.
+    task's preset, or for PPO from the recipe. A named schedule falls to `anneal_to` of its start. A callable one takes
+    the progress, from 0 to 1, and gives the factor.
     """
 
     default_rollout_steps: ClassVar[int] = 128
     tolerates_lag: ClassVar[bool] = False  # Whether workers may play on, with older weights, while it learns.
 
-    lr: float = option(1e-3, "Adam's step size at the start of training.", above=0)
+    lr: float = option(1e-3, "The step size at the start of training.", above=0)
     gamma: float = option(0.99, "The discount on each later step's reward.", at_least=0, at_most=1)
     epochs: int = option(1, "Passes over each rollout.", at_least=1)
     minibatches: int = option(4, "Parts that a rollout is split into, one optimizer step each.", at_least=1)
@@ -63,6 +64,15 @@ class Objective(Overrides, ABC):
     magnet_every: int = option(100, "Updates after which that earlier self is replaced.", at_least=1)
     uniform_weight: float = option(0.0, "A pull towards uniform choices, so that none dies out.", at_least=0)
     reward_transforms: tuple[RewardTransform, ...] = option((), "Your own functions from `steps` to new rewards.")
+    optimizer: Literal["adam", "soap"] = option("adam", "SOAP learns more from each sample, and its steps cost more.")
+    critic_lr_factor: float = option(1.0, "The critic's own weights step this many times as far.", above=0)
+    center_values: bool = option(False, "Solve for the critic's offset, and make its targets' deviation its unit.")
+    follow_episodes: bool = option(False, "Keep the horizon, before it grows, within the episodes' mean length.")
+    bounds_weight: float = option(0.0, "A pull on means that lie past a Box's bounds, where none learns.", at_least=0)
+    min_std: float | None = option(None, "The least noise in real actions; it falls to a sixth on schedule.", above=0)
+    noise_correlation: float = option(
+        0.0, "Of real actions' noise with that of the step before; gone halfway through.", at_least=0, below=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,7 +101,8 @@ class Objective(Overrides, ABC):
             value_loss = (samples.value - samples.targets["return"]).square()
         samples.log("policy_loss", policy_loss)
         samples.log("value_loss", value_loss)
-        return policy_loss + self.value_weight * value_loss - self.entropy_weight * samples.entropy
+        loss = policy_loss + self.value_weight * value_loss - self.entropy_weight * samples.entropy
+        return loss + self.bounds_weight * samples.overshoot if self.bounds_weight else loss
 
     def factor(self, name: Literal["lr_schedule", "entropy_schedule"], progress: float) -> float:
         """What a schedule multiplies its setting by, at a `progress` from 0 to 1."""
@@ -106,16 +117,26 @@ class Objective(Overrides, ABC):
     @property
     def scheduled(self) -> tuple[str, ...]:
         """The settings that `targets` and `loss` see change from one update to the next."""
-        changes = {"entropy_weight": self.entropy_schedule != "constant", "gamma": self.horizon_growth > 1}
+        changes = {
+            "entropy_weight": self.entropy_schedule != "constant",
+            "gamma": self.horizon_growth > 1 or self.follow_episodes,
+        }
         return tuple(name for name in changes if changes[name])
 
-    def at(self, progress: float) -> Self:
+    def std_floor(self, progress: float) -> float | None:
+        return self.min_std and self.min_std / MIN_STD_FALL**progress
+
+    def correlation(self, progress: float) -> float:
+        return self.noise_correlation * max(0.0, 1 - 2 * progress)
+
+    def at(self, progress: float, episode_length: float = math.inf) -> Self:
         """The objective with its scheduled settings as they are at a `progress` from 0 to 1."""
         if not self.scheduled:
             return self
+        decay = max(1 - self.gamma, self.follow_episodes / max(episode_length, SHORTEST_HORIZON))
         now = {
             "entropy_weight": self.entropy_weight * self.factor("entropy_schedule", progress),
-            "gamma": 1 - (1 - self.gamma) / self.horizon_growth**progress,
+            "gamma": 1 - decay / self.horizon_growth**progress,
         }
         return self.with_settings(**{name: now[name] for name in self.scheduled})
 

@@ -125,6 +125,12 @@ class Samples(_Steps):
     targets: Targets  # Each [N, ...].
 
     @property
+    def overshoot(self) -> Tensor:
+        """`[N]`: the sum of the squared distances by which means lie past their Box's bounds."""
+        parts = ((self.outputs[:, means].abs() - 1).clamp(min=0).square().sum(-1) for means in self.read("bounded"))
+        return sum(parts, torch.zeros_like(self.value))
+
+    @property
     def ratio(self) -> Tensor:
         """`[N]`: the action's probability now over that when acting, capped so that it cannot overflow."""
         return (self.log_prob - self.old_log_prob).clamp(max=MAX_LOG_RATIO).exp()

@@ -145,6 +145,7 @@ class Loop:
                     return False
                 metrics = self.step(phase.step)
                 shown |= {name: metrics[name] for name in phase.headlines if _can_show(metrics.get(name))}
+                bar.total = phase.total()
                 bar.update(phase.done(), shown, phase.seconds())
                 if callback and self._call(callback, metrics):
                     return False

@@ -6,7 +6,7 @@ import math
 import warnings
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -216,10 +216,14 @@ def by_setting(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
     return named
 
 
-def _without_seed(config: Any) -> Any:
+def _without_seed(config: Any, own: Collection[str] = ()) -> Any:
+    """And without what was worked out from the seed's own first rollout, or from its pace."""
     if not isinstance(config, dict):
         return config
-    return {key: _without_seed(value) for key, value in config.items() if key not in ("seed", "job", "cache")}
+    own = {*own, "seed", "job", "cache", *config.get("chosen", ())}
+    if config.get("target_seconds"):
+        own |= {"target_steps", "aims"}
+    return {key: _without_seed(value, own) for key, value in config.items() if key not in own}
 
 
 def style_axes(axes: "Axes", name: str, x_label: str) -> None:

@@ -59,7 +59,7 @@ def read_table(file: Path) -> dict[str, Any]:
 
 
 def settings_of(recipe: "Recipe") -> dict[str, Any]:
-    """Every setting of a run, so that no preset has a say. What was code stands as a `Code`."""
+    """Every setting that a run has settled, so that no preset has a say. What was code stands as a `Code`."""
     config, network = recipe.to_json(), recipe.network
     objective = {key.removeprefix("$"): decode(value) for key, value in config["objective"].items() if key != "name"}
     if objective.get("anneal_steps") == recipe.target_steps:
@@ -74,7 +74,9 @@ def settings_of(recipe: "Recipe") -> dict[str, Any]:
             settings |= {prefix + name: value for name, value in overrides.settings(part).items()}
     if recipe.target_steps:
         settings["steps"] = recipe.target_steps
-    return settings
+    if recipe.aims:
+        settings["aims"] = recipe.aims
+    return {name: value for name, value in settings.items() if name not in recipe.open}
 
 
 def converted(name: str, value: Any, field: Field) -> Any:

@@ -18,6 +18,7 @@ from upswing.nn.policy import Policy
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.minibatches import Minibatches
 from upswing.objectives.samples import Transitions
+from upswing.training.centring import Centring
 from upswing.training.compiled_targets import CompiledTargets
 from upswing.training.guards.kl_limit import KLLimit, divergence
 from upswing.training.guards.non_finite import explain_non_finite
@@ -27,6 +28,7 @@ from upswing.training.normalisers import Normalisers
 from upswing.training.reward_transforms import load_states, reward_transforms, states_of, transformed
 from upswing.training.targets import estimates, transitions
 
+LENGTH_MEMORY = 0.98  # The share of the counts of steps and of episodes that outlasts an update.
 LARGEST_EXPONENT = 88  # Past it, `exp` overflows in float32.
 
 
@@ -38,6 +40,7 @@ class Batch(NamedTuple):
     targets: Mapping[str, Tensor]
     metrics: Mapping[str, Tensor | float]  # Those that came with the targets.
     minibatches: Minibatches
+    offset: Tensor | None = None  # What the values of `steps` have been shifted by, and the critic's have not.
 
 
 class Learner:
@@ -66,6 +69,7 @@ class Learner:
         self._kl_limit = KLLimit(objective.max_kl, self.health.alerts)
         self._estimates = CompiledTargets() if engine.name == "native" else estimates
         self._log_std = self.policy.action_head.log_std
+        self.centring, self._counts = Centring(self.policy), np.zeros(2)
 
     @property
     def runs_users_code(self) -> bool:
@@ -76,11 +80,13 @@ class Learner:
 
     def update(self, progress: float, updates: int) -> dict[str, float]:
         """Learn from the rollout, or change no weight and raise. `updates` came before this one."""
-        rollout, objective = self.rollout, self.objective.at(progress)
+        rollout = self.rollout
+        objective = self.objective.at(progress, self._episode_length())
         lr = objective.lr * objective.factor("lr_schedule", progress)
         if not np.count_nonzero(rollout.counted):
             return {"lr": lr}
-        if objective.normalize_returns:
+        centres = objective.center_values and not self.centring.is_frozen
+        if objective.normalize_returns and not (objective.center_values and self.centring.seen):
             self.normalisers.see_rewards(rollout, objective.gamma)
 
         samples = self._replay.add(rollout) if self._replay else rollout
@@ -88,8 +94,9 @@ class Learner:
         try:
             with rollout.frozen(), samples.frozen():
                 steps = transformed(transitions(self.engine, samples, progress, updates), self._reward_transforms)
+                offset = self.centring.centre(steps, objective.gamma) if centres else None
                 estimated = self._estimates(objective, steps)
-                batch = Batch(objective, steps, *estimated, objective.draw().indexes(samples, self._rng))
+                batch = Batch(objective, steps, *estimated, objective.draw().indexes(samples, self._rng), offset)
                 if updates == 0:
                     self._check_first(batch)
                 metrics = self._fit_within_limit(batch, lr, undo)
@@ -97,6 +104,11 @@ class Learner:
             undo()
             raise
 
+        returns = batch.targets.get("return", steps.value)
+        if centres and objective.normalize_returns and returns.shape == steps.value.shape and rollout.reward.any():
+            self.centring.rescale(steps, returns)
+        if (floor := objective.std_floor(progress)) and self._log_std is not None and self._log_std.requires_grad:
+            self._log_std.detach().clamp_(min=math.log(floor))
         if self.policy.network.normalize_observations:
             self.normalisers.see_observations(rollout, updates)
         return metrics | {name: getattr(objective, name) for name in objective.scheduled}
@@ -111,6 +123,8 @@ class Learner:
         return self.for_acting() | {
             "optimizer": self.engine.state(),
             "normalisers": self.normalisers.state(),
+            "centring": self.centring.state(),
+            "counts": self._counts,
             "replay": self._replay and self._replay.state(),
             **states_of(self._reward_transforms),
             "lr_factor": self._kl_limit.factor,
@@ -122,7 +136,8 @@ class Learner:
     def load_state(self, state: Mapping[str, Any]) -> None:
         """All but the weights."""
         self.engine.load_state(state["optimizer"])
-        self.normalisers.load_state(state["normalisers"])
+        self.load_scales(state)
+        self._counts[:] = state.get("counts", 0)
         if self._replay and state["replay"]:
             self._replay.load_state(state["replay"])
         load_states(self._reward_transforms, state)
@@ -133,6 +148,20 @@ class Learner:
         self.health.load_state(state["health"])
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
         self.rollout.masked |= state["masked"]
+
+    def load_scales(self, state: Mapping[str, Any], **changes: Any) -> None:
+        """The statistics that inputs and values are scaled by."""
+        self.normalisers.load_state(state["normalisers"] | changes)
+        if "centring" in state:
+            self.centring.load_state(state["centring"])
+
+    def _episode_length(self) -> float:
+        """The recent mean, with this rollout. Until episodes end, it is the length that they have reached."""
+        if not self.objective.follow_episodes:
+            return math.inf
+        rollout = self.rollout
+        self._counts = LENGTH_MEMORY * self._counts + [*map(np.count_nonzero, (rollout.stepped, rollout.ended))]
+        return float(self._counts[0] / max(self._counts[1], rollout.envs))
 
     def _check_first(self, batch: Batch) -> None:
         if self.on_policy:
@@ -145,6 +174,9 @@ class Learner:
         is_measured = self.on_policy and self._kl_limit.is_due(batch.steps.updates)
         before = self.engine.log_probs(self.rollout) if is_measured else None
         while True:
+            if batch.offset is not None:
+                self.centring.shift(batch.offset)
+                self.engine.take_up_weights()
             step_size = lr * self._kl_limit.factor
             numbers = {"lr": step_size, **batch.metrics, **self._fit(batch, step_size)}
             if self._log_std is not None:
@@ -161,7 +193,7 @@ class Learner:
         return metrics
 
     def _fit(self, batch: Batch, lr: float) -> Mapping[str, Any]:
-        objective, steps, targets, _, minibatches = batch
+        objective, steps, targets, _, minibatches, _ = batch
         rollout, target_kl = steps.rollout, objective.draw().target_kl
         if target_kl is None:
             return self.engine.fit(rollout, minibatches, objective, targets, lr)

@@ -1,4 +1,4 @@
-"""Tuned settings for each built-in task and each family of standard tasks, and the defaults for every other env."""
+"""Tuned settings for the built-in tasks, games and families of standard tasks that the recipe does not match."""
 
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +21,11 @@ class Preset:
     rollout_steps: int | None = None
     steps: int = 200_000
     comm: CommNet = field(default_factory=CommNet)  # What `--comm` turns on.
+
+    @property
+    def is_tuned(self) -> bool:
+        """If not, it leaves PPO's settings to the recipe."""
+        return self.objective != PPO()
 
     def objective_for(self, given: Objective | None) -> Objective:
         if given is None:
@@ -146,18 +151,8 @@ PRESETS = {
 }
 
 FAMILY_PRESETS = {
-    families.MUJOCO: Preset(
-        # A long horizon from the start teaches Hopper to stand still, and a short one to the end lets Walker2d fall.
-        # Without a limit on the KL, Ant stalls near 700. With half of this one, Walker2d learns slowly.
-        PPO(lr=5e-4, minibatches=4, anneal_to=0, horizon_growth=4, target_kl=0.05),
-        # With ReLU or a lower lam, Hopper mostly settles near 1,000. With a deviation of 1, HalfCheetah may at 2,000.
-        Network((128, 128), "tanh", initial_std=0.5),
-        rollout_steps=64,
-        steps=1_000_000,
-    ),
-    families.BOX2D: Preset(
-        PPO(lr=5e-4, gamma=0.995, anneal_to=0), Network((128, 128), "relu", initial_std=0.5), steps=1_000_000
-    ),
+    families.MUJOCO: Preset(steps=1_000_000),
+    families.BOX2D: Preset(steps=1_000_000),
     families.MINIGRID: Preset(
         PPO(
             lr=2e-3,

@@ -36,6 +36,14 @@ KINDS = {  # Where Python takes more than a flag can.
     "image_form": None,
     "normalize_encoder": None,
     "preparation_version": None,
+    "aims": None,
+}
+# A flag for one of these settings leaves out those of a file's that go with it.
+REPLACES = {
+    "steps": ("seconds", "aims"),
+    "seconds": ("steps", "aims"),
+    "hidden": ("critic_hidden",),
+    "activation": ("critic_activation",),
 }
 
 
@@ -81,7 +89,10 @@ def over_file(given: Mapping[str, Any], filed: Mapping[str, Any], file: object, 
     """The settings in a file, checked, with those `given` as flags on top. Those include `algo`."""
     algo, filed_algo = given["algo"], filed.get("algo", _usual_algo(given, filed))
     pointless = _switched_off(given)
-    kept = {name: value for name, value in filed.items() if name not in given and not name.startswith(pointless)}
+    replaced = {*given, *(other for name in REPLACES if name in given for other in REPLACES[name])}
+    if "aims" not in flat.fields:  # A sweep's trials all have the same steps.
+        replaced.add("aims")
+    kept = {name: value for name, value in filed.items() if name not in replaced and not name.startswith(pointless)}
     if algo != filed_algo:
         theirs = declared(OBJECTIVES[filed_algo]) if filed_algo in OBJECTIVES else kept
         if lacking := [name for name in kept if name in theirs and name not in flat.fields]:
@@ -131,6 +142,7 @@ def trusting_flags(settings: Mapping[str, Any]) -> list[str]:
 
 def resolve(settings: Mapping[str, Any], command: type[C]) -> Resolved[C]:
     """`settings` on top of their env's preset."""
+    require_one_budget(settings)
     env = settings.get("env") or (None if settings.get("data") else DEFAULT_TASK)
     preset = _preset(env, settings)
     flat = flat_settings(settings["algo"], command, preset)
@@ -146,6 +158,11 @@ def resolve(settings: Mapping[str, Any], command: type[C]) -> Resolved[C]:
     memory = {"none": None, "gtrxl": gtrxl}.get(chosen.memory, chosen.memory)
     network = dataclasses.replace(network, memory=memory, comm=comm if chosen.comm else None)
     return Resolved(chosen, preset.objective_for(objective), network, options)
+
+
+def require_one_budget(settings: Mapping[str, Any]) -> None:
+    if settings.get("steps") and settings.get("seconds"):
+        raise ConfigError("Give one budget: steps or seconds, not both.")
 
 
 def flat_settings(

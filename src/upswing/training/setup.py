@@ -1,4 +1,4 @@
-"""From what a user gave `Trainer` to a recipe with nothing left open, and from that to the state that is trained."""
+"""From what a user gave `Trainer` to a run's recipe, and from that to the state that is trained."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ from upswing.base.guards import Alerts
 from upswing.base.overrides import settings
 from upswing.base.progress import notice
 from upswing.engines.choice import has_bf16, make_engine, thread_count, usable_device
-from upswing.engines.interface import Engine
+from upswing.engines.interface import Engine, Optimizer
 from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.families.catalog import family_of
 from upswing.envs.making import compiled, identify, is_ready, make_and_identify, make_env_or_task, make_envs
@@ -35,10 +35,12 @@ from upswing.envs.vector import VectorEnvs
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy
 from upswing.nn.spaces.interface import Interface, sides_of
-from upswing.objectives import Cloning, Objective
+from upswing.objectives import PPO, Cloning, Objective
 from upswing.runs.folder import RunFolder
 from upswing.runs.lifecycle import seed_or_drawn
 from upswing.runs.metrics import require_tensorboard
+from upswing.training import autotune
+from upswing.training.centring import FIRST_GAIN
 from upswing.training.guards.stalls import HealthMonitor
 from upswing.training.learner import Learner
 from upswing.training.offline import open_data
@@ -63,6 +65,7 @@ def make_recipe(
     else:
         name = "" if env is None or isinstance(env, Interface) else make_and_identify(env, options.env_kwargs).name
         preset = preset_for_data(name)
+    is_tuned = preset.is_tuned or bool(options.league or options.policies)
     if origin:
         preset = preset.starting_from(origin.network)
     objective, network = preset.objective_for(objective), preset.network_for(network)
@@ -83,6 +86,12 @@ def make_recipe(
         objective = objective.with_settings(normalize_returns=True)
     if announce and (family := family_of(name)) and (taken := preset.describe(objective, network)):
         notice(f"From the preset for {family.name}: {taken}.")
+    chosen: tuple[str, ...] = ()
+    if isinstance(objective, PPO) and not is_tuned:
+        # A memory learns through as many steps as a rollout has, and workers and replays are made for one length.
+        keeps_length = bool(options.rollout_steps or network.memory or options.workers or objective.draw().replay_steps)
+        how = {"keeps_network": bool(origin), "keeps_length": keeps_length}
+        objective, network, chosen = autotune.applied(objective, network, batch.interface, **how)
 
     filled: dict[str, Any] = vars(options) | {
         "env": env if isinstance(env, str) else None,
@@ -90,6 +99,8 @@ def make_recipe(
         "rollout_steps": options.rollout_steps or preset.rollout_steps_for(objective),
         "seed": seed_or_drawn(options.seed),
         "device": str(device),
+        "chosen": chosen,
+        "open": chosen,
     }
     return Recipe(interface=batch.interface, objective=objective, network=network, **filled), batch
 
@@ -103,12 +114,15 @@ def could_use_pool(env: Any, batch: Envs | Store, recipe: Recipe) -> bool:
 def make_state(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str | None) -> tuple[TrainState, str]:
     """The policies with their engines, the source and the learners; and the reason for that kind of engine."""
     objective, bf16, engines = recipe.objective, _bf16(recipe), {}
+    optimizer = Optimizer(objective.optimizer == "soap", objective.critic_lr_factor)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
         for name, interface in sides_of(recipe.interface, recipe.policies).items():
             policy = Policy(interface, recipe.network).to(recipe.device)
-            threads = thread_count(recipe.threads, policy)
-            engines[name], reason = make_engine(policy, recipe.engine, objective.max_grad_norm, threads, bf16=bf16)
+            if objective.center_values:
+                policy.value_head.weight.detach().mul_(FIRST_GAIN)
+            limit, threads = objective.max_grad_norm, thread_count(recipe.threads, policy)
+            engines[name], reason = make_engine(policy, recipe.engine, limit, threads, bf16=bf16, optimizer=optimizer)
 
     rng = np.random.default_rng(recipe.seed)
     source = _source(env, batch, recipe, engines, int(rng.integers(2**31)), ray_address)
@@ -197,6 +211,8 @@ def _source(
             raise ConfigError(
                 "Ray workers cannot play turns, several policies or a league. Use vector='pool' in place of workers."
             )
+        if recipe.objective.noise_correlation:
+            raise ConfigError("noise_correlation is for one policy, with no turns and no league. Leave it out.")
         team_reward = recipe.objective.team_reward
         return Game(batch, engines, recipe.rollout_steps, seed, league=recipe.league, team_reward=team_reward)
     (engine,) = engines.values()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from upswing.agents.loading import load_weights, part_of
-from upswing.agents.sources.collector import mean_info
+from upswing.agents.sources.collector import Collector, mean_info
 from upswing.agents.sources.games.league import Ladder
 from upswing.agents.sources.protocol import Episode, Source
 from upswing.base.errors import GuardError
@@ -100,15 +100,18 @@ class TrainState:
     def seconds(self) -> dict[str, float]:
         return self.source.seconds | {"learn": self._learning_seconds}
 
-    def update(self, progress: float) -> dict[str, float]:
-        """Collect one rollout and learn from it. `progress` is that of the schedules, from 0 to 1."""
+    def update(self, progress: float, see: Callable[[Rollout], None] | None = None) -> dict[str, float]:
+        """Collect one rollout, let `see` it, and learn from it. `progress` is that of the schedules, from 0 to 1."""
         began, learner = time.perf_counter(), self.learner
         is_alone = self.source.is_compiled and self.source.is_exact and not learner.runs_users_code
         with learner.engine.exclusive() if is_alone else nullcontext():
             self._is_collecting = True
-            rollout = self.source.collect(progress)
+            # The first rollout shows how the env moves by itself, so its noise is never correlated.
+            rollout = self.source.collect(progress, learner.objective.correlation(progress) if self.updates else 0.0)
             collected, self._is_collecting, self.has_collected = time.perf_counter(), False, True
             self._check_zero_sum(rollout)
+            if see:
+                see(rollout)
             learnt = self._learn(progress)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected
@@ -123,6 +126,12 @@ class TrainState:
             first = self.learner
             self.plateau.warn(first.health.alerts, self.totals.steps, rollout, first.policy.network, first.objective)
         return metrics
+
+    def begin_again(self, steps: int) -> None:
+        """Before the first update: start the envs anew, with rollouts of this length."""
+        assert isinstance(self.source, Collector)
+        self.source = self.source.resized(steps)
+        self.learner.rollout, self.has_collected = self.source.rollout, False
 
     def can_save_after(self, error: BaseException) -> bool:
         """Where a guard stopped the run, or resuming is exact, the last checkpoint is the better place to go on."""
@@ -166,7 +175,7 @@ class TrainState:
             load_weights(learner.policy, own["policy"])
             if (std := learner.policy.network.initial_std) and learner.policy.action_head.log_std is not None:
                 learner.policy.action_head.log_std.detach().fill_(math.log(std))
-            learner.normalisers.load_state(own["normalisers"] | {"running": 0})
+            learner.load_scales(own, running=0)
 
     def _check_zero_sum(self, rollout: Rollout) -> None:
         if rollout.agents == 1 or len(self.learners) > 1:

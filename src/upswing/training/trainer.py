@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -37,11 +38,15 @@ from upswing.objectives import Objective
 from upswing.runs.folder import RunFolder, fresh_path
 from upswing.runs.lifecycle import check_new, reopen, restore
 from upswing.runs.loop import Callback, Loop, Phase
+from upswing.training import autotune
+from upswing.training.budget import Pacer, planned
 from upswing.training.periodic_evaluation import PeriodicEvaluator
+from upswing.training.settings import require_one_budget
 from upswing.training.setup import could_use_pool, make_recipe, make_state
 
 __all__ = ["Trainer"]
 
+CHANGING = "objective", "rollout_steps", "target_steps", "target_seconds", "aims", "open"  # In a run's config.
 SLOW_ENV_SECONDS, SLOW_ENV_SHARE = 2.0, 0.6  # A run that spends less in its env is not worth any advice.
 
 
@@ -74,7 +79,7 @@ class Trainer:
 
     `env` is a Gymnasium id, `"module:callable"`, a callable that makes a Gymnasium or PettingZoo env, a `Task`, or a
     ready vector env. `objective` and `network` change only the settings that they name: the others come from the
-    task's preset, or else the library's defaults. With `run_dir`, the config, the metrics and checkpoints are saved
+    task's preset, or else from the recipe. With `run_dir`, the config, the metrics and checkpoints are saved
     there. `ray_address` is the cluster for `workers`.
 
     With `data` it learns from recorded episodes alone: a Minari dataset, its id or its folder, or a list of dicts
@@ -174,7 +179,7 @@ class Trainer:
 
     @property
     def objective(self) -> Objective:
-        """The objective in use: the settings that were named, on top of the task's preset."""
+        """The objective in use: the settings that were named, on top of the task's preset or the recipe."""
         return self._state.learner.objective
 
     @property
@@ -208,30 +213,39 @@ class Trainer:
         """What the guards have warned about."""
         return self._state.learner.health.alerts.findings
 
-    def train(self, total_steps: int | None = None, *, callback: Callback | None = None) -> dict[str, float]:
-        """Train until `total_steps` env steps have been taken in all, and return the latest metrics.
+    def train(
+        self, total_steps: int | None = None, *, seconds: float | None = None, callback: Callback | None = None
+    ) -> dict[str, float]:
+        """Train until `total_steps` env steps have been taken in all, or for `seconds`, and return the latest metrics.
 
-        Without `total_steps` the target is the last one given, which a resumed run remembers. `callback` gets each
+        The first budget also decides the settings that the recipe leaves open. Seconds are turned into steps, which
+        the run records. With neither, the target is the last one, which a resumed run remembers. `callback` gets each
         update's metrics. Numbers that it adds to them are logged, and it stops training by returning True. Ctrl-C
         and SIGTERM wait for the update and save it.
         """
-        target = self.recipe.target_steps if total_steps is None else total_steps
-        if target is None:
-            raise ConfigError("This run has no step target yet. Give one: train(total_steps), or --steps.")
-        target = checked("total_steps", target, int, at_least=1)
+        target = checked("total_steps", total_steps, int | None, at_least=1)
+        seconds = checked("seconds", seconds, float | None, above=0)
         checked("callback", callback, Callback | None)
+        require_one_budget({"steps": target, "seconds": seconds})
+        if not (target or seconds):
+            target, seconds = self.recipe.target_steps, None if self.recipe.target_steps else self.recipe.target_seconds
+        if not (target or seconds):
+            raise ConfigError("This run has no budget yet. Give total_steps or seconds=, or --steps or --seconds.")
         try:
-            if self.steps >= target:
+            if target and self.steps >= target:
                 message = f"{self.steps:,} steps have been taken already, so train({target:,}) does nothing."
                 warnings.warn(f"{message} The target counts all steps, not further ones.", UpswingWarning, stacklevel=2)
                 return self.metrics
-            self._aim_at(target)
+            pacer = Pacer(seconds) if seconds else None
+            recipe, state = self.recipe, self._state
+            self._adopt(pacer.begin(recipe, state) if pacer else planned(recipe.aimed_at(target, self.steps), state))
             if self._progress:
                 notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
                 self._announce_env()
-            title, state = self.recipe.env or "training", self._state
+            title = recipe.env or "training"
             shown = "rating" if state.ladder else "return", "log_likelihood", "entropy"
-            phase = Phase(title, "steps", self._update, lambda: self.steps, lambda: target, shown, state.seconds)
+            update = partial(self._update, pacer)
+            phase = Phase(title, "steps", update, lambda: self.steps, self._target, shown, state.seconds)
             self._loop.run(phase, callback=callback)
         finally:
             self._loop.pause()
@@ -239,6 +253,8 @@ class Trainer:
 
     def step(self) -> dict[str, float]:
         """Collect one rollout, learn from it, and return the metrics."""
+        if self.recipe.open:
+            self._adopt(planned(self.recipe, self._state))
         return self._loop.step(self._update)
 
     def agent(self) -> Agent:
@@ -276,13 +292,22 @@ class Trainer:
         elif isinstance(self._batch, CompiledEnvs) and self.recipe.compile_env:
             notice(f"Env: python, because of {self._batch.obstacle}. To have it compiled, {ADVICE}")
 
-    def _aim_at(self, target: int) -> None:
-        self.recipe = self.recipe.aimed_at(target, self.steps)
-        if self._loop.folder:
-            config, changed = self.recipe.to_json(), ("objective", "target_steps", "schedule_from", *self._unrecorded)
-            self._loop.folder.update_config({key: config[key] for key in changed})
+    def _target(self) -> int:
+        return self.recipe.target_steps or 0
 
-    def _update(self) -> dict[str, float]:
+    def _adopt(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        for learner in self._state.learners.values():
+            learner.objective = recipe.objective
+        if self._loop.folder:
+            config = recipe.to_json()
+            self._loop.folder.update_config({key: config[key] for key in (*CHANGING, *self._unrecorded)})
+
+    def _see_first(self, rollout: Rollout) -> None:
+        values = autotune.horizons_for(rollout, explores=self.recipe.target_steps is not None)
+        self._adopt(self.recipe.settled(autotune.FOR_ROLLOUT, values))
+
+    def _update(self, pacer: Pacer | None = None) -> dict[str, float]:
         recipe, before = self.recipe, self.steps
         for learner in self._state.learners.values():
             learner.structure.require_trainable()
@@ -290,9 +315,13 @@ class Trainer:
                 learner.structure.require_savable()
         try:
             with torch_threads(recipe.threads, self._state.learner.policy):
-                metrics = self._state.update(recipe.progress(before))
+                metrics = self._state.update(recipe.progress(before), self._see_first if recipe.open else None)
         except GuardError as error:
             raise GuardError(self._with_outcome(error.finding)) from None
+        if self._progress and recipe.chosen and self._state.updates == 1:
+            notice(f"Recipe: {autotune.describe(self.recipe)}.")
+        if pacer and (paced := pacer.follow(self.recipe, self.steps)) is not self.recipe:
+            self._adopt(paced)
         if self._may_suggest_pool:
             self._suggest_pool(self._state.seconds())
         if recipe.eval_every and self.steps // recipe.eval_every > before // recipe.eval_every:

@@ -20,6 +20,14 @@ def draw_noise(noise: np.ndarray, rollout: Rollout, rng: np.random.Generator) ->
         real[:] = rng.standard_normal(real.shape, np.float32)
 
 
+@kernel
+def correlate(noise: Array, before: Array, correlation: float) -> None:
+    """Make standard normal `noise [T, B, A, K]` follow on from the row `before` it. It stays standard normal."""
+    fresh = np.sqrt(1 - correlation**2)
+    for t, b, a, k in np.ndindex(noise.shape):
+        noise[t, b, a, k] = fresh * noise[t, b, a, k] + correlation * (noise[t - 1, b, a, k] if t else before[b, a, k])
+
+
 def show_previous(rollout: Rollout, rows: Array, action: Array, reward: Array, start: Array) -> None:
     """Write the previous `action [..., width]` and `reward [...]` into observation `rows`, blank at a `start [...]`.
 

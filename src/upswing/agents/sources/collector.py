@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from upswing.agents.sources.acting import draw_noise, make_noise, record_look_back
+from upswing.agents.sources.acting import correlate, draw_noise, make_noise, record_look_back
 from upswing.agents.sources.checks import check_rollout
 from upswing.agents.sources.episodes import LENGTH, Episodes, tally
 from upswing.agents.sources.protocol import Episode
@@ -34,7 +34,7 @@ class Collector:
     def __init__(
         self, batch: Envs, engine: Acting, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
     ) -> None:
-        self.batch, self._policy = batch, engine.policy
+        self.batch, self._policy, self._engine, self._seed = batch, engine.policy, engine, seed
         self._compilable = batch if isinstance(batch, CompiledEnvs) else None
         self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=not learning, world=learning)
         none = np.zeros(0)
@@ -58,6 +58,10 @@ class Collector:
     def is_exact(self) -> bool:
         return self._compilable is not None and self._compilable.is_exact
 
+    def resized(self, steps: int) -> "Collector":
+        """One that begins as this did, with rollouts of another length. It takes the envs over."""
+        return Collector(self.batch, self._engine, steps, self._seed)
+
     def restart(self, seed: int) -> None:
         """Start a new episode in every env."""
         rollout = self.rollout
@@ -77,8 +81,8 @@ class Collector:
         self.rng = np.random.default_rng([seed, 1])
         self.restart(seed)
 
-    def collect(self, progress: float | None = None) -> Rollout:
-        """The next rollout, checked. It is the same object each time. `progress` moves a task's curriculum."""
+    def collect(self, progress: float | None = None, correlation: float = 0.0) -> Rollout:
+        """The next rollout, checked. It is the same object each time."""
         rollout, compilable = self.rollout, self._compilable
         if progress is not None and compilable:
             compilable.set_progress(progress)
@@ -87,12 +91,16 @@ class Collector:
             self.restart(int(self.rng.integers(2**31)))
         self._unfinished = True
         if self._noise is not None:
+            real = self._noise[..., rollout.actions.real]
+            before = real[-1].copy()
             draw_noise(self._noise, rollout, self.rng)
+            if correlation and real.size:
+                correlate(real, before, correlation)
         self._play_rollout()
         memory = self._actor.end()
         if compilable:
             if not compilable.finish(rollout):
-                return self.collect()
+                return self.collect(correlation=correlation)
             self.metrics = {"python_steps": compilable.python_share} if compilable.is_compiled else {}
         self._check()
         self._tally()
@@ -109,6 +117,7 @@ class Collector:
             "shown": {name: array[rollout.steps if is_played else 0] for name, array in rollout.shown.items()},
             "memory": self._memory if is_played else rollout.state,
             "running": self._running,
+            "noise": None if self._noise is None else self._noise[-1].copy(),
             "steps": (self._steps_after if is_played else rollout.steps_before).copy(),
             "env": self._compilable and self._compilable.state(),
         }
@@ -118,6 +127,8 @@ class Collector:
         self._advance()
         rollout = self.rollout
         self.rng.bit_generator.state, rollout.steps_before[:] = state["rng"], state["steps"]
+        if self._noise is not None and state.get("noise") is not None:
+            self._noise[-1] = state["noise"]
         if not (state["env"] and self._compilable and self._compilable.load_state(state["env"])):
             self.restart(int(self.rng.integers(2**31)))
             return False

@@ -33,8 +33,11 @@ class Source(Protocol):
     def episodes(self) -> Sequence[Episode]:
         """Those that ended in the latest rollout."""
 
-    def collect(self, progress: float = 0.0) -> Rollout:
-        """Fill `rollout` with the policy as it is now, and check it. `progress`, from 0 to 1, moves a curriculum."""
+    def collect(self, progress: float = 0.0, correlation: float = 0.0) -> Rollout:
+        """Fill `rollout` with the policy as it is now, and check it.
+
+        `progress`, from 0 to 1, moves a curriculum. `correlation` is that of real actions' noise from step to step.
+        """
 
     def state(self) -> dict[str, Any]:
         """What the next rollout starts from."""

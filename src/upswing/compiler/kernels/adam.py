@@ -41,11 +41,13 @@ def begin(squares: Array, control: Array, steps: Array, is_trained: Array) -> No
 
 
 @kernel
-def update(weight: Array, gradient: Array, mean: Array, square: Array, steps: Array, control: Array) -> None:
-    """Take step number `steps[0]` of one weight array, unless any part of the whole gradient is not finite."""
+def update(
+    weight: Array, gradient: Array, mean: Array, square: Array, steps: Array, control: Array, factor: float
+) -> None:
+    """Take step number `steps[0]` of one weight array, `factor` times as far, unless the gradient is not finite."""
     if not math.isfinite(control[NORM]):
         return
-    scale, step_size = splat(control[SCALE]), splat(control[LR] / (1 - control[BETA1] ** steps[0]))
+    scale, step_size = splat(control[SCALE]), splat(factor * control[LR] / (1 - control[BETA1] ** steps[0]))
     correction = splat(1 / (1 - control[BETA2] ** steps[0]))
     rate1, rate2, eps = splat(1 - control[BETA1]), splat(1 - control[BETA2]), splat(control[EPS])
     for j in range(0, weight.shape[1], LANES):
@@ -55,3 +57,18 @@ def update(weight: Array, gradient: Array, mean: Array, square: Array, steps: Ar
         store(mean, 0, j, first)
         store(square, 0, j, second)
         store(weight, 0, j, load(weight, 0, j) - step_size * first / (sqrt(second * correction) + eps))
+
+
+@kernel
+def clear(row: Array) -> None:
+    for j in range(0, row.shape[1], LANES):
+        store(row, 0, j, splat(0.0))
+
+
+@kernel
+def add_to(row: Array, part: Array, power: int, control: Array) -> None:
+    """Add `part`, times this power of the gradient's scale, unless any part of the gradient is not finite."""
+    if math.isfinite(control[NORM]):
+        scale = splat(control[SCALE] ** power)
+        for j in range(0, row.shape[1], LANES):
+            store(row, 0, j, load(row, 0, j) + scale * load(part, 0, j))

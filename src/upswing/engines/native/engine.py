@@ -1,5 +1,6 @@
 """Keeps a recording for each shape of work, for as long as the policy stays as it was recorded."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from upswing.compiler.torch_frontend.recording import Recording
 from upswing.compiler.torch_frontend.rules import InexactError, UnsupportedError
 from upswing.compiler.torch_frontend.watch import Watch
 from upswing.compiler.torch_frontend.weights import Weights
+from upswing.engines.interface import ADAM, Optimizer
 from upswing.engines.native.actor import NativeActor
 from upswing.engines.native.blocks import BlockRunner, BlockShape, EngineState, SlotBlock, fitted
 from upswing.engines.native.comparison import Comparison
@@ -49,11 +51,13 @@ class NativeEngine:
         *,
         patience: float = math.inf,
         bf16: bool = False,
+        optimizer: Optimizer = ADAM,
     ) -> None:
-        self.policy, self._max_grad_norm, self.bf16 = policy, max_grad_norm, bf16
+        self.policy, self.bf16 = policy, bf16
+        self._make_adam = functools.partial(Adam, max_grad_norm=max_grad_norm, optimizer=optimizer)
         require_recordable(policy)
         weights = Weights(policy, bf16=bf16)
-        self._state = EngineState(policy, Watch(policy), weights, Adam(weights, max_grad_norm), ThreadPool(threads))
+        self._state = EngineState(policy, Watch(policy), weights, self._make_adam(weights), ThreadPool(threads))
         self._scorers: dict[Hashable, BlockRunner] = {}
         self._losses: dict[Rollout, CompiledLoss] = {}
         self._restores: WeakValueDictionary[int, Callable[[], None]] = WeakValueDictionary()  # To share their copies.
@@ -117,6 +121,9 @@ class NativeEngine:
         finally:
             self._is_exclusive = self._has_looked = False
 
+    def take_up_weights(self) -> None:
+        self._state.weights.pull()
+
     def snapshot(self) -> Callable[[], None]:
         if not self._has_looked:
             self._state.weights.pull()
@@ -143,7 +150,7 @@ class NativeEngine:
         if not state.weights.are_of(self.policy):  # Only an agent gets this far, since a trainer refuses.
             weights = Weights(self.policy, bf16=self.bf16)
             self._restores.clear()
-            state = state._replace(weights=weights, adam=Adam(weights, self._max_grad_norm))
+            state = state._replace(weights=weights, adam=self._make_adam(weights))
         self._state, self._scorers, self._losses, self._fits = state, {}, {}, 0
 
     def _saved(self) -> Callable[[], None]:
@@ -201,6 +208,7 @@ class NativeEngine:
         control = state.adam.control
         restore = self._saved() if gradient_pass.may_be_inexact else None
         control[adam.LR], control[adam.NORMS] = lr, 0
+        state.adam.renew_bases()
         try:
             means = gradient_pass.fit(minibatches, objective, targets)
         except InexactError as error:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.engines.interface import ADAM_BETAS, ADAM_EPS, Compiled
+from upswing.engines.interface import ADAM, Compiled, Optimizer
 from upswing.engines.torch.loss import PolicyScores, TorchLoss
-from upswing.engines.torch.optimizer import GuardedAdam
+from upswing.engines.torch.optimizer import GuardedAdam, GuardedSoap
 from upswing.engines.torch.transfers import as_steps, download, shown_names, upload
 from upswing.envs.rollout import Rollout, flat
 from upswing.nn.policy import Outputs, Policy, Steps
@@ -34,10 +34,19 @@ class TorchEngine:
 
     name = "torch"
 
-    def __init__(self, policy: Policy, max_grad_norm: float | None = None, *, bf16: bool = False) -> None:
+    def __init__(
+        self, policy: Policy, max_grad_norm: float | None = None, *, bf16: bool = False, optimizer: Optimizer = ADAM
+    ) -> None:
         self.policy, self.device, self.bf16 = policy, policy.return_scale.device, bf16
         self._parameters = list(policy.parameters())
-        self._adam = GuardedAdam(policy, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPS, max_grad_norm=max_grad_norm)
+        self._adam = (GuardedSoap if optimizer.soap else GuardedAdam)(
+            policy,
+            lr=0.0,
+            betas=optimizer.betas,
+            eps=optimizer.eps,
+            max_grad_norm=max_grad_norm,
+            factor=optimizer.factor,
+        )
 
     def actor(self, rollout: Rollout, noise: np.ndarray | None) -> "TorchActor":
         return TorchActor(self.policy, self.forward, rollout, noise)
@@ -62,6 +71,8 @@ class TorchEngine:
         lr: float,
     ) -> Mapping[str, Tensor]:
         loss, norms, self._adam.lr = TorchLoss(rollout, objective, targets), [], lr
+        if isinstance(self._adam, GuardedSoap):
+            self._adam.renew_bases()
         for placed in self.place(rollout, minibatches):
             self._adam.clear()
             loss(*self.scores(rollout, placed)).backward()
@@ -70,6 +81,9 @@ class TorchEngine:
 
     def exclusive(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def take_up_weights(self) -> None:
+        """It has no copy of them."""
 
     def snapshot(self) -> Callable[[], None]:
         saved, state = {weight: weight.detach().clone() for weight in self._parameters}, self.state()

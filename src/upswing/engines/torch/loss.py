@@ -89,6 +89,8 @@ def read_field(rollout: Rollout, name: str, rows: Callable[[str], Tensor]) -> An
         taken = rows(field)
         return taken.nan_to_num(0.0, 0.0, 0.0) if taken.is_floating_point() else taken
 
+    if name == "bounded":
+        return rollout.actions.bounded
     if name == "observation":
         return nested_observations(rollout.observations, take("obs"), take("pixels"))
     return nested_actions(rollout.actions, take("action")) if name == "action" else take("legal")

@@ -207,6 +207,7 @@ class CompiledEnvs:
         self.plain.close()
 
     def _compile(self, rollout: Rollout) -> None:
+        was_private = self._compiled is not None and self._compiled.is_private
         plain, self._writer, self._compiled = self.plain, StepWriter(rollout), None
         holders, layouts = [plain.envs, plain.adapters], [rollout.observations, rollout.actions]
         try:
@@ -216,6 +217,7 @@ class CompiledEnvs:
                 raise EnvError(f"The env cannot be compiled, because of {error}. To mend it, {ADVICE}") from None
             self.obstacle = str(error)
             return
+        self._compiled.is_private |= was_private  # What was compiled before still holds the envs, and is no outsider.
         self._words, self._group_words = np.zeros(heaps.WORDS, np.int64), np.zeros((0, heaps.WORDS), np.int64)
         self._own_scratch = Arenas(1, self._compiled.capacity)
         self._steps, self._saved_at = np.arange(rollout.steps), np.zeros(self.size, np.int64)

@@ -47,6 +47,11 @@ class ActionLayout:
             self.low[leaf.columns], self.high[leaf.columns] = leaf.space.low.ravel(), leaf.space.high.ravel()
         # Some envs write "no bound" as the largest float.
         bounded = (np.abs(self.low) < 1e30) & (np.abs(self.high) < 1e30)
+        self.bounded = [  # The outputs that are the means of each Box with bounds.
+            slice(self.logit_count + each.start - self.real.start, self.logit_count + each.stop - self.real.start)
+            for each in (leaf.columns for leaf in boxes)
+            if each.stop > each.start and bounded[each].all()
+        ]
         self.shift[bounded] = (self.high[bounded] + self.low[bounded]) / 2
         self.scale[bounded] = (self.high[bounded] - self.low[bounded]) / 2
 

@@ -52,7 +52,7 @@ class Game(MultiPolicyCollector):
                 f"{name}/return": slots_of(each.policy.interface, interface) for name, each in live.items()
             }
 
-    def collect(self, progress: float | None = None) -> Rollout:
+    def collect(self, progress: float | None = None, correlation: float = 0.0) -> Rollout:
         if self.ladder:
             self.ladder.prepare()
         rollout = super().collect(progress)

@@ -112,11 +112,11 @@ class Worker:
         )[0]
         self._collector = Collector(batch, engine, assignment.steps, seed)
 
-    def collect(self, weights: Mapping[str, np.ndarray], version: int, progress: float) -> Fragment:
+    def collect(self, weights: Mapping[str, np.ndarray], version: int, progress: float, correlation: float) -> Fragment:
         began, collector = time.perf_counter(), self._collector
         for name, tensor in self._weights.items():
             tensor.numpy()[...] = weights[name]
-        rollout = collector.collect(progress)
+        rollout = collector.collect(progress, correlation)
         played = rollout.record, rollout.state, rollout.masked, rollout.steps_before, rollout.age_before
         seconds, episodes = time.perf_counter() - began, list(collector.episodes)
         return Fragment(version, *played, episodes, seconds, self.mode(), collector.metrics)
@@ -188,14 +188,14 @@ class Workers:
             self.close()
             raise
 
-    def collect(self, progress: float = 0.0) -> Rollout:
+    def collect(self, progress: float = 0.0, correlation: float = 0.0) -> Rollout:
         """The next rollout. It is the same object each time."""
         if not self._actors:
             raise ConfigError("This trainer's workers have been closed. Resume the run, or make a new trainer.")
         self._watch.require_unchanged()
         began, count = time.perf_counter(), len(self._actors)
         weights = {name: tensor.cpu().numpy() for name, tensor in self._policy.state_dict().items()}
-        order = self._ray.put(weights), self._version, progress
+        order = self._ray.put(weights), self._version, progress, correlation
         fragments: list[tuple[int, Fragment]] = []
         while True:
             busy = {request.worker for request in self._pending.values()}

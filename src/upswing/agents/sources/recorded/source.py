@@ -100,7 +100,7 @@ class Recorded:
         self._memory: list[np.ndarray] = []
         self.reseed(seed)
 
-    def collect(self, progress: float = 0.0) -> Rollout:
+    def collect(self, progress: float = 0.0, correlation: float = 0.0) -> Rollout:
         began, rollout = time.perf_counter(), self.rollout
         if self._actor is None:
             self._places = self._spread()

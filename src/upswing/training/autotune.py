@@ -1,0 +1,145 @@
+"""The recipe: PPO's settings for an env with no preset, from its spaces, the budget and the first rollout.
+
+Each stage gives what it would choose, and none changes a setting that the user named. The manual has the ablations.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from upswing.agents.recipe import Recipe
+from upswing.base.overrides import named, overlay
+from upswing.envs.rollout import Rollout
+from upswing.nn.network import Network
+from upswing.nn.spaces.actions import ActionLayout
+from upswing.nn.spaces.interface import Interface
+from upswing.objectives import PPO, Objective
+
+FOR_BUDGET = "rollout_steps", "epochs", "minibatches", "entropy_weight", "min_std"
+FOR_ROLLOUT = "gamma", "lam", "noise_correlation"
+
+USUAL_STEPS = 1_000_000  # What is planned for where there is no budget.
+BATCHES = 256, 32_768  # The fewest and the most samples of an update.
+ROLLOUT_BYTES = 2**26
+EPOCHS, FEW_EPOCHS = (2, 5), 3
+SHORTEST_ROLLOUT, FEWEST_MINIBATCHES, SMALL_MINIBATCH = 16, 4, 256
+USUAL_PERSISTENCE = 0.6  # Where no real numbers are observed.
+FLOPS = {"native": 1.2e11, "torch": 1e10}  # Roughly. Only the batch's shape follows from them, as their square root.
+COMPILED_STEP_SECONDS = 3e-7
+FLOPS_PER_WEIGHT, FLOPS_PER_PIXEL = 6, 3000
+
+
+def applied(
+    objective: Objective, network: Network, interface: Interface, *, keeps_network: bool, keeps_length: bool
+) -> tuple[Objective, Network, tuple[str, ...]]:
+    """With all that the spaces decide, and the settings that are left for the budget and the first rollout."""
+    actions, ours = ActionLayout(interface.action_spaces), named(objective, beyond=PPO)
+    if not keeps_network:
+        network = overlay(network, Network(**_network(network, actions)))
+    objective = overlay(objective, PPO(**_objective(network, actions, ours)))
+    if keeps_length:
+        ours.add("rollout_steps")
+    if network.initial_std is None:  # It goes on with another run's noise, which may be small for good reason.
+        ours |= {"entropy_weight", "min_std", "noise_correlation"}
+    return objective, network, tuple(name for name in (*FOR_BUDGET, *FOR_ROLLOUT) if name not in ours)
+
+
+def _network(given: Network, actions: ActionLayout) -> dict[str, Any]:
+    """The noise of all real actions together is about the same, however many there are."""
+    chosen: dict[str, Any] = {"soft_clip": True}
+    if real := actions.real.stop - actions.real.start:
+        chosen["initial_std"] = round(min(1.0, 1.3 / math.sqrt(real)), 2)
+    if not (given.memory or given.comm or given.shared or given.encoder or {"hidden", "activation"} & named(given)):
+        chosen |= {"critic_hidden": (128, 128), "critic_activation": "relu"}
+    return chosen
+
+
+def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -> dict[str, Any]:
+    """A setting that is `held` also keeps away those that would change it as training goes on."""
+    chosen: dict[str, Any] = {"anneal_to": 0.0, "center_values": True}
+    chosen |= {"lr": 2e-3} if network.memory else {"lr": 7.5e-4, "critic_lr_factor": 2.0}
+    if not (network.memory or "epochs" in held):  # Whoever names the passes has said what learning may cost.
+        chosen["optimizer"] = "soap"
+    if "gamma" not in held:
+        chosen |= {"follow_episodes": True, "horizon_growth": 8.0}
+    if "entropy_weight" not in held:
+        chosen["entropy_schedule"] = "linear"
+    if actions.bounded:
+        chosen["bounds_weight"] = 0.1
+    return chosen
+
+
+def shape_for(steps: int, epochs: int, like: Rollout, length: int | None) -> dict[str, float]:
+    """Batches grow as the root of the budget. With few epochs, they are wider and are split into fewer parts."""
+    width, (scale, parts) = like.envs * like.agents, (4, 4) if epochs <= FEW_EPOCHS else (2, 8)
+    if length is None:
+        batch = min(max(scale * math.sqrt(steps * like.agents), BATCHES[0]), BATCHES[1])
+        most = ROLLOUT_BYTES / (2 * (like.obs[0].nbytes + like.pixels[0].nbytes))
+        length = 2 ** round(math.log2(max(SHORTEST_ROLLOUT, min(batch / width, most))))
+    parts = min(parts, max(FEWEST_MINIBATCHES, length * width // SMALL_MINIBATCH))
+    return {"rollout_steps": length, "epochs": epochs, "minibatches": parts}
+
+
+def epochs_for(samples: float) -> int:
+    """The scarcer they are, the more often each is used."""
+    return min(EPOCHS[1], max(EPOCHS[0], round(EPOCHS[1] * (USUAL_STEPS / samples) ** 0.35)))
+
+
+def exploration_for(network: Network, actions: ActionLayout) -> dict[str, float]:
+    """It wanes over the budget, so without a budget there is none."""
+    chosen = {}
+    if actions.logit_count:
+        chosen["entropy_weight"] = 0.01 if actions.real.stop > actions.real.start else 0.03
+    if actions.real.stop > actions.real.start and network.initial_std:
+        chosen["min_std"] = round(0.45 * network.initial_std, 3)
+    return chosen
+
+
+def horizons_for(rollout: Rollout, *, explores: bool) -> dict[str, float]:
+    """Where observations change slowly, an action shows its worth late, and noise that changes quickly is lost."""
+    change = 1 - max(0.0, persistence(rollout))
+    chosen = {
+        "gamma": round(1 - max(change, 0.15) / 100, 4),
+        "lam": round(1 - min(max(change / 3, 0.05), 0.25), 2),
+    }
+    if explores and rollout.actions.real.stop > rollout.actions.real.start:
+        chosen["noise_correlation"] = round(min(max(3 * (0.6 - change), 0.0), 0.9), 2)
+    return chosen
+
+
+def persistence(rollout: Rollout) -> float:
+    """The correlation of each real number that is observed with its value a step later, on average."""
+    rows = rollout.obs[: rollout.steps + 1, ..., rollout.observations.real].astype(np.float64)
+    valid = rollout.valid[: rollout.steps + 1]
+    goes_on = valid[:-1] & valid[1:] & ~rollout.start[1 : rollout.steps + 1]
+    if not goes_on.any():
+        return USUAL_PERSISTENCE
+    variance = rows[valid].var(0)
+    if not (varies := variance > 0).any():
+        return USUAL_PERSISTENCE
+    moves = np.square((rows[1:] - rows[:-1])[goes_on]).mean(0)
+    return float(1 - np.mean(moves[varies] / variance[varies]) / 2)
+
+
+def within(seconds: float, step_seconds: float, weights: int, like: Rollout, engine: str) -> tuple[int, int]:
+    """About how many steps fit where the env takes `step_seconds` for each, and the epochs that they are worth."""
+    flops = like.agents * (FLOPS_PER_WEIGHT * weights + FLOPS_PER_PIXEL * like.pixels.shape[-1])
+    epoch_seconds = flops / FLOPS[engine]
+    epochs = min(EPOCHS[1], max(EPOCHS[0], round(step_seconds / epoch_seconds)))
+    steps = max(1, int(seconds / (step_seconds + (epochs + 0.5) * epoch_seconds)))
+    return steps, min(epochs, epochs_for(steps * like.agents))
+
+
+def describe(recipe: Recipe) -> str:
+    """Its main settings, in one line."""
+    objective: Any = recipe.objective
+    parts = [
+        f"{recipe.num_envs} envs x {recipe.rollout_steps} steps",
+        f"{objective.epochs} epochs x {objective.minibatches} minibatches",
+        f"{objective.optimizer} with lr {objective.lr:g}",
+        f"gamma {objective.gamma:g}" + " or less at first" * objective.follow_episodes,
+    ]
+    extras = "lam", "entropy_weight", "min_std", "noise_correlation"
+    return ", ".join(parts + [f"{name} {value:g}" for name in extras if (value := getattr(objective, name))])
