@@ -127,7 +127,7 @@ class Routing(gymnasium.Env):
         return np.float32(self.queues), -gap * (before + self.queues.sum()) / 2, False, self.jobs == 300, {}
 
     @classmethod
-    def rule(cls, obs, own=1.0, power=1.0):
+    def rule(cls, obs, own=1.0, power=0.5):
         """The shortest expected delay, with a weight on the job's own service and a power of the speed."""
         return int(((obs + own) / cls.rates**power).argmin())
 
@@ -196,7 +196,7 @@ class Autoscaling(gymnasium.Env):
         return self.observe(), -cost, False, self.t == 288, {"backlog": self.backlog}
 
     @classmethod
-    def rule(cls, obs, headroom=1.1, drain=0.2, band=1.0):
+    def rule(cls, obs, headroom=1.1, drain=0.2, band=2.0):
         """Aim at the load that is forecast for when a new server is up, and leave a small surplus alone."""
         t = math.atan2(obs[6], obs[7]) * 96 / (2 * math.pi)
         forecast = cls.usual(t + 4) * (max(obs[0], 1) / cls.usual(t)) ** 0.6

@@ -115,7 +115,7 @@ def test_a_weight_that_the_users_code_sets_is_kept_on_a_compiled_env(where):
         return result
 
     own = {"reward_transforms": [lambda steps: set_bias(steps.reward)], "lr_schedule": lambda _: set_bias(1.0)}
-    objective = up.PPO(lr=1e-6, epochs=1, **{name: own[name] for name in own.keys() & {where}})
+    objective = up.PPO(lr=1e-6, epochs=1, center_values=False, **{name: own[name] for name in own.keys() & {where}})
     trainer = toys.trainer("CartPole-v1", objective, engine="native", compile_env=True)
     for _ in range(3):
         before = trainer.steps if where in own else set_bias(trainer.steps)

@@ -50,7 +50,7 @@ def faulty(loss=None, targets=None):
 
 FAULTS = [
     (lambda self, s: s.log_prob.mean(), r"the shape \[\].*Leave out the mean"),
-    (lambda self, s: s.log_prob[:, None] * s.value, r"the shape \[2, 2\]"),
+    (lambda self, s: s.log_prob[:, None] * s.value, r"the shape \[4, 4\]"),
     (lambda self, s: s.log_prob.detach(), "carries no graph"),
     (lambda self, s: s.log_prob * s.targets["advantages"], "Did you mean 'advantage'"),
     (lambda self, s: s.log_prob.log(), "is nan. It first goes wrong in log"),
@@ -176,7 +176,8 @@ def test_the_loss_sees_the_same_gamma_as_the_targets(engine, capsys):
 
 
 def test_rewards_are_scaled_by_the_horizon_as_it_has_grown():
-    objectives = up.PPO(gamma=0.5), up.PPO(gamma=0.5, horizon_growth=50, anneal_steps=1)
+    plain = up.PPO(gamma=0.5, center_values=False)
+    objectives = plain, plain.with_settings(horizon_growth=50, anneal_steps=1)
     short, long = trainers = [toys.trainer(POLE, objective) for objective in objectives]
     for trainer in trainers:
         trainer.train(128)

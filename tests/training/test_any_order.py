@@ -126,7 +126,7 @@ def test_an_env_given_again_as_a_function_keeps_its_name_and_arguments(tmp_path)
     for env in (toys.Counter, lambda: toys.Counter(2)):
         trainer = up.Trainer.resume(tmp_path, env, progress=False)
         assert trainer.train(trainer.steps + UPDATE)["episode_length"] == 2
-    assert RunFolder.open(tmp_path).config == before | {"target_steps": 3 * UPDATE, "schedule_from": ANY}
+    assert RunFolder.open(tmp_path).config == before | {"target_steps": 3 * UPDATE, "aims": ANY}
 
 
 def test_an_endless_evaluation_does_not_end_training(monkeypatch):

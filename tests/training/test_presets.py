@@ -145,6 +145,6 @@ def test_a_familys_own_class_brings_its_preset_but_a_users_subclass_does_not():
 
     ready, own = (up.Trainer(env, engine="torch", progress=False).recipe for env in (make_repeat(), Own))
     assert (ready.objective, ready.network) == (preset_for(POPGYM).objective, preset_for(POPGYM).network)
-    assert (own.objective, own.network) == (up.PPO(), up.Network())
+    assert (own.network.memory, own.objective.center_values, ready.objective.center_values) == (None, True, False)
     command, *configs, _ = read([f"{__name__}:make_repeat"])
     assert (command.steps, *configs) == (preset_for(POPGYM).steps, ready.objective, ready.network)

@@ -130,7 +130,7 @@ def test_the_guards_remember(tmp_path):
 
 def test_the_target(tmp_path):
     trainer = toys.trainer(POLE, run_dir=tmp_path)
-    with pytest.raises(ConfigError, match="no step target"):
+    with pytest.raises(ConfigError, match="no budget"):
         trainer.train()
     trainer.train(64, callback=lambda metrics: metrics["updates"] == 2)
     assert trainer.steps == 32

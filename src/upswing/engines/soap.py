@@ -11,6 +11,7 @@ from torch import Tensor
 
 WIDEST = 256  # A longer axis keeps its own basis, since finding another would cost more than the steps do.
 LONGEST_WAIT, EARLY_WAIT = 128, 0.25  # In steps, and as a share of those taken so far, before bases are renewed.
+RIDGE = 1e-5  # Of the covariance's trace: a little more than its rounding.
 KEPT = 0.5  # The share of a covariance that outlasts a renewal.
 
 
@@ -20,7 +21,7 @@ def turned_axes(shape: Sequence[int]) -> list[int]:
 
 def first_bases(weight: Tensor) -> dict[str, Tensor]:
     """What SOAP adds to Adam's state of `weight`. With these, its steps are Adam's."""
-    parts = {}
+    parts: dict[str, Tensor] = {}
     for axis in turned_axes(weight.shape):
         basis = torch.eye(weight.shape[axis], device=weight.device)
         parts |= {f"basis_{axis}": basis, f"covariance_{axis}": torch.zeros_like(basis)}
@@ -36,7 +37,7 @@ def renew(state: Mapping[str, Tensor]) -> None:
     """Take one weight's bases from its covariances, and carry its moments over to them."""
     for axis in turned_axes(state["mean"].shape):
         basis, covariance = state[f"basis_{axis}"], state[f"covariance_{axis}"]
-        new = torch.linalg.eigh(covariance).eigenvectors
+        new = _eigenvectors(covariance, basis)
         change = new.T @ basis
         state["mean"].copy_(along(change, state["mean"], axis))
         state["square"].copy_(along(change.square(), state["square"], axis))
@@ -48,3 +49,14 @@ def renew(state: Mapping[str, Tensor]) -> None:
 def along(matrix: Tensor, x: Tensor, axis: int) -> Tensor:
     """`matrix` times each vector of `x` that lies along `axis`."""
     return x @ matrix.T if axis else matrix @ x
+
+
+def _eigenvectors(covariance: Tensor, old: Tensor) -> Tensor:
+    """Along directions that no gradient has taken, they stay near the `old` ones, where rounding would choose any.
+
+    LAPACK's float32 routine fails on such matrices now and then, and not every device has float64.
+    """
+    matrix, basis = covariance.cpu().double(), old.cpu().double()
+    ridge = (basis * torch.linspace(0, RIDGE, len(basis), dtype=torch.float64)) @ basis.T
+    vectors: Tensor = torch.linalg.eigh(matrix / (matrix.trace() + 1e-300) + ridge).eigenvectors
+    return vectors.float().to(old.device)

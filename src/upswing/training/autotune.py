@@ -1,4 +1,4 @@
-"""The recipe: PPO's settings for an env with no preset, from its spaces, the budget and the first rollout.
+"""The recipe: PPO's settings for one agent with no preset, from its spaces, the budget and the first rollout.
 
 Each stage gives what it would choose, and none changes a setting that the user named. The manual has the ablations.
 """
@@ -17,14 +17,15 @@ from upswing.nn.spaces.actions import ActionLayout
 from upswing.nn.spaces.interface import Interface
 from upswing.objectives import PPO, Objective
 
-FOR_BUDGET = "rollout_steps", "epochs", "minibatches", "entropy_weight", "min_std"
+FOR_BUDGET = "rollout_steps", "epochs", "minibatches", "lr", "entropy_weight", "min_std"
 FOR_ROLLOUT = "gamma", "lam", "noise_correlation"
 
 USUAL_STEPS = 1_000_000  # What is planned for where there is no budget.
 BATCHES = 256, 32_768  # The fewest and the most samples of an update.
 ROLLOUT_BYTES = 2**26
 EPOCHS, FEW_EPOCHS = (2, 5), 3
-SHORTEST_ROLLOUT, FEWEST_MINIBATCHES, SMALL_MINIBATCH = 16, 4, 256
+SHORTEST_ROLLOUT, MINIBATCHES, SMALL_MINIBATCH = 16, (4, 8), 256
+LRS, DISTANCE = (3e-4, 3e-3), 0.11
 USUAL_PERSISTENCE = 0.6  # Where no real numbers are observed.
 FLOPS = {"native": 1.2e11, "torch": 1e10}  # Roughly. Only the batch's shape follows from them, as their square root.
 COMPILED_STEP_SECONDS = 3e-7
@@ -51,7 +52,7 @@ def _network(given: Network, actions: ActionLayout) -> dict[str, Any]:
     chosen: dict[str, Any] = {"soft_clip": True}
     if real := actions.real.stop - actions.real.start:
         chosen["initial_std"] = round(min(1.0, 1.3 / math.sqrt(real)), 2)
-    if not (given.memory or given.comm or given.shared or given.encoder or {"hidden", "activation"} & named(given)):
+    if not (given.memory or given.shared or given.encoder or {"hidden", "activation"} & named(given)):
         chosen |= {"critic_hidden": (128, 128), "critic_activation": "relu"}
     return chosen
 
@@ -59,7 +60,8 @@ def _network(given: Network, actions: ActionLayout) -> dict[str, Any]:
 def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -> dict[str, Any]:
     """A setting that is `held` also keeps away those that would change it as training goes on."""
     chosen: dict[str, Any] = {"anneal_to": 0.0, "center_values": True}
-    chosen |= {"lr": 2e-3} if network.memory else {"lr": 7.5e-4, "critic_lr_factor": 2.0}
+    if not network.memory:
+        chosen["critic_lr_factor"] = 2.0
     if not (network.memory or "epochs" in held):  # Whoever names the passes has said what learning may cost.
         chosen["optimizer"] = "soap"
     if "gamma" not in held:
@@ -72,19 +74,25 @@ def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -
 
 
 def shape_for(steps: int, epochs: int, like: Rollout, length: int | None) -> dict[str, float]:
-    """Batches grow as the root of the budget. With few epochs, they are wider and are split into fewer parts."""
-    width, (scale, parts) = like.envs * like.agents, (4, 4) if epochs <= FEW_EPOCHS else (2, 8)
+    """Batches grow as the root of the budget. With few epochs, they are split into fewer parts."""
+    width, parts = like.envs, MINIBATCHES[epochs > FEW_EPOCHS]
     if length is None:
-        batch = min(max(scale * math.sqrt(steps * like.agents), BATCHES[0]), BATCHES[1])
+        batch = min(max(2 * math.sqrt(steps), BATCHES[0]), BATCHES[1])
         most = ROLLOUT_BYTES / (2 * (like.obs[0].nbytes + like.pixels[0].nbytes))
         length = 2 ** round(math.log2(max(SHORTEST_ROLLOUT, min(batch / width, most))))
-    parts = min(parts, max(FEWEST_MINIBATCHES, length * width // SMALL_MINIBATCH))
+    parts = min(parts, max(MINIBATCHES[0], length * width // SMALL_MINIBATCH))
     return {"rollout_steps": length, "epochs": epochs, "minibatches": parts}
 
 
-def epochs_for(samples: float) -> int:
+def epochs_for(steps: int) -> int:
     """The scarcer they are, the more often each is used."""
-    return min(EPOCHS[1], max(EPOCHS[0], round(EPOCHS[1] * (USUAL_STEPS / samples) ** 0.35)))
+    return min(EPOCHS[1], max(EPOCHS[0], round(EPOCHS[1] * (USUAL_STEPS / steps) ** 0.35)))
+
+
+def lr_for(steps: int, recipe: Recipe) -> float:
+    """Noisy steps carry the weights as far as the root of their number, so a run with few of them takes long ones."""
+    count = steps / (recipe.num_envs * recipe.rollout_steps) * recipe.objective.epochs * recipe.objective.minibatches
+    return float(f"{min(max(DISTANCE / math.sqrt(count), LRS[0]), LRS[1]):.2g}")
 
 
 def exploration_for(network: Network, actions: ActionLayout) -> dict[str, float]:
@@ -129,7 +137,7 @@ def within(seconds: float, step_seconds: float, weights: int, like: Rollout, eng
     epoch_seconds = flops / FLOPS[engine]
     epochs = min(EPOCHS[1], max(EPOCHS[0], round(step_seconds / epoch_seconds)))
     steps = max(1, int(seconds / (step_seconds + (epochs + 0.5) * epoch_seconds)))
-    return steps, min(epochs, epochs_for(steps * like.agents))
+    return steps, min(epochs, epochs_for(steps))
 
 
 def describe(recipe: Recipe) -> str:

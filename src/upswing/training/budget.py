@@ -23,7 +23,8 @@ def planned(recipe: Recipe, state: TrainState, epochs: int | None = None) -> Rec
         return recipe
     rollout, steps = state.source.rollout, recipe.target_steps or autotune.USUAL_STEPS
     length = None if "rollout_steps" in recipe.open else recipe.rollout_steps
-    values = autotune.shape_for(steps, epochs or autotune.epochs_for(steps * rollout.agents), rollout, length)
+    values = autotune.shape_for(steps, epochs or autotune.epochs_for(steps), rollout, length)
+    values["lr"] = autotune.lr_for(steps, recipe.settled(values, values))
     if recipe.target_steps:
         values |= autotune.exploration_for(recipe.network, rollout.actions)
     recipe = recipe.settled(autotune.FOR_BUDGET, values)

@@ -65,7 +65,7 @@ def make_recipe(
     else:
         name = "" if env is None or isinstance(env, Interface) else make_and_identify(env, options.env_kwargs).name
         preset = preset_for_data(name)
-    is_tuned = preset.is_tuned or bool(options.league or options.policies)
+    is_tuned = preset.is_tuned
     if origin:
         preset = preset.starting_from(origin.network)
     objective, network = preset.objective_for(objective), preset.network_for(network)
@@ -87,7 +87,7 @@ def make_recipe(
     if announce and (family := family_of(name)) and (taken := preset.describe(objective, network)):
         notice(f"From the preset for {family.name}: {taken}.")
     chosen: tuple[str, ...] = ()
-    if isinstance(objective, PPO) and not is_tuned:
+    if isinstance(objective, PPO) and not (is_tuned or batch.interface.is_team):
         # A memory learns through as many steps as a rollout has, and workers and replays are made for one length.
         keeps_length = bool(options.rollout_steps or network.memory or options.workers or objective.draw().replay_steps)
         how = {"keeps_network": bool(origin), "keeps_length": keeps_length}

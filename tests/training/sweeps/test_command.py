@@ -66,7 +66,7 @@ def test_a_killed_sweep_leaves_no_process_and_goes_on(capsys, tmp_path):
 
 @pytest.mark.slow
 def test_a_runs_config_is_where_the_search_starts(capsys, tmp_path):
-    toys.trainer("upswing/CartPole-v1", num_envs=3, run_dir=tmp_path / "run").save()
+    toys.trainer("upswing/CartPole-v1", num_envs=3, run_dir=tmp_path / "run").train(1)
     flags = "--config", tmp_path / "run", "--steps=32", "--gamma=0.7", "--trials=1", "--seeds=1", "--jobs=1"
     assert run(capsys, "sweep", *flags, "--run-dir", tmp_path / "sweep")[0] == 0
     assert {"lr", "gamma"} & trials(tmp_path / "sweep")[0]["settings"].keys() == {"lr"}

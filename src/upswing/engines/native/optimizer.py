@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Adam:
         edges = [size // LINE * k // count * LINE for k in range(count + 1)]
         sums, updates = [Program() for _ in range(count)], [Program() for _ in range(count)]
         squares = np.zeros((count, len(is_trained)))
-        for k, j in itertools.product(range(count), np.flatnonzero(is_trained)):
+        for k, j in itertools.product(range(count), np.flatnonzero(is_trained).tolist()):
             span = weights.spans[j]
             part = slice(max(edges[k], span.start), min(edges[k + 1], span.stop))
             if part.start < part.stop:
@@ -91,32 +91,33 @@ class Adam:
         program.add(adam.update, *map(_as_row, rows), self._steps[j:], self.control, self._factors[j])
 
     def _add_preconditioned_update(self, program: Program, j: int, gradient: Array) -> None:
-        arrays, axes = self._bases[j] | {"gradient": gradient}, soap.turned_axes(gradient.shape)
+        arrays: dict[Hashable, Array] = dict([*self._bases[j].items(), ("gradient", gradient)])
+        axes = soap.turned_axes(gradient.shape)
 
         def leaf(name: str) -> Node:
             return Leaf(name, arrays[name].shape)
 
-        def add_writes(**writes: Node) -> None:
+        def add_writes(writes: dict[Hashable, Node]) -> None:
             arrays.update({name: aligned(node.size).reshape(node.shape) for name, node in writes.items()})
-            program.extend(Program(*planned(Work(writes), bf16=False).link(dict(arrays))[:4]))
+            program.extend(Program(*planned(Work(writes), bf16=False).link(arrays)[:4]))
 
         def add_to(total: Array, name: str, power: int) -> None:
             program.add(adam.add_to, _as_row(total), _as_row(arrays[name]), power, self.control)
 
         turned = given = leaf("gradient")
-        vectors = {f"outer_{axis}": move(given, axis, 0) for axis in axes}
+        vectors: dict[Hashable, Node] = {f"outer_{axis}": move(given, axis, 0) for axis in axes}
         arrays["step"] = aligned(gradient.size).reshape(gradient.shape)
         change = leaf("step")
         for axis in axes:
             basis = leaf(f"basis_{axis}")
             turned, change = _along(move(basis, 0, 1), turned, axis), _along(basis, change, axis)
 
-        add_writes(turned=turned, **{name: product(each, move(each, 0, 1)) for name, each in vectors.items()})
+        add_writes({"turned": turned, **{name: product(each, move(each, 0, 1)) for name, each in vectors.items()}})
         for axis in axes:
             add_to(arrays[f"covariance_{axis}"], f"outer_{axis}", 2)
         program.add(adam.clear, _as_row(arrays["step"]))
         self._add_update(program, j, self._weights.spans[j], arrays["step"], arrays["turned"])
-        add_writes(change=change)
+        add_writes({"change": change})
         add_to(self._weights.arrays[j], "change", 0)
 
 

@@ -1,7 +1,9 @@
 """Adam or SOAP on any torch module, behind a guard that keeps an inf or NaN away from the weights."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -110,13 +112,23 @@ class GuardedAdam:
 
 
 class GuardedSoap(GuardedAdam):
+    @cached_property
+    def _counts(self) -> dict[str, Counter[str]]:
+        """The state's `steps` and `renewed` of each matrix, kept here too so that no step waits for the device."""
+        return defaultdict(Counter)
+
     def renew_bases(self) -> None:
         """Call it before each run of steps."""
-        states = [state for state in self._state.values() if "renewed" in state]
-        counts = [torch.stack([state["steps"], state["renewed"]]) for state in states]
-        for state, (steps, renewed) in zip(states, torch.stack(counts).tolist() if states else [], strict=True):
-            if soap.is_due(steps, renewed):
-                soap.renew(state)
+        for name, counts in self._counts.items():
+            if soap.is_due(counts["steps"], counts["renewed"]):
+                soap.renew(self._state[name])
+                counts["renewed"] = counts["steps"]
+
+    def load_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        super().load_state(state)
+        self._counts.clear()
+        for name in (name for name in state if "renewed" in self._state.get(name, ())):
+            self._counts[name].update({key: int(state[name][key]) for key in ("steps", "renewed")})
 
     def _fresh(self, weight: Tensor) -> dict[str, Tensor]:
         return super()._fresh(weight) | soap.first_bases(weight)
@@ -133,6 +145,7 @@ class GuardedSoap(GuardedAdam):
                     vectors = clipped.movedim(axis, 0)
                     state[f"covariance_{axis}"].addmm_(vectors, vectors.T)
                     gradient = soap.along(state[f"basis_{axis}"].T, gradient, axis)
+                self._counts[name]["steps"] += 1
                 steps[name] = torch.zeros_like(state["mean"])
                 turned[name] = torch.empty_like(state["mean"]).copy_(gradient)
         super()._step(weights | steps, gradients | turned, excess, is_finite)
