@@ -21,18 +21,12 @@ from upswing.training.presets import preset_for
 class Task(NamedTuple):
     id: str
     mark: float | None
-    episodes: int = 100
 
     def folder(self, root):
         return root / self.id.replace("/", "-")
 
 
 TASKS = [
-    Task("Hopper-v5", 3000, 20),
-    Task("HalfCheetah-v5", 5800, 20),
-    Task("Walker2d-v5", 4000, 20),
-    Task("Ant-v5", None, 20),
-    Task("LunarLander-v3", None),
     Task("MiniGrid-DoorKey-8x8-v0", 0.9),
     Task("MiniGrid-MemoryS7-v0", 0.9),
     Task("popgym-RepeatPreviousMedium-v0", 0.95),
@@ -47,7 +41,7 @@ def run(task, steps, seed, root):
     trainer = up.Trainer(task.id, seed=seed, progress=False, run_dir=task.folder(root) / f"seed-{seed}")
     seconds = cpu_seconds(lambda: trainer.train(steps))
     trainer.close()
-    return up.evaluate(trainer.agent(), task.id, episodes=task.episodes, seed=1000).mean, seconds
+    return up.evaluate(trainer.agent(), task.id, episodes=100, seed=1000).mean, seconds
 
 
 def draw(root):

@@ -134,6 +134,12 @@ def test_a_critic_finds_a_large_offset_at_once(engine):
     assert abs(value(False)) < 10_000
 
 
+def test_with_no_discount_and_no_end_the_offset_stays_where_it_is():
+    made = toys.trainer(lambda: Drift(offset=100.0), up.PPO(gamma=1.0, lr=1e-9), engine="torch")
+    made.train(64)
+    assert abs(made.agent().value(np.zeros(2, np.float32))) < 1000
+
+
 def test_a_new_unit_changes_no_value():
     made = toys.trainer(Drift, up.PPO(lr=1e-9), up.Network(normalize_observations=False), engine="torch")
     learner, obs = made._state.learner, torch.randn(5, 2, generator=torch.Generator().manual_seed(0))

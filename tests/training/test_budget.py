@@ -66,6 +66,11 @@ def test_a_budget_shorter_than_an_update_takes_one(clock):
     assert trainer(Costly).train(seconds=0.01)["updates"] == 1
 
 
+def test_a_very_slow_env_is_not_timed_or_played_far_past_the_budget(clock):
+    trainer(Costly, env_kwargs={"cost": 0.2}).train(seconds=60)
+    assert 50 < Clock.now < 60
+
+
 def weights(run):
     return toys.weights(up.load(run).policy)
 

@@ -114,7 +114,8 @@ class Recipe(Options):
         if target > steps:
             progress = self.progress(steps)
             aims += (Aim(steps, min(progress, 1 - math.sqrt(1 - steps / target)) if goes_back else progress, target),)
-        return dataclasses.replace(self, target_steps=target, aims=aims)
+        seconds = None if goes_back else self.target_seconds
+        return dataclasses.replace(self, target_steps=target, target_seconds=seconds, aims=aims)
 
     def settled(self, names: Collection[str], values: Mapping[str, Any]) -> Self:
         """With `names` no longer open. Those of them that were take their `values`, where there are any."""

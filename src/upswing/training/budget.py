@@ -8,11 +8,7 @@ from upswing.agents.sources.collector import Collector
 from upswing.training import autotune
 from upswing.training.state import TrainState
 
-TRIAL_STEPS, TRIAL_SHARE, LONGEST_TRIAL = (
-    8,
-    0.01,
-    0.05,
-)  # The env is timed for this share of a budget, or these seconds.
+TRIAL_SHARE, LONGEST_TRIAL = 0.01, 0.05  # The env is timed for this share of a budget, or at most these seconds.
 SLACK, LEAST_SLACK = 0.1, 0.005  # How far the end may miss: as a share of the time left, and of the whole budget.
 SMOOTHING = 0.05  # The pace is that of about this share of the budget.
 
@@ -22,7 +18,8 @@ def planned(recipe: Recipe, state: TrainState, epochs: int | None = None) -> Rec
     if not set(recipe.open) & set(autotune.FOR_BUDGET):
         return recipe
     rollout, steps = state.source.rollout, recipe.target_steps or autotune.USUAL_STEPS
-    length = None if "rollout_steps" in recipe.open else recipe.rollout_steps
+    can_change = "rollout_steps" in recipe.open and isinstance(state.source, Collector)
+    length = None if can_change else recipe.rollout_steps
     values = autotune.shape_for(steps, epochs or autotune.epochs_for(steps), rollout, length)
     values["lr"] = autotune.lr_for(steps, recipe.settled(values, values))
     if recipe.target_steps:
@@ -58,17 +55,18 @@ class Pacer:
         recipe = recipe.aimed_at(totals.steps + steps, totals.steps)
         return planned(dataclasses.replace(recipe, target_seconds=self._seconds), state, epochs)
 
-    def follow(self, recipe: Recipe, steps: int) -> Recipe:
+    def follow(self, recipe: Recipe, state: TrainState) -> Recipe:
         """Call it after each update. It gives the same recipe for as long as that ends near enough on time."""
         assert recipe.target_steps
-        target = self._target(steps, recipe.target_steps)
+        steps, in_env = state.totals.steps, state.source.seconds.get("env", 0) / state.updates
+        target = self._target(steps, recipe.target_steps, in_env)
         return recipe if target == recipe.target_steps else recipe.aimed_at(target, steps, goes_back=False)
 
-    def _target(self, steps: int, present: int) -> int:
+    def _target(self, steps: int, present: int, in_env: float) -> int:
         left, last = self.left, self._last
         self._last = steps, left
-        if last is None:  # The first update pays for compiling, and says nothing of the pace.
-            return steps if left <= 0 else max(present, steps + 1)
+        if last is None:  # The first update pays for compiling, so only its time in the env says anything.
+            return steps if left <= in_env / 2 else max(present, steps + 1)
         took = last[1] - left
         kept = max(0.0, 1 - took / (SMOOTHING * self._seconds))
         self._steps, self._time = kept * self._steps + steps - last[0], kept * self._time + took
@@ -83,11 +81,13 @@ class Pacer:
         """Seconds for each step. A compiled env takes next to none. Any other is played for a moment, and reset."""
         if state.source.is_compiled:
             return autotune.COMPILED_STEP_SECONDS
-        length, steps = state.source.rollout.steps, 0
-        state.begin_again(TRIAL_STEPS)
+        length, limit = state.source.rollout.steps, min(TRIAL_SHARE * self._seconds, LONGEST_TRIAL)
+        state.begin_again(1)
         try:
-            while state.source.seconds.get("env", 0) < min(TRIAL_SHARE * self._seconds, LONGEST_TRIAL):
-                steps += state.source.collect(0.0).ended.size
+            steps = state.source.collect().ended.size  # This one compiles the policy.
+            began = time.perf_counter() - state.source.seconds["env"]
+            while time.perf_counter() - began < limit:
+                steps += state.source.collect().ended.size
             return state.source.seconds["env"] / steps
         finally:
             state.begin_again(length)

@@ -16,6 +16,7 @@ from upswing.objectives.samples import Transitions
 
 FIRST_GAIN = 0.1  # A new critic's values are noise, so they start small.
 OFFSET_RATE, SLOPE_RATE, UNIT_RATE = 0.3, 0.1, 0.02  # Of each update's own estimate.
+FLAT = 2e-5  # With a slope under this, as with no discount and no terminations, no offset would mend the error.
 
 
 class Centring:
@@ -35,7 +36,7 @@ class Centring:
         error, slope = steps.mean(steps.reward + kept * steps.next_value - steps.value), steps.mean(1 - kept)
         # Where terminations are rare, a rollout without one must not send the offset far away.
         self._slope = slope.maximum(self._slope.lerp(slope, SLOPE_RATE))
-        offset = max(OFFSET_RATE, 1 / (1 + steps.updates)) * error / self._slope.clamp(min=1e-4)
+        offset = max(OFFSET_RATE, 1 / (1 + steps.updates)) * error * self._slope / (self._slope**2 + FLAT**2)
         steps.value, steps.next_value = steps.value + offset, steps.next_value + offset
         return offset
 

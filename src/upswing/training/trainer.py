@@ -320,7 +320,7 @@ class Trainer:
             raise GuardError(self._with_outcome(error.finding)) from None
         if self._progress and recipe.chosen and self._state.updates == 1:
             notice(f"Recipe: {autotune.describe(self.recipe)}.")
-        if pacer and (paced := pacer.follow(self.recipe, self.steps)) is not self.recipe:
+        if pacer and (paced := pacer.follow(self.recipe, self._state)) is not self.recipe:
             self._adopt(paced)
         if self._may_suggest_pool:
             self._suggest_pool(self._state.seconds())
