@@ -57,6 +57,16 @@ def test_a_slow_world_gets_long_horizons_and_noise_that_lasts():
     assert (slow.gamma, slow.lam, slow.noise_correlation) == (0.9985, 0.95, 0.9)
 
 
+def test_a_slow_world_that_ends_by_termination_gets_neither():
+    class Falling(Drift):
+        def step(self, action):
+            obs, reward, _, _, info = super().step(action)
+            return obs, reward, self.t == 10, False, info
+
+    used = begun(100_000, Falling, env_kwargs={"kept": 0.95}).objective
+    assert (used.gamma, used.horizon_growth, used.lam, used.noise_correlation) == (0.99, 4, 0.95, 0)
+
+
 def test_persistence_is_the_correlation_within_episodes():
     collector = toys.collector(lambda: Drift(0.6, length=3), 200, 8, engine="torch", compile_env=False)
     assert autotune.persistence(collector.collect()) == pytest.approx(0.6, abs=0.04)

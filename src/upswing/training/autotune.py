@@ -18,7 +18,7 @@ from upswing.nn.spaces.interface import Interface
 from upswing.objectives import PPO, Objective
 
 FOR_BUDGET = "rollout_steps", "epochs", "minibatches", "lr", "entropy_weight", "min_std"
-FOR_ROLLOUT = "gamma", "lam", "noise_correlation"
+FOR_ROLLOUT = "gamma", "horizon_growth", "lam", "noise_correlation"
 
 USUAL_STEPS = 1_000_000  # What is planned for where there is no budget.
 BATCHES = 256, 32_768  # The fewest and the most samples of an update.
@@ -40,6 +40,8 @@ def applied(
     if not keeps_network:
         network = overlay(network, Network(**_network(network, actions)))
     objective = overlay(objective, PPO(**_objective(network, actions, ours)))
+    if "gamma" in ours:
+        ours.add("horizon_growth")
     if keeps_length:
         ours.add("rollout_steps")
     if network.initial_std is None:  # It goes on with another run's noise, which may be small for good reason.
@@ -65,7 +67,7 @@ def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -
     if not (network.memory or "epochs" in held):  # Whoever names the passes has said what learning may cost.
         chosen["optimizer"] = "soap"
     if "gamma" not in held:
-        chosen |= {"follow_episodes": True, "horizon_growth": 8.0}
+        chosen["follow_episodes"] = True
     if "entropy_weight" not in held:
         chosen["entropy_schedule"] = "linear"
     if actions.bounded:
@@ -106,12 +108,16 @@ def exploration_for(network: Network, actions: ActionLayout) -> dict[str, float]
 
 
 def horizons_for(rollout: Rollout, *, explores: bool) -> dict[str, float]:
-    """Where observations change slowly, an action shows its worth late, and noise that changes quickly is lost."""
+    """Where observations change slowly, an action shows its worth late, and noise that changes quickly is lost.
+
+    But where a new policy's episodes terminate, as by a fall, a long horizon teaches it only to keep still, and noise
+    that lasts only knocks it over.
+    """
     change = 1 - max(0.0, persistence(rollout))
-    chosen = {
-        "gamma": round(1 - max(change, 0.15) / 100, 4),
-        "lam": round(1 - min(max(change / 3, 0.05), 0.25), 2),
-    }
+    chosen = {"lam": round(1 - min(max(change / 3, 0.05), 0.25), 2)}
+    if rollout.terminated.any():
+        return chosen | {"gamma": 0.99, "horizon_growth": 4.0}
+    chosen |= {"gamma": round(1 - max(change, 0.15) / 100, 4), "horizon_growth": 8.0}
     if explores and rollout.actions.real.stop > rollout.actions.real.start:
         chosen["noise_correlation"] = round(min(max(3 * (0.6 - change), 0.0), 0.9), 2)
     return chosen
