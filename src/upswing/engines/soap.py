@@ -54,9 +54,9 @@ def along(matrix: Tensor, x: Tensor, axis: int) -> Tensor:
 def _eigenvectors(covariance: Tensor, old: Tensor) -> Tensor:
     """Along directions that no gradient has taken, they stay near the `old` ones, where rounding would choose any.
 
-    LAPACK's float32 routine fails on such matrices now and then, and not every device has float64.
+    LAPACK's float32 routine fails on such matrices now and then, and Apple's GPUs have no float64.
     """
-    matrix, basis = covariance.cpu().double(), old.cpu().double()
-    ridge = (basis * torch.linspace(0, RIDGE, len(basis), dtype=torch.float64)) @ basis.T
+    matrix, basis = ((each.cpu() if each.is_mps else each).double() for each in (covariance, old))
+    ridge = (basis * torch.linspace(0, RIDGE, len(basis), dtype=basis.dtype, device=basis.device)) @ basis.T
     vectors: Tensor = torch.linalg.eigh(matrix / (matrix.trace() + 1e-300) + ridge).eigenvectors
     return vectors.float().to(old.device)

@@ -1,6 +1,6 @@
 """The recipe: PPO's settings for one agent with no preset, from its spaces, the budget and the first rollout.
 
-Each stage gives what it would choose, and none changes a setting that the user named. The manual has the ablations.
+Each stage gives what it would choose, and none changes a setting that the user named.
 """
 
 import math
