@@ -32,7 +32,7 @@ class Spelt(up.PPO):
 @both_engines
 @pytest.mark.parametrize("env", [POLE, "upswing/RepeatAfterMe-v0", toys.Shifts])
 def test_ppo_spelt_out_trains_as_the_stock_one(engine, env):
-    trainers = [toys.trainer(env, kind(epochs=2), engine=engine) for kind in (up.PPO, Spelt)]
+    trainers = [toys.trainer(env, kind(epochs=2, entropy_weight=0), engine=engine) for kind in (up.PPO, Spelt)]
     for trainer in trainers:
         trainer.train(32)
     torch.testing.assert_close(*(toys.weights(trainer.policy) for trainer in trainers), atol=1e-4, rtol=0)

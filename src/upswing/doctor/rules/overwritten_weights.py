@@ -69,6 +69,8 @@ class OverwrittenWeights(Rule):
         elif _is_loading(op, sources):
             weight.managed = True
             self._overwrites.pop(weight, None)
+        elif _is_centring():
+            return None
         elif _is_initialising():
             count, last = self._resets.get((weight, call.site), (0, 0))
             if weight.steps > last:
@@ -114,6 +116,11 @@ class OverwrittenWeights(Rule):
             "meant, use `.clone()` or an operation that is not in place: `.data` and `.detach()` share the "
             "weight's memory. Initialise weights once, before training.",
         )
+
+
+def _is_centring() -> bool:
+    """A trainer changes its critic's offset and unit through the value head, which loses nothing."""
+    return any(frame.f_globals.get("__name__") == "upswing.training.centring" for frame in frames())
 
 
 def _is_initialising() -> bool:
