@@ -24,7 +24,7 @@ class ActionHead(nn.Module):
     def __init__(self, input_size: int, layout: ActionLayout, initial_std: float = 1.0) -> None:
         super().__init__()
         self.layout = layout
-        real = layout.real.stop - layout.real.start
+        real = layout.real_count
         self.linear = dense(input_size, layout.logit_count + real, gain=0.01)
         self.log_std = nn.Parameter(torch.full((real,), math.log(initial_std))) if real else None
 

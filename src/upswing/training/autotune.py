@@ -52,7 +52,7 @@ def applied(
 def _network(given: Network, actions: ActionLayout) -> dict[str, Any]:
     """The noise of all real actions together is about the same, however many there are."""
     chosen: dict[str, Any] = {"soft_clip": True}
-    if real := actions.real.stop - actions.real.start:
+    if real := actions.real_count:
         chosen["initial_std"] = round(min(1.0, 1.3 / math.sqrt(real)), 2)
     if not (given.memory or given.shared or given.encoder or {"hidden", "activation"} & named(given)):
         chosen |= {"critic_hidden": (128, 128), "critic_activation": "relu"}
@@ -101,8 +101,8 @@ def exploration_for(network: Network, actions: ActionLayout) -> dict[str, float]
     """It wanes over the budget, so without a budget there is none."""
     chosen = {}
     if actions.logit_count:
-        chosen["entropy_weight"] = 0.01 if actions.real.stop > actions.real.start else 0.03
-    if actions.real.stop > actions.real.start and network.initial_std:
+        chosen["entropy_weight"] = 0.01 if actions.real_count else 0.03
+    if actions.real_count and network.initial_std:
         chosen["min_std"] = round(0.45 * network.initial_std, 3)
     return chosen
 
@@ -118,7 +118,7 @@ def horizons_for(rollout: Rollout, *, explores: bool) -> dict[str, float]:
     if rollout.terminated.any():
         return chosen | {"gamma": 0.99, "horizon_growth": 4.0}
     chosen |= {"gamma": round(1 - max(change, 0.15) / 100, 4), "horizon_growth": 8.0}
-    if explores and rollout.actions.real.stop > rollout.actions.real.start:
+    if explores and rollout.actions.real_count:
         chosen["noise_correlation"] = round(min(max(3 * (0.6 - change), 0.0), 0.9), 2)
     return chosen
 

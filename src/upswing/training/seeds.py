@@ -40,16 +40,14 @@ def finish_runs(jobs: Mapping[RunFolder, Job], *, steps: int | None, progress: b
     latest = {run: last_line(run.path / METRICS) for run in jobs}
     waiting, failed = deque(jobs), []
 
-    def targets() -> dict[RunFolder, int]:
-        """With a budget of time they change, and a seed that has none yet is taken to be like the others."""
+    def count() -> tuple[int, int]:
+        """The steps taken and those aimed at. Timed targets change, and a seed with none yet is like the others."""
         own = {run: steps or RunFolder.open(run.path).config["target_steps"] or 0 for run in jobs}
-        return {run: target or max(own.values()) for run, target in own.items()}
+        targets = {run: target or max(own.values()) for run, target in own.items()}
+        return sum(min(latest[run].get("steps", 0), targets[run]) for run in jobs), sum(targets.values())
 
-    def taken() -> int:
-        return sum(min(latest[run].get("steps", 0), target) for run, target in targets().items())
-
-    start = taken()
-    display = Progress(f"{len(jobs)} seeds", sum(targets().values()), unit="steps", start=start, enabled=progress)
+    start, total = count()
+    display = Progress(f"{len(jobs)} seeds", total, unit="steps", start=start, enabled=progress)
     with HeldSignals() as signals, display:
         with ProcessPool(usable_cores(), reuse=False, grace=None) as pool:  # Each saves before it ends.
             while (waiting or pool.is_busy) and not signals.received:
@@ -65,9 +63,10 @@ def finish_runs(jobs: Mapping[RunFolder, Job], *, steps: int | None, progress: b
                         case Death(cause):
                             failed.append(f"{run.path} (its process {cause})")
                 latest.update({run: last_line(run.path / METRICS) for run in jobs if run not in waiting})
-                if taken() > start:
-                    spreads, display.total = _spreads([*map(_scores, latest.values())]), sum(targets().values())
-                    display.update(taken(), {name: spreads[name]["mean"] for name in HEADLINES if name in spreads})
+                taken, display.total = count()
+                if taken > start:
+                    spreads = _spreads([*map(_scores, latest.values())])
+                    display.update(taken, {name: spreads[name]["mean"] for name in HEADLINES if name in spreads})
         if signals.received:
             notice(f"To go on with all the seeds: {resume_hint}")
     if failed:

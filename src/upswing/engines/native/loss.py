@@ -117,7 +117,7 @@ def _samples(rollout: Rollout, scores: PolicyScores, targets: Mapping[str, Array
 
 
 def _output_count(rollout: Rollout) -> int:
-    return rollout.actions.logit_count + rollout.actions.real.stop - rollout.actions.real.start
+    return rollout.actions.logit_count + rollout.actions.real_count
 
 
 def _by_sample(logged: Node, count: int) -> Node:

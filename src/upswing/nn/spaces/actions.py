@@ -26,7 +26,7 @@ class ActionLayout:
         others = [leaf for leaf in every if leaf.choices is not None]
         self.discrete = assign_columns(others, 0)
         self.real = assign_columns(boxes, self.discrete.stop)
-        self.width = self.real.stop
+        self.width, self.real_count = self.real.stop, self.real.stop - self.real.start
         if self.width == 0:
             raise EnvError(f"The action space {spaces[0]} is empty, so there is nothing to learn.")
 
