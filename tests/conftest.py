@@ -1,6 +1,7 @@
 import gc
 import signal
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -13,6 +14,11 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.name != "test_on_real_ray")  # The longest goes first, so that no core waits.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("There is no GPU.")
 
 
 def pytest_collection_finish():

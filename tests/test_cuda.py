@@ -8,7 +8,7 @@ import upswing as up
 from examples.auxiliary_loss import CalmPPO
 from tests import toys
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")]
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error::UserWarning")]
 N = up.Network
 CASES = {
     "ppo": ("upswing/CartPole-v1", up.PPO(epochs=2, target_kl=9, value_clip=0.2), N()),

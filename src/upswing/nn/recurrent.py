@@ -99,7 +99,7 @@ class GatedCell(Memory):
     def scan(self, x: Tensor, state: State, start: Tensor | None = None) -> tuple[Tensor, State]:
         if start is not None or len(x) == 1:
             return super().scan(x, state, start)
-        y, *last = self._fused(x, [part[None] for part in state])
+        y, *last = self._fused(x, [part[None].contiguous() for part in state])
         return y, tuple(part[0] for part in last)
 
     def packed(self, x: Tensor, state: State, start: Tensor, packing: Packing) -> Tensor:
@@ -116,6 +116,14 @@ class GatedCell(Memory):
     @property
     def _weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+
+    @property
+    def _adjacent_weights(self) -> tuple[Tensor, ...]:
+        """cuDNN reads them from one buffer, and warns at each call if it has to make that itself."""
+        if not self.weight_ih.is_cuda:
+            return self._weights
+        parts = torch.cat([each.flatten() for each in self._weights]).split([each.numel() for each in self._weights])
+        return tuple(part.view_as(each) for part, each in zip(parts, self._weights, strict=True))
 
     @abstractmethod
     def _fused(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -136,7 +144,7 @@ class LSTM(GatedCell):
         return output, (output, cell)
 
     def _fused(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return torch.lstm(x, tuple(state), self._weights, *FUSED)
+        return torch.lstm(x, tuple(state), self._adjacent_weights, *FUSED)
 
 
 class GRU(GatedCell):
@@ -147,7 +155,7 @@ class GRU(GatedCell):
         return output, (output,)
 
     def _fused(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return torch.gru(x, state[0], self._weights, *FUSED)
+        return torch.gru(x, state[0], self._adjacent_weights, *FUSED)
 
 
 class RNN(GatedCell):
@@ -160,7 +168,7 @@ class RNN(GatedCell):
         return output, (output,)
 
     def _fused(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return torch.rnn_tanh(x, state[0], self._weights, *FUSED)
+        return torch.rnn_tanh(x, state[0], self._adjacent_weights, *FUSED)
 
 
 class MinGRU(Memory):

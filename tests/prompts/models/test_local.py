@@ -73,6 +73,13 @@ def test_fast_answers_equal_plain_ones(folders, name, decoding):
     assert not decoding.labels or set(plain) <= set(LABELS)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("decoding", [Decoding(5, "\n\n"), Decoding(5, "\n\n", LABELS)], ids=["free", "labels"])
+def test_answers_on_cuda_are_the_cpus(folders, name, decoding):
+    assert ask(LocalModel(folders[name], device="cuda"), decoding) == ask(LocalModel(folders[name]), decoding)
+
+
 def test_free_answers_equal_those_of_generate(folders):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folders["gpt2"])
     network = transformers.AutoModelForCausalLM.from_pretrained(folders["gpt2"])

@@ -212,7 +212,6 @@ def test_a_run_that_lost_its_text_takes_it_again(run, lines, tmp_path):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("discriminator", ["cnn", "gru", "generator"])
 def test_it_learns_on_cuda_and_opens_on_a_cpu(lines, small, tmp_path, discriminator):
     options = {"discriminator": discriminator, "layers": 2, "mle_epochs": 8, "rounds": 30, "lr": 0.02, "seed": 0}

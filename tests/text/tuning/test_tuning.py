@@ -301,7 +301,6 @@ def test_the_manuals_code_runs_on_a_tiny_model(folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("options", [{}, {"precision": "auto", "lora_rank": 4, "lr": 0.03}])
 def test_it_learns_on_cuda_and_goes_on_with_a_cpu(tune, tmp_path, options):
     tuned = tune(count_b, steps=15, device="cuda", run_dir=tmp_path, **options)
