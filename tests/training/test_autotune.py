@@ -185,6 +185,16 @@ def test_the_noise_keeps_above_its_floor_which_falls():
     assert made.objective.std_floor(1) == pytest.approx(0.1)
 
 
+@pytest.mark.slow
+def test_a_goal_that_no_reward_leads_to_is_found():
+    def score(**settings):
+        made = trainer("MountainCar-v0", up.PPO(**settings), compile_env=True)
+        return made.train(150_000)["return"]
+
+    assert score() > -150
+    assert score(sparse_bonus=0.0) == -200
+
+
 def test_correlated_noise_keeps_its_size_and_runs_on_across_rollouts():
     collector = toys.collector(Drift, 2, 500, engine="torch", compile_env=False)
     noise = np.concatenate([collector.collect(0.0, correlation).action.copy() for correlation in (0, 0.8, 0.8)])

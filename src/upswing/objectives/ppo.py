@@ -19,6 +19,7 @@ class PPO(Objective):
     """Several passes over each rollout, with a clipped probability ratio."""
 
     lam: float = lam_option(0.95)
+    critic_lam: float | None = option(None, "Lambda for the critic's targets; by default lam.", at_least=0, at_most=1)
     epochs: int = 10
     minibatches: int = 8
     clip: float = option(0.2, "How far a probability ratio may move from 1 and still earn more.", above=0)
@@ -26,8 +27,10 @@ class PPO(Objective):
     value_clip: float | None = option(None, "How far a value may move in one update and still earn more.", above=0)
 
     def targets(self, steps: up.Transitions) -> dict[str, Tensor]:
-        advantage = up.returns.gae(*steps, gamma=self.gamma, lam=self.lam)
-        return {"advantage": steps.standardize(advantage), "return": steps.value + advantage, "value": steps.value}
+        advantage = error = up.returns.gae(*steps, gamma=self.gamma, lam=self.lam)
+        if self.critic_lam is not None:
+            error = up.returns.gae(*steps, gamma=self.gamma, lam=self.critic_lam)
+        return {"advantage": steps.standardize(advantage), "return": steps.value + error, "value": steps.value}
 
     def loss(self, samples: up.Samples) -> Tensor:
         ratio = samples.ratio

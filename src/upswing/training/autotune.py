@@ -17,7 +17,7 @@ from upswing.nn.spaces.actions import ActionLayout
 from upswing.nn.spaces.interface import Interface
 from upswing.objectives import PPO, Objective
 
-FOR_BUDGET = "rollout_steps", "epochs", "minibatches", "lr", "entropy_weight", "min_std"
+FOR_BUDGET = "rollout_steps", "epochs", "minibatches", "lr", "entropy_weight", "min_std", "sparse_bonus"
 FOR_ROLLOUT = "gamma", "horizon_growth", "lam", "noise_correlation"
 
 USUAL_STEPS = 1_000_000  # What is planned for where there is no budget.
@@ -45,7 +45,9 @@ def applied(
     if keeps_length:
         ours.add("rollout_steps")
     if network.initial_std is None:  # It goes on with another run's noise, which may be small for good reason.
-        ours |= {"entropy_weight", "min_std", "noise_correlation"}
+        ours |= {"entropy_weight", "min_std", "noise_correlation", "sparse_bonus"}
+    if objective.first_visit_bonus or objective.reward_transforms:
+        ours.add("sparse_bonus")
     return objective, network, tuple(name for name in (*FOR_BUDGET, *FOR_ROLLOUT) if name not in ours)
 
 
@@ -99,7 +101,7 @@ def lr_for(steps: int, recipe: Recipe) -> float:
 
 def exploration_for(network: Network, actions: ActionLayout) -> dict[str, float]:
     """It wanes over the budget, so without a budget there is none."""
-    chosen = {}
+    chosen = {"sparse_bonus": 0.3}
     if actions.logit_count:
         chosen["entropy_weight"] = 0.01 if actions.real_count else 0.03
     if actions.real_count and network.initial_std:

@@ -74,6 +74,8 @@ def settings_of(recipe: "Recipe") -> dict[str, Any]:
             settings |= {prefix + name: value for name, value in overrides.settings(part).items()}
     if recipe.target_steps:
         settings["steps"] = recipe.target_steps
+    elif recipe.target_seconds:
+        settings["seconds"] = recipe.target_seconds
     if recipe.aims:
         settings["aims"] = recipe.aims
     return {name: value for name, value in settings.items() if name not in recipe.open}

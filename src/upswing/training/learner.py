@@ -59,17 +59,21 @@ class Learner:
         *,
         on_policy: bool = True,
     ) -> None:
-        self.engine, self.policy, self.objective, self._rng = engine, engine.policy, objective, rng
+        self.engine, self.policy, self._rng = engine, engine.policy, rng
+        self.take_up(objective)
         self.rollout, self.on_policy = rollout, on_policy
         self.normalisers, self.health = Normalisers(self.policy, rollout), health or HealthMonitor()
         self.structure = StructureCheck(self.policy)
         capacity = objective.draw().replay_steps
         self._replay = ReplayBuffer(self.policy, rollout, capacity) if capacity else None
-        self._reward_transforms = reward_transforms(objective, engine)
         self._kl_limit = KLLimit(objective.max_kl, self.health.alerts)
         self._estimates = CompiledTargets() if engine.name == "native" else estimates
         self._log_std = self.policy.action_head.log_std
         self.centring, self._counts = Centring(self.policy), np.zeros(2)
+
+    def take_up(self, objective: Objective) -> None:
+        """Before the first update, the recipe may still change its settings."""
+        self.objective, self._reward_transforms = objective, reward_transforms(objective, self.engine)
 
     @property
     def runs_users_code(self) -> bool:

@@ -20,7 +20,8 @@ from upswing.envs.rollout import Rollout
 from upswing.objectives.base import Objective, RewardTransform
 from upswing.objectives.samples import Transitions
 
-FADE = 0.5  # The progress at which the first-visit bonus has fallen to nothing.
+FADE = 0.5  # The progress at which a bonus has fallen to nothing.
+FEW_NUMBERS = 3  # So few real numbers get bins of half a deviation, and more of a whole one.
 MOST_PULL = 5.0  # A move that was all but ruled out would otherwise swamp all rewards.
 
 
@@ -31,6 +32,8 @@ def reward_transforms(objective: Objective, engine: Engine) -> dict[str, RewardT
         transforms["team_reward"] = TeamReward(objective.team_reward)
     if objective.first_visit_bonus:
         transforms["first_visit_bonus"] = FirstVisitBonus(objective.first_visit_bonus)
+    if objective.sparse_bonus:
+        transforms["sparse_bonus"] = FirstVisitBonus(objective.sparse_bonus, is_sparse=True)
     if objective.magnet_weight:
         transforms["magnet"] = Magnet(engine, objective.magnet_weight, objective.magnet_every)
     if objective.uniform_weight:
@@ -84,15 +87,19 @@ class TeamReward:
 
 @dataclass
 class FirstVisitBonus:
-    """Pays for exploring. Visits are counted within one rollout, so there is no state to save or to share out."""
+    """Pays for exploring. Visits are counted within one rollout, so there is no state to save or to share out.
+
+    With `is_sparse` it pays only in a rollout that teaches nothing, and counts real numbers by their bins.
+    """
 
     weight: float
+    is_sparse: bool = False
 
     def __call__(self, steps: Transitions) -> Tensor:
-        if steps.progress >= FADE:
+        if steps.progress >= FADE or (self.is_sparse and not teaches_nothing(steps.rollout)):
             return steps.reward
         weight = self.weight * (1 - steps.progress / FADE)
-        return steps.reward + weight * steps.reward.new_tensor(first_visits(steps.rollout))
+        return steps.reward + weight * steps.reward.new_tensor(first_visits(steps.rollout, binned=self.is_sparse))
 
 
 class Magnet:
@@ -142,7 +149,13 @@ class UniformPull:
         return steps.reward + (self.weight * (odds - 1)).clamp(max=MOST_PULL)
 
 
-def first_visits(rollout: Rollout) -> np.ndarray:
+def teaches_nothing(rollout: Rollout) -> bool:
+    """Whether each step paid the same, and no end cost or saved any. Its advantages are then the critic's noise."""
+    paid = rollout.reward[rollout.counted]
+    return not (np.ptp(paid) or (paid[0] and rollout.terminated.any()))
+
+
+def first_visits(rollout: Rollout, *, binned: bool = False) -> np.ndarray:
     """`[T, B, A]`: `1 / sqrt(n)` for a step to an observation that is new to its episode and that n episodes met.
 
     Other steps get 0, and then the mean is taken off, so that a long episode earns nothing by its length alone. An
@@ -152,7 +165,7 @@ def first_visits(rollout: Rollout) -> np.ndarray:
     start = rollout.start[led_to]
     counts = rollout.counted & rollout.valid[led_to] & ~start
     episode = start.cumsum(0) * start[0].size + np.arange(start[0].size).reshape(start[0].shape)
-    _, seen = np.unique(_fingerprints(rollout, led_to)[counts], return_inverse=True)
+    _, seen = np.unique(_fingerprints(rollout, led_to, binned)[counts], return_inverse=True)
     _, first = np.unique(episode[counts] * len(seen) + seen, return_index=True)
 
     earned, bonus = np.zeros(len(seen)), np.zeros(counts.shape, np.float32)
@@ -161,12 +174,15 @@ def first_visits(rollout: Rollout) -> np.ndarray:
     return bonus
 
 
-def _fingerprints(rollout: Rollout, rows: slice) -> np.ndarray:
+def _fingerprints(rollout: Rollout, rows: slice, binned: bool) -> np.ndarray:
     """Equal for equal observations, whatever inputs were added to them."""
     layout, obs, pixels = rollout.observations, rollout.obs[rows], rollout.pixels[rows]
-    own = obs[..., : layout.agent_id.start], obs[..., layout.real.start : layout.previous_numbers.start], pixels
+    real = obs[..., layout.real.start : layout.previous_numbers.start]
+    if binned:
+        width = real.std((0, 1, 2)) / (2 if real.shape[-1] <= FEW_NUMBERS else 1)
+        real = np.floor((real - real.mean((0, 1, 2))) / np.where(width > 0, width, 1)).astype(np.int32)
     rng, total = np.random.default_rng(0), np.zeros(obs.shape[:3], np.uint64)
-    for part in own:
+    for part in (obs[..., : layout.agent_id.start], real, pixels):
         bits = part.view(f"u{part.itemsize}")
         total += np.einsum("...i,i", bits, rng.integers(2**64, size=part.shape[-1], dtype=np.uint64))
     return total

@@ -91,7 +91,7 @@ def over_file(given: Mapping[str, Any], filed: Mapping[str, Any], file: object, 
     pointless = _switched_off(given)
     replaced = {*given, *(other for name in REPLACES if name in given for other in REPLACES[name])}
     if "aims" not in flat.fields:  # A sweep's trials all have the same steps.
-        replaced.add("aims")
+        replaced |= {"aims", "seconds"}
     kept = {name: value for name, value in filed.items() if name not in replaced and not name.startswith(pointless)}
     if algo != filed_algo:
         theirs = declared(OBJECTIVES[filed_algo]) if filed_algo in OBJECTIVES else kept

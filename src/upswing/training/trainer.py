@@ -296,9 +296,9 @@ class Trainer:
         return self.recipe.target_steps or 0
 
     def _adopt(self, recipe: Recipe) -> None:
+        if recipe.objective is not self.recipe.objective:
+            self._state.learner.take_up(recipe.objective)
         self.recipe = recipe
-        for learner in self._state.learners.values():
-            learner.objective = recipe.objective
         if self._loop.folder:
             config = recipe.to_json()
             self._loop.folder.update_config({key: config[key] for key in (*CHANGING, *self._unrecorded)})
