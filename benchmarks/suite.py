@@ -111,12 +111,15 @@ ABLATIONS = {
     "Adam": ({"optimizer": "adam"}, {}),
     "no centring": ({"center_values": False}, {}),
     "gamma 0.99": ({"gamma": 0.99}, {}),
-    "lam 0.95": ({"lam": 0.95}, {}),
+    "lam 0.95": ({"lam": 0.95, "critic_lam": 0.95}, {}),
     "white noise": ({"noise_correlation": 0.0}, {}),
     "no floor": ({"min_std": None}, {}),
     "no bounds": ({"bounds_weight": 0.0}, {}),
     "no entropy": ({"entropy_weight": 0.0}, {}),
     "plain critic": ({"critic_lr_factor": 1.0}, {"critic_hidden": None, "critic_activation": None}),
+    "no sparse bonus": ({"sparse_bonus": 0.0}, {}),
+    "one lam": ({"critic_lam": None}, {}),
+    "narrow actor": ({}, {"hidden": (64, 64), "critic_hidden": (128, 128), "critic_activation": "relu"}),
     "hard clip": ({}, {"soft_clip": False}),
 }
 

@@ -15,6 +15,8 @@ from upswing.envs.rollout import Rollout
 from upswing.nn.network import Network
 from upswing.nn.spaces.actions import ActionLayout
 from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.leaves import leaves_of
+from upswing.nn.spaces.observations import without_mask
 from upswing.objectives import PPO, Objective
 
 FOR_BUDGET = "rollout_steps", "epochs", "minibatches", "lr", "entropy_weight", "min_std", "sparse_bonus"
@@ -26,6 +28,7 @@ ROLLOUT_BYTES = 2**26
 EPOCHS, FEW_EPOCHS = (2, 5), 3
 SHORTEST_ROLLOUT, MINIBATCHES, SMALL_MINIBATCH = 16, (4, 8), 256
 LRS, DISTANCE = (3e-4, 3e-3), 0.11
+WIDE, SEVERAL_ACTIONS, FEW_INPUTS = (128, 128), 3, 64
 USUAL_PERSISTENCE = 0.6  # Where no real numbers are observed.
 FLOPS = {"native": 1.2e11, "torch": 1e10}  # Roughly. Only the batch's shape follows from them, as their square root.
 COMPILED_STEP_SECONDS = 3e-7
@@ -38,7 +41,7 @@ def applied(
     """With all that the spaces decide, and the settings that are left for the budget and the first rollout."""
     actions, ours = ActionLayout(interface.action_spaces), named(objective, beyond=PPO)
     if not keeps_network:
-        network = overlay(network, Network(**_network(network, actions)))
+        network = overlay(network, Network(**_network(network, actions, interface)))
     objective = overlay(objective, PPO(**_objective(network, actions, ours)))
     if "gamma" in ours:
         ours.add("horizon_growth")
@@ -51,13 +54,19 @@ def applied(
     return objective, network, tuple(name for name in (*FOR_BUDGET, *FOR_ROLLOUT) if name not in ours)
 
 
-def _network(given: Network, actions: ActionLayout) -> dict[str, Any]:
-    """The noise of all real actions together is about the same, however many there are."""
+def _network(given: Network, actions: ActionLayout, interface: Interface) -> dict[str, Any]:
+    """The noise of all real actions together is about the same, however many there are.
+
+    Several of them need a wider actor. With many inputs, a wide one fits their noise.
+    """
     chosen: dict[str, Any] = {"soft_clip": True}
     if real := actions.real_count:
         chosen["initial_std"] = round(min(1.0, 1.3 / math.sqrt(real)), 2)
     if not (given.memory or given.shared or given.encoder or {"hidden", "activation"} & named(given)):
-        chosen |= {"critic_hidden": (128, 128), "critic_activation": "relu"}
+        chosen |= {"critic_hidden": WIDE, "critic_activation": "relu"}
+        inputs = sum(leaf.size for leaf in leaves_of(without_mask(interface.observation_spaces[0]), "obs"))
+        if real >= SEVERAL_ACTIONS and inputs <= FEW_INPUTS:
+            chosen["hidden"] = WIDE
     return chosen
 
 
@@ -65,9 +74,11 @@ def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -
     """A setting that is `held` also keeps away those that would change it as training goes on."""
     chosen: dict[str, Any] = {"anneal_to": 0.0, "center_values": True}
     if not network.memory:
-        chosen["critic_lr_factor"] = 2.0
+        chosen["critic_lr_factor"] = 3.0
     if not (network.memory or "epochs" in held):  # Whoever names the passes has said what learning may cost.
         chosen["optimizer"] = "soap"
+    if "lam" not in held:
+        chosen["critic_lam"] = 0.95
     if "gamma" not in held:
         chosen["follow_episodes"] = True
     if "entropy_weight" not in held:
@@ -116,10 +127,10 @@ def horizons_for(rollout: Rollout, *, explores: bool) -> dict[str, float]:
     that lasts only knocks it over.
     """
     change = 1 - max(0.0, persistence(rollout))
-    chosen = {"lam": round(1 - min(max(change / 3, 0.05), 0.25), 2)}
     if rollout.terminated.any():
-        return chosen | {"gamma": 0.99, "horizon_growth": 4.0}
-    chosen |= {"gamma": round(1 - max(change, 0.15) / 100, 4), "horizon_growth": 8.0}
+        return {"gamma": 0.99, "horizon_growth": 4.0, "lam": round(1 - min(max(change / 3, 0.1), 0.25), 2)}
+    chosen = {"gamma": round(1 - max(change, 0.15) / 100, 4), "horizon_growth": 8.0}
+    chosen["lam"] = round(1 - max(change**2 / 4, 0.05), 2)
     if explores and rollout.actions.real_count:
         chosen["noise_correlation"] = round(min(max(3 * (0.6 - change), 0.0), 0.9), 2)
     return chosen
