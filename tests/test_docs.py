@@ -1,8 +1,12 @@
 """The manual's code and the examples run."""
 
+import os
 import re
 import runpy
+import sqlite3
+import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -49,3 +53,20 @@ def test_supervised_levers_need_their_messages(capsys, monkeypatch):
 def test_the_reference_is_as_the_docstrings_are():
     made = runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]()
     assert (ROOT / "docs" / "reference.md").read_text() == made, "Run: make reference"
+
+
+@pytest.mark.slow
+def test_metrics_reach_mlflow_and_wandb_offline(tmp_path):
+    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+    homes = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
+    command, variables = [sys.executable, ROOT / "examples" / "tracking.py"], os.environ | quiet | homes
+    printed = subprocess.run(command, cwd=tmp_path, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:
+        step, last = store.execute("select step, value from metrics where key = 'return' order by step desc").fetchone()
+    assert step == 4096 and f"{last:.3f}" in printed
+    assert b"episode_length" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
+def test_the_page_of_decisions_has_the_env_that_is_benchmarked():
+    code = (ROOT / "examples" / "dispatch.py").read_text().split("\n", 2)[2]
+    assert code in (ROOT / "docs" / "decisions.md").read_text()

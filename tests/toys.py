@@ -153,6 +153,13 @@ def random_rollout(made, steps, envs, seed=0):
     return rollout
 
 
+def measured(rollout, digits=None):
+    """Each number that an info gave, by its step, env, slot and name."""
+    measures, names = rollout.measures, list(rollout.measures.columns)
+    values = measures.values if digits is None else measures.values.round(digits)
+    return dict(sorted(((*at, names[k]), float(values[*at, k])) for *at, k in np.argwhere(measures.given).tolist()))
+
+
 def learn(trainer, rollout):
     assert rollout is trainer._state.learner.rollout
     return trainer._state.learner.update(0.0, trainer._state.updates)

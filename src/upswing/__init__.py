@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from upswing.base.errors import UpswingError, UpswingWarning
 from upswing.base.garbage import long_lived
-from upswing.nn.network import CommNet, GTrXL, Network
+from upswing.nn.network import CommNet, Entities, GTrXL, Network
 from upswing.objectives import AWR, IMPALA, PPO, Cloning, Objective, Reinforce
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ __all__ = [
     "Agent",
     "Cloning",
     "CommNet",
+    "Entities",
     "Evaluation",
     "GTrXL",
     "League",

@@ -20,6 +20,7 @@ from upswing.agents.loading import load, one_side
 from upswing.base.errors import ConfigError
 from upswing.base.imports import require
 from upswing.nn.communication import Channel, in_hearing
+from upswing.nn.entities import Rows
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy, Steps
 from upswing.nn.spaces.leaves import SpaceLeaf
@@ -47,7 +48,7 @@ def export_onnx(
     `mask` says whether the model takes an action mask. By default it does if the env gave any in training.
     `network` and `checkpoint` are as in `load`, and `policy` chooses among several. The model of a turn-based game
     makes one move, of `player` where the policy tells its players apart. As with `act`, the model takes the most likely
-    action, or draws one if the policy was trained in a contest, unless `greedy` says otherwise.
+    action, or draws one if the agent does, unless `greedy` says otherwise.
     """
     for module in ("onnx", "onnxscript"):
         require(module, extra="onnx", purpose="Exporting")
@@ -59,7 +60,7 @@ def export_onnx(
         # Agents with different spaces are masked out of each other's actions, even where all are continuous.
         mask = agent.masked and agent._policy.action_head.layout.logit_count > 0
     if greedy is None:
-        greedy = not agent.contested
+        greedy = not agent.draws
     model = _convert(ExportedPolicy(agent._policy, masked=mask, mover=_mover(agent, player), greedy=greedy))
     model.producer_name, model.producer_version = "upswing", __version__
     write_bytes(path, model.SerializeToString())
@@ -141,11 +142,12 @@ class ExportedPolicy(nn.Module):
             else None
         )
         steps, rows = Steps(obs[None], start[None], legal, self._channel(given), pixels), obs.flatten(0, 1)
-        features, memory, _ = policy.actor(rows, policy.inputs(rows), steps, tuple(state), True)
-        outputs = policy.action_head(features, legal)
+        steps = steps._replace(entities=self._entities(given))
+        features = policy.actor(rows, policy.inputs(rows), steps, tuple(state), True)
+        outputs = policy.action_outputs(features, steps)
         action = policy.action_head.choose(outputs, None if self.greedy else self._noise(outputs))[0]
 
-        state = list(memory)
+        state = list(features.state)
         if previous is not None:
             state.append(action.flatten(0, 1))
         return (
@@ -156,6 +158,24 @@ class ExportedPolicy(nn.Module):
             ),
             *(part.reshape(batch, *self.team, *part.shape[1:]) for part in state),
         )
+
+    def varying_axes(self, name: str) -> dict[int, str]:
+        """Of an input. A set may have any number of rows."""
+        role, entities = self.roles[0], self.observations.entities
+        by_row = [role.name("obs", leaf) for leaf in entities.leaves] if entities else []
+        if entities and entities.pointer:
+            by_row.append(role.name("mask"))
+        return {0: "batch", 1 + len(role.axes): "rows"} if name in by_row else {0: "batch"}
+
+    def _entities(self, given: Mapping[str, Tensor]) -> Rows | None:
+        if not (layout := self.observations.entities):
+            return None
+        role = self.roles[0]
+        values, *flags = (given[role.name("obs", leaf)].flatten(0, len(role.axes)) for leaf in layout.leaves)
+        values = values.reshape(*values.shape[:2], layout.width).float()
+        if layout.leaf.is_sequence:
+            flags = [torch.ones_like(values[..., 0])]
+        return self.policy.inputs.entities(values, flags[0] != 0 if flags else (values != 0).any(-1))
 
     def _noise(self, outputs: Tensor) -> Tensor:
         like, choices = outputs[..., : self.actions.width], self.actions.discrete.stop
@@ -176,10 +196,13 @@ class ExportedPolicy(nn.Module):
         forms: dict[str, tuple[tuple[int, ...], type | np.dtype]] = {}
         for role in self.roles:
             for leaf in self.observations.leaves(role.slots.start):
-                forms[role.name("obs", leaf)] = (*role.axes, *leaf.space.shape), leaf.space.dtype
+                space, rows = leaf.space, ()
+                if leaf.is_sequence:
+                    space, rows = leaf.pick(self.observations.spaces[0]).feature_space, leaf.space.shape[:1]
+                forms[role.name("obs", leaf)] = (*role.axes, *rows, *space.shape), space.dtype
             logits = self._logits(role)
             if masked and logits.stop > logits.start:
-                forms[role.name("mask")] = (*role.axes, logits.stop - logits.start), np.bool_
+                forms[role.name("mask")] = (*role.axes, *(self.actions.pairs or [logits.stop - logits.start])), np.bool_
         for name, wanted, shape, dtype in (
             ("present", comm, (), np.bool_),
             ("position", comm and comm.range is not None, (3,), np.float32),
@@ -199,7 +222,10 @@ class ExportedPolicy(nn.Module):
         layout, first = self.observations, start[:, self._place(role), None]
         ids = torch.arange(role.slots.start, role.slots.stop)[:, None].expand(*first.shape[:2], 1)
         parts = [(layout.agent_id, ids)] if self.policy.network.agent_ids else []
+        in_set = [leaf.path for leaf in layout.entities.leaves] if layout.entities else []
         for leaf in filterfalse(layout.is_image, layout.leaves(role.slots.start)):
+            if leaf.path in in_set:
+                continue
             value = given[role.name("obs", leaf)].reshape(*first.shape[:2], leaf.size)
             parts.append((leaf.columns, value if leaf.choices is None else value - torch.as_tensor(leaf.start)))
         if previous is not None:
@@ -222,9 +248,12 @@ class ExportedPolicy(nn.Module):
     def _legal(self, role: SlotGroup, given: Mapping[str, Tensor], batch: int) -> Tensor:
         shape = batch, role.slots.stop - role.slots.start, -1
         free, mask = np.zeros(self.actions.logit_count, np.bool_), given.get(role.name("mask"))
+        if mask is not None and len(self.roles) == 1 and len(self.actions.spaces) == 1:
+            parts = [mask.any(-1), mask] if self.actions.pairs else [mask]
+            return torch.cat([part.reshape(shape) for part in parts], -1)
         self.actions.write_mask(None, free, role.slots.start)
-        parts = [] if mask is None else [(self._logits(role), mask.reshape(shape))]
-        return _filled(torch.from_numpy(free).expand(shape), parts)
+        own = [] if mask is None else [(self._logits(role), mask.reshape(shape))]
+        return _filled(torch.from_numpy(free).expand(shape), own)
 
     def _logits(self, role: SlotGroup) -> slice:
         leaves = [leaf for leaf in self.actions.leaves(role.slots.start) if leaf.choices is not None]
@@ -270,7 +299,7 @@ def _convert(module: ExportedPolicy) -> Any:
                 inputs,
                 input_names=list(module.examples),
                 output_names=module.output_names,
-                dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
+                dynamic_shapes=(tuple(map(module.varying_axes, module.examples)),),
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,

@@ -76,9 +76,11 @@ def test_a_flag_changes_one_field_of_the_preset():
 @pytest.mark.parametrize("algo", OBJECTIVES)
 def test_every_field_is_a_flag(capsys, algo):
     code, out, _ = run(capsys, "train", "--algo", algo, "--help")
-    configs = {"": OBJECTIVES[algo], "gtrxl-": up.GTrXL, "comm-": up.CommNet}
+    configs = {"": OBJECTIVES[algo], "gtrxl-": up.GTrXL, "comm-": up.CommNet, "entities-": up.Entities}
     flags = [prefix + name for prefix, kind in (*configs.items(), ("", up.Network)) for name in settings(kind())]
-    flags = sorted({*flags} - {"encoder", "normalize_encoder", "image_form", "reward_transforms"})  # For code alone.
+    flags = sorted(
+        {*flags} - {"encoder", "head", "normalize_encoder", "image_form", "reward_transforms"}
+    )  # For code alone.
     assert code == 0
     assert [flag for flag in flags if f"--{flag.replace('_', '-')}" not in out] == []
 

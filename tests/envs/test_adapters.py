@@ -70,7 +70,7 @@ def test_a_reset_step_counts_nowhere(mode):
     real = 8 if mode is AutoresetMode.NEXT_STEP else 12
     assert (trainer.steps, metrics["episodes"], metrics["return"], metrics["episode_length"]) == (real, real / 2, 2, 2)
     assert trainer.policy.inputs.mean.item() == 0.5
-    assert {key: value for key, value in metrics.items() if "/" in key} == {"info/count": 2, "info/deep/flag": 1}
+    assert {key: value for key, value in metrics.items() if "info/" in key} == {"info/count": 2, "info/deep/flag": 1}
 
 
 def test_subprocesses_keep_a_final_observation_in_a_reused_buffer():

@@ -8,6 +8,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import upswing as up
+from tests import toys
 from upswing.base.errors import EnvError
 from upswing.envs import vector
 from upswing.envs.copying import Copier
@@ -95,7 +96,11 @@ def played(make, step=None, network=None):
         (step or type(batch).step)(batch, rollout, t)
     assert rollout.ended.any()
     actions = [env.actions for env in getattr(batch, "envs", ())]
-    return rollout.record | {"infos": rollout.infos, "masked": rollout.masked, "given": tuple(map(tuple, actions))}
+    return rollout.record | {
+        "infos": toys.measured(rollout),
+        "masked": rollout.masked,
+        "given": tuple(map(tuple, actions)),
+    }
 
 
 def assert_twins_agree(make, network=None):

@@ -8,6 +8,7 @@ from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.test import api_test, seed_test
 
 import upswing as up
+from tests import toys
 from upswing.envs import TurnTask, tasks
 from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.rollout import Rollout
@@ -70,7 +71,7 @@ def test_the_compiled_form_equals_the_plain_one(task):
     for name, array in ours.record.items():
         where = ours.valid if name == "obs" else ...
         assert_array_equal(array[where], theirs.record[name][where], err_msg=name)
-    assert {place: info for place, info in theirs.infos.items() if info} == ours.infos
+    assert toys.measured(theirs) == toys.measured(ours)
 
 
 def test_a_turn_for_nobody_is_named():

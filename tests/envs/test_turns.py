@@ -105,7 +105,8 @@ def test_a_step_is_one_move_and_pays_every_player():
     assert_array_equal(rollout.reward[:, 0], [[0, 1, 0], [2, 0, 3], [4, 0, 0], [0, -5, 6], [0, 1, 0]])
     assert places(rollout.terminated) == [[3, 0], [3, 1], [3, 2]]
     assert places(rollout.start) == [[row, slot] for row in (0, 4) for slot in range(3)]
-    assert (rollout.ended[:, 0].tolist(), rollout.infos) == ([0, 0, 0, 1, 0], {(3, 0): {"clock": 4}})
+    assert rollout.ended[:, 0].tolist() == [0, 0, 0, 1, 0]
+    assert toys.measured(rollout) == {(3, 0, slot, "clock"): 4 for slot in range(3)}
     assert not rollout.truncated.any()
 
 

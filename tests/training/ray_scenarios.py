@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -167,4 +168,37 @@ def test_a_change_that_cannot_reach_the_workers_is_refused(cluster):
     pay["step"] = 2.0
     with pytest.raises(ConfigError, match=r"`pay\['step'\]` has changed.*on Ray workers"):
         trainer.step()
+    trainer.close()
+
+
+def test_workers_take_attributes_limits_and_a_rule(cluster):
+    class Priced(Cue):
+        price = 1.0
+
+        def step(self, action):
+            *outcome, info = super().step(action)
+            return *outcome, info | {"cost": self.price}
+
+    def rule(obs):
+        return int(obs[0]) - 100
+
+    options = {"workers": 2, "engine": "torch", "limits": {"cost": 9}, "init_from": rule, "imitation_updates": 1}
+    trainer = toys.trainer(lambda: Priced(Path("absent")), **options)
+    with pytest.raises(ConfigError, match="no attribute 'prize'"):
+        trainer.set_env(prize=2)
+    trainer.set_env(price=2.0)
+    metrics = trainer.step()
+    assert metrics["info_sum/cost"] == 8 and metrics["multiplier/cost"] > 0
+    trainer.close()
+
+
+def test_workers_correlate_their_noise(cluster):
+    def make():
+        return toys.Random(None, Box(-9, 9, (1,)), length=10**6)
+
+    objective = up.PPO(noise_correlation=0.9, lr=1e-9, epochs=1)
+    trainer = toys.trainer(make, objective, workers=1, engine="torch", rollout_steps=200)
+    trainer.step(), trainer.step()
+    action = trainer.rollout.action[:, 0].ravel()
+    assert np.corrcoef(action[1:], action[:-1])[0, 1] == pytest.approx(0.9, abs=0.1)
     trainer.close()

@@ -1,5 +1,6 @@
 """A budget of time. The clock is the env's own, so no test depends on the machine's speed."""
 
+import dataclasses
 import json
 import time
 
@@ -11,6 +12,7 @@ from tests import toys
 from tests.training.test_autotune import Drift, trainer
 from upswing.cli import main
 from upswing.runs.folder import RunFolder
+from upswing.training.config_files import settings_of
 
 
 class Clock:
@@ -122,3 +124,9 @@ def test_a_bad_budget_in_a_file_is_refused(line, tmp_path, capsys):
     (tmp_path / "bad.toml").write_text(line)
     assert main(["train", "--config", str(tmp_path / "bad.toml"), "--run-dir", str(tmp_path / "run")]) == 2
     assert line[:4] in capsys.readouterr().err
+
+
+def test_the_config_of_a_timed_run_that_has_not_begun_keeps_its_seconds():
+    recipe = toys.trainer("upswing/CartPole-v1", engine="torch", compile_env=False).recipe
+    found = settings_of(dataclasses.replace(recipe, target_seconds=7.0))
+    assert (found["seconds"], "steps" in found) == (7, False)

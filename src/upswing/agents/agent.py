@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,11 @@ from gymnasium.spaces import Discrete
 
 from upswing.agents.batches import batch_size, for_each_row, padded_size, write_masks
 from upswing.agents.ownership import Ownership, users_modules
+from upswing.agents.saving import save_policies
 from upswing.agents.stepper import Stepper
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.guards import Alerts
+from upswing.base.settings import checked
 from upswing.engines.choice import make_engine
 from upswing.engines.interface import Engine
 from upswing.engines.torch.engine import TorchEngine
@@ -39,8 +43,11 @@ class Agent:
     Get one from `Trainer.agent()` or `load`, and call `reset` when an episode starts. Its weights and statistics are
     its own, and change only if you change its `policy`. `masked` says that it was trained with action masks, and
     `preparation` what was done to its envs. `contested` says that it was trained against opponents, who would exploit
-    its most likely move, so by default it draws its moves. `owns_policy` promises that nothing else keeps `policy`.
+    its most likely move, and `randomized` that it must mix its actions to keep a limit. Either way it `draws` them by
+    default. `owns_policy` promises that nothing else keeps `policy`.
     """
+
+    _made_in: Mapping[str, Any] = {}  # The env's part of its run's config.
 
     def __init__(
         self,
@@ -50,11 +57,12 @@ class Agent:
         masked: bool = False,
         preparation: Preparation | None = None,
         contested: bool | None = None,
+        randomized: bool = False,
         owns_policy: bool = False,
     ) -> None:
         if contested is None:
             contested = policy.interface.takes_turns and policy.interface.slots > 1
-        self.contested = contested
+        self.contested, self.randomized = contested, randomized
         self.preparation = preparation or Preparation()
         self._policy, self.masked = policy, masked
         self._engine = make_engine(policy, engine, for_agent=not owns_policy or bool(users_modules(policy)))[0]
@@ -63,13 +71,15 @@ class Agent:
         self._is_team = self.interface.is_team and not self.interface.takes_turns  # All act at once, and go as dicts.
         self._batches: dict[int, Stepper] = {}
         self._remembered_rows: int | None = None
-        self._seats = Seats(self.interface, 0)
+        self._seats, self._entities = Seats(self.interface, 0), policy.inputs.layout.entities
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has this one's memory, and an engine of its own, since kernels hold addresses."""
         return {
             "made_from": (self._policy, self._engine.name, self.masked, self.preparation),
             "contested": self.contested,
+            "randomized": self.randomized,
+            "made_in": self._made_in,
             "owns_policy": self._ownership.is_sole_owner,
             "seats": self._seats,
             "rng": self._rng,
@@ -87,6 +97,7 @@ class Agent:
         policy, engine, masked, preparation = state["made_from"]
         how = {"contested": state["contested"], "owns_policy": state.get("owns_policy", False)}
         Agent.__init__(self, policy, engine, masked=masked, preparation=preparation, **how)
+        self.randomized, self._made_in = state.get("randomized", False), state.get("made_in", {})
         self._seats, self._rng = copy.deepcopy((state["seats"], state["rng"]))
         self._remembered_rows = state.get("rows")
         for array, saved in zip(self._arrays(), state["arrays"], strict=True):
@@ -108,6 +119,20 @@ class Agent:
     def engines(self) -> dict[str, Engine]:
         """What runs each of its policies, by name."""
         return {SHARED: self.engine}
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws its actions by default, rather than take the most likely."""
+        return self.contested or self.randomized
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Write a new run folder that `load`, `init_from` and the commands open. It holds no training to resume."""
+        flags = {"contested": self.contested, "randomized": self.randomized}
+        return save_policies(folder, self.interface, self._sides(), self.preparation, self._made_in, **flags)
+
+    def resized(self, rows: int) -> "Agent":
+        """A copy for sets of entities with this many rows. `act` and `evaluate` do that by themselves."""
+        return self._with(self._policy.resized(checked("rows", rows, int, at_least=1)))
 
     def make_env(self, env: Any, **env_kwargs: Any) -> Any:
         """One env, prepared and wrapped as those that this agent learnt in. `env` is anything that `Trainer` takes."""
@@ -133,15 +158,14 @@ class Agent:
     ) -> Any:
         """What to give `env.step`, for one observation as the env gave it. A team takes and gives dicts by agent.
 
-        The action is the most likely one, or is drawn if the agent is `contested`, unless `greedy` says otherwise.
+        The action is the most likely one, or is drawn if the agent `draws`, unless `greedy` says otherwise.
         A mask is found in `mask`, in `obs` or in `info`. `reward` is the last step's, for a policy that has it as
         an input. Give `agents=env.agents` where agents leave: `obs` also has those who have just ended, and
         otherwise only a mask with no legal action gives them away. In a turn-based game, `player` is who moves;
         each has a memory of its own, and its `reward` is what `last()` gives.
         """
-        stepper, slot = self._single, self._slot(player)
-        self._show(obs, mask, reward, info, agents, player, slot)
-        self._step(stepper, greedy)
+        self._show(obs, mask, reward, info, agents, player, slot := self._slot(player))
+        self._step(stepper := self._single, greedy)
         if self._is_team:
             return self._seats.actions(stepper.rollout, 0)
         return stepper.rollout.actions.for_one(stepper.action[0, slot], slot)
@@ -167,6 +191,8 @@ class Agent:
         """
         if self._is_team:
             raise ConfigError(IS_TEAM)
+        if self._entities:
+            self._make_room(self._entities.count_for(obs, find_mask(obs, info, mask), batched=True))
         slot, layout = self._slot(player), self._policy.inputs.layout
         size = batch_size(obs, layout.leaves(slot)[0])
         if self._remembered_rows not in (None, size):
@@ -201,6 +227,8 @@ class Agent:
             outputs = engine.run(rollout, *engine.place(rollout, [rollout.slots[:1]]), value=False).action
         assert outputs is not None
         for agent, slot in seats.items():
+            if self._policy.action_head.has_own_distribution:
+                raise ConfigError("This policy's head has a distribution of its own, which only it can read.")
             if not isinstance(space := self.interface.action_spaces[slot], Discrete):
                 raise ConfigError(f"probabilities is for Discrete actions, not {space}. Use policy.distribution.")
             (logits,) = rollout.actions.logit_slices[rollout.actions.leaves(slot)[0].columns]
@@ -220,6 +248,20 @@ class Agent:
         """`engines`, for Upswing's own code, which neither changes a policy nor hands it on."""
         self._ownership.lend()
         return {SHARED: self._engine}
+
+    def _sides(self) -> dict[str, tuple[Policy, bool]]:
+        return {SHARED: (self._policy, self.masked)}
+
+    def _with(self, policy: Policy) -> "Agent":
+        """With its memory, and another policy of its own."""
+        state, made = self.__getstate__(), object.__new__(Agent)
+        engine = "torch" if self._engine.name == "torch" else "auto"
+        made.__setstate__(state | {"made_from": (policy, engine, self.masked, self.preparation), "owns_policy": True})
+        return made
+
+    def _make_room(self, rows: int) -> None:
+        if self._entities and 0 < rows != self._entities.count:
+            self.__dict__ = vars(self.resized(rows))
 
     @cached_property
     def _in_torch(self) -> TorchEngine:
@@ -246,7 +288,7 @@ class Agent:
                 "This agent was trained with action masks and has been given none, so it may choose illegal actions. "
                 "Call act(obs, info=info) or act(obs, mask=...).",
             )
-        is_drawn = self.contested if greedy is None else not greedy
+        is_drawn = self.draws if greedy is None else not greedy
         stepper.act(self._rng if is_drawn else None, may_have_changed=self._ownership.may_have_changed())
 
     def _slot(self, player: Any) -> int:
@@ -279,6 +321,8 @@ class Agent:
         return self._single.rollout, seats if self._is_team else {None: slot}
 
     def _show(self, obs: Any, mask: Any, reward: Any, info: Any, agents: Any, player: Any, slot: int) -> None:
+        if self._entities and not self._is_team:
+            self._make_room(self._entities.count_for(obs, find_mask(obs, info, mask), batched=False))
         stepper, rollout = self._single, self._single.rollout
         stepper.begin()
         if not self._is_team:
@@ -360,7 +404,7 @@ class MultiPolicyAgent(Agent):
     def __init__(self, interface: Interface, sides: Mapping[str, Agent]) -> None:
         self.interface, self.sides = interface, dict(sides)
         self.masked = any(side.masked for side in sides.values())
-        self.contested = any(side.contested for side in sides.values())
+        self.contested, self.randomized = any(side.contested for side in sides.values()), False
         self.preparation = next(iter(sides.values())).preparation
         self._side_of = {agent: side for side in sides.values() for agent in side.interface.agents or ()}
 
@@ -402,6 +446,9 @@ class MultiPolicyAgent(Agent):
 
     def _borrow(self) -> dict[str, Engine]:
         return {name: side._borrow()[SHARED] for name, side in self.sides.items()}
+
+    def _sides(self) -> dict[str, tuple[Policy, bool]]:
+        return {name: side._sides()[SHARED] for name, side in self.sides.items()}
 
     def _ask(self, method: Callable[..., Any], obs: Any, given: dict[str, Any]) -> Any:
         if self.interface.takes_turns or given.get("player") is not None:

@@ -17,7 +17,7 @@ BLOCK = 64  # The rows that the native engine takes at once.
 def batch_size(obs: Any, leaf: SpaceLeaf) -> int:
     """The length of the axis that `obs` has in front of the shape of its `leaf`."""
     try:
-        shape = np.shape(leaf.pick(obs))
+        shape = (len(leaf.pick(obs)), *leaf.space.shape) if leaf.is_sequence else np.shape(leaf.pick(obs))
     except (KeyError, IndexError, TypeError, ValueError):
         shape = ()
     if len(shape) != len(leaf.space.shape) + 1 or not shape[0]:

@@ -11,10 +11,12 @@ from upswing.agents.agent import Agent, MultiPolicyAgent
 from upswing.agents.recipe import Recipe
 from upswing.base.errors import ConfigError, RunError
 from upswing.envs.preparation import Wrapper
+from upswing.nn.communication import mute
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy
-from upswing.nn.spaces.interface import Interface, sides_of
+from upswing.nn.spaces.interface import sides_of
 from upswing.runs.folder import RunFolder
+from upswing.runs.json_values import encode
 
 
 def load(
@@ -33,21 +35,24 @@ def load(
     run = RunFolder.open(run_dir, "agent")
     recipe, saved, sides = Recipe.of(run, network), run.load(checkpoint), {}
     recipe = recipe if wrappers is None else dataclasses.replace(recipe, wrappers=wrappers)  # type: ignore[arg-type]
-    contested = saved.get("contested", False)
+    returned = saved | saved.get("returned", {})
+    how = {name: returned.get(name, False) for name in ("contested", "randomized")}
     for name, interface in sides_of(recipe.interface, recipe.policies).items():
         with torch.random.fork_rng(devices=[]):
             module = Policy(interface, recipe.network)
-        own = part_of(saved, name)
+        own = part_of(returned, name)
         load_weights(module, own["policy"])
-        sides[name] = Agent(
-            module, masked=own["masked"], preparation=recipe.preparation, contested=contested, owns_policy=True
-        )
-    agent = as_one(recipe.interface, sides)
+        if own.get("muted"):
+            mute(module)
+        sides[name] = Agent(module, masked=own["masked"], preparation=recipe.preparation, owns_policy=True, **how)
+    agent = as_one(recipe, sides)
     return agent if policy is None else one_side(agent, policy)
 
 
-def as_one(interface: Interface, sides: Mapping[str, Agent]) -> Agent:
-    return MultiPolicyAgent(interface, sides) if len(sides) > 1 else next(iter(sides.values()))
+def as_one(recipe: Recipe, sides: Mapping[str, Agent]) -> Agent:
+    agent = MultiPolicyAgent(recipe.interface, sides) if len(sides) > 1 else next(iter(sides.values()))
+    agent._made_in = {"env": recipe.env, "env_kwargs": encode(dict(recipe.env_kwargs))}
+    return agent
 
 
 def one_side(agent: Agent, name: str | None) -> Agent:

@@ -4,15 +4,18 @@ Each option is declared here alone. `Trainer`'s keywords, a run's config and the
 """
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from upswing.base.errors import ConfigError
-from upswing.base.settings import option, validate
+from upswing.base.settings import checked, option, validate
 from upswing.envs.preparation import CompileEnv, Preparation, VectorName
 from upswing.envs.wrappers import Wrapper
 from upswing.nn.network import EngineName
+from upswing.runs.json_values import Code
 
 Precision = Literal["float32", "bf16"]
 
@@ -56,6 +59,11 @@ def aims_from(rows: Any) -> tuple[Aim, ...]:
     return aims
 
 
+def names_function(text: str) -> bool:
+    """Whether it is `module:function`, and no run folder."""
+    return re.fullmatch(r"[\w.]+:\w+", text) is not None and not Path(text).exists()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     env_kwargs: Mapping[str, Any] | None = option(None, "Arguments for the env; as a flag, a JSON object.")
@@ -86,11 +94,23 @@ class Options:
     device: str = option("cpu", "The torch device.")
     precision: Precision = option("float32", "With bf16, hidden layers multiply in 16 bits while training.")
     threads: int | None = option(None, "Threads to learn with.", at_least=1)
-    init_from: str | None = option(None, "Start from this run's policy, and take its network as the default.")
+    init_from: str | Callable[[Any], Any] | Code | None = option(
+        None, "Start from this run's policy and network, or from a rule: a function, or MODULE:FUNCTION."
+    )
+    imitation_updates: int | None = option(
+        None, "Updates in which to imitate that rule; by default until the policy plays as well.", at_least=1
+    )
+    limits: Mapping[str, float] | None = option(
+        None, "The most that each of these numbers in info may sum to in a mean episode; as a flag, a JSON object."
+    )
     data: Any = option(None, "Learn from recorded episodes alone: a Minari dataset's folder or id.")
     save_every: float | None = option(None, "Seconds between checkpoints; 15 by default, or more if slow.", at_least=0)
     eval_every: int | None = option(None, "Steps between evaluations; the best is kept as a checkpoint.", at_least=1)
     eval_episodes: int = option(20, "Episodes in each of those evaluations.", at_least=1)
+    eval_env: Any = option(None, "The env to evaluate on, if it is not the one to train on.")
+    best_by: str | Callable[[dict[str, float]], Any] | Code | None = option(
+        None, "The metric that picks the best checkpoint, or a function of the metrics; eval_return by default."
+    )
     tensorboard: bool = option(False, "Also log for TensorBoard, in the run folder.")
 
     def __post_init__(self) -> None:
@@ -101,6 +121,22 @@ class Options:
             if isinstance(one := getattr(self, name), str) or callable(one):
                 object.__setattr__(self, name, (one,))
         validate(self, prefix="")
+        limits = {checked("A name in limits", name, str): most for name, most in (self.limits or {}).items()}
+        limits = {name: checked(f"limits[{name!r}]", most, float) for name, most in limits.items()}
+        object.__setattr__(self, "limits", limits or None)
+
+    @property
+    def starts_from_rule(self) -> bool:
+        return self.init_from is not None and (not isinstance(self.init_from, str) or names_function(self.init_from))
+
+    @property
+    def origin(self) -> str | None:
+        """The run to start from."""
+        return self.init_from if isinstance(self.init_from, str) and not self.starts_from_rule else None
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_every or self.best_by or self.eval_env is not None)
 
     @property
     def preparation(self) -> Preparation:

@@ -57,4 +57,5 @@ class Ownership:
 def users_modules(policy: Policy) -> list[nn.Module]:
     """Those that a user's factories made, and so may have kept."""
     encoders = [each.module for each in policy.modules() if isinstance(each, UserEncoder)]
-    return encoders + [each.cell for each in policy.modules() if isinstance(each, UserMemory)]
+    heads = [policy.action_head.module] if policy.network.head else []
+    return encoders + heads + [each.cell for each in policy.modules() if isinstance(each, UserMemory)]

@@ -16,7 +16,7 @@ from upswing.base.progress import notice
 from upswing.base.settings import from_json
 from upswing.envs.making import is_ready
 from upswing.envs.wrappers import Withheld, wrapper_from_file, wrapper_text
-from upswing.nn.network import CommNet, GTrXL, Network
+from upswing.nn.network import CommNet, Entities, GTrXL, Network
 from upswing.nn.spaces.interface import Interface
 from upswing.objectives import OBJECTIVES, Objective, objective_name
 from upswing.runs.folder import CONFIG, RunFolder
@@ -24,6 +24,7 @@ from upswing.runs.json_values import code_names, decode, encode, holds_code
 from upswing.runs.storage import DamagedError
 
 KIND = "agent"
+MAY_BE_CODE = "data", "init_from", "eval_env", "best_by"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class Recipe(Options):
             "env_kwargs": encode(dict(self.env_kwargs)),
             "wrappers": [*map(wrapper_text, self.wrappers)],
             "policies": encode(dict(self.policies) if isinstance(self.policies, Mapping) else self.policies),
-            "data": encode(self.data),
+            **{name: encode(getattr(self, name)) for name in MAY_BE_CODE},
             "target_steps": self.target_steps,
             **{name: getattr(self, name) for name in ("target_seconds", "aims", "chosen", "open")},
             "objective": objective_to_json(self.objective),
@@ -80,7 +81,7 @@ class Recipe(Options):
             content["wrappers"] = [*map(wrapper_from_file, content.get("wrappers", ()))]
             content["policies"] = decode(content.get("policies"))
             content["league"] = content.get("league") and from_json(League, content["league"])
-            content["data"] = decode(content.get("data"))
+            content |= {name: decode(content.get(name)) for name in MAY_BE_CODE}
             content["objective"] = pinned(objective_from_json(content["objective"], objective))
             content["interface"] = Interface.from_json(content["interface"])
             content["network"] = _network(content["network"], network, run)
@@ -136,7 +137,7 @@ class Recipe(Options):
     @property
     def plays_env(self) -> bool:
         """Whether training needs the env. With recorded episodes, only evaluating does."""
-        return self.data is None or bool(self.eval_every)
+        return self.data is None or (self.evaluates and self.eval_env is None)
 
     def resume_command(self, run: RunFolder) -> str:
         config, algo = self.to_json(), objective_name(self.objective)
@@ -144,6 +145,7 @@ class Recipe(Options):
             "env": self.env is None and self.plays_env,
             "data": holds_code(self.data),
             "env_kwargs": holds_code(decode(config["env_kwargs"])),
+            **{name: holds_code(decode(config[name])) for name in ("eval_env", "best_by")},
             "wrappers": any(map(callable, self.wrappers)),
             "network": any(map(callable, vars(self.network).values())),
             "objective": holds_code(decode(config["objective"])) or algo.startswith("__main__") or "<" in algo,
@@ -156,6 +158,8 @@ class Recipe(Options):
         flags = []
         if self.env and ":" in self.env:
             flags += ["--env", self.env]
+        if ":" in (self.eval_env or ""):
+            flags += ["--eval-env", self.eval_env]
         if ":" in algo:
             flags += ["--algo", algo]
         return shlex.join(["upswing", "resume", str(run.path), *flags, *self.wrapper_flags()])
@@ -290,7 +294,7 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def _saved(value: Any) -> Any:
-    if isinstance(value, GTrXL | CommNet | League):
+    if isinstance(value, GTrXL | CommNet | Entities | League):
         return settings(value)
     return {"code": getattr(value, "__qualname__", type(value).__name__)} if callable(value) else value
 
@@ -308,7 +312,7 @@ def _network(saved: Mapping[str, Any], given: Network | None, run: RunFolder) ->
                     f"Give the network that it was trained with, as in load(run_dir, network=Network({name}=...))."
                 )
         elif isinstance(value, dict):
-            options[name] = from_json({"memory": GTrXL, "comm": CommNet}[name], value)
+            options[name] = from_json({"memory": GTrXL, "comm": CommNet, "entities": Entities}[name], value)
         elif value == "gtrxl":
             options[name] = GTrXL()
     network = pinned(from_json(Network, options))

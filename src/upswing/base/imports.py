@@ -1,9 +1,11 @@
 """Importing by name: an optional dependency when a feature needs it, or a module that the user names."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from upswing.base.errors import ConfigError, MissingExtraError, UpswingError
 
@@ -29,3 +31,12 @@ def import_users(module: str, purpose: str, error: type[UpswingError] = ConfigEr
         return import_module(module.removesuffix(".py"))
     except (ModuleNotFoundError, TypeError) as cause:
         raise error(f"Cannot import {module!r} for {purpose}: {cause}. Install it, or run from its folder.") from None
+
+
+def import_function(name: str, purpose: str) -> Callable[..., Any]:
+    """What `module:function` names."""
+    module, _, attribute = name.rpartition(":")
+    found: Callable[..., Any] | None = getattr(import_users(module, purpose), attribute, None)
+    if not callable(found):
+        raise ConfigError(f"{module} has no function {attribute!r} for {purpose}.")
+    return found

@@ -80,7 +80,11 @@ def evaluate(arguments: Sequence[str]) -> int:
         for name, mean in by_agent.items():
             print(f"  as {name}: {format_number(mean)}")
     for name, mean in result.info.items():
-        print(f"failure rate {mean:.2%}" if name == "failure" else f"mean {name} {format_number(mean)}")
+        print(f"failure rate {mean:.2%}" if name == "failure" else f"mean {name} {format_number(mean)}", end="")
+        total = result.info_sum.get(name, mean)
+        print("" if total == mean else f" in the last step, and {format_number(total)} summed over an episode")
+    for name in (name for name in result.info_sum if name not in result.info):
+        print(f"mean {name} {format_number(result.info_sum[name])} summed over an episode")
     return 0
 
 

@@ -43,7 +43,19 @@ TRAIN = (
     "one setting fixed. With --algo NAME, this page lists that objective's flags."
 )
 RESUME = "Go on with a run of any kind from its last checkpoint, or with every seed in a folder of runs."
-AGENTS_ONLY = "env", "algo", "wrappers", "data", "steps", "seconds", "workers", "ray_address", "device"
+AGENTS_ONLY = (
+    "env",
+    "algo",
+    "wrappers",
+    "data",
+    "init_from",
+    "eval_env",
+    "steps",
+    "seconds",
+    "workers",
+    "ray_address",
+    "device",
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,8 @@ class ResumeFlags:
     algo: str | None = option(None, "The objective again, as MODULE:CLASS, if it is your own.")
     wrappers: tuple[str, ...] | None = option(None, "The run's wrappers again, if any of them is your own.")
     data: str | None = option(None, "The run's recorded episodes again, if they have moved.")
+    init_from: str | None = option(None, "The run's rule again, as MODULE:FUNCTION, if it has yet to be imitated.")
+    eval_env: str | None = option(None, "The env to evaluate on again, if its name imports a module.")
     steps: int | None = option(None, "A new target, counting the steps already taken.", at_least=1)
     seconds: float | None = option(None, "Go on for this long, in place of --steps.", above=0)
     workers: int | None = option(None, "Another number of Ray workers, or 0 for none.", at_least=0)
@@ -92,6 +106,9 @@ def train(arguments: Sequence[str]) -> int:
     trainer.close()
     runs = create_runs(dataclasses.replace(trainer.recipe, **budget), Path(run_dir), command.seeds)
     rest = dataclasses.replace(rest, env=command.env, algo=command.algo, ray_address=command.ray_address)
+    rest = dataclasses.replace(
+        rest, eval_env=options.eval_env, init_from=None if options.origin else settings["init_from"]
+    )
     return _finish_seeds(runs, Path(run_dir), dataclasses.replace(rest, wrappers=settings["wrappers"] or None))
 
 
@@ -107,9 +124,8 @@ def resume(arguments: Sequence[str]) -> int:
 
     from upswing import Trainer
 
-    changes = {
-        name: getattr(options, name) for name in ("wrappers", "data", "workers", "ray_address", "device", "progress")
-    }
+    again = "wrappers", "data", "init_from", "eval_env", "workers", "ray_address", "device", "progress"
+    changes = {name: getattr(options, name) for name in again}
     objective = None if options.algo is None else objective_class(options.algo)
     return _finish(Trainer.resume(folder, options.env, objective=objective, **changes), options)
 

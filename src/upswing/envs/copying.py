@@ -48,7 +48,7 @@ class Copier:
         # As plain tuples, which Python unpacks faster.
         self._targets = [(*self._target(leaf),) for leaf in layout.leaves()]
         self._has_roles = len(layout.spaces) > 1 or len(actions.spaces) > 1
-        self._mask_shape = (actions.logit_count,) if actions.logit_count else None
+        self._mask_shape = (actions.logit_count,) if actions.logit_count and not actions.pairs else None
         self._first_logits = np.array([logits.start for logits in actions.logit_slices], np.intp)
         self._is_nested = any(leaf.path for leaf in actions.leaves())
         self._decoders = [decoder(actions, slot) for slot in range(rollout.agents)]

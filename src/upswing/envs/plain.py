@@ -7,7 +7,7 @@ import gymnasium
 
 from upswing.envs.copying import NUMBERS, Copier
 from upswing.envs.gym_api import reset_result, wrong_step_result
-from upswing.envs.protocol import as_reward, mask_getter, numbers_in, observe, observe_last
+from upswing.envs.protocol import as_reward, mask_getter, observe, observe_last
 from upswing.envs.rollout import Rollout
 from upswing.envs.serial import SerialEnvs
 from upswing.nn.spaces.interface import Interface
@@ -26,20 +26,20 @@ class GymnasiumAdapter:
     def step(self, rollout: Rollout, t: int) -> None:
         obs, reward, terminated, truncated, info = self.env.step(rollout.actions.for_one(rollout.action[t, self._b, 0]))
         rollout.reward[t, self._b, 0] = as_reward(reward, rollout, t, self._b, 0)
+        rollout.measures.note((t, self._b, 0), info)
         if terminated or truncated:
-            self.end(rollout, t, obs, bool(terminated), info)
+            self.end(rollout, t, obs, bool(terminated))
         else:
             self.show(rollout, t + 1, obs, info)
 
     def show(self, rollout: Rollout, row: int, obs: Any, info: Any) -> None:
         observe(rollout, row, self._b, 0, obs, info, None if self.get_mask is None else self.get_mask())
 
-    def end(self, rollout: Rollout, t: int, obs: Any, terminated: bool, info: Any) -> None:
+    def end(self, rollout: Rollout, t: int, obs: Any, terminated: bool) -> None:
         b = self._b
         rollout.terminated[t, b, 0], rollout.truncated[t, b, 0] = terminated, not terminated
         rollout.ended[t, b] = rollout.start[t + 1, b, 0] = True
         observe_last(rollout, t, rollout.final(t), b, 0, obs)
-        rollout.keep_info(t, b, numbers_in(info))
         self.reset(rollout, t + 1)
 
 
@@ -54,7 +54,7 @@ class PlainEnvs(SerialEnvs):
         """As each adapter's `step`, with less for Python to do."""
         own, copier = self._slice(envs), self._copier_for(rollout)
         adapters, actions, show = self.adapters, copier.actions(t, own), copier.show
-        rewards, row, b = rollout.reward[t, :, 0], t + 1, 0
+        rewards, note, row, b = rollout.reward[t, :, 0], rollout.measures.note, t + 1, 0
         try:
             for b, action in enumerate(actions, own.start):
                 env, get_mask = adapters[b].env, adapters[b].get_mask
@@ -64,8 +64,10 @@ class PlainEnvs(SerialEnvs):
                 except (TypeError, ValueError):
                     raise wrong_step_result(result) from None
                 rewards[b] = reward if type(reward) in NUMBERS else as_reward(reward, rollout, t, b, 0)
+                if type(info) is not dict or info:
+                    note((t, b, 0), info)
                 if terminated or truncated:
-                    _end(copier, t, b, obs, bool(terminated), info)
+                    _end(copier, t, b, obs, bool(terminated))
                     obs, info = env.reset()
                 mask = None if get_mask is None else get_mask()
                 if not show((row, b, 0), obs, info, mask):
@@ -76,11 +78,9 @@ class PlainEnvs(SerialEnvs):
         copier.check_masks(row, own)
 
 
-def _end(copier: Copier, t: int, b: int, obs: Any, terminated: bool, info: Any) -> None:
+def _end(copier: Copier, t: int, b: int, obs: Any, terminated: bool) -> None:
     rollout, final = copier.rollout, copier.rollout.final(t)
     rollout.terminated[t, b, 0], rollout.truncated[t, b, 0] = terminated, not terminated
     rollout.ended[t, b] = rollout.start[t + 1, b, 0] = True
     if not copier.show((final, b, 0), obs):
         observe_last(rollout, t, final, b, 0, obs)
-    if type(info) is not dict or info:
-        rollout.keep_info(t, b, numbers_in(info))

@@ -1,7 +1,8 @@
 """The `Envs` protocol, and the helpers with which an adapter writes an env's results into a rollout."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -28,6 +29,9 @@ class Envs(Protocol):
 
     def step(self, rollout: Rollout, t: int) -> None:
         """Take `action[t]`, and write step t's reward and ends and row t + 1."""
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """On every env, between rollouts. An unknown name is a `ConfigError`, and changes nothing."""
 
     def close(self) -> None:
         """Close the envs that Upswing made."""
@@ -98,25 +102,12 @@ def as_reward(reward: Any, rollout: Rollout, t: int, b: int, a: int) -> float:
         raise EnvError(f"The reward is {reward!r:.80} {rollout.at_step(t, b, a)}. It must be one number.") from None
 
 
-def numbers_in(info: Any) -> dict[str, float]:
-    """The plain numbers in an info, with those of nested dicts under `outer/inner`."""
-    if not isinstance(info, Mapping):
-        return {}
-    found: dict[str, float] = {}
-    for key, value in info.items():
-        if isinstance(value, numbers.Real | np.bool_):
-            found[str(key)] = float(value)
-        else:
-            for inner, number in numbers_in(value).items():
-                found[str(key) + "/" + inner] = number
-    return found
-
-
-def mean_numbers(found: list[dict[str, float]]) -> dict[str, float]:
-    """The mean of each key, over the dicts that have it."""
+def mean_numbers(found: Sequence[Mapping[str, float]], *, over_all: bool = False) -> dict[str, float]:
+    """The mean of each key, over the dicts that have it. With `over_all`, the others count as 0."""
     totals: dict[str, float] = {}
     counts: dict[str, int] = {}
-    for each in found:
-        for key, number in each.items():
-            totals[key], counts[key] = totals.get(key, 0.0) + number, counts.get(key, 0) + 1
-    return {key: total / counts[key] for key, total in totals.items()}
+    for keys, alike in groupby(found, tuple):
+        rows = [each.values() for each in alike]
+        for key, total in zip(keys, map(sum, zip(*rows, strict=True)), strict=True):
+            totals[key], counts[key] = totals.get(key, 0.0) + total, counts.get(key, 0) + len(rows)
+    return {key: total / (len(found) if over_all else counts[key]) for key, total in totals.items()}

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from upswing.compiler.kernels.samples import splice
+from upswing.envs.measures import Measures
 from upswing.nn.policy import Policy
 
 POSITION_SIZE = 3
@@ -41,6 +42,7 @@ class Rollout:
     ) -> None:
         self.interface, self.comm = policy.interface, policy.network.comm
         self.observations, self.actions = policy.inputs.layout, policy.action_head.layout
+        self.output_count = policy.action_head.output_size
         self.steps, self.envs, self.agents = steps, envs, agents or policy.interface.slots
         shown, taken = (2 * steps + 1, envs, self.agents), (steps, envs, self.agents)
         comm, layout = self.comm, self.observations
@@ -64,7 +66,7 @@ class Rollout:
         self.terminated = np.zeros(taken, np.bool_)
         self.truncated = np.zeros(taken, np.bool_)  # Never together with `terminated`.
         self.ended = np.zeros((steps, envs), np.bool_)  # The whole env's episode ended at this step.
-        self.infos: dict[tuple[int, int], dict[str, float]] = {}  # The numbers in its last info, by (t, b).
+        self.measures = Measures(*taken)
         self.fields: dict[str, np.ndarray] = {}  # Whatever else a source records, each `[T, B, A, ...]`.
 
         # The memory before row 0, each part `[B * A, ...]`.
@@ -109,11 +111,6 @@ class Rollout:
         """The row of the final observation of an episode that ended at step t."""
         return self.steps + 1 + t
 
-    def keep_info(self, t: int, b: int, numbers: dict[str, float]) -> None:
-        """Those of the episode that ended at step t."""
-        if numbers:
-            self.infos[t, b] = numbers
-
     def note_mask(self) -> None:
         self.masked = True
 
@@ -145,7 +142,7 @@ class Rollout:
         if self.masked:
             self.legal[1:] = True
         self.reward[:] = self.log_prob[:] = self.terminated[:] = self.truncated[:] = self.ended[:] = 0
-        self.infos = {}
+        self.measures.clear()
 
     def at_row(self, t: int, b: int, a: int | None = None) -> str:
         """`in env 3 at step 1,207 (episode step 41)`, for row t. Step n's results are the n-th call's."""

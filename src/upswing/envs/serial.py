@@ -1,9 +1,10 @@
 """Envs in this process, which are stepped one after another."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from upswing.base.errors import UpswingError
+from upswing.envs.attributes import set_attributes
 from upswing.envs.copying import Copier
 from upswing.envs.gym_api import name_old_api
 from upswing.envs.rollout import Rollout
@@ -46,6 +47,9 @@ class SerialEnvs:
             except Exception as error:
                 self._locate(error, rollout, t, b)
                 raise
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        set_attributes(self.envs, attributes)
 
     def close(self) -> None:
         for env in self.envs if self._owned else ():

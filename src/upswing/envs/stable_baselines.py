@@ -16,6 +16,9 @@ def is_vec_env(env: Any) -> bool:
 class StableBaselinesEnv(VectorEnv[Any, Any, Any]):
     """`venv` resets an env in the step that ends its episode, and tells of the end in that env's info."""
 
+    OWN_KEYS = MASK, "TimeLimit.truncated", "terminal_observation"
+    infos: list[dict[str, Any]]  # Each env's, of the latest step.
+
     def __init__(self, venv: Any) -> None:
         self.venv, self.num_envs, self.metadata = venv, venv.num_envs, {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space, self.single_action_space = venv.observation_space, venv.action_space
@@ -31,12 +34,12 @@ class StableBaselinesEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         obs, rewards, ended, infos = self.venv.step(actions)
+        self.infos = infos
         truncated, after_reset = np.zeros(self.num_envs, np.bool_), self.venv.unwrapped.reset_infos
         info = self._masks_in([after_reset[b] if ended[b] else own for b, own in enumerate(infos)])
         for b in np.flatnonzero(ended).tolist():
-            last = dict(infos[b])
-            truncated[b] = last.pop("TimeLimit.truncated", False)
-            self._add_info(info, {"final_obs": last.pop("terminal_observation"), "final_info": last}, b)
+            truncated[b] = infos[b].get("TimeLimit.truncated", False)
+            self._add_info(info, {"final_obs": infos[b]["terminal_observation"]}, b)
         return obs, rewards, ended & ~truncated, truncated, info
 
     def close_extras(self, **_: Any) -> None:

@@ -9,10 +9,13 @@ import numpy as np
 from upswing.base.errors import EnvError
 from upswing.envs.copying import NUMBERS, Copier
 from upswing.envs.gym_api import reset_result, wrong_step_result
-from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
+from upswing.envs.protocol import as_reward, observe, observe_last
 from upswing.envs.rollout import POSITION_SIZE, Rollout
 from upswing.envs.world_state import PettingZooEnvs, WorldState
 from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.observations import MASK
+
+INPUTS = MASK, "position", "neighbours"  # Those parts of an agent's info are no measures.
 
 
 class Seats:
@@ -138,6 +141,7 @@ class TeamAdapter:
                     "that acts, also on the step at which it leaves."
                 )
             rollout.reward[t, b, slot] = as_reward(rewards[agent], rollout, t, b, slot)
+            rollout.measures.note((t, b, slot), infos.get(agent), INPUTS)
             if terminated.get(agent):
                 rollout.terminated[t, b, slot] = True
             elif agent not in live:
@@ -163,7 +167,6 @@ class TeamAdapter:
         rollout.valid[rollout.final(t), b] = rollout.truncated[t, b]
         if cut:
             self._show_world(rollout, rollout.final(t), obs)
-        rollout.keep_info(t, b, mean_numbers([numbers_in(infos.get(agent)) for agent in seats.taken]))
         self.reset(rollout, t + 1)
 
     def step_in_python(self, copier: Copier, t: int, actions: Sequence[Any]) -> None:
@@ -189,6 +192,8 @@ class TeamAdapter:
             reward, info = rewards[agent], infos.get(agent)
             rollout.reward[t, b, slot] = reward if type(reward) in NUMBERS else as_reward(reward, rollout, t, b, slot)
             rollout.valid[row, b, slot] = True
+            if type(info) is not dict or info:
+                rollout.measures.note((t, b, slot), info, INPUTS)
             if not copier.show((row, b, slot), obs[agent], info):
                 observe(rollout, row, b, slot, obs[agent], info)
             if is_placed:

@@ -10,7 +10,7 @@ import numpy as np
 from upswing.base.errors import EnvError
 from upswing.base.guards import Alerts
 from upswing.envs.copying import Copier
-from upswing.envs.protocol import as_reward, mean_numbers, numbers_in, observe, observe_last
+from upswing.envs.protocol import as_reward, observe, observe_last
 from upswing.envs.rollout import Rollout
 from upswing.envs.world_state import PettingZooEnvs, WorldState
 from upswing.nn.spaces.interface import Interface
@@ -80,7 +80,7 @@ class TurnAdapter:
         self._unwritten = np.zeros(len(self._slots))  # Rewards on their way to the rollout.
         self._paid = [0.0] * len(self._slots)  # Each player's rewards since its last move.
         self._playing: list[Any] = []
-        self._last_infos: dict[Any, dict[str, float]] = {}  # Of those who have ended.
+        self._last_infos: dict[Any, Any] = {}  # Of those who have ended.
         self._endings: list[tuple[int, bool, Any]] = []  # Slot, whether it terminated, and its last observation.
         rollout.start[row, self._b] = True
 
@@ -111,7 +111,8 @@ class TurnAdapter:
         self._endings.clear()
         if is_over:
             rollout.ended[t, b] = True
-            rollout.keep_info(t, b, mean_numbers(list(self._last_infos.values())))
+            for player, info in self._last_infos.items():
+                rollout.measures.note((t, b, self._slots[player]), info)
 
     def _collect_rewards(self, rollout: Rollout, t: int | None) -> bool:
         """Collect what the env's last call paid, and say whether anyone is still in the game."""
@@ -150,7 +151,7 @@ class TurnAdapter:
         if t is not None and not terminated and all(over for _, over, _ in self._endings):
             self._show_world(rollout, rollout.final(t))
         self._endings.append((self._slots[player], terminated, None if terminated else copy.deepcopy(obs)))
-        self._last_infos[player] = numbers_in(info)
+        self._last_infos[player] = copy.copy(info)
         self._playing = [each for each in self._playing if each != player]
 
     def _show(self, rollout: Rollout, row: int, player: Any, obs: Any, info: Any) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -13,9 +13,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from upswing.base.errors import EnvError
 from upswing.base.processes import cause_of_death
+from upswing.envs.attributes import set_attributes, unknown_attribute
 from upswing.envs.copying import WHOLE
 from upswing.envs.gym_api import name_old_api, reset_result
-from upswing.envs.protocol import SubprocessError, located, numbers_in, observe_last, write_mask
+from upswing.envs.measures import MOST_ENTRIES
+from upswing.envs.protocol import SubprocessError, located, observe_last, write_mask
 from upswing.envs.rollout import Rollout
 from upswing.envs.stable_baselines import StableBaselinesEnv
 from upswing.nn.spaces.interface import Interface
@@ -60,6 +62,21 @@ class VectorEnvs:
         with self._explaining_errors():
             self._record_step(rollout, t)
 
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        base: Any = self.env.unwrapped
+        if holder := _holder_of_envs(base):
+            set_attributes(holder.envs, attributes)
+            return
+        call = base.venv.env_method if isinstance(base, StableBaselinesEnv) else getattr(base, "call", None)
+        if call is None:  # It is written as a vector env, with no envs inside.
+            set_attributes([self.env], attributes)
+            return
+        for name in attributes:
+            if not all(call("has_wrapper_attr", name)):
+                raise unknown_attribute(name)
+        for name, value in attributes.items():
+            call("set_wrapper_attr", name, value)
+
     def close(self) -> None:
         if self._owned:
             self.env.close()
@@ -71,9 +88,7 @@ class VectorEnvs:
         rollout.terminated[t, :, 0] = terminated = real & np.asarray(terminated, np.bool_)
         rollout.truncated[t, :, 0] = truncated = real & np.asarray(truncated, np.bool_) & ~terminated
         rollout.ended[t] = ended = terminated | truncated
-        for b in np.flatnonzero(ended).tolist():
-            last = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
-            rollout.infos[t, b] = numbers_in(_of_env(last, b))
+        self._measure(rollout, t, info, real, ended)
 
         if self._mode is AutoresetMode.NEXT_STEP:
             rollout.valid[t + 1, :, 0], rollout.start[t + 1, :, 0] = ~ended, ~real
@@ -102,6 +117,16 @@ class VectorEnvs:
                     live=ended,
                     only=True,
                 )
+
+    def _measure(self, rollout: Rollout, t: int, info: Any, real: np.ndarray, ended: np.ndarray) -> None:
+        if isinstance(base := self.env.unwrapped, StableBaselinesEnv):
+            for b, own in enumerate(base.infos):
+                rollout.measures.note((t, b, 0), own, base.OWN_KEYS)
+        elif self._mode is AutoresetMode.SAME_STEP and "final_info" in info:
+            _note_batch(rollout, t, info, real & ~ended)  # The others' is that of their reset.
+            _note_batch(rollout, t, info["final_info"], ended)
+        else:
+            _note_batch(rollout, t, info, real & ~ended if self._mode is AutoresetMode.SAME_STEP else real)
 
     def _require_own_final_observations(self) -> None:
         """An episode has ended where the next begins. That may be so, or the reset may have written over its end."""
@@ -202,6 +227,21 @@ def _write_sound_masks(rollout: Rollout, t: int, live: np.ndarray, masks: Any) -
     np.copyto(legal, masks, "unsafe", live[:, None])
     rollout.note_mask()
     return True
+
+
+def _note_batch(rollout: Rollout, t: int, info: Any, envs: np.ndarray) -> None:
+    """The measures of the `envs [B]` in a vector env's info. What is one number for each is taken all at once."""
+    for key, part in info.items() if isinstance(info, Mapping) else ():
+        if not isinstance(key, str) or key.startswith("_") or key in (MASK, "final_obs", "final_info"):
+            continue
+        givers = np.flatnonzero(envs & info.get(f"_{key}", True))
+        is_numeric = isinstance(part, np.ndarray) and part.dtype.kind in "biuf" and part.shape[:1] == envs.shape
+        if is_numeric and part.ndim == 1:
+            rollout.measures.put((t, givers, 0), key, part[givers])
+        elif not (is_numeric and part[0].size > MOST_ENTRIES):
+            for b in givers.tolist():
+                with suppress(LookupError, TypeError, ValueError):  # It is not one for each env.
+                    rollout.measures.note((t, b, 0), {key: _of_env(part, b)})
 
 
 def _arrays_in(obs: Any) -> list[np.ndarray]:

@@ -189,3 +189,10 @@ def _summed(hops: list[Speech | None]) -> Speech | None:
         return None
     symbols, log_prob, entropy = (torch.stack(parts, -1) for parts in zip(*filter(None, hops), strict=True))
     return Speech(symbols, log_prob.sum(-1), entropy.sum(-1))
+
+
+def mute(policy: nn.Module) -> None:
+    """From here on, its agents hear nothing."""
+    for module in policy.modules():
+        if isinstance(module, Communication):
+            module.muted = True

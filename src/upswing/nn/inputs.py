@@ -10,6 +10,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
+from upswing.nn.entities import RowScaling
 from upswing.nn.first_layers import CLIP, FirstLayers, Rescaling
 from upswing.nn.nesting import nested_observations
 from upswing.nn.network import ImageForm
@@ -47,6 +48,7 @@ class Inputs(nn.Module):
         self.register_buffer("scale", torch.ones(real))
         self.register_buffer("choices", choices, persistent=False)
         self.register_buffer("offsets", choices.cumsum(0) - choices, persistent=False)
+        self.entities: Any = RowScaling(layout.entities.width, self.clip) if layout.entities else None
 
     def forward(self, rows: Tensor) -> Tensor:
         """`[N, layout.width]` to `[N, output_size]`."""

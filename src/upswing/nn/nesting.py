@@ -77,6 +77,8 @@ def nested_distribution(layout: ActionLayout, outputs: Tensor, log_std: Tensor |
 
 def _batch_of(leaf: SpaceLeaf, observations: Any, device: torch.device) -> Tensor:
     name, shape = name_of("observations", leaf.path), leaf.space.shape
+    if leaf.is_sequence:
+        name += ", padded and with a last column that is 1 for each row,"
     try:
         value = leaf.pick(observations)
         value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32))

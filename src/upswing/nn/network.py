@@ -52,6 +52,17 @@ class CommNet(Overrides):
 
 
 @dataclass(frozen=True)
+class Entities(Overrides):
+    """Reads `obs[key]` as a set: a Box `[rows, features]` that is padded with zeros, or a Sequence of a Box."""
+
+    key: str | int | None = option(None, "Its key in the observation; outer/inner is nested, and None is the whole.")
+    pointer: bool = option(False, "The action picks one of the rows.")
+    present: str | int | None = option(None, "The key of a flag for each row, where zeros do not mean padding.")
+    size: int = option(32, "The width of the layers that read each row.", at_least=1)
+    most: int | None = option(None, "The most rows of a Sequence that no pointer bounds; 64 by default.", at_least=1)
+
+
+@dataclass(frozen=True)
 class Network(Overrides):
     """The policy: an encoder, dense layers, then memory and communication, and the two heads.
 
@@ -78,6 +89,9 @@ class Network(Overrides):
     critic_hidden: tuple[int, ...] | None = option(None, "The critic's own widths, in place of hidden.", at_least=1)
     critic_activation: Activation | None = option(None, "The critic's own activation.")
     soft_clip: bool = option(False, "Squash normalised inputs smoothly, so that a rare one cannot swamp the rest.")
+    entities: Entities | None = option(None, "Read a part of the observation as a set of rows.")
+    head: Callable[[int, Any], Any] | None = option(None, "Makes your own action head from a size and the space.")
+    pairs: bool = option(False, "Draw the second of two choices given the first; by default if the mask is of pairs.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,7 @@
 """The policy: one or two trunks, each an encoder, dense layers, memory and communication, and the two heads."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,15 +11,17 @@ from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError
 from upswing.nn.communication import NONLINEARITIES, Channel, Communication, Speech
+from upswing.nn.entities import EntityEncoder, Pointer, Rows
 from upswing.nn.gtrxl import GatedTransformer
 from upswing.nn.heads import ActionHead, dense
 from upswing.nn.inputs import Inputs, StockEncoder, UserEncoder
 from upswing.nn.nesting import flat_observations, nested_distribution
 from upswing.nn.network import CommNet, Network
-from upswing.nn.protocols import UserMemory
+from upswing.nn.protocols import UserMemory, checked_head
 from upswing.nn.recurrent import GRU, LSTM, RNN, GatedCell, Memory, MinGRU, Packing, State
-from upswing.nn.spaces.actions import ActionLayout
+from upswing.nn.spaces.actions import ActionLayout, pair_shape
 from upswing.nn.spaces.interface import Interface
+from upswing.nn.spaces.leaves import distinct
 from upswing.nn.spaces.observations import MASK, ObservationLayout
 
 CELLS: dict[str, Callable[[int, int], Memory]] = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU, "rnn": RNN}
@@ -34,6 +37,16 @@ class Steps(NamedTuple):
     channel: Channel | None = None  # Only a team that talks needs it.
     pixels: Tensor | None = None  # [T, B, A, pixel_count], uint8 or float32, if there are images.
     packing: Packing | None = None  # Lets torch's own cells take the whole sequence in one call.
+    entities: Rows | None = None  # Scaled. The policy takes them from `obs`.
+
+
+class Features(NamedTuple):
+    """What a trunk gives."""
+
+    x: Tensor  # [T, B, A, size]
+    state: State
+    speech: Speech | None
+    rows: Tensor | None = None  # [T * B * A, rows, size], for entities.
 
 
 class Outputs(NamedTuple):
@@ -52,17 +65,9 @@ class Policy(nn.Module):
 
     def __init__(self, interface: Interface, network: Network) -> None:
         super().__init__()
-        if network.comm and not interface.is_team:
-            raise ConfigError(
-                "CommNet needs a team, but this env has a single agent. Use a PettingZoo env, or drop it."
-            )
-        if network.comm and interface.takes_turns:
-            raise ConfigError("CommNet needs agents that act at once, but this env is turn-based. Drop comm.")
-        for name in ("agent_ids", "central_critic"):
-            if getattr(network, name) and not interface.is_team:
-                raise ConfigError(f"Network.{name} is for a team or a game, but this env has a single agent. Drop it.")
-        self.interface, self.network = interface, network
-        actions = ActionLayout(interface.action_spaces)
+        _require_fit(interface, network)
+        self.interface, self.network, entities = interface, network, network.entities
+        actions = actions_of(interface, network)
         previous = actions if network.previous_action else None
         world_size = interface.world_size if network.central_critic else 0
         observations = ObservationLayout(
@@ -72,6 +77,7 @@ class Policy(nn.Module):
             agent_ids=network.agent_ids,
             world_size=world_size,
             image_form=network.image_form,
+            entities=(entities, interface.action_spaces[0]) if entities else None,
         )
         self.inputs = Inputs(
             observations,
@@ -85,12 +91,19 @@ class Policy(nn.Module):
         self.critic: Trunk | None = None
         if network.central_critic or not network.shared:
             self.critic = Trunk(self.inputs, self.inputs.output_size, network.of_critic, vectors, interface.slots)
-        self.action_head = ActionHead(self.actor.output_size, actions, network.initial_std or 1.0)
+        self.action_head = _action_head(network, self.actor.output_size, observations, actions)
         self.value_head = dense((self.critic or self.actor).output_size, 1, gain=1.0)
         self.register_buffer("return_scale", torch.ones(()))
         self.size = sum(weight.numel() for weight in self.parameters())
         # In training mode, dropout and batch norm would make acting and learning disagree.
         self.float().eval()
+
+    @property
+    def uses(self) -> int:
+        """As `size`, but a weight that reads each row of a set counts once for each."""
+        entities, encoders = self.inputs.layout.entities, (m for m in self.modules() if isinstance(m, EntityEncoder))
+        by_row = sum(weight.numel() for each in encoders for weight in each.parameters())
+        return self.size + (by_row * (entities.count - 1) if entities else 0)
 
     def initial_state(self, rows: int) -> State:
         parts = self.actor.initial_state() + (self.critic.initial_state() if self.critic else ())
@@ -106,23 +119,58 @@ class Policy(nn.Module):
         features = self.inputs(rows)
         if steps.pixels is not None and steps.pixels.is_floating_point():
             steps = steps._replace(pixels=steps.pixels.nan_to_num(0.0, 0.0, 0.0))
+        if entities := self.inputs.layout.entities:
+            steps = steps._replace(entities=self.inputs.entities(*entities.split(rows)))
         if self.critic is None:
-            for_action, state, speech = self.actor(rows, features, steps, state, carry)
-            for_value = for_action
+            for_action = for_value = self.actor(rows, features, steps, state, carry)
+            state, speech = for_action.state, for_action.speech
         else:
             carry, half = carry and bool(state), len(state) // 2
             first, second, speech = state[:half], state[half:], None
             if act or carry:
-                for_action, first, speech = self.actor(rows, features, steps, first, carry)
+                for_action = self.actor(rows, features, steps, first, carry)
+                first, speech = for_action.state, for_action.speech
             if value or carry:
-                for_value, second, _ = self.critic(rows, features, steps, second, carry)
+                for_value = self.critic(rows, features, steps, second, carry)
+                second = for_value.state
             state = first + second
         return Outputs(
-            self.action_head(for_action, steps.legal) if act else None,
-            self.value_head(for_value)[..., 0] if value else None,
+            self.action_outputs(for_action, steps) if act else None,
+            self.value_head(for_value.x)[..., 0] if value else None,
             state if carry else (),
             speech,
         )
+
+    def action_outputs(self, features: Features, steps: Steps) -> Tensor:
+        """A pointer never picks a row that is known to be padding."""
+        legal, layout, pairs = steps.legal, self.inputs.layout.entities, self.action_head.layout.pairs
+        if steps.entities and layout and layout.pointer and layout.knows_padding:
+            present = steps.entities.present.unflatten(0, steps.start.shape)
+            if pairs:
+                present = torch.cat([present, present[..., None].expand(*present.shape, pairs[1]).flatten(-2)], -1)
+            legal = present if legal is None else legal & present
+        return self.action_head(features.x, legal, features.rows)
+
+    def resized(self, rows: int) -> "Policy":
+        """With the same weights, for sets of up to this many rows."""
+        layout, entities, interface = self.inputs.layout.entities, self.network.entities, self.interface
+        if not (layout and entities):
+            raise ConfigError("This policy reads no set of rows. Train one with Network(entities=...).")
+        seen, taken = layout.resized(interface.observation_spaces[0], interface.action_spaces[0], rows)
+        spaces: dict[str, Any] = {"observation_spaces": (seen,) * interface.slots}
+        spaces["action_spaces"] = (taken,) * interface.slots
+        network = self.network.with_settings(entities=entities.with_settings(most=rows))
+        with torch.random.fork_rng(devices=[]):
+            made = Policy(dataclasses.replace(interface, **spaces), network).to(self.return_scale.device)
+        made.load_state_dict(self.state_dict())
+        return made
+
+    def fitted_to(self, env: Interface) -> "Policy":
+        """Itself, unless the env's sets have another number of rows."""
+        if not (layout := self.inputs.layout.entities):
+            return self
+        rows = layout.count_in(env.observation_spaces[0], env.action_spaces[0])
+        return self if rows == layout.count else self.resized(rows)
 
     def distribution(self, observations: Any, *, mask: Any = None) -> tuple[Any, Tensor]:
         """The distribution over actions and the critic's values, both differentiable and in the env's units.
@@ -132,6 +180,8 @@ class Policy(nn.Module):
         `mask [..., choices]` is true for the legal choices. The distribution is torch's `Categorical`, whose choices
         count from 0, or an `Independent` one over a Box or several choices. A nested space nests them.
         """
+        if self.action_head.has_own_distribution or self.action_head.layout.pairs:
+            raise ConfigError("This policy's distribution is none of torch's. Use the objective's samples instead.")
         device = self.return_scale.device
         rows, pixels = flat_observations(self.inputs.layout, observations, self.interface, device)
         batch, slots = rows.shape[:-1], self.interface.slots
@@ -164,7 +214,11 @@ class Trunk(nn.Module):
             self.encoder = UserEncoder(network.encoder, inputs, feature_count, normalize=normalize)
         else:
             self.encoder = StockEncoder(inputs, feature_count, network.image_form)
-        self.dense, size = nn.Sequential(), self.encoder.output_size
+        self.entities, size = None, self.encoder.output_size
+        if network.entities and inputs.layout.entities:
+            self.entities = EntityEncoder(inputs.layout.entities.width, size, network.entities.size)
+            size = self.entities.output_size
+        self.dense = nn.Sequential()
         for width in network.hidden:
             self.dense.extend([dense(size, width, gain=math.sqrt(2)), NONLINEARITIES[network.activation]()])
             size = width
@@ -186,13 +240,16 @@ class Trunk(nn.Module):
             return ()
         return ((torch.zeros(self.output_size),) if self.comm else ()) + self.memory.initial_state()
 
-    def forward(
-        self, rows: Tensor, features: Tensor, steps: Steps, state: State, carry: bool
-    ) -> tuple[Tensor, State, Speech | None]:
+    def forward(self, rows: Tensor, features: Tensor, steps: Steps, state: State, carry: bool) -> Features:
         pixels = None if steps.pixels is None else steps.pixels.flatten(0, 2)
         if self.feature_count < features.shape[1]:
             features = features[:, : self.feature_count]
-        x = self.dense(self.encoder(rows, pixels, features)).unflatten(0, steps.start.shape)
+        x, each = self.encoder(rows, pixels, features), None
+        if self.entities:
+            x, each = self.entities(steps.entities, x)
+        return Features(*self._through_time(self.dense(x).unflatten(0, steps.start.shape), steps, state, carry), each)
+
+    def _through_time(self, x: Tensor, steps: Steps, state: State, carry: bool) -> tuple[Tensor, State, Speech | None]:
         if self.comm:
             channel = steps.channel or Channel(torch.ones_like(steps.start))
             if self.memory:
@@ -207,6 +264,42 @@ class Trunk(nn.Module):
         else:
             y, state = self.memory.scan(*sequence) if carry else (self.memory.outputs(*sequence), ())
         return y.unflatten(1, steps.start.shape[1:]), state, None
+
+
+def actions_of(interface: Interface, network: Network) -> ActionLayout:
+    """A pointer's second choice always depends on the row that it has picked."""
+    points = network.entities and network.entities.pointer and pair_shape(interface.action_spaces[0])
+    return ActionLayout(interface.action_spaces, pairs=network.pairs or bool(points))
+
+
+def _require_fit(interface: Interface, network: Network) -> None:
+    if network.comm and not interface.is_team:
+        raise ConfigError("CommNet needs a team, but this env has a single agent. Use a PettingZoo env, or drop it.")
+    if network.comm and interface.takes_turns:
+        raise ConfigError("CommNet needs agents that act at once, but this env is turn-based. Drop comm.")
+    for name in ("agent_ids", "central_critic"):
+        if getattr(network, name) and not interface.is_team:
+            raise ConfigError(f"Network.{name} is for a team or a game, but this env has a single agent. Drop it.")
+    has_roles = any(len(distinct(each)[0]) > 1 for each in (interface.observation_spaces, interface.action_spaces))
+    if has_roles and (network.entities or network.head):
+        raise ConfigError("Network.entities and Network.head need agents whose spaces are all the same.")
+    if entities := network.entities:
+        for name in ("encoder", "central_critic", *["previous_action"] * entities.pointer):
+            if getattr(network, name):
+                raise ConfigError(f"Network.{name} would depend on the order of the entities. Drop one of the two.")
+
+
+def _action_head(network: Network, size: int, observations: ObservationLayout, actions: ActionLayout) -> ActionHead:
+    factory, entities, shapes = network.head, network.entities, list[tuple[int, ...]]([(size,)])
+    if isinstance(factory, nn.Module):
+        raise ConfigError("Network.head takes a factory, such as `lambda size, space: MyHead(size)`, not a module.")
+    if entities and observations.entities:
+        shapes.append((observations.entities.count, entities.size))
+        factory = factory or (functools.partial(Pointer, row_size=entities.size) if entities.pointer else None)
+    own = checked_head(factory(size, actions.spaces[0]), actions, *shapes) if factory else None
+    if own and own.has_own_distribution:
+        actions.bounded = []  # Its outputs are not known to be means.
+    return ActionHead(size, actions, network.initial_std or 1.0, own)
 
 
 def _memory(network: Network, input_size: int) -> Memory | None:

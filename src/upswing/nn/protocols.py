@@ -1,12 +1,16 @@
-"""Checks that a user's memory cell or encoder keeps its small protocol, made before anything trains."""
+"""Checks that a user's memory cell, encoder or head keeps its small protocol, made before anything trains."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from upswing.base.errors import ConfigError, ShapeError
+from upswing.nn.heads import OwnHead
 from upswing.nn.recurrent import Memory, State
+from upswing.nn.spaces.actions import ActionLayout
 
 ROWS = 3  # More than one, and unlike any usual width, so that a swapped or stray axis shows.
 
@@ -123,6 +127,42 @@ def check_encoder(encoder: Any, observations: Any, rows: int) -> int:
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != rows:
         raise ShapeError(f"{given} returns {_describe(features)}. Expected a tensor of shape [{rows}, features].")
     return features.shape[1]
+
+
+@torch.no_grad()
+def checked_head(head: Any, layout: ActionLayout, *shapes: tuple[int, ...]) -> OwnHead:
+    """`shapes` are those of one sample's inputs."""
+    name, wanted = type(head).__name__, layout.logit_count + layout.real_count
+    if not isinstance(head, nn.Module):
+        raise ConfigError(f"The head factory returned a {name}. It must return an nn.Module.")
+    methods = [method for method in ("choose", "score") if inspect.ismethod(getattr(head, method, None))]
+    if len(methods) == 1:
+        raise ConfigError(f"{name} has {methods[0]} alone. A distribution of its own needs both choose and score.")
+    outputs = _tried(f"The head {name}", head.eval(), *(torch.zeros(ROWS, *shape) for shape in shapes))
+    width = outputs.shape[1] if methods and isinstance(outputs, Tensor) and outputs.ndim == 2 else wanted
+    parts = f"{layout.logit_count} logits and then {layout.real_count} means"
+    _require_shape(f"The head {name}", outputs, (ROWS, max(width, layout.logit_count)), parts)
+    if methods:
+        own: Any = head
+        for noise in (None, torch.zeros(ROWS, layout.width)):
+            action = _tried(f"{name}.choose", own.choose, outputs, noise)
+            _require_shape(f"{name}.choose", action, (ROWS, layout.width), "an action for each sample")
+        scores = _tried(f"{name}.score", own.score, outputs, action.float())
+        for part in scores if isinstance(scores, tuple) and len(scores) == 2 else [None]:
+            _require_shape(f"{name}.score", part, (ROWS,), "for each of a log-probability and an entropy")
+    return OwnHead(head, width, bool(methods))
+
+
+def _tried(what: str, call: Callable[..., Any], *given: Any) -> Any:
+    try:
+        return call(*given)
+    except Exception as error:
+        raise ShapeError(f"{what}, given {_describe(given)}, raises {type(error).__name__}: {error}") from error
+
+
+def _require_shape(what: str, found: Any, shape: tuple[int, ...], meaning: str) -> None:
+    if not isinstance(found, Tensor) or found.shape != shape:
+        raise ShapeError(f"{what} returns {_describe(found)} for {ROWS} samples. Expected {list(shape)}: {meaning}.")
 
 
 def _describe(value: Any) -> str:

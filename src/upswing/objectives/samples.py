@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ class Targets(dict[str, Tensor]):
 class _Steps:
     """`read` gives what is computed only if it is asked for, by name."""
 
-    read: Callable[[str], Any] = field(repr=False)
+    read: Callable[[Any], Any] = field(repr=False)
     logged: dict[str, Tensor] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -93,6 +93,10 @@ class Transitions(_Steps):
     def log_prob(self) -> Tensor:
         """Under the weights as they are now. It costs a pass over the rollout."""
         return self.read("log_prob")
+
+    def info(self, name: str) -> Tensor:
+        """The number of this name in each step's info, in the env's units, and 0 where there was none."""
+        return cast(Tensor, self.read(("info", name)))
 
     def mean(self, x: Tensor) -> Tensor:
         """The mean of `x [T, B, A]` over the valid steps."""

@@ -62,8 +62,9 @@ AGENT = Layout(
     ("rating", "return", "eval_return", "info/failure", "episode_length", "entropy", "kl", "explained_variance",
      "grad_norm", "policy_lag"),
     ("episodes", "steps_per_second", "policy_loss", "value_loss", "loss", "clip_fraction", "effective_samples",
-     "entropy_weight", "epochs", "action_std", "league_size", "policy_lag_max", "worker_seconds", "worker_restarts",
-     "magnet_kl", "python_steps", "info/", "return/"),
+     "entropy_weight", "gamma", "epochs", "action_std", "league_size", "policy_lag_max", "worker_seconds",
+     "worker_restarts", "magnet_kl", "python_steps", "info/", "info_sum/", "eval_info/", "eval_info_sum/",
+     "multiplier/", "return/"),
 )  # fmt: skip
 
 
@@ -139,7 +140,8 @@ def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "
         raise ConfigError(f"Give runs of one kind to draw, not {' and '.join(kinds) or 'none'}.")
     layout = LAYOUTS[kinds[0]]
     logged = dict.fromkeys(name for run in runs for line in run.each_metrics() for name in line)
-    layout = layout._replace(panels=tuple(metrics or layout.panels_for(logged)))
+    limits = {f"info_sum/{name}": most for run in runs for name, most in (run.config.get("limits") or {}).items()}
+    layout = layout._replace(panels=tuple(metrics or _with_limits(layout.panels_for(logged), limits)))
     curves = {run: read_curves(run, layout) for run in runs}
     panels = [name for name in layout.panels if any(name in own for own in curves.values())]
     if not panels or (metrics and len(panels) < len(metrics)):
@@ -163,6 +165,8 @@ def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "
     for place, name in enumerate(panels):
         axes = result.add_subplot(grid[place])
         style_axes(axes, name, layout.x_label)
+        if (most := limits.get(name.removeprefix("eval_"))) is not None:
+            axes.axhline(most, color="C3", linestyle="--", linewidth=1)
         for number, (label, group) in enumerate(groups.items()):
             if seeds := [curves[run][name] for run in group if name in curves[run]]:
                 lines[label] = _draw_band(axes, seeds, number)
@@ -170,6 +174,13 @@ def figure(runs: Sequence[RunFolder], metrics: Sequence[str] | None = None) -> "
     for text in legend_of.get_texts():
         text.set_parse_math(False)
     return result
+
+
+def _with_limits(panels: Sequence[str], limits: Collection[str]) -> list[str]:
+    """A measure that has a limit is drawn straight after the return, and its multiplier last."""
+    place = panels.index("return") + 1 if "return" in panels else 0
+    multipliers = [name.replace("info_sum/", "multiplier/", 1) for name in limits]
+    return [*panels[:place], *limits, *panels[place:], *multipliers]
 
 
 def read_curves(run: RunFolder, layout: Layout) -> Curves:
@@ -220,7 +231,7 @@ def _without_seed(config: Any, own: Collection[str] = ()) -> Any:
     """And without what was worked out from the seed's own first rollout, or from its pace."""
     if not isinstance(config, dict):
         return config
-    own = {*own, "seed", "job", "cache", *config.get("chosen", ())}
+    own = {*own, "seed", "job", "cache", "imitation_updates", *config.get("chosen", ())}
     if config.get("target_seconds"):
         own |= {"target_steps", "aims"}
     return {key: _without_seed(value, own) for key, value in config.items() if key not in own}

@@ -29,6 +29,7 @@ EPOCHS, FEW_EPOCHS = (2, 5), 3
 SHORTEST_ROLLOUT, MINIBATCHES, SMALL_MINIBATCH = 16, (4, 8), 256
 LRS, DISTANCE = (3e-4, 3e-3), 0.11
 WIDE, SEVERAL_ACTIONS, FEW_INPUTS = (128, 128), 3, 64
+RULE_NOISE = 0.35  # The share of the usual noise with which a rule is improved on.
 USUAL_PERSISTENCE = 0.6  # Where no real numbers are observed.
 FLOPS = {"native": 1.2e11, "torch": 1e10}  # Roughly. Only the batch's shape follows from them, as their square root.
 COMPILED_STEP_SECONDS = 3e-7
@@ -36,12 +37,21 @@ FLOPS_PER_WEIGHT, FLOPS_PER_PIXEL = 6, 3000
 
 
 def applied(
-    objective: Objective, network: Network, interface: Interface, *, keeps_network: bool, keeps_length: bool
+    objective: Objective,
+    network: Network,
+    interface: Interface,
+    *,
+    keeps_network: bool,
+    keeps_length: bool,
+    imitates: bool,
 ) -> tuple[Objective, Network, tuple[str, ...]]:
     """With all that the spaces decide, and the settings that are left for the budget and the first rollout."""
     actions, ours = ActionLayout(interface.action_spaces), named(objective, beyond=PPO)
     if not keeps_network:
-        network = overlay(network, Network(**_network(network, actions, interface)))
+        network = overlay(network, Network(**_network(network, actions, interface, RULE_NOISE if imitates else 1.0)))
+    if imitates:  # The critic is fitted already, and the gains to be had are small beside an episode's noise.
+        objective = overlay(objective, PPO(lam=0.75))
+        ours |= {"noise_correlation", "sparse_bonus", "lam"}
     objective = overlay(objective, PPO(**_objective(network, actions, ours)))
     if "gamma" in ours:
         ours.add("horizon_growth")
@@ -54,14 +64,14 @@ def applied(
     return objective, network, tuple(name for name in (*FOR_BUDGET, *FOR_ROLLOUT) if name not in ours)
 
 
-def _network(given: Network, actions: ActionLayout, interface: Interface) -> dict[str, Any]:
+def _network(given: Network, actions: ActionLayout, interface: Interface, noise: float) -> dict[str, Any]:
     """The noise of all real actions together is about the same, however many there are.
 
     Several of them need a wider actor. With many inputs, a wide one fits their noise.
     """
     chosen: dict[str, Any] = {"soft_clip": True}
     if real := actions.real_count:
-        chosen["initial_std"] = round(min(1.0, 1.3 / math.sqrt(real)), 2)
+        chosen["initial_std"] = round(noise * min(1.0, 1.3 / math.sqrt(real)), 2)
     if not (given.memory or given.shared or given.encoder or {"hidden", "activation"} & named(given)):
         chosen |= {"critic_hidden": WIDE, "critic_activation": "relu"}
         inputs = sum(leaf.size for leaf in leaves_of(without_mask(interface.observation_spaces[0]), "obs"))
@@ -138,7 +148,7 @@ def horizons_for(rollout: Rollout, *, explores: bool) -> dict[str, float]:
 
 def persistence(rollout: Rollout) -> float:
     """The correlation of each real number that is observed with its value a step later, on average."""
-    rows = rollout.obs[: rollout.steps + 1, ..., rollout.observations.real].astype(np.float64)
+    rows = rollout.obs[: rollout.steps + 1, ..., rollout.observations.discrete.stop :].astype(np.float64)
     valid = rollout.valid[: rollout.steps + 1]
     goes_on = valid[:-1] & valid[1:] & ~rollout.start[1 : rollout.steps + 1]
     if not goes_on.any():

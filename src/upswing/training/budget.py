@@ -33,8 +33,9 @@ def planned(recipe: Recipe, state: TrainState, epochs: int | None = None) -> Rec
 class Pacer:
     """Turns seconds into a target of steps, and corrects it as training shows its pace. Its clock starts at once."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._began = seconds, time.perf_counter()
+    def __init__(self, seconds: float, reserve: float = 0.0) -> None:
+        """This share of the time is left in `reserve`, for after the last update."""
+        self._seconds, self._began = seconds, time.perf_counter() - reserve * seconds
         self._last: tuple[int, float] | None = None
         self._steps = self._time = 0.0  # Sums that fade, whose ratio is the pace.
 
@@ -50,8 +51,8 @@ class Pacer:
         else:
             is_timed = "epochs" in recipe.open or "rollout_steps" in recipe.open
             step_seconds = self._time_env(state) if is_timed and isinstance(state.source, Collector) else 0.0
-            size, engine = learner.policy.size, learner.engine.name
-            steps, epochs = autotune.within(self._seconds, step_seconds, size, state.source.rollout, engine)
+            size, engine = learner.policy.uses, learner.engine.name
+            steps, epochs = autotune.within(max(self.left, 0), step_seconds, size, state.source.rollout, engine)
         recipe = recipe.aimed_at(totals.steps + steps, totals.steps)
         return planned(dataclasses.replace(recipe, target_seconds=self._seconds), state, epochs)
 

@@ -20,7 +20,7 @@ from upswing.engines.native.settings import RecordedSettings
 from upswing.engines.torch.loss import read_field
 from upswing.objectives import Objective
 from upswing.objectives.samples import Transitions
-from upswing.training.targets import Estimates, estimates
+from upswing.training.targets import Estimates, estimates, measured
 
 FIRST_UPDATE = 16  # A trial of a few updates is not kept waiting for a recording.
 MOST_RECORDINGS = 4
@@ -89,12 +89,17 @@ class Replay:
             array = self._arrays[name]
             return recording.given(torch.from_numpy(array.copy()), Leaf(name, array.shape, array.dtype.str[1:]))
 
-        def from_rollout(field: str) -> Tensor:
-            self._inputs[field] = lambda steps: getattr(steps.rollout, field)[: steps.rollout.steps]
-            self._arrays.setdefault(field, self._inputs[field](example).copy())
-            return given(field)
+        def further(name: Hashable, read: Read) -> Tensor:
+            self._inputs[name] = read
+            self._arrays.setdefault(name, read(example).copy())
+            return given(name)
 
-        def read(name: str) -> Any:
+        def from_rollout(field: str) -> Tensor:
+            return further(field, lambda steps: getattr(steps.rollout, field)[: steps.rollout.steps])
+
+        def read(name: Any) -> Any:
+            if isinstance(name, tuple):
+                return further(name, lambda steps: measured(steps.rollout, name[1]))
             return given(name) if name == "log_prob" else read_field(example.rollout, name, from_rollout)
 
         tensors: dict[str, Any] = {name: given(name) for name in TENSORS}

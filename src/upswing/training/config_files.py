@@ -25,6 +25,7 @@ MAX_BYTES = 2**26  # A run's config holds the bounds of its spaces.
 SECTION_IMPLIES: dict[str, dict[str, Any]] = {
     "gtrxl": {"memory": "gtrxl"},
     "comm": {"comm": True},
+    "entities": {"entities": True},
     "league": {"league": True},
 }
 # Each section, and the prefix of its keys.
@@ -65,11 +66,14 @@ def settings_of(recipe: "Recipe") -> dict[str, Any]:
     if objective.get("anneal_steps") == recipe.target_steps:
         objective["anneal_steps"] = None  # It followed the target, and so it follows another.
     settings = recipe.options() | objective | overrides.settings(network)
-    del settings["encoder"]
+    del settings["encoder"], settings["head"]
+    settings |= {name: decode(config[name]) for name in ("init_from", "eval_env", "best_by")}
+    settings["entities"] = bool(network.entities)
     settings |= {"algo": config["objective"]["name"], "wrappers": config["wrappers"], "comm": bool(network.comm)}
     settings |= {"memory": "gtrxl" if network.gtrxl else network.memory or "none", "league": bool(recipe.league)}
     settings |= {"env": recipe.env or (None if recipe.data else Code("an env"))}
-    for prefix, part in (("gtrxl_", network.gtrxl), ("comm_", network.comm), ("league_", recipe.league)):
+    parts = {"gtrxl_": network.gtrxl, "comm_": network.comm, "entities_": network.entities, "league_": recipe.league}
+    for prefix, part in parts.items():
         if part:
             settings |= {prefix + name: value for name, value in overrides.settings(part).items()}
     if recipe.target_steps:

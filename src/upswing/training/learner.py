@@ -24,6 +24,7 @@ from upswing.training.guards.kl_limit import KLLimit, divergence
 from upswing.training.guards.non_finite import explain_non_finite
 from upswing.training.guards.policy import StructureCheck, check_policy_is_trained, check_rescoring
 from upswing.training.guards.stalls import HealthMonitor
+from upswing.training.limits import Lagrangian
 from upswing.training.normalisers import Normalisers
 from upswing.training.reward_transforms import load_states, reward_transforms, states_of, transformed
 from upswing.training.targets import estimates, transitions
@@ -58,7 +59,9 @@ class Learner:
         health: HealthMonitor | None = None,
         *,
         on_policy: bool = True,
+        limits: Mapping[str, float] | None = None,
     ) -> None:
+        self.lagrangian = Lagrangian(limits) if limits else None
         self.engine, self.policy, self._rng = engine, engine.policy, rng
         self.take_up(objective)
         self.rollout, self.on_policy = rollout, on_policy
@@ -74,6 +77,8 @@ class Learner:
     def take_up(self, objective: Objective) -> None:
         """Before the first update, the recipe may still change its settings."""
         self.objective, self._reward_transforms = objective, reward_transforms(objective, self.engine)
+        if self.lagrangian:
+            self._reward_transforms["limits"] = self.lagrangian
 
     @property
     def runs_users_code(self) -> bool:
@@ -82,11 +87,11 @@ class Learner:
         has_schedule = callable(objective.lr_schedule) or callable(objective.entropy_schedule)
         return type(objective) not in OBJECTIVES.values() or bool(objective.reward_transforms) or has_schedule
 
-    def update(self, progress: float, updates: int) -> dict[str, float]:
+    def update(self, progress: float, updates: int, *, lr: float | None = None) -> dict[str, float]:
         """Learn from the rollout, or change no weight and raise. `updates` came before this one."""
         rollout = self.rollout
         objective = self.objective.at(progress, self._episode_length())
-        lr = objective.lr * objective.factor("lr_schedule", progress)
+        lr = lr or objective.lr * objective.factor("lr_schedule", progress)
         if not np.count_nonzero(rollout.counted):
             return {"lr": lr}
         centres = objective.center_values and not self.centring.is_frozen
@@ -126,8 +131,7 @@ class Learner:
     def state(self) -> dict[str, Any]:
         return self.for_acting() | {
             "optimizer": self.engine.state(),
-            "normalisers": self.normalisers.state(),
-            "centring": self.centring.state(),
+            **self.scales(),
             "counts": self._counts,
             "replay": self._replay and self._replay.state(),
             **states_of(self._reward_transforms),
@@ -153,8 +157,14 @@ class Learner:
         self.health.alerts.findings[:] = [Finding(**finding) for finding in state["findings"]]
         self.rollout.masked |= state["masked"]
 
-    def load_scales(self, state: Mapping[str, Any], **changes: Any) -> None:
+    def scales(self) -> dict[str, Any]:
         """The statistics that inputs and values are scaled by."""
+        return {"normalisers": self.normalisers.state(), "centring": self.centring.state()}
+
+    def load_scales(self, state: Mapping[str, Any], **changes: Any) -> None:
+        if "normalisers" not in state:
+            self.normalisers.take_from_policy()
+            return
         self.normalisers.load_state(state["normalisers"] | changes)
         if "centring" in state:
             self.centring.load_state(state["centring"])
@@ -229,16 +239,20 @@ class ReplayBuffer:
     def add(self, rollout: Rollout) -> Rollout:
         """Store `rollout` in place of the oldest, and return them all."""
         self._past.store(rollout.record, rollout.state, self._next)
+        self._past.measures.store(rollout.measures.state(), self._next)
         self._past.masked |= rollout.masked
         self._next = (self._next + rollout.envs) % self._past.envs
         return self._past
 
     def state(self) -> dict[str, Any]:
         past = self._past
-        return {"record": past.record, "memory": past.state, "masked": past.masked, "next": self._next}
+        arrays = {"record": past.record, "memory": past.state, "measures": past.measures.state()}
+        return arrays | {"masked": past.masked, "next": self._next}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         if state["record"]["ended"].shape != self._past.ended.shape:
             raise ValueError("the replay has another size")
         self._past.store(state["record"], state["memory"])
+        if "measures" in state:
+            self._past.measures.store(state["measures"])
         self._past.masked, self._next = state["masked"], state["next"]

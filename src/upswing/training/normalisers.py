@@ -17,6 +17,7 @@ from upswing.nn.policy import Policy
 # A user's encoder must be run to see what its layers get, so after the first updates that is done seldom.
 ENCODER_PERIOD, ENCODER_SAMPLES = 16, 256
 ENCODER_PIXELS = 2**18  # It is given so many at a time, which stay in the cache.
+ASSUMED_STEPS = 100_000
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -34,6 +35,9 @@ class Normalisers:
             "returns": np.zeros(()),
             "running": np.zeros((like.envs, like.agents)),
         }
+        if rows := policy.inputs.entities:
+            self._arrays |= {f"rows_{key}": np.zeros(len(rows.mean)) for key in ("mean", "deviations")}
+            self._arrays["rows_observations"] = np.zeros(())
         # For each column of a first layer: its count, mean, variance, least and most.
         rescalings = {name: each for name, each in policy.named_modules() if isinstance(each, Rescaling)}
         self._columns = {each: np.zeros((5, len(each.mean))) for each in rescalings.values()}
@@ -46,15 +50,14 @@ class Normalisers:
                 encoder.see(rollout.pixels[: rollout.steps], rollout.counted)
         if self._columns and (updates < ENCODER_PERIOD or updates % ENCODER_PERIOD == 0):
             self._see_first_layers(rollout)
-        mean, deviations, count = (self._arrays[key] for key in ("mean", "deviations", "observations"))
-        if not len(mean):
-            return
-        counted, out = rollout.counted.ravel(), np.empty((2, len(mean)), np.float32)
-        real = flat(rollout.obs)[: len(counted), rollout.observations.real]
-        add_moments(real, counted, mean, deviations, count.reshape(1), out)
-        inputs = self._policy.inputs
-        _write(inputs.mean, out[0])
-        _write(inputs.scale, out[1])
+        counted, inputs = rollout.counted.ravel(), self._policy.inputs
+        obs = flat(rollout.obs)[: len(counted)]
+        if len(inputs.mean):
+            self._follow("", inputs, obs[:, rollout.observations.real], counted)
+        if entities := rollout.observations.entities:
+            rows, present = entities.split(obs)
+            if (present := present & counted[:, None]).any():
+                self._follow("rows_", inputs.entities, rows.reshape(-1, entities.width), present.ravel())
 
     def see_rewards(self, rollout: Rollout, gamma: float) -> None:
         """Make the root mean square of the discounted return the critic's unit. Nothing is clipped."""
@@ -69,6 +72,23 @@ class Normalisers:
     def load_state(self, state: Mapping[str, Any]) -> None:
         for name, array in self._arrays.items():
             array[...] = state[name]
+
+    def take_from_policy(self) -> None:
+        """For one that was saved without them: statistics that give its scales, and weigh as much as a short run."""
+        arrays, inputs = self._arrays, self._policy.inputs
+        for prefix, scaling in (("", inputs), ("rows_", inputs.entities)):
+            if scaling:
+                mean, scale = (each.double().numpy(force=True) for each in (scaling.mean, scaling.scale))
+                arrays[f"{prefix}mean"][:], arrays[f"{prefix}deviations"][:] = mean, ASSUMED_STEPS / scale**2
+                arrays[f"{prefix}observations"][...] = ASSUMED_STEPS
+        arrays["squares"][...] = ASSUMED_STEPS * self._policy.return_scale.item() ** 2
+        arrays["returns"][...] = ASSUMED_STEPS
+
+    def _follow(self, prefix: str, scaling: Any, values: np.ndarray, counted: np.ndarray) -> None:
+        mean, deviations, count = (self._arrays[prefix + key] for key in ("mean", "deviations", "observations"))
+        add_moments(values, counted, mean, deviations, count.reshape(1), out := np.empty((2, len(mean)), np.float32))
+        _write(scaling.mean, out[0])
+        _write(scaling.scale, out[1])
 
     def _modules(self, kind: type[Module]) -> list[Module]:
         return [module for module in self._policy.modules() if isinstance(module, kind)]

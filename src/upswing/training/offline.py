@@ -19,6 +19,7 @@ from upswing.envs.families.catalog import MINIGRID, family_of
 from upswing.envs.families.minigrid import coded_for
 from upswing.envs.making import make_envs
 from upswing.nn.network import Network
+from upswing.nn.policy import actions_of
 from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.leaves import leaves_of
 from upswing.objectives import IMPALA, PPO, Objective, Reinforce
@@ -39,12 +40,13 @@ def open_data(
         with reading_dataset(data.id):
             count, steps, folder = data.total_episodes, data.total_steps, folder_of(data)
         options = _keeping_raw_frames(options, data.observation_space.shape)
-        store = Store(_interface(env, options, data), _episodes_of(data), count, steps, data.id)
+        interface, given = _interface(env, options, data), (_episodes_of(data), count, steps, data.id)
     else:
         episodes, folder = _listed(data), None
         steps = sum(_size(part_of(episode, "rewards")) for episode in episodes)
         options = _keeping_raw_frames(options, _first_shape(episodes))
-        store = Store(_interface(env, options, None), episodes, len(episodes), steps, "the data")
+        interface, given = _interface(env, options, None), (episodes, len(episodes), steps, "the data")
+    store = Store(interface, *given, pairs=actions_of(interface, network).pairs is not None)
     if announce:
         notice(f"Data: {store.summary()}.")
     # A memory learns only what lies within one rollout. Without one, more and shorter stretches vary more.
@@ -67,7 +69,9 @@ def _require_offline(env: Any, objective: Objective, options: Options) -> None:
         )
     if options.workers or options.vector in ("pool", "async") or options.league:
         raise ConfigError("No env is played while learning from data, so leave out workers, vector and league.")
-    if options.eval_every and env is None:
+    if options.limits or options.starts_from_rule:
+        raise ConfigError("Limits and a rule to start from need an env to play. Leave them out, or the data.")
+    if options.evaluates and env is None and options.eval_env is None:
         raise ConfigError("eval_every needs an env to play. Give one beside the data.")
 
 

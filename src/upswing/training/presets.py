@@ -48,11 +48,13 @@ class Preset:
         is_alike = isinstance(objective, type(self.objective)) and usual == self.objective.default_rollout_steps
         return (self.rollout_steps or usual) if is_alike else usual
 
-    def starting_from(self, network: Network) -> "Preset":
+    def careful(self) -> "Preset":
         """For a policy that has a skill to lose, and whose noise may be so small that a usual step would lose it."""
-        objective = self.objective.with_settings(max_kl=FINE_TUNING_KL)
+        return replace(self, objective=self.objective.with_settings(max_kl=FINE_TUNING_KL))
+
+    def starting_from(self, network: Network) -> "Preset":
         network = network.with_settings(initial_std=None)
-        return replace(self, objective=objective, network=network, comm=network.comm or self.comm)
+        return replace(self.careful(), network=network, comm=network.comm or self.comm)
 
     def describe(self, objective: Objective, network: Network) -> str:
         """Those of its settings that are in use and are not the defaults, such as `lr=0.002, memory=gru`."""

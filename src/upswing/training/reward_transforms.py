@@ -143,8 +143,8 @@ class UniformPull:
         rollout, layout = steps.rollout, steps.rollout.actions
         if layout.real.stop > layout.real.start:
             raise ConfigError("uniform_weight needs discrete actions, and this env has a Box. Set it to 0.")
-        legal = rollout.legal[: rollout.steps]
-        log_choices = sum(np.log(legal[..., logits].sum(-1).clip(1)) for logits in layout.logit_slices)
+        legal, parts = rollout.legal[: rollout.steps], layout.logit_slices[1:] if layout.pairs else layout.logit_slices
+        log_choices = sum(np.log(legal[..., logits].sum(-1).clip(1)) for logits in parts)
         odds = (-steps.old_log_prob - steps.reward.new_tensor(log_choices)).exp()
         return steps.reward + (self.weight * (odds - 1)).clamp(max=MOST_PULL)
 
@@ -177,7 +177,7 @@ def first_visits(rollout: Rollout, *, binned: bool = False) -> np.ndarray:
 def _fingerprints(rollout: Rollout, rows: slice, binned: bool) -> np.ndarray:
     """Equal for equal observations, whatever inputs were added to them."""
     layout, obs, pixels = rollout.observations, rollout.obs[rows], rollout.pixels[rows]
-    real = obs[..., layout.real.start : layout.previous_numbers.start]
+    real = obs[..., layout.discrete.stop : layout.previous_numbers.start]
     if binned:
         width = real.std((0, 1, 2)) / (2 if real.shape[-1] <= FEW_NUMBERS else 1)
         real = np.floor((real - real.mean((0, 1, 2))) / np.where(width > 0, width, 1)).astype(np.int32)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from upswing.agents.options import League, Options
+from upswing.agents.options import League, Options, names_function
 from upswing.base.errors import ConfigError
 from upswing.base.flat_settings import FlatSettings, Group, JsonObject, flag_for, json_object
 from upswing.base.imports import import_users
@@ -18,7 +18,7 @@ from upswing.base.progress import notice
 from upswing.base.settings import checked, declared, option, validate
 from upswing.envs.families.catalog import is_id
 from upswing.envs.wrappers import Withheld, wrapper_from_file
-from upswing.nn.network import GTrXL, MemoryName, Network
+from upswing.nn.network import Entities, GTrXL, MemoryName, Network
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.base import ScheduleName
 from upswing.runs.folder import RunFolder
@@ -37,6 +37,8 @@ KINDS = {  # Where Python takes more than a flag can.
     "normalize_encoder": None,
     "preparation_version": None,
     "aims": None,
+    "limits": JsonObject,
+    **dict.fromkeys(("init_from", "eval_env", "best_by", "key", "present"), str | None),
 }
 # A flag for one of these settings leaves out those of a file's that go with it.
 REPLACES = {
@@ -56,6 +58,7 @@ class CommandSettings:
     algo: str = option("ppo", f"The objective: {', '.join(OBJECTIVES)}, or your own as MODULE:CLASS.")
     memory: MemoryName | Literal["none"] = option("none", "What carries the past.")
     comm: bool = option(False, "Let a team's agents talk, with CommNet.")
+    entities: bool = option(False, "Read the observation, or its --entities-key, as a set of rows.")
     policies: str | None = option(None, 'separate, or sides as JSON: {"red": ["a", "b"], "blue": ["c"]}.')
     league: bool = option(False, "Also play against frozen earlier selves.")
     steps: int = option(Preset.steps, "Env steps to train for.", at_least=1)
@@ -132,6 +135,10 @@ def trusting_flags(settings: Mapping[str, Any]) -> list[str]:
         flags.append(env)
     if ":" in (algo := settings.get("algo", "")):
         flags += ["--algo", algo]
+    if ":" in (other := settings.get("eval_env") or ""):
+        flags += ["--eval-env", other]
+    if names_function(rule := settings.get("init_from") or ""):
+        flags += ["--init-from", rule]
     if address := settings.get("ray_address"):
         flags += ["--ray-address", address]
     wrappers = settings.get("wrappers", ())
@@ -146,7 +153,7 @@ def resolve(settings: Mapping[str, Any], command: type[C]) -> Resolved[C]:
     env = settings.get("env") or (None if settings.get("data") else DEFAULT_TASK)
     preset = _preset(env, settings)
     flat = flat_settings(settings["algo"], command, preset)
-    chosen, options, objective, network, gtrxl, comm, league = flat.fill({**settings, "env": env})
+    chosen, options, objective, network, gtrxl, comm, entities, league = flat.fill({**settings, "env": env})
     if gtrxl != (preset.network.gtrxl or GTrXL()) and chosen.memory != "gtrxl":
         raise ConfigError("The --gtrxl-... flags need --memory gtrxl.")
     if comm != preset.comm and not chosen.comm:
@@ -157,6 +164,7 @@ def resolve(settings: Mapping[str, Any], command: type[C]) -> Resolved[C]:
     options = dataclasses.replace(options, policies=sides, league=league if chosen.league else None)
     memory = {"none": None, "gtrxl": gtrxl}.get(chosen.memory, chosen.memory)
     network = dataclasses.replace(network, memory=memory, comm=comm if chosen.comm else None)
+    network = dataclasses.replace(network, entities=entities if chosen.entities or entities != Entities() else None)
     return Resolved(chosen, preset.objective_for(objective), network, options)
 
 
@@ -172,12 +180,17 @@ def flat_settings(
     preset = preset or Preset()
     memory: Any = "gtrxl" if preset.network.gtrxl else preset.network.memory or "none"
     return FlatSettings(
-        command(memory=memory, comm=preset.network.comm is not None, steps=preset.steps),
+        command(
+            memory=memory, comm=bool(preset.network.comm), entities=bool(preset.network.entities), steps=preset.steps
+        ),
         Group(Options(), without=("policies", "league")),
         objective_class(algo),
-        Group(dataclasses.replace(preset.network, memory=None), without=("memory", "comm", "encoder")),
+        Group(
+            dataclasses.replace(preset.network, memory=None), without=("memory", "comm", "encoder", "entities", "head")
+        ),
         Group(preset.network.gtrxl or GTrXL(), "gtrxl_"),
         Group(preset.comm, "comm_"),
+        Group(preset.network.entities or Entities(), "entities_"),
         Group(League(), "league_"),
         kinds=KINDS | kinds,
     )
@@ -229,6 +242,8 @@ def _preset(env: str | None, settings: Mapping[str, Any]) -> Preset:
     preset = preset_for_data(env) if settings.get("data") else preset_for(env, takes_turns)
     if not settings.get("init_from"):
         return preset
+    if names_function(settings["init_from"]):
+        return preset.careful()
 
     from upswing.agents.recipe import KIND, Recipe
 

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
 from upswing.agents.options import Options
 from upswing.agents.recipe import Recipe
@@ -20,20 +21,22 @@ from upswing.agents.sources.recorded.source import Recorded, Store
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, UpswingWarning
 from upswing.base.guards import Alerts
-from upswing.base.overrides import settings
+from upswing.base.overrides import named, settings
 from upswing.base.progress import notice
 from upswing.engines.choice import has_bf16, make_engine, thread_count, usable_device
 from upswing.engines.interface import Engine, Optimizer
 from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.families.catalog import family_of
+from upswing.envs.gym_api import reset_result
 from upswing.envs.making import compiled, identify, is_ready, make_and_identify, make_env_or_task, make_envs
 from upswing.envs.normalisers import OBSERVATIONS, REWARDS
-from upswing.envs.protocol import Envs, HasWorld
+from upswing.envs.protocol import Envs, HasWorld, find_mask, mask_getter
 from upswing.envs.serial import SerialEnvs
 from upswing.envs.tasks.states import task_of
 from upswing.envs.vector import VectorEnvs
 from upswing.nn.network import Network
 from upswing.nn.policy import Policy
+from upswing.nn.spaces.actions import is_of_pairs, pair_shape
 from upswing.nn.spaces.interface import Interface, sides_of
 from upswing.objectives import PPO, Cloning, Objective
 from upswing.runs.folder import RunFolder
@@ -45,6 +48,7 @@ from upswing.training.guards.stalls import HealthMonitor
 from upswing.training.learner import Learner
 from upswing.training.offline import open_data
 from upswing.training.presets import preset_for, preset_for_data
+from upswing.training.shortlist import Shortlist
 from upswing.training.state import TrainState
 
 
@@ -54,7 +58,7 @@ def make_recipe(
     """The recipe, and the envs that were made to learn their spaces, or else the data. `announce` describes them."""
     _require_consistent(env, objective, options)
     device = usable_device(options.device)
-    origin = None if options.init_from is None else _origin(options.init_from, network)
+    origin = _origin(options.origin, network) if options.origin else None
     if origin:
         options = _inheriting(options, origin)
 
@@ -68,18 +72,24 @@ def make_recipe(
     is_tuned = preset.is_tuned
     if origin:
         preset = preset.starting_from(origin.network)
+    elif options.starts_from_rule:
+        preset = preset.careful()
     objective, network = preset.objective_for(objective), preset.network_for(network)
 
     batch: Envs | Store
     if options.data is None:
+        if "pairs" not in named(network) and _masks_pairs(first):
+            network = network.with_settings(pairs=True)
         batch, options = _open_envs(env, first, preset.num_envs, options)
         batch = batch if options.workers else compiled(batch, options.compile_env, announce=announce)
     else:
         batch, options = open_data(env, objective, network, options, announce=announce)
+        network = network.with_settings(pairs=True) if batch.pairs else network
+    _require_one_learner(batch, options)
     if network.central_critic and batch.interface.is_team and isinstance(batch, HasWorld):
         batch.measure_world()
     if origin:
-        origin.interface.require_fit(batch.interface)
+        _fitted(origin, batch.interface).require_fit(batch.interface)
     if OBSERVATIONS in batch.interface.normalised:  # The env's wrappers are switched off, and leave it to the policy.
         network = network.with_settings(normalize_observations=True)
     if REWARDS in batch.interface.normalised:
@@ -90,7 +100,7 @@ def make_recipe(
     if isinstance(objective, PPO) and not (is_tuned or batch.interface.is_team):
         # A memory learns through as many steps as a rollout has, and workers and replays are made for one length.
         keeps_length = bool(options.rollout_steps or network.memory or options.workers or objective.draw().replay_steps)
-        how = {"keeps_network": bool(origin), "keeps_length": keeps_length}
+        how = {"keeps_network": bool(origin), "keeps_length": keeps_length, "imitates": options.starts_from_rule}
         objective, network, chosen = autotune.applied(objective, network, batch.interface, **how)
 
     filled: dict[str, Any] = vars(options) | {
@@ -132,17 +142,23 @@ def make_state(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str |
     for name, engine in engines.items():
         rollout = game.lessons[name] if game else source.rollout
         health = HealthMonitor(alerts, contested=game is not None)
-        learners[name] = Learner(engine, objective, rollout, rng, health, on_policy=recipe.data is None)
+        learners[name] = Learner(
+            engine, objective, rollout, rng, health, on_policy=recipe.data is None, limits=recipe.limits
+        )
     state = TrainState(source, learners, rng, game.ladder if game else None)
-    if recipe.init_from is not None:
-        state.start_from(RunFolder.open(recipe.init_from, "agent"))
+    if recipe.limits or recipe.starts_from_rule:
+        state.shortlist = Shortlist(state.learner.policy, alerts)
+    if recipe.origin:
+        state.start_from(RunFolder.open(recipe.origin, "agent"))
     return state, reason
 
 
 def _require_consistent(env: Any, objective: Objective | None, options: Options) -> None:
     if options.processes and options.vector != "pool":
         raise ConfigError("processes is the size of a pool, but there is none. Give vector='pool', or --vector pool.")
-    if options.eval_every and is_ready(env):
+    if options.imitation_updates and not options.starts_from_rule:
+        raise ConfigError("imitation_updates is for a rule to start from, and there is none. Give init_from=rule.")
+    if options.evaluates and options.eval_env is None and is_ready(env):
         raise ConfigError("eval_every needs envs of its own. Give the env's id or a callable, not a ready env.")
     if options.data is None and options.workers and is_ready(env):
         raise ConfigError("Each worker makes envs of its own. Give the env's id or a callable, not a ready env.")
@@ -150,6 +166,34 @@ def _require_consistent(env: Any, objective: Objective | None, options: Options)
         raise ConfigError("Cloning imitates recorded actions, and there are none. Give data=, or --data.")
     if options.tensorboard:
         require_tensorboard()
+
+
+def _require_one_learner(batch: Envs | Store, options: Options) -> None:
+    is_game = batch.interface.takes_turns or options.league or options.policies
+    if (options.limits and is_game) or (options.starts_from_rule and batch.interface.is_team):
+        batch.close()
+        raise ConfigError("Limits need one policy, with no turns or league. A rule to start from needs a single agent.")
+
+
+def _masks_pairs(env: Any) -> bool:
+    """Only a reset shows the mask, so there is one where the actions could have such a mask."""
+    if isinstance(env, gymnasium.Env) and pair_shape(env.action_space):
+        getter = mask_getter(env)
+        return is_of_pairs(find_mask(*reset_result(env, seed=0), getter and getter()), env.action_space)
+    if isinstance(env, VectorEnv) and pair_shape(env.single_action_space):
+        masks = find_mask(*reset_result(env, seed=0), None)
+        if masks is None and hasattr(env, "call") and all(env.call("has_wrapper_attr", "action_masks")):
+            masks = env.call("action_masks")
+        return masks is not None and is_of_pairs(masks[0], env.single_action_space)
+    return False
+
+
+def _fitted(origin: Recipe, env: Interface) -> Interface:
+    """A policy that reads a set can go on with sets of another size."""
+    if not origin.network.entities:
+        return origin.interface
+    with torch.random.fork_rng(devices=[]):
+        return Policy(origin.interface, origin.network).fitted_to(env).interface
 
 
 def _origin(run_dir: str, network: Network | None) -> Recipe:
@@ -224,6 +268,7 @@ def _source(
     # Native workers round as a native learner does. Beside torch's rounding, float32 is as near as they can come.
     rounds = engine.bf16 and engine.name == "native"
     options = dataclasses.replace(Options(**recipe.options()), precision="bf16" if rounds else "float32")
+    options = dataclasses.replace(options, init_from=None, eval_env=None, best_by=None)  # They need not travel.
     if options.vector == "auto":  # The workers have shared the cores out.
         options = dataclasses.replace(options, processes=1)
     assignment = Assignment(env, spec, recipe.network, options, share, recipe.rollout_steps)

@@ -1,5 +1,6 @@
 """All that changes as an agent trains: one update of it, and what a checkpoint holds of it."""
 
+import json
 import math
 import time
 from collections import deque
@@ -11,17 +12,20 @@ from typing import Any
 import numpy as np
 
 from upswing.agents.loading import load_weights, part_of
-from upswing.agents.sources.collector import Collector, mean_info
+from upswing.agents.sources.collector import Collector
+from upswing.agents.sources.episodes import mean_measures, named_measures
 from upswing.agents.sources.games.league import Ladder
 from upswing.agents.sources.protocol import Episode, Source
-from upswing.base.errors import GuardError
+from upswing.base.errors import ConfigError, GuardError
 from upswing.base.progress import notice
 from upswing.envs.protocol import mean_numbers
 from upswing.envs.rollout import Rollout
 from upswing.runs.folder import RunFolder
+from upswing.runs.json_values import decode, encode, holds_code
 from upswing.training.guards.stalls import PlateauCheck
 from upswing.training.guards.zero_sum import ZeroSumCheck
 from upswing.training.learner import Learner
+from upswing.training.shortlist import Shortlist
 
 ZERO_SUM_PERIOD = 16  # After the first updates, a team's rewards are looked at only this often.
 RECENT_EPISODES, MOST_EPISODES = 100, 1000  # Means are over the latest update's episodes, within these limits.
@@ -50,10 +54,10 @@ class Totals:
         self.metrics = metrics = self._counts() | {"steps_per_second": steps / seconds}
         recent = ended if len(ended) > RECENT_EPISODES else self._recent
         if recent:
-            _, totals, lengths, infos = zip(*recent, strict=True)
+            _, totals, lengths, infos, sums = zip(*recent, strict=True)
             metrics["return"], metrics["episode_length"] = sum(totals) / len(recent), sum(lengths) / len(recent)
-            if any(infos):
-                metrics |= {f"info/{name}": mean for name, mean in mean_info(recent).items()}
+            if any(infos) or any(sums):
+                metrics |= named_measures(*mean_measures(recent))
         metrics |= {f"objective/{name}" if name in TAKEN else name: value for name, value in others.items()}
         return metrics
 
@@ -79,6 +83,8 @@ class TrainState:
     ladder: Ladder | None = None
     totals: Totals = field(default_factory=Totals)
     plateau: PlateauCheck = field(default_factory=PlateauCheck)
+    shortlist: Shortlist | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)  # Those that have been set on the envs, encoded.
     has_collected: bool = False
     _learning_seconds: float = 0.0
     _is_collecting: bool = False  # If it stays true, an error left the envs in the middle of a step.
@@ -112,12 +118,15 @@ class TrainState:
             self._check_zero_sum(rollout)
             if see:
                 see(rollout)
+            if learner.lagrangian:
+                learner.lagrangian.see(rollout, self.source.episodes, progress)
             learnt = self._learn(progress)
         ended = time.perf_counter()
         self._learning_seconds += ended - collected
 
         steps = int(np.count_nonzero(rollout.stepped))
-        metrics = self.totals.add(steps, self.source.episodes, ended - began, _merged(learnt) | self.source.metrics)
+        others = _merged(learnt) | self.source.metrics | (learner.lagrangian.metrics if learner.lagrangian else {})
+        metrics = self.totals.add(steps, self.source.episodes, ended - began, others)
         for name, learner in self.learners.items():
             if "loss" in learnt[name]:
                 learner.health.see(learner.rollout, metrics | learnt[name], on_policy=learner.on_policy)
@@ -132,6 +141,17 @@ class TrainState:
         assert isinstance(self.source, Collector)
         self.source = self.source.resized(steps)
         self.learner.rollout, self.has_collected = self.source.rollout, False
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            if holds_code(decode(encode(value))):
+                raise ConfigError(
+                    f"A checkpoint cannot keep {name}={value!r:.80}. Set numbers, text, arrays, or lists and dicts of "
+                    "those, and let the env make the rest from them."
+                )
+        self.source.set_attributes(attributes)
+        self.attributes |= encode(dict(attributes))
+        self.plateau.is_watching = False  # A return that stays level as the task gets harder is no plateau.
 
     def can_save_after(self, error: BaseException) -> bool:
         """Where a guard stopped the run, or resuming is exact, the last checkpoint is the better place to go on."""
@@ -148,6 +168,8 @@ class TrainState:
             "tally": self.totals.state(),
             "plateau": self.plateau.state(),
             "contested": self.contested,
+            "attributes": json.dumps(self.attributes),
+            **(self.shortlist.state() if self.shortlist else {}),
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -157,6 +179,10 @@ class TrainState:
         if self.ladder:
             self.ladder.load_state(state["league"])
         self.rng.bit_generator.state = state["rng"]
+        if self.shortlist:
+            self.shortlist.load_state(state)
+        if attributes := decode(json.loads(state.get("attributes", "{}"))):
+            self.set_attributes(attributes)
         if (envs := state.get(self.source.name)) is None:
             self.source.reseed(int(self.rng.integers(2**31)))
         is_exact = envs is not None and self.source.load_state(envs)
@@ -169,6 +195,7 @@ class TrainState:
     def start_from(self, run: RunFolder) -> None:
         """Take another run's weights, and the statistics that its inputs and values are scaled by."""
         state = run.load()
+        state |= state.get("returned", {})
         self.plateau.is_watching = False  # Its first episodes are no beginner's.
         for name, learner in self.learners.items():
             own = part_of(state, name)

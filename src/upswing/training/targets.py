@@ -43,7 +43,9 @@ def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates
         value, next_value = values.gather(0, rows), values[1:].gather(0, rows)
         scale, valid = scale.clone(), rollout.tensor(rollout.valid, device)[: rollout.steps]
 
-    def read(name: str) -> Any:
+    def read(name: Any) -> Any:
+        if isinstance(name, tuple):
+            return torch.from_numpy(measured(rollout, name[1])).to(device)
         if name == "log_prob":
             return engine.log_probs(rollout)
         return read_slots(rollout, name, rollout.tensor(rollout.slots, device)[: rollout.steps])
@@ -64,6 +66,11 @@ def transitions(engine: Engine, rollout: Rollout, progress: float = 0.0, updates
         np.count_nonzero(counted) == counted.size,
         read=read,
     )
+
+
+def measured(rollout: Rollout, name: str) -> np.ndarray:
+    """`[T, B, A]`, in float32."""
+    return np.where(rollout.counted, rollout.measures.of(name), 0).astype(np.float32)
 
 
 def estimates(objective: Objective, steps: Transitions) -> Estimates:

@@ -2,9 +2,8 @@
 
 import copy
 import dataclasses
-import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +18,11 @@ from upswing.agents.agent import Agent
 from upswing.agents.loading import as_one
 from upswing.agents.options import Options
 from upswing.agents.recipe import KIND, MissingObjective, Recipe
+from upswing.agents.rules import Rule
 from upswing.base.cores import usable_cores
-from upswing.base.errors import ConfigError, GuardError, UpswingWarning
+from upswing.base.errors import ConfigError, GuardError, RunError, UpswingWarning
 from upswing.base.findings import Finding
+from upswing.base.imports import import_function
 from upswing.base.progress import notice
 from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.choice import torch_threads
@@ -36,17 +37,20 @@ from upswing.nn.network import EngineName, Network
 from upswing.nn.policy import Policy
 from upswing.objectives import Objective
 from upswing.runs.folder import RunFolder, fresh_path
+from upswing.runs.json_values import Code
 from upswing.runs.lifecycle import check_new, reopen, restore
 from upswing.runs.loop import Callback, Loop, Phase
 from upswing.training import autotune
+from upswing.training.assessment import Assessment
 from upswing.training.budget import Pacer, planned
-from upswing.training.periodic_evaluation import PeriodicEvaluator
+from upswing.training.imitation import most_updates
 from upswing.training.settings import require_one_budget
 from upswing.training.setup import could_use_pool, make_recipe, make_state
 
 __all__ = ["Trainer"]
 
-CHANGING = "objective", "rollout_steps", "target_steps", "target_seconds", "aims", "open"  # In a run's config.
+CHANGING = "objective", "rollout_steps", "target_steps", "target_seconds", "aims", "open", "imitation_updates"
+IMITATION_SHARE, TRIAL_SHARE = 0.35, 0.05  # Of a budget of time: the most for imitating, and that kept for the end.
 SLOW_ENV_SECONDS, SLOW_ENV_SHARE = 2.0, 0.6  # A run that spends less in its env is not worth any advice.
 
 
@@ -104,6 +108,8 @@ class Trainer:
         network = checked("network", network, Network | None)
         if checked("ray_address", ray_address, str | None) and not chosen.workers:
             raise ConfigError("ray_address says where workers run, but there are none. Give workers=N, or --workers N.")
+        if isinstance(chosen.init_from, str) and chosen.starts_from_rule:
+            import_function(chosen.init_from, "init_from")  # Now, and not once there is a folder.
         if run_dir is not None:  # Without one, `save` may make a folder later.
             check_new(run_dir, tensorboard=chosen.tensorboard)
 
@@ -113,7 +119,8 @@ class Trainer:
         except BaseException:
             batch.close()
             raise
-        self._evaluator = PeriodicEvaluator(env, self.recipe, self._state.learner.health.alerts)
+        self._assessment = Assessment(env, self.recipe, self._state, announce=progress)
+        self._rule = self.recipe.init_from if self.recipe.starts_from_rule else None
         self._progress, self._batch = progress, batch
         self._may_suggest_pool = progress and could_use_pool(env, batch, self.recipe)
         self._unrecorded: dict[str, Any] = {}  # What resuming changed. The config takes it once training goes on.
@@ -130,6 +137,9 @@ class Trainer:
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Wrapper] | None = None,
         data: Any = None,
+        init_from: Rule | str | None = None,
+        eval_env: Any = None,
+        best_by: Callable[[dict[str, float]], Any] | str | None = None,
         progress: bool = True,
         workers: int | None = None,
         ray_address: str | None = None,
@@ -137,20 +147,24 @@ class Trainer:
     ) -> Self:
         """The trainer as it was at a run's last checkpoint. Its `train()` goes on to the run's target.
 
-        `env`, `network`, `objective`, `env_kwargs`, `wrappers` and `data` are needed where they held code. The
-        objective's settings stay the run's own. `workers` and `device` replace the run's.
+        `env`, `network`, `objective`, `env_kwargs`, `wrappers`, `data`, `eval_env` and `best_by` are needed where they
+        held code, and a rule as `init_from` if it has yet to be imitated. The objective's settings stay the run's own.
+        `workers` and `device` replace the run's.
         """
-        given = {"workers": workers, "device": device, "env_kwargs": env_kwargs, "wrappers": wrappers}
+        given: dict[str, Any] = {"workers": workers, "device": device, "env_kwargs": env_kwargs, "wrappers": wrappers}
+        given |= {"eval_env": eval_env, "best_by": best_by}
         changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         with ExitStack() as on_error:
             run = on_error.enter_context(reopen(run_dir, KIND))
             recipe = dataclasses.replace(Recipe.of(run, network, objective), **changes)
-            _require_resumable(recipe, data)
+            _require_resumable(run, recipe, data, eval_env)
             env, arguments = recipe.env_to_use(env) if recipe.plays_env else (recipe.interface, recipe.env_kwargs)
             options: dict[str, Any] = recipe.options() | {"env_kwargs": arguments}
             if data is not None:
                 options["data"] = data
-            if run.checkpoints():
+            if recipe.starts_from_rule:  # Only a rule that is given here is ever imported or called.
+                options["init_from"] = init_from or Code(str(recipe.init_from))
+            elif run.checkpoints():
                 options["init_from"] = None
             trainer = cls(env, recipe.objective, recipe.network, **options, ray_address=ray_address, progress=progress)
             on_error.callback(trainer.close)
@@ -236,8 +250,9 @@ class Trainer:
                 message = f"{self.steps:,} steps have been taken already, so train({target:,}) does nothing."
                 warnings.warn(f"{message} The target counts all steps, not further ones.", UpswingWarning, stacklevel=2)
                 return self.metrics
-            pacer = Pacer(seconds) if seconds else None
-            recipe, state = self.recipe, self._state
+            pacer, state = Pacer(seconds, TRIAL_SHARE * bool(self._state.shortlist)) if seconds else None, self._state
+            self._imitate(target, lambda: bool(pacer and seconds and pacer.left < (1 - IMITATION_SHARE) * seconds))
+            recipe = self.recipe
             self._adopt(pacer.begin(recipe, state) if pacer else planned(recipe.aimed_at(target, self.steps), state))
             if self._progress:
                 notice(f"Engine: {self.engine_name} ({self._reason}). Seed: {self.recipe.seed}.")
@@ -247,25 +262,42 @@ class Trainer:
             update = partial(self._update, pacer)
             phase = Phase(title, "steps", update, lambda: self.steps, self._target, shown, state.seconds)
             self._loop.run(phase, callback=callback)
+            if state.shortlist and not state.shortlist.returned:  # The callback has stopped it.
+                self.metrics.update(self._assessment.conclude(self.recipe, self._loop.folder))
+                self._loop.save()
         finally:
             self._loop.pause()
         return self.metrics
 
     def step(self) -> dict[str, float]:
         """Collect one rollout, learn from it, and return the metrics."""
+        self._imitate(None, lambda: False)
         if self.recipe.open:
             self._adopt(planned(self.recipe, self._state))
         return self._loop.step(self._update)
 
+    def set_env(self, **attributes: Any) -> None:
+        """Set these attributes on every training env, from the next step on. Checkpoints keep them.
+
+        The envs that are evaluated on stay as they are made.
+        """
+        self._state.set_attributes(attributes)
+
     def agent(self) -> Agent:
-        """An agent with a copy of the policy as it is now."""
+        """An agent with a copy of the policy as it is now.
+
+        After `train` with limits or a rule, it is the latest policy that was seen to keep or match them.
+        """
         engine: EngineName = "torch" if self.engine_name == "torch" else "auto"
         how: dict[str, Any] = {"preparation": self.recipe.preparation, "contested": self._state.contested}
-        sides = {
-            name: Agent(copy.deepcopy(each.policy), engine, masked=each.rollout.masked, owns_policy=True, **how)
-            for name, each in self._state.learners.items()
-        }
-        return as_one(self.recipe.interface, sides)
+        returned, sides = self._state.shortlist and self._state.shortlist.returned, {}
+        for name, learner in self._state.learners.items():
+            policy = copy.deepcopy(learner.policy)
+            if returned:
+                policy.load_state_dict(returned["policy"])
+                how["randomized"] = returned["randomized"]
+            sides[name] = Agent(policy, engine, masked=learner.rollout.masked, owns_policy=True, **how)
+        return as_one(self.recipe, sides)
 
     def save(self) -> Path:
         """Write a checkpoint, and return the run folder. A trainer that has none makes one under `runs/`."""
@@ -278,6 +310,7 @@ class Trainer:
     def close(self) -> None:
         """Close the envs and the workers that this trainer made, and let go of its run folder."""
         try:
+            self._assessment.close()
             self._state.source.close()
         finally:
             self._loop.pause()
@@ -303,6 +336,17 @@ class Trainer:
             config = recipe.to_json()
             self._loop.folder.update_config({key: config[key] for key in (*CHANGING, *self._unrecorded)})
 
+    def _imitate(self, target: int | None, is_late: Callable[[], bool]) -> None:
+        rule, shortlist = self._rule, self._state.shortlist
+        if rule is None or not shortlist or shortlist.rule:
+            return
+        if isinstance(rule, Code):
+            raise RunError("This run has yet to imitate its rule, which it does not keep. Give it again, as init_from.")
+        rule = import_function(rule, "init_from") if isinstance(rule, str) else rule
+        with torch_threads(self.recipe.threads, self.policy):
+            updates = self._assessment.imitate(rule, self.recipe, most_updates(target), self._see_first, is_late)
+        self._adopt(dataclasses.replace(self.recipe, imitation_updates=updates))
+
     def _see_first(self, rollout: Rollout) -> None:
         values = autotune.horizons_for(rollout, explores=self.recipe.target_steps is not None)
         self._adopt(self.recipe.settled(autotune.FOR_ROLLOUT, values))
@@ -324,20 +368,8 @@ class Trainer:
             self._adopt(paced)
         if self._may_suggest_pool:
             self._suggest_pool(self._state.seconds())
-        if recipe.eval_every and self.steps // recipe.eval_every > before // recipe.eval_every:
-            metrics |= self._evaluator.score(self.agent(), metrics.get("episode_length", 0))
-        score = self._score_for_best(metrics)
-        if score is not None and self._loop.folder:
-            self._evaluator.keep_if_best(score, self._state.for_acting(), self._loop.folder)
+        metrics |= self._assessment.after_update(self.recipe, before, self.agent, self._loop.folder)
         return metrics
-
-    def _score_for_best(self, metrics: Mapping[str, float]) -> float | None:
-        """With a league it is the rating: after the first update, the last, and each that adds a member."""
-        league = self._state.ladder
-        if not league:
-            return metrics.get("eval_return")
-        is_last = self.steps >= (self.recipe.target_steps or math.inf)
-        return league.rating if league.has_new_member or self._state.updates == 1 or is_last else None
 
     def _suggest_pool(self, seconds: Mapping[str, float]) -> None:
         in_env = seconds.get("env", 0)
@@ -369,7 +401,14 @@ class Trainer:
         )
 
 
-def _require_resumable(recipe: Recipe, data: Any) -> None:
+def _require_resumable(run: RunFolder, recipe: Recipe, data: Any, eval_env: Any) -> None:
+    if run.config.get("is_agent_alone"):
+        raise RunError(f"{run.path} holds an agent, and no training to go on with. Start a new run with init_from.")
+    imports = eval_env is None and ":" in (recipe.eval_env if isinstance(recipe.eval_env, str) else "")
+    for name in ("eval_env", "best_by"):
+        if isinstance(getattr(recipe, name), Code) or (imports and name == "eval_env"):
+            flag = f", or --eval-env {recipe.eval_env}" * imports
+            raise RunError(f"This run's {name} is code, which a run does not keep. Give it again: {name}={flag}.")
     if isinstance(recipe.objective, MissingObjective):
         recipe.objective.refuse()
     if data is not None and recipe.data is None:

@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 import upswing as up
+from tests import toys
 from upswing.envs.compiled.batch import CompiledEnvs
 from upswing.envs.plain import PlainEnvs
 from upswing.envs.rollout import Rollout
@@ -82,7 +83,7 @@ def play(make, *, compiled, envs=2, steps=16, rollouts=2, resumes=False):
         shown = {name: array[: steps + 1].copy() for name, array in rollout.shown.items()}
         taken = {name: getattr(rollout, name).copy() for name in ("reward", "terminated", "truncated", "ended")}
         last = rollout.obs[steps + 1 :][rollout.ended]
-        infos = dict(sorted((place, dict(sorted(info.items()))) for place, info in rollout.infos.items() if info))
+        infos = toys.measured(rollout)
         states = [described(env.unwrapped) for env in (batch.plain if compiled else batch).envs]
         records.append({**shown, **taken, "last": last, "infos": infos, "states": states})
         rollout.begin_next()

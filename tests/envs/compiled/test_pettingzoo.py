@@ -74,7 +74,7 @@ def test_it_plays_as_in_python(env, network):
         compiled, plain = (trainer._state.source.rollout for trainer in (ours, theirs))
         for name, array in compiled.record.items():
             assert_allclose(array, plain.record[name], atol=1e-5, err_msg=name)
-        assert compiled.infos == plain.infos
+        assert toys.measured(compiled) == toys.measured(plain)
 
 
 @pytest.mark.slow

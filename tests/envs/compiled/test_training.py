@@ -58,7 +58,7 @@ def records(trainer, updates=4, between=lambda update: None):
         trainer.step()
         rollout = trainer._state.source.rollout
         kept.append({name: getattr(rollout, name).copy() for name in ("reward", "terminated", "truncated", "action")})
-        kept[-1] |= {"obs": rollout.obs[: rollout.steps + 1].copy(), "infos": sorted(rollout.infos.items())}
+        kept[-1] |= {"obs": rollout.obs[: rollout.steps + 1].copy(), "infos": toys.measured(rollout)}
     return kept
 
 

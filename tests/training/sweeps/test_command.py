@@ -121,6 +121,25 @@ def make_blind():
     return gymnasium.make("upswing/StatelessCartPole-v0")
 
 
+@pytest.mark.parametrize(
+    ("env", "settings", "network", "length"),
+    [
+        (
+            "Hopper-v5",
+            {"minibatches": 4, "horizon_growth": 4, "target_kl": 0.05},
+            up.Network((128, 128), "tanh", initial_std=0.5),
+            64,
+        ),
+        ("LunarLander-v3", {"gamma": 0.995}, up.Network((128, 128), "relu", initial_std=0.5), 128),
+    ],
+)
+def test_a_sweep_that_began_with_a_former_preset_goes_on_with_it(env, settings, network, length):
+    _, objective, found, options = resolve(_starting_settings({"settings": {"env": env, "algo": "ppo"}}), SweepSettings)
+    trainer = up.Trainer(env, objective, found, **vars(options) | {"num_envs": 1, "engine": "torch"}, progress=False)
+    assert (trainer.objective, trainer.policy.network) == (up.PPO(lr=5e-4, anneal_to=0, **settings), network)
+    assert (trainer.recipe.rollout_steps, trainer.recipe.open) == (length, ())
+
+
 def test_a_sweep_saved_without_the_preset_of_what_its_callable_makes_goes_on_without_it():
     settings = {"env": f"{__name__}:make_blind", "algo": "ppo", "lr": 0.5}
     _, objective, network, options = resolve(_starting_settings({"settings": settings}), SweepSettings)

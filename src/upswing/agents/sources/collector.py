@@ -1,7 +1,7 @@
 """Fills a rollout, again and again, from where the last one stopped."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,27 +9,23 @@ import numpy as np
 
 from upswing.agents.sources.acting import correlate, draw_noise, make_noise, record_look_back
 from upswing.agents.sources.checks import check_rollout
-from upswing.agents.sources.episodes import LENGTH, Episodes, tally
-from upswing.agents.sources.protocol import Episode
+from upswing.agents.sources.episodes import LENGTH, Episodes, MeasureSums, tally
 from upswing.base.errors import UpswingError
 from upswing.compiler.program import Program
 from upswing.engines.interface import Acting, Compiled
 from upswing.envs.compiled.batch import CompiledEnvs
-from upswing.envs.protocol import Envs, mean_numbers
+from upswing.envs.protocol import Envs
 from upswing.envs.rollout import Rollout
 
 # Who last reset each env. One that is given ready may be played by another trainer, or by an evaluation, in between.
 _LAST_RESET_BY: "WeakValueDictionary[int, Collector]" = WeakValueDictionary()
 
 
-def mean_info(ended: Iterable[Episode]) -> dict[str, float]:
-    return mean_numbers([episode.info for episode in ended if episode.info])
-
-
 class Collector:
     """The `Source` for one policy and one batch of envs. Without `learning`, nothing is recorded for a critic."""
 
     name = "collector"
+    _groups: Sequence[slice]  # Those that `_follows` were made for.
 
     def __init__(
         self, batch: Envs, engine: Acting, steps: int, seed: int, *, greedy: bool = False, learning: bool = True
@@ -38,16 +34,15 @@ class Collector:
         self._compilable = batch if isinstance(batch, CompiledEnvs) else None
         self.rollout = rollout = Rollout(engine.policy, steps, batch.size, float_pixels=not learning, world=learning)
         none = np.zeros(0)
-        self.episodes = Episodes(steps=none, envs=none, totals=none, lengths=none, infos={})
+        self.episodes = Episodes(envs=none, totals=none, lengths=none)
         self.metrics: dict[str, float] = {}
         self.seconds: dict[str, float] = {}
         self.rng = np.random.default_rng([seed, 1])
-        self._noise = None if greedy else make_noise(rollout)
-        self._running = np.zeros((batch.size, 3))
+        self._running, self._sums = np.zeros((batch.size, 3)), MeasureSums(rollout)
         self._memory: list[np.ndarray] | None = None  # After the last step, until the next rollout begins.
         self._unfinished = False
         self.restart(seed)
-        self._actor = engine.actor(rollout, self._noise)
+        self.act_anew(greedy=greedy)
         self._look_back = record_look_back(rollout)
 
     @property
@@ -59,8 +54,19 @@ class Collector:
         return self._compilable is not None and self._compilable.is_exact
 
     def resized(self, steps: int) -> "Collector":
-        """One that begins as this did, with rollouts of another length. It takes the envs over."""
-        return Collector(self.batch, self._engine, steps, self._seed)
+        """One that begins as this did, with rollouts of this length. It takes the envs over."""
+        if steps != self.rollout.steps:
+            return Collector(self.batch, self._engine, steps, self._seed)
+        self.reseed(self._seed)
+        self.rollout.steps_before[:], self.seconds = 0, {}
+        return self
+
+    def act_anew(self, *, greedy: bool) -> None:
+        self._noise = None if greedy else make_noise(self.rollout)
+        self._actor, self._groups = self._engine.actor(self.rollout, self._noise), ()
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        self.batch.set_attributes(attributes)
 
     def restart(self, seed: int) -> None:
         """Start a new episode in every env."""
@@ -69,12 +75,12 @@ class Collector:
         rollout.observations.blank(rollout.obs[0])
         rollout.start[0] = rollout.valid[0] = rollout.legal[0] = True
         rollout.clear()
-        rollout.age_before[:] = self._running[:] = 0
+        rollout.age_before[:] = self._running[:] = self._sums.running[:] = 0
         self.batch.reset(rollout, seed)
         if rollout.world.size:
             rollout.obs[0, ..., rollout.observations.world] = rollout.world[0, :, None]
         _LAST_RESET_BY[self.batch.identity] = self
-        self._groups: Sequence[slice] = ()  # Those that `_follows` were made for.
+        self._groups = ()
 
     def reseed(self, seed: int) -> None:
         """The same, and draw actions from a fresh random stream."""
@@ -118,6 +124,7 @@ class Collector:
             "memory": self._memory if is_played else rollout.state,
             "running": self._running,
             "noise": None if self._noise is None else self._noise[-1].copy(),
+            "measures": self._sums.state(),
             "steps": (self._steps_after if is_played else rollout.steps_before).copy(),
             "env": self._compilable and self._compilable.state(),
         }
@@ -137,6 +144,7 @@ class Collector:
         for part, saved in zip(rollout.state, state["memory"], strict=True):
             part[:] = saved
         self._running[:] = state["running"]
+        self._sums.load_state(state.get("measures", {}))
         rollout.age_before[:] = self._running[:, LENGTH]
         return True
 
@@ -207,7 +215,7 @@ class Collector:
         tally(
             rollout.reward, rollout.valid, rollout.start, rollout.ended, self._running, self._steps_after, whole, totals
         )
-        self.episodes = Episodes(whole[0], whole[1], totals, whole[2], rollout.infos)
+        self.episodes = Episodes(whole[1], totals, whole[2], self._sums.add(whole[0]))
 
     def _spend(self, part: str, seconds: float) -> None:
         self.seconds[part] = self.seconds.get(part, 0.0) + seconds

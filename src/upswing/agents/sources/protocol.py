@@ -5,14 +5,20 @@ from typing import Any, NamedTuple, Protocol
 
 from upswing.envs.rollout import Rollout
 
+NO_MEASURES: Mapping[str, float] = {}
+
 
 class Episode(NamedTuple):
-    """A team's `total` is the mean over the agents that took part. `info` has the numbers of the last info."""
+    """A team's `total` is the mean over the agents that took part, and so are its measures.
+
+    `info` has the numbers of the last info, and `info_sum` each number's sum over all steps.
+    """
 
     env: int
     total: float
     length: int
-    info: dict[str, float]
+    info: Mapping[str, float] = NO_MEASURES
+    info_sum: Mapping[str, float] = NO_MEASURES
 
 
 class Source(Protocol):
@@ -47,5 +53,8 @@ class Source(Protocol):
 
     def reseed(self, seed: int) -> None:
         """Start new episodes, with fresh random streams."""
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """On every env, from the next step."""
 
     def close(self) -> None: ...

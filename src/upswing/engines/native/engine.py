@@ -65,7 +65,7 @@ class NativeEngine:
         self._fits = 0  # Since the policy was recorded.
         self._is_exclusive = self._has_looked = False
         self.loss_obstacle: str | None = None
-        if policy.network.encoder or callable(policy.network.memory) or self._state.watch.has_users_code:
+        if any(map(callable, vars(policy.network).values())) or self._state.watch.has_users_code:
             trial, watch = Rollout(policy, 2, 1), self._state.watch  # So that a refusal comes at once.
             record(weights, lambda each: _scoring(each, policy, trial, trial.slots[:2], {}, None), watch)
 

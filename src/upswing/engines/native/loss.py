@@ -61,7 +61,7 @@ def require_separable(
                 inputs.append(Leaf(None, tuple(example.shape), learns=learns))
                 return recording.given(example.clone(), inputs[-1])
 
-            width = _output_count(rollout)
+            width = rollout.output_count
             scores = PolicyScores(*(rows(None, np.zeros(shape, np.float32), True) for shape in (1, 1, 1, (1, width))))
             return Work(record_loss(recording, rollout, objective, scores, targets, rows))
 
@@ -87,7 +87,7 @@ class LossCheck:
                 first[name] = array.take(np.arange(PROBE_SIZE), 0, mode="wrap")
             return torch.from_numpy(first[name])
 
-        noise = torch.from_numpy(rng.random((PROBE_SIZE, 3 + _output_count(rollout)), np.float32))
+        noise = torch.from_numpy(rng.random((PROBE_SIZE, 3 + rollout.output_count), np.float32))
         log_prob = rows("log_prob", flat(rollout.log_prob)) + noise[:, 0] - 0.5
         scores = PolicyScores(log_prob, noise[:, 1], noise[:, 2], noise[:, 3:])
         self._in_torch = lambda: objective.loss(_samples(rollout, scores, targets, rows))
@@ -114,10 +114,6 @@ def _samples(rollout: Rollout, scores: PolicyScores, targets: Mapping[str, Array
         targets=Targets({name: rows(("target", name), target) for name, target in targets.items()}),
         read=lambda name: read_field(rollout, name, field),
     )
-
-
-def _output_count(rollout: Rollout) -> int:
-    return rollout.actions.logit_count + rollout.actions.real_count
 
 
 def _by_sample(logged: Node, count: int) -> Node:

@@ -97,7 +97,6 @@ class CompiledEnvs:
         self._link()
         compiled.save(compiled.every)
         self._saved_at.fill(0)
-        self._writer.has_numbers.fill(0)
         self._in_python, self._is_stored = 0, False
 
     @contextmanager
@@ -107,6 +106,10 @@ class CompiledEnvs:
         yield self.plain.envs
         if self.is_compiled:
             self._load(self._compiled.every)
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        with self.objects():
+            self.plain.set_attributes(attributes)
 
     def set_progress(self, progress: float) -> None:
         """Move a task's curriculum, where its states lie."""
@@ -153,17 +156,14 @@ class CompiledEnvs:
         if not any(self._group_words[:, heaps.REASON].tolist()):
             return False
         self._compiled.restore(self._compiled.every)
-        self._group_words[:, heaps.REASON] = self._writer.has_numbers[:] = 0
+        self._group_words[:, heaps.REASON] = 0
         return True
 
     def finish(self, rollout: Rollout) -> bool:
         """False if the rollout is not what Python would have made, and must be thrown away."""
-        if self._compiled and self._writer.names:
-            self._writer.take_infos()
         if not self.is_compiled:
             return True
         if difference := self._check(rollout):
-            self._writer.has_numbers[:] = 0
             self._give_up(f"a difference between compiled code and Python: {difference}")
             return False
         self._rollouts += 1
@@ -266,7 +266,6 @@ class CompiledEnvs:
         compiled = self._compiled
         self._go_back(t, b)
         self._in_python, self._has_used_python = self._in_python + 1, True
-        self._writer.has_numbers[t, b] = 0
         compiled.store([b])
         for stream in compiled.shared_streams:
             stream.take_back()

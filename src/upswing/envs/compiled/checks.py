@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from upswing.envs.measures import Measures
 from upswing.envs.rollout import Rollout
 from upswing.envs.serial import SerialEnvs
 
@@ -11,11 +12,11 @@ FLAGS = "ended", "terminated", "truncated", "start"  # They may be set, and are 
 
 def difference_from_python(plain: SerialEnvs, rollout: Rollout, steps: range, envs: range) -> str | None:
     """Play `steps` again on the envs' objects, and say what differs. The rollout is left as it was."""
-    arrays = _written_by(rollout, steps, slice(envs.start, envs.stop))
-    compiled, infos = [array.copy() for array in arrays.values()], rollout.infos
+    place, measures = (slice(steps.start, steps.stop), slice(envs.start, envs.stop)), rollout.measures
+    arrays = _written_by(rollout, steps, place[1])
+    compiled, measured = [array.copy() for array in arrays.values()], _take_out(measures, place)
     for name in FLAGS:
         arrays[name].fill(False)
-    rollout.infos = {}
     try:
         for t in steps:
             plain.step(rollout, t, envs)
@@ -24,10 +25,12 @@ def difference_from_python(plain: SerialEnvs, rollout: Rollout, steps: range, en
     else:
         pairs = zip(arrays.items(), compiled, strict=True)
         differing = [name for (name, array), ours in pairs if not _are_close(array, ours)]
-        differing += ["info" for place, info in rollout.infos.items() if not _agree(info, infos.get(place, {}))]
+        if not _agree(list(measures.columns), measured, _take_out(measures, place)):
+            differing.append("info")
         return f"`{differing[0]}` {rollout.at_step(steps.start, envs[-1])} or just after" if differing else None
     finally:
-        rollout.infos = infos
+        for array, ours in zip((measures.values, measures.given), measured, strict=True):
+            array[place][..., : ours.shape[-1]] = ours
         for array, ours in zip(arrays.values(), compiled, strict=True):
             array[...] = ours
 
@@ -51,7 +54,15 @@ def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
     return a.dtype.kind == "f" and np.allclose(a, b, TOLERANCE, TOLERANCE * min(size, 1.0), equal_nan=True)
 
 
-def _agree(a: dict[str, float], b: dict[str, float]) -> bool:
+def _take_out(measures: Measures, place: tuple[slice, slice]) -> list[np.ndarray]:
+    taken = [measures.values[place].copy(), measures.given[place].copy()]
+    measures.values[place] = measures.given[place] = 0
+    return taken
+
+
+def _agree(names: list[str], ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
     """`RecordEpisodeStatistics` puts an episode's seconds, `t`, beside its length, `l`."""
-    names = [name for name in a if not (name.endswith("/t") and f"{name[:-1]}l" in a)]
-    return a.keys() == b.keys() and _are_close(*(np.array([info[name] for name in names]) for info in (a, b)))
+    if not np.array_equal(ours[1], theirs[1]):
+        return False
+    compared = [k for k, name in enumerate(names) if not (name.endswith("/t") and f"{name[:-1]}l" in names)]
+    return _are_close(ours[0][..., compared], theirs[0][..., compared])

@@ -1,7 +1,7 @@
 """The rollout as an adapter's compiled code sees it: the same arrays, wherever they lie and whatever their size."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,20 +11,45 @@ from upswing.compiler.env_frontend.emit.rules import call, primitive
 from upswing.compiler.env_frontend.emit.values import NONE, Array, Const, Record, Value, integer
 from upswing.compiler.env_frontend.state.objects import address_of
 from upswing.compiler.kernels import heaps
+from upswing.envs.measures import MOST_ENTRIES, Place, note_info
 from upswing.envs.rollout import Rollout
+from upswing.nn.spaces.observations import MASK
 
-MOST_NUMBERS = 63  # In an info. One word has a bit for each.
+
+class MeasuresView(NamedTuple):
+    """The twin of `Measures`, whose columns are settled while compiling."""
+
+    writer: Any
+    values: Any
+    given: Any
+
+    def note(self, place: Place, info: Any, skipped: tuple[str, ...] = (MASK,)) -> None:
+        note_info(self, place, info, skipped)
+
+    def put(self, place: Place, name: str, number: Any) -> None:
+        self._write(place, _column_of(self.writer, name), number)
+
+    def put_entry(self, place: Place, name: str, k: int, count: int, number: Any) -> None:
+        self._write(place, _column_of_entry(self.writer, name, k, count), number)
+
+    def put_array(self, place: Place, name: str, array: np.ndarray) -> None:
+        for k in range(len(array)):
+            self.put_entry(place, name, k, len(array), array[k])
+
+    def _write(self, place: Place, column: int, number: Any) -> None:
+        t, b, a = place
+        self.values[t, b, a, column] = float(number)
+        self.given[t, b, a, column] = True
 
 
 class RolloutView(NamedTuple):
-    """As much of a `Rollout` as adapters use. `numbers [T, B, names]` and `has_numbers [T, B]` stand for its infos."""
+    """As much of a `Rollout` as adapters use."""
 
     steps: int
     observations: Any
     actions: Any
     writer: Any
-    numbers: Any
-    has_numbers: Any
+    measures: Any
     action: Any
     reward: Any
     terminated: Any
@@ -42,12 +67,6 @@ class RolloutView(NamedTuple):
     def final(self, t: int) -> int:
         return self.steps + 1 + t
 
-    def keep_info(self, t: int, b: int, numbers: Mapping[str, float]) -> None:
-        for name, number in numbers.items():
-            column = _column_for(self.writer, name)
-            self.numbers[t, b, column] = number
-            self.has_numbers[t, b] |= 1 << column
-
     def note_mask(self) -> None:
         _note_mask(self.writer)
 
@@ -56,27 +75,30 @@ class StepWriter:
     """Compiles an adapter's step for one rollout."""
 
     def __init__(self, rollout: Rollout) -> None:
-        self.rollout, self.names = rollout, list[str]()
-        self._numbers = np.zeros((*rollout.ended.shape, MOST_NUMBERS))
-        self.has_numbers = np.zeros(rollout.ended.shape, np.int64)
+        self.rollout = rollout
 
     def __call__(self, adapter: Value) -> None:
         rollout = self.rollout
         steps, envs = _link("steps", rollout.steps), _link("envs", rollout.envs)
         fields = {"steps": integer(steps), "writer": Const(self)}
         fields |= {"observations": Const(rollout.observations), "actions": Const(rollout.actions)}
-        arrays = rollout.record | {"numbers": self._numbers, "has_numbers": self.has_numbers}
-        fields |= {name: _linked(name, arrays[name], envs) for name in RolloutView._fields if name not in fields}
+        fields["measures"] = Record((Const(self), self._measured("values"), self._measured("given")), MeasuresView)
+        fields |= {
+            name: _linked(name, rollout.record[name], envs) for name in RolloutView._fields if name not in fields
+        }
         view = Record(tuple(fields[name] for name in RolloutView._fields), RolloutView)
         call(adapter.cls.step, adapter, view, integer(code.load(code.words + 8 * heaps.STEP)))
 
-    def take_infos(self) -> None:
-        """Move those that compiled code has kept into the rollout."""
-        steps, envs = self.has_numbers.nonzero()
-        flags, rows = self.has_numbers[steps, envs].tolist(), self._numbers[steps, envs, : len(self.names)].tolist()
-        for t, b, bits, row in zip(steps.tolist(), envs.tolist(), flags, rows, strict=True):
-            self.rollout.infos[t, b] = {name: row[k] for k, name in enumerate(self.names) if bits >> k & 1}
-        self.has_numbers[:] = 0
+    def _measured(self, name: str) -> Array:
+        """A new name moves and widens these arrays, so both are looked up anew."""
+        rollout, dtype = self.rollout, getattr(self.rollout.measures, name).dtype
+        data = code.link((name, "data"), lambda: address_of(getattr(rollout.measures, name)))
+        width = code.link("measures", lambda: rollout.measures.values.shape[-1])
+        shape = _link("steps", rollout.steps), _link("envs", rollout.envs), rollout.agents, width
+        slot = width * dtype.itemsize
+        return Array(
+            dtype, shape, (slot * rollout.agents * shape[1], slot * rollout.agents, slot, dtype.itemsize), data, 0
+        )
 
 
 def _link(key: Hashable, word: int) -> Int:
@@ -91,12 +113,27 @@ def _linked(name: str, array: np.ndarray, envs: Int) -> Array:
 
 
 @primitive()
-def _column_for(writer: Value, name: Value) -> Value:
-    names = writer.value.names
-    if name.value not in names:
-        names.append(name.value)
-    code.guard(names.index(name.value) < MOST_NUMBERS, f"an info with over {MOST_NUMBERS} numbers")
-    return Const(names.index(name.value))
+def _column_of(writer: Value, name: Value) -> Value:
+    return Const(writer.value.rollout.measures.column(_known(name)))
+
+
+@primitive()
+def _column_of_entry(writer: Value, name: Value, k: Value, count: Value) -> Value:
+    measures = writer.value.rollout.measures
+    if isinstance(k, Const):
+        return Const(measures.column(f"{_known(name)}/{k.value}"))
+    columns = measures.entries(_known(name), count.value if isinstance(count, Const) else MOST_ENTRIES)
+    return call(_among, Const(columns), k)
+
+
+def _among(columns: np.ndarray, k: int) -> int:
+    assert k >= 0
+    return int(columns[k])
+
+
+def _known(name: Value) -> str:
+    code.guard(isinstance(name, Const) and isinstance(name.value, str), "an info whose keys are made up as it plays")
+    return str(name.value)
 
 
 @primitive()

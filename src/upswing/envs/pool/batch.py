@@ -3,7 +3,7 @@
 import copy
 import ctypes
 import functools
-import json
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -11,7 +11,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -26,8 +26,9 @@ import numpy as np
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.processes import cause_of_death
+from upswing.envs.measures import Measures
 from upswing.envs.pool.stock import Constants
-from upswing.envs.pool.worker import ADOPT, CLOSE, GRACE, RESET, Command, Job, Spinner, serve
+from upswing.envs.pool.worker import ADOPT, CLOSE, GRACE, RESET, SET, Command, Job, Spinner, hand_over, serve, take_over
 from upswing.envs.protocol import Envs, SubprocessError
 from upswing.envs.rollout import Rollout
 from upswing.envs.variables import Variables, Watch, adopt
@@ -46,7 +47,7 @@ class Worker(NamedTuple):
 class PoolEnvs:
     """Each of `processes` processes steps a group of the envs with the adapter that `make(n)` gives it.
 
-    A step sends nothing but a signal each way, and the numbers in an info that ends an episode. The processes start
+    A step sends nothing but a signal each way, and a rollout's last one its measures. The processes start
     at the first reset, and until then `sample`, a batch in this process, shows what the envs are like. After any
     failure they are all ended, and the next reset starts new ones. `env` is the sample's own env.
     """
@@ -61,6 +62,7 @@ class PoolEnvs:
         self._command: Any = RawValue(Command)
         self._workers: list[Worker] = []
         self._rollout: Rollout | None = None
+        self._attributes: dict[str, Any] = {}  # Those that have been set, for processes that start later.
         # Unlike `atexit`, this runs before Python waits for subprocesses, and never in a forked copy of the trainer.
         Finalize(self, _stop, (self._workers, self._command), exitpriority=0)
 
@@ -72,10 +74,18 @@ class PoolEnvs:
         if rollout is not self._rollout:
             self.close()
             self._rollout, self._shared = rollout, SharedRollout(rollout)
+        self._command.seed = seed
         if not self._workers:
             self._start()
-        self._command.seed = seed
+            if self._attributes:
+                self.step(rollout, RESET)  # It makes the envs, and any attribute that a reset adds.
+                self.set_attributes(self._attributes)
         self.step(rollout, RESET)
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        if self._workers and self._rollout:
+            self._carry_out(self._rollout, SET, pickle.dumps(dict(attributes)))
+        self._attributes |= attributes
 
     def step(self, rollout: Rollout, t: int) -> None:
         if not self._workers:
@@ -96,11 +106,13 @@ class PoolEnvs:
     def _meanwhile(self, rollout: Rollout, t: int) -> None:
         """This process's own part in a command."""
 
-    def _carry_out(self, rollout: Rollout, t: int) -> None:
-        self._command.step = t
+    def _carry_out(self, rollout: Rollout, t: int, argument: bytes = b"") -> None:
+        self._command.step, refusal = t, None
         try:
             for worker in self._workers:
                 worker.go.release()
+                if argument:
+                    worker.replies.send_bytes(argument)
             self._meanwhile(rollout, t)
             for worker in self._workers:
                 try:
@@ -108,10 +120,13 @@ class PoolEnvs:
                 except (EOFError, OSError):
                     raise SubprocessError(_death_message(worker, rollout, t)) from None
                 if reply:
-                    _apply_reply(json.loads(reply), worker, rollout)
+                    _apply_reply(news := marshal.loads(reply), worker, rollout)
+                    refusal = news.get("refused", refusal)
         except BaseException:
             self.close()
             raise
+        if refusal:
+            raise ConfigError(refusal)
 
     def _start(self) -> None:
         context: Any = multiprocessing.get_context()
@@ -140,6 +155,11 @@ class StockPoolEnvs(PoolEnvs):
             self._follow_variables(rollout)
         super().reset(rollout, seed)
 
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        if self._own:
+            self._own.set_attributes(attributes)
+        super().set_attributes(attributes)
+
     def close(self) -> None:
         if own := self._own:
             self._own = None
@@ -156,19 +176,16 @@ class StockPoolEnvs(PoolEnvs):
     def _follow_variables(self, rollout: Rollout) -> None:
         if (pickled := pickle.dumps(self._constants.current())) != self._sent:
             self._sent = pickled
-            self._carry_out(rollout, ADOPT)
+            self._carry_out(rollout, ADOPT, pickled)
 
     def _meanwhile(self, rollout: Rollout, t: int) -> None:
         began, part = time.perf_counter(), self._part
         own = self._own = self._own or self._make(part.envs)
-        if t == ADOPT:
-            for worker in self._workers:
-                worker.replies.send_bytes(self._sent)
-        elif t == RESET:
+        if t == RESET:
             own.reset(part, self._command.seed)
-        else:
-            part.infos = rollout.infos
+        elif t >= 0:
             own.step(part, t)
+        take_over(hand_over(part, t), rollout, 0)
         worked = time.perf_counter() - began
         for spinner in self._spinners:
             spinner.wait(worked)
@@ -188,7 +205,7 @@ class SharedRollout:
             size += array.nbytes + -array.nbytes % CACHE_LINE
         self._block: Any = RawArray(ctypes.c_byte, size)
         self._bare = copy.copy(rollout)
-        vars(self._bare).update(dict.fromkeys([*arrays, "state", "slots"]))
+        vars(self._bare).update(dict.fromkeys([*arrays, "state", "slots", "measures"]))
         for name, shared in self._views().items():
             shared[...] = arrays[name]
             setattr(rollout, name, shared)
@@ -196,7 +213,8 @@ class SharedRollout:
     def part(self, envs: range) -> Rollout:
         """What an adapter needs of the rollout, as if `envs` were all its envs."""
         part, own = copy.copy(self._bare), slice(envs.start, envs.stop)
-        part.envs, part.first_env, part.infos = len(envs), envs.start, {}
+        part.envs, part.first_env = len(envs), envs.start
+        part.measures = Measures(part.steps, part.envs, part.agents)
         for name, shared in self._views().items():
             setattr(part, name, shared[own] if name in COUNTERS else shared[:, own])
         return part
@@ -251,8 +269,8 @@ def _apply_reply(reply: dict[str, Any], worker: Worker, rollout: Rollout) -> Non
         if reply["traceback"] is None:
             raise EnvError(reply["error"])
         raise SubprocessError(f"{_title(worker)} raised an error:\n\n{reply['traceback']}")
-    rollout.masked |= reply["masked"]
-    rollout.infos.update({(t, worker.envs[b]): info for t, b, info in reply["infos"]})
+    rollout.masked |= reply.get("masked", False)
+    take_over(reply, rollout, worker.envs.start)
 
 
 def _death_message(worker: Worker, rollout: Rollout, t: int) -> str:

@@ -2,7 +2,7 @@
 
 import ctypes
 import faulthandler
-import json
+import marshal
 import multiprocessing
 import os
 import random
@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from upswing.base.errors import EnvError
+from upswing.base.errors import ConfigError, EnvError
 from upswing.envs.protocol import Envs
 from upswing.envs.rollout import Rollout
 from upswing.envs.variables import adopt
 
-RESET, CLOSE, ADOPT = -1, -2, -3  # Any other command is the number of the step to take.
+RESET, CLOSE, ADOPT, SET = -1, -2, -3, -4  # Any other command is the number of the step to take.
 GRACE = 3.0  # Seconds that envs get to close.
 SPIN, LONGEST_REST = 3e-4, 256
 
@@ -44,7 +44,7 @@ class Job(NamedTuple):
 
 
 def serve(job: Job, envs: range, go: Semaphore, replies: Connection) -> None:
-    """Carry out the command each time that `go` is released, and reply: as a rule with no bytes, otherwise in JSON."""
+    """Carry out the command each time that `go` is released, and reply: as a rule with no bytes, or else a dict."""
     _set_up(job.command, go, replies)
     batch = None
     try:
@@ -52,32 +52,51 @@ def serve(job: Job, envs: range, go: Semaphore, replies: Connection) -> None:
         spinner = Spinner(go.acquire, job.spins)
         go.acquire()
         while (t := command.step) != CLOSE:
-            began = time.perf_counter()
+            began, news = time.perf_counter(), dict[str, Any]()
             if t == ADOPT:
                 adopt(replies.recv())
+            elif t == SET and batch:
+                try:
+                    batch.set_attributes(replies.recv())
+                except ConfigError as error:
+                    news["refused"] = str(error)
             elif t == RESET:
                 _seed_globals(command.seed + envs.start)
                 batch = batch or job.make(len(envs))
                 batch.reset(rollout, command.seed + envs.start)
             elif batch:
                 batch.step(rollout, t)
-            reply = b""
-            if rollout.infos or rollout.masked != told_of_masks:
-                infos = [(*at, info) for at, info in rollout.infos.items()]
-                reply = json.dumps({"infos": infos, "masked": rollout.masked}).encode()
-                rollout.infos, told_of_masks = {}, rollout.masked
-            replies.send_bytes(reply)
+            news |= hand_over(rollout, t)
+            if rollout.masked != told_of_masks:
+                news["masked"] = told_of_masks = rollout.masked
+            replies.send_bytes(marshal.dumps(news) if news else b"")
             if t + 1 < rollout.steps:
                 spinner.wait(time.perf_counter() - began)
             else:  # After a rollout's last step, the learner needs the cores.
                 go.acquire()
     except BaseException as error:
         if (trainer := multiprocessing.parent_process()) and trainer.is_alive():
-            reply = json.dumps({"error": str(error), "traceback": _traceback(error)}).encode()
-            replies.send_bytes(reply)
+            replies.send_bytes(marshal.dumps({"error": str(error), "traceback": _traceback(error)}))
     finally:
         if batch:
             batch.close()
+
+
+def hand_over(part: Rollout, t: int) -> dict[str, Any]:
+    """A group's measures, once its rollout is complete. They are not in shared memory, since new names may come."""
+    measures = part.measures
+    if not (measures.columns and t in (RESET, part.steps - 1)):
+        return {}
+    packed = list(measures.columns), measures.values.shape, measures.values.tobytes(), measures.given.tobytes()
+    measures.clear()
+    return {} if t == RESET else {"measures": packed}
+
+
+def take_over(news: dict[str, Any], rollout: Rollout, first: int) -> None:
+    if "measures" in news:
+        names, shape, values, given = news["measures"]
+        arrays = {"values": np.ndarray(shape, np.float64, values), "given": np.ndarray(shape, np.bool_, given)}
+        rollout.measures.store({"names": names, **arrays}, first)
 
 
 class Spinner:

@@ -46,8 +46,12 @@ class _TaskAdapter:
 
     def _end(self, rollout: Rollout, t: int) -> None:
         rollout.ended[t, self._b] = True
-        rollout.keep_info(t, self._b, forms.named_state(self.task, self.state))
         self._show_world(rollout, rollout.final(t))
+
+    def _measure(self, rollout: Rollout, t: int) -> None:
+        if self.task.info:
+            for slot in range(rollout.reward.shape[2]):
+                rollout.measures.note((t, self._b, slot), forms.named_state(self.task, self.state))
 
 
 class TeamTaskAdapter(_TaskAdapter):
@@ -72,6 +76,7 @@ class TeamTaskAdapter(_TaskAdapter):
         action = forms.as_action(task, action)
         over, cut = forms.take_step(task, self.state, action, obs, reward, present, left, self.np_random)
         self.age += 1
+        self._measure(rollout, t)
 
         has_ended = over or cut or self.age == task.max_steps
         row = rollout.final(t) if has_ended else t + 1
@@ -128,6 +133,7 @@ class TurnTaskAdapter(_TaskAdapter):
         rollout.truncated[t, b] = rollout.valid[final, b] = not over
         for each in range(0 if over else task.players):
             observe_last(rollout, t, final, b, each, self._observe(each))
+        self._measure(rollout, t)
         self._end(rollout, t)
         self.reset(rollout, t + 1)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from upswing.base.errors import EnvError
+from upswing.base.errors import ConfigError, EnvError
 from upswing.nn.spaces.leaves import SpaceLeaf, assemble, assign_columns, choices_of, distinct, leaves_of, name_of
 
 
@@ -16,10 +16,15 @@ class ActionLayout:
 
     The policy's outputs are `logit_count` logits, then a mean for each real column. It acts as if every bounded
     Box were [-1, 1]; `clip(shift + scale * action, low, high)` is what the env gets.
+
+    With `pairs`, the action is `MultiDiscrete([n, m])`, and the second choice has m logits for each of the first's n.
     """
 
-    def __init__(self, spaces: Sequence[Space[Any]]) -> None:
+    def __init__(self, spaces: Sequence[Space[Any]], *, pairs: bool = False) -> None:
         self.spaces, self.role = distinct(spaces)
+        self.pairs = pair_shape(spaces[0]) if pairs and len(self.spaces) == 1 else None
+        if pairs and not self.pairs:
+            raise ConfigError(f"Network.pairs needs the action MultiDiscrete([n, m]), not {spaces[-1]}.")
         self.leaves_by_role = [list(leaves_of(space, "action")) for space in self.spaces]
         every = [leaf for leaves in self.leaves_by_role for leaf in leaves]
         boxes = [leaf for leaf in every if leaf.choices is None]
@@ -31,7 +36,7 @@ class ActionLayout:
             raise EnvError(f"The action space {spaces[0]} is empty, so there is nothing to learn.")
 
         self.choices = choices_of(others)
-        self._edges = np.concatenate([[0], self.choices.cumsum()])
+        self._edges = np.concatenate([[0], (self.choices.cumprod() if pairs else self.choices).cumsum()])
         self.logit_count = int(self._edges[-1])
         self.logit_slices = [slice(int(a), int(b)) for a, b in zip(self._edges, self._edges[1:], strict=False)]
 
@@ -87,6 +92,11 @@ class ActionLayout:
         if self._is_flat and isinstance(mask, np.ndarray) and mask.shape == row.shape and mask.dtype.kind in "biu":
             row[:] = mask
             return
+        if self.pairs:
+            n, m = self.pairs
+            legal = _legal_pairs(mask, n, m, self.leaves())
+            row[:n], row[n:] = legal.any(1), legal.ravel()
+            return
         row[:] = False
         row[self._edges[:-1]] = True
         leaves = [leaf for leaf in self.leaves(slot) if leaf.choices is not None]
@@ -100,6 +110,17 @@ class ActionLayout:
         else:
             legal = _legal(mask, leaves)
         own[:] = legal
+
+    def mask_in(self, legal: np.ndarray) -> np.ndarray:
+        """Rows `[..., logit_count]` as an env would give them."""
+        return legal[..., self.pairs[0] :].reshape(*legal.shape[:-1], *self.pairs) if self.pairs else legal
+
+    def rules_out(self, legal: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """`[N, choices]`: where the masks `legal [N, logit_count]` forbid the choices in `rows [N, width]`."""
+        index = self._edges[:-1] + rows[:, self.discrete].astype(np.int64)
+        if self.pairs:
+            index[:, 1] += index[:, 0] * self.pairs[1]
+        return ~np.take_along_axis(legal, index, 1)
 
     def is_playable(self, row: np.ndarray) -> bool:
         """Whether the mask `row` leaves every sub-action a legal choice."""
@@ -118,6 +139,20 @@ class ActionLayout:
         return values.astype(space.dtype).reshape(len(rows), *space.shape)
 
 
+def pair_shape(space: Space[Any]) -> tuple[int, int] | None:
+    """That of a mask over pairs, if the space can have one."""
+    if isinstance(space, MultiDiscrete) and space.shape == (2,):
+        return int(space.nvec[0]), int(space.nvec[1])
+    return None
+
+
+def is_of_pairs(mask: Any, space: Space[Any]) -> bool:
+    """Two masks in a tuple are one for each choice, as in Gymnasium."""
+    if isinstance(mask, list) and len({np.shape(row) for row in mask}) == 1:
+        mask = np.asarray(mask)
+    return isinstance(mask, np.ndarray) and mask.shape == pair_shape(space)
+
+
 def unbatch(leaf: SpaceLeaf, batch: np.ndarray) -> list[Any]:
     return batch.tolist() if isinstance(leaf.space, Discrete) else [batch[b, ...] for b in range(len(batch))]
 
@@ -132,6 +167,17 @@ def _flatten(mask: Any) -> np.ndarray:
     return np.asarray(mask).ravel()
 
 
+def _legal_pairs(mask: Any, n: int, m: int, leaves: list[SpaceLeaf]) -> np.ndarray:
+    if mask is not None and not isinstance(mask, tuple):
+        flat = _flatten(mask)
+        if len(flat) == n * m and (n * m != n + m or np.ndim(mask) == 2):
+            if np.ndim(mask) == 2 and np.shape(mask) != (n, m):
+                raise EnvError(f"The mask has the shape {list(np.shape(mask))}, but the pairs are [{n}, {m}].")
+            return _flags(flat).reshape(n, m)
+    each = _legal(mask, leaves)
+    return each[:n, None] & each[n:]
+
+
 def _legal(mask: Any, leaves: list[SpaceLeaf]) -> np.ndarray:
     count = int(choices_of(leaves).sum())
     if mask is None:
@@ -141,7 +187,12 @@ def _legal(mask: Any, leaves: list[SpaceLeaf]) -> np.ndarray:
         return np.stack([flat != 1, flat != 0], axis=-1).ravel()  # Gymnasium's form: 0, 1, or 2 for either.
     if len(flat) != count:
         name = name_of("action", leaves[0].path if len(leaves) == 1 else ())
-        raise EnvError(f"The mask has {len(flat)} entries, but {name} has {count} choices. Give one for each.")
+        pairs = " For a mask over pairs, give Network(pairs=True)." * is_of_pairs(mask, leaves[0].space)
+        raise EnvError(f"The mask has {len(flat)} entries, but {name} has {count} choices. Give one for each.{pairs}")
+    return _flags(flat)
+
+
+def _flags(flat: np.ndarray) -> np.ndarray:
     if flat.dtype.kind == "f" and not (flat >= 0).all():
         raise EnvError("The mask has negative or NaN entries. Give 1 for a legal action and 0 for an illegal one.")
     return flat != 0

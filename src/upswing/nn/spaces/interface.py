@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import gymnasium
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -118,6 +119,8 @@ def _to_json(space: Any) -> dict[str, Any]:
         }
     if isinstance(space, Tuple):
         return {"type": "Tuple", "items": [_to_json(part) for part in space]}
+    if isinstance(space, gymnasium.spaces.Sequence):
+        return {"type": "Sequence", "feature": _to_json(space.feature_space), "stack": space.stack}
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     dtype = np.dtype(space.dtype).name
@@ -151,6 +154,8 @@ def _from_json(saved: Mapping[str, Any]) -> Space[Any]:
             return Dict({key: _from_json(part) for key, part in saved["items"]})
         case "Tuple":
             return Tuple([_from_json(part) for part in saved["items"]])
+        case "Sequence":
+            return gymnasium.spaces.Sequence(_from_json(saved["feature"]), stack=saved["stack"])
         case "MultiBinary":
             return MultiBinary(saved["n"])
         case "Discrete":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from upswing.base.errors import EnvError
@@ -17,17 +17,25 @@ MAX_CHOICES = 2**24  # float32 holds every whole number up to here.
 
 @dataclass
 class SpaceLeaf:
-    """A Box's columns hold its numbers. Any other leaf's hold choices counted from 0, `choices` of them each."""
+    """A Box's columns hold its numbers. Any other leaf's hold choices counted from 0, `choices` of them each.
+
+    One that `is_sequence` stands for a Sequence as a Box `[rows, features + 1]`, with no rows until it is resized.
+    """
 
     path: Path
     space: Any
     choices: np.ndarray | None
     start: Any
     columns: slice
+    is_sequence: bool = False
 
     def __post_init__(self) -> None:
         self.size: int = math.prod(self.space.shape)
         self.is_shifted = bool(np.any(self.start))  # Whether any of its choices are not counted from 0.
+
+    def resize(self, rows: int) -> None:
+        self.space = Box(-np.inf, np.inf, (rows, self.space.shape[1]))
+        self.size = math.prod(self.space.shape)
 
     def pick(self, value: Any) -> Any:
         """This leaf's part of a value of the whole space."""
@@ -45,6 +53,10 @@ def leaves_of(space: Space[Any], what: str, path: Path = ()) -> Iterator[SpaceLe
     if isinstance(space, Dict | Tuple):
         for key, part in parts_of(space):
             yield from leaves_of(part, what, (*path, key))
+        return
+    if what == "obs" and isinstance(space, spaces.Sequence) and isinstance(space.feature_space, Box):
+        rows = Box(-np.inf, np.inf, (0, math.prod(space.feature_space.shape) + 1))
+        yield SpaceLeaf(path, rows, None, 0, slice(0), is_sequence=True)
         return
     start: Any
     if isinstance(space, Box):
@@ -108,5 +120,6 @@ def _unsupported(space: Any, what: str, path: Path) -> str:
         fix = f"Drop or convert it with gymnasium.wrappers.{wrapper}."
     return (
         f"{name_of(what, path)} is a {type(space).__name__} space, which cannot be encoded. Box, Discrete, "
-        f"MultiDiscrete and MultiBinary can, also nested in Dict and Tuple. {fix}"
+        f"MultiDiscrete and MultiBinary can, also nested in Dict and Tuple, and Entities reads a Sequence of a Box. "
+        f"{fix}"
     )

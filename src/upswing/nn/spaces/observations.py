@@ -7,9 +7,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
-from upswing.base.errors import EnvError
-from upswing.nn.network import ImageForm
+from upswing.base.errors import ConfigError, EnvError
+from upswing.nn.network import Entities, ImageForm
 from upswing.nn.spaces.actions import ActionLayout
+from upswing.nn.spaces.entities import EntityLayout, write_sequence
 from upswing.nn.spaces.leaves import SpaceLeaf, assign_columns, choices_of, distinct, leaves_of, name_of
 
 MASK = "action_mask"
@@ -43,7 +44,8 @@ class ObservationLayout:
 
     The agent's id and its previous action and reward, where they are inputs, end the discrete and the real columns.
     After them comes the `world`, which only a central critic sees. A choice of -1 means none: no previous action yet,
-    or a column of another role. An image's columns are those of the pixels' row.
+    or a column of another role. An image's columns are those of the pixels' row. Those of `entities` lie between the
+    discrete and the real ones.
     """
 
     def __init__(
@@ -55,11 +57,22 @@ class ObservationLayout:
         agent_ids: bool = False,
         world_size: int = 0,
         image_form: ImageForm = "fitted",
+        entities: tuple[Entities, Space[Any]] | None = None,
     ) -> None:
+        """`entities` come with the action space, which a pointer must fit."""
         self.spaces, self._role = distinct([without_mask(space) for space in spaces])
         self._leaves = [list(leaves_of(space, "obs")) for space in self.spaces]
         every = [leaf for leaves in self._leaves for leaf in leaves]
-        if not any(leaf.size for leaf in every):
+        self.entities = entities and EntityLayout(entities[0], every, entities[1])
+        in_set = self.entities.leaves if self.entities else []
+        every = [leaf for leaf in every if not any(leaf is each for each in in_set)]
+        if unread := [leaf for leaf in every if leaf.is_sequence]:
+            key = "/".join(map(str, unread[0].path)) or None
+            raise ConfigError(
+                f"{name_of('obs', unread[0].path)} is a Sequence. Read it as a set, with "
+                f"Network(entities=up.Entities({key!r})), or drop it. A network reads one set."
+            )
+        if not (in_set or any(leaf.size for leaf in every)):
             raise EnvError(f"The observation space {spaces[0]} is empty. Use Discrete(1) if there is nothing to see.")
         self.images = [leaf for leaf in every if image_axes(leaf.space, image_form)]
         boxes = [leaf for leaf in every if leaf.choices is None and not self.is_image(leaf)]
@@ -70,11 +83,12 @@ class ObservationLayout:
         self.choices = np.concatenate([choices_of(others), np.full(int(agent_ids), len(spaces)), past_choices])
         self.agent_id = _after(assign_columns(others, 0), int(agent_ids))
         self.previous_choices = _after(self.agent_id, len(past_choices))
-        self.previous_numbers = _after(assign_columns(boxes, self.previous_choices.stop), past_numbers)
+        first_real = assign_columns(in_set, self.previous_choices.stop).stop
+        self.previous_numbers = _after(assign_columns(boxes, first_real), past_numbers)
         self.previous_reward = _after(self.previous_numbers, int(previous_reward))
         self.world = _after(self.previous_reward, world_size)
         self.discrete = slice(0, self.previous_choices.stop)
-        self.real = slice(self.discrete.stop, self.world.stop)
+        self.real = slice(first_real, self.world.stop)
         self.width, self.pixel_count = self.real.stop, assign_columns(self.images, 0).stop
         self.pixels_are_bytes = all(leaf.space.dtype in (np.uint8, np.bool_) for leaf in self.images)
         self.looks_back = previous_action is not None or previous_reward
@@ -100,8 +114,13 @@ class ObservationLayout:
                 rows[leaf.columns.start] = obs - leaf.start
                 continue
             try:
+                if leaf.is_sequence:
+                    write_sequence(leaf, leaf.pick(obs), rows[..., leaf.columns])
+                    continue
                 value = np.asarray(leaf.pick(obs))
                 numeric = value.dtype.kind in "biuf"
+            except EnvError:
+                raise
             except (KeyError, IndexError, TypeError, ValueError):
                 numeric = False
             if not numeric:

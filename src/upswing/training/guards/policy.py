@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from upswing.agents.saving import ADVICE, layers_of, require_same_layers
 from upswing.base.errors import ConfigError, GuardError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
@@ -19,7 +20,6 @@ from upswing.nn.inputs import UserEncoder
 from upswing.nn.protocols import UserMemory
 from upswing.objectives import OBJECTIVES, Objective
 
-ADVICE = "Change weights in place, as load_state_dict does by default, or give Network your own modules."
 BF16_SLACK = 200  # How much more two passes may differ by rounding, with 8 bits of mantissa.
 _form = operator.attrgetter("dtype", "device")
 
@@ -39,6 +39,8 @@ def check_rescoring(engine: Engine, rollout: Rollout) -> None:
         for name, module in engine.policy.named_modules()
         if isinstance(module, UserEncoder | UserMemory)
     ]
+    if engine.policy.network.head:
+        own.append(f"the head ({type(engine.policy.action_head.module).__name__})")
     advice = "Was the policy changed while it acted?"
     if own:
         advice = (
@@ -82,7 +84,7 @@ class StructureCheck:
     """An optimizer trains the parameters that it was made with, and a saved run's layers come from its settings."""
 
     def __init__(self, policy: nn.Module) -> None:
-        self._policy, self._weights, self._layers = policy, dict(policy.named_parameters()), _described(policy)
+        self._policy, self._weights, self._layers = policy, dict(policy.named_parameters()), layers_of(policy)
         self._forms = list(map(_form, self._weights.values()))
         self._noted_are_savable = False
         self._note_members()
@@ -104,13 +106,7 @@ class StructureCheck:
     def require_savable(self) -> None:
         if (is_as_noted := self._members() == self._noted) and self._noted_are_savable:
             return
-        now = _described(self._policy)
-        for name in self._layers | now:
-            if (was := self._layers.get(name, "nothing")) != (found := now.get(name, "nothing")):
-                raise ConfigError(
-                    f"The policy has {found} at {name}, where its settings build {was}, so a saved run would load as "
-                    f"another network. Put it back to save. {ADVICE}"
-                )
+        require_same_layers(self._policy, self._layers)
         self._noted_are_savable = is_as_noted
 
     def _refuse_move(self) -> None:
@@ -129,7 +125,3 @@ class StructureCheck:
 
     def _members(self) -> list[int]:
         return [id(member) for table in self._tables for member in table.values()]
-
-
-def _described(policy: nn.Module) -> dict[str, str]:
-    return {name: type(module).__name__ for name, module in policy.named_modules(remove_duplicate=False)}

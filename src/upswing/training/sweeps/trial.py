@@ -82,6 +82,8 @@ def run_trial(plan: TrialPlan, seed: int, should_stop: Callable[[Interim], bool]
         with warnings.catch_warnings(action="ignore"), closing(plan.trainer(seed)) as trainer:
             trainer.train(plan.steps, callback=watch)
             if outcome["state"] == "complete":
+                if unmet := [finding for finding in trainer.findings if finding.code == "limit-unmet"]:
+                    raise UpswingError(unmet[0].message)  # Or the trial that breaks its limits most would win.
                 outcome["score"] = _score(trainer, plan)
                 outcome["pace"] = statistics.fmean(curve.values()) if curve else outcome["score"]
             outcome["findings"] = [finding.code for finding in trainer.findings]
@@ -97,10 +99,13 @@ def _needs_evaluating(trainer: "Trainer") -> bool:
 
 def _score(trainer: "Trainer", plan: TrialPlan) -> float:
     from upswing.agents.evaluation import MAX_EPISODE_STEPS, evaluate
-    from upswing.training.periodic_evaluation import LEAST_PATIENCE
+    from upswing.training.judge import LEAST_PATIENCE
 
     recipe, usual = trainer.recipe, trainer.metrics.get("episode_length", MAX_EPISODE_STEPS)
     how: dict[str, Any] = {"opponent": recipe.opponent}
     how |= {"episodes": recipe.eval_episodes, "seed": recipe.seed, "env_kwargs": recipe.env_kwargs}
+    env = plan.env
+    if recipe.eval_env is not None:
+        env, how["env_kwargs"] = recipe.eval_env, None
     patience = min(MAX_EPISODE_STEPS, max(10 * LEAST_PATIENCE, int(10 * usual)))
-    return evaluate(trainer.agent(), plan.env, max_episode_steps=patience, **how).mean
+    return evaluate(trainer.agent(), env, max_episode_steps=patience, **how).mean

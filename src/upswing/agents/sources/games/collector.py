@@ -10,7 +10,7 @@ from upswing.agents.sources.checks import check_rollout, explain_divergence
 from upswing.agents.sources.collector import Collector
 from upswing.agents.sources.episodes import AgentReturns, mean_over
 from upswing.agents.sources.games.seats import RandomSeatActor, SeatActor
-from upswing.base.errors import GuardError
+from upswing.base.errors import ConfigError, GuardError
 from upswing.base.findings import Finding
 from upswing.engines.interface import Compiled, Engine
 from upswing.envs.protocol import Envs
@@ -38,6 +38,8 @@ class MultiPolicyCollector(Collector):
     """
 
     def __init__(self, batch: Envs, networks: Sequence[Network], steps: int, seed: int, *, learning: bool) -> None:
+        if any(network.entities or network.pairs for network in networks):
+            raise ConfigError("Entities and masks over pairs are for one policy, with no turns and no opponent.")
         self._seated = _SeatedActors(batch.interface, networks)
         super().__init__(batch, self._seated, steps, seed, greedy=True, learning=learning)
         self._seated.collector = self

@@ -82,6 +82,9 @@ class SeatActor:
         rollout.terminated[:] = game.terminated[:, *self.seats] & self._plays
         rollout.truncated[:] = game.truncated[:, *self.seats] & self._plays
         rollout.ended[:] = game.ended[:, envs]
+        if game.measures.columns and not self._turns:
+            every = game.measures.state()
+            rollout.measures.store(every | {name: every[name][:, *self.seats] for name in ("values", "given")})
         rollout.steps_before[:], rollout.age_before[:] = game.steps_before[envs], game.age_before[envs]
         for t in np.flatnonzero(rollout.truncated.any((1, 2))).tolist():
             self._copy_row(rollout.final(t))

@@ -63,6 +63,7 @@ class Fragment(NamedTuple):
     version: int
     record: dict[str, np.ndarray]
     memory: list[np.ndarray]
+    measures: dict[str, Any]
     masked: bool
     steps_before: np.ndarray
     age_before: np.ndarray
@@ -90,7 +91,7 @@ class Worker:
                 return Failure(traceback.format_exc(), error)
             return Failure(traceback.format_exc(), None)
 
-    def start(self, pickled: bytes, seed: int, paths: list[str], home: str | None) -> None:
+    def start(self, pickled: bytes, seed: int, paths: list[str], home: str | None, attributes: bytes) -> None:
         """Make the envs. The `Assignment` is unpickled only once the trainer's modules can be found."""
         sys.path += [path for path in paths if path not in sys.path]
         if home:
@@ -111,15 +112,22 @@ class Worker:
             policy, "torch" if options.engine == "torch" else "auto", bf16=options.precision == "bf16"
         )[0]
         self._collector = Collector(batch, engine, assignment.steps, seed)
+        if changed := pickle.loads(attributes):
+            self.set_attributes(changed)
+            self.reseed(seed)
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        self._collector.set_attributes(attributes)
 
     def collect(self, weights: Mapping[str, np.ndarray], version: int, progress: float, correlation: float) -> Fragment:
         began, collector = time.perf_counter(), self._collector
         for name, tensor in self._weights.items():
             tensor.numpy()[...] = weights[name]
         rollout = collector.collect(progress, correlation)
-        played = rollout.record, rollout.state, rollout.masked, rollout.steps_before, rollout.age_before
+        played = rollout.record, rollout.state, rollout.measures.state(), rollout.masked
+        places = rollout.steps_before, rollout.age_before
         seconds, episodes = time.perf_counter() - began, list(collector.episodes)
-        return Fragment(version, *played, episodes, seconds, self.mode(), collector.metrics)
+        return Fragment(version, *played, *places, episodes, seconds, self.mode(), collector.metrics)
 
     def state(self) -> dict[str, Any]:
         return self._collector.state()
@@ -173,6 +181,7 @@ class Workers:
         self._deaths = [0] * count
         self._actors: list[Any] = [None] * count
         self._pending: dict[Any, Request] = {}
+        self._attributes: dict[str, Any] = {}  # Those that have been set, for workers that start later.
         sample = make_env(assignment.env, assignment.options.env_kwargs, assignment.options.preparation)
         sample.close()
         self._watch = Watch(sample, "on Ray workers")
@@ -243,6 +252,13 @@ class Workers:
         self._rng = np.random.default_rng([seed, 2])
         self._ask_all("reseed", [(self._seed(),) for _ in self._actors])
 
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        try:
+            self._ask_all("set_attributes", [(dict(attributes),)] * len(self._actors))
+        finally:
+            self._pending.clear()  # If one has refused, so will the others.
+        self._attributes |= attributes
+
     def close(self) -> None:
         actors, self._actors, self._pending = [actor for actor in self._actors if actor], [], {}
         self.is_exact = False
@@ -266,7 +282,7 @@ class Workers:
         self._actors[worker] = self._class.remote()
         paths = [str(Path(path).absolute()) for path in sys.path]
         home = os.environ.get("HOME") if self._cluster.is_private else None
-        self._ask(worker, "start", self._pickled, self._seed(), paths, home)
+        self._ask(worker, "start", self._pickled, self._seed(), paths, home, pickle.dumps(self._attributes))
 
     def _seed(self) -> int:
         return int(self._rng.integers(2**31))
@@ -332,6 +348,7 @@ class Workers:
         for place in range(len(fragments)):
             fragment, envs = placed.get(place) or spare.pop(), slice(place * width, (place + 1) * width)
             rollout.store(fragment.record, fragment.memory, envs.start)
+            rollout.measures.store(fragment.measures, envs.start)
             rollout.steps_before[envs], rollout.age_before[envs] = fragment.steps_before, fragment.age_before
             rollout.masked |= fragment.masked
             self.episodes += [episode._replace(env=envs.start + episode.env) for episode in fragment.episodes]

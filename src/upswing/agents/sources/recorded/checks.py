@@ -10,7 +10,7 @@ from gymnasium.spaces import Dict, MultiDiscrete
 from upswing.agents.sources.checks import LARGEST
 from upswing.base.errors import DataError, EnvError
 from upswing.envs.families.minigrid import missions_as_words
-from upswing.nn.spaces.actions import ActionLayout
+from upswing.nn.spaces.actions import ActionLayout, is_of_pairs
 from upswing.nn.spaces.interface import Interface
 from upswing.nn.spaces.leaves import Path, SpaceLeaf, leaves_of, name_of
 from upswing.nn.spaces.observations import MASK, without_mask
@@ -33,10 +33,12 @@ def part_of(episode: Any, key: str) -> Any:
 
 
 class EpisodeChecker:
-    def __init__(self, interface: Interface) -> None:
+    def __init__(self, interface: Interface, *, pairs: bool = False) -> None:
         self._space = interface.observation_spaces[0]
-        self._actions = ActionLayout(interface.action_spaces)
+        self._actions = ActionLayout(interface.action_spaces, pairs=pairs)
         self._shown = list(leaves_of(without_mask(self._space), "obs"))
+        if any(leaf.is_sequence for leaf in self._shown):
+            raise DataError("Recorded episodes cannot hold a Sequence. Pad its rows with zeros, as a Box.")
 
     def __call__(self, episode: Any) -> CheckedEpisode:
         """Raises a `DataError` whose message goes on from "Episode 3"."""
@@ -64,6 +66,10 @@ class EpisodeChecker:
             self._refuse_illegal(arrays, steps)
         return CheckedEpisode(arrays, terminated)
 
+    def has_pairs(self, episode: Any) -> bool:
+        masks = self._masks(episode)
+        return bool(_length(masks)) and is_of_pairs(_at(masks, 0), self._actions.spaces[0])
+
     def _masks(self, episode: Any) -> Any:
         if isinstance(self._space, Dict) and MASK in self._space.spaces:
             return _pick(part_of(episode, "observations"), (MASK,), name_of("observations", (MASK,)))
@@ -86,12 +92,13 @@ class EpisodeChecker:
         return legal
 
     def _refuse_illegal(self, arrays: Mapping[Path, np.ndarray], steps: int) -> None:
-        for leaf in (leaf for leaf in self._actions.leaves() if leaf.choices is not None):
+        leaves = [leaf for leaf in self._actions.leaves() if leaf.choices is not None]
+        choices = [arrays["actions", *leaf.path].reshape(steps, -1) - leaf.start for leaf in leaves]
+        illegal = self._actions.rules_out(arrays[LEGAL], np.concatenate([np.zeros((steps, 0)), *choices], 1))
+        advice = "The step's action mask rules that out. Masks line up with observations, not with what follows."
+        for leaf in leaves:
             actions = arrays["actions", *leaf.path]
-            firsts = np.array([part.start for part in self._actions.logit_slices[leaf.columns]])
-            allowed = np.take_along_axis(arrays[LEGAL], firsts + actions.reshape(steps, -1) - leaf.start, 1)
-            advice = "The step's action mask rules that out. Masks line up with observations, not with what follows."
-            _refuse(name_of("actions", leaf.path), actions, ~allowed.reshape(actions.shape), advice)
+            _refuse(name_of("actions", leaf.path), actions, illegal[:, leaf.columns].reshape(actions.shape), advice)
 
 
 def _pick(value: Any, path: Path, name: str) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from upswing.agents.sources.acting import show_previous
 from upswing.agents.sources.protocol import Episode
 from upswing.agents.sources.recorded.checks import LEGAL, REWARDS, EpisodeChecker, part_of
-from upswing.base.errors import DataError
+from upswing.base.errors import ConfigError, DataError
 from upswing.engines.interface import Engine
 from upswing.envs.rollout import Rollout
 from upswing.nn.spaces.interface import Interface
@@ -24,10 +24,13 @@ class Store:
     """Steps count on from one episode to the next. Step n of the whole, if it is in episode e, has row n of each array
     but the observations. Those have one more row for each episode, so there it has row n + e.
 
-    `count` and `steps` say how many episodes and steps to make room for. `name` is the data's, for messages.
+    `count` and `steps` say how many episodes and steps to make room for. `name` is the data's, for messages. Masks are
+    kept as those of `pairs` if that is asked for, or if the first episode's are.
     """
 
-    def __init__(self, interface: Interface, episodes: Iterable[Any], count: int, steps: int, name: str) -> None:
+    def __init__(
+        self, interface: Interface, episodes: Iterable[Any], count: int, steps: int, name: str, *, pairs: bool = False
+    ) -> None:
         if not count:
             raise DataError(f"There are no episodes in {name}.")
         self.interface, self.name, self.steps = interface, name, 0
@@ -37,6 +40,9 @@ class Store:
         check = EpisodeChecker(interface)
         for number, episode in enumerate(episodes):
             try:
+                if not number:
+                    self.pairs = pairs or check.has_pairs(episode)
+                    check = EpisodeChecker(interface, pairs=self.pairs)
                 arrays, self.terminated[number] = check(episode)
             except DataError as error:
                 label = None if isinstance(episodes, list) else part_of(episode, "id")
@@ -135,6 +141,9 @@ class Recorded:
         self._rng = np.random.default_rng([seed, 1])
         self._places = self._spread()
         self._memory = []
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        raise ConfigError("No env is played while learning from data, so there is none to set attributes on.")
 
     def close(self) -> None:
         """The episodes are in memory, so no file is open."""

@@ -1,0 +1,164 @@
+"""Plays a policy as it would be deployed, for as long as it takes to tell whether it keeps its limits."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from upswing.agents.evaluation import MAX_ENVS, MAX_EPISODE_STEPS, ROLLOUT_STEPS, open_envs, play_episodes
+from upswing.agents.recipe import Recipe
+from upswing.agents.rules import EndlessEpisodeError, Rule, episodes_of
+from upswing.agents.sources.collector import Collector
+from upswing.agents.sources.protocol import Episode
+from upswing.engines.choice import make_engine, torch_threads
+from upswing.envs.variables import playing_here
+from upswing.nn.policy import Policy
+
+Weights = Mapping[str, Tensor]
+
+TOLERANCE = 0.1  # The share of a limit by which a deployed policy may pass it.
+SURE = 2.0  # Standard errors.
+WORTH_DRAWING = 0.02  # The share of the return that drawn actions must gain over the most likely ones.
+ENOUGH_EPISODES, MOST_EPISODES = 128, 16_384
+PATIENCE, LEAST_PATIENCE = 10, 1000  # Times the usual episode, and steps, after which one is taken for endless.
+RULE_EPISODES, RULE_STEPS = 256, 20_000  # A rule plays until it has had either.
+STEPS = {"compiled": 500_000, "python": 20_000}  # A trial may always take so many.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """It has no episodes if one was endless."""
+
+    episodes: Sequence[Episode]
+    limits: Mapping[str, float]
+    randomized: bool = False
+
+    @property
+    def returns(self) -> np.ndarray:
+        return np.array([episode.total for episode in self.episodes])
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean()) if self.episodes else -math.inf
+
+    def cost(self, name: str) -> tuple[float, float]:
+        """The mean sum of a measure, and how far that may be off."""
+        if not self.episodes:
+            return math.inf, 0.0
+        sums = np.array([episode.info_sum.get(name, 0.0) for episode in self.episodes])
+        return float(sums.mean()), SURE * standard_error(sums)
+
+    @property
+    def keeps_limits(self) -> bool:
+        """Each mean is under its limit, or else surely within the tolerance."""
+        return all(mean + min(doubt, slack) <= limit + slack for mean, doubt, limit, slack in self._costs())
+
+    @property
+    def surely_breaks(self) -> bool:
+        return any(mean - doubt > limit + slack for mean, doubt, limit, slack in self._costs())
+
+    @property
+    def surely_keeps(self) -> bool:
+        is_enough = len(self.episodes) >= ENOUGH_EPISODES or not self.limits
+        return is_enough and all(mean + doubt <= limit + slack for mean, doubt, limit, slack in self._costs())
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Those that keep their limits go by their return, and the rest by how near they come."""
+        if self.keeps_limits:
+            return True, self.mean
+        return False, -sum(max(0.0, mean - limit) / (abs(limit) or 1) for mean, _, limit, _ in self._costs())
+
+    def _costs(self) -> list[tuple[float, float, float, float]]:
+        return [(*self.cost(name), limit, TOLERANCE * abs(limit)) for name, limit in self.limits.items()]
+
+
+def patience_for(usual_length: float) -> int:
+    return int(min(MAX_EPISODE_STEPS, max(LEAST_PATIENCE, PATIENCE * usual_length)))
+
+
+def standard_error(values: np.ndarray) -> float:
+    return float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+
+
+class Judge:
+    """It keeps its envs and its copy of the policy, so each is compiled once. All trials have the same episodes."""
+
+    def __init__(self, env: Any, env_kwargs: Mapping[str, Any], recipe: Recipe, like: Policy) -> None:
+        self._env, self._env_kwargs, self._recipe, self._like = env, env_kwargs, recipe, like
+        self._limits = recipe.limits or {}
+        self._collector: Collector | None = None
+        self._seed = int(np.random.default_rng([recipe.seed, 3]).integers(2**31))
+
+    def of_rule(self, rule: Rule) -> Trial:
+        how = {"size": MAX_ENVS, "seed": self._seed, "most_steps": MAX_EPISODE_STEPS}
+        played, steps = list[Episode](), 0
+        with (
+            playing_here(),
+            closing(episodes_of(rule, self._env, self._env_kwargs, self._recipe.preparation, **how)) as each,
+        ):
+            while len(played) < RULE_EPISODES and (steps < RULE_STEPS or len(played) % MAX_ENVS):
+                played.append(next(each))
+                steps += played[-1].length
+        return Trial(played, self._limits)
+
+    def greedy(self, weights: Weights, episodes: int, usual_length: float) -> Trial:
+        return self._play(weights, episodes, usual_length, None, randomized=False)
+
+    def trial(self, weights: Weights, episodes: int, usual_length: float, steps: int | None = None) -> Trial:
+        """With its most likely actions, unless only drawn ones keep the limits or earn clearly more within them.
+
+        The best policy under a limit may have to randomise. With `steps`, it plays on for about that many while a limit
+        is in doubt.
+        """
+        greedy = self._play(weights, episodes, usual_length, steps, randomized=False)
+        if not self._limits:
+            return greedy
+        drawn = self._play(weights, episodes, usual_length, steps, randomized=True)
+        if not (greedy.keeps_limits and drawn.keeps_limits):
+            return max(greedy, drawn, key=lambda each: each.rank)
+        doubt = SURE * math.hypot(standard_error(greedy.returns), standard_error(drawn.returns))
+        return drawn if drawn.mean - greedy.mean > max(doubt, WORTH_DRAWING * abs(drawn.mean)) else greedy
+
+    def close(self) -> None:
+        if collector := self._collector:
+            self._collector = None
+            collector.close()
+
+    @playing_here()
+    def _play(self, weights: Weights, count: int, usual_length: float, steps: int | None, *, randomized: bool) -> Trial:
+        collector = self._collector = self._collector or self._open()
+        self._policy.load_state_dict(weights)
+        collector.act_anew(greedy=not randomized)
+        trial, taken = Trial([], self._limits, randomized), 0
+        while True:
+            collector.reseed(self._seed + MAX_ENVS * len(trial.episodes))
+            try:
+                with torch_threads(None, self._policy):
+                    more = [episode for episode, _ in play_episodes(collector, count, patience_for(usual_length))]
+            except EndlessEpisodeError:
+                return Trial([], self._limits, randomized)
+            trial = Trial([*trial.episodes, *more], self._limits, randomized)
+            taken, count = taken + sum(episode.length for episode in more), len(trial.episodes)
+            allowed = 0 if steps is None else max(steps, STEPS["compiled" if collector.is_compiled else "python"])
+            if trial.surely_keeps or trial.surely_breaks or 2 * taken > allowed or 2 * count > MOST_EPISODES:
+                return trial
+
+    def _open(self) -> Collector:
+        recipe, policy = self._recipe, copy.deepcopy(self._like).cpu()
+        batch = open_envs(
+            self._env, self._env_kwargs, MAX_ENVS, policy.interface, recipe.preparation, recipe.compile_env
+        )
+        try:
+            self._policy = policy = policy.fitted_to(batch.interface)
+            policy.interface.require_fit(batch.interface)
+            engine = make_engine(policy, "torch" if recipe.engine == "torch" else "auto")[0]
+            return Collector(batch, engine, ROLLOUT_STEPS, self._seed, learning=False)
+        except BaseException:
+            batch.close()
+            raise
