@@ -6,6 +6,7 @@ from gymnasium.spaces import Box
 
 import upswing as up
 from examples.auxiliary_loss import CalmPPO
+from examples.dispatch import Dispatch, earliest_finish
 from tests import toys
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error::UserWarning")]
@@ -16,6 +17,7 @@ CASES = {
     "awr with gtrxl": ("upswing/Pendulum-v1", up.AWR(batches=2, replay_steps=32), N(memory=up.GTrXL(window=3))),
     "an own loss on images": (lambda: toys.Random(Box(0, 255, (2, 36, 36), "uint8")), CalmPPO(epochs=1), N()),
     "a team": (toys.Shifts, up.Reinforce(), N(memory="gru", comm=up.CommNet(symbols=3), central_critic=True)),
+    "a pointer": (Dispatch, up.PPO(epochs=1), N(memory="gru", entities=up.Entities("machines", pointer=True))),
     "a game": ("upswing/LeducPoker-v0", up.PPO(epochs=1, magnet_weight=0.1), N(memory="gru")),
 }
 
@@ -37,6 +39,14 @@ def test_an_update_is_the_cpus(case, tmp_path, monkeypatch):
 def test_it_learns(precision):
     trainer = up.Trainer("upswing/CartPole-v1", seed=0, device="cuda", precision=precision, progress=False)
     assert trainer.train(30_000)["return"] > 100
+
+
+def test_a_rule_is_imitated_and_a_limit_kept(tmp_path):
+    options = {"init_from": earliest_finish, "limits": {"energy": 300}, "device": "cuda", "run_dir": tmp_path}
+    trainer = up.Trainer(Dispatch, None, N(entities=up.Entities("machines", True)), seed=0, progress=False, **options)
+    assert trainer.train(4096)["eval_return"] > -125
+    agents = trainer.agent(), up.load(tmp_path), up.load(trainer.agent().save(tmp_path / "kept"))
+    assert min(up.evaluate(agent, lambda: Dispatch(20, 24), episodes=16).mean for agent in agents) > -110
 
 
 def test_a_league_plays():

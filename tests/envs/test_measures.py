@@ -100,12 +100,19 @@ def test_a_replay_keeps_them():
 
 
 def test_the_quick_way_notes_what_the_plain_one_does():
-    info = {"a": 1, "b": np.float32(2), "list": [3, "x", 4], "picture": np.zeros((9, 9)), "action_mask": [1], 5: 6}
+    info = {
+        "a": 1,
+        "b": np.float32(2),
+        "list": [3, "x", 4],
+        "picture": np.zeros((9, 9)),
+        "action_mask": [1],
+        5: {6: {"x": 7}},
+    }
     quick, plain = Measures(2, 1, 1), Measures(2, 1, 1)
     for t in range(2):
         quick.note((t, 0, 0), info), note_info(plain, (t, 0, 0), info)
-    assert list(quick.columns) == list(plain.columns) == ["a", "b", "list/0", "list/2"]
-    assert quick.values.tolist() == plain.values.tolist() == [[[[1, 2, 3, 4]]]] * 2
+    assert list(quick.columns) == list(plain.columns) == ["a", "b", "list/0", "list/2", "5/6/x"]
+    assert quick.values.tolist() == plain.values.tolist() == [[[[1, 2, 3, 4, 7]]]] * 2
 
 
 def test_names_that_are_made_up_without_end_take_bounded_room():

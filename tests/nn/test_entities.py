@@ -225,6 +225,19 @@ class Pairs(gymnasium.Env):
         return obs, float(action[1] == action[0] + 1), True, False, info
 
 
+def test_two_masks_of_two_in_a_list_are_one_for_each_choice_and_an_array_is_asked_about():
+    class Each(toys.Random):
+        def action_masks(self):
+            return [[True, True], [True, False]]
+
+    trainer = toys.trainer(partial(Each, None, MultiDiscrete([2, 2])), engine="torch")
+    trainer.step()
+    assert trainer.rollout.action.flatten(0, 2).amax(0).tolist() == [1, 0]
+    with pytest.warns(up.UpswingWarning, match="read as the legal pairs"):
+        toys.trainer(partial(Pairs, 2, 2), engine="torch")
+
+
+@pytest.mark.filterwarnings("ignore:The mask is an array")
 @pytest.mark.parametrize("shape", [(3, 4), (2, 2)])
 def test_the_second_choice_is_drawn_given_the_first(shape):
     agent = shaken(toys.trainer(partial(Pairs, *shape), engine="torch"))

@@ -9,7 +9,7 @@ import upswing as up
 from tests import toys
 from tests.cli.test_train_and_eval import SMALL, run
 from upswing.cli.train import read
-from upswing.training.config_files import as_toml
+from upswing.training.config_files import as_toml, settings_of
 from upswing.training.presets import preset_for
 
 RELEASED = Path(__file__).parents[1] / "runs" / "format-1"
@@ -143,3 +143,10 @@ def test_written_settings_read_back(config):
         config(as_toml({"target_kl": None, "hidden": (3,), "env_kwargs": arguments}, "A\nB"))
     )
     assert (objective.target_kl, network.hidden, options.env_kwargs) == (None, (3,), arguments)
+
+
+def test_a_runs_settings_are_the_same_after_a_trip_through_toml(tmp_path):
+    recipe = toys.trainer("CartPole-v1", limits={"cost": 2}, engine="torch", compile_env=False).recipe
+    (tmp_path / "run.toml").write_text(as_toml(settings_of(recipe), ""))
+    options = read(["--config", str(tmp_path / "run.toml")]).options
+    assert (options.data, options.eval_env, options.limits) == (None, None, {"cost": 2})

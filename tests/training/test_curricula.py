@@ -104,9 +104,29 @@ def test_the_best_is_chosen_on_the_eval_env_by_the_users_function(tmp_path):
     assert up.Trainer.resume(tmp_path, staged(), progress=False, **given).train(160)["eval_return"] == 20
 
 
-def test_a_metric_that_there_is_not_is_named():
-    with pytest.raises(up.UpswingError, match="Did you mean 'eval_info/pay'"):
+def test_a_metric_that_there_is_not_is_named_and_a_measure_may_yet_come():
+    with pytest.raises(up.UpswingError, match="Did you mean 'eval_return'"):
+        toys.trainer(staged, best_by="eval_retrun", engine="torch").train(16)
+    with pytest.warns(up.UpswingWarning, match="Did you mean 'eval_info/pay'"):
         toys.trainer(staged, best_by="eval_info/pey", engine="torch").train(16)
+
+
+@pytest.mark.parametrize(("eval_env", "message"), [("CartPol-v1", "Did you mean"), (toys.Random, "trained on the")])
+def test_a_bad_eval_env_is_refused_at_once(eval_env, message):
+    with pytest.raises(up.UpswingError, match=message):
+        toys.trainer(staged, eval_env=eval_env, engine="torch")
+
+
+def test_evaluations_are_spread_over_the_budget_and_not_over_the_schedule():
+    trainer, seen = toys.trainer(staged, up.PPO(anneal_steps=16), eval_env=staged, eval_episodes=1, engine="torch"), []
+    trainer.train(320, callback=lambda metrics: seen.append("eval_return" in metrics))
+    assert seen == [False, True] * 10
+
+
+def test_a_checkpoint_has_what_the_callback_set_just_after_it(tmp_path):
+    trainer = toys.trainer(staged, run_dir=tmp_path, save_every=0, engine="torch")
+    trainer.train(64, callback=lambda _: trainer.set_env(pay=7.0) is None)
+    assert rewards(up.Trainer.resume(tmp_path, staged, progress=False)) == {7}
 
 
 @pytest.mark.parametrize(
@@ -140,3 +160,4 @@ def test_a_kept_agent_is_evaluated_and_started_from_but_not_resumed(tmp_path, ca
     torch.testing.assert_close(later.policy.inputs.scale, trainer.policy.inputs.scale, rtol=0.01, atol=0)
     with pytest.raises(up.UpswingError, match="no training to go on with"):
         up.Trainer.resume(tmp_path)
+    assert main(["train", "--config", str(tmp_path)]) == 2

@@ -80,6 +80,29 @@ def test_a_limit_that_no_policy_can_keep_is_said_and_leaves_no_best(tmp_path):
     assert not RunFolder.open(tmp_path).checkpoints("best")
 
 
+def test_a_measure_that_the_eval_env_lacks_is_not_taken_for_kept():
+    made = toys.trainer(Tempting, limits={"cost": 99}, eval_env=partial(toys.Random, Discrete(1), Discrete(2)))
+    with pytest.warns(up.UpswingWarning, match="tried on an env whose info has no 'cost'"):
+        made.train(32)
+
+
+def test_the_eval_envs_episodes_may_be_far_longer_and_trials_stay_bounded():
+    class Long(Tempting):
+        def step(self, action):
+            *outcome, _, _, info = super().step(action)
+            return *outcome, self.t == 1500, False, info
+
+    made = toys.trainer(Tempting, limits={"cost": 1}, eval_env=partial(Long, least=1), eval_every=999, engine="torch")
+    with pytest.warns(up.UpswingWarning, match="against 1"):
+        made.train(320)
+    assert made._assessment._judge.steps == 2 * 2 * 16 * 1500  # Two policies, in two manners.
+
+
+def test_a_ready_env_that_trials_play_cannot_be_changed():
+    with pytest.raises(up.UpswingError, match="Give eval_env"):
+        toys.trainer(Tempting(), num_envs=1, limits={"cost": 1}, engine="torch").set_env(price=0)
+
+
 def test_an_earlier_policy_is_returned_if_the_last_breaks_the_limit(tmp_path):
     made = toys.trainer(Tempting, up.PPO(lr=1e-9), limits={"cost": 3}, run_dir=tmp_path, engine="torch")
 

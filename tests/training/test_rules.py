@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
 
 import upswing as up
 from tests import toys
@@ -91,12 +91,28 @@ def test_the_rule_sees_observations_and_gives_actions_as_the_env_does():
         (toys.Counter, lambda obs: None, "returns None"),
         (toys.Counter, lambda obs: 2, r"gives 2, but action must be in Discrete\(2\)"),
         (toys.Shifts, first, "needs a single agent"),
+        (gymnasium.vector.SyncVectorEnv([toys.Counter] * 2), first, "Give one as eval_env"),
         (toys.Counter, "tests.toys:nothing", "no function 'nothing'"),
     ],
 )
 def test_a_bad_rule_is_named(env, rule, message):
     with pytest.raises(up.UpswingError, match=message):
         toys.trainer(env, init_from=rule, engine="torch").step()
+
+
+def test_the_rule_sees_a_nested_mask_as_the_env_gives_it():
+    class Nested(toys.Random):
+        def reset(self, **options):
+            return {"x": 0, "action_mask": (np.int8([0, 1]), np.int8([0, 0, 1]))}, {}
+
+        def step(self, action):
+            return self.reset()[0], 0.0, False, False, {}
+
+    seen = Dict(x=Discrete(1), action_mask=Tuple([MultiBinary(2), MultiBinary(3)]))
+    env = partial(Nested, seen, MultiDiscrete([2, 3]))
+    rollout = toys.collector(env, 2, engine="torch", compile_env=False).collect()
+    advise(lambda obs: [mask.argmax() for mask in obs["action_mask"]], rollout)
+    assert (rollout.action == [1, 2]).all()
 
 
 def test_an_illegal_choice_is_named():

@@ -131,7 +131,7 @@ class Agent:
         return save_policies(folder, self.interface, self._sides(), self.preparation, self._made_in, **flags)
 
     def resized(self, rows: int) -> "Agent":
-        """A copy for sets of entities with this many rows. `act` and `evaluate` do that by themselves."""
+        """A copy for sets of entities with this many rows. `evaluate` needs one only for a long Sequence."""
         return self._with(self._policy.resized(checked("rows", rows, int, at_least=1)))
 
     def make_env(self, env: Any, **env_kwargs: Any) -> Any:

@@ -98,6 +98,10 @@ class Recipe(Options):
         """How far the schedules are after `steps`, from 0 to 1."""
         if self.objective.anneal_steps:
             return min(1.0, steps / self.objective.anneal_steps)
+        return self.spent(steps)
+
+    def spent(self, steps: int) -> float:
+        """The share of the budget, which schedules follow unless they have a length of their own."""
         return next((aim.at(steps) for aim in reversed(self._course) if aim.first <= steps), 0.0)
 
     @property

@@ -29,7 +29,7 @@ def note_info(sink: Sink, place: Place, info: Any, skipped: tuple[str, ...] = (M
     """Those of nested dicts go under `outer/inner`, and an array's or a list's under `name/0` and on."""
     if isinstance(info, Mapping):
         for key, value in info.items():
-            if isinstance(key, str) and key not in skipped:
+            if key not in skipped:
                 _note(sink, place, str(key), value)
 
 
@@ -48,10 +48,11 @@ def _note(sink: Sink, place: Place, name: str, value: Any) -> None:
                     sink.put_entry(place, name, k, len(value), entry)
     elif isinstance(value, Mapping):
         for key, inner in value.items():
-            if isinstance(key, str | enum.Enum):
-                _note(sink, place, name + "/" + str(key), inner)
-            elif isinstance(key, numbers.Integral) and isinstance(inner, numbers.Real | np.bool_):
+            is_index = isinstance(key, numbers.Integral) and not isinstance(key, enum.Enum | bool)
+            if is_index and isinstance(inner, numbers.Real | np.bool_):
                 sink.put_entry(place, name, int(key), MOST_ENTRIES, inner)
+            else:
+                _note(sink, place, name + "/" + str(key), inner)
 
 
 class Measures:
@@ -93,7 +94,7 @@ class Measures:
             if type(value) in USUAL_NUMBERS and key in columns:
                 at = *place, columns[key]
                 self.values[at], self.given[at] = value, True
-            elif isinstance(key, str) and key not in skipped:
+            elif key not in skipped:
                 _note(self, place, str(key), value)
 
     def put(self, place: Any, name: str, number: Any) -> None:

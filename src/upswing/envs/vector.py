@@ -232,12 +232,12 @@ def _write_sound_masks(rollout: Rollout, t: int, live: np.ndarray, masks: Any) -
 def _note_batch(rollout: Rollout, t: int, info: Any, envs: np.ndarray) -> None:
     """The measures of the `envs [B]` in a vector env's info. What is one number for each is taken all at once."""
     for key, part in info.items() if isinstance(info, Mapping) else ():
-        if not isinstance(key, str) or key.startswith("_") or key in (MASK, "final_obs", "final_info"):
+        if str(key).startswith("_") or key in (MASK, "final_obs", "final_info"):
             continue
         givers = np.flatnonzero(envs & info.get(f"_{key}", True))
         is_numeric = isinstance(part, np.ndarray) and part.dtype.kind in "biuf" and part.shape[:1] == envs.shape
         if is_numeric and part.ndim == 1:
-            rollout.measures.put((t, givers, 0), key, part[givers])
+            rollout.measures.put((t, givers, 0), str(key), part[givers])
         elif not (is_numeric and part[0].size > MOST_ENTRIES):
             for b in givers.tolist():
                 with suppress(LookupError, TypeError, ValueError):  # It is not one for each env.

@@ -70,6 +70,7 @@ class Loop:
         self._save_every, self._keep, self._resume_hint = save_every, keep, resume_hint
         self._tensorboard: TensorBoardWriter | None = None
         self._is_writing = self.is_midway = False  # Midway, a step was begun and not finished.
+        self._is_outdated = False  # Whether this update's checkpoint lacks a change that came after it.
         self._seconds, self._position = 0.0, 0
         self._saved_updates = training.updates
         self._save_at = time.monotonic() + self._period(0) if folder and folder.checkpoints() else -math.inf
@@ -117,7 +118,11 @@ class Loop:
             self._tensorboard.flush()
         self.folder.save(self._training.state(), keep=self._keep)
         self._saved_updates, now = self._training.updates, time.monotonic()
-        self._save_at = now + self._period(now - began)
+        self._save_at, self._is_outdated = now + self._period(now - began), False
+
+    def note_change(self) -> None:
+        """To the state, between updates. If a callback made it just after a checkpoint, that is written again."""
+        self._is_outdated = self._saved_updates == self._training.updates
 
     def draw(self) -> None:
         if self.folder:
@@ -154,7 +159,10 @@ class Loop:
 
     def _call(self, callback: Callback, metrics: Metrics) -> object:
         given = dict(metrics)
+        self._is_outdated = False
         stop = callback(given)
+        if self._is_outdated:
+            self.save()
         if added := _numbers({name: value for name, value in given.items() if name not in metrics}):
             metrics |= added
             if self.folder:

@@ -1,20 +1,22 @@
 """All that a trainer plays apart from its training: the rule, periodic evaluations, and the trials of limits."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
 from upswing.agents.agent import Agent
+from upswing.agents.evaluation import MAX_ENVS, open_envs
 from upswing.agents.recipe import Recipe
 from upswing.agents.rules import Rule
 from upswing.agents.sources.collector import Collector
 from upswing.base.progress import format_number, notice
+from upswing.envs.making import is_ready
 from upswing.envs.rollout import Rollout
 from upswing.runs.folder import RunFolder
 from upswing.training import imitation
 from upswing.training.judge import Judge, Trial
 from upswing.training.periodic_evaluation import PeriodicEvaluator, metrics_of
-from upswing.training.shortlist import FEWEST_EPISODES, STEP_SHARE
 from upswing.training.state import TrainState
 
 
@@ -23,12 +25,22 @@ class Assessment:
 
     def __init__(self, env: Any, recipe: Recipe, state: TrainState, *, announce: bool) -> None:
         where = (env, recipe.env_kwargs) if recipe.eval_env is None else (recipe.eval_env, {})
-        self._state, self._announce = state, announce
+        self._state, self._announce, self._is_own_env = state, announce, recipe.eval_env is None
+        self.shares_env = self._is_own_env and is_ready(env) and state.shortlist is not None
+        if not self._is_own_env:  # Now, and not when there is work to lose.
+            with closing(open_envs(*where, 1, recipe.interface, recipe.preparation, wanted=False)) as batch:
+                fitted = state.learner.policy.fitted_to(batch.interface) if recipe.network.entities else recipe
+                fitted.interface.require_fit(batch.interface)
         self._evaluator = PeriodicEvaluator(*where, recipe, state.learner.health.alerts)
         self._judge = Judge(*where, recipe, state.learner.policy)
 
     def imitate(
-        self, rule: Rule, recipe: Recipe, most: int, see_first: Callable[[Rollout], None], is_late: Callable[[], bool]
+        self,
+        rule: Rule,
+        recipe: Recipe,
+        budget: int | None,
+        see_first: Callable[[Rollout], None],
+        is_late: Callable[[], bool],
     ) -> int:
         """Until the policy plays as well as the rule, or for the recipe's updates. Gives the number that it took."""
         state, theirs = self._state, self._judge.of_rule(rule)
@@ -39,23 +51,23 @@ class Assessment:
         )
         if can_resize:  # So that the recipe's own length, which may not be settled yet, has no say.
             state.begin_again(max(1, imitation.BATCH // recipe.num_envs))
+        size = state.source.rollout.ended.size
         with closing(imitation.imitating(rule, state, see_first)) as each:
             for updates in each:
                 if recipe.imitation_updates:
                     if updates == recipe.imitation_updates:
                         break
-                elif updates >= most or is_late():
+                elif updates * size >= imitation.most_steps(budget) or is_late():
                     break
                 elif imitation.is_trial_due(updates):
                     ours = self._judge.greedy(state.learner.policy.state_dict(), len(theirs.episodes), length)
                     if imitation.plays_as_well(ours, theirs):
                         break
-        steps = updates * state.source.rollout.ended.size
         state.begin_again(recipe.rollout_steps) if can_resize else state.source.reseed(recipe.seed)
         state.shortlist.note_rule(theirs)
         state.plateau.is_watching = False  # Its first episodes are no beginner's.
         if self._announce:
-            notice(f"The rule earns {_summary(theirs)}. It was imitated for {steps:,} steps.")
+            notice(f"The rule earns {_summary(theirs)}. It was imitated for {updates * size:,} steps.")
         return updates
 
     def after_update(
@@ -65,7 +77,7 @@ class Assessment:
         state, evaluator, steps = self._state, self._evaluator, self._state.totals.steps
         is_last = before < (recipe.target_steps or 0) <= steps
         if state.shortlist:
-            state.shortlist.follow(recipe.progress(before), recipe.progress(steps))
+            state.shortlist.follow(recipe.spent(before), recipe.spent(steps))
         found: dict[str, float] = {}
         if evaluator.is_due(recipe, before, steps) and recipe.limits and not is_last:
             found = self._try_limits(recipe, run)
@@ -95,15 +107,18 @@ class Assessment:
 
     @property
     def _usual_length(self) -> float:
-        return self._state.totals.metrics.get("episode_length", float("inf"))
+        """Training's episodes say nothing of those of another env, or of another stage."""
+        is_alike = self._is_own_env and not self._state.attributes
+        return self._state.totals.metrics.get("episode_length", math.inf) if is_alike else math.inf
 
     def _try_limits(self, recipe: Recipe, run: RunFolder | None) -> dict[str, float]:
         """A few episodes cannot show that a limit is kept, so a policy that may be the best plays more."""
         state, weights = self._state, self._state.learner.policy.state_dict()
         trial = self._judge.trial(weights, recipe.eval_episodes, self._usual_length)
         if run and not trial.surely_breaks and self._evaluator.would_be_best(self._score(trial), run):
-            episodes, steps = max(recipe.eval_episodes, FEWEST_EPISODES), int(STEP_SHARE * state.totals.steps)
-            trial = self._judge.trial(weights, episodes, self._usual_length, steps)
+            trial = self._judge.trial(
+                weights, max(recipe.eval_episodes, MAX_ENVS), self._usual_length, state.totals.steps
+            )
             self._offer(trial, {"randomized": trial.randomized}, run)
         return metrics_of(trial)
 

@@ -43,6 +43,8 @@ def read_config(path: str) -> dict[str, Any]:
     if content["kind"] != "agent":
         better = f" Give {file.with_name('best.toml')}." if content["kind"] == "sweep" else ""
         raise ConfigError(f"{file} is the config of a run of kind {content['kind']!r}, not of an agent.{better}")
+    if content.get("is_agent_alone"):
+        raise ConfigError(f"{file.parent} holds an agent, and no settings of its training. Give it as --init-from.")
 
     from upswing.agents.recipe import Recipe
 
@@ -89,7 +91,7 @@ def converted(name: str, value: Any, field: Field) -> Any:
     """A file's value as its setting takes it. TOML has no null, so "none" stands for None."""
     kind = hint(field.owner, field.field.name, include_extras=False)
     members: Any = typing.get_args(kind) if type(None) in typing.get_args(kind) else (kind,)
-    if value is None or (type(None) in members and isinstance(value, str) and value.lower() == "none"):
+    if value is None or ({type(None), Any} & {*members} and isinstance(value, str) and value.lower() == "none"):
         value = None
     elif field.field.name == "policies" and isinstance(value, Mapping):
         value = json.dumps(value)

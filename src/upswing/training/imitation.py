@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Discrete
+from gymnasium.spaces import Dict, Discrete, Tuple, unflatten
 
 from upswing.agents.rules import Rule, asked
 from upswing.base.errors import ConfigError
@@ -24,7 +24,8 @@ from upswing.training.state import TrainState
 
 BATCH, MINIBATCH, EPOCHS = 2048, 256, 6
 LR, SLOWING = 3e-3, 8  # The rate has fallen by the root of 2 after so many updates.
-FIRST_TRIAL, MOST_UPDATES, FEWEST_ALLOWED = 8, 128, 32  # Trials come whenever the updates have doubled.
+FIRST_TRIAL = 8  # Updates. Further trials come whenever they have doubled.
+MOST_STEPS = 2**16, 2**18  # The least and the most that are allowed.
 SOFTNESS = 0.2  # The weight of the entropy, for each bit of choice. It leaves some chance of trying another action.
 NEAR = 0.01  # Of the rule's return.
 
@@ -52,9 +53,9 @@ def is_trial_due(updates: int) -> bool:
     return updates >= FIRST_TRIAL and updates.bit_count() == 1
 
 
-def most_updates(steps: int | None) -> int:
+def most_steps(budget: int | None) -> int:
     """Imitating takes no more steps than the budget has, unless that is small."""
-    return min(MOST_UPDATES, max(FEWEST_ALLOWED, steps // BATCH)) if steps else MOST_UPDATES
+    return min(max(MOST_STEPS[0], budget or MOST_STEPS[1]), MOST_STEPS[1])
 
 
 def plays_as_well(clone: Trial, rule: Trial) -> bool:
@@ -100,9 +101,9 @@ def _observations(rollout: Rollout, slots: np.ndarray) -> list[Any]:
     parts = {leaf.path: _values(leaf, layout.part(leaf, rows, pixels), space) for leaf in layout.leaves()}
     made = [assemble(layout.spaces[0], lambda path, n=n: parts[path][n]) for n in range(len(slots))]  # type: ignore[misc]
     if isinstance(space, Dict) and space is not layout.spaces[0]:
-        masks = rollout.actions.mask_in(flat(rollout.legal)[slots]).astype(space[MASK].dtype)
+        masks, own = rollout.actions.mask_in(flat(rollout.legal)[slots]), space[MASK]
         for obs, mask in zip(made, masks, strict=True):
-            obs[MASK] = mask
+            obs[MASK] = unflatten(own, mask.ravel()) if isinstance(own, Dict | Tuple) else mask.astype(own.dtype)
     return made
 
 

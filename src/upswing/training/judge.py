@@ -27,7 +27,7 @@ WORTH_DRAWING = 0.02  # The share of the return that drawn actions must gain ove
 ENOUGH_EPISODES, MOST_EPISODES = 128, 16_384
 PATIENCE, LEAST_PATIENCE = 10, 1000  # Times the usual episode, and steps, after which one is taken for endless.
 RULE_EPISODES, RULE_STEPS = 256, 20_000  # A rule plays until it has had either.
-STEPS = {"compiled": 500_000, "python": 20_000}  # A trial may always take so many.
+STEP_SHARE, STEPS = 0.05, {"compiled": 500_000, "python": 20_000}  # A trial may take this share, or else so many.
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Trial:
         return float(self.returns.mean()) if self.episodes else -math.inf
 
     def cost(self, name: str) -> tuple[float, float]:
-        """The mean sum of a measure, and how far that may be off."""
-        if not self.episodes:
+        """The mean sum of a measure, and how far that may be off. One that was never given has not been kept."""
+        if not any(name in episode.info_sum for episode in self.episodes):
             return math.inf, 0.0
         sums = np.array([episode.info_sum.get(name, 0.0) for episode in self.episodes])
         return float(sums.mean()), SURE * standard_error(sums)
@@ -93,6 +93,8 @@ class Judge:
         self._env, self._env_kwargs, self._recipe, self._like = env, env_kwargs, recipe, like
         self._limits = recipe.limits or {}
         self._collector: Collector | None = None
+        self._longest, self._has_met_endless = 0, False
+        self.steps = 0  # Of all trials.
         self._seed = int(np.random.default_rng([recipe.seed, 3]).integers(2**31))
 
     def of_rule(self, rule: Rule) -> Trial:
@@ -113,8 +115,8 @@ class Judge:
     def trial(self, weights: Weights, episodes: int, usual_length: float, steps: int | None = None) -> Trial:
         """With its most likely actions, unless only drawn ones keep the limits or earn clearly more within them.
 
-        The best policy under a limit may have to randomise. With `steps`, it plays on for about that many while a limit
-        is in doubt.
+        The best policy under a limit may have to randomise. Given the `steps` of training, it plays on while a limit
+        is in doubt. `usual_length` is infinite where nothing says how long an episode is.
         """
         greedy = self._play(weights, episodes, usual_length, steps, randomized=False)
         if not self._limits:
@@ -124,6 +126,11 @@ class Judge:
             return max(greedy, drawn, key=lambda each: each.rank)
         doubt = SURE * math.hypot(standard_error(greedy.returns), standard_error(drawn.returns))
         return drawn if drawn.mean - greedy.mean > max(doubt, WORTH_DRAWING * abs(drawn.mean)) else greedy
+
+    def allowance(self, steps: int) -> int:
+        """For one policy in one manner, after so many steps of training."""
+        is_compiled = self._collector is not None and self._collector.is_compiled
+        return max(int(STEP_SHARE * steps), STEPS["compiled" if is_compiled else "python"])
 
     def close(self) -> None:
         if collector := self._collector:
@@ -135,17 +142,25 @@ class Judge:
         collector = self._collector = self._collector or self._open()
         self._policy.load_state_dict(weights)
         collector.act_anew(greedy=not randomized)
+        is_unknown = usual_length == math.inf and self._has_met_endless
+        patience = patience_for(max(self._longest, 0 if is_unknown else usual_length))
         trial, taken = Trial([], self._limits, randomized), 0
         while True:
             collector.reseed(self._seed + MAX_ENVS * len(trial.episodes))
             try:
                 with torch_threads(None, self._policy):
-                    more = [episode for episode, _ in play_episodes(collector, count, patience_for(usual_length))]
+                    more = [episode for episode, _ in play_episodes(collector, count, patience)]
             except EndlessEpisodeError:
+                self._has_met_endless, self.steps = True, self.steps + MAX_ENVS * patience
                 return Trial([], self._limits, randomized)
             trial = Trial([*trial.episodes, *more], self._limits, randomized)
-            taken, count = taken + sum(episode.length for episode in more), len(trial.episodes)
-            allowed = 0 if steps is None else max(steps, STEPS["compiled" if collector.is_compiled else "python"])
+            lengths = [episode.length for episode in more]
+            taken, self.steps, self._longest = (
+                taken + sum(lengths),
+                self.steps + sum(lengths),
+                max(self._longest, *lengths),
+            )
+            count, allowed = len(trial.episodes), 0 if steps is None else self.allowance(steps)
             if trial.surely_keeps or trial.surely_breaks or 2 * taken > allowed or 2 * count > MOST_EPISODES:
                 return trial
 

@@ -31,9 +31,7 @@ class PeriodicEvaluator:
     def is_due(recipe: Recipe, before: int, steps: int) -> bool:
         if recipe.eval_every:
             return steps // recipe.eval_every > before // recipe.eval_every
-        return recipe.evaluates and int(USUAL_COUNT * recipe.progress(steps)) > int(
-            USUAL_COUNT * recipe.progress(before)
-        )
+        return recipe.evaluates and int(USUAL_COUNT * recipe.spent(steps)) > int(USUAL_COUNT * recipe.spent(before))
 
     def play(self, agent: Agent, usual_length: float) -> dict[str, float]:
         """Always on the same episodes, so that scores compare. Training's random streams are untouched.
@@ -63,12 +61,14 @@ class PeriodicEvaluator:
         try:
             score = metrics[by] if isinstance(by, str) else by(dict(metrics))
         except KeyError as error:
-            close = difflib.get_close_matches(str(error.args[0]), metrics, n=1)
-            known = ", ".join(name for name in metrics if name.startswith("eval_"))
+            close = difflib.get_close_matches(name := str(error.args[0]), metrics, n=1)
+            known = ", ".join(each for each in metrics if each.startswith("eval_"))
             advice = f"Did you mean {close[0]!r}? " if close else ""
-            raise ConfigError(
-                f"best_by asks for the metric {error}, which there is not. {advice}There are: {known}."
-            ) from None
+            message = f"best_by asks for the metric {name!r}, which there is not. {advice}There are: {known}."
+            if "/" not in name:
+                raise ConfigError(message) from None
+            self._alerts.warn("missing-measure", f"{message} No evaluation without it can be the best.")  # It may come.
+            return None
         score = score.item() if hasattr(score, "item") else score
         return float(score) if score in (True, False, -math.inf) else checked("What best_by returns", score, float)
 

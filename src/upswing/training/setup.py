@@ -51,6 +51,11 @@ from upswing.training.presets import preset_for, preset_for_data
 from upswing.training.shortlist import Shortlist
 from upswing.training.state import TrainState
 
+AMBIGUOUS_MASK = (
+    "The mask is an array [2, 2], and is read as the legal pairs. If each row is one choice's own mask, give "
+    "Network(pairs=False). With pairs=True this is not said."
+)
+
 
 def make_recipe(
     env: Any, objective: Objective | None, network: Network | None, options: Options, *, announce: bool = False
@@ -80,6 +85,8 @@ def make_recipe(
     if options.data is None:
         if "pairs" not in named(network) and _masks_pairs(first):
             network = network.with_settings(pairs=True)
+            if pair_shape(getattr(first, "single_action_space", first.action_space)) == (2, 2):
+                warnings.warn(AMBIGUOUS_MASK, UpswingWarning, stacklevel=3)
         batch, options = _open_envs(env, first, preset.num_envs, options)
         batch = batch if options.workers else compiled(batch, options.compile_env, announce=announce)
     else:
@@ -158,6 +165,11 @@ def _require_consistent(env: Any, objective: Objective | None, options: Options)
         raise ConfigError("processes is the size of a pool, but there is none. Give vector='pool', or --vector pool.")
     if options.imitation_updates and not options.starts_from_rule:
         raise ConfigError("imitation_updates is for a rule to start from, and there is none. Give init_from=rule.")
+    if options.best_by and options.league:
+        raise ConfigError("With a league, the best policy is the one with the best rating. Leave best_by out.")
+    is_vector = is_ready(env) and not isinstance(env, gymnasium.Env)
+    if options.starts_from_rule and options.eval_env is None and is_vector:
+        raise ConfigError("The rule needs a single Gymnasium env to be measured on. Give one as eval_env.")
     if options.evaluates and options.eval_env is None and is_ready(env):
         raise ConfigError("eval_every needs envs of its own. Give the env's id or a callable, not a ready env.")
     if options.data is None and options.workers and is_ready(env):

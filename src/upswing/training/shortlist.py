@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from upswing.agents.evaluation import MAX_ENVS
 from upswing.base.guards import Alerts
 from upswing.base.progress import format_number
 from upswing.nn.policy import Policy
 from upswing.training.judge import SURE, Judge, Trial, Weights, standard_error
 
 MARKS = 0.5, 0.7, 0.8, 0.9, 0.95  # The progress at which a copy is kept.
-FEWEST_EPISODES, STEP_SHARE = 32, 0.05  # A trial may take this share of the steps that training took.
+MOST_ALLOWANCES = 4  # Once trials have taken so many, no further copy is tried.
 UNMET, BELOW_RULE = "limit-unmet", "below-rule"
 
 
@@ -28,7 +29,7 @@ class Shortlist:
         self.rule: dict[str, Any] | None = None
 
     def follow(self, before: float, progress: float) -> None:
-        """Call it after each update, with the schedules' progress before and after."""
+        """Call it after each update, with the share of the budget that was spent before and after."""
         self.returned = None
         if any(before < mark <= progress < 1 for mark in MARKS):
             self._copies = [self._copy(), *self._copies][: len(MARKS)]
@@ -39,11 +40,13 @@ class Shortlist:
     def choose(self, judge: Judge, steps: int, usual_length: float) -> Trial:
         """Try the last, and then ever older ones, until one will do. Failing that, return the best of them."""
         rule, tried = self.rule, list[tuple[Trial, Weights]]()
-        episodes = len(rule["returns"]) if rule else FEWEST_EPISODES
-        for weights in (self._copy(), *self._copies, *([rule["clone"]] if rule else [])):
-            tried.append((trial := judge.trial(weights, episodes, usual_length, int(STEP_SHARE * steps)), weights))
-            if trial.keeps_limits and self._lead(trial) >= 0:
-                break
+        episodes, began = len(rule["returns"]) if rule else MAX_ENVS, judge.steps
+        for weights in (self._copy(), *self._copies, clone := rule and rule["clone"]):
+            is_spent = judge.steps - began > MOST_ALLOWANCES * judge.allowance(steps)
+            if weights and (weights is clone or not is_spent):
+                tried.append((trial := judge.trial(weights, episodes, usual_length, steps), weights))
+                if trial.keeps_limits and self._lead(trial) >= 0:
+                    break
         trial, weights = max(tried, key=lambda each: each[0].rank)
         self.returned = {"policy": weights, "randomized": trial.randomized}
         self._report(trial)
@@ -70,8 +73,14 @@ class Shortlist:
     def _report(self, trial: Trial) -> None:
         self._alerts.findings[:] = [each for each in self._alerts.findings if each.code not in (UNMET, BELOW_RULE)]
         if not trial.keeps_limits:
-            costs = (f"{name} {trial.cost(name)[0]:.4g} against {most:g}" for name, most in trial.limits.items())
-            found = f"has {' and '.join(costs)}" if trial.episodes else "never ends its episodes"
+            costs = {name: trial.cost(name)[0] for name in trial.limits}
+            found = "has " + " and ".join(
+                f"{name} {costs[name]:.4g} against {most:g}" for name, most in trial.limits.items()
+            )
+            if not trial.episodes:
+                found = "never ends its episodes"
+            elif unseen := [name for name in costs if costs[name] == np.inf]:
+                found = f"was tried on an env whose info has no {unseen[0]!r}"
             self._alerts.warn(
                 UNMET,
                 f"No policy of this run was seen to keep its limits. The nearest is returned, and {found}. "

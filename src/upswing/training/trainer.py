@@ -43,14 +43,13 @@ from upswing.runs.loop import Callback, Loop, Phase
 from upswing.training import autotune
 from upswing.training.assessment import Assessment
 from upswing.training.budget import Pacer, planned
-from upswing.training.imitation import most_updates
 from upswing.training.settings import require_one_budget
 from upswing.training.setup import could_use_pool, make_recipe, make_state
 
 __all__ = ["Trainer"]
 
 CHANGING = "objective", "rollout_steps", "target_steps", "target_seconds", "aims", "open", "imitation_updates"
-IMITATION_SHARE, TRIAL_SHARE = 0.35, 0.05  # Of a budget of time: the most for imitating, and that kept for the end.
+IMITATION_SHARE, JUDGING_SHARE = 0.35, 0.05  # Of a budget of time: the most for imitating, and that kept for the end.
 SLOW_ENV_SECONDS, SLOW_ENV_SHARE = 2.0, 0.6  # A run that spends less in its env is not worth any advice.
 
 
@@ -119,7 +118,11 @@ class Trainer:
         except BaseException:
             batch.close()
             raise
-        self._assessment = Assessment(env, self.recipe, self._state, announce=progress)
+        try:
+            self._assessment = Assessment(env, self.recipe, self._state, announce=progress)
+        except BaseException:
+            self._state.source.close()
+            raise
         self._rule = self.recipe.init_from if self.recipe.starts_from_rule else None
         self._progress, self._batch = progress, batch
         self._may_suggest_pool = progress and could_use_pool(env, batch, self.recipe)
@@ -164,6 +167,8 @@ class Trainer:
                 options["data"] = data
             if recipe.starts_from_rule:  # Only a rule that is given here is ever imported or called.
                 options["init_from"] = init_from or Code(str(recipe.init_from))
+            elif init_from is not None:
+                raise ConfigError("This run did not start from a rule, so leave init_from out.")
             elif run.checkpoints():
                 options["init_from"] = None
             trainer = cls(env, recipe.objective, recipe.network, **options, ray_address=ray_address, progress=progress)
@@ -250,7 +255,7 @@ class Trainer:
                 message = f"{self.steps:,} steps have been taken already, so train({target:,}) does nothing."
                 warnings.warn(f"{message} The target counts all steps, not further ones.", UpswingWarning, stacklevel=2)
                 return self.metrics
-            pacer, state = Pacer(seconds, TRIAL_SHARE * bool(self._state.shortlist)) if seconds else None, self._state
+            pacer, state = Pacer(seconds, JUDGING_SHARE * bool(self._state.shortlist)) if seconds else None, self._state
             self._imitate(target, lambda: bool(pacer and seconds and pacer.left < (1 - IMITATION_SHARE) * seconds))
             recipe = self.recipe
             self._adopt(pacer.begin(recipe, state) if pacer else planned(recipe.aimed_at(target, self.steps), state))
@@ -281,7 +286,12 @@ class Trainer:
 
         The envs that are evaluated on stay as they are made.
         """
+        if self._assessment.shares_env:
+            raise ConfigError(
+                "Limits and a rule are tried on this same ready env, which must not change. Give eval_env."
+            )
         self._state.set_attributes(attributes)
+        self._loop.note_change()
 
     def agent(self) -> Agent:
         """An agent with a copy of the policy as it is now.
@@ -344,7 +354,7 @@ class Trainer:
             raise RunError("This run has yet to imitate its rule, which it does not keep. Give it again, as init_from.")
         rule = import_function(rule, "init_from") if isinstance(rule, str) else rule
         with torch_threads(self.recipe.threads, self.policy):
-            updates = self._assessment.imitate(rule, self.recipe, most_updates(target), self._see_first, is_late)
+            updates = self._assessment.imitate(rule, self.recipe, target, self._see_first, is_late)
         self._adopt(dataclasses.replace(self.recipe, imitation_updates=updates))
 
     def _see_first(self, rollout: Rollout) -> None:

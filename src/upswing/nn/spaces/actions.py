@@ -147,8 +147,8 @@ def pair_shape(space: Space[Any]) -> tuple[int, int] | None:
 
 
 def is_of_pairs(mask: Any, space: Space[Any]) -> bool:
-    """Two masks in a tuple are one for each choice, as in Gymnasium."""
-    if isinstance(mask, list) and len({np.shape(row) for row in mask}) == 1:
+    """Two masks in a tuple are one for each choice, as in Gymnasium. So are two of two in a list."""
+    if isinstance(mask, list) and pair_shape(space) != (2, 2) and len({np.shape(row) for row in mask}) == 1:
         mask = np.asarray(mask)
     return isinstance(mask, np.ndarray) and mask.shape == pair_shape(space)
 
