@@ -172,10 +172,13 @@ class ExportedPolicy(nn.Module):
             return None
         role = self.roles[0]
         values, *flags = (given[role.name("obs", leaf)].flatten(0, len(role.axes)) for leaf in layout.leaves)
-        values = values.reshape(*values.shape[:2], layout.width).float()
+        values = (values.flatten(2) if values.ndim > 2 else values[..., None]).float()
         if layout.leaf.is_sequence:
             flags = [torch.ones_like(values[..., 0])]
-        return self.policy.inputs.entities(values, flags[0] != 0 if flags else (values != 0).any(-1))
+        present = flags[0] != 0 if flags else (values != 0).any(-1)
+        if not layout.pointer:  # With a row of padding, an empty set has a maximum too.
+            values, present = nn.functional.pad(values, (0, 0, 0, 1)), nn.functional.pad(present, (0, 1))
+        return self.policy.inputs.entities(values, present)
 
     def _noise(self, outputs: Tensor) -> Tensor:
         like, choices = outputs[..., : self.actions.width], self.actions.discrete.stop

@@ -92,10 +92,24 @@ def test_neither_order_nor_padding_matters(form):
     assert agent.value(turned) == pytest.approx(value, abs=1e-4)
 
 
-def test_a_row_of_zeros_can_be_picked_where_nothing_rules_it_out():
-    env = partial(toys.Random, Box(0, 1, (4, 1)), Discrete(4))
-    agent = toys.trainer(env, network=up.Network(entities=up.Entities(pointer=True)), engine="torch").agent()
-    assert agent.probabilities(np.float32([[0], [1], [0], [1]])).min() > 0.2
+def test_zeros_at_the_end_are_padding_unless_a_mask_or_training_has_shown_them_to_be_rows():
+    env, rows = partial(toys.Random, Box(0, 1, (4, 1), np.int8), Discrete(4)), np.int8([[0], [1], [0], [0]])
+    trainer = toys.trainer(env, network=up.Network(entities=up.Entities(pointer=True)), engine="torch")
+    assert (trainer.agent().probabilities(rows) > 0).tolist() == [1, 1, 0, 0]
+    assert (trainer.agent().probabilities(rows, mask=np.int8([0, 1, 1, 0])) > 0).tolist() == [0, 1, 1, 0]
+    assert trainer.agent().probabilities(0 * rows).min() > 0
+    trainer.step()
+    assert trainer.agent().probabilities(rows).min() > 0
+
+
+@pytest.mark.slow
+def test_an_empty_set_is_exported_too(tmp_path):
+    env = partial(toys.Random, Sequence(Box(0, 1, (2,)), stack=True), Box(-1, 1, (1,)))
+    agent = shaken(toys.trainer(env, network=up.Network(entities=up.Entities()), engine="torch"))
+    export_onnx(agent, tmp_path / "a.onnx")
+    for rows in (np.zeros((0, 2), np.float32), np.float32([[0, 0], [0.5, 1]])):
+        (action,) = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"obs": rows[None]})
+        assert action[0] == pytest.approx(agent.act(rows), abs=1e-5)
 
 
 def test_statistics_are_of_the_rows_that_are_present():
@@ -269,6 +283,15 @@ def test_pairs_are_kept_on_both_engines_and_in_onnx(entities, tmp_path):
         obs, info = Pairs(6 if entities else 3).reset(seed=seed)
         (action,) = session.run(None, {"obs": obs[None], "mask": info["action_mask"][None]})[0]
         assert action.tolist() == agent.act(obs, info=info).tolist() and info["action_mask"][tuple(action)]
+
+
+def test_the_first_choice_is_weighed_by_the_pairs_that_it_leaves_open():
+    agent = toys.trainer(Pairs, engine="torch").agent()
+    agent.policy.action_head.linear.bias.data[3:] = torch.tensor([9, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0])
+    legal = np.ones((3, 4), bool)
+    assert agent.act(np.zeros((3, 4)), mask=legal).tolist() == [0, 0]
+    legal[0, 0] = False
+    assert agent.act(np.zeros((3, 4)), mask=legal).tolist() == [1, 0]
 
 
 def test_pairs_are_found_in_a_vector_env_and_in_recorded_episodes():

@@ -18,6 +18,7 @@ from upswing.cli import main
 from upswing.export import export_onnx
 from upswing.runs.folder import RunFolder
 from upswing.training.judge import Trial
+from upswing.training.limits import Multiplier
 
 
 class Tempting(gymnasium.Env):
@@ -92,7 +93,7 @@ def test_the_eval_envs_episodes_may_be_far_longer_and_trials_stay_bounded():
             *outcome, _, _, info = super().step(action)
             return *outcome, self.t == 1500, False, info
 
-    made = toys.trainer(Tempting, limits={"cost": 1}, eval_env=partial(Long, least=1), eval_every=999, engine="torch")
+    made = toys.trainer(Tempting, limits={"cost": 1}, eval_env=partial(Long, least=1), eval_every=999)
     with pytest.warns(up.UpswingWarning, match="against 1"):
         made.train(320)
     assert made._assessment._judge.steps == 2 * 2 * 16 * 1500  # Two policies, in two manners.
@@ -134,6 +135,23 @@ def test_resuming_is_exact(tmp_path):
 )
 def test_a_mean_over_its_limit_must_be_surely_within_a_tenth(sums, keeps):
     assert Trial([Episode(0, 0, 1, {}, {"c": each}) for each in sums], {"c": 1}).keeps_limits == keeps
+
+
+def test_meeting_no_rare_event_in_a_few_episodes_shows_nothing():
+    def is_sure(count):
+        return Trial([Episode(0, 0, 1, {}, {"c": 0})] * count, {"c": 0.002}, events={"c": 1}).surely_keeps
+
+    assert not is_sure(1000) and is_sure(1500)
+
+
+def test_a_rare_cost_over_its_limit_raises_the_multiplier_and_one_under_it_lowers_it():
+    def drift(chance):
+        multiplier, rng = Multiplier(unit=1, ceiling=99), np.random.default_rng(0)
+        for _ in range(1000):
+            multiplier.follow((rng.random(25) < chance).astype(float), 0.002, 0.03)
+        return multiplier.integral
+
+    assert drift(0.004) > 0.5 and drift(0.001) < -0.3
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from gymnasium.spaces import Dict, Text, Tuple
 
 from upswing.agents.agent import Agent
 from upswing.agents.evaluation import MAX_EPISODE_STEPS, fitted
-from upswing.agents.rules import EndlessEpisodeError, Rule, asked, env_for_rule, require_rule
+from upswing.agents.rules import EndlessEpisodeError, Rule, asked, env_for_rule, require_rule, taken
 from upswing.agents.sources.recorded.datasets import write_dataset
 from upswing.base.errors import ConfigError, EnvError
 from upswing.base.settings import checked
@@ -93,7 +93,7 @@ def _episode(
             actions.append(agent.act(obs, mask=masks[-1], greedy=greedy, reward=rewards[-1] if rewards else None))
         else:
             actions.append(copy.deepcopy(asked(agent, obs)))
-        obs, reward, terminated, truncated, info = env.step(copy.deepcopy(actions[-1]))
+        obs, reward, terminated, truncated, info = taken(env, copy.deepcopy(actions[-1]))
         observations.append(copy.deepcopy(obs))
         rewards.append(np.asarray(reward, np.float64).item())
 

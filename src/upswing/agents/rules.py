@@ -10,6 +10,7 @@ import numpy as np
 
 from upswing.agents.sources.protocol import Episode
 from upswing.base.errors import ConfigError, EnvError
+from upswing.base.imports import import_function
 from upswing.envs.gym_api import reset_result, wrong_step_result
 from upswing.envs.making import is_ready, make_env
 from upswing.envs.measures import Place, note_info
@@ -38,6 +39,14 @@ def require_rule(rule: Any, taker: str) -> None:
         )
 
 
+def as_rule(given: Any) -> Rule:
+    """From a function, or `module:function`."""
+    rule: Rule = import_function(given, "init_from") if isinstance(given, str) else given
+    if isinstance(rule, type | Policy):
+        raise ConfigError(f"init_from takes a run folder, or a function from an observation to an action, not {rule}.")
+    return rule
+
+
 def env_for_rule(source: Any, arguments: Mapping[str, Any] | None, preparation: Preparation) -> gymnasium.Env[Any, Any]:
     env = make_env(source, arguments, preparation)
     if not isinstance(env, gymnasium.Env):
@@ -54,6 +63,17 @@ def asked(rule: Rule, obs: Any) -> Any:
     if action is None:
         raise ConfigError(f"The rule returns None for the observation {obs!r:.200}. It must return an action.")
     return action
+
+
+def taken(env: Any, action: Any) -> Any:
+    try:
+        result = env.step(action)
+    except Exception as error:
+        error.add_note(f"Raised by the env, given the action {action!r:.200}. Its space is {env.action_space}.")
+        raise
+    if not (isinstance(result, tuple) and len(result) == 5):
+        raise wrong_step_result(result)
+    return result
 
 
 def episodes_of(
@@ -93,9 +113,7 @@ class _Numbers(dict[str, float]):
 def _played(rule: Rule, env: Any, obs: Any, most_steps: int) -> tuple[float, int, dict[str, float], dict[str, float]]:
     total, sums = 0.0, dict[str, float]()
     for length in range(1, most_steps + 1):
-        if len(result := env.step(asked(rule, obs))) != 5:
-            raise wrong_step_result(result)
-        obs, reward, terminated, truncated, info = result
+        obs, reward, terminated, truncated, info = taken(env, asked(rule, obs))
         total += np.asarray(reward, np.float64).item()
         note_info(numbers := _Numbers(), (0, 0, 0), info)
         for name, number in numbers.items():

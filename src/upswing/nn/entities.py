@@ -16,16 +16,18 @@ class Rows(NamedTuple):
 
 
 class RowScaling(nn.Module):
-    """Each feature has the same statistics in every row."""
+    """Each feature has the same statistics in every row. `has_gaps` once a row of zeros has come before another."""
 
     mean: Tensor
     scale: Tensor
+    has_gaps: Tensor
 
     def __init__(self, width: int, clip: float) -> None:
         super().__init__()
         self.clip = clip
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
+        self.register_buffer("has_gaps", torch.zeros(()))
 
     def forward(self, values: Tensor, present: Tensor) -> Rows:
         return Rows(((values - self.mean) * self.scale).clamp(-self.clip, self.clip), present)

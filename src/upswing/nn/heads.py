@@ -60,11 +60,13 @@ class ActionHead(nn.Module):
         if self.has_own_distribution:
             drawn = self.module.choose(outputs.flatten(0, -2), None if noise is None else noise.flatten(0, -2))
             return drawn.to(outputs.dtype).unflatten(0, outputs.shape[:-1])
-        parts: list[Tensor] = []
-        for column, logits in enumerate(self._logits(outputs)):
-            if self.layout.pairs and column:
-                logits = _row_at(logits, parts[0][..., 0])
-            parts.append(choose(logits, None if noise is None else noise[..., column])[..., None].to(outputs.dtype))
+        parts = [
+            choose(logits, None if noise is None else noise[..., column])[..., None].to(outputs.dtype)
+            for column, logits in enumerate(self._logits(outputs))
+        ]
+        if self.layout.pairs:
+            first = ((parts[0] + 0.5) / self.layout.pairs[1]).floor()
+            parts = [first, parts[0] - first * self.layout.pairs[1]]
         if self.log_std is not None:
             mean = outputs[..., self.layout.logit_count :]
             parts.append(mean if noise is None else mean + self.log_std.exp() * noise[..., self.layout.real])
@@ -76,9 +78,7 @@ class ActionHead(nn.Module):
             log_prob, entropy = self.module.score(outputs.flatten(0, -2), action.flatten(0, -2))
             return log_prob.reshape(action.shape[:-1]), entropy.reshape(action.shape[:-1])
         if self.layout.pairs:
-            first, second = self._logits(outputs)
-            joint = (first.log_softmax(-1)[..., None] + second.log_softmax(-1)).flatten(-2).clamp(min=ILLEGAL)
-            return score(joint, action[..., 0] * second.shape[-1] + action[..., 1])
+            action = action[..., :1] * self.layout.pairs[1] + action[..., 1:]
         scores = [score(logits, action[..., column]) for column, logits in enumerate(self._logits(outputs))]
         if self.log_std is not None:
             z = (action[..., self.layout.real] - outputs[..., self.layout.logit_count :]) * (-self.log_std).exp()
@@ -89,11 +89,14 @@ class ActionHead(nn.Module):
         return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
 
     def _logits(self, outputs: Tensor) -> list[Tensor]:
-        """Each choice's. An exported pointer takes any number of rows, so only `outputs` say how many it has."""
+        """Each choice's. An exported pointer takes any number of rows, so only `outputs` say how many it has.
+
+        Pairs are one choice, so that the first is weighed by the second choices that it leaves open.
+        """
         layout = self.layout
         if layout.pairs:
             n = outputs.shape[-1] // (1 + layout.pairs[1])
-            return [outputs[..., :n], outputs[..., n:].unflatten(-1, (n, layout.pairs[1]))]
+            return [(outputs[..., :n, None] + outputs[..., n:].unflatten(-1, (n, layout.pairs[1]))).flatten(-2)]
         if layout.width == len(layout.choices) == 1:
             return [outputs]
         return [outputs[..., logits] for logits in layout.logit_slices]
@@ -103,12 +106,6 @@ class OwnHead(NamedTuple):
     module: Any
     output_size: int
     has_own_distribution: bool
-
-
-def _row_at(table: Tensor, index: Tensor) -> Tensor:
-    """From `[..., n, m]` and `[...]` to `[..., m]`."""
-    is_chosen = torch.arange(table.shape[-2], device=table.device) == index[..., None]
-    return table.where(is_chosen[..., None], 0).sum(-2)
 
 
 def choose(logits: Tensor, uniform: Tensor | None) -> Tensor:

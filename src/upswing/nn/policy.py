@@ -142,10 +142,15 @@ class Policy(nn.Module):
         )
 
     def action_outputs(self, features: Features, steps: Steps) -> Tensor:
-        """A pointer never picks a row that is known to be padding."""
+        """A pointer never picks padding. Zeros may be a real row, if a mask says so or they have come between rows."""
         legal, layout, pairs = steps.legal, self.inputs.layout.entities, self.action_head.layout.pairs
-        if steps.entities and layout and layout.pointer and layout.knows_padding:
+        if steps.entities and layout and layout.pointer:
             present = steps.entities.present.unflatten(0, steps.start.shape)
+            if not layout.knows_padding:
+                counts = present.float().cumsum(-1)
+                is_inside = present | (counts < counts[..., -1:]) | (counts[..., -1:] == 0)
+                present = is_inside | (self.inputs.entities.has_gaps > 0)
+                present = present if legal is None else present | ~legal.all(-1, keepdim=True)
             if pairs:
                 present = torch.cat([present, present[..., None].expand(*present.shape, pairs[1]).flatten(-2)], -1)
             legal = present if legal is None else legal & present

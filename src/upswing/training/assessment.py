@@ -32,7 +32,7 @@ class Assessment:
                 fitted = state.learner.policy.fitted_to(batch.interface) if recipe.network.entities else recipe
                 fitted.interface.require_fit(batch.interface)
         self._evaluator = PeriodicEvaluator(*where, recipe, state.learner.health.alerts)
-        self._judge = Judge(*where, recipe, state.learner.policy)
+        self._judge = Judge(*where, recipe, state.learner)
 
     def imitate(
         self,
@@ -65,7 +65,6 @@ class Assessment:
                         break
         state.begin_again(recipe.rollout_steps) if can_resize else state.source.reseed(recipe.seed)
         state.shortlist.note_rule(theirs)
-        state.plateau.is_watching = False  # Its first episodes are no beginner's.
         if self._announce:
             notice(f"The rule earns {_summary(theirs)}. It was imitated for {updates * size:,} steps.")
         return updates

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,13 @@ from upswing.agents.sources.collector import Collector
 from upswing.agents.sources.protocol import Episode
 from upswing.engines.choice import make_engine, torch_threads
 from upswing.envs.variables import playing_here
-from upswing.nn.policy import Policy
+from upswing.training.learner import Learner
 
 Weights = Mapping[str, Tensor]
 
 TOLERANCE = 0.1  # The share of a limit by which a deployed policy may pass it.
 SURE = 2.0  # Standard errors.
+UNSEEN = 3.0  # So many rare events may be due in a trial that has met none.
 WORTH_DRAWING = 0.02  # The share of the return that drawn actions must gain over the most likely ones.
 ENOUGH_EPISODES, MOST_EPISODES = 128, 16_384
 PATIENCE, LEAST_PATIENCE = 10, 1000  # Times the usual episode, and steps, after which one is taken for endless.
@@ -32,11 +33,12 @@ STEP_SHARE, STEPS = 0.05, {"compiled": 500_000, "python": 20_000}  # A trial may
 
 @dataclass(frozen=True)
 class Trial:
-    """It has no episodes if one was endless."""
+    """It has no episodes if one was endless. `events` has what an episode of training cost, if it cost anything."""
 
     episodes: Sequence[Episode]
     limits: Mapping[str, float]
     randomized: bool = False
+    events: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def returns(self) -> np.ndarray:
@@ -51,7 +53,7 @@ class Trial:
         if not any(name in episode.info_sum for episode in self.episodes):
             return math.inf, 0.0
         sums = np.array([episode.info_sum.get(name, 0.0) for episode in self.episodes])
-        return float(sums.mean()), SURE * standard_error(sums)
+        return float(sums.mean()), max(SURE * standard_error(sums), UNSEEN * self.events.get(name, 0) / len(sums))
 
     @property
     def keeps_limits(self) -> bool:
@@ -89,8 +91,8 @@ def standard_error(values: np.ndarray) -> float:
 class Judge:
     """It keeps its envs and its copy of the policy, so each is compiled once. All trials have the same episodes."""
 
-    def __init__(self, env: Any, env_kwargs: Mapping[str, Any], recipe: Recipe, like: Policy) -> None:
-        self._env, self._env_kwargs, self._recipe, self._like = env, env_kwargs, recipe, like
+    def __init__(self, env: Any, env_kwargs: Mapping[str, Any], recipe: Recipe, learner: Learner) -> None:
+        self._env, self._env_kwargs, self._recipe, self._learner = env, env_kwargs, recipe, learner
         self._limits = recipe.limits or {}
         self._collector: Collector | None = None
         self._longest, self._has_met_endless = 0, False
@@ -144,7 +146,8 @@ class Judge:
         collector.act_anew(greedy=not randomized)
         is_unknown = usual_length == math.inf and self._has_met_endless
         patience = patience_for(max(self._longest, 0 if is_unknown else usual_length))
-        trial, taken = Trial([], self._limits, randomized), 0
+        lagrangian = self._learner.lagrangian
+        trial, taken = Trial([], self._limits, randomized, lagrangian.events if lagrangian else {}), 0
         while True:
             collector.reseed(self._seed + MAX_ENVS * len(trial.episodes))
             try:
@@ -153,7 +156,7 @@ class Judge:
             except EndlessEpisodeError:
                 self._has_met_endless, self.steps = True, self.steps + MAX_ENVS * patience
                 return Trial([], self._limits, randomized)
-            trial = Trial([*trial.episodes, *more], self._limits, randomized)
+            trial = replace(trial, episodes=[*trial.episodes, *more])
             lengths = [episode.length for episode in more]
             taken, self.steps, self._longest = (
                 taken + sum(lengths),
@@ -165,7 +168,7 @@ class Judge:
                 return trial
 
     def _open(self) -> Collector:
-        recipe, policy = self._recipe, copy.deepcopy(self._like).cpu()
+        recipe, policy = self._recipe, copy.deepcopy(self._learner.policy).cpu()
         batch = open_envs(
             self._env, self._env_kwargs, MAX_ENVS, policy.interface, recipe.preparation, recipe.compile_env
         )

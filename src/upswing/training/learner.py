@@ -120,6 +120,7 @@ class Learner:
             self._log_std.detach().clamp_(min=math.log(floor))
         if self.policy.network.normalize_observations:
             self.normalisers.see_observations(rollout, updates)
+        self.normalisers.see_entities(rollout)
         return metrics | {name: getattr(objective, name) for name in objective.scheduled}
 
     def for_acting(self) -> dict[str, Any]:

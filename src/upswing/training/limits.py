@@ -21,7 +21,7 @@ from upswing.envs.rollout import Rollout
 from upswing.objectives.samples import Transitions
 
 MARGIN = 0.02  # Training aims this share under a limit.
-REACH = -5.0, 5.0  # Of the integral. At 0, the first episodes' charges would vary as much as their returns.
+REACH = -5.0, 7.0  # Of the integral. At 0, the first episodes' charges would vary as much as their returns.
 PROPORTIONAL, INTEGRAL, LARGEST_STEP = 2.5, 80.0, 0.15  # The integral's gain is for the whole budget.
 OPENING = -0.5, 15.0  # The logarithm's ceiling, and its rise over the budget. Charges that come at once stop learning.
 USUAL_UPDATES = 500  # In a budget, where there is none.
@@ -34,6 +34,7 @@ class Multiplier:
     integral: float = 0.0
     excess: float = 0.0  # Smoothed, and as a share of the limit.
     variance: float = 0.0  # Of episodes' sums.
+    event: float = 0.0  # The usual size of a sum that is not 0.
     ceiling: float = OPENING[0]
 
     @property
@@ -41,10 +42,12 @@ class Multiplier:
         return self.unit * math.exp(min(self.integral + PROPORTIONAL * self.excess, self.ceiling))
 
     def follow(self, sums: np.ndarray, limit: float, gain: float) -> None:
-        """The noise in the mean of `sums` counts as a part of the limit's size, so a rare cost moves it gently."""
+        """Noise counts as a part of the limit's size, so that a rare cost is not clipped away when it comes."""
+        if sums.any():
+            self.event += (SMOOTHING if self.event else 1) * (float(np.abs(sums[sums != 0]).mean()) - self.event)
         error = float(sums.mean()) - limit + MARGIN * abs(limit)
-        size = abs(limit) + math.sqrt(self.variance / len(sums))
-        excess = min(max(error / size, -1.0), 1.0) if size else float(error > 0)
+        size = abs(limit) + max(math.sqrt(self.variance / len(sums)), self.event / len(sums))
+        excess = min(max(error / size, -1.0), 1.0)
         self.variance += SMOOTHING * (float(sums.var()) - self.variance)
         self.excess += SMOOTHING * (excess - self.excess)
         self.integral = min(max(self.integral + gain * excess, REACH[0]), REACH[1], self.ceiling)
@@ -83,6 +86,10 @@ class Lagrangian:
     @property
     def metrics(self) -> dict[str, float]:
         return {f"multiplier/{name}": each.value for name, each in self._multipliers.items()}
+
+    @property
+    def events(self) -> dict[str, float]:
+        return {name: each.event for name, each in self._multipliers.items()}
 
     def state(self) -> dict[str, Any]:
         each = [dataclasses.asdict(each) for each in self._multipliers.values()]

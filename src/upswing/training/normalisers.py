@@ -51,13 +51,19 @@ class Normalisers:
         if self._columns and (updates < ENCODER_PERIOD or updates % ENCODER_PERIOD == 0):
             self._see_first_layers(rollout)
         counted, inputs = rollout.counted.ravel(), self._policy.inputs
-        obs = flat(rollout.obs)[: len(counted)]
         if len(inputs.mean):
-            self._follow("", inputs, obs[:, rollout.observations.real], counted)
-        if entities := rollout.observations.entities:
-            rows, present = entities.split(obs)
-            if (present := present & counted[:, None]).any():
-                self._follow("rows_", inputs.entities, rows.reshape(-1, entities.width), present.ravel())
+            self._follow("", inputs, flat(rollout.obs)[: len(counted), rollout.observations.real], counted)
+
+    def see_entities(self, rollout: Rollout) -> None:
+        if not (entities := rollout.observations.entities):
+            return
+        scaling, counted = self._policy.inputs.entities, rollout.counted.ravel()
+        rows, present = entities.split(flat(rollout.obs)[: len(counted)])
+        present = present & counted[:, None]
+        if (present[:, 1:] > present[:, :-1]).any():
+            scaling.has_gaps.fill_(1)
+        if self._policy.network.normalize_observations and present.any():
+            self._follow("rows_", scaling, rows.reshape(-1, entities.width), present.ravel())
 
     def see_rewards(self, rollout: Rollout, gamma: float) -> None:
         """Make the root mean square of the discounted return the critic's unit. Nothing is clipped."""

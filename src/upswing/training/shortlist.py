@@ -84,12 +84,12 @@ class Shortlist:
             self._alerts.warn(
                 UNMET,
                 f"No policy of this run was seen to keep its limits. The nearest is returned, and {found}. "
-                "Train for longer, or check that any policy could.",
+                "If that is on an eval_env, see that training is as hard. Else train for longer, or ease the limit.",
             )
         elif self.rule and self._lead(trial) < -SURE * standard_error(self.rule["returns"]):
             ours, theirs = map(format_number, (trial.mean, float(self.rule["returns"].mean())))
             self._alerts.warn(
                 BELOW_RULE,
-                f"The best policy of this run earns {ours}, and the rule {theirs}. Train for longer. If the rule "
-                "knows more than the observation shows, add that to the observation.",
+                f"The best policy of this run earns {ours}, and the rule {theirs}. Train for longer, or with a "
+                "wider network. If the rule knows more than the observation shows, add that to the observation.",
             )

@@ -131,7 +131,10 @@ class TrainState:
             if "loss" in learnt[name]:
                 learner.health.see(learner.rollout, metrics | learnt[name], on_policy=learner.on_policy)
         # In a game, one's gain is as a rule another's loss, and a mean return that stays level says nothing.
-        if not self.learner.health.contested and self.plateau.is_stuck(self.source.episodes, metrics, progress):
+        # A rule's first episodes are no beginner's, and under a limit a return may have to fall.
+        if not (self.learner.health.contested or self.shortlist) and self.plateau.is_stuck(
+            self.source.episodes, metrics, progress
+        ):
             first = self.learner
             self.plateau.warn(first.health.alerts, self.totals.steps, rollout, first.policy.network, first.objective)
         return metrics

@@ -18,11 +18,10 @@ from upswing.agents.agent import Agent
 from upswing.agents.loading import as_one
 from upswing.agents.options import Options
 from upswing.agents.recipe import KIND, MissingObjective, Recipe
-from upswing.agents.rules import Rule
+from upswing.agents.rules import Rule, as_rule
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, GuardError, RunError, UpswingWarning
 from upswing.base.findings import Finding
-from upswing.base.imports import import_function
 from upswing.base.progress import notice
 from upswing.base.settings import checked, from_keywords, keywords_of
 from upswing.engines.choice import torch_threads
@@ -107,8 +106,8 @@ class Trainer:
         network = checked("network", network, Network | None)
         if checked("ray_address", ray_address, str | None) and not chosen.workers:
             raise ConfigError("ray_address says where workers run, but there are none. Give workers=N, or --workers N.")
-        if isinstance(chosen.init_from, str) and chosen.starts_from_rule:
-            import_function(chosen.init_from, "init_from")  # Now, and not once there is a folder.
+        if chosen.starts_from_rule and not isinstance(chosen.init_from, Code):
+            as_rule(chosen.init_from)  # Now, and not once there is a folder.
         if run_dir is not None:  # Without one, `save` may make a folder later.
             check_new(run_dir, tensorboard=chosen.tensorboard)
 
@@ -352,9 +351,8 @@ class Trainer:
             return
         if isinstance(rule, Code):
             raise RunError("This run has yet to imitate its rule, which it does not keep. Give it again, as init_from.")
-        rule = import_function(rule, "init_from") if isinstance(rule, str) else rule
         with torch_threads(self.recipe.threads, self.policy):
-            updates = self._assessment.imitate(rule, self.recipe, target, self._see_first, is_late)
+            updates = self._assessment.imitate(as_rule(rule), self.recipe, target, self._see_first, is_late)
         self._adopt(dataclasses.replace(self.recipe, imitation_updates=updates))
 
     def _see_first(self, rollout: Rollout) -> None:

@@ -17,7 +17,7 @@ class ActionLayout:
     The policy's outputs are `logit_count` logits, then a mean for each real column. It acts as if every bounded
     Box were [-1, 1]; `clip(shift + scale * action, low, high)` is what the env gets.
 
-    With `pairs`, the action is `MultiDiscrete([n, m])`, and the second choice has m logits for each of the first's n.
+    With `pairs`, the action is `MultiDiscrete([n, m])`, and n * m logits of pairs are added to the first's n.
     """
 
     def __init__(self, spaces: Sequence[Space[Any]], *, pairs: bool = False) -> None:
