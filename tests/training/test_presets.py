@@ -77,8 +77,8 @@ def test_the_trainer_shows_the_result_and_a_subclass_derives_from_it():
 
 
 def test_another_kind_of_objective_does_not_take_ppos_many_passes():
-    preset = preset_for(BLIND)
-    assert (preset.objective_for(Plain()).epochs, preset.objective_for(Patient()).epochs) == (1, 6)
+    preset = preset_for("upswing/RepeatAfterMe-v0")
+    assert (preset.objective_for(Plain()).epochs, preset.objective_for(Patient()).epochs) == (1, 4)
     assert (preset.rollout_steps_for(Patient()), preset.rollout_steps_for(up.IMPALA())) == (64, 16)
 
 
@@ -121,7 +121,7 @@ def test_a_run_keeps_its_own_settings_whatever_its_preset_says(tmp_path):
     [
         lambda: gymnasium.make(BLIND),
         lambda: gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make(BLIND)),
-        lambda: gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make(BLIND)] * 32),
+        lambda: gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make(BLIND)] * 16),
     ],
 )
 def test_a_callable_gets_the_preset_of_what_it_makes(given):

@@ -133,9 +133,8 @@ PRESETS = {
         rollout_steps=24,
         steps=100_000_000,
     ),
-    "upswing/StatelessCartPole-v0": Preset(
-        PPO(lr=2e-3, gamma=0.995, epochs=6, anneal_to=0), SMALL_LSTM, 32, 64, 300_000
-    ),
+    "upswing/StatelessCartPole-v0": Preset(network=SMALL_LSTM, steps=300_000),
+    # Under the recipe's longer horizon, GTrXL fails at these two on one seed in three.
     "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), SMALL_LSTM, 32, 64, 60_000),
     "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), SMALL_LSTM, 32, 100, 100_000),
     "upswing/Levers-v0": Preset(

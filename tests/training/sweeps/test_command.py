@@ -16,8 +16,10 @@ from tests import toys
 from tests.cli.test_train_and_eval import SMALL, run
 from upswing.cli.train import read
 from upswing.runs.folder import RunFolder
+from upswing.training.presets import SMALL_LSTM
 from upswing.training.settings import resolve
-from upswing.training.sweeps.sweep import SweepSettings, _starting_settings
+from upswing.training.sweeps.earlier import starting_settings
+from upswing.training.sweeps.sweep import SweepSettings
 
 PAYS = "tests.training.sweeps.envs:Pays"
 QUICK = *SMALL, "--epochs", 1, "--finalists", 1, "--seeds", 1, "--jobs", 1, "--eval-episodes", 2
@@ -131,18 +133,19 @@ def make_blind():
             64,
         ),
         ("LunarLander-v3", {"gamma": 0.995}, up.Network((128, 128), "relu", initial_std=0.5), 128),
+        ("upswing/StatelessCartPole-v0", {"lr": 2e-3, "gamma": 0.995, "epochs": 6}, SMALL_LSTM, 64),
     ],
 )
 def test_a_sweep_that_began_with_a_former_preset_goes_on_with_it(env, settings, network, length):
-    _, objective, found, options = resolve(_starting_settings({"settings": {"env": env, "algo": "ppo"}}), SweepSettings)
+    _, objective, found, options = resolve(starting_settings({"settings": {"env": env, "algo": "ppo"}}), SweepSettings)
     trainer = up.Trainer(env, objective, found, **vars(options) | {"num_envs": 1, "engine": "torch"}, progress=False)
-    assert (trainer.objective, trainer.policy.network) == (up.PPO(lr=5e-4, anneal_to=0, **settings), network)
+    assert (trainer.objective, trainer.policy.network) == (up.PPO(**{"lr": 5e-4, "anneal_to": 0} | settings), network)
     assert (trainer.recipe.rollout_steps, trainer.recipe.open) == (length, ())
 
 
 def test_a_sweep_saved_without_the_preset_of_what_its_callable_makes_goes_on_without_it():
     settings = {"env": f"{__name__}:make_blind", "algo": "ppo", "lr": 0.5}
-    _, objective, network, options = resolve(_starting_settings({"settings": settings}), SweepSettings)
+    _, objective, network, options = resolve(starting_settings({"settings": settings}), SweepSettings)
     assert (objective, network) == (up.PPO(lr=0.5), up.Network())
     assert (options.num_envs, options.rollout_steps) == (16, 128)
     assert resolve(settings, SweepSettings).network.memory == "lstm"

@@ -14,23 +14,20 @@ from upswing.base.imports import require
 from upswing.base.processes import Job, ProcessPool
 from upswing.base.progress import format_number, notice
 from upswing.base.settings import hint, option
-from upswing.envs.families.catalog import BOX2D, MUJOCO, Family, family_of, is_id
-from upswing.nn.network import Network
 from upswing.runs.folder import CONFIG, RunFolder, fresh_path, require_unused
 from upswing.runs.json_values import decode, encode
 from upswing.runs.lifecycle import seed_or_drawn
 from upswing.runs.signals import sigterm_as_exit
 from upswing.runs.storage import write_bytes
 from upswing.training.config_files import as_toml, read_table, settings_of
-from upswing.training.presets import Preset, preset_for
 from upswing.training.settings import (
     CommandSettings,
     flat_settings,
     from_file,
-    objective_class,
     resolve,
     trusting_flags,
 )
+from upswing.training.sweeps.earlier import starting_settings
 from upswing.training.sweeps.picture import draw_sweep
 from upswing.training.sweeps.search import FRESH_SEEDS, Finalist, Line, Search, require_optuna
 from upswing.training.sweeps.space import Axis, read_axis, stock_space
@@ -41,16 +38,6 @@ BEST, PICTURE = "best.toml", "sweep.png"
 EFFORT = "trials", "finalists", "seeds", "prune", "jobs"  # These may change when a sweep goes on.
 NOT_OF_TRIALS = *EFFORT, "progress", "json", "seed", "run_dir", "space"
 UNSEARCHABLE = *NOT_OF_TRIALS, "env", "algo", "steps", "data"
-FORMER_PRESETS: dict[Family | None, tuple[dict[str, Any], dict[str, Any]]] = {  # For sweeps that began with them.
-    MUJOCO: (
-        {"hidden": (128, 128), "initial_std": 0.5},
-        {"lr": 5e-4, "minibatches": 4, "anneal_to": 0.0, "horizon_growth": 4.0, "target_kl": 0.05, "rollout_steps": 64},
-    ),
-    BOX2D: (
-        {"hidden": (128, 128), "activation": "relu", "initial_std": 0.5},
-        {"lr": 5e-4, "gamma": 0.995, "anneal_to": 0.0},
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -117,7 +104,7 @@ def listed(scores: Sequence[float | None]) -> str:
 def _run(config: Mapping[str, Any], folder: Path, run: RunFolder | None, *, progress: bool) -> SweepResult:
     require_optuna()
     require("tomli_w", extra="sweep", purpose="A sweep")
-    start = _starting_settings(config)
+    start = starting_settings(config)
     space = _read_space(config["space"], start)
     effort = SweepSettings(**{name: value for name, value in config["conduct"].items() if name in EFFORT})
     cores = usable_cores()
@@ -152,40 +139,6 @@ def _run(config: Mapping[str, Any], folder: Path, run: RunFolder | None, *, prog
                 notice(f"The trials that ended are kept. To go on, give the same command with --run-dir {folder}")
                 raise
     return SweepResult(folder, start, search.trials, finalists, best)
-
-
-def _starting_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A sweep that lacks `inherits_preset` had no recipe, and took a preset only for an id or a game, and only for its
-    own objective."""
-    start = dict(decode(config["settings"]))
-    if config.get("inherits_preset"):
-        return start
-    from upswing.envs.making import make_and_identify  # It loads torch.
-
-    env, kind, is_online = start["env"], objective_class(start["algo"]), not start.get("data")
-    fields = flat_settings(start["algo"], SweepSettings).fields
-    name, takes_turns = make_and_identify(env, start.get("env_kwargs"))
-    has_new_preset = not is_id(env) and preset_for(name) != Preset()
-    is_by_recipe = is_online and start["algo"] == "ppo" and not preset_for(name, takes_turns).is_tuned
-
-    def defaults_of(owner: type) -> dict[str, Any]:
-        return {name: field.default for name, field in fields.items() if field.owner is owner and field.kind}
-
-    kept: dict[str, Any] = {}
-    if start["algo"] != ("ppo" if is_online else "awr") or (has_new_preset and is_online) or is_by_recipe:
-        kept |= defaults_of(kind)
-        if is_online:
-            kept["rollout_steps"] = kind.default_rollout_steps
-    if has_new_preset and is_online:
-        kept["num_envs"] = Preset.num_envs
-    if (has_new_preset or is_by_recipe) and not start.get("init_from"):
-        kept |= defaults_of(Network) | {"memory": "none"}
-    if is_by_recipe and start.get("init_from"):
-        del kept["max_kl"]
-    if is_online and is_id(env) and (family := family_of(env)) in FORMER_PRESETS:
-        network, objective = FORMER_PRESETS[family]
-        kept |= ({} if start.get("init_from") else network) | (objective if is_by_recipe else {})
-    return kept | start
 
 
 def _read_space(written: Mapping[str, Any], start: Mapping[str, Any]) -> dict[str, Axis]:
