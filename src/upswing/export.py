@@ -22,8 +22,9 @@ from upswing.base.imports import require
 from upswing.nn.communication import Channel, in_hearing
 from upswing.nn.entities import Rows
 from upswing.nn.network import Network
-from upswing.nn.policy import Policy, Steps
+from upswing.nn.policy import Policy
 from upswing.nn.spaces.leaves import SpaceLeaf
+from upswing.nn.trunk import Steps
 from upswing.runs.storage import write_bytes
 
 __all__ = ["export_onnx"]

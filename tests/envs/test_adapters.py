@@ -12,7 +12,7 @@ import upswing as up
 from tests import toys
 from upswing.base.errors import EnvError
 from upswing.engines.choice import make_engine
-from upswing.nn.policy import Steps
+from upswing.nn.trunk import Steps
 from upswing.training import targets
 
 MODES = [None, *AutoresetMode]

@@ -12,7 +12,7 @@ import upswing as up
 from tests import toys
 from upswing.nn import Communication, EmbeddingSum
 from upswing.nn.communication import Channel
-from upswing.nn.policy import Steps
+from upswing.nn.trunk import Steps
 
 SYMMETRIC = [
     {},

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 import upswing as up
 from tests import toys
 from upswing.nn import gtrxl
-from upswing.nn.policy import Steps
 from upswing.nn.recurrent import GRU, LSTM, RNN, Memory
+from upswing.nn.trunk import Steps
 
 MEMORIES = {
     "lstm": up.Network(memory="lstm", memory_size=6),

@@ -87,6 +87,18 @@ def test_a_measure_that_the_eval_env_lacks_is_not_taken_for_kept():
         made.train(32)
 
 
+def test_a_measure_that_is_given_only_when_it_happens_is_kept_by_never_coming():
+    class Sparse(Tempting):
+        def step(self, action):
+            *outcome, info = super().step(action)
+            return *outcome, info if action else {}
+
+    made = toys.trainer(Sparse, up.PPO(lr=1e-9), limits={"cost": 0}, engine="torch")
+    made.policy.action_head.linear.bias.data[0] = 1
+    made.train(64)
+    assert not made.findings
+
+
 def test_the_eval_envs_episodes_may_be_far_longer_and_trials_stay_bounded():
     class Long(Tempting):
         def step(self, action):
@@ -138,8 +150,12 @@ def test_a_mean_over_its_limit_must_be_surely_within_a_tenth(sums, keeps):
 
 
 def test_meeting_no_rare_event_in_a_few_episodes_shows_nothing():
+    known = {"c": Multiplier(event=1)}
+
     def is_sure(count):
-        return Trial([Episode(0, 0, 1, {}, {"c": 0})] * count, {"c": 0.002}, events={"c": 1}).surely_keeps
+        return Trial(
+            [Episode(0, 0, 1, {}, {"c": 0})] * count, {"c": 0.002}, known={"c": Multiplier(event=1)}
+        ).surely_keeps
 
     assert not is_sure(1000) and is_sure(1500)
 

@@ -12,8 +12,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from upswing.agents.agent import Agent, MultiPolicyAgent
+from upswing.agents.agent import Agent
 from upswing.agents.rules import EndlessEpisodeError, Rule, episodes_of, require_rule
+from upswing.agents.sides import MultiPolicyAgent
 from upswing.agents.sources.collector import Collector
 from upswing.agents.sources.episodes import AgentReturns, mean_measures, mean_over
 from upswing.agents.sources.games.collector import MultiPolicyCollector, seats_of

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from upswing.agents.agent import Agent, MultiPolicyAgent
+from upswing.agents.agent import Agent
 from upswing.agents.recipe import Recipe
+from upswing.agents.sides import MultiPolicyAgent
 from upswing.base.errors import ConfigError, RunError
 from upswing.envs.preparation import Wrapper
 from upswing.nn.communication import mute

@@ -46,24 +46,27 @@ class Assessment:
         state, theirs = self._state, self._judge.of_rule(rule)
         assert state.shortlist
         length = max(episode.length for episode in theirs.episodes)
-        can_resize = isinstance(state.source, Collector) and not (
-            recipe.network.memory or recipe.objective.draw().replay_steps
-        )
+        keeps_length = recipe.network.memory or recipe.objective.draw().replay_steps
+        can_resize = isinstance(state.source, Collector) and not keeps_length
         if can_resize:  # So that the recipe's own length, which may not be settled yet, has no say.
             state.begin_again(max(1, imitation.BATCH // recipe.num_envs))
         size = state.source.rollout.ended.size
+
+        def is_enough(updates: int) -> bool:
+            if recipe.imitation_updates:
+                return updates == recipe.imitation_updates
+            if updates * size >= imitation.most_steps(budget) or is_late():
+                return True
+            return imitation.is_trial_due(updates) and imitation.plays_as_well(
+                self._judge.greedy(state.learner.policy.state_dict(), len(theirs.episodes), length), theirs
+            )
+
         with closing(imitation.imitating(rule, state, see_first)) as each:
-            for updates in each:
-                if recipe.imitation_updates:
-                    if updates == recipe.imitation_updates:
-                        break
-                elif updates * size >= imitation.most_steps(budget) or is_late():
-                    break
-                elif imitation.is_trial_due(updates):
-                    ours = self._judge.greedy(state.learner.policy.state_dict(), len(theirs.episodes), length)
-                    if imitation.plays_as_well(ours, theirs):
-                        break
-        state.begin_again(recipe.rollout_steps) if can_resize else state.source.reseed(recipe.seed)
+            updates = next(filter(is_enough, each))
+        if can_resize:
+            state.begin_again(recipe.rollout_steps)
+        else:
+            state.source.reseed(recipe.seed)
         state.shortlist.note_rule(theirs)
         if self._announce:
             notice(f"The rule earns {_summary(theirs)}. It was imitated for {updates * size:,} steps.")

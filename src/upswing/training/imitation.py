@@ -4,6 +4,7 @@ The policy plays, and learns what the rule would have done in each state that it
 from its own slips, and its critic learns the returns of its own play, noise and all.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Generator
 from typing import Any
@@ -38,7 +39,7 @@ def imitating(rule: Rule, state: TrainState, see_first: Callable[[Rollout], None
     see_first(rollout := source.collect())
     teacher = Learner(learner.engine, _cloning(learner.objective, rollout), rollout, state.rng, on_policy=False)
     try:
-        for updates in range(2**31):
+        for updates in itertools.count():
             advise(rule, source.collect() if updates else rollout)
             teacher.update(0.0, updates, lr=LR / math.sqrt(1 + updates / SLOWING))
             if log_std is not None and noise is not None:

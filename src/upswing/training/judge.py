@@ -18,6 +18,7 @@ from upswing.agents.sources.protocol import Episode
 from upswing.engines.choice import make_engine, torch_threads
 from upswing.envs.variables import playing_here
 from upswing.training.learner import Learner
+from upswing.training.limits import Multiplier
 
 Weights = Mapping[str, Tensor]
 
@@ -33,12 +34,12 @@ STEP_SHARE, STEPS = 0.05, {"compiled": 500_000, "python": 20_000}  # A trial may
 
 @dataclass(frozen=True)
 class Trial:
-    """It has no episodes if one was endless. `events` has what an episode of training cost, if it cost anything."""
+    """It has no episodes if one was endless. `known` has what training has seen of each measure."""
 
     episodes: Sequence[Episode]
     limits: Mapping[str, float]
     randomized: bool = False
-    events: Mapping[str, float] = field(default_factory=dict)
+    known: Mapping[str, Multiplier] = field(default_factory=dict)
 
     @property
     def returns(self) -> np.ndarray:
@@ -49,11 +50,12 @@ class Trial:
         return float(self.returns.mean()) if self.episodes else -math.inf
 
     def cost(self, name: str) -> tuple[float, float]:
-        """The mean sum of a measure, and how far that may be off. One that was never given has not been kept."""
-        if not any(name in episode.info_sum for episode in self.episodes):
+        """The mean sum of a measure, and how far that may be off. It is infinite if it should be there and is not."""
+        known = self.known.get(name, Multiplier())
+        if not any(name in episode.info_sum or not known.is_regular for episode in self.episodes):
             return math.inf, 0.0
         sums = np.array([episode.info_sum.get(name, 0.0) for episode in self.episodes])
-        return float(sums.mean()), max(SURE * standard_error(sums), UNSEEN * self.events.get(name, 0) / len(sums))
+        return float(sums.mean()), max(SURE * standard_error(sums), UNSEEN * known.event / len(sums))
 
     @property
     def keeps_limits(self) -> bool:
@@ -147,7 +149,7 @@ class Judge:
         is_unknown = usual_length == math.inf and self._has_met_endless
         patience = patience_for(max(self._longest, 0 if is_unknown else usual_length))
         lagrangian = self._learner.lagrangian
-        trial, taken = Trial([], self._limits, randomized, lagrangian.events if lagrangian else {}), 0
+        trial, taken = Trial([], self._limits, randomized, lagrangian.multipliers if lagrangian else {}), 0
         while True:
             collector.reseed(self._seed + MAX_ENVS * len(trial.episodes))
             try:
@@ -158,11 +160,8 @@ class Judge:
                 return Trial([], self._limits, randomized)
             trial = replace(trial, episodes=[*trial.episodes, *more])
             lengths = [episode.length for episode in more]
-            taken, self.steps, self._longest = (
-                taken + sum(lengths),
-                self.steps + sum(lengths),
-                max(self._longest, *lengths),
-            )
+            taken, self.steps = taken + sum(lengths), self.steps + sum(lengths)
+            self._longest = max(self._longest, *lengths)
             count, allowed = len(trial.episodes), 0 if steps is None else self.allowance(steps)
             if trial.surely_keeps or trial.surely_breaks or 2 * taken > allowed or 2 * count > MOST_EPISODES:
                 return trial

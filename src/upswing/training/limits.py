@@ -36,6 +36,7 @@ class Multiplier:
     variance: float = 0.0  # Of episodes' sums.
     event: float = 0.0  # The usual size of a sum that is not 0.
     ceiling: float = OPENING[0]
+    is_regular: bool = False  # Whether the env gives the measure also when nothing has happened.
 
     @property
     def value(self) -> float:
@@ -57,7 +58,7 @@ class Lagrangian:
     """A reward transform. Let it `see` each rollout first."""
 
     def __init__(self, limits: Mapping[str, float]) -> None:
-        self._limits, self._multipliers = limits, {name: Multiplier() for name in limits}
+        self._limits, self.multipliers = limits, {name: Multiplier() for name in limits}
         self._gain = self._progress = 0.0  # The gain has been gathered since episodes last ended.
 
     def see(self, rollout: Rollout, ended: Sequence[Episode], progress: float) -> None:
@@ -68,8 +69,11 @@ class Lagrangian:
         ended = ended[-MOST_EPISODES:]
         if ended:
             require_measured(self._limits, rollout.measures.columns)
-        for name, multiplier in self._multipliers.items():
+        for name, multiplier in self.multipliers.items():
             _require_finite(name, rollout.measures.of(name), rollout)
+            if not multiplier.is_regular and name in (measures := rollout.measures).columns:
+                given = measures.given[..., measures.columns[name]][rollout.counted]
+                multiplier.is_regular = bool(given.all() or (given & (measures.of(name)[rollout.counted] == 0)).any())
             sums = np.array([episode.info_sum.get(name, 0.0) for episode in ended])
             if not multiplier.unit and sums.any():
                 returns = np.array([episode.total for episode in ended])
@@ -80,24 +84,20 @@ class Lagrangian:
         self._gain *= not ended
 
     def __call__(self, steps: Transitions) -> Tensor:
-        charges = (each.value * steps.info(name) for name, each in self._multipliers.items())
+        charges = (each.value * steps.info(name) for name, each in self.multipliers.items())
         return steps.reward - sum(charges) / steps.reward_unit
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {f"multiplier/{name}": each.value for name, each in self._multipliers.items()}
-
-    @property
-    def events(self) -> dict[str, float]:
-        return {name: each.event for name, each in self._multipliers.items()}
+        return {f"multiplier/{name}": each.value for name, each in self.multipliers.items()}
 
     def state(self) -> dict[str, Any]:
-        each = [dataclasses.asdict(each) for each in self._multipliers.values()]
+        each = [dataclasses.asdict(each) for each in self.multipliers.values()]
         return {"gain": self._gain, "progress": self._progress, "each": each}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._gain, self._progress = state["gain"], state["progress"]
-        self._multipliers = {name: Multiplier(**own) for name, own in zip(self._limits, state["each"], strict=True)}
+        self.multipliers = {name: Multiplier(**own) for name, own in zip(self._limits, state["each"], strict=True)}
 
 
 def require_measured(limits: Collection[str], known: Collection[str]) -> None:

@@ -12,14 +12,14 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from upswing.agents.options import Options
-from upswing.agents.recipe import Recipe
+from upswing.agents.recipe import MissingObjective, Recipe
 from upswing.agents.sources.collector import Collector
 from upswing.agents.sources.games.game import Game
 from upswing.agents.sources.protocol import Source
 from upswing.agents.sources.ray.workers import Assignment, Workers
 from upswing.agents.sources.recorded.source import Recorded, Store
 from upswing.base.cores import usable_cores
-from upswing.base.errors import ConfigError, UpswingWarning
+from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.base.guards import Alerts
 from upswing.base.overrides import named, settings
 from upswing.base.progress import notice
@@ -40,6 +40,7 @@ from upswing.nn.spaces.actions import is_of_pairs, pair_shape
 from upswing.nn.spaces.interface import Interface, sides_of
 from upswing.objectives import PPO, Cloning, Objective
 from upswing.runs.folder import RunFolder
+from upswing.runs.json_values import Code
 from upswing.runs.lifecycle import seed_or_drawn
 from upswing.runs.metrics import require_tensorboard
 from upswing.training import autotune
@@ -158,6 +159,22 @@ def make_state(env: Any, batch: Envs | Store, recipe: Recipe, ray_address: str |
     if recipe.origin:
         state.start_from(RunFolder.open(recipe.origin, "agent"))
     return state, reason
+
+
+def require_resumable(run: RunFolder, recipe: Recipe, data: Any, eval_env: Any) -> None:
+    if run.config.get("is_agent_alone"):
+        raise RunError(f"{run.path} holds an agent, and no training to go on with. Start a new run with init_from.")
+    imports = eval_env is None and ":" in (recipe.eval_env if isinstance(recipe.eval_env, str) else "")
+    for name in ("eval_env", "best_by"):
+        if isinstance(getattr(recipe, name), Code) or (imports and name == "eval_env"):
+            flag = f", or --eval-env {recipe.eval_env}" * imports
+            raise RunError(f"This run's {name} is code, which a run does not keep. Give it again: {name}={flag}.")
+    if isinstance(recipe.objective, MissingObjective):
+        recipe.objective.refuse()
+    if data is not None and recipe.data is None:
+        raise ConfigError("This run learnt online. To go on from data, start a new run with init_from.")
+    if recipe.workers and recipe.num_envs % recipe.workers:
+        raise ConfigError(f"workers must divide the run's {recipe.num_envs} envs, and {recipe.workers} does not.")
 
 
 def _require_consistent(env: Any, objective: Objective | None, options: Options) -> None:

@@ -5,19 +5,17 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
 
 from upswing.agents.agent import Agent
 from upswing.agents.loading import as_one
 from upswing.agents.options import Options
-from upswing.agents.recipe import KIND, MissingObjective, Recipe
+from upswing.agents.recipe import KIND, Recipe
 from upswing.agents.rules import Rule, as_rule
 from upswing.base.cores import usable_cores
 from upswing.base.errors import ConfigError, GuardError, RunError, UpswingWarning
@@ -31,7 +29,6 @@ from upswing.envs.pool.batch import PoolEnvs
 from upswing.envs.rollout import Rollout
 from upswing.envs.vector import VectorEnvs
 from upswing.envs.wrappers import Wrapper
-from upswing.nn.nesting import nested_actions, nested_observations
 from upswing.nn.network import EngineName, Network
 from upswing.nn.policy import Policy
 from upswing.objectives import Objective
@@ -42,38 +39,15 @@ from upswing.runs.loop import Callback, Loop, Phase
 from upswing.training import autotune
 from upswing.training.assessment import Assessment
 from upswing.training.budget import Pacer, planned
+from upswing.training.rollout_view import RolloutView
 from upswing.training.settings import require_one_budget
-from upswing.training.setup import could_use_pool, make_recipe, make_state
+from upswing.training.setup import could_use_pool, make_recipe, make_state, require_resumable
 
 __all__ = ["Trainer"]
 
 CHANGING = "objective", "rollout_steps", "target_steps", "target_seconds", "aims", "open", "imitation_updates"
 IMITATION_SHARE, JUDGING_SHARE = 0.35, 0.05  # Of a budget of time: the most for imitating, and that kept for the end.
 SLOW_ENV_SECONDS, SLOW_ENV_SHARE = 2.0, 0.6  # A run that spends less in its env is not worth any advice.
-
-
-@dataclass(frozen=True)
-class RolloutView:
-    """T steps of B envs with A agents, each `[T, B, A, ...]`, named as in `Transitions`. Rewards are the env's own."""
-
-    observation: Any
-    action: Any
-    reward: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    valid: Tensor
-    log_prob: Tensor  # When acting.
-    fields: dict[str, Tensor]
-
-    @classmethod
-    def of(cls, rollout: Rollout) -> Self:
-        copies = {name: torch.tensor(array[: rollout.steps]) for name, array in rollout.record.items()}
-        return cls(
-            nested_observations(rollout.observations, copies["obs"], copies["pixels"]),
-            nested_actions(rollout.actions, copies["action"]),
-            **{name: copies[name] for name in ("reward", "terminated", "truncated", "valid", "log_prob")},
-            fields={name: copies[name] for name in rollout.fields},
-        )
 
 
 class Trainer:
@@ -159,7 +133,7 @@ class Trainer:
         with ExitStack() as on_error:
             run = on_error.enter_context(reopen(run_dir, KIND))
             recipe = dataclasses.replace(Recipe.of(run, network, objective), **changes)
-            _require_resumable(run, recipe, data, eval_env)
+            require_resumable(run, recipe, data, eval_env)
             env, arguments = recipe.env_to_use(env) if recipe.plays_env else (recipe.interface, recipe.env_kwargs)
             options: dict[str, Any] = recipe.options() | {"env_kwargs": arguments}
             if data is not None:
@@ -407,19 +381,3 @@ class Trainer:
             save_every=recipe.save_every,
             resume_hint=recipe.resume_command(run) if run else None,
         )
-
-
-def _require_resumable(run: RunFolder, recipe: Recipe, data: Any, eval_env: Any) -> None:
-    if run.config.get("is_agent_alone"):
-        raise RunError(f"{run.path} holds an agent, and no training to go on with. Start a new run with init_from.")
-    imports = eval_env is None and ":" in (recipe.eval_env if isinstance(recipe.eval_env, str) else "")
-    for name in ("eval_env", "best_by"):
-        if isinstance(getattr(recipe, name), Code) or (imports and name == "eval_env"):
-            flag = f", or --eval-env {recipe.eval_env}" * imports
-            raise RunError(f"This run's {name} is code, which a run does not keep. Give it again: {name}={flag}.")
-    if isinstance(recipe.objective, MissingObjective):
-        recipe.objective.refuse()
-    if data is not None and recipe.data is None:
-        raise ConfigError("This run learnt online. To go on from data, start a new run with init_from.")
-    if recipe.workers and recipe.num_envs % recipe.workers:
-        raise ConfigError(f"workers must divide the run's {recipe.num_envs} envs, and {recipe.workers} does not.")

@@ -13,8 +13,9 @@ from upswing.engines.torch.loss import PolicyScores, TorchLoss
 from upswing.engines.torch.optimizer import GuardedAdam, GuardedSoap
 from upswing.engines.torch.transfers import as_steps, download, shown_names, upload
 from upswing.envs.rollout import Rollout, flat
-from upswing.nn.policy import Outputs, Policy, Steps
+from upswing.nn.policy import Outputs, Policy
 from upswing.nn.recurrent import Packing, State
+from upswing.nn.trunk import Steps
 from upswing.objectives.base import Objective
 
 MAX_ROWS = 4096  # A pass without a gradient takes about this many slots at a time, which bounds its memory,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from upswing.envs.rollout import Rollout
 from upswing.nn.communication import Channel, in_hearing
-from upswing.nn.policy import Steps
+from upswing.nn.trunk import Steps
 
 ALIGNMENT = 8
 
