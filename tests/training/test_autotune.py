@@ -214,7 +214,7 @@ def test_correlated_noise_keeps_its_size_and_runs_on_across_rollouts():
     noise = noise.reshape(6, -1)
     assert np.diag(np.corrcoef(noise), 1) == pytest.approx([0, 0.8, 0.8, 0.8, 0.8], abs=0.07)
     assert noise.std(1) == pytest.approx(np.ones(6), abs=0.07)
-    assert [up.PPO(noise_correlation=0.8).correlation(progress) for progress in (0, 0.25, 0.6)] == [0.8, 0.4, 0]
+    assert [up.PPO(noise_correlation=0.8).correlation(progress) for progress in (0, 0.1, 0.3)] == [0.8, 0.4, 0]
 
 
 @pytest.mark.parametrize("engine", ["native", "torch"])

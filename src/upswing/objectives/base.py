@@ -27,6 +27,7 @@ FALLS: dict[str, Callable[[float], float]] = {
     "constant": lambda _: 0,
 }
 MIN_STD_FALL, SHORTEST_HORIZON, EPISODES_IN_VIEW = 6, 20, 8
+CORRELATED_SHARE = 0.2  # Of the schedule. Noise that lasts finds a way to move, and then only blurs the gradient.
 LR_PAST_THE_END = 0.1  # The share of lr for steps beyond a schedule that falls to 0, since they would be wasted.
 
 
@@ -72,7 +73,7 @@ class Objective(Overrides, ABC):
     bounds_weight: float = option(0.0, "A pull on means that lie past a Box's bounds, where none learns.", at_least=0)
     min_std: float | None = option(None, "The least noise in real actions; it falls to a sixth on schedule.", above=0)
     noise_correlation: float = option(
-        0.0, "Of real actions' noise with that of the step before; gone halfway through.", at_least=0, below=1
+        0.0, "Of real actions' noise with that of the step before; gone after a fifth.", at_least=0, below=1
     )
 
     def __post_init__(self) -> None:
@@ -128,7 +129,7 @@ class Objective(Overrides, ABC):
         return self.min_std and self.min_std / MIN_STD_FALL**progress
 
     def correlation(self, progress: float) -> float:
-        return self.noise_correlation * max(0.0, 1 - 2 * progress)
+        return self.noise_correlation * max(0.0, 1 - progress / CORRELATED_SHARE)
 
     def at(self, progress: float, episode_length: float = math.inf) -> Self:
         """The objective with its scheduled settings as they are at a `progress` from 0 to 1."""
