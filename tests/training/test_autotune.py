@@ -1,5 +1,6 @@
 """The recipe: what it chooses, what it leaves alone, and what each of its mechanisms does."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -206,6 +207,12 @@ def test_a_rollout_teaches_nothing_if_all_steps_pay_alike_and_no_end_matters(rew
     rollout = Rollout(toys.policy(up.Network()), 2, 1)
     rollout.reward[:, 0, 0], rollout.terminated[1] = rewards, ends
     assert teaches_nothing(rollout) == expected
+
+
+def test_in_the_second_half_such_a_rollout_moves_no_weight_of_the_actor():
+    made, moved = toys.trainer(lambda: toys.Counter(length=5), engine="torch"), []
+    made.train(64, callback=lambda _: moved.append(toys.weights(made.policy.actor)))
+    assert [torch.equal(*pair) for pair in itertools.pairwise(moved)] == [False, True, True]
 
 
 def test_correlated_noise_keeps_its_size_and_runs_on_across_rollouts():

@@ -153,9 +153,7 @@ def test_meeting_no_rare_event_in_a_few_episodes_shows_nothing():
     known = {"c": Multiplier(event=1)}
 
     def is_sure(count):
-        return Trial(
-            [Episode(0, 0, 1, {}, {"c": 0})] * count, {"c": 0.002}, known={"c": Multiplier(event=1)}
-        ).surely_keeps
+        return Trial([Episode(0, 0, 1, {}, {"c": 0})] * count, {"c": 0.002}, known=known).surely_keeps
 
     assert not is_sure(1000) and is_sure(1500)
 

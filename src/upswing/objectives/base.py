@@ -60,7 +60,9 @@ class Objective(Overrides, ABC):
     first_visit_bonus: float = option(
         0.0, "A reward for rare observations, gone halfway through the schedule.", at_least=0
     )
-    sparse_bonus: float = option(0.0, "The same, but only in rollouts where every step pays alike.", at_least=0)
+    sparse_bonus: float = option(
+        0.0, "The same, only where all steps pay alike; later, such rollouts take no step.", at_least=0
+    )
     team_reward: float = option(0.0, "In a team: 0 trains on own reward, 1 on the mean.", at_least=0, at_most=1)
     magnet_weight: float = option(0.0, "In a game: the pull towards an earlier self, so that play settles.", at_least=0)
     magnet_every: int = option(100, "Updates after which that earlier self is replaced.", at_least=1)

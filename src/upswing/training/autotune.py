@@ -59,8 +59,8 @@ def applied(
         ours.add("rollout_steps")
     if network.initial_std is None:  # It goes on with another run's noise, which may be small for good reason.
         ours |= {"entropy_weight", "min_std", "noise_correlation", "sparse_bonus"}
-    if objective.first_visit_bonus or objective.reward_transforms:
-        ours.add("sparse_bonus")
+    if objective.first_visit_bonus or objective.reward_transforms or type(objective).targets is not PPO.targets:
+        ours.add("sparse_bonus")  # It may learn from more than the env's rewards.
     return objective, network, tuple(name for name in (*FOR_BUDGET, *FOR_ROLLOUT) if name not in ours)
 
 

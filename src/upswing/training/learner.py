@@ -26,7 +26,14 @@ from upswing.training.guards.policy import StructureCheck, check_policy_is_train
 from upswing.training.guards.stalls import HealthMonitor
 from upswing.training.limits import Lagrangian
 from upswing.training.normalisers import Normalisers
-from upswing.training.reward_transforms import load_states, reward_transforms, states_of, transformed
+from upswing.training.reward_transforms import (
+    FADE,
+    load_states,
+    reward_transforms,
+    states_of,
+    teaches_nothing,
+    transformed,
+)
 from upswing.training.targets import estimates, transitions
 
 LENGTH_MEMORY = 0.98  # The share of the counts of steps and of episodes that outlasts an update.
@@ -94,6 +101,8 @@ class Learner:
         lr = lr or objective.lr * objective.factor("lr_schedule", progress)
         if not np.count_nonzero(rollout.counted):
             return {"lr": lr}
+        if objective.sparse_bonus and progress >= FADE and not self.lagrangian and teaches_nothing(rollout):
+            lr = 0.0  # A solved task would drift on the critic's noise, with too little time left to recover.
         centres = objective.center_values and not self.centring.is_frozen
         if objective.normalize_returns and not (objective.center_values and self.centring.seen):
             self.normalisers.see_rewards(rollout, objective.gamma)
