@@ -19,14 +19,17 @@ from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
 from upswing.agents.sources.recorded.datasets import write_dataset
+from upswing.base.overrides import pinned
 
 HOPPER, MIDDLING, EVERY, EPISODES = "Hopper-v5", 1500, 10, 30
 LENGTH = 1000
 
 
 def record_hopper(folder, seed):
-    """Sampled episodes of one run of the preset, at every tenth update until they are middling."""
-    teacher = up.Trainer(HOPPER, seed=seed, progress=False)
+    """Sampled episodes of one run, at every tenth update until they are middling. No new default changes that run."""
+    objective = up.PPO(lr=5e-4, minibatches=4, anneal_to=0, horizon_growth=4, target_kl=0.05)
+    configs = pinned(objective), pinned(up.Network((128, 128), initial_std=0.5))
+    teacher = up.Trainer(HOPPER, *configs, rollout_steps=64, seed=seed, progress=False)
 
     def record(metrics):
         if metrics["updates"] % EVERY:

@@ -46,7 +46,8 @@ from upswing.training.setup import could_use_pool, make_recipe, make_state, requ
 __all__ = ["Trainer"]
 
 CHANGING = "objective", "rollout_steps", "target_steps", "target_seconds", "aims", "open", "imitation_updates"
-IMITATION_SHARE, JUDGING_SHARE = 0.35, 0.05  # Of a budget of time: the most for imitating, and that kept for the end.
+IMITATION_SHARE = 0.35  # The most of a budget of time.
+JUDGING_SECONDS, JUDGING_SHARE = 2.0, (0.05, 0.25)  # Kept for trying the result, within these shares of the budget.
 SLOW_ENV_SECONDS, SLOW_ENV_SHARE = 2.0, 0.6  # A run that spends less in its env is not worth any advice.
 
 
@@ -228,7 +229,10 @@ class Trainer:
                 message = f"{self.steps:,} steps have been taken already, so train({target:,}) does nothing."
                 warnings.warn(f"{message} The target counts all steps, not further ones.", UpswingWarning, stacklevel=2)
                 return self.metrics
-            pacer, state = Pacer(seconds, JUDGING_SHARE * bool(self._state.shortlist)) if seconds else None, self._state
+            state, pacer = self._state, None
+            if seconds:
+                reserve = min(max(JUDGING_SECONDS / seconds, JUDGING_SHARE[0]), JUDGING_SHARE[1])
+                pacer = Pacer(seconds, reserve if state.shortlist else 0.0)
             self._imitate(target, lambda: bool(pacer and seconds and pacer.left < (1 - IMITATION_SHARE) * seconds))
             recipe = self.recipe
             self._adopt(pacer.begin(recipe, state) if pacer else planned(recipe.aimed_at(target, self.steps), state))
