@@ -44,11 +44,19 @@ class OwnCell(nn.Module):
 WORKLOADS |= {
     "own trunk": with_network("mlp", hidden=(), encoder=OwnTrunk),
     "own cell": with_network("lstm", memory=OwnCell),
-    **{memory: with_network("lstm", memory=memory) for memory in ("gru", "mingru", "gtrxl")},
+    **{memory: with_network("lstm", memory=memory) for memory in ("gru", "mingru", "lru", "gtrxl")},
 }
 
 PEER = "Stable-Baselines3"
-AGAINST = {"own trunk": "mlp", "own cell": "gru", "gtrxl": "lstm", "mingru": "gru", "board": PEER, "atari": PEER}
+AGAINST = {
+    "own trunk": "mlp",
+    "own cell": "gru",
+    "gtrxl": "lstm",
+    "mingru": "gru",
+    "lru": "lstm",
+    "board": PEER,
+    "atari": PEER,
+}
 LEAST_TURNS, SECONDS = 3, 4
 
 

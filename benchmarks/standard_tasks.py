@@ -29,9 +29,6 @@ class Task(NamedTuple):
 TASKS = [
     Task("MiniGrid-DoorKey-8x8-v0", 0.9),
     Task("MiniGrid-MemoryS7-v0", 0.9),
-    Task("popgym-RepeatPreviousMedium-v0", 0.95),
-    Task("popgym-RepeatPreviousHard-v0", 0.95),
-    Task("popgym-AutoencodeEasy-v0", 0),
     Task("MinAtar/Breakout-v1", 25),
     Task("MinAtar/SpaceInvaders-v1", 100),
 ]

@@ -1,40 +1,47 @@
-"""Teams on one core: CommNet on the built-in tasks with their presets, and on mpe2's particle envs, unmodified,
-messages and a central critic, each beside the same team without.
+"""Teams on one core, with nothing given but the seed: messages, or a central critic, beside the same team without.
 
-python benchmarks/teams.py [--only Levers Easy Medium Hard spread reference] [--seeds 0 1 2] [--charts FOLDER]
+python benchmarks/teams.py [--only Levers Easy Medium Hard Blind spread reference speaker] [--seeds 10 11 12]
+python benchmarks/teams.py --only Blind --ablate --steps 2000000
 """
 
 import argparse
 import warnings
-from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-from matplotlib.figure import Figure
 from measure import cpu_seconds, print_head, print_row, use_one_core
 
 import upswing as up
 from upswing.training.presets import preset_for
 
+TALKING = {"messages": {"network": up.Network(comm=up.CommNet())}}
+CENTRAL = {"central critic": {"network": up.Network(central_critic=True)}}
+ABLATIONS = {
+    "the paper's mean": {"network": up.Network(comm=up.CommNet(attention=False))},
+    "no bypass": {"network": up.Network(comm=up.CommNet(bypass=False))},
+    "Adam": {"objective": up.PPO(optimizer="adam"), **TALKING["messages"]},
+    "no uniform_weight": {"objective": up.PPO(uniform_weight=0.0), **TALKING["messages"]},
+}
+
+
+class Task(NamedTuple):
+    """Without `steps`, it has its preset's."""
+
+    env: str
+    teams: dict = TALKING
+    steps: int | None = None
+    env_kwargs: dict | None = None
+
+
 TASKS = {
-    "Levers": "upswing/Levers-v0",
-    "Easy": "upswing/TrafficJunctionEasy-v0",
-    "Medium": "upswing/TrafficJunctionMedium-v0",
-    "Hard": "upswing/TrafficJunctionHard-v0",
+    "Levers": Task("upswing/Levers-v0"),
+    "Easy": Task("upswing/TrafficJunctionEasy-v0"),
+    "Medium": Task("upswing/TrafficJunctionMedium-v0"),
+    "Hard": Task("upswing/TrafficJunctionHard-v0"),
+    "Blind": Task("upswing/TrafficJunctionHard-v0", env_kwargs={"vision": 0}),
+    "spread": Task("mpe2.simple_spread_v4:parallel_env", CENTRAL | TALKING, 200_000),
+    "reference": Task("mpe2.simple_reference_v3:parallel_env", CENTRAL | TALKING, 200_000),
+    "speaker": Task("mpe2.simple_speaker_listener_v4:parallel_env", CENTRAL | TALKING, 200_000),
 }
-# Each one's env, its steps, and the two networks that it compares.
-PARTICLES = {
-    "spread": (
-        "mpe2.simple_spread_v4:parallel_env",
-        60_000,
-        {"central critic": up.Network(central_critic=True), "own critic": up.Network()},
-    ),
-    "reference": (
-        "mpe2.simple_reference_v3:parallel_env",
-        300_000,
-        {"CommNet": up.Network(comm=up.CommNet()), "independent": up.Network()},
-    ),
-}
-PARTICLE_PPO = up.PPO(lr=2e-3, gamma=0.9, lam=0.8, epochs=6, entropy_weight=0.01, team_reward=1)
 
 
 def describe(result):
@@ -43,62 +50,34 @@ def describe(result):
     return f"{result.mean:.3f}"
 
 
-def train(trainer, steps):
-    """The CPU seconds, and each update's metrics."""
-    curve = []
-    return cpu_seconds(lambda: trainer.train(steps, callback=curve.append)), curve
-
-
-def compare_task(name, seeds):
-    """The team that cannot talk is trained with seed 0 alone."""
-    env, preset = TASKS[name], preset_for(TASKS[name])
-    for comm, seed in [(preset.comm, seed) for seed in seeds] + [(None, 0)] * (0 in seeds):
-        trainer = up.Trainer(env, network=up.Network(comm=comm), seed=seed, progress=False)
-        seconds, _ = train(trainer, preset.steps)
-        played = describe(up.evaluate(trainer.agent(), env, episodes=4000))
-        muted = describe(up.evaluate(trainer.agent(), env, episodes=4000, mute=True)) if comm else ""
-        print_row(name, "CommNet" if comm else "independent", seed, f"{preset.steps:,}", round(seconds), played, muted)
-
-
-def compare_particles(name, seeds, charts):
-    env, steps, networks = PARTICLES[name]
-    figure = Figure(figsize=(6.5, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for label, network in networks.items():
-        returns = []
-        for seed in seeds:
-            trainer = up.Trainer(env, PARTICLE_PPO, network, rollout_steps=50, seed=seed, progress=False)
-            seconds, curve = train(trainer, steps)
-            returns.append([metrics["return"] for metrics in curve])
-            played = up.evaluate(trainer.agent(), env, episodes=200)
-            fit = np.mean([metrics["explained_variance"] for metrics in curve[-10:]])
-            result = f"{played.mean:.1f}, with {fit:.0%} of the variance explained"
-            print_row(name, label, seed, f"{steps:,}", round(seconds), result, "")
-        at = [metrics["steps"] for metrics in curve]
-        axes.plot(at, np.mean(returns, 0), label=label)
-        axes.fill_between(at, np.min(returns, 0), np.max(returns, 0), alpha=0.2)
-    axes.set(xlabel="env steps", ylabel="return, last 100 episodes", title=f"mpe2 simple_{name}")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    if charts:
-        figure.savefig(charts / f"simple-{name}.png", dpi=110)
+def run(task, settings, steps, seed):
+    """The CPU seconds, and the results of greedy episodes."""
+    trainer = up.Trainer(task.env, env_kwargs=task.env_kwargs, seed=seed, progress=False, **settings)
+    seconds = cpu_seconds(lambda: trainer.train(steps))
+    how = {"episodes": 500 if task.steps else 4000, "env_kwargs": task.env_kwargs}
+    played = describe(up.evaluate(trainer.agent(), task.env, **how))
+    muted = describe(up.evaluate(trainer.agent(), task.env, **how, mute=True)) if trainer.recipe.network.comm else ""
+    return round(seconds), played, muted
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*TASKS, *PARTICLES], default=[*TASKS, *PARTICLES])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--charts", type=Path, help="draw the particle envs' learning curves in this folder")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=TASKS, default=[*TASKS])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[10, 11, 12])
+    parser.add_argument("--steps", type=int, help="in place of each task's own")
+    parser.add_argument("--ablate", action="store_true", help="take each part of the messages away in turn")
     options = parser.parse_args()
     use_one_core()
     warnings.simplefilter("ignore", up.UpswingWarning)
 
     print_head("Task", "Team", "Seed", "Steps", "CPU s", "Result", "Muted")
     for name in options.only:
-        if name in TASKS:
-            compare_task(name, options.seeds)
-        else:
-            compare_particles(name, options.seeds, options.charts)
+        task = TASKS[name]
+        steps = options.steps or task.steps or preset_for(task.env).steps
+        teams = TALKING | ABLATIONS if options.ablate else {"plain": {}} | task.teams
+        for seed in options.seeds:
+            for label, settings in teams.items():
+                print_row(name, label, seed, f"{steps:,}", *run(task, settings, steps, seed))
 
 
 if __name__ == "__main__":

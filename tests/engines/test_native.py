@@ -35,6 +35,7 @@ CASES = {
     "gru": (N(hidden=(18,), memory="gru", memory_size=19, activation="relu"),),
     "gru narrow": (N(hidden=(), memory="gru", memory_size=1, shared=True),),
     "rnn": (N(hidden=(5,), memory="rnn", memory_size=17),),
+    "lru": (N(hidden=(5,), memory="lru", memory_size=17),),
     "mingru": (N(hidden=(5,), memory="mingru", memory_size=17),),
     "gtrxl": (N(hidden=(), memory=up.GTrXL(layers=2, window=5, feedforward=9), memory_size=12, shared=True),),
     "gtrxl with qk_norm": (N(hidden=(), memory=up.GTrXL(window=5, qk_norm=True), memory_size=12, shared=True),),
@@ -119,7 +120,16 @@ class Centred(up.PPO):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "threads"),
-    [("lstm shared", 1), ("rnn", 2), ("mingru", 1), ("gtrxl", 1), ("own cell", 1), ("team", 1), ("comm gru", 1)],
+    [
+        ("lstm shared", 1),
+        ("rnn", 2),
+        ("mingru", 1),
+        ("lru", 1),
+        ("gtrxl", 1),
+        ("own cell", 1),
+        ("team", 1),
+        ("comm gru", 1),
+    ],
 )
 def test_a_loss_in_torch_gives_torchs_gradients_through_any_memory(case, threads, monkeypatch):
     monkeypatch.setattr(blocks, "LEAST_SHARE", 1)

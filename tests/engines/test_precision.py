@@ -54,7 +54,10 @@ def collected(trainer):
     [
         up.Network(),
         own(torch.tanh),
-        *(up.Network((32,), memory=memory, memory_size=32, shared=True) for memory in ("lstm", "mingru", "gtrxl")),
+        *(
+            up.Network((32,), memory=memory, memory_size=32, shared=True)
+            for memory in ("lstm", "mingru", "lru", "gtrxl")
+        ),
     ],
 )
 def test_learning_finds_the_log_probabilities_of_acting(network):

@@ -17,6 +17,7 @@ from upswing.nn.trunk import Steps
 SYMMETRIC = [
     {},
     {"hops": 1},
+    {"attention": True},
     {"hops": 4, "share_hops": False},
     {"skip": False},
     {"layers": 2, "nonlinearity": "relu"},
@@ -73,6 +74,31 @@ def test_a_neighbour_mask_limits_who_is_heard():
     assert_close(comm(x, neighbours=torch.ones(5, 5)), comm(x))
     groups = torch.tensor([0, 0, 1, 1, 1])
     assert_close(comm(x, neighbours=groups[:, None] == groups), torch.cat([comm(x[:2]), comm(x[2:])]))
+
+
+def test_attention_begins_by_hearing_those_that_are_alike():
+    torch.manual_seed(0)
+    comm, x = Communication(32, config=up.CommNet(hops=1, attention=True)), torch.randn(6, 32)
+    x[1] = x[0] + 0.1 * x[1]
+    sway = torch.autograd.grad(comm(x.requires_grad_())[0].sum(), x)[0].norm(dim=1)
+    assert sway[1] > 10 * sway[2:].max()
+
+
+@pytest.mark.parametrize(
+    ("options", "agents", "attends"),
+    [({}, 64, True), ({}, 65, False), ({"symbols": 3}, 2, False), ({"attention": False}, 2, False)],
+)
+def test_attention_is_the_default_where_it_suits(options, agents, attends):
+    assert up.CommNet(**options).among(agents).attention is attends
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+def test_with_the_bypass_a_policy_still_sees_when_its_hops_give_nothing(bypass):
+    policy = toys.policy(up.Network(comm=up.CommNet(bypass=bypass)), agents=2)
+    for weight in policy.actor.comm.parameters():
+        nn.init.zeros_(weight)
+    action = policy(Steps(torch.randn(1, 1, 2, 3), torch.zeros(1, 1, 2, dtype=torch.bool)), ()).action
+    assert torch.equal(action[0, 0, 0], action[0, 0, 1]) != bypass
 
 
 def test_mean_messages_cost_in_proportion_to_the_agents():

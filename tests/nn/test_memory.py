@@ -6,6 +6,7 @@ from torch.testing import assert_close
 import upswing as up
 from tests import toys
 from upswing.nn import gtrxl
+from upswing.nn.lru import LRU
 from upswing.nn.recurrent import GRU, LSTM, RNN, Memory
 from upswing.nn.trunk import Steps
 
@@ -13,11 +14,13 @@ MEMORIES = {
     "lstm": up.Network(memory="lstm", memory_size=6),
     "gru": up.Network(hidden=(), memory="gru", memory_size=6, shared=True),
     "mingru": up.Network(memory="mingru", memory_size=6),
+    "lru": up.Network(memory="lru", memory_size=6),
     "rnn": up.Network(memory="rnn", memory_size=6),
     "gtrxl": up.Network(memory=up.GTrXL(layers=2, window=3), memory_size=6),
     "gtrxl with qk_norm": up.Network(memory=up.GTrXL(window=3, qk_norm=True), memory_size=6),
     "own": up.Network(memory=toys.Leaky),
     "talking lstm": up.Network(memory="lstm", memory_size=6, comm=up.CommNet()),
+    "talking lru": up.Network(memory="lru", memory_size=6, comm=up.CommNet(attention=True)),
     "talking gtrxl": up.Network(memory=up.GTrXL(window=3), memory_size=6, comm=up.CommNet(hops=1)),
 }
 
@@ -65,6 +68,21 @@ def test_the_fused_scan_has_the_plain_loops_gradients(kind, resets):
     outputs = cell.outputs(x, state, start), Memory.scan(cell, x, state, start)[0]
     assert_close(*((y, *torch.autograd.grad(y, [x, *cell.parameters()], slope)) for y in outputs))
     assert_close(cell.scan(x, state), Memory.scan(cell, x, state))
+
+
+@torch.no_grad()
+def test_an_lru_that_is_steered_back_undoes_its_turns_and_its_still_units_only_sum():
+    memory, x = LRU(2, 16), torch.randn(5, 1, 2)
+    memory.log_lifetime.fill_(30)
+    memory.steer.bias.fill_(10)
+    _, first = memory.scan(x[:1], tuple(part[None] for part in memory.initial_state()))
+    _, summed = memory.scan(x[:1].expand(4, 1, 2), first)
+    assert_close(summed[0][:, :3], 5 * first[0][:, :3])
+    memory.write.weight.zero_()
+    _, turned = memory.scan(x, first)
+    assert not torch.allclose(turned[0], first[0], atol=0.01)
+    memory.steer.bias.fill_(-10)
+    assert_close(memory.scan(x, turned)[1], first)
 
 
 def test_gtrxl_sees_exactly_its_window_also_across_chunks(monkeypatch):

@@ -41,7 +41,7 @@ OBJECTIVES = {
     "cloning": up.Cloning(),
     "own": Own(**REPLAY),
 }
-CELLS = "lstm", "gru", "rnn", "mingru"
+CELLS = "lstm", "gru", "rnn", "mingru", "lru"
 MEMORIES = {"none": None, **{name: name for name in CELLS}, "gtrxl": up.GTrXL(window=3), "own": toys.Leaky}
 TEAMS = {"talk": {"comm": up.CommNet()}, "central": {"central_critic": True, "agent_ids": True}}
 FEATURES = {

@@ -25,14 +25,9 @@ def config(tmp_path):
 
 
 def test_flags_override_the_file_which_overrides_the_preset(config):
-    file = config('env = "upswing/RepeatAfterMe-v0"\nlr = 0.5\nepochs = 7\nprepare = true\nclip = 0.3')
+    file = config('env = "upswing/ConnectFour-v0"\nlr = 0.5\nepochs = 7\nprepare = true\nclip = 0.3')
     command, objective, network, options = read([*file, "--epochs", "10", "--no-prepare", "--clip=0.2"])
-    assert (command.env, objective.lr, objective.gamma, network.memory) == (
-        "upswing/RepeatAfterMe-v0",
-        0.5,
-        0.5,
-        "lstm",
-    )
+    assert (command.env, objective.lr, objective.gamma, network.shared) == ("upswing/ConnectFour-v0", 0.5, 0.92, True)
     assert (objective.epochs, objective.clip, options.prepare) == (10, 0.2, False)  # Though these are the defaults.
     assert (
         read(["upswing/Levers-v0", *file]).objective.value_weight

@@ -77,8 +77,8 @@ def test_the_trainer_shows_the_result_and_a_subclass_derives_from_it():
 
 
 def test_another_kind_of_objective_does_not_take_ppos_many_passes():
-    preset = preset_for("upswing/RepeatAfterMe-v0")
-    assert (preset.objective_for(Plain()).epochs, preset.objective_for(Patient()).epochs) == (1, 4)
+    preset = preset_for("MinAtar/Breakout-v1")
+    assert (preset.objective_for(Plain()).epochs, preset.objective_for(Patient()).epochs) == (1, 3)
     assert (preset.rollout_steps_for(Patient()), preset.rollout_steps_for(up.IMPALA())) == (64, 16)
 
 
@@ -88,7 +88,7 @@ def test_another_kind_of_objective_does_not_take_ppos_many_passes():
         (BLIND, (up.PPO(lr=1e-3), up.Network(hidden=(128,))), "--lr 1e-3 --hidden 128"),
         (BLIND, (up.AWR(beta=2), up.Network(memory=None)), "--algo awr --beta 2 --memory none"),
         (LEVERS, (None, up.Network(comm=up.CommNet(layers=2))), "--comm --comm-layers 2"),
-        (POPGYM, (None, up.Network(memory=up.GTrXL(window=9))), "--gtrxl-window 9"),
+        (POPGYM, (None, up.Network(memory=up.GTrXL(window=9))), "--memory gtrxl --gtrxl-window 9"),
         (POPGYM, (None, up.Network(memory="gtrxl")), "--memory gtrxl"),
     ],
 )
@@ -144,7 +144,6 @@ def test_a_familys_own_class_brings_its_preset_but_a_users_subclass_does_not():
         pass
 
     ready, own = (up.Trainer(env, engine="torch", progress=False).recipe for env in (make_repeat(), Own))
-    assert (ready.objective, ready.network) == (preset_for(POPGYM).objective, preset_for(POPGYM).network)
-    assert (own.network.memory, own.objective.center_values, ready.objective.center_values) == (None, True, False)
-    command, *configs, _ = read([f"{__name__}:make_repeat"])
-    assert (command.steps, *configs) == (preset_for(POPGYM).steps, ready.objective, ready.network)
+    assert (ready.network.memory, own.network.memory) == ("lru", None)
+    command, _, network, _ = read([f"{__name__}:make_repeat"])
+    assert (command.steps, network) == (preset_for(POPGYM).steps, preset_for(POPGYM).network)

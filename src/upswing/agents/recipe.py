@@ -25,6 +25,9 @@ from upswing.runs.storage import DamagedError
 
 KIND = "agent"
 MAY_BE_CODE = "data", "init_from", "eval_env", "best_by"
+# What a network had where its run does not say.
+UNRECORDED = {"image_form": "strided", "normalize_encoder": False, "world_gain": 1.0}
+UNRECORDED_COMM = {"attention": False, "bypass": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -304,7 +307,7 @@ def _saved(value: Any) -> Any:
 
 
 def _network(saved: Mapping[str, Any], given: Network | None, run: RunFolder) -> Network:
-    options = {"image_form": "strided", "normalize_encoder": False, **saved}  # As before runs recorded these.
+    options = {**UNRECORDED, **saved}
     if "normalize_encoder" not in saved and run.config.get("init_from"):
         options["initial_std"] = None  # Such a run took its noise from the other, whatever this said.
     for name, value in saved.items():
@@ -316,7 +319,8 @@ def _network(saved: Mapping[str, Any], given: Network | None, run: RunFolder) ->
                     f"Give the network that it was trained with, as in load(run_dir, network=Network({name}=...))."
                 )
         elif isinstance(value, dict):
-            options[name] = from_json({"memory": GTrXL, "comm": CommNet, "entities": Entities}[name], value)
+            kind = {"memory": GTrXL, "comm": CommNet, "entities": Entities}[name]
+            options[name] = from_json(kind, UNRECORDED_COMM | value if kind is CommNet else value)
         elif value == "gtrxl":
             options[name] = GTrXL()
     network = pinned(from_json(Network, options))
@@ -330,4 +334,5 @@ def _network(saved: Mapping[str, Any], given: Network | None, run: RunFolder) ->
 
 def _differences(one: Network, other: Network) -> list[str]:
     """The settings in which they act differently with the same weights."""
-    return [name for name, value in settings(one).items() if value != getattr(other, name) and name != "initial_std"]
+    left = {"initial_std", *["memory"] * (one.memory == "auto" and other.memory is not None)}
+    return [name for name, value in settings(one).items() if value != getattr(other, name) and name not in left]

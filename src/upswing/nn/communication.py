@@ -13,6 +13,8 @@ from upswing.nn import heads
 from upswing.nn.network import CommNet
 from upswing.nn.recurrent import Memory, State
 
+SHARPNESS = 1.5
+LARGEST_KEY = 1e15  # Its square is finite, so a cell that diverges overflows first, and is the one that is named.
 NONLINEARITIES = {"tanh": nn.Tanh, "relu": nn.ReLU, "none": nn.Identity}
 
 
@@ -34,7 +36,7 @@ class Speech(NamedTuple):
 
 
 class Communication(nn.Module):
-    """Each hop is `h = f([h, c, h0])`, where `c` is the mean message of the others and `h0` the agent's input.
+    """Each hop is `h = f([h, c, h0])`, where `c` is what the agent hears of the others and `h0` is its input.
 
     `agents` is needed only for weights per agent. Set `muted` to make every agent hear zeros.
     """
@@ -109,7 +111,7 @@ class Communication(nn.Module):
         if self.config.symbols:
             speech = _speak(message, channel, number)
             message = nn.functional.one_hot(speech.symbols.long(), self.config.symbols).to(hidden.dtype)
-        heard = _hear(message, channel, hop.links)
+        heard = _hear(message, channel, hop.links, hop.scores(hidden))
         heard = hop.decoder(torch.zeros_like(heard) if self.muted else heard)
         return hop.update(torch.cat([hidden, heard, own] if self.config.skip else [hidden, heard], -1)), speech
 
@@ -127,9 +129,21 @@ class Hop(nn.Module):
             self.decoder.append(nn.Tanh() if config.nonlinearity == "none" else NONLINEARITIES[config.nonlinearity]())
         first = size + (size if decodes else message) + (size if config.skip else 0)
         self.update = _layers([first] + [size] * (config.layers - 1), size, config, agents)
+        self.key = _dense(size, size, agents) if config.attention else None
         self.links = None
         if config.fully_connected and agents:
             self.links = nn.Parameter(torch.randn(agents, agents, size, size) / math.sqrt(size))
+
+    def scores(self, hidden: Tensor) -> Tensor | None:
+        """`[..., A, A]`: how much each agent wants to hear each other, as in TarMAC (Das et al. 2019).
+
+        An agent's query is its own key, normalised. So it begins by hearing those whose situation is like its own,
+        where separate queries would begin with noise, and in a large team would stay there.
+        """
+        if self.key is None:
+            return None
+        key = nn.functional.layer_norm(self.key(hidden).clamp(-LARGEST_KEY, LARGEST_KEY), hidden.shape[-1:])
+        return key @ key.transpose(-1, -2) * (SHARPNESS / math.sqrt(key.shape[-1]))
 
 
 class AgentLinear(nn.Module):
@@ -161,16 +175,19 @@ def _layers(input_sizes: list[int], size: int, config: CommNet, agents: int | No
     return nn.Sequential(*(layer for pair in pairs for layer in pair))
 
 
-def _hear(message: Tensor, channel: Channel, links: Tensor | None) -> Tensor:
-    """The mean over the other agents that each one hears, and zero if there are none."""
+def _hear(message: Tensor, channel: Channel, links: Tensor | None, scores: Tensor | None) -> Tensor:
+    """The mean over the other agents that each one hears, weighed by any `scores`, and zero if there are none."""
     present = channel.present[..., None]
     message = message.where(present, 0)
-    if channel.neighbours is None and links is None:
+    if channel.neighbours is None and links is None and scores is None:
         # Everyone's sum, less one's own, costs O(A).
         others = present.sum(-2, keepdim=True) - present.long()
         return (message.sum(-2, keepdim=True) - message) / others.clamp(min=1)
-    hears = present.transpose(-1, -2) & ~torch.eye(present.shape[-2], dtype=torch.bool, device=present.device)
+    own = torch.eye(present.shape[-2], dtype=torch.bool, device=present.device)
+    hears = present.transpose(-1, -2) & ~own
     hears = hears if channel.neighbours is None else hears & (channel.neighbours != 0)
+    if scores is not None:  # An agent's own place in the softmax stands for hearing no one.
+        return scores.masked_fill(~hears, -torch.inf).masked_fill(own, 0).softmax(-1).masked_fill(own, 0) @ message
     share = hears.to(message.dtype) / hears.sum(-1, keepdim=True).clamp(min=1)
     if links is None:
         return share @ message

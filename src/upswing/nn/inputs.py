@@ -31,9 +31,16 @@ class Inputs(nn.Module):
     scale: Tensor
     choices: Tensor
     offsets: Tensor
+    gains: Tensor | None
 
     def __init__(
-        self, layout: ObservationLayout, *, normalize: bool, soft: bool = False, encoded: bool = False
+        self,
+        layout: ObservationLayout,
+        *,
+        normalize: bool,
+        soft: bool = False,
+        encoded: bool = False,
+        world_gain: float = 1.0,
     ) -> None:
         """If `encoded`, a user's encoder reads the observation's own choices, of which there may be millions."""
         super().__init__()
@@ -48,6 +55,8 @@ class Inputs(nn.Module):
         self.register_buffer("scale", torch.ones(real))
         self.register_buffer("choices", choices, persistent=False)
         self.register_buffer("offsets", choices.cumsum(0) - choices, persistent=False)
+        gains = torch.where(torch.arange(layout.real.start, layout.real.stop) < layout.world.start, 1.0, world_gain)
+        self.register_buffer("gains", gains if (gains != 1).any() else None, persistent=False)
         self.entities: Any = RowScaling(layout.entities.width, self.clip) if layout.entities else None
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -55,6 +64,8 @@ class Inputs(nn.Module):
         real = ((rows[:, self.layout.real] - self.mean) * self.scale).clamp(-self.clip, self.clip)
         if self.soft:
             real = real * (1 + real.square() / SOFT_CLIP**2).rsqrt()
+        if self.gains is not None:
+            real = real * self.gains
         if not self.one_hot_size:
             return real
         choice = rows[:, self.discrete].long()

@@ -9,9 +9,10 @@ from upswing.base.overrides import Overrides, overlay
 from upswing.base.settings import option
 
 EngineName = Literal["auto", "native", "torch"]
-MemoryName = Literal["lstm", "gru", "mingru", "rnn", "gtrxl"]
+MemoryName = Literal["auto", "lru", "lstm", "gru", "mingru", "rnn", "gtrxl"]
 Activation = Literal["tanh", "relu"]
 ImageForm = Literal["fitted", "strided"]
+MOST_ATTENDED = 64
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class CommNet(Overrides):
     """Messages between a team's agents, within one env step. Its width is the network's `memory_size`."""
 
     hops: int = option(2, "Rounds of messages in each env step.", at_least=1)
+    attention: bool | None = option(
+        None, "Learn whom to hear, in place of the paper's mean. A trainer does so for vectors among up to 64 agents."
+    )
+    bypass: bool = option(True, "Without a memory, the heads also read the hops' input, so messages only add to it.")
     skip: bool = option(True, "Give every hop the agent's own input as well.")
     layers: int = option(1, "Dense layers in each hop.", at_least=1)
     nonlinearity: Literal["tanh", "relu", "none"] = option("tanh", "What follows each of its dense layers.")
@@ -49,6 +54,13 @@ class CommNet(Overrides):
             raise ConfigError("CommNet.symbols must be at least 2, since one symbol says nothing, or 0 for vectors.")
         if self.symbols and self.fully_connected:
             raise ConfigError("CommNet cannot have both symbols and fully_connected, which sends vectors. Drop one.")
+        if self.attention and (self.symbols or self.fully_connected):
+            raise ConfigError("CommNet's attention goes with neither symbols nor fully_connected. Drop one.")
+
+    def among(self, agents: int) -> "CommNet":
+        """With `attention` decided. It costs the square of their number, and its keys would say more than symbols."""
+        suits = agents <= MOST_ATTENDED and not (self.symbols or self.fully_connected)
+        return self.with_settings(attention=suits) if self.attention is None else self
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,7 @@ class Network(Overrides):
     normalize_observations: bool = option(True, "Centre and scale real-valued inputs by running statistics.")
     agent_ids: bool = option(False, "In a team or a game, tell each agent which one it is.")
     central_critic: bool = option(False, "Give the critic its own trunk, and the env's state or all observations.")
+    world_gain: float = option(0.2, "What a central critic's view of the whole env is scaled by.", above=0)
     initial_std: float | None = option(
         1.0, "The first noise in real actions, for a Box from -1 to 1. With init_from, None keeps that run's.", above=0
     )

@@ -59,6 +59,7 @@ class Policy(nn.Module):
             normalize=network.normalize_observations,
             soft=network.soft_clip,
             encoded=bool(network.encoder),
+            world_gain=network.world_gain,
         )
         self.actor = Trunk(self.inputs, self.inputs.output_size - world_size, network, network.comm, interface.slots)
         # Symbols are learnt from the policy gradient, which a critic of its own does not have.

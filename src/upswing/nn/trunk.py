@@ -13,11 +13,19 @@ from upswing.nn.entities import EntityEncoder, Rows
 from upswing.nn.gtrxl import GatedTransformer
 from upswing.nn.heads import dense
 from upswing.nn.inputs import Inputs, StockEncoder, UserEncoder
+from upswing.nn.lru import LRU
 from upswing.nn.network import CommNet, Network
 from upswing.nn.protocols import UserMemory
 from upswing.nn.recurrent import GRU, LSTM, RNN, GatedCell, Memory, MinGRU, Packing, State
 
-CELLS: dict[str, Callable[[int, int], Memory]] = {"lstm": LSTM, "gru": GRU, "mingru": MinGRU, "rnn": RNN}
+CELLS: dict[str, Callable[[int, int], Memory]] = {
+    "auto": LRU,
+    "lru": LRU,
+    "lstm": LSTM,
+    "gru": GRU,
+    "mingru": MinGRU,
+    "rnn": RNN,
+}
 EMBEDDING_STD = 0.2
 
 
@@ -66,6 +74,7 @@ class Trunk(nn.Module):
             # Few of these inputs are on at once, so weights scaled for all of them would leave the layer near silent.
             nn.init.normal_(self.dense[0].get_parameter("weight")[:, : inputs.one_hot_size], std=EMBEDDING_STD)
         self.comm = Communication(size, network.memory_size, comm, agents=agents) if comm else None
+        self.bypass = size if comm and comm.bypass and not network.memory else 0
         size = self.comm.output_size if self.comm else size
         self.memory = _memory(network, size)
         self.output_size = self.memory.output_size if self.memory else size
@@ -74,6 +83,7 @@ class Trunk(nn.Module):
                 f"With CommNet the memory's output is the next message, so its output_size, {self.output_size}, "
                 f"must equal memory_size, {size}."
             )
+        self.output_size += self.bypass
 
     def initial_state(self) -> State:
         if self.memory is None:
@@ -95,7 +105,7 @@ class Trunk(nn.Module):
             if self.memory:
                 return self.comm.talk_through(self.memory, x, state, steps.start, channel)
             y, speech = self.comm.talk(x, channel)
-            return y, state, speech
+            return torch.cat([x, y], -1) if self.bypass else y, state, speech
         if self.memory is None:
             return x, state, None
         sequence = x.flatten(1, 2), state, steps.start.flatten(1, 2)

@@ -26,7 +26,7 @@ FALLS: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 - math.cos(math.pi * progress)) / 2,
     "constant": lambda _: 0,
 }
-MIN_STD_FALL, SHORTEST_HORIZON, EPISODES_IN_VIEW = 6, 20, 8
+MIN_STD_FALL, SHORTEST_HORIZON = 6, 20
 CORRELATED_SHARE = 0.2  # Of the schedule. Noise that lasts finds a way to move, and then only blurs the gradient.
 LR_PAST_THE_END = 0.1  # The share of lr for steps beyond a schedule that falls to 0, since they would be wasted.
 
@@ -71,7 +71,9 @@ class Objective(Overrides, ABC):
     optimizer: Literal["adam", "soap"] = option("adam", "SOAP learns more from each sample, and its steps cost more.")
     critic_lr_factor: float = option(1.0, "The critic's own weights step this many times as far.", above=0)
     center_values: bool = option(False, "Solve for the critic's offset, and make its targets' deviation its unit.")
-    follow_episodes: bool = option(False, "Keep the horizon within one mean episode at first, and eight at last.")
+    episodes_in_view: float | None = option(
+        None, "Keep the horizon within one mean episode at first, and this many at last.", at_least=1
+    )
     bounds_weight: float = option(0.0, "A pull on means that lie past a Box's bounds, where none learns.", at_least=0)
     min_std: float | None = option(None, "The least noise in real actions; it falls to a sixth on schedule.", above=0)
     noise_correlation: float = option(
@@ -123,7 +125,7 @@ class Objective(Overrides, ABC):
         """The settings that `targets` and `loss` see change from one update to the next."""
         changes = {
             "entropy_weight": self.entropy_schedule != "constant",
-            "gamma": self.horizon_growth > 1 or self.follow_episodes,
+            "gamma": self.horizon_growth > 1 or self.episodes_in_view is not None,
         }
         return tuple(name for name in changes if changes[name])
 
@@ -137,10 +139,11 @@ class Objective(Overrides, ABC):
         """The objective with its scheduled settings as they are at a `progress` from 0 to 1."""
         if not self.scheduled:
             return self
-        longest = max(episode_length, SHORTEST_HORIZON) * EPISODES_IN_VIEW**progress
+        in_view = self.episodes_in_view
+        longest = max(episode_length, SHORTEST_HORIZON) * in_view**progress if in_view else math.inf
         now = {
             "entropy_weight": self.entropy_weight * self.factor("entropy_schedule", progress),
-            "gamma": 1 - max((1 - self.gamma) / self.horizon_growth**progress, self.follow_episodes / longest),
+            "gamma": 1 - max((1 - self.gamma) / self.horizon_growth**progress, 1 / longest),
         }
         return self.with_settings(**{name: now[name] for name in self.scheduled})
 

@@ -1,4 +1,4 @@
-"""The recipe: PPO's settings for one agent with no preset, from its spaces, the budget and the first rollout.
+"""The recipe: PPO's settings for one policy with no preset, from its spaces, the budget and the first rollout.
 
 Each stage gives what it would choose, and none changes a setting that the user named.
 """
@@ -26,14 +26,51 @@ USUAL_STEPS = 1_000_000  # What is planned for where there is no budget.
 BATCHES = 256, 32_768  # The fewest and the most samples of an update.
 ROLLOUT_BYTES = 2**26
 EPOCHS, FEW_EPOCHS = (2, 5), 3
-SHORTEST_ROLLOUT, MINIBATCHES, SMALL_MINIBATCH = 16, (4, 8), 256
+SHORTEST_ROLLOUT, LONGEST_ROLLOUT, MINIBATCHES, SMALL_MINIBATCH = 16, 512, (4, 8), 256
 LRS, DISTANCE = (3e-4, 3e-3), 0.11
+BANDIT_PACE, BANDIT_LR, BANDIT_ENTROPY = 4, 6e-3, 0.2
 WIDE, SEVERAL_ACTIONS, FEW_INPUTS = (128, 128), 3, 64
+MEMORY_SIZE = 128
 RULE_NOISE = 0.35  # The share of the usual noise with which a rule is improved on.
 USUAL_PERSISTENCE = 0.6  # Where no real numbers are observed.
 FLOPS = {"native": 1.2e11, "torch": 1e10}  # Roughly. Only the batch's shape follows from them, as their square root.
 COMPILED_STEP_SECONDS = 3e-7
 FLOPS_PER_WEIGHT, FLOPS_PER_PIXEL = 6, 3000
+
+
+def with_memory(network: Network, *, is_bandit: bool, is_online: bool) -> Network:
+    """What `memory="auto"` stands for.
+
+    In a bandit, earlier actions are noise and the critic has little to learn. A dense layer before the memory would
+    only entangle what is to be kept with what is being asked.
+    """
+    if network.memory != "auto":
+        return network
+    if is_bandit:
+        chosen = Network((), shared=True, memory_size=MEMORY_SIZE)
+    else:
+        looks_back = is_online and not (network.entities and network.entities.pointer)
+        chosen = Network((64,), "relu", memory_size=MEMORY_SIZE, previous_action=looks_back)
+    return overlay(network, chosen).with_settings(memory="lru")
+
+
+def can_be_bandit(objective: Objective, network: Network) -> bool:
+    """Whether it is worth finding out. A memory is what suffers most from the noise of later rewards."""
+    return bool(network.memory) and _learns_from_env_alone(objective) and "gamma" not in named(objective, beyond=PPO)
+
+
+def for_bandit(objective: Objective) -> Objective:
+    return overlay(objective, PPO(gamma=0.0, lam=0.0, noise_correlation=0.0, sparse_bonus=0.0))
+
+
+def whole_episodes(lengths: Collection[int], usual: int) -> int:
+    """A rollout's length. Where episodes are all alike it holds whole ones, so that gradients span them."""
+    length, *others = set(lengths)
+    return usual if others or length > LONGEST_ROLLOUT else length * max(1, round(usual / length))
+
+
+def _learns_from_env_alone(objective: Objective) -> bool:
+    return type(objective).targets is PPO.targets and not (objective.first_visit_bonus or objective.reward_transforms)
 
 
 def applied(
@@ -59,8 +96,8 @@ def applied(
         ours.add("rollout_steps")
     if network.initial_std is None:  # It goes on with another run's noise, which may be small for good reason.
         ours |= {"entropy_weight", "min_std", "noise_correlation", "sparse_bonus"}
-    if objective.first_visit_bonus or objective.reward_transforms or type(objective).targets is not PPO.targets:
-        ours.add("sparse_bonus")  # It may learn from more than the env's rewards.
+    if not _learns_from_env_alone(objective):
+        ours.add("sparse_bonus")
     return objective, network, tuple(name for name in (*FOR_BUDGET, *FOR_ROLLOUT) if name not in ours)
 
 
@@ -85,12 +122,16 @@ def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -
     chosen: dict[str, Any] = {"anneal_to": 0.0, "center_values": True}
     if not network.memory:
         chosen["critic_lr_factor"] = 3.0
-    if not (network.memory or "epochs" in held):  # Whoever names the passes has said what learning may cost.
+    if (
+        network.memory in (None, "lru") and "epochs" not in held
+    ):  # Whoever names the passes has said what learning may cost.
         chosen["optimizer"] = "soap"
     if "lam" not in held:
         chosen["critic_lam"] = 0.95
     if "gamma" not in held:
-        chosen["follow_episodes"] = True
+        # A memory knows an episode's age, so its value past a time limit is never tested, and only the discount keeps
+        # that from growing until the policy stalls for it.
+        chosen["episodes_in_view"] = 1.5 if network.memory else 8.0
     if "entropy_weight" not in held:
         chosen["entropy_schedule"] = "linear"
     if actions.bounded:
@@ -117,14 +158,17 @@ def epochs_for(steps: int) -> int:
 def lr_for(steps: int, recipe: Recipe) -> float:
     """Noisy steps carry the weights as far as the root of their number, so a run with few of them takes long ones."""
     count = steps / (recipe.num_envs * recipe.rollout_steps) * recipe.objective.epochs * recipe.objective.minibatches
-    return float(f"{min(max(DISTANCE / math.sqrt(count), LRS[0]), LRS[1]):.2g}")
+    lr = min(max(DISTANCE / math.sqrt(count), LRS[0]), LRS[1])
+    if recipe.objective.gamma == 0 and recipe.objective.optimizer == "soap":  # Its gradients have little noise.
+        lr = min(BANDIT_PACE * lr, BANDIT_LR)
+    return float(f"{lr:.2g}")
 
 
-def exploration_for(network: Network, actions: ActionLayout) -> dict[str, float]:
+def exploration_for(recipe: Recipe, actions: ActionLayout) -> dict[str, float]:
     """It wanes over the budget, so without a budget there is none."""
-    chosen = {"sparse_bonus": 0.3}
+    chosen, network = {"sparse_bonus": 0.3}, recipe.network
     if actions.logit_count:
-        chosen["entropy_weight"] = 0.01 if actions.real_count else 0.03
+        chosen["entropy_weight"] = 0.01 if actions.real_count else 0.03 if recipe.objective.gamma else BANDIT_ENTROPY
     if actions.real_count and network.initial_std:
         chosen["min_std"] = round(0.45 * network.initial_std, 3)
     return chosen
@@ -176,7 +220,7 @@ def describe(recipe: Recipe) -> str:
         f"{recipe.num_envs} envs x {recipe.rollout_steps} steps",
         f"{objective.epochs} epochs x {objective.minibatches} minibatches",
         f"{objective.optimizer} with lr {objective.lr:g}",
-        f"gamma {objective.gamma:g}" + " or less at first" * objective.follow_episodes,
+        f"gamma {objective.gamma:g}" + " or less at first" * bool(objective.episodes_in_view),
     ]
     extras = "lam", "entropy_weight", "min_std", "noise_correlation"
     return ", ".join(parts + [f"{name} {value:g}" for name in extras if (value := getattr(objective, name))])

@@ -23,7 +23,7 @@ def planned(recipe: Recipe, state: TrainState, epochs: int | None = None) -> Rec
     values = autotune.shape_for(steps, epochs or autotune.epochs_for(steps), rollout, length)
     values["lr"] = autotune.lr_for(steps, recipe.settled(values, values))
     if recipe.target_steps:
-        values |= autotune.exploration_for(recipe.network, rollout.actions)
+        values |= autotune.exploration_for(recipe, rollout.actions)
     recipe = recipe.settled(autotune.FOR_BUDGET, values)
     if recipe.rollout_steps != rollout.steps:
         state.begin_again(recipe.rollout_steps)

@@ -85,7 +85,7 @@ def advise(rule: Rule, rollout: Rollout) -> None:
 
 def _cloning(then: Objective, rollout: Rollout) -> Cloning:
     """Its critic has the horizon and the unit of the objective that will go on from it."""
-    shared = "gamma", "follow_episodes", "center_values", "normalize_returns", "bounds_weight", "max_grad_norm"
+    shared = "gamma", "episodes_in_view", "center_values", "normalize_returns", "bounds_weight", "max_grad_norm"
     bits = math.log2(rollout.actions.choices.max()) if rollout.actions.logit_count else 0
     return Cloning(
         epochs=EPOCHS,

@@ -181,7 +181,7 @@ class Learner:
 
     def _episode_length(self) -> float:
         """The recent mean, with this rollout. Until episodes end, it is the length that they have reached."""
-        if not self.objective.follow_episodes:
+        if not self.objective.episodes_in_view:
             return math.inf
         rollout = self.rollout
         self._counts = LENGTH_MEMORY * self._counts + [*map(np.count_nonzero, (rollout.stepped, rollout.ended))]

@@ -20,7 +20,8 @@ class Preset:
     num_envs: int = 16
     rollout_steps: int | None = None
     steps: int = 200_000
-    comm: CommNet = field(default_factory=CommNet)  # What `--comm` turns on.
+    comm: CommNet = field(default_factory=CommNet)  # What `--comm` turns on,
+    gtrxl: GTrXL = field(default_factory=GTrXL)  # and what `--memory gtrxl` does.
 
     @property
     def is_tuned(self) -> bool:
@@ -40,6 +41,8 @@ class Preset:
             return self.network
         if given.comm:
             given = given.with_settings(comm=overlay(given.comm, self.comm))
+        if given.gtrxl:
+            given = given.with_settings(memory=overlay(given.gtrxl, self.gtrxl))
         return given.over(self.network)
 
     def rollout_steps_for(self, objective: Objective) -> int:
@@ -54,7 +57,9 @@ class Preset:
 
     def starting_from(self, network: Network) -> "Preset":
         network = network.with_settings(initial_std=None)
-        return replace(self.careful(), network=network, comm=network.comm or self.comm)
+        return replace(
+            self.careful(), network=network, comm=network.comm or self.comm, gtrxl=network.gtrxl or self.gtrxl
+        )
 
     def describe(self, objective: Objective, network: Network) -> str:
         """Those of its settings that are in use and are not the defaults, such as `lr=0.002, memory=gru`."""
@@ -63,27 +68,34 @@ class Preset:
             defaults = settings(type(own)())
             for name, value in settings(own).items():
                 if value != defaults[name] and value == getattr(used, name, None):
-                    parts.append(f"{name}={'gtrxl' if isinstance(value, GTrXL) else value}")
+                    parts.append(f"{name}={value}")
         return ", ".join(parts)
 
 
 SMALL_LSTM = Network(hidden=(64,), memory="lstm", shared=True)
 
 
-def _junction(steps: int, num_envs: int = 64, minibatches: int = 16) -> Preset:
-    # A collision follows its cause at once, so lam is low. With a lower gamma, cars avoid it by never moving.
-    objective = PPO(
-        lr=4e-3,
-        gamma=0.98,
-        lam=0.5,
+# With a lower gamma, cars avoid collisions by never moving. Collisions come to be rare, and without the pull towards
+# uniform choices a wrong one would by then be too certain to be unlearnt. Attention is not learnt in time by Adam.
+JUNCTION = Preset(
+    PPO(
+        lr=8e-3,
+        lam=0.7,
         epochs=1,
-        minibatches=minibatches,
-        entropy_weight=0.2,
+        minibatches=4,
+        optimizer="soap",
+        value_weight=0.3,
+        entropy_weight=0.05,
         entropy_schedule="linear",
-        anneal_to=0.02,
-    )
-    network = Network(hidden=(128,), activation="relu", memory_size=32, shared=True)
-    return Preset(objective, network, num_envs, 16, steps, CommNet(nonlinearity="relu"))
+        uniform_weight=0.04,
+        anneal_to=0,
+    ),
+    Network(hidden=(128,), activation="relu", memory_size=32, shared=True),
+    num_envs=128,
+    rollout_steps=16,
+    steps=7_000_000,
+    comm=CommNet(hops=1),
+)
 
 
 # For any turn-based game. A falling entropy bonus and the magnet keep self-play from circling.
@@ -134,9 +146,8 @@ PRESETS = {
         steps=100_000_000,
     ),
     "upswing/StatelessCartPole-v0": Preset(network=SMALL_LSTM, steps=300_000),
-    # Under the recipe's longer horizon, GTrXL fails at these two on one seed in three.
-    "upswing/RepeatAfterMe-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), SMALL_LSTM, 32, 64, 60_000),
-    "upswing/RepeatInitialObs-v0": Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), SMALL_LSTM, 32, 100, 100_000),
+    "upswing/RepeatAfterMe-v0": Preset(network=SMALL_LSTM, steps=60_000),
+    "upswing/RepeatInitialObs-v0": Preset(network=SMALL_LSTM, steps=100_000),
     "upswing/Levers-v0": Preset(
         # With less entropy at the start, some seeds settle at a score of 0.86.
         PPO(lr=3e-3, epochs=1, entropy_weight=0.15, entropy_schedule="linear", value_weight=0.05, anneal_to=0.02),
@@ -146,9 +157,24 @@ PRESETS = {
         steps=1_600_000,
         comm=CommNet(hops=4),
     ),
-    "upswing/TrafficJunctionEasy-v0": _junction(1_000_000),
-    "upswing/TrafficJunctionMedium-v0": _junction(7_000_000, num_envs=128, minibatches=8),
-    "upswing/TrafficJunctionHard-v0": _junction(7_000_000, num_envs=128, minibatches=8),
+    # Blind cars that cannot talk need a policy that ends all but certain.
+    "upswing/TrafficJunctionEasy-v0": replace(
+        JUNCTION,
+        objective=PPO(
+            lr=4e-3,
+            gamma=0.98,
+            lam=0.5,
+            epochs=1,
+            minibatches=16,
+            entropy_weight=0.2,
+            entropy_schedule="linear",
+            anneal_to=0.02,
+        ),
+        num_envs=64,
+        steps=1_000_000,
+    ),
+    "upswing/TrafficJunctionMedium-v0": JUNCTION,
+    "upswing/TrafficJunctionHard-v0": JUNCTION,
 }
 
 FAMILY_PRESETS = {
@@ -185,12 +211,7 @@ FAMILY_PRESETS = {
         steps=10_000_000,
     ),
     families.POPGYM: Preset(
-        PPO(lr=2e-3, lam=0.5, epochs=2, entropy_weight=0.02, anneal_to=0),
-        # Where the critic shares the trunk, a solved task is lost again and again.
-        Network((), memory=GTrXL(heads=4, window=104, qk_norm=True)),
-        num_envs=32,
-        rollout_steps=64,
-        steps=1_500_000,
+        network=Network(memory="auto"), steps=1_500_000, gtrxl=GTrXL(heads=4, window=104, qk_norm=True)
     ),
 }
 

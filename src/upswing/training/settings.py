@@ -18,7 +18,7 @@ from upswing.base.progress import notice
 from upswing.base.settings import checked, declared, option, validate
 from upswing.envs.families.catalog import is_id
 from upswing.envs.wrappers import Withheld, wrapper_from_file
-from upswing.nn.network import Entities, GTrXL, MemoryName, Network
+from upswing.nn.network import Entities, MemoryName, Network
 from upswing.objectives import OBJECTIVES, Objective
 from upswing.objectives.base import ScheduleName
 from upswing.runs.folder import RunFolder
@@ -154,7 +154,7 @@ def resolve(settings: Mapping[str, Any], command: type[C]) -> Resolved[C]:
     preset = _preset(env, settings)
     flat = flat_settings(settings["algo"], command, preset)
     chosen, options, objective, network, gtrxl, comm, entities, league = flat.fill({**settings, "env": env})
-    if gtrxl != (preset.network.gtrxl or GTrXL()) and chosen.memory != "gtrxl":
+    if gtrxl != preset.gtrxl and chosen.memory != "gtrxl":
         raise ConfigError("The --gtrxl-... flags need --memory gtrxl.")
     if comm != preset.comm and not chosen.comm:
         raise ConfigError("The --comm-... flags need --comm.")
@@ -188,7 +188,7 @@ def flat_settings(
         Group(
             dataclasses.replace(preset.network, memory=None), without=("memory", "comm", "encoder", "entities", "head")
         ),
-        Group(preset.network.gtrxl or GTrXL(), "gtrxl_"),
+        Group(preset.gtrxl, "gtrxl_"),
         Group(preset.comm, "comm_"),
         Group(preset.network.entities or Entities(), "entities_"),
         Group(League(), "league_"),

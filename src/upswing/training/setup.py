@@ -44,6 +44,7 @@ from upswing.runs.json_values import Code
 from upswing.runs.lifecycle import seed_or_drawn
 from upswing.runs.metrics import require_tensorboard
 from upswing.training import autotune
+from upswing.training.bandits import bandit_episodes
 from upswing.training.centring import FIRST_GAIN
 from upswing.training.guards.stalls import HealthMonitor
 from upswing.training.learner import Learner
@@ -82,6 +83,14 @@ def make_recipe(
         preset = preset.careful()
     objective, network = preset.objective_for(objective), preset.network_for(network)
 
+    seed, episodes = seed_or_drawn(options.seed), list[int]()
+    if options.data is None and not (is_tuned or options.limits) and autotune.can_be_bandit(objective, network):
+        episodes = bandit_episodes(first, seed)
+    network = autotune.with_memory(network, is_bandit=bool(episodes), is_online=options.data is None)
+    length = preset.rollout_steps_for(objective)
+    if episodes:
+        objective, length = autotune.for_bandit(objective), autotune.whole_episodes(episodes, length)
+
     batch: Envs | Store
     if options.data is None:
         if "pairs" not in named(network) and _masks_pairs(first):
@@ -96,6 +105,8 @@ def make_recipe(
     _require_one_learner(batch, options)
     if network.central_critic and batch.interface.is_team and isinstance(batch, HasWorld):
         batch.measure_world()
+    if network.comm:
+        network = network.with_settings(comm=network.comm.among(batch.interface.slots))
     if origin:
         _fitted(origin, batch.interface).require_fit(batch.interface)
     if OBSERVATIONS in batch.interface.normalised:  # The env's wrappers are switched off, and leave it to the policy.
@@ -105,7 +116,7 @@ def make_recipe(
     if announce and (family := family_of(name)) and (taken := preset.describe(objective, network)):
         notice(f"From the preset for {family.name}: {taken}.")
     chosen: tuple[str, ...] = ()
-    if isinstance(objective, PPO) and not (is_tuned or batch.interface.is_team):
+    if isinstance(objective, PPO) and not (is_tuned or _is_game(batch, options)):
         # A memory learns through as many steps as a rollout has, and workers and replays are made for one length.
         keeps_length = bool(options.rollout_steps or network.memory or options.workers or objective.draw().replay_steps)
         how = {"keeps_network": bool(origin), "keeps_length": keeps_length, "imitates": options.starts_from_rule}
@@ -114,8 +125,8 @@ def make_recipe(
     filled: dict[str, Any] = vars(options) | {
         "env": env if isinstance(env, str) else None,
         "env_kwargs": dict(options.env_kwargs or {}),
-        "rollout_steps": options.rollout_steps or preset.rollout_steps_for(objective),
-        "seed": seed_or_drawn(options.seed),
+        "rollout_steps": options.rollout_steps or length,
+        "seed": seed,
         "device": str(device),
         "chosen": chosen,
         "open": chosen,
@@ -197,9 +208,12 @@ def _require_consistent(env: Any, objective: Objective | None, options: Options)
         require_tensorboard()
 
 
+def _is_game(batch: Envs | Store, options: Options) -> bool:
+    return bool(batch.interface.takes_turns or options.league or options.policies)
+
+
 def _require_one_learner(batch: Envs | Store, options: Options) -> None:
-    is_game = batch.interface.takes_turns or options.league or options.policies
-    if (options.limits and is_game) or (options.starts_from_rule and batch.interface.is_team):
+    if (options.limits and _is_game(batch, options)) or (options.starts_from_rule and batch.interface.is_team):
         batch.close()
         raise ConfigError("Limits need one policy, with no turns or league. A rule to start from needs a single agent.")
 

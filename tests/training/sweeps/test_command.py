@@ -139,13 +139,24 @@ def make_blind():
 def test_a_sweep_that_began_with_a_former_preset_goes_on_with_it(env, settings, network, length):
     _, objective, found, options = resolve(starting_settings({"settings": {"env": env, "algo": "ppo"}}), SweepSettings)
     trainer = up.Trainer(env, objective, found, **vars(options) | {"num_envs": 1, "engine": "torch"}, progress=False)
-    assert (trainer.objective, trainer.policy.network) == (up.PPO(**{"lr": 5e-4, "anneal_to": 0} | settings), network)
+    assert trainer.objective == up.PPO(**{"lr": 5e-4, "anneal_to": 0} | settings)
+    assert trainer.policy.network == network.with_settings(world_gain=1.0)
     assert (trainer.recipe.rollout_steps, trainer.recipe.open) == (length, ())
+
+
+def test_a_sweep_that_began_with_the_papers_messages_or_with_gtrxl_goes_on_with_them():
+    talking, remembering = (
+        resolve(starting_settings({"settings": {"algo": "ppo", **given}}), SweepSettings)
+        for given in ({"env": "upswing/TrafficJunctionHard-v0", "comm": True}, {"env": "popgym-AutoencodeEasy-v0"})
+    )
+    assert talking.network.comm == up.CommNet(nonlinearity="relu", attention=False, bypass=False)
+    assert (talking.objective.gamma, talking.objective.minibatches, talking.network.world_gain) == (0.98, 8, 1)
+    assert (remembering.objective.lam, remembering.network.memory) == (0.5, up.GTrXL(1, 4, 104, qk_norm=True))
 
 
 def test_a_sweep_saved_without_the_preset_of_what_its_callable_makes_goes_on_without_it():
     settings = {"env": f"{__name__}:make_blind", "algo": "ppo", "lr": 0.5}
     _, objective, network, options = resolve(starting_settings({"settings": settings}), SweepSettings)
-    assert (objective, network) == (up.PPO(lr=0.5), up.Network())
+    assert (objective, network) == (up.PPO(lr=0.5), up.Network(world_gain=1.0))
     assert (options.num_envs, options.rollout_steps) == (16, 128)
     assert resolve(settings, SweepSettings).network.memory == "lstm"

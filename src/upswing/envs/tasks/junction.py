@@ -24,19 +24,19 @@ TIME_COST, CRASH_COST = 0.01, 5.0
 CURRICULUM = 0.5  # The share of training over which the arrival rate rises.
 
 
-def easy(arrival_rate: float = 0.3) -> TeamTask:
+def easy(arrival_rate: float = 0.3, vision: int = 0) -> TeamTask:
     """Two one-way roads, and cars that see only their own cell."""
-    return _junction(7, ((3,), (), (3,), ()), 5, 20, 0, 0.1, arrival_rate)
+    return _junction(7, ((3,), (), (3,), ()), 5, 20, vision, 0.1, arrival_rate)
 
 
-def medium(arrival_rate: float = 0.2) -> TeamTask:
+def medium(arrival_rate: float = 0.2, vision: int = 1) -> TeamTask:
     """Two two-way roads."""
-    return _junction(14, ((7,), (6,), (6,), (7,)), 10, 40, 1, 0.05, arrival_rate)
+    return _junction(14, ((7,), (6,), (6,), (7,)), 10, 40, vision, 0.05, arrival_rate)
 
 
-def hard(arrival_rate: float = 0.1) -> TeamTask:
+def hard(arrival_rate: float = 0.1, vision: int = 1) -> TeamTask:
     """Four two-way roads, which make four junctions."""
-    return _junction(18, ((5, 13), (4, 12), (4, 12), (5, 13)), 20, 40, 1, 0.025, arrival_rate)
+    return _junction(18, ((5, 13), (4, 12), (4, 12), (5, 13)), 20, 40, vision, 0.025, arrival_rate)
 
 
 @functools.cache
@@ -44,6 +44,7 @@ def _junction(
     size: int, lanes: tuple[tuple[int, ...], ...], slots: int, steps: int, vision: int, first_rate: float, rate: float
 ) -> TeamTask:
     rate = checked("arrival_rate", rate, float, above=0, at_most=1)
+    vision = checked("vision", vision, int, at_least=0, at_most=size)
     place, routes, lengths, entries = roads = lay_roads(size, *lanes)
 
     def reset(state: Array, obs: Array, present: Array, rng: Generator) -> None:

@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from upswing.envs.families.catalog import BOX2D, MUJOCO, Family, family_of, is_id
-from upswing.nn.network import Network
+from upswing.agents.recipe import UNRECORDED, UNRECORDED_COMM
+from upswing.envs.families.catalog import BOX2D, MUJOCO, POPGYM, Family, family_of, is_id
+from upswing.nn.network import CommNet, Network
 from upswing.objectives import PPO
 from upswing.runs.json_values import decode
-from upswing.training.presets import DEFAULT_TASK, SMALL_LSTM, Preset, preset_for, preset_for_data
+from upswing.training.presets import DEFAULT_TASK, PRESETS, SMALL_LSTM, Preset, preset_for, preset_for_data
 from upswing.training.settings import CommandSettings, flat_settings, objective_class
 
+EASY = replace(PRESETS["upswing/TrafficJunctionEasy-v0"], comm=CommNet(nonlinearity="relu"))
+WIDER = replace(EASY, objective=EASY.objective.with_settings(minibatches=8), num_envs=128)
+REPEATING = Preset(PPO(lr=2e-3, gamma=0.5, epochs=4), SMALL_LSTM, 32, 64)
 FORMER_PRESETS: dict[Family | str, Preset] = {
     MUJOCO: Preset(
         PPO(lr=5e-4, minibatches=4, anneal_to=0, horizon_growth=4, target_kl=0.05),
@@ -19,6 +23,14 @@ FORMER_PRESETS: dict[Family | str, Preset] = {
     ),
     BOX2D: Preset(PPO(lr=5e-4, gamma=0.995, anneal_to=0), Network((128, 128), "relu", initial_std=0.5)),
     DEFAULT_TASK: Preset(PPO(lr=2e-3, gamma=0.995, epochs=6, anneal_to=0), SMALL_LSTM, 32, 64),
+    POPGYM: Preset(
+        PPO(lr=2e-3, lam=0.5, epochs=2, entropy_weight=0.02, anneal_to=0), Network((), memory="gtrxl"), 32, 64
+    ),
+    "upswing/RepeatAfterMe-v0": REPEATING,
+    "upswing/RepeatInitialObs-v0": replace(REPEATING, rollout_steps=100),
+    "upswing/TrafficJunctionEasy-v0": EASY,
+    "upswing/TrafficJunctionMedium-v0": WIDER,
+    "upswing/TrafficJunctionHard-v0": WIDER,
 }
 
 
@@ -34,7 +46,9 @@ def starting_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         if field.kind and field.owner is kind:
             kept[name] = getattr(preset.objective, name) if is_its_own else field.default
         elif field.kind and (field.owner is Network or name == "memory") and not start.get("init_from"):
-            kept[name] = field.default
+            kept[name] = UNRECORDED[name] if name == "world_gain" else field.default
+        elif field.kind and field.owner is CommNet and start.get("comm") and not start.get("init_from"):
+            kept[name] = UNRECORDED_COMM.get(field.field.name, field.default)
     if start.get("init_from") and kind is PPO:
         del kept["max_kl"]
     if not start.get("data"):
