@@ -30,6 +30,7 @@ TASKS = {
     "AutoencodeEasy": Task(10_000_000, -0.283),
     "RepeatPreviousHard": Task(1_500_000, 0.191),
     "MineSweeperEasy": Task(5_000_000),
+    "RepeatFirstHard": Task(1_500_000),
     # Nothing was tuned on these.
     "RepeatPreviousMedium": Task(1_500_000, 0.789),
     "HigherLowerEasy": Task(5_000_000, 0.529),
@@ -38,7 +39,6 @@ TASKS = {
     "PositionOnlyCartPoleHard": Task(1_500_000, 1.0),
     "AutoencodeMedium": Task(5_000_000),
     "CountRecallHard": Task(5_000_000),
-    "RepeatFirstHard": Task(1_500_000),
 }
 SAME_SHAPE = {"hidden": (), "memory_size": 128, "shared": True}
 NETWORKS = {
@@ -55,18 +55,17 @@ class Ablation(NamedTuple):
     zeroed: tuple[str, ...] = ()
 
 
+BRISK = {"lr": 6e-3, "epochs": 2, "optimizer": "soap", "entropy_weight": 0.2, "entropy_schedule": "linear"}
 ABLATIONS = {
-    "gamma 0.99": Ablation(
-        {"objective": up.PPO(gamma=0.99, lr=4e-3, entropy_weight=0.2, entropy_schedule="linear")}
-        | {"network": NETWORKS["lru"]}
-    ),
+    "gamma 0.99": Ablation({"objective": up.PPO(gamma=0.99, **BRISK)} | {"network": NETWORKS["lru"]}),
     "usual entropy": Ablation({"objective": up.PPO(entropy_weight=0.03, entropy_schedule="linear")}),
     "usual lr": Ablation({"objective": up.PPO(lr=1e-3)}),
-    "Adam": Ablation({"objective": up.PPO(optimizer="adam")}),
+    "Adam": Ablation({"objective": up.PPO(**BRISK | {"optimizer": "adam"})}),
     "rollouts of 128": Ablation({"rollout_steps": 128}),
     "no steering": Ablation(zeroed=("steer.weight",)),
+    "no first weights": Ablation(zeroed=("write_first.weight",)),
     "no gate": Ablation(zeroed=("gate.weight", "gate.bias")),
-    "lstm": Ablation({"network": NETWORKS["lstm"]}),
+    "lstm": Ablation({"objective": up.PPO(**BRISK), "network": NETWORKS["lstm"]}),
 }
 
 

@@ -1,4 +1,4 @@
-"""Teams on one core, with nothing given but the seed: messages, or a central critic, beside the same team without.
+"""Teams on one core, as a rule with nothing given but the seed: messages, or a central critic, beside the same team without.
 
 python benchmarks/teams.py [--only Levers Easy Medium Hard Blind spread reference speaker] [--seeds 10 11 12]
 python benchmarks/teams.py --only Blind --ablate --steps 2000000
@@ -15,6 +15,10 @@ from upswing.training.presets import preset_for
 
 TALKING = {"messages": {"network": up.Network(comm=up.CommNet())}}
 CENTRAL = {"central critic": {"network": up.Network(central_critic=True)}}
+SHORT_SIGHTED = {
+    "objective": up.PPO(lr=2e-3, gamma=0.9, lam=0.8, epochs=6, entropy_weight=0.01, team_reward=1),
+    "rollout_steps": 50,
+}
 ABLATIONS = {
     "the paper's mean": {"network": up.Network(comm=up.CommNet(attention=False))},
     "no bypass": {"network": up.Network(comm=up.CommNet(bypass=False))},
@@ -30,6 +34,7 @@ class Task(NamedTuple):
     teams: dict = TALKING
     steps: int | None = None
     env_kwargs: dict | None = None
+    settings: dict | None = None
 
 
 TASKS = {
@@ -39,7 +44,7 @@ TASKS = {
     "Hard": Task("upswing/TrafficJunctionHard-v0"),
     "Blind": Task("upswing/TrafficJunctionHard-v0", env_kwargs={"vision": 0}),
     "spread": Task("mpe2.simple_spread_v4:parallel_env", CENTRAL | TALKING, 200_000),
-    "reference": Task("mpe2.simple_reference_v3:parallel_env", CENTRAL | TALKING, 200_000),
+    "reference": Task("mpe2.simple_reference_v3:parallel_env", TALKING, 300_000, settings=SHORT_SIGHTED),
     "speaker": Task("mpe2.simple_speaker_listener_v4:parallel_env", CENTRAL | TALKING, 200_000),
 }
 
@@ -52,7 +57,9 @@ def describe(result):
 
 def run(task, settings, steps, seed):
     """The CPU seconds, and the results of greedy episodes."""
-    trainer = up.Trainer(task.env, env_kwargs=task.env_kwargs, seed=seed, progress=False, **settings)
+    trainer = up.Trainer(
+        task.env, env_kwargs=task.env_kwargs, seed=seed, progress=False, **settings, **task.settings or {}
+    )
     seconds = cpu_seconds(lambda: trainer.train(steps))
     how = {"episodes": 500 if task.steps else 4000, "env_kwargs": task.env_kwargs}
     played = describe(up.evaluate(trainer.agent(), task.env, **how))

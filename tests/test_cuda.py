@@ -17,6 +17,7 @@ CASES = {
     "awr with gtrxl": ("upswing/Pendulum-v1", up.AWR(batches=2, replay_steps=32), N(memory=up.GTrXL(window=3))),
     "an own loss on images": (lambda: toys.Random(Box(0, 255, (2, 36, 36), "uint8")), CalmPPO(epochs=1), N()),
     "a team": (toys.Shifts, up.Reinforce(), N(memory="gru", comm=up.CommNet(symbols=3), central_critic=True)),
+    "attention and an lru": (toys.Shifts, up.PPO(epochs=1), N(memory="lru", comm=up.CommNet(), central_critic=True)),
     "a pointer": (Dispatch, up.PPO(epochs=1), N(memory="gru", entities=up.Entities("machines", pointer=True))),
     "a game": ("upswing/LeducPoker-v0", up.PPO(epochs=1, magnet_weight=0.1), N(memory="gru")),
 }

@@ -75,6 +75,7 @@ def test_an_lru_that_is_steered_back_undoes_its_turns_and_its_still_units_only_s
     memory, x = LRU(2, 16), torch.randn(5, 1, 2)
     memory.log_lifetime.fill_(30)
     memory.steer.bias.fill_(10)
+    memory.write_first.weight.zero_()
     _, first = memory.scan(x[:1], tuple(part[None] for part in memory.initial_state()))
     _, summed = memory.scan(x[:1].expand(4, 1, 2), first)
     assert_close(summed[0][:, :3], 5 * first[0][:, :3])

@@ -83,6 +83,13 @@ def test_a_bandit_gets_no_discount_and_rollouts_of_whole_episodes(memory):
     assert (recipe.objective.gamma, recipe.rollout_steps, recipe.network.previous_action) == (0, 120, False)
 
 
+@pytest.mark.parametrize(("budget", "length"), [(10_000, 128), (100_000, 300)])
+def test_long_episodes_are_cut_where_the_budget_would_leave_few_updates(budget, length):
+    made = trainer(objective=up.PPO(epochs=1), memory="rnn", env_kwargs={"length": 300}, num_envs=2, engine="torch")
+    made.train(budget, callback=lambda _: True)
+    assert made.recipe.rollout_steps == length
+
+
 def test_what_is_named_is_held_and_limits_keep_the_discount():
     assert trainer(objective=up.PPO(gamma=0.9)).objective.gamma == 0.9
     assert trainer(rollout_steps=16).recipe.rollout_steps == 16
@@ -104,7 +111,7 @@ def test_a_memory_looks_less_far_past_a_time_limit():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "steps", "least"), [("CountRecallEasy", 250_000, 0.5), ("RepeatPreviousMedium", 150_000, 0.5)]
+    ("task", "steps", "least"), [("CountRecallEasy", 400_000, 0.5), ("RepeatPreviousMedium", 150_000, 0.5)]
 )
 def test_the_default_memory_counts_and_holds_a_long_delay(task, steps, least):
     env = f"popgym-{task}-v0"

@@ -22,6 +22,7 @@ class LRU(Memory):
     Units whose angle `a` is 0 count. The others hold a Fourier transform of the past, from which any delay can be read.
     The input sets each group's direction `d` between -1 and 1, so it can also play back what it has taken in. That is
     a mix of the two directions and not an angle between them, which would leave the gradient no way across.
+    An episode's first input has weights of its own, since a linear sum could not tell it from those that follow.
     """
 
     cos: Tensor
@@ -31,6 +32,7 @@ class LRU(Memory):
         super().__init__()
         self.output_size, self.units = size, GROUPS * math.ceil(size / GROUPS)
         self.encode, self.write = nn.Linear(input_size, CODE), nn.Linear(CODE, 2 * self.units, bias=False)
+        self.write_first = nn.Linear(CODE, self.units, bias=False)
         self.steer, self.gate = nn.Linear(CODE, GROUPS), nn.Linear(CODE, self.units)
         self.read, self.skip = nn.Linear(2 * self.units, size), nn.Linear(input_size, size)
         self.log_lifetime = nn.Parameter(torch.empty(self.units).uniform_(*map(math.log, LIFETIMES)))
@@ -41,7 +43,8 @@ class LRU(Memory):
         nn.init.constant_(self.steer.bias, FORWARDS)
 
     def initial_state(self) -> State:
-        return torch.zeros_like(self.cos), torch.zeros_like(self.cos)
+        """The real and the imaginary parts, and whether the episode has yet to begin."""
+        return torch.zeros_like(self.cos), torch.zeros_like(self.cos), self.cos.new_ones(1)
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         y, state = self.scan(x[None], state)
@@ -49,13 +52,14 @@ class LRU(Memory):
 
     def scan(self, x: Tensor, state: State, start: Tensor | None = None) -> tuple[Tensor, State]:
         def step(now: State, state: State) -> tuple[State, State]:
-            (cos, sin), (real, imaginary) = now[:2], self.reset(state, now[4]) if now[4:] else state
-            state = cos * real - sin * imaginary + now[2], sin * real + cos * imaginary + now[3]
-            return state, state
+            (cos, sin), (real, imaginary, is_first) = now[:2], self.reset(state, now[5]) if now[5:] else state
+            parts = cos * real - sin * imaginary + now[2] + is_first * now[4], sin * real + cos * imaginary + now[3]
+            return parts, (*parts, torch.zeros_like(is_first))
 
         code, kept = functional.layer_norm(self.encode(x), (CODE,)) / 2, self.log_lifetime.sigmoid()
         sin = kept * (self.sin * (STEERING * self.steer(code)).tanh()[..., None, :]).flatten(-2)
-        inputs = (kept * self.cos).expand_as(sin), sin, *self.write(code).to(sin.dtype).chunk(2, -1)
+        written = *self.write(code).chunk(2, -1), self.write_first(code)
+        inputs = (kept * self.cos).expand_as(sin), sin, *(part.to(sin.dtype) for part in written)
         parts, state = scan(step, inputs if start is None else (*inputs, start), state)
         gate = SCALE * (1 + self.gate(code))
         held = functional.rms_norm(torch.cat([part * gate for part in parts], -1), (2 * self.units,), eps=1.0)

@@ -26,7 +26,8 @@ USUAL_STEPS = 1_000_000  # What is planned for where there is no budget.
 BATCHES = 256, 32_768  # The fewest and the most samples of an update.
 ROLLOUT_BYTES = 2**26
 EPOCHS, FEW_EPOCHS = (2, 5), 3
-SHORTEST_ROLLOUT, LONGEST_ROLLOUT, MINIBATCHES, SMALL_MINIBATCH = 16, 512, (4, 8), 256
+FEWEST_UPDATES = 50  # For which rollouts of whole episodes are worth their length.
+SHORTEST_ROLLOUT, MINIBATCHES, SMALL_MINIBATCH = 16, (4, 8), 256
 LRS, DISTANCE = (3e-4, 3e-3), 0.11
 BANDIT_PACE, BANDIT_LR, BANDIT_ENTROPY = 4, 6e-3, 0.2
 WIDE, SEVERAL_ACTIONS, FEW_INPUTS = (128, 128), 3, 64
@@ -66,7 +67,7 @@ def for_bandit(objective: Objective) -> Objective:
 def whole_episodes(lengths: Collection[int], usual: int) -> int:
     """A rollout's length. Where episodes are all alike it holds whole ones, so that gradients span them."""
     length, *others = set(lengths)
-    return usual if others or length > LONGEST_ROLLOUT else length * max(1, round(usual / length))
+    return usual if others else length * max(1, round(usual / length))
 
 
 def _learns_from_env_alone(objective: Objective) -> bool:
@@ -142,9 +143,12 @@ def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -
 def shape_for(steps: int, epochs: int, like: Rollout, length: int | None) -> dict[str, float]:
     """Batches grow as the root of the budget. With few epochs, they are split into fewer parts."""
     width, parts = like.envs, MINIBATCHES[epochs > FEW_EPOCHS]
-    if length is None:
+    most = ROLLOUT_BYTES / (2 * (like.obs[0].nbytes + like.pixels[0].nbytes))
+    if length is None and like.state:  # It has whole episodes, and keeps them if it can afford to.
+        can_afford = like.steps <= min(most, steps / (FEWEST_UPDATES * width))
+        length = like.steps if can_afford else min(like.steps, PPO.default_rollout_steps)
+    elif length is None:
         batch = min(max(2 * math.sqrt(steps), BATCHES[0]), BATCHES[1])
-        most = ROLLOUT_BYTES / (2 * (like.obs[0].nbytes + like.pixels[0].nbytes))
         length = 2 ** round(math.log2(max(SHORTEST_ROLLOUT, min(batch / width, most))))
     parts = min(parts, max(MINIBATCHES[0], length * width // SMALL_MINIBATCH))
     return {"rollout_steps": length, "epochs": epochs, "minibatches": parts}
@@ -155,11 +159,16 @@ def epochs_for(steps: int) -> int:
     return min(EPOCHS[1], max(EPOCHS[0], round(EPOCHS[1] * (USUAL_STEPS / steps) ** 0.35)))
 
 
+def is_brisk(objective: Objective) -> bool:
+    """With no discount, gradients have little noise, and SOAP does best with few long steps."""
+    return objective.gamma == 0 and objective.optimizer == "soap"
+
+
 def lr_for(steps: int, recipe: Recipe) -> float:
     """Noisy steps carry the weights as far as the root of their number, so a run with few of them takes long ones."""
     count = steps / (recipe.num_envs * recipe.rollout_steps) * recipe.objective.epochs * recipe.objective.minibatches
     lr = min(max(DISTANCE / math.sqrt(count), LRS[0]), LRS[1])
-    if recipe.objective.gamma == 0 and recipe.objective.optimizer == "soap":  # Its gradients have little noise.
+    if is_brisk(recipe.objective):
         lr = min(BANDIT_PACE * lr, BANDIT_LR)
     return float(f"{lr:.2g}")
 

@@ -118,7 +118,8 @@ def make_recipe(
     chosen: tuple[str, ...] = ()
     if isinstance(objective, PPO) and not (is_tuned or _is_game(batch, options)):
         # A memory learns through as many steps as a rollout has, and workers and replays are made for one length.
-        keeps_length = bool(options.rollout_steps or network.memory or options.workers or objective.draw().replay_steps)
+        needs_length = (network.memory and not episodes) or options.workers or objective.draw().replay_steps
+        keeps_length = bool(options.rollout_steps or needs_length)
         how = {"keeps_network": bool(origin), "keeps_length": keeps_length, "imitates": options.starts_from_rule}
         objective, network, chosen = autotune.applied(objective, network, batch.interface, **how)
 

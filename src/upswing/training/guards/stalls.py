@@ -145,11 +145,14 @@ class PlateauCheck:
         if rollout.agents > 1 and not network.agent_ids:
             tries.append("One policy plays all agents: if their goals differ, try --agent-ids or --policies separate.")
         if network.memory is None:
-            tries.append("If one observation is not enough to act on, try --memory gru, or gtrxl for a long reach.")
+            tries.append("If one observation is not enough to act on, try --memory auto.")
         if network.gtrxl and not network.gtrxl.qk_norm:
             tries.append("If the cue lies far back, try --gtrxl-qk-norm.")
-        tries.append("If a reward soon follows the action that earned it, try a lower --lam or --gamma, such as 0.5.")
-        tries.append("If it comes hundreds of steps later, try --gamma 0.999 and more --rollout-steps.")
+        if objective.gamma:
+            tries.append(
+                "If a reward soon follows the action that earned it, try a lower --lam or --gamma, such as 0.5."
+            )
+        tries.append("If a reward comes hundreds of steps late, try --gamma 0.999 and more --rollout-steps.")
         now, first = (format_number(float(np.mean(each))) for each in (self._latest_returns, self._first_returns))
         problem = (
             f"After {steps:,} steps the return is {now}, no clear gain on the {first} of the run's first episodes."
