@@ -55,12 +55,12 @@ class Ablation(NamedTuple):
     zeroed: tuple[str, ...] = ()
 
 
-BRISK = {"lr": 6e-3, "epochs": 2, "optimizer": "soap", "entropy_weight": 0.2, "entropy_schedule": "linear"}
+BRISK = {"lr": 6e-3, "epochs": 2, "optimizer": "adam", "entropy_weight": 0.2, "entropy_schedule": "linear"}
 ABLATIONS = {
     "gamma 0.99": Ablation({"objective": up.PPO(gamma=0.99, **BRISK)} | {"network": NETWORKS["lru"]}),
     "usual entropy": Ablation({"objective": up.PPO(entropy_weight=0.03, entropy_schedule="linear")}),
     "usual lr": Ablation({"objective": up.PPO(lr=1e-3)}),
-    "Adam": Ablation({"objective": up.PPO(**BRISK | {"optimizer": "adam"})}),
+    "SOAP": Ablation({"objective": up.PPO(optimizer="soap")}),
     "rollouts of 128": Ablation({"rollout_steps": 128}),
     "no steering": Ablation(zeroed=("steer.weight",)),
     "no first weights": Ablation(zeroed=("write_first.weight",)),

@@ -1,4 +1,4 @@
-"""Teams on one core, as a rule with nothing given but the seed: messages, or a central critic, beside the same team without.
+"""Teams on one core: messages, or a central critic, beside the same team without.
 
 python benchmarks/teams.py [--only Levers Easy Medium Hard Blind spread reference speaker] [--seeds 10 11 12]
 python benchmarks/teams.py --only Blind --ablate --steps 2000000

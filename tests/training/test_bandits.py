@@ -96,6 +96,27 @@ def test_what_is_named_is_held_and_limits_keep_the_discount():
     assert trainer(limits={"cost": 1}).objective.gamma > 0
 
 
+def test_a_policy_that_sees_its_rewards_keeps_the_discount_and_its_actions():
+    recipe = up.Trainer(Cards, network=up.Network(memory="auto", previous_reward=True), compile_env=False).recipe
+    assert recipe.objective.gamma > 0 and recipe.network.previous_action
+
+
+def test_an_env_that_is_changed_gets_a_discount_again_unless_none_was_named(tmp_path):
+    options = {"memory": "rnn", "engine": "torch", "rollout_steps": 4}
+    found, named = trainer(run_dir=tmp_path, **options), trainer(objective=up.PPO(gamma=0), **options)
+    for made in (found, named):
+        made.step()
+        made.set_env(length=20)
+    assert (found.step()["gamma"], named.objective.gamma) == (pytest.approx(0.95), 0)
+    found.save()
+    assert up.Trainer.resume(tmp_path, Cards, progress=False).objective == found.objective
+
+
+def test_a_slow_env_is_given_up(monkeypatch):
+    monkeypatch.setattr("upswing.training.bandits.SECONDS", -1)
+    assert (bandit_episodes(env := Cards(), 0), env.played) == ([], 0)
+
+
 def test_auto_is_recorded_as_what_it_stood_for_and_opens_by_either_name(tmp_path):
     made = trainer(OTHERS["moves the cards"], up.PPO(epochs=1), run_dir=tmp_path, rollout_steps=4, engine="torch")
     made.train(64)

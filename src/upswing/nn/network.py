@@ -32,10 +32,6 @@ class CommNet(Overrides):
     """Messages between a team's agents, within one env step. Its width is the network's `memory_size`."""
 
     hops: int = option(2, "Rounds of messages in each env step.", at_least=1)
-    attention: bool | None = option(
-        None, "Learn whom to hear, in place of the paper's mean. A trainer does so for vectors among up to 64 agents."
-    )
-    bypass: bool = option(True, "Without a memory, the heads also read the hops' input, so messages only add to it.")
     skip: bool = option(True, "Give every hop the agent's own input as well.")
     layers: int = option(1, "Dense layers in each hop.", at_least=1)
     nonlinearity: Literal["tanh", "relu", "none"] = option("tanh", "What follows each of its dense layers.")
@@ -47,6 +43,10 @@ class CommNet(Overrides):
     symbols: int = option(0, "Say one of this many symbols, learnt by REINFORCE; 0 sends vectors.", at_least=0)
     range: float | None = option(None, "Hear only agents this near, by each one's info['position'].", at_least=0)
     neighbours: bool = option(False, "Hear only the agents that the env lists in info['neighbours'].")
+    attention: bool | None = option(
+        None, "Learn whom to hear, in place of the paper's mean. A trainer does so for vectors among up to 64 agents."
+    )
+    bypass: bool = option(True, "Without a memory, the heads also read the hops' input, so messages only add to it.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,7 +93,6 @@ class Network(Overrides):
     normalize_observations: bool = option(True, "Centre and scale real-valued inputs by running statistics.")
     agent_ids: bool = option(False, "In a team or a game, tell each agent which one it is.")
     central_critic: bool = option(False, "Give the critic its own trunk, and the env's state or all observations.")
-    world_gain: float = option(0.2, "What a central critic's view of the whole env is scaled by.", above=0)
     initial_std: float | None = option(
         1.0, "The first noise in real actions, for a Box from -1 to 1. With init_from, None keeps that run's.", above=0
     )
@@ -105,6 +104,7 @@ class Network(Overrides):
     entities: Entities | None = option(None, "Read a part of the observation as a set of rows.")
     head: Callable[[int, Any], Any] | None = option(None, "Makes your own action head from a size and the space.")
     pairs: bool = option(False, "Draw the second of two choices given the first; by default if the mask is of pairs.")
+    world_gain: float = option(0.2, "What a central critic's view of the whole env is scaled by.", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,6 +3,7 @@
 Each stage gives what it would choose, and none changes a setting that the user named.
 """
 
+import dataclasses
 import math
 from collections.abc import Collection
 from typing import Any
@@ -32,6 +33,9 @@ LRS, DISTANCE = (3e-4, 3e-3), 0.11
 BANDIT_PACE, BANDIT_LR, BANDIT_ENTROPY = 4, 6e-3, 0.2
 WIDE, SEVERAL_ACTIONS, FEW_INPUTS = (128, 128), 3, 64
 MEMORY_SIZE = 128
+# In episodes. A memory knows an episode's age, so its value past a time limit is never tested, and only the discount
+# keeps that from growing until the policy stalls for it.
+IN_VIEW, IN_VIEW_WITH_MEMORY = 8.0, 1.5
 RULE_NOISE = 0.35  # The share of the usual noise with which a rule is improved on.
 USUAL_PERSISTENCE = 0.6  # Where no real numbers are observed.
 FLOPS = {"native": 1.2e11, "torch": 1e10}  # Roughly. Only the batch's shape follows from them, as their square root.
@@ -56,12 +60,24 @@ def with_memory(network: Network, *, is_bandit: bool, is_online: bool) -> Networ
 
 
 def can_be_bandit(objective: Objective, network: Network) -> bool:
-    """Whether it is worth finding out. A memory is what suffers most from the noise of later rewards."""
-    return bool(network.memory) and _learns_from_env_alone(objective) and "gamma" not in named(objective, beyond=PPO)
+    """Whether it is worth finding out. A memory is what suffers most from the noise of later rewards.
+
+    A policy that sees its rewards learns from them within an episode, so its actions always leave a trace.
+    """
+    is_open = _learns_from_env_alone(objective) and "gamma" not in named(objective, beyond=PPO)
+    return bool(network.memory) and not network.previous_reward and is_open
 
 
 def for_bandit(objective: Objective) -> Objective:
-    return overlay(objective, PPO(gamma=0.0, lam=0.0, noise_correlation=0.0, sparse_bonus=0.0))
+    return overlay(objective, PPO(gamma=0.0, optimizer="adam", noise_correlation=0.0, sparse_bonus=0.0))
+
+
+def discounting_again(recipe: Recipe) -> Recipe:
+    """For an env that has been changed, and so may no longer be the bandit that it was found to be."""
+    if recipe.objective.gamma or "gamma" not in recipe.chosen:
+        return recipe
+    objective = recipe.objective.with_settings(gamma=PPO.gamma, episodes_in_view=IN_VIEW_WITH_MEMORY)
+    return dataclasses.replace(recipe, objective=objective)
 
 
 def whole_episodes(lengths: Collection[int], usual: int) -> int:
@@ -130,9 +146,7 @@ def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -
     if "lam" not in held:
         chosen["critic_lam"] = 0.95
     if "gamma" not in held:
-        # A memory knows an episode's age, so its value past a time limit is never tested, and only the discount keeps
-        # that from growing until the policy stalls for it.
-        chosen["episodes_in_view"] = 1.5 if network.memory else 8.0
+        chosen["episodes_in_view"] = IN_VIEW_WITH_MEMORY if network.memory else IN_VIEW
     if "entropy_weight" not in held:
         chosen["entropy_schedule"] = "linear"
     if actions.bounded:
@@ -159,16 +173,16 @@ def epochs_for(steps: int) -> int:
     return min(EPOCHS[1], max(EPOCHS[0], round(EPOCHS[1] * (USUAL_STEPS / steps) ** 0.35)))
 
 
-def is_brisk(objective: Objective) -> bool:
-    """With no discount, gradients have little noise, and SOAP does best with few long steps."""
-    return objective.gamma == 0 and objective.optimizer == "soap"
+def is_brisk(recipe: Recipe) -> bool:
+    """With no discount, an LRU does best with few long steps. They would wreck a transformer."""
+    return recipe.objective.gamma == 0 and recipe.network.memory == "lru"
 
 
 def lr_for(steps: int, recipe: Recipe) -> float:
     """Noisy steps carry the weights as far as the root of their number, so a run with few of them takes long ones."""
     count = steps / (recipe.num_envs * recipe.rollout_steps) * recipe.objective.epochs * recipe.objective.minibatches
     lr = min(max(DISTANCE / math.sqrt(count), LRS[0]), LRS[1])
-    if is_brisk(recipe.objective):
+    if is_brisk(recipe):
         lr = min(BANDIT_PACE * lr, BANDIT_LR)
     return float(f"{lr:.2g}")
 
@@ -177,7 +191,8 @@ def exploration_for(recipe: Recipe, actions: ActionLayout) -> dict[str, float]:
     """It wanes over the budget, so without a budget there is none."""
     chosen, network = {"sparse_bonus": 0.3}, recipe.network
     if actions.logit_count:
-        chosen["entropy_weight"] = 0.01 if actions.real_count else 0.03 if recipe.objective.gamma else BANDIT_ENTROPY
+        is_bandit = network.memory and not recipe.objective.gamma
+        chosen["entropy_weight"] = 0.01 if actions.real_count else BANDIT_ENTROPY if is_bandit else 0.03
     if actions.real_count and network.initial_std:
         chosen["min_std"] = round(0.45 * network.initial_std, 3)
     return chosen

@@ -20,7 +20,7 @@ def planned(recipe: Recipe, state: TrainState, epochs: int | None = None) -> Rec
     rollout, steps = state.source.rollout, recipe.target_steps or autotune.USUAL_STEPS
     can_change = "rollout_steps" in recipe.open and isinstance(state.source, Collector)
     length = None if can_change else recipe.rollout_steps
-    epochs = autotune.EPOCHS[0] if autotune.is_brisk(recipe.objective) else epochs or autotune.epochs_for(steps)
+    epochs = autotune.EPOCHS[0] if autotune.is_brisk(recipe) else epochs or autotune.epochs_for(steps)
     values = autotune.shape_for(steps, epochs, rollout, length)
     values["lr"] = autotune.lr_for(steps, recipe.settled(values, values))
     if recipe.target_steps:

@@ -172,6 +172,7 @@ PRESETS = {
         ),
         num_envs=64,
         steps=1_000_000,
+        comm=CommNet(),
     ),
     "upswing/TrafficJunctionMedium-v0": JUNCTION,
     "upswing/TrafficJunctionHard-v0": JUNCTION,

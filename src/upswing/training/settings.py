@@ -46,6 +46,8 @@ REPLACES = {
     "seconds": ("steps", "aims"),
     "hidden": ("critic_hidden",),
     "activation": ("critic_activation",),
+    "comm_symbols": ("comm_attention",),
+    "comm_fully_connected": ("comm_attention",),
 }
 
 

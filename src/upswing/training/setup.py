@@ -129,7 +129,7 @@ def make_recipe(
         "rollout_steps": options.rollout_steps or length,
         "seed": seed,
         "device": str(device),
-        "chosen": chosen,
+        "chosen": (*chosen, "gamma") if episodes else chosen,
         "open": chosen,
     }
     return Recipe(interface=batch.interface, objective=objective, network=network, **filled), batch

@@ -268,6 +268,10 @@ class Trainer:
                 "Limits and a rule are tried on this same ready env, which must not change. Give eval_env."
             )
         self._state.set_attributes(attributes)
+        if (recipe := autotune.discounting_again(self.recipe)) is not self.recipe:
+            self._adopt(recipe)
+            if self._progress:
+                notice("An action may now have lasting effects, so gamma is no longer 0. To keep it so, name it.")
         self._loop.note_change()
 
     def agent(self) -> Agent:

@@ -34,8 +34,11 @@ FORMER_PRESETS: dict[Family | str, Preset] = {
 }
 
 
-def starting_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """One that lacks `inherits_preset` took a preset only for an id or a game, and only for the preset's objective."""
+def starting_settings(config: Mapping[str, Any], *, talks: bool = False) -> dict[str, Any]:
+    """One that lacks `inherits_preset` took a preset only for an id or a game, and only for the preset's objective.
+
+    `talks` is for a trial that turns messages on itself.
+    """
     start = dict(decode(config["settings"]))
     if config.get("inherits_preset"):
         return start
@@ -47,7 +50,7 @@ def starting_settings(config: Mapping[str, Any]) -> dict[str, Any]:
             kept[name] = getattr(preset.objective, name) if is_its_own else field.default
         elif field.kind and (field.owner is Network or name == "memory") and not start.get("init_from"):
             kept[name] = UNRECORDED[name] if name == "world_gain" else field.default
-        elif field.kind and field.owner is CommNet and start.get("comm") and not start.get("init_from"):
+        elif field.kind and field.owner is CommNet and (talks or start.get("comm")) and not start.get("init_from"):
             kept[name] = UNRECORDED_COMM.get(field.field.name, field.default)
     if start.get("init_from") and kind is PPO:
         del kept["max_kl"]

@@ -111,7 +111,9 @@ def _run(config: Mapping[str, Any], folder: Path, run: RunFolder | None, *, prog
     jobs = effort.jobs or min(cores, max(effort.trials, (effort.finalists + 1) * effort.seeds))
 
     def plan_for(settings: Mapping[str, Any]) -> TrialPlan:
-        own, objective, network, options = resolve(start | _checked(settings, start), SweepSettings)
+        tried = _checked(settings, start)
+        base = starting_settings(config, talks=True) if tried.get("comm") else start
+        own, objective, network, options = resolve(base | tried, SweepSettings)
         return TrialPlan(start["env"], objective, network, options, own.steps)
 
     def job_for(settings: Mapping[str, Any], seed: int) -> Job:
