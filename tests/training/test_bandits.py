@@ -125,8 +125,8 @@ def test_auto_is_recorded_as_what_it_stood_for_and_opens_by_either_name(tmp_path
         assert (saved.memory, saved.previous_action) == ("lru", True)
 
 
-def test_a_memory_looks_less_far_past_a_time_limit():
-    with_memory, without = (trainer(OTHERS["moves the cards"], memory=each).objective for each in ("gru", None))
+def test_an_lru_looks_less_far_past_a_time_limit():
+    with_memory, without = (trainer(OTHERS["moves the cards"], memory=each).objective for each in ("lru", None))
     assert (with_memory.at(1, 20).gamma, without.at(1, 10).gamma) == pytest.approx((1 - 1 / 30, 0.99))
 
 

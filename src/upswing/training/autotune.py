@@ -33,9 +33,6 @@ LRS, DISTANCE = (3e-4, 3e-3), 0.11
 BANDIT_PACE, BANDIT_LR, BANDIT_ENTROPY = 4, 6e-3, 0.2
 WIDE, SEVERAL_ACTIONS, FEW_INPUTS = (128, 128), 3, 64
 MEMORY_SIZE = 128
-# In episodes. A memory knows an episode's age, so its value past a time limit is never tested, and only the discount
-# keeps that from growing until the policy stalls for it.
-IN_VIEW, IN_VIEW_WITH_MEMORY = 8.0, 1.5
 RULE_NOISE = 0.35  # The share of the usual noise with which a rule is improved on.
 USUAL_PERSISTENCE = 0.6  # Where no real numbers are observed.
 FLOPS = {"native": 1.2e11, "torch": 1e10}  # Roughly. Only the batch's shape follows from them, as their square root.
@@ -76,7 +73,7 @@ def discounting_again(recipe: Recipe) -> Recipe:
     """For an env that has been changed, and so may no longer be the bandit that it was found to be."""
     if recipe.objective.gamma or "gamma" not in recipe.chosen:
         return recipe
-    objective = recipe.objective.with_settings(gamma=PPO.gamma, episodes_in_view=IN_VIEW_WITH_MEMORY)
+    objective = recipe.objective.with_settings(gamma=PPO.gamma, episodes_in_view=_episodes_in_view(recipe.network))
     return dataclasses.replace(recipe, objective=objective)
 
 
@@ -146,12 +143,20 @@ def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -
     if "lam" not in held:
         chosen["critic_lam"] = 0.95
     if "gamma" not in held:
-        chosen["episodes_in_view"] = IN_VIEW_WITH_MEMORY if network.memory else IN_VIEW
+        chosen["episodes_in_view"] = _episodes_in_view(network)
     if "entropy_weight" not in held:
         chosen["entropy_schedule"] = "linear"
     if actions.bounded:
         chosen["bounds_weight"] = 0.1
     return chosen
+
+
+def _episodes_in_view(network: Network) -> float:
+    """An LRU counts an episode's age without bound, so its value past a time limit is a guess that is never tested.
+
+    Only the discount keeps that from growing until the policy stalls for it.
+    """
+    return 1.5 if network.memory == "lru" else 8.0
 
 
 def shape_for(steps: int, epochs: int, like: Rollout, length: int | None) -> dict[str, float]:
