@@ -18,7 +18,7 @@ def test_lists_and_numpy_numbers_become_plain_values():
         (lambda: up.AWR(beta=0), "AWR.beta must be above 0"),
         (lambda: up.Network(hidden=64), "must be a tuple"),
         (lambda: up.Network(hidden=(64, 0)), "at least 1"),
-        (lambda: up.Network(memory="LSTM"), "one of 'lstm'"),
+        (lambda: up.Network(memory="LSTM"), "one of 'auto', 'lru', 'lstm'"),
         (lambda: up.Network(memory="gtrxl", memory_size=7), "heads must divide"),
         (lambda: from_json(up.PPO, {"warp": 9}), "no option 'warp'"),
     ],

@@ -28,7 +28,7 @@ import sys, upswing as up
 from upswing.compiler.torch_frontend import plans
 lowered, lower = [], plans.lower
 plans.lower = lambda *given: lowered.append(1) or lower(*given)
-trainer = up.Trainer("upswing/StatelessCartPole-v0", rollout_steps=4, seed=0)
+trainer = up.Trainer("upswing/StatelessCartPole-v0", rollout_steps=4, seed=0, progress=False)
 print(trainer.step()["loss"], trainer.step()["loss"], bool(lowered), "numba" in sys.modules)
 """
     first, second = (python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))

@@ -16,7 +16,7 @@ from upswing.base.progress import notice
 from upswing.base.settings import from_json
 from upswing.envs.making import is_ready
 from upswing.envs.wrappers import Withheld, wrapper_from_file, wrapper_text
-from upswing.nn.network import CommNet, Entities, GTrXL, Network
+from upswing.nn.network import UNRECORDED, UNRECORDED_COMM, CommNet, Entities, GTrXL, Network
 from upswing.nn.spaces.interface import Interface
 from upswing.objectives import OBJECTIVES, Objective, objective_name
 from upswing.runs.folder import CONFIG, RunFolder
@@ -25,9 +25,6 @@ from upswing.runs.storage import DamagedError
 
 KIND = "agent"
 MAY_BE_CODE = "data", "init_from", "eval_env", "best_by"
-# What a network had where its run does not say.
-UNRECORDED = {"image_form": "strided", "normalize_encoder": False, "world_gain": 1.0}
-UNRECORDED_COMM = {"attention": False, "bypass": False}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,9 @@ MemoryName = Literal["auto", "lru", "lstm", "gru", "mingru", "rnn", "gtrxl"]
 Activation = Literal["tanh", "relu"]
 ImageForm = Literal["fitted", "strided"]
 MOST_ATTENDED = 64
+# What a network had where its run does not say.
+UNRECORDED = {"image_form": "strided", "normalize_encoder": False, "world_gain": 1.0}
+UNRECORDED_COMM = {"attention": False, "bypass": False}
 
 
 @dataclass(frozen=True)

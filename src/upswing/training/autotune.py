@@ -136,9 +136,8 @@ def _objective(network: Network, actions: ActionLayout, held: Collection[str]) -
     chosen: dict[str, Any] = {"anneal_to": 0.0, "center_values": True}
     if not network.memory:
         chosen["critic_lr_factor"] = 3.0
-    if (
-        network.memory in (None, "lru") and "epochs" not in held
-    ):  # Whoever names the passes has said what learning may cost.
+    # Whoever names the passes has said what learning may cost. But under Adam, messages are slow to find a meaning.
+    if network.memory in (None, "lru") and ("epochs" not in held or network.comm):
         chosen["optimizer"] = "soap"
     if "lam" not in held:
         chosen["critic_lam"] = 0.95

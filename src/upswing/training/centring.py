@@ -32,7 +32,7 @@ class Centring:
 
     def centre(self, steps: Transitions, gamma: float) -> Tensor:
         """Shift the values of `steps` towards a mean TD error of 0, and give the offset, for `shift`."""
-        kept = gamma * ~steps.terminated
+        kept = gamma * (~steps.terminated).float()
         error, slope = steps.mean(steps.reward + kept * steps.next_value - steps.value), steps.mean(1 - kept)
         # Where terminations are rare, a rollout without one must not send the offset far away.
         self._slope = slope.maximum(self._slope.lerp(slope, SLOPE_RATE))

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from upswing.agents.recipe import UNRECORDED, UNRECORDED_COMM
 from upswing.envs.families.catalog import BOX2D, MUJOCO, POPGYM, Family, family_of, is_id
-from upswing.nn.network import CommNet, Network
+from upswing.nn.network import UNRECORDED, UNRECORDED_COMM, CommNet, Network
 from upswing.objectives import PPO
 from upswing.runs.json_values import decode
 from upswing.training.presets import DEFAULT_TASK, PRESETS, SMALL_LSTM, Preset, preset_for, preset_for_data
