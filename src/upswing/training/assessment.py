@@ -81,9 +81,10 @@ class Assessment:
         if state.shortlist:
             state.shortlist.follow(recipe.spent(before), recipe.spent(steps))
         found: dict[str, float] = {}
-        if evaluator.is_due(recipe, before, steps) and recipe.limits and not is_last:
+        is_due = evaluator.is_due(recipe, before, steps)
+        if is_due and recipe.limits and not is_last:
             found = self._try_limits(recipe, run)
-        elif evaluator.is_due(recipe, before, steps) and not recipe.limits:
+        elif is_due and not recipe.limits:
             found = evaluator.play(agent(), self._usual_length)
             if not state.ladder:
                 evaluator.keep_if_best(evaluator.score(state.totals.metrics | found), state.for_acting, run)

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from upswing.base.errors import ConfigError, EnvError
 from upswing.nn.network import Entities
+from upswing.nn.spaces.actions import pair_shape
 from upswing.nn.spaces.leaves import Path, SpaceLeaf, name_of, parts_of
 
 MOST_ROWS = 64  # Of a Sequence that nothing else bounds.
@@ -109,8 +110,8 @@ def _find(key: str | int | None, leaves: Sequence[SpaceLeaf]) -> SpaceLeaf:
 def _first_choices(space: Any) -> int:
     if isinstance(space, Discrete):
         return int(space.n)
-    if isinstance(space, MultiDiscrete) and space.shape == (2,):
-        return int(space.nvec[0])
+    if pairs := pair_shape(space):
+        return pairs[0]
     raise ConfigError(f"A pointer needs the action Discrete(rows) or MultiDiscrete([rows, n]), not {space}.")
 
 
