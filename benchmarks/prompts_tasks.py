@@ -1,6 +1,6 @@
-"""Learnt selection on BANKING77 with distilgpt2, or on TREC with flan-t5-small, through the command.
+"""Learnt selection on three real tasks, through the command.
 
-    python benchmarks/prompts_tasks.py {banking77,trec} FOLDER [--seeds 0 1 2] [--keep RUNS] [THE COMMAND'S FLAGS]
+    python benchmarks/prompts_tasks.py {banking77,trec,polarity} FOLDER [--seeds 0 1 2] [--keep RUNS] [THE COMMAND'S FLAGS]
 
 FOLDER holds pool.jsonl, train.jsonl, dev.jsonl and test.jsonl; docs/prompts-learning.md says how they are made. All
 seeds share one cache of answers, so only a first run with a new cache shows the full time. Counts of calls
@@ -20,14 +20,15 @@ import torch
 
 from upswing.cli import main as upswing
 
-TASKS = {
-    "banking77": ["--model=hf:distilbert/distilgpt2", r"--template=Message: {input}\nIntent: {output}"],
-    "trec": [
-        "--model=hf:google/flan-t5-small",
-        r"--template=Question: {input}\nType: {output}",
-        "--instruction=Classify each question by the type of its answer: "
+TASKS = {  # The model, the template and the instruction.
+    "banking77": ("distilbert/distilgpt2", "Message: {input}\nIntent: {output}", ""),
+    "trec": (
+        "google/flan-t5-small",
+        "Question: {input}\nType: {output}",
+        "Classify each question by the type of its answer: "
         "abbreviation, description, entity, person, location or number.",
-    ],
+    ),
+    "polarity": ("distilbert/distilgpt2", "Review: {input}\nSentiment: {output}", ""),
 }
 
 
@@ -52,7 +53,8 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        runs, flags = options.keep or Path(scratch), [*TASKS[options.task], *flags]
+        runs, (model, template, instruction) = options.keep or Path(scratch), TASKS[options.task]
+        flags = [f"--model=hf:{model}", f"--template={template}", f"--instruction={instruction}", *flags]
         tables = [run(options.folder, seed, runs, flags)["scores"]["test"] for seed in options.seeds]
     learnt = [100 * table.pop("learnt")["mean"] for table in tables]
     rivals = [100 * max(score["mean"] for score in table.values()) for table in tables]

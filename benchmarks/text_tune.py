@@ -1,6 +1,6 @@
-"""Tuning distilgpt2, side by side with TRL's `GRPOTrainer`: time, memory, and reward after equal samples.
+"""Tuning a model, side by side with TRL's `GRPOTrainer`: time, memory, and reward after equal samples.
 
-    python benchmarks/text_tune.py --trl-python ENV/bin/python [--steps 16] [--float32]
+    python benchmarks/text_tune.py --trl-python ENV/bin/python [--model NAME] [--steps 16] [--float32]
 
 A step is 8 prompts x 4 completions of 24 tokens, on all weights, with no KL and a constant learning rate. The reward
 differs within every group, so that no row can be skipped. TRL keeps its other defaults. Each side has a process to
@@ -20,7 +20,7 @@ import time
 
 from measure import print_head, print_row, use_one_core
 
-MODEL, LR, PROMPTS_A_STEP, GROUP, TOKENS = "distilbert/distilgpt2", 5e-5, 8, 4, 24
+LR, PROMPTS_A_STEP, GROUP, TOKENS = 5e-5, 8, 4, 24
 SUBJECTS = ("The film", "My neighbour", "The new library in our town", "This old recipe", "The last train of the day")
 VERBS = ("was", "has always been", "seemed to most of us", "is, as far as anyone can tell,")
 PROMPTS = [f"{subject} {verb}" for subject in SUBJECTS for verb in VERBS] * 2
@@ -35,7 +35,7 @@ def run_upswing(flags, record):
     from upswing import text
 
     text.tune(
-        MODEL,
+        flags.model,
         PROMPTS,
         lambda prompt, completion: score(completion),
         steps=flags.steps,
@@ -44,6 +44,7 @@ def run_upswing(flags, record):
         max_new_tokens=TOKENS,
         lr=LR,
         kl_weight=0,
+        chat=False,
         precision="float32" if flags.float32 else "auto",
         seed=flags.seed,
         progress=False,
@@ -80,7 +81,7 @@ def run_trl(flags, record):
             **({"bf16": False} if flags.float32 else {}),
         )
         prompts = Dataset.from_dict({"prompt": PROMPTS})
-        GRPOTrainer(MODEL, reward_funcs=reward, args=config, train_dataset=prompts, callbacks=[Recorder()]).train()
+        GRPOTrainer(flags.model, reward, args=config, train_dataset=prompts, callbacks=[Recorder()]).train()
 
 
 def run_side(flags):
@@ -100,6 +101,7 @@ def run_side(flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--trl-python", default=sys.executable, help="The Python of an environment that has TRL.")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--float32", action="store_true")

@@ -21,7 +21,8 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from upswing import text
 from upswing.lm.codec import Codec
-from upswing.text.tuning.prompts import encode, read_prompts
+from upswing.text.tuning.prompts import PromptEncoder
+from upswing.text.tuning.rows import RowReader
 from upswing.text.tuning.sampler import Sampler
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -92,7 +93,7 @@ def main():
     print(f"{len(rewards)} steps took {time.process_time() - began:.0f} CPU seconds.")
 
     held_out, length, codec = rows[:HELD_OUT], options["max_new_tokens"], Codec(tuned.tokenizer)
-    ids = encode(read_prompts(held_out), codec, tuned.model.config, chat="chat" in options, room=length)
+    ids = PromptEncoder(codec, tuned.model.config, chat="chat" in options).prompts(RowReader().read(held_out), length)
     start = Sampler(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), codec)
     print_head("", *(check.__name__ for check in checks), "KL", "Different texts", "The first three")
     for title, sampler in (("before", start), ("after", Sampler(tuned.model, codec))):

@@ -20,10 +20,8 @@ def parsed(config, *arguments):
 
 
 def test_texts_are_joined():
-    options = parsed(
-        ModelOptions, "--instruction", "Be brief.", "--model=hf:m", "--instruction=--a=b {c}", "--system=Hi"
-    )
-    assert (options.instruction, options.system) == ("Be brief.\n--a=b {c}", "Hi")
+    options = parsed(ModelOptions, "--system", "Be brief.", "--model=hf:m", "--system=--a=b {c}")
+    assert options.system == "Be brief.\n--a=b {c}"
 
 
 def test_lists_are_joined():

@@ -11,9 +11,7 @@ from upswing.lm.decoders import CachedDecoder, PlainDecoder, PrefixCache, Prefix
 from upswing.lm.trials import Decoders
 from upswing.prompts import LocalModel
 from upswing.prompts.models.protocol import Decoding, Prompt
-from upswing.text.tuning.prompts import PromptRow
 from upswing.text.tuning.reward_models import ClassifierScorer
-from upswing.text.tuning.rewards import RewardInputs
 from upswing.text.tuning.sampler import Sampler
 from upswing.text.tuning.source import LATEST
 
@@ -124,7 +122,7 @@ def test_a_classifier_scores_a_text_in_a_batch_as_it_does_alone(kind, changes, o
     folder = tiny.saved(tmp_path, judge, tiny.words(**options))
     scorer = ClassifierScorer(text.Classifier(folder), torch.device("cpu"), chat=False, conventions=LATEST)
     rows = [*PROMPTS, PROMPTS[2][::-1]]
-    found = scorer(RewardInputs([PromptRow("", {}, "")] * len(rows), list(map(tiny.spelt, rows)), [False] * len(rows)))
+    found = scorer(tiny.episodes([""] * len(rows), list(map(tiny.spelt, rows))))
     assert found.tolist() == pytest.approx([judge(torch.tensor([ids])).logits.item() for ids in rows], abs=1e-4)
 
 

@@ -9,9 +9,7 @@ from upswing import text
 from upswing.lm.codec import Codec
 from upswing.prompts import Example, LocalModel, ModelError, ModelReward, Template
 from upswing.prompts.models.protocol import Decoding, Prompt
-from upswing.text.tuning.prompts import PromptRow
 from upswing.text.tuning.reward_models import ClassifierScorer
-from upswing.text.tuning.rewards import RewardInputs
 from upswing.text.tuning.source import LATEST
 
 pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
@@ -183,17 +181,15 @@ def test_a_reward_model_reads_a_chat_through_its_own_template(tmp_path):
     judge = tiny.model("llama", "AutoModelForSequenceClassification", vocab_size=len(tokenizer), num_labels=1)
     reward = text.Classifier(tiny.saved(tmp_path, judge, tokenizer), with_prompt=True)
     scorer = ClassifierScorer(reward, torch.device("cpu"), chat=True, conventions=LATEST)
-    prompts = [PromptRow(content, {}, "") for content in ("a b", messages([("user", "a b")]))]
+    prompts = ["a b", messages([("user", "a b")])]
     inputs = tokenizer.apply_chat_template(messages([("user", "a b"), ("assistant", "c")]), return_tensors="pt")
     expected = judge(**inputs).logits.item()
-    assert scorer(RewardInputs(prompts, ["c"] * 2, [False] * 2)).tolist() == pytest.approx([expected] * 2, abs=1e-5)
+    assert scorer(tiny.episodes(prompts, ["c"] * 2)).tolist() == pytest.approx([expected] * 2, abs=1e-5)
 
 
 def test_a_classifier_reads_all_of_a_completion_that_is_too_long_for_it(tmp_path):
     judge = tiny.model("roberta", "AutoModelForSequenceClassification", num_labels=1, max_position_embeddings=5)
     reward = text.Classifier(tiny.saved(tmp_path, judge, tiny.words()))
     scorer = ClassifierScorer(reward, torch.device("cpu"), chat=False, conventions=LATEST)
-    first, second, whole = scorer(
-        RewardInputs([PromptRow("", {}, "")] * 3, ["a b", "c d e", "a b c d e"], [False] * 3)
-    ).tolist()
+    first, second, whole = scorer(tiny.episodes([""] * 3, ["a b", "c d e", "a b c d e"])).tolist()
     assert whole == pytest.approx((first + 2 * second) / 3, abs=1e-5)

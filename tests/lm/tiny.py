@@ -4,6 +4,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from upswing.text.tuning.episodes import Episodes
+from upswing.text.tuning.rows import Row
+
 LETTERS = "abcdefghijklmnopqrst"
 ROLES = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 WORDS = [*ROLES.values(), *LETTERS]
@@ -81,3 +84,9 @@ def saved(folder, *parts):
 
 def spelt(ids):
     return " ".join(WORDS[token] for token in ids)
+
+
+def episodes(prompts, texts):
+    """One reply to each prompt, as a reward is shown them."""
+    rows, messages = [Row(each, {}, "") for each in prompts], [[{"role": "assistant", "content": t}] for t in texts]
+    return Episodes(rows, [], messages, texts, [], [False] * len(texts), torch.zeros(1, len(texts)), [])

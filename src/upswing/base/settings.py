@@ -22,9 +22,20 @@ BOUNDS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "
 NOUNS = {int: "a whole number", float: "a number", bool: "True or False", str: "text", type(None): "None"}
 
 
-def option(default: T, help: str, **bounds: float) -> T:
-    """A dataclass field. `bounds` are any of `above`, `at_least`, `below` and `at_most`."""
-    return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds})
+def option(default: T, help: str, *, also: str | None = None, **bounds: float) -> T:
+    """A dataclass field. `bounds` are any of `above`, `at_least`, `below` and `at_most`.
+
+    Where a method has a word of its own for something that other tools have too, their word is `also` its name.
+    """
+    return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds, "also": also})
+
+
+def one_of(**given: T | None) -> T | None:
+    """The value of an argument that has several names."""
+    values = {name: value for name, value in given.items() if value is not None}
+    if len(values) > 1:
+        raise ConfigError(f"{' and '.join(values)} are two names for one thing. Give one.")
+    return next(iter(values.values()), None)
 
 
 def validate(config: Any, prefix: str | None = None) -> None:

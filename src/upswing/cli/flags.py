@@ -20,7 +20,7 @@ from upswing.base.progress import notice
 from upswing.base.settings import checked
 
 # What it means to give a flag of text twice. Any that is not here is refused, since one of its values would be lost.
-JOINED = "instruction", "system"
+JOINED = ("system",)
 MERGED = "env_kwargs", "extra_body", "fields", "policies"
 REPLACED = "algo", "device", "encoder", "model", "run_dir", "scorer"
 
@@ -43,6 +43,10 @@ def read_flags(
     flags = {name: field for name, field in settings.fields.items() if field.kind is not None}
     declarations = [(name, *_declaration(name, field, name in optional)) for name, field in flags.items()]
     holder = dataclasses.make_dataclass("Flags", declarations, kw_only=True)
+    own_words = {flag_for(also): flag_for(name) for name, field in flags.items() if (also := _also(field))}
+    arguments = [
+        own_words.get(flag, flag) + sign + value for flag, sign, value in (each.partition("=") for each in arguments)
+    ]
     arguments = _each_flag_once(arguments, {name: field.kind for name, field in flags.items()})
     values = vars(tyro.cli(holder, prog=program, description=description, args=arguments))
     named, given = names_in(arguments), {}
@@ -85,6 +89,8 @@ def _gather(name: str, kind: Any, uses: Sequence[list[str]]) -> None:
     """Rewrite the `uses` of one flag, so that the last says what all of them mean."""
     flag = flag_for(name)
     words = [[*use[0].split("=", 1)[1:], *use[1:]] for use in uses]
+    if tyro.conf.UseAppendAction in getattr(kind, "__metadata__", ()):
+        return
     if any(typing.get_origin(each) is list or ... in typing.get_args(each) for each in _members(kind)):
         for use in uses:
             use.clear()
@@ -142,7 +148,13 @@ def _declaration(name: str, flag: Field, is_optional: bool) -> tuple[Any, Any]:
         kind, default = str | None, None if default is None else json.dumps(default)
     if is_optional and default is dataclasses.MISSING:
         kind, default = kind | None, None
-    return Annotated[kind, tyro.conf.arg(help=flag.field.metadata.get("help"))], dataclasses.field(default=default)
+    aliases = [flag_for(also)] if (also := _also(flag)) else None
+    shown = tyro.conf.arg(help=flag.field.metadata.get("help"), aliases=aliases)
+    return Annotated[kind, shown], dataclasses.field(default=default)
+
+
+def _also(flag: Field) -> str | None:
+    return flag.field.metadata.get("also")
 
 
 def _checked(flag: str, value: Any, field: Field) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from tyro.conf import Positional
+from tyro.conf import Positional, UseAppendAction
 
 from upswing.base.errors import ConfigError
 from upswing.base.settings import option
@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from upswing.prompts import Example, Plan, Report, Selector
     from upswing.runs.folder import RunFolder
 
+REPEATED = Annotated[tuple[str, ...], UseAppendAction]  # Each use of the flag takes one value.
 ACTIONS = {
     "train": "Learn a selector, and compare it with simpler ones.",
     "select": "Print the examples that a run picks for a question, or for a file of them.",
+    "predict": "Print the model's answer to a question or a file of them, asked as for the run's table.",
     "eval": "Compare a run's methods on new questions or with another model.",
     "resume": "Finish a run that stopped early, or give it more calls. No call is paid for twice.",
     "pool": "List a run's examples, or add and remove some without training again.",
@@ -47,6 +49,10 @@ class Question:
     fields: str | None = option(None, "The question's fields, as a JSON object.")
     file: str | None = option(None, "A file of questions. Each gets one line of JSON.")
     candidates: tuple[int, ...] | None = option(None, "Choose only among these positions in the pool, from 0.")
+
+
+@dataclass(frozen=True)
+class Shown:
     prompt: bool = option(False, "Print the whole prompt, in the run's template.")
     messages: bool = option(False, "Print the prompt as the JSON messages of a chat request.")
 
@@ -56,10 +62,12 @@ class Changes:
     """Options of the run's `ModelOptions` that are given anew."""
 
     model: str | None = option(None, "The run's MODULE:CALLABLE, if its model was one; for eval, any model.")
-    scorer: str | None = option(None, "The run's MODULE:CALLABLE, if its scorer was one; for eval, any scorer.")
+    scorer: str | None = option(
+        None, "The run's MODULE:CALLABLE, if its scorer was one; for eval, any scorer.", also="reward"
+    )
     base_url: str | None = option(None, "The endpoint: the run's again, unless OPENAI_BASE_URL names it, or another.")
     extra_body: str | None = option(None, "A JSON object to add to every request.")
-    max_tokens: int | None = option(None, "A new limit on an answer.")
+    max_tokens: int | None = option(None, "A new limit on an answer.", also="max_new_tokens")
     context: int | None = option(None, "The model's context in tokens, if it does not say.")
     concurrency: int | None = option(None, "A new number of requests at one time.")
     batch_prompts: int | None = option(None, "Give a callable lists of so many prompts.")
@@ -71,7 +79,9 @@ class Changes:
 
 @dataclass(frozen=True)
 class Limits:
-    train_calls: int | None = option(None, "More calls for learning, counted from the run's start.", at_least=1)
+    train_calls: int | None = option(
+        None, "More calls for learning, counted from the run's start.", also="steps", at_least=1
+    )
     max_calls: int | None = option(None, "A higher cap on all of the run's calls.", at_least=1)
     max_cost: float | None = option(None, "A higher cap on the run's cost.", at_least=0)
     patience: int | None = option(None, "Learn on until so many calls all got one reward.", at_least=1)
@@ -91,7 +101,7 @@ class Edits:
 def main(arguments: Sequence[str]) -> int:
     action, *rest = arguments or ["--help"]
     if action in ("-h", "--help"):
-        actions = "\n".join(f"  {name:<8}{summary}" for name, summary in ACTIONS.items())
+        actions = "\n".join(f"  {name:<9}{summary}" for name, summary in ACTIONS.items())
         print(f"usage: upswing prompts ACTION [OPTIONS]\n\n{actions}")
         print("\nSee an action's options with: upswing prompts ACTION --help")
         return 0
@@ -99,30 +109,30 @@ def main(arguments: Sequence[str]) -> int:
         raise ConfigError(f"{action!r} is not an action of upswing prompts. Choose from: {', '.join(ACTIONS)}.")
     heading, columns = (f"upswing prompts {action}", ACTIONS[action], rest), Group(Columns(), without=("fields",))
     if action == "train":
-        return _train(
-            *parse(*heading, TrainOptions, Columns(), ModelOptions, CostOptions(), DryRun(), Learning(), Output())
-        )
+        groups = TrainOptions, Columns(), ModelOptions, CostOptions(), DryRun(), Learning(), Output()
+        return _train(*parse(*heading, *groups, kinds={"instruction": REPEATED, "instruction_file": REPEATED}))
     if action == "select":
-        return _select(*parse(*heading, Run, Question(), columns, Output()))
+        return _select(*parse(*heading, Run, Question(), Shown(), columns, Output()))
+    if action == "predict":
+        of_model = Group(Changes(), without=("scorer", "max_tokens", "cache"))
+        return _predict(*parse(*heading, Run, Question(), columns, of_model, Output()))
     if action == "eval":
         return _evaluate(*parse(*heading, Run, TestFile(), columns, Changes(), CostOptions(), DryRun(), Output()))
     if action == "pool":
         return _edit(*parse(*heading, Run, Edits(), columns, Output()))
     run, changes, limits, output = parse(*heading, Run, Changes(), Limits(), Output())
-    return resume(_open(run), changes=_given(changes), limits=_given(limits), json=output.json)
+    return _resume(_open(run), changes, limits, output)
 
 
-def resume(
-    run: "RunFolder",
-    *,
-    changes: Mapping[str, Any] | None = None,
-    limits: Mapping[str, Any] | None = None,
-    json: bool = False,
-) -> int:
-    """Finish a prompt run and print its table."""
+def resume(arguments: Sequence[str]) -> int:
+    """What `upswing resume` does with a prompt run."""
+    return main(["resume", *arguments])
+
+
+def _resume(run: "RunFolder", changes: Changes, limits: Limits, output: Output) -> int:
     from upswing.prompts.commands.actions import resume_run
 
-    return _print_result(resume_run(run, changes or {}, limits or {}), run.path, json)
+    return _print_result(resume_run(run, _given(changes), _given(limits)), run.path, output.json)
 
 
 def _train(
@@ -152,22 +162,41 @@ def _evaluate(
     return _show(result, output.json)
 
 
-def _select(run: Run, question: Question, columns: Columns, output: Output) -> int:
-    from upswing.prompts import Template, load
+def _questions(run: Run, question: Question, columns: Columns) -> Sequence[Any]:
     from upswing.prompts.commands.actions import read_file
 
     if (question.text is None and question.fields is None) == (question.file is None):
         raise ConfigError("Give either one question, as text or with --fields, or a --file of them.")
-    selector = load(run.run)
-    template = selector.template or Template()
     if question.file:
-        questions: Sequence[Any] = read_file(_open(run), question.file, _given(columns), solved=False)
+        return read_file(_open(run), question.file, _given(columns), solved=False)
+    text = {} if question.text is None else {"input": question.text}
+    return [text | (json_object("--fields", question.fields) or {})]
+
+
+def _predict(run: Run, question: Question, columns: Columns, changes: Changes, output: Output) -> int:
+    from upswing.prompts.commands.actions import predicting
+
+    questions, selector = _questions(run, question, columns), predicting(_open(run), _given(changes))
+    if question.file:
+        for answer in selector.predict_many(questions, candidates=question.candidates):
+            print_json({"answer": answer})
     else:
-        text = {} if question.text is None else {"input": question.text}
-        questions = [text | (json_object("--fields", question.fields) or {})]
+        answer = selector.predict(questions[0], candidates=question.candidates)
+        if output.json:
+            print_json({"answer": answer})
+        else:
+            print(answer)
+    return 0
+
+
+def _select(run: Run, question: Question, shown: Shown, columns: Columns, output: Output) -> int:
+    from upswing.prompts import Template, load
+
+    questions, selector = _questions(run, question, columns), load(run.run)
+    template = selector.template or Template()
     for asked, shots in zip(questions, selector.select_many(questions, candidates=question.candidates), strict=True):
         prompt = template.prompt(asked, shots)
-        if question.messages and not output.json:
+        if shown.messages and not output.json:
             print_json(prompt.messages)
         elif output.json or question.file:
             examples = list(map(_record, shots))
@@ -175,7 +204,7 @@ def _select(run: Run, question: Question, columns: Columns, output: Output) -> i
                 {"method": selector.method, "examples": examples, "prompt": prompt.text, "messages": prompt.messages}
             )
         else:
-            print(prompt.text if question.prompt else template.separator.join(map(template.shot, shots)))
+            print(prompt.text if shown.prompt else template.separator.join(map(template.shot, shots)))
     return 0
 
 

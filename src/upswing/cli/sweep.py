@@ -2,9 +2,13 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tyro.conf import Positional
 
 from upswing.base.progress import format_number
-from upswing.cli.flags import names_in, print_json
+from upswing.base.settings import option
+from upswing.cli.flags import names_in, parse, print_json, required
 from upswing.cli.train import gather
 from upswing.runs.folder import RunFolder
 from upswing.runs.json_values import encode
@@ -17,6 +21,14 @@ DESCRIPTION = (
 )
 
 
+@dataclass(frozen=True)
+class Resume:
+    """Go on with a sweep that stopped."""
+
+    run: Positional[str] = required("The sweep's folder.")
+    json: bool = option(False, "End with the result as one line of JSON.")
+
+
 def main(arguments: Sequence[str]) -> int:
     given = gather("upswing sweep", DESCRIPTION, arguments, SweepSettings)
     result = run_sweep(given, names_in(arguments))
@@ -27,9 +39,11 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def resume(run: RunFolder) -> int:
+def resume(arguments: Sequence[str]) -> int:
     """For `upswing resume`."""
-    _print_report(resume_sweep(run))
+    (flags,) = parse("upswing resume", Resume.__doc__ or "", arguments, Resume)
+    with RunFolder.open(flags.run) as run:
+        (_print_as_json if flags.json else _print_report)(resume_sweep(run))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`upswing text`: tune a language model, or train, steer and evaluate a small generator. Resume and sample either."""
+"""`upswing text`: tune a language model, or train and steer a small generator. Resume, sample and evaluate either."""
 
 import dataclasses
 import shlex
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import Positional, arg
 
 from upswing.base.errors import ConfigError
+from upswing.base.flat_settings import flag_for
 from upswing.base.progress import notice
 from upswing.base.settings import option
 from upswing.cli.flags import Group, names_in, parse, print_json, required
@@ -24,6 +25,8 @@ RUN = "The folder that training wrote to."
 REWARD = "MODULE:FUNCTION, a function from a text to a number."
 ENCODING = "The file's encoding. By default it is UTF-8, or guessed."
 COLUMN = "If the file is a table, the column to use."
+OUTPUT_COLUMN = "The column of labels, if it is not completion."
+ENV = "MODULE:CLASS, which answers each reply until it ends the episode."
 JSON = "End the output with one JSON object."
 # --chat and --no-chat take no value. With neither, the model decides.
 CHAT = Annotated[bool, arg(help_behavior_hint="")]
@@ -49,17 +52,21 @@ class NewRun:
 
 @dataclass(frozen=True)
 class Tune:
-    """Tune a pretrained language model toward a reward."""
+    """Tune a pretrained language model on labelled rows, toward a reward, or both."""
 
-    model: Positional[str] = required("A Hugging Face name or a folder.")
-    prompts: Positional[str | None] = option(None, "A file of lines, or a table. Without it, texts start from nothing.")
+    model: Positional[str] = required("A Hugging Face name, or the folder of a model or an adapter.")
+    rows: Positional[str | None] = option(None, "A file of lines, or a table. Without it, texts start from nothing.")
+    dev: str | None = option(None, "Rows to evaluate on as it trains. The best model is kept.")
+    prompts: str | None = option(None, "Further rows, such as prompts with no labels for the reward.")
     reward: tuple[str, ...] = option((), "MODULE:FUNCTION, from a prompt and a completion to a number. Or several.")
+    env: str | None = option(None, ENV)
     classifier: str | None = option(None, "A Hugging Face classifier, as a reward.")
     label: str | None = option(None, "The classifier's label whose probability is the reward.")
     with_prompt: bool = option(False, "The classifier reads the prompt too.")
     real: str | None = option(None, "A file of real texts. A discriminator rewards completions that pass for them.")
     real_column: str | None = option(None, "If that file is a table, the column to use.")
-    column: str | None = option(None, "If the prompts are a table, the column that holds them.")
+    column: str | None = option(None, "If the rows are a table, the column of prompts.", also="input_column")
+    output_column: str | None = option(None, OUTPUT_COLUMN)
     encoding: str | None = option(None, ENCODING)
 
 
@@ -69,7 +76,7 @@ class Train:
 
     file: Positional[str] = required("The text to learn from.")
     reward: str | None = option(None, f"{REWARD} It takes the discriminator's place, unless you name one.")
-    column: str | None = option(None, COLUMN)
+    column: str | None = option(None, COLUMN, also="input_column")
     encoding: str | None = option(None, ENCODING)
 
 
@@ -83,13 +90,14 @@ class Steer:
 
 @dataclass(frozen=True)
 class Resume:
-    """Go on with a run that was stopped, or give it more rounds or steps."""
+    """Go on with a run that was stopped, or give it more steps."""
 
     run: Positional[str] = required(RUN)
-    rounds: int | None = option(None, "A small generator's new total of rounds.")
-    steps: int | None = option(None, "A tuned model's new total of steps.")
+    steps: int | None = option(None, "The new total of steps, or of a small generator's rounds.", also="rounds")
     reward: tuple[str, ...] = option((), "MODULE:FUNCTION. Needed for each function that the run had as a reward.")
-    data: str | None = option(None, "The file of text or prompts again, if the run has lost its copy.")
+    env: str | None = option(None, "MODULE:CLASS. Needed if the run had an env.")
+    data: str | None = option(None, "The file of text or rows again, if the run has lost its copy.")
+    dev: str | None = option(None, "Its dev rows again, likewise.")
     device: str | None = option(None, "Another torch device.")
     progress: bool = option(True, "Show progress on standard error.")
     json: bool = option(False, JSON)
@@ -100,13 +108,16 @@ class Sample:
     """Print samples, one on each line."""
 
     run: Positional[str] = required(RUN)
-    n: Annotated[int, arg(aliases=["-n"])] = option(10, "How many.")
+    file: Positional[str | None] = option(None, "A file of prompts, in place of --prompt.")
+    n: Annotated[int | None, arg(aliases=["-n"])] = option(
+        None, "How many for each prompt. By default 10, or 1 for a file or a model that learnt from labels alone."
+    )
     temperature: float | None = option(None, "Lower is safer and less varied. 0 is greedy. By default as in training.")
     top_k: int | None = option(None, "Choose among only this many likeliest tokens.")
-    prefix: Annotated[str, arg(aliases=["--prompt"])] = option(
-        "", "What samples begin with, or a tuned model's prompt."
-    )
-    max_new_tokens: int | None = option(None, "Most tokens that a tuned model writes. By default as in training.")
+    prompt: str = option("", "A tuned model's prompt, or what a small generator's samples begin with.", also="prefix")
+    max_new_tokens: int | None = option(None, "Most tokens to write. By default as in training.")
+    column: str | None = option(None, COLUMN, also="input_column")
+    encoding: str | None = option(None, ENCODING)
     pretrained: bool = option(False, "Use the small generator from before the rounds, even if it is the worse.")
     adversarial: bool = option(False, "Use the one from after them.")
     seed: int | None = option(None, "The same seed gives the same samples.")
@@ -116,17 +127,34 @@ class Sample:
 
 @dataclass(frozen=True)
 class Eval:
-    """Score a run's two small generators against unseen text, and plot quality against diversity."""
+    """Score a tuned model's answers to a file of rows, or plot a small generator's quality against its diversity."""
 
     run: Positional[str] = required(RUN)
-    file: Positional[str] = required("Reference lines that training never saw.")
+    file: Positional[str] = required("Rows, or reference lines, that training never saw.")
+    column: str | None = option(None, COLUMN, also="input_column")
+    encoding: str | None = option(None, ENCODING)
+    device: str = option("cpu", "A torch device, such as cuda.")
+    json: bool = option(False, JSON)
+
+
+@dataclass(frozen=True)
+class TunedEval:
+    """For a tuned model."""
+
+    reward: tuple[str, ...] = option((), "MODULE:FUNCTION, to score the answers by besides their labels. Or several.")
+    env: str | None = option(None, ENV)
+    output_column: str | None = option(None, OUTPUT_COLUMN)
+    max_new_tokens: int | None = option(None, "Most tokens to write. By default as in training.")
+
+
+@dataclass(frozen=True)
+class GeneratorEval:
+    """For a small generator."""
+
     samples: int = option(2000, "Samples at each temperature. Self-BLEU grows with their number.")
     temperatures: tuple[float, ...] = option(TEMPERATURES, "Temperatures to sample at, besides 1.")
     plot: str | None = option(None, "Where to save the plot. By default, RUN/quality-diversity.png.")
     seed: int = option(0, "Seed of the samples.")
-    column: str | None = option(None, COLUMN)
-    encoding: str | None = option(None, ENCODING)
-    json: bool = option(False, JSON)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -136,7 +164,7 @@ def main(arguments: Sequence[str]) -> int:
         "steer": (_steer, (Steer, NewRun, Group(SeqGAN(), without=FIXED_BY_PRETRAINING))),
         "resume": (_resume, (Resume,)),
         "sample": (_sample, (Sample,)),
-        "eval": (_eval, (Eval,)),
+        "eval": (_eval, (Eval, TunedEval(), GeneratorEval())),
     }
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help"):
@@ -153,51 +181,50 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def resume(run: "RunFolder") -> int:
-    """What `upswing resume RUN` does with a text run."""
-    _resume(Resume(str(run.path)))
-    return 0
+def resume(arguments: Sequence[str]) -> int:
+    """What `upswing resume` does with a text run."""
+    return main(["resume", *arguments])
 
 
 def _tune(flags: Tune, new: NewRun, config: Tuning) -> None:
-    if not (flags.reward or flags.classifier or flags.real):
-        raise ConfigError("Give a reward: --reward MODULE:FUNCTION, --classifier NAME --label LABEL, or --real FILE.")
     if (flags.label or flags.with_prompt) and not flags.classifier:
         raise ConfigError("--label and --with-prompt are a classifier's. Name it with --classifier.")
     from upswing import text
-    from upswing.text.rewards import import_reward
+    from upswing.text.calling import import_named
 
-    rewards = list(map(import_reward, flags.reward))
+    rewards = list(map(import_named, flags.reward))
     if flags.classifier:
         rewards.append(text.Classifier(flags.classifier, flags.label, with_prompt=flags.with_prompt))
     if flags.real:
         rewards.append(text.Discriminator(flags.real, column=flags.real_column, encoding=flags.encoding))
-    options = {"column": flags.column, "encoding": flags.encoding, **new.keywords(Path(flags.model).name)}
-    _report_tuned(text.tune(flags.model, flags.prompts, rewards, config=config, **options), new.json)
+    options = {name: getattr(flags, name) for name in ("dev", "prompts", "column", "output_column", "encoding")}
+    options |= {"env": flags.env and import_named(flags.env, "env"), **new.keywords(Path(flags.model).name)}
+    _report_tuned(text.tune(flags.model, flags.rows, rewards, config=config, **options), new.json)
 
 
 def _train(flags: Train, new: NewRun, config: SeqGAN) -> None:
     from upswing import text
-    from upswing.text.rewards import import_reward
+    from upswing.text.calling import import_named
 
-    reward = None if flags.reward is None else import_reward(flags.reward)
+    reward = None if flags.reward is None else import_named(flags.reward)
     options = {"column": flags.column, "encoding": flags.encoding, **new.keywords(Path(flags.file).stem)}
     _report(text.fit(flags.file, config, reward=reward, **options), new.json)
 
 
 def _steer(flags: Steer, new: NewRun, config: SeqGAN) -> None:
     from upswing import text
-    from upswing.text.rewards import import_reward
+    from upswing.text.calling import import_named
 
-    _report(text.steer(flags.run, import_reward(flags.reward), config, **new.keywords("steered")), new.json)
+    _report(text.steer(flags.run, import_named(flags.reward), config, **new.keywords("steered")), new.json)
 
 
 def _resume(flags: Resume) -> None:
     from upswing import text
-    from upswing.text.rewards import import_reward
+    from upswing.text.calling import import_named
 
-    rewards = list(map(import_reward, flags.reward))
-    options = {name: getattr(flags, name) for name in ("rounds", "steps", "data", "device", "progress")}
+    rewards = list(map(import_named, flags.reward))
+    options = {name: getattr(flags, name) for name in ("steps", "data", "dev", "device", "progress")}
+    options["env"] = flags.env and import_named(flags.env, "env")
     result = text.resume(flags.run, reward=rewards[0] if len(rewards) == 1 else rewards or None, **options)
     (_report_tuned if isinstance(result, text.TunedModel) else _report)(result, flags.json)
 
@@ -212,26 +239,52 @@ def _sample(flags: Sample) -> None:
         _print_lines(samples)
 
 
-def _eval(flags: Eval) -> None:
-    from upswing import text
+def _eval(flags: Eval, tuned: TunedEval, small: GeneratorEval) -> None:
     from upswing.runs.folder import RunFolder
+
+    run = RunFolder.open(flags.run, "text", "tune")
+    other = small if run.kind == "tune" else tuned
+    for name, value in vars(other).items():
+        if value != getattr(type(other), name):
+            kind = "a small generator" if other is small else "a tuned language model"
+            raise ConfigError(f"{flag_for(name)} is for {kind}, and {flags.run} holds none.")
+    if run.kind == "tune":
+        _eval_tuned(run, flags, tuned)
+    else:
+        _eval_generator(flags, small)
+
+
+def _eval_tuned(run: "RunFolder", flags: Eval, own: TunedEval) -> None:
+    from upswing.text.calling import import_named
+    from upswing.text.runs import evaluate_tuned
+    from upswing.text.tuning.evaluation import as_text
+
+    if run.config.get("env") and not own.env:
+        raise ConfigError(f"{run.path} was trained with the env {run.config['env']}. Give it as --env MODULE:CLASS.")
+    options: dict[str, Any] = {"column": flags.column, "output_column": own.output_column, "encoding": flags.encoding}
+    options |= {"env": own.env and import_named(own.env, "env"), "max_new_tokens": own.max_new_tokens}
+    figures = evaluate_tuned(run, flags.file, list(map(import_named, own.reward)), flags.device, **options)
+    print(f"On {figures['rows']:,} rows, answered greedily: {as_text(figures)}.")
+    if flags.json:
+        print_json(figures)
+
+
+def _eval_generator(flags: Eval, own: GeneratorEval) -> None:
+    from upswing import text
     from upswing.text.files import read_lines
     from upswing.text.seqgan.evaluation import table
 
-    if RunFolder.open(flags.run).kind == "tune":
-        raise ConfigError(f"{flags.run} holds a tuned language model. Score the output of upswing text sample instead.")
     references = list(read_lines(flags.file, encoding=flags.encoding, column=flags.column).values())
-    temperatures = sorted({1.0, *flags.temperatures})
-    curves = text.compare(
-        text.load(flags.run), references, temperatures=temperatures, samples=flags.samples, seed=flags.seed
-    )
+    temperatures = sorted({1.0, *own.temperatures})
+    generator = text.load(flags.run, device=flags.device)
+    curves = text.compare(generator, references, temperatures=temperatures, samples=own.samples, seed=own.seed)
     plain = curves["adversarial"][temperatures.index(1.0)]
     print(table(curves))
     print(
         f"{plain.samples:,} samples against {plain.references:,} references. "
         f"NLL covers the {plain.coverage:.1%} of their tokens that the generator can write."
     )
-    path = flags.plot or Path(flags.run, "quality-diversity.png")
+    path = own.plot or Path(flags.run, "quality-diversity.png")
     text.plot(curves, path)
     print(f"Plot: {path}")
     if flags.json:
@@ -253,7 +306,7 @@ def _report_tuned(tuned: "TunedModel", as_json: bool) -> None:
     run_dir = shlex.quote(str(tuned.run_dir))
     notice(f"Saved. transformers opens {run_dir}/model. To try it: upswing text sample {run_dir} --prompt TEXT")
     if as_json:
-        print_json({**tuned.metrics, **_facts(tuned)})
+        print_json({**tuned.metrics, "evaluations": tuned.evaluations, **_facts(tuned)})
 
 
 def _facts(result: "Generator | TunedModel") -> dict[str, Any]:

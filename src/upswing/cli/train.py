@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from upswing.base.flat_settings import flag_for
 from upswing.base.progress import format_number, notice
 from upswing.base.settings import option
 from upswing.cli.flags import names_in, parse, print_json, read_flags, required
-from upswing.runs.folder import RunFolder, fresh_path, require_unused
+from upswing.runs.folder import CONFIG, RunFolder, fresh_path, require_unused
 from upswing.runs.plots import find_runs
 from upswing.training.config_files import read_config
 from upswing.training.settings import (
@@ -113,14 +114,16 @@ def train(arguments: Sequence[str]) -> int:
 
 
 def resume(arguments: Sequence[str]) -> int:
+    """A run that is no agent's goes to its own command, with all the flags."""
+    named = next((each for each in arguments if os.access(Path(each, CONFIG), os.R_OK)), None)
+    if named is not None and (kind := RunFolder.open(named).kind) != "agent":
+        return int(import_module(f"upswing.cli.{'text' if kind == 'tune' else kind}").resume(arguments))
     (options,) = parse("upswing resume", RESUME, arguments, ResumeFlags)
     require_one_budget(vars(options))
     runs, folder = find_runs([options.run]), Path(options.run)
     if runs[0].path != folder:
         _require_seeds(runs, folder, options.env)
         return _finish_seeds(runs, folder, options)
-    if runs[0].kind != "agent":
-        return _resume_other(runs[0], options)
 
     from upswing import Trainer
 
@@ -211,20 +214,6 @@ def _require_seeds(runs: Sequence[RunFolder], folder: Path, env: str | None) -> 
         raise ConfigError(f"{folder} holds runs, but is not one. Give one of them, such as {runs[0].path}.")
     if (recipe := Recipe.of(runs[0])).plays_env:
         recipe.env_to_use(env)  # Fails once here, not once for each seed.
-
-
-def _resume_other(run: RunFolder, options: ResumeFlags) -> int:
-    command = "text" if run.kind == "tune" else run.kind
-    flags = _agent_flags(options)
-    if options.json:
-        flags.append("--json")
-    if flags:
-        own = command if run.kind == "sweep" else f"{command} resume"
-        raise ConfigError(
-            f"{flags[0].partition('=')[0]} is for an agent's run. For this one, see: upswing {own} --help"
-        )
-    with run:
-        return int(import_module(f"upswing.cli.{command}").resume(run))
 
 
 def _agent_flags(options: ResumeFlags) -> list[str]:

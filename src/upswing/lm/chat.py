@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Any] | None  # JSON schemas, or functions from which transformers makes them.
 MARKER = "\ue000"  # A private character, which stands for a message's content.
 
 
@@ -16,26 +17,27 @@ class ChatTemplate:
     """A template is a program, so its markup is found by rendering messages whose content is `MARKER`."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shown = tokenizer, set[tuple[str, ...]]()
 
-    def apply(self, messages: Messages, **options: bool) -> str:
+    def apply(self, messages: Messages, **options: Any) -> str:
         try:
             return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
         except Exception as error:  # A template raises what it likes.
             raise ChatError(str(error)) from error
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, tools: Tools = None) -> str:
         """The text up to the model's reply. A last message of the assistant's is continued."""
         goes_on = messages[-1]["role"] == "assistant"
-        return self.apply(self._fitted(messages), add_generation_prompt=not goes_on, continue_final_message=goes_on)
+        return self._render(messages, tools, add_generation_prompt=not goes_on, continue_final_message=goes_on)
 
-    def render_finished(self, messages: Messages) -> str:
+    def render_finished(self, messages: Messages, tools: Tools = None) -> str:
         """The text of a conversation that is over."""
-        return self.apply(self._fitted(messages))
+        return self._render(messages, tools)
 
-    def require_all_shown(self, roles: Sequence[str]) -> None:
-        if self.render(_marked(roles)).count(MARKER) < len(roles):
+    def require_all_shown(self, roles: tuple[str, ...]) -> None:
+        if roles not in self._shown and self.render(_marked(roles)).count(MARKER) < len(roles):
             raise ChatError("it leaves a message out")
+        self._shown.add(roles)
 
     @cached_property
     def cue(self) -> str:
@@ -72,6 +74,17 @@ class ChatTemplate:
             return self.apply(_marked(["system", "user"])).count(MARKER) >= 2
         except ChatError:
             return False
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        tool = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
+        messages = _marked(["user"])
+        return self.apply(messages, tools=[{"type": "function", "function": tool}]) != self.apply(messages)
+
+    def _render(self, messages: Messages, tools: Tools, **options: bool) -> str:
+        if tools and not self._shows_tools:
+            raise ChatError("it shows no tools. Leave them out, and describe them in the prompt")
+        return self.apply(self._fitted(messages), tools=list(tools) if tools else None, **options)
 
     def _fitted(self, messages: Messages) -> Messages:
         """Where the template refuses or drops a system message, that goes at the top of the user's first."""

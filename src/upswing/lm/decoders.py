@@ -101,7 +101,7 @@ class CachedDecoder:
         options = {name: self.cache, "attention_mask": self._mask, **_keeping(network, last)}
         if all(getattr(self.cache, "is_linear", [False])):  # With no attention, a model masks only what it reads.
             options["attention_mask"] = self._mask[:, -tokens.shape[1] :]
-        if "position_ids" in _parameters(type(network).forward):
+        if takes_positions(network):
             options["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = network(input_ids=tokens.clamp(min=0), use_cache=True, return_dict=True, **options)
         self.cache = output[name]
@@ -226,6 +226,10 @@ def decoder_start(network: Any) -> list[int]:
     settings = network.generation_config
     start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
     return [] if start is None else [token for token in (start, settings.forced_bos_token_id) if token is not None]
+
+
+def takes_positions(network: Any) -> bool:
+    return "position_ids" in _parameters(type(network).forward)
 
 
 def padded(rows: Rows, device: torch.device, *, side: str = "left") -> Tensor:

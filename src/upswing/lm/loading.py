@@ -103,6 +103,14 @@ class Pretrained:
             raise self._error(f"{self.name} is {kind} ({saved_as}), so it cannot write. Give a causal model.")
         return self.network(loader, dtype, role="language model with a head")
 
+    def file(self, name: str) -> Path | None:
+        """Where one of its files lies, or None if it has none of that name."""
+        try:
+            found = self._library.utils.cached_file(self.name, name)
+        except OSError:
+            return None
+        return Path(found) if found else None
+
     def _load(self, loader: str, **options: Any) -> Any:
         try:
             with without_bars():
@@ -118,22 +126,15 @@ class Pretrained:
         """transformers reads a file that a config, an index or an adapter names, whatever `use_safetensors` says."""
         entry = getattr(self.config, "transformers_weights", None)
         files = [entry] if entry else []
-        if index := self._file(entry if entry and entry.endswith(".json") else "model.safetensors.index.json"):
+        if index := self.file(entry if entry and entry.endswith(".json") else "model.safetensors.index.json"):
             try:
                 files = list(json.loads(index.read_bytes())["weight_map"].values())
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise self._refusal(f"its {index.name} is damaged.") from None
             files += [entry] if entry and not entry.endswith(".json") else []
-        if self._file("adapter_config.json") and not self._file("adapter_model.safetensors"):
+        if self.file("adapter_config.json") and not self.file("adapter_model.safetensors"):
             files.append("adapter_model.bin")
         return next((file for file in files if not str(file).endswith(".safetensors")), None)
-
-    def _file(self, name: str) -> Path | None:
-        try:
-            found = self._library.utils.cached_file(self.name, name)
-        except OSError:
-            return None
-        return Path(found) if found else None
 
     def _refusal(self, cause: str) -> UpswingError:
         return self._error(f"Cannot load {self.name!r}: {cause}")

@@ -2,13 +2,23 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from upswing.lm.decoders import CachedDecoder, Decoder, PlainDecoder, PrefixCache, PrefixDecoder, Seq2SeqDecoder
-from upswing.lm.loading import context_length, text_config, transformers
+from upswing.lm.decoders import (
+    CachedDecoder,
+    Decoder,
+    PlainDecoder,
+    PrefixCache,
+    PrefixDecoder,
+    Seq2SeqDecoder,
+    takes_positions,
+)
+from upswing.lm.loading import NO_LIMIT, context_length, text_config, transformers
+from upswing.lm.packing import read_packed
 
 SHORT_TRIAL, FOLLOWING = 16, 3  # The tokens of a trial's longest row, and how many of them follow its prompt.
 # Settings that name a length past which a model attends in another way, or counts its positions so.
@@ -21,7 +31,7 @@ class Decoders:
     """Makes the fastest decoder that agrees with the plain one in a trial on `network`.
 
     A short trial says nothing of a text that outgrows a window, so there is another past each such length.
-    `prefixes` is for a network whose weights never change.
+    With `prefixes`, a prompt's shared tokens are read once, and kept there while the weights do not change.
     """
 
     def __init__(self, network: Any, *, prefixes: PrefixCache | None = None) -> None:
@@ -49,6 +59,27 @@ class Decoders:
                 self._chosen[key] = self._choose(kinds, passed, longest, gradients)
         return self._new(self._chosen[key], self._prefixes)
 
+    @cached_property
+    def packing_limit(self) -> int:
+        """The most tokens that `read_packed` may be given, which is 0 for a network that cannot read a tree."""
+        limit = min(self._thresholds, default=NO_LIMIT)
+        if limit < SHORT_TRIAL or isinstance(self.make(SHORT_TRIAL, gradients=True), PlainDecoder):
+            return 0
+        network, ids = self._network, self._trial_ids(2 * SHORT_TRIAL).tolist()
+        branch = [*ids[:2], *ids[-FOLLOWING:]]
+        siblings = [ids[:2] + ids[start : start + SHORT_TRIAL - len(branch)] for start in (2, SHORT_TRIAL)]
+        try:
+            with torch.no_grad():
+                plain = PlainDecoder(network)
+                plain.start([branch[:2]])
+                expected = plain.extend(torch.tensor([branch[2:]]))[0]
+                found, again = (read_packed(network, [sibling, branch])[0][-FOLLOWING:] for sibling in siblings)
+        except FAILURES:
+            return 0
+        # In bf16 a small leak between branches could pass for rounding, but what is masked changes no bit.
+        is_same = torch.equal(found, again) and agree(found, expected, rounding(network.dtype, network.device))
+        return limit if is_same and takes_positions(network) else 0
+
     def _choose(self, kinds: list[type[Any]], passed: int, longest: int, gradients: bool) -> type[Any]:
         config = self._network.config
         context = context_length(config)
@@ -73,12 +104,7 @@ class Decoders:
 
     def _trial(self, decoder: Decoder, length: int, *, at_once: bool) -> Tensor:
         """Features of a long row, and of a short one that is padded beside it and then repeated."""
-        network = self._network
-        generator = torch.Generator().manual_seed(0)
-        vocabulary = network.config.get_text_config(decoder=True).vocab_size
-        # Low ids and high ones are often special.
-        low, high = vocabulary // 8, vocabulary - vocabulary // 4
-        ids = torch.randint(low, high, (length + 3 * FOLLOWING,), generator=generator, device="cpu")
+        network, ids = self._network, self._trial_ids(length + 3 * FOLLOWING)
         prompts = [ids[: length - FOLLOWING].tolist(), ids[length - FOLLOWING : length - 1].tolist()]
         tokens, rows = ids[length:].view(3, FOLLOWING).to(network.device), torch.tensor([1, 0, 1]).to(network.device)
         first = decoder.start(prompts, [2, 1])[rows, None]
@@ -86,6 +112,12 @@ class Decoders:
         if at_once:
             return torch.cat([first, decoder.extend(tokens)], dim=1)
         return torch.cat([first, *map(decoder.extend, tokens.split(1, dim=1))], dim=1)
+
+    def _trial_ids(self, count: int) -> Tensor:
+        vocabulary = self._network.config.get_text_config(decoder=True).vocab_size
+        # Low ids and high ones are often special.
+        low, high = vocabulary // 8, vocabulary - vocabulary // 4
+        return torch.randint(low, high, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def looks_ahead(model: Any) -> bool:

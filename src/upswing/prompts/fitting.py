@@ -1,14 +1,15 @@
 """A run from end to end: check, embed, learn, compare, save."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from upswing.base.errors import ConfigError
 from upswing.base.guards import Alerts
 from upswing.base.progress import notice
-from upswing.base.settings import checked
-from upswing.prompts import saving
+from upswing.base.settings import checked, one_of
+from upswing.prompts import asking, saving
 from upswing.prompts.data.examples import Example, example_list
 from upswing.prompts.data.pool import Pool, Splits
 from upswing.prompts.evaluation.comparison import choose_on_train, compare, interruptible_progress
@@ -35,13 +36,14 @@ MODEL_PATIENCE, OTHER_PATIENCE = 200, 1000
 
 
 def fit(
-    pool: Iterable[Example],
+    pool: Iterable[Example] | None,
     train: Iterable[Example],
     reward: Reward,
     *,
     shots: int = 1,
     dev: Iterable[Example] | None = None,
     test: Iterable[Example] | None = None,
+    steps: int | None = None,
     seed: int | None = None,
     learning: Learning | None = None,
     encoder: str | Encoder = DEFAULT_ENCODER,
@@ -58,46 +60,48 @@ def fit(
 ) -> Selector:
     """Learn which `shots` examples of `pool` to show for a question, from the rewards of `train`'s questions.
 
-    `reward(question, examples)` is called once for each distinct pair, and `max_calls` times at most in all.
-    With `dev` or `test`, the learnt selector is compared with simpler ones, and with no examples if
-    `zero_shot`. The best on `dev` is returned, or else the best on `train` under cross-validation.
-    `encoder` is a Hugging Face model's name, run on `device`, or
-    a callable from a list of texts to their vectors [N, D]. With `run_dir`, the run is saved as it goes, with
-    the JSON `notes`. Prices are of a million tokens.
+    With no `pool`, those questions are the examples too. Held-out questions leave it in any case.
+    `reward(question, examples)` is called once for each distinct pair: `steps` times at most to learn, which `learning`
+    calls `train_calls`, and `max_calls` times in all. With `dev` or `test`, the learnt selector is compared with
+    simpler ones, and with no examples if `zero_shot`. The best on `dev` is returned, or else the best on `train` under
+    cross-validation. `encoder` is a Hugging Face model's name, run on `device`, or a callable from a list of texts to
+    their vectors [N, D]. With `run_dir`, the run is saved as it goes, with the JSON `notes`. Prices are of a million
+    tokens.
     """
     check_new(run_dir, tensorboard=tensorboard)
     name = encoder if isinstance(encoder, str) else None
     encoder = as_encoder(encoder, device)
     prices, alerts = Prices(input_price, output_price, max_cost), Alerts()
-    settings = _settings(reward, shots, seed, learning, name, zero_shot, max_calls, prices)
+    settings = _settings(reward, shots, seed, learning, steps, name, zero_shot, max_calls, prices)
     examples, questions, sizes, settings, planned = _checked_plan(pool, train, dev, test, reward, settings, alerts)
     settings = settings.scheduled(0, run_budget(settings, sizes).train)
     if progress:
         calls = f"{planned.calls:,} calls at most" if max_cost is None else f"a cost of {max_cost:g} at most"
         notice(
-            f"Choosing {settings.shots} of {len(examples):,} examples, from {sizes['train']:,} training questions, "
-            f"with seed {settings.seed} and {calls}."
+            f"Choosing {settings.shots} of {len(examples) - len(examples.removed):,} examples, from "
+            f"{sizes['train']:,} training questions, with seed {settings.seed} and {calls}."
         )
         if planned.left_out and max_cost is None:
-            notice(f"To keep to the cap, {planned.left_out:,} held-out questions are not compared.")
+            notice(f"To save calls, {planned.left_out:,} held-out questions are not compared.")
 
     vectors = embed(encoder, examples.texts() + [question.text for question in questions])
     splits = Splits(examples, vectors[: len(examples)].clone(), questions, vectors[len(examples) :], sizes)
     config: dict[str, Any] = {"notes": dict(notes or {}), "tensorboard": tensorboard}
     if isinstance(reward, ModelReward):
-        config[saving.CODE] = reward.fingerprint()
+        config |= {saving.CODE: reward.fingerprint(), asking.ASKING: asking.described(reward)}
     with saving.create_run(run_dir, settings, splits, config) as run:
         return _learn_and_compare(splits, reward, settings, encoder, run, alerts, progress)
 
 
 def plan(
-    pool: Iterable[Example],
+    pool: Iterable[Example] | None,
     train: Iterable[Example],
     reward: Reward,
     *,
     shots: int = 1,
     dev: Iterable[Example] | None = None,
     test: Iterable[Example] | None = None,
+    steps: int | None = None,
     learning: Learning | None = None,
     zero_shot: bool = False,
     max_calls: int | None = None,
@@ -107,7 +111,7 @@ def plan(
 ) -> Plan:
     """Check what `fit` checks, and say what it would send and spend. It makes no call and writes nothing."""
     prices = Prices(input_price, output_price, max_cost)
-    settings = _settings(reward, shots, 0, learning, None, zero_shot, max_calls, prices)
+    settings = _settings(reward, shots, 0, learning, steps, None, zero_shot, max_calls, prices)
     return _checked_plan(pool, train, dev, test, reward, settings, Alerts())[-1]
 
 
@@ -118,6 +122,7 @@ def resume(
     encoder: str | Encoder | None = None,
     device: str = "cpu",
     progress: bool = True,
+    steps: int | None = None,
     train_calls: int | None = None,
     max_calls: int | None = None,
     max_cost: float | None = None,
@@ -126,19 +131,21 @@ def resume(
     """Finish an interrupted run, with the result that it would have had and no call made again.
 
     A run holds no code, so `reward` is given again, and so is `encoder` if it was a callable. With a higher
-    `train_calls`, `max_calls`, `max_cost` or `patience`, which count from its start, a finished run learns on too.
+    `steps` (also called `train_calls`), `max_calls`, `max_cost` or `patience`, which count from its start, a finished
+    run learns on too.
     """
-    run = RunFolder.open(run_dir, saving.KIND)
+    run, train_calls = RunFolder.open(run_dir, saving.KIND), one_of(steps=steps, train_calls=train_calls)
+    model = reward if isinstance(reward, ModelReward) else None
     limits = {"train_calls": train_calls, "max_calls": max_calls, "max_cost": max_cost, "patience": patience}
     if all(limit is None for limit in limits.values()) and saving.is_finished(run):
-        return saving.load(run_dir, encoder=encoder, device=device)
+        return saving.load(run_dir, encoder=encoder, device=device, model=model)
     checked("reward", reward, Reward)
     encoder = saving.run_encoder(run, saving.settings_of(run), encoder, device)
     with reopen(run_dir, saving.KIND) as run:
         require_same_rewards(run, reward)
         extend(run, limits)
         if saving.is_finished(run):
-            return saving.load(run_dir, encoder=encoder)
+            return saving.load(run_dir, encoder=encoder, model=model)
         alerts = Alerts()
         rescore_held_out(run, reward, alerts, progress=progress)
         splits, settings = saving.load_splits(run), saving.settings_of(run)
@@ -150,6 +157,7 @@ def _settings(
     shots: int,
     seed: int | None,
     learning: Learning | None,
+    steps: int | None,
     encoder: str | None,
     zero_shot: bool,
     max_calls: int | None,
@@ -163,6 +171,8 @@ def _settings(
     else:
         template, round_calls, patience = None, ROUND_CALLS, OTHER_PATIENCE
     given: Learning = checked("learning", learning, Learning | None) or Learning()
+    if steps is not None:
+        given = dataclasses.replace(given, train_calls=checked("steps", steps, int, at_least=1))
     if given.algo == "reinforce":
         round_calls = 1  # It learns only from a round's own calls, so it needs them spread over all rounds.
     filled = dataclasses.replace(
@@ -172,7 +182,7 @@ def _settings(
 
 
 def _checked_plan(
-    pool: Iterable[Example],
+    pool: Iterable[Example] | None,
     train: Iterable[Example],
     dev: Iterable[Example] | None,
     test: Iterable[Example] | None,
@@ -181,12 +191,13 @@ def _checked_plan(
     alerts: Alerts,
 ) -> tuple[Pool, list[Example], dict[str, int], Settings, Plan]:
     """The pool, all questions in order, the sizes of the splits, the settings for those, and the plan."""
-    examples = Pool(example_list("pool", pool))
+    given = None if pool is None else example_list("pool", pool)
     splits = {
         "train": example_list("train", train),
         "dev": [] if dev is None else example_list("dev", dev),
         "test": [] if test is None else example_list("test", test),
     }
+    examples = Pool.without_held_out(given or splits["train"], splits)
     questions = [question for split in splits.values() for question in split]
     sizes = {name: len(split) for name, split in splits.items()}
     for question in questions:
@@ -221,15 +232,17 @@ def _learn_and_compare(
         """Under a cap on cost it follows what the calls so far have cost."""
         affordable = meter.affordable()
         if affordable is None:
-            return run_budget(settings, splits.sizes, learnt=len(calls.known))
+            return run_budget(settings, splits.sizes, learnt=calls.used)
         cap = max(len(calls.paid) - settings.spent_calls, 0) + affordable
         try:
-            return run_budget(settings, splits.sizes, cap, learnt=len(calls.known))
+            return run_budget(settings, splits.sizes, cap, learnt=calls.used)
         except ConfigError:
             raise meter.cost_error() from None
 
     training = SelectionTraining(splits, calls, settings, lambda: budget().train, alerts)
     _learn(training, run, progress)
+    training.race(1.0)
+    (instruction,), template = calls.instructions, settings.template
     checks.check_rewards(alerts, calls, stopped=training.is_out_of_patience())
     methods, seed = Methods(training.policy, (), settings.seed), settings.seed
     policy_picks = picks_for(splits, methods, "learnt", splits.numbers("train"))
@@ -237,17 +250,19 @@ def _learn_and_compare(
         checks.check_collapse(alerts, splits, policy_picks)
 
     left = budget()
+    if settings.screens and settings.learning.compare_calls is None:
+        left = left.after_learning(calls.used, splits.sizes["train"] * math.perm(len(splits.pool), settings.shots))
     if training.is_out_of_patience():
         left = left.for_constant_reward()
     elif progress and (meter.is_capped or settings.extensions):
         _announce_cuts(left, settings.learning.train_calls, splits.sizes["dev"] + splits.sizes["test"])
     train_calls = dict.fromkeys(compared_methods(settings.zero_shot), 0)
-    train_calls["learnt"] = len(calls.known)
+    train_calls["learnt"] = calls.used
     if left.dev or left.test:
         with interruptible_progress("fixed set", left.fixed, progress) as on_progress:
             fixed = best_fixed_set(splits, calls, policy_picks, on_progress, budget=left.fixed, seed=seed)
         methods = Methods(training.policy, fixed, seed)
-        train_calls["fixed"] = len(calls.known) - train_calls["learnt"]
+        train_calls["fixed"] = calls.used - train_calls["learnt"]
 
     choice, report = None, None
     if settings.chooses_on_train:
@@ -255,19 +270,33 @@ def _learn_and_compare(
     method = choice.method if choice else "learnt"
     if left.dev or left.test:
         counts = {"dev": left.dev, "test": left.test}
-        report = compare(splits, calls, methods, train_calls, counts, seed=seed, progress=progress, choice=choice)
-        report, method = dataclasses.replace(report, usage=meter.usage), report.chosen
+        report = compare(
+            splits,
+            calls,
+            methods,
+            train_calls,
+            counts,
+            seed=seed,
+            progress=progress,
+            screened=left.screened,
+            choice=choice,
+        )
+        left_out = 0 if training.is_out_of_patience() else sum(splits.sizes[name] - counts[name] for name in counts)
+        report, method = dataclasses.replace(report, usage=meter.usage, left_out=left_out), report.chosen
+        if template and len(given := template.instructions) > 1:
+            report = dataclasses.replace(report, instruction=given[instruction], instructions=len(given))
     elif choice and progress:
         notice(str(choice))
 
     if run:
-        saving.save_selector(run, settings, methods, method, report, alerts.findings, meter.usage)
-        return saving.load(run.path, encoder=encoder)
+        saving.save_selector(run, settings, methods, method, instruction, report, alerts.findings, meter.usage)
+        return saving.load(run.path, encoder=encoder, model=calls.model_reward)
     return Selector(
         splits.pool,
         methods,
         encoder,
-        template=settings.template,
+        template=template and template.with_instruction(instruction),
+        reward=(lambda: reward) if isinstance(reward, ModelReward) else None,
         report=report,
         method=method,
         findings=alerts.findings,
@@ -294,8 +323,17 @@ def _choose(
         return Methods(training.policy_without(numbers, observations), (), settings.seed)
 
     with interruptible_progress("choose", budget.choice_calls, progress) as on_progress:
-        count, seed = budget.choice, settings.seed
-        return choose_on_train(splits, calls, methods, names, learnt_without, on_progress, count=count, seed=seed)
+        return choose_on_train(
+            splits,
+            calls,
+            methods,
+            names,
+            learnt_without,
+            on_progress,
+            count=budget.choice,
+            seed=settings.seed,
+            screened=budget.screened,
+        )
 
 
 def _announce_cuts(budget: Budget, train_calls: int, held_out: int) -> None:
@@ -303,7 +341,7 @@ def _announce_cuts(budget: Budget, train_calls: int, held_out: int) -> None:
     compared = budget.dev + budget.test
     if compared < held_out or budget.train < train_calls:
         notice(
-            f"The cap allows {budget.train:,} of the {train_calls:,} calls for learning, and {compared:,} of the "
+            f"The budget allows {budget.train:,} of the {train_calls:,} calls for learning, and {compared:,} of the "
             f"{held_out:,} held-out questions. For more, resume with a higher cap."
         )
 
@@ -318,7 +356,7 @@ def _learn(training: SelectionTraining, run: RunFolder | None, progress: bool) -
         training.step,
         lambda: training.updates,
         training.total,
-        headlines=("calls", "tokens", "cost"),
+        headlines=("calls", "instructions", "tokens", "cost"),
         seconds=lambda: training.seconds,
     )
     Loop(training, run, progress=progress, keep=2).run(phase)

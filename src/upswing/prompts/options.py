@@ -14,7 +14,10 @@ class Learning:
     """How the selector learns. A call is one distinct pair of a question and an ordered set of examples."""
 
     algo: Literal["awr", "reinforce"] = option("awr", "REINFORCE uses each episode once, with no replay.")
-    train_calls: int = option(5000, "The most calls that learning makes.", at_least=1)
+    train_calls: int = option(5000, "The most calls that learning makes.", also="steps", at_least=1)
+    compare_calls: int | None = option(
+        None, "The most calls for all that is not learning. By default under a third of the run's.", at_least=1
+    )
     fixed_calls: int = option(1000, "The most calls that the search for the best fixed set makes.", at_least=0)
     rounds: int = option(80, "Rounds of drawing episodes, then updating. Few calls take fewer.", at_least=0)
     episodes: int = option(256, "The most episodes in a round. A repeated one costs no call.", at_least=1)
@@ -50,8 +53,8 @@ class Learning:
 class TrainOptions:
     """The files and the place of one run of the command."""
 
-    pool: str = field(metadata={"help": "Solved examples to choose from: JSON Lines, JSON, CSV, TSV or TabMWP."})
-    train: str = field(metadata={"help": "Questions with answers to learn from."})
+    train: str = field(metadata={"help": "Questions with answers to learn from: JSON Lines, JSON, CSV, TSV or TabMWP."})
+    pool: str | None = option(None, "Solved examples to choose from. By default, the training questions.")
     dev: str | None = option(None, "Questions that decide which method is kept.")
     test: str | None = option(None, "Questions that only score the methods.")
     shots: int = option(1, "Examples in a prompt.", at_least=1)
@@ -81,8 +84,8 @@ class CostOptions:
 class Columns:
     """How the command reads its files."""
 
-    input_column: str | None = option(None, "If not input, question or text.")
-    output_column: str | None = option(None, "If not output, answer or label.")
+    input_column: str | None = option(None, "If not input, question, text or prompt.", also="column")
+    output_column: str | None = option(None, "If not output, answer, label, completion or response.")
     fields: tuple[str, ...] = option((), "Further columns of the input, which a template shows as {name}.")
     answers_column: str | None = option(None, "Lists a question's right answers, as JSON or like a|b.")
     candidates_column: str | None = option(None, "Lists the pool positions, from 0, that a question may see.")
@@ -99,14 +102,18 @@ class ModelOptions:
     model: str = field(metadata={"help": "The language model: hf:NAME, openai:NAME or MODULE:CALLABLE."})
     base_url: str | None = option(None, "The endpoint of an openai: model. Its key is OPENAI_API_KEY.")
     template: str | None = option(None, r"One example, with {input} and {output}; \n is a new line.")
-    instruction: str = option("", "Text at the top of every prompt, taken as it is.")
-    instruction_file: str | None = option(None, "A file that holds the instruction, for one of several lines.")
+    instruction: tuple[str, ...] = option((), "Text at the top of every prompt. Of several, the best is chosen.")
+    instruction_file: tuple[str, ...] = option((), "A file that holds an instruction, for one of several lines.")
     system: str = option("", "The system prompt.")
     system_file: str | None = option(None, "A file that holds the system prompt.")
     chat: bool = option(False, "Show each example as a turn of the user's and one of the model's.")
     extra_body: str | None = option(None, "A JSON object to add to every request to an endpoint.")
-    scorer: str = option("auto", "auto, exact, numeric, labels, json, json-overlap, tabmwp or MODULE:CALLABLE.")
-    max_tokens: int | None = option(None, "The longest answer: 64, or 512 with solutions.", at_least=1)
+    scorer: str = option(
+        "auto", "auto, exact, numeric, labels, json, json-overlap, tabmwp or MODULE:CALLABLE.", also="reward"
+    )
+    max_tokens: int | None = option(
+        None, "The longest answer: 64, or 512 with solutions.", also="max_new_tokens", at_least=1
+    )
     context: int | None = option(None, "The model's context in tokens, if it does not say.", at_least=1)
     concurrency: int | None = option(None, "Requests at one time: 8, or 1 to a callable.", at_least=1, at_most=256)
     batch_prompts: int | None = option(None, "Give a callable lists of so many prompts.", at_least=1)
@@ -116,4 +123,7 @@ class ModelOptions:
     device: str = option("cpu", "Where a local model and the encoder run.")
 
     def __post_init__(self) -> None:
+        for name in ("instruction", "instruction_file"):  # A run of the first format has one, or none.
+            if not isinstance(value := getattr(self, name), tuple | list):
+                object.__setattr__(self, name, (value,) if value else ())
         validate(self)

@@ -1,9 +1,10 @@
 """What a run may send and spend, worked out before any call.
 
-A cap on calls is shared out, so that a capped run still ends with its comparison.
+Learning has two thirds of the calls or more. A cap is shared out, so that a capped run still ends with its comparison.
 """
 
 import random
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -11,7 +12,9 @@ from statistics import fmean
 from upswing.base.errors import ConfigError
 from upswing.prompts.data.examples import Example
 from upswing.prompts.data.pool import Pool
+from upswing.prompts.evaluation.comparison import screening_calls
 from upswing.prompts.evaluation.methods import compared_methods
+from upswing.prompts.evaluation.report import FEWEST_QUESTIONS as FEWEST_TO_TELL
 from upswing.prompts.options import Learning
 from upswing.prompts.rewards.costs import Prices
 from upswing.prompts.rewards.model_reward import ModelReward, Reward, Trial
@@ -21,13 +24,16 @@ FEWEST_QUESTIONS = 2
 CHOICE_QUESTIONS, CHOICE_SHARE = 200, 0.25  # The most that a choice on training questions takes, and of a cap.
 CONSTANT_REWARD_QUESTIONS = 10  # Of each split, once the reward has proved constant.
 SAMPLES = 100
+# Where calls are short, every method answers a quarter of the questions, and the fixed set's search has a fifth.
+SCREENED_SHARE, FEWEST_SCREENED, FIXED_SHARE = 0.25, 10, 0.2
 
 
 @dataclass(frozen=True)
 class Budget:
     """Calls for learning and for the fixed set's search, and how many dev and test questions are compared.
 
-    With no dev split, the method is chosen on `choice` training questions, in `choice_calls` at most.
+    With no dev split, the method is chosen on `choice` training questions, in `choice_calls` at most. Only the
+    first `screened` questions of each go to every method.
     """
 
     train: int
@@ -37,6 +43,19 @@ class Budget:
     methods: int = field(default=0, compare=False)
     choice: int = 0
     choice_calls: int = 0
+    screened: int | None = None
+
+    @property
+    def comparison_calls(self) -> int:
+        held_out = (screening_calls(self.methods, count, self.screened) for count in (self.dev, self.test))
+        return sum(held_out) + self.choice_calls
+
+    def after_learning(self, learnt: int, possible: int) -> "Budget":
+        """The fixed set's search shrinks if learning stopped short, but for the share of the `possible` calls made."""
+        if not 0 < learnt < possible:
+            return self
+        spare = max((learnt - 1) // 2 - self.comparison_calls, learnt // 10)
+        return replace(self, fixed=min(self.fixed, spare * possible // (possible - learnt)))
 
     def for_constant_reward(self) -> "Budget":
         fewer = {name: min(getattr(self, name), CONSTANT_REWARD_QUESTIONS) for name in ("dev", "test", "choice")}
@@ -54,6 +73,12 @@ def run_budget(settings: Settings, sizes: Mapping[str, int], affordable: int | N
     choice = min(sizes["train"], CHOICE_QUESTIONS) if settings.chooses_on_train else 0
     # With nothing held out, neither random nor fixed sets compete. Cross-validation takes one more call.
     each = methods + 1 if sizes["dev"] or sizes["test"] else methods - 1
+    if settings.screens:
+        fixed = settings.learning.fixed_calls if sizes["dev"] or sizes["test"] else 0
+        whole = Budget(
+            settings.learning.train_calls, fixed, sizes["dev"], sizes["test"], methods, choice, choice * each
+        )
+        return _screened(whole, each, settings.learning.compare_calls, cap, learnt)
     if cap is not None:
         whole = _after_learning(settings.learning, sizes, methods, None, 0)
         spare = cap - whole.train - whole.fixed - methods * (whole.dev + whole.test)
@@ -63,6 +88,43 @@ def run_budget(settings: Settings, sizes: Mapping[str, int], affordable: int | N
         cap -= choice * each
     return replace(
         _after_learning(settings.learning, sizes, methods, cap, learnt), choice=choice, choice_calls=choice * each
+    )
+
+
+def _screened(whole: Budget, each: int, allowed: int | None, cap: int | None, learnt: int) -> Budget:
+    """As much of the `whole` as fits. Choosing takes `each` calls for a question that all methods answer."""
+
+    def sized(questions: int, fixed: int = 0, *, chooses: bool = True) -> Budget:
+        dev, test, choice = (min(count, questions) for count in (whole.dev, whole.test, whole.choice * chooses))
+        screened = max(int(SCREENED_SHARE * questions), FEWEST_SCREENED)
+        choice_calls = screening_calls(each - 1, choice, screened) + choice
+        return Budget(train, fixed, dev, test, whole.methods, choice, choice_calls, screened)
+
+    train, wanted = whole.train, whole.fixed + whole.comparison_calls
+    fewest = sized(FEWEST_QUESTIONS, chooses=False).comparison_calls
+    if cap is not None:
+        if cap < 2 * fewest or cap - learnt < fewest:
+            raise _too_few(
+                cap, max(fewest, learnt) + fewest, f"learning and for a comparison of {whole.methods} methods"
+            )
+        train = max(min(train, cap - min(wanted, max(allowed or (cap - 1) // 3, fewest), cap - fewest)), learnt)
+    # However little is learnt, a comparison on fewer questions than this would prove nothing.
+    allowed = max(allowed or max((train - 1) // 2, sized(FEWEST_TO_TELL).comparison_calls), fewest)
+    allowed = min(allowed, allowed if cap is None else cap - train)
+    if wanted <= allowed:
+        return replace(whole, train=train)
+    chooses = sized(FEWEST_QUESTIONS).comparison_calls <= allowed
+    sizes = range(FEWEST_QUESTIONS, int(max(whole.dev, whole.test, whole.choice) / SCREENED_SHARE) + 1)
+    spare = allowed - min(whole.fixed, int(FIXED_SHARE * allowed))
+    fitting = bisect_right(sizes, spare, key=lambda size: sized(size, chooses=chooses).comparison_calls)
+    budget = sized(FEWEST_QUESTIONS + max(fitting - 1, 0), chooses=chooses)
+    return replace(budget, fixed=min(whole.fixed, allowed - budget.comparison_calls))
+
+
+def _too_few(cap: int, least: int, purpose: str) -> ConfigError:
+    return ConfigError(
+        f"The cap allows {cap:,} calls, which cannot pay for {purpose}. No call was made. "
+        f"Allow at least {least} with max_calls or max_cost."
     )
 
 
@@ -88,10 +150,7 @@ def allocate_calls(learning: Learning | None, *, dev: int, test: int, methods: i
         least, purpose = methods * (fewest_dev + fewest_test), f"a comparison of {methods} methods"
         if learning:
             least, purpose = 2 * least, f"learning and for {purpose}"
-        raise ConfigError(
-            f"The cap allows {max_calls:,} calls, which cannot pay for {purpose}. No call was made. "
-            f"Allow at least {least} with max_calls or max_cost."
-        )
+        raise _too_few(max_calls, least, purpose)
     kept_dev = min(max(questions * dev // max(dev + test, 1), fewest_dev), questions - fewest_test)
     left = min(max_calls - methods * questions, wanted)
     fixed = left * fixed // max(wanted, 1)
@@ -100,7 +159,7 @@ def allocate_calls(learning: Learning | None, *, dev: int, test: int, methods: i
 
 @dataclass(frozen=True)
 class Plan:
-    """The most calls that each part of a run makes. `left_out` held-out questions do not fit its cap.
+    """The most calls that each part of a run makes. `left_out` held-out questions do not fit into those.
 
     With a `ModelReward`, `messages` are one full prompt, `input_tokens` are estimated from prompts with random
     examples, and `output_tokens` and `cost` are what it comes to if every reply is as long as it may be.
@@ -130,7 +189,7 @@ class Plan:
         }
         lines.append(f"Calls: {self.calls:,} at most: {', '.join(f'{n:,} {part}' for part, n in parts.items() if n)}.")
         if self.left_out:
-            lines.append(f"To keep to the cap, {self.left_out:,} held-out questions are not compared.")
+            lines.append(f"To save calls, {self.left_out:,} held-out questions are not compared.")
         if self.input_tokens is not None:
             lines.append(f"Tokens: about {self.input_tokens:,} input, and {self.output_tokens:,} output at most.")
         if self.cost is not None:
@@ -138,7 +197,7 @@ class Plan:
         return "\n".join(lines)
 
 
-def sample_trials(pool: Pool, questions: Sequence[Example], shots: int) -> list[Trial]:
+def sample_trials(pool: Pool, questions: Sequence[Example], shots: int) -> list[tuple[Example, list[Example]]]:
     """Some questions from the first on, each with random examples."""
     generator = random.Random(0)
     return [
@@ -151,14 +210,14 @@ def tokens_per_call(reward: Reward, trials: Sequence[Trial]) -> tuple[float, flo
     """The mean of a prompt, and the most of a reply."""
     if not isinstance(reward, ModelReward):
         return 0, 0
-    return fmean(reward.count_tokens(*trial) for trial in trials), reward.longest_reply
+    return fmean(reward.count_tokens(*trial[:2]) for trial in trials), reward.longest_reply
 
 
 def plan_of(prices: Prices, budget: Budget, held_out: int, reward: Reward, trials: Sequence[Trial]) -> Plan:
-    counts = budget.train, budget.fixed, budget.methods * (budget.dev + budget.test) + budget.choice_calls
+    counts = budget.train, budget.fixed, budget.comparison_calls
     left_out = held_out - budget.dev - budget.test
     if not isinstance(reward, ModelReward):
         return Plan(*counts, left_out)
     sent, received = (round(sum(counts) * tokens) for tokens in tokens_per_call(reward, trials))
-    messages = reward.template.messages(*trials[0])
+    messages = reward.template.messages(*trials[0][:2])
     return Plan(*counts, left_out, messages, sent, received, prices.cost(sent, received))

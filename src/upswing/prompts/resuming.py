@@ -91,9 +91,12 @@ def _paid_calls(run: RunFolder, reward: Reward, alerts: Alerts) -> CallLog:
 
 def _rescheduled(run: RunFolder, old: Settings, new: Settings, finished: bool) -> Settings:
     state, sizes = run.load_to_resume(), run.load("questions")["sizes"]
-    learnt, paid = len(state["ledger"]["rewards"]) if state else 0, set[tuple[int, ...]]()
-    Journal(run.path / saving.REWARDS).replay(lambda number, picks, *_: paid.add((number, *picks)))
+    learnt, paid = state["ledger"].get("used", len(state["ledger"]["rewards"])) if state else 0, set[Any]()
+    Journal(run.path / saving.REWARDS).replay(lambda number, picks, *rest: paid.add((number, tuple(picks), rest[2:])))
+    # After a screening, the next comparison may go on with other methods.
     report = (saving.newest_selector(run) or {})["report"] if finished else None
+    if run_budget(old, sizes).screened is not None:
+        report = None
     reusable = sum(report["evaluation_calls"].get(method, 0) for method in STABLE_METHODS) if report else 0
     new = replace(new, extensions=old.extensions + 1, spent_calls=max(len(paid) - learnt - reusable, 0))
     before, after = run_budget(old, sizes), run_budget(new, sizes)

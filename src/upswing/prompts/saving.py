@@ -1,12 +1,13 @@
 """A prompt run on disk. It is all data: opening it executes no code and imports nothing that it names.
 
-config.json             `Settings`, and a fingerprint of the model and the scorer
+config.json             `Settings`, a fingerprint of the model and the scorer, and how the model is asked
 checkpoints/pool-*      the examples and their embeddings
 checkpoints/questions-* the splits and their embeddings
 checkpoints/last-*      training after a round
 checkpoints/selector-*  the finished policy, the fixed set and the report
 checkpoints/edits-*     the examples that were added to the pool or removed from it afterwards
-rewards.jsonl           a line for each call, of which the last holds: question's number, picks, reward, any grade
+rewards.jsonl           a line for each call, of which the last holds: question's number, picks, reward, then any
+                        grade, and the instruction's place unless that is 0
 tokens.jsonl            one line for each request: its input and output tokens, and whether they are estimates
 """
 
@@ -22,6 +23,7 @@ from torch import Tensor
 from upswing.base.errors import ConfigError, RunError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.settings import from_json
+from upswing.prompts import asking
 from upswing.prompts.data.examples import Example
 from upswing.prompts.data.pool import Pool, Splits
 from upswing.prompts.evaluation.methods import Method, Methods
@@ -29,6 +31,7 @@ from upswing.prompts.evaluation.report import Report
 from upswing.prompts.learning.policy import untrained_policy
 from upswing.prompts.models.encoders import Encoder, as_encoder
 from upswing.prompts.rewards.costs import Usage
+from upswing.prompts.rewards.model_reward import ModelReward
 from upswing.prompts.selector import Selector
 from upswing.prompts.settings import Settings
 from upswing.runs import lifecycle
@@ -52,7 +55,7 @@ def create_run(
     if run_dir is None:
         return nullcontext()
     data = {
-        "pool": _examples_tree(splits.pool.examples, splits.pool_vectors),
+        "pool": _examples_tree(splits.pool.examples, splits.pool_vectors) | {"removed": splits.pool.removed},
         "questions": _examples_tree(splits.questions, splits.question_vectors) | {"sizes": splits.sizes},
     }
     return lifecycle.create(run_dir, KIND, {"settings": dataclasses.asdict(settings), **config}, data)
@@ -60,7 +63,7 @@ def create_run(
 
 def load_splits(run: RunFolder) -> Splits:
     pool, rest = run.load("pool"), run.load("questions")
-    return Splits(Pool(_examples(pool)), pool["vectors"], _examples(rest), rest["vectors"], rest["sizes"])
+    return Splits(_pool(pool), pool["vectors"], _examples(rest), rest["vectors"], rest["sizes"])
 
 
 def save_selector(
@@ -68,6 +71,7 @@ def save_selector(
     settings: Settings,
     methods: Methods,
     method: Method,
+    instruction: int,
     report: Report | None,
     findings: Sequence[Finding],
     usage: Usage,
@@ -76,6 +80,7 @@ def save_selector(
         "policy": methods.policy.state_dict(),
         "fixed": methods.fixed,
         "method": method,
+        "instruction": instruction,
         "report": dataclasses.asdict(report) if report else None,
         "findings": list(map(dataclasses.asdict, findings)),
         "usage": dataclasses.asdict(usage),
@@ -107,10 +112,12 @@ def load(
     encoder: str | Encoder | None = None,
     device: str = "cpu",
     checkpoint: str | None = None,
+    model: Any = None,
 ) -> Selector:
     """The selector that a run saved. `encoder` is needed only if the run's was a callable.
 
     `checkpoint` names another, such as `selector-000001`, or the policy after a round, such as `last-000005`.
+    `model` is for `predict`, and is needed only if the run's was code, or an endpoint that the run may not choose.
     """
     run = RunFolder.open(run_dir, KIND)
     settings, pool = settings_of(run), run.load("pool")
@@ -129,11 +136,19 @@ def load(
         policy = untrained_policy(settings, pool["vectors"], tree["policy"].get("vocabulary"), torch.Generator())
         policy.load_state_dict(tree["policy"])
     edits = _Edits(run, len(pool["vectors"]))
+    instruction = tree.get("instruction", tree.get("ledger", {}).get("instructions", [0])[0])
+    template = settings.template and settings.template.with_instruction(instruction)
+
+    def reward() -> ModelReward:
+        asked = asking.model_of(run, {"device": device}) if model is None else model
+        return asking.reward_of(run, asked, template, lambda: solved_examples(run))
+
     selector = Selector(
-        Pool(_examples(pool)),
+        _pool(pool),
         Methods(policy, tree.get("fixed", ()), settings.seed),
         encoder,
-        template=settings.template,
+        template=template,
+        reward=reward,
         report=Report.from_json(tree["report"]) if tree.get("report") else None,
         findings=[Finding(**finding) for finding in tree["findings"]],
         method=tree.get("method"),
@@ -166,7 +181,7 @@ class _Edits:
             if added := _examples(self._saved):
                 selector.add_embedded(added, self._saved["vectors"])
             with warnings.catch_warnings(action="ignore", category=UpswingWarning):  # It was said when they were made.
-                selector.remove(self._saved["removed"])
+                selector.remove(selector.pool.keys() & self._saved["removed"])
 
     def save(self, pool: Pool, vectors: Tensor) -> None:
         with RunFolder.open(self._path, KIND) as run:
@@ -174,6 +189,15 @@ class _Edits:
                 raise RunError(f"The pool of {run.path} has changed since this selector was loaded. Load it again.")
             tree = _examples_tree(pool.examples[self._size :], vectors[self._size :]) | {"removed": pool.removed}
             self._seen = [run.save(tree, "edits")]
+
+
+def solved_examples(run: RunFolder) -> list[Example]:
+    splits = load_splits(run)
+    return splits.pool.examples + splits.examples("train")
+
+
+def _pool(tree: Mapping[str, Any]) -> Pool:
+    return Pool(_examples(tree), tree.get("removed", ()))
 
 
 def _examples_tree(examples: Sequence[Example], vectors: Tensor) -> dict[str, Any]:

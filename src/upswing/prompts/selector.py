@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -27,8 +28,9 @@ from upswing.prompts.data.examples import (
 from upswing.prompts.data.pool import Pool, Splits
 from upswing.prompts.evaluation.comparison import compare
 from upswing.prompts.evaluation.methods import BATCH, Method, Methods, compared_methods
-from upswing.prompts.evaluation.report import Report
+from upswing.prompts.evaluation.report import Choice, Report
 from upswing.prompts.models.encoders import Encoder, embed
+from upswing.prompts.models.protocol import ModelError
 from upswing.prompts.planning import Budget, Plan, allocate_calls, plan_of, sample_trials, tightest, tokens_per_call
 from upswing.prompts.rewards.calls import CallLog
 from upswing.prompts.rewards.costs import Prices, Usage, UsageMeter
@@ -41,7 +43,7 @@ class Selector:
 
     `method` is how it chooses: `learnt` if that was shown to beat the baselines. `report` is the comparison, or
     None if no question was held out. `findings` are the run's warnings, and `usage` its tokens. `template` is that of
-    its `ModelReward`.
+    its `ModelReward`, with the instruction that was chosen.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Selector:
         template: Template | None,
         report: Report | None,
         findings: Sequence[Finding],
+        reward: Callable[[], ModelReward] | None = None,
         method: Method | None = None,
         usage: Usage | None = None,
         save_pool: Callable[[Pool, Tensor], None] | None = None,
@@ -60,7 +63,7 @@ class Selector:
         self._pool, self._methods, self._encoder, self._save_pool = pool, methods, encoder, save_pool
         self.template, self.report, self.findings, self.usage = template, report, list(findings), usage or Usage()
         self.method: Method = method or (report.chosen if report else "learnt")
-        self._parts = part_names(pool.examples)
+        self._parts, self._reward = part_names(pool.examples), reward and cache(reward)
 
     @property
     def pool(self) -> dict[int, Example]:
@@ -116,6 +119,33 @@ class Selector:
         shots = self.select(question, candidates=candidates)
         return (self.template or Template()).messages(self._question(question), shots)
 
+    def predict(self, question: Question, *, candidates: Iterable[int] | None = None) -> str:
+        """The model's answer, asked and read exactly as for the run's table. With labels, it is the one named."""
+        (answer,) = self.predict_many([question], candidates=candidates)
+        if answer is None:
+            raise ModelError(
+                f"The model gave no whole answer to {excerpt(self._question(question).text)}: it declined, or ran out "
+                "of tokens."
+            )
+        return answer
+
+    def predict_many(
+        self, questions: Iterable[Question], *, candidates: Iterable[int] | None = None
+    ) -> list[str | None]:
+        """`predict` for each question, in batches. None stands for one that got no whole answer."""
+        if isinstance(questions, str | dict | Example):
+            raise ConfigError("predict_many takes a list of questions. For one, use predict.")
+        if self._reward is None or self.template is None:
+            raise ConfigError(
+                "This selector's reward was a function, so it has no model to ask. Train it with a ModelReward, or "
+                "send its messages to your model yourself."
+            )
+        listed, reward = list(questions), self._reward()
+        instruction, chosen = self._instruction_in(reward), self.select_many(listed, candidates=candidates)
+        return reward.predictions(
+            [(self._question(q), shots, instruction) for q, shots in zip(listed, chosen, strict=True)]
+        )
+
     def evaluate(
         self,
         questions: Iterable[Example],
@@ -134,8 +164,10 @@ class Selector:
         sizes = {"train": 0, "dev": 0, "test": len(listed)}
         splits = Splits(self._pool, self._methods.policy.candidates, listed, vectors, sizes)
         calls, train_calls = CallLog(splits, reward, Alerts(), meter), dict.fromkeys(names, 0)
-        report = compare(splits, calls, self._methods, train_calls, {"test": budget.test}, seed=0, progress=progress)
-        return dataclasses.replace(report, chosen=self.method, is_evaluation=True, usage=meter.usage)
+        calls.narrow([self._instruction_in(reward)])
+        counts, choice = {"test": budget.test}, Choice(self.method)
+        report = compare(splits, calls, self._methods, train_calls, counts, seed=0, progress=progress, choice=choice)
+        return dataclasses.replace(report, choice=None, is_evaluation=True, usage=meter.usage)
 
     def plan_evaluation(
         self, questions: Iterable[Example], reward: Reward, *, max_calls: int | None = None, **prices: float | None
@@ -209,6 +241,14 @@ class Selector:
         cap = tightest(checked("max_calls", max_calls, int | None, at_least=1), meter.affordable())
         budget = allocate_calls(None, dev=0, test=len(questions), methods=len(names), max_calls=cap)
         return names, budget, meter, plan_of(prices, budget, len(questions), reward, trials)
+
+    def _instruction_in(self, reward: Reward) -> int:
+        """The place of the chosen instruction, where `reward` has several."""
+        given = reward.template.instructions if isinstance(reward, ModelReward) else ("",)
+        chosen = self.template.instructions[0] if self.template else ""
+        if len(given) > 1 and chosen not in given:
+            raise ConfigError(f"The reward has {len(given)} instructions, and none is the selector's. Give it one.")
+        return given.index(chosen) if len(given) > 1 else 0
 
     def _question(self, question: Question) -> Example:
         return as_example(question, self._parts)

@@ -22,7 +22,8 @@ class Settings:
 
     A run that is given more calls learns again from `first_round` to `last_round`, and counts one more of its
     `extensions`. `spent_calls` went on comparisons that no longer hold. A run `chooses_on_train` if it has no dev
-    question that is not also trained on.
+    question that is not also trained on. One of the first format does not `screen`: it compares all methods on all
+    questions, for up to half of a cap.
     """
 
     shots: int
@@ -39,6 +40,7 @@ class Settings:
     extensions: int = 0
     spent_calls: int = 0
     chooses_on_train: bool = False
+    screens: bool = True
 
     def __post_init__(self) -> None:
         values = {
@@ -59,7 +61,7 @@ class Settings:
             "template": saved["template"] and from_json(Template, saved["template"]),
             "prices": from_json(Prices, saved.get("prices", {})),
         }
-        return from_json(cls, {"own_pooling": False, "last_round": learning.rounds, **saved, **parts})
+        return from_json(cls, {"own_pooling": False, "screens": False, "last_round": learning.rounds, **saved, **parts})
 
     def scheduled(self, first_round: int, calls: int) -> Self:
         """With the rounds in which to spend `calls`. Few calls do not need many."""

@@ -48,7 +48,10 @@ class Layout(NamedTuple):
     def panels_for(self, logged: Iterable[str]) -> list[str]:
         if self.others is None:
             return list(self.panels)
-        known, groups = {*self.panels, *self.others, *NEVER_DRAWN, self.x}, tuple(o for o in self.others if "/" in o)
+        known, groups = (
+            {*self.panels, *self.others, *NEVER_DRAWN, self.x},
+            tuple(o for o in self.others if o.endswith("/")),
+        )
         names = list(logged)
         policies = [name.removesuffix("lr") for name in names if name.endswith("/lr")]
         known |= {f"{policy}{name}" for policy in policies for name in known - PER_POLICY}
@@ -79,9 +82,10 @@ TEXT = Layout(
 TUNE = Layout(
     "updates",
     "steps",
-    ("reward", "kl", "length", "entropy", "distinct", "grad_norm", "accuracy"),
-    ("truncated", "learnt_from", "policy_loss", "clip_fraction", "discriminator_loss"),
-)
+    ("nll", "reward", "dev/reward", "dev/exact", "dev/nll", "kl", "length", "turns", "entropy", "distinct", "grad_norm",
+     "accuracy"),
+    ("epoch", "dev/truncated", "truncated", "learnt_from", "policy_loss", "clip_fraction", "discriminator_loss"),
+)  # fmt: skip
 
 
 PROMPTS = Layout(

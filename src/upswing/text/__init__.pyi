@@ -6,11 +6,12 @@ from .seqgan.generator import Generator
 from .seqgan.options import SeqGAN
 from .tuning.fitting import tune
 from .tuning.options import Tuning
-from .tuning.rewards import Classifier, Discriminator
+from .tuning.rewards import Classifier, Conversational, Discriminator
 from .tuning.tuned import TunedModel
 
 __all__ = [
     "Classifier",
+    "Conversational",
     "Discriminator",
     "Generator",
     "Scores",

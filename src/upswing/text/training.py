@@ -12,7 +12,7 @@ import torch
 
 from upswing.base.errors import ConfigError
 from upswing.base.guards import Alerts
-from upswing.base.settings import checked, declared
+from upswing.base.settings import checked, declared, one_of
 
 CPU = torch.device("cpu")
 COLLAPSED_BELOW = 0.5  # Of the pretrained generator's diversity.
@@ -23,6 +23,10 @@ Config = TypeVar("Config")
 
 def with_options(kind: type[Config], config: Config | None, options: Mapping[str, Any]) -> Config:
     """A user's `config`, or the default of its `kind`, with the fields that their keywords name."""
+    options = dict(options)
+    for name, (_, field) in declared(kind).items():
+        if (also := field.metadata["also"]) in options:
+            options[name] = one_of(**{also: options.pop(also), name: options.get(name)})
     if unknown := options.keys() - declared(kind).keys():
         raise ConfigError(f"There is no option {min(unknown)!r}. The options are: {', '.join(declared(kind))}.")
     base: Any = checked("config", config, kind | None) or kind()

@@ -11,11 +11,9 @@ from tests.prompts import toys
 from tests.prompts.server import completion, failure, prompt_of
 from tests.prompts.toys import write
 from upswing.cli import main
-from upswing.cli.prompts import resume
 from upswing.prompts import Example
 from upswing.prompts.commands.reward_flags import with_defaults
 from upswing.prompts.options import ModelOptions
-from upswing.runs.folder import RunFolder
 
 QUICK = ["--rounds=4", "--updates=2", "--episodes=24", "--fixed-calls=30", "--seed=0", "--run-dir=run"]
 TRAIN = ["prompts", "train", "--pool=pool.jsonl", "--train=train.jsonl", *QUICK]
@@ -50,7 +48,7 @@ def test_a_run_with_nothing_held_out_still_ends_with_its_table(toy_files, capsys
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
-@pytest.mark.parametrize("again", ["resume", "function", "same command"])
+@pytest.mark.parametrize("again", ["resume", "any run", "same command"])
 def test_a_run_that_ran_out_of_quota_goes_on_without_paying_twice(toy_files, server, capsys, tmp_path, again):
     def answer(request):
         return completion(toys.copying_model(prompt_of(request)))
@@ -61,8 +59,8 @@ def test_a_run_that_ran_out_of_quota_goes_on_without_paying_twice(toy_files, ser
     assert "upswing prompts resume run" in capsys.readouterr().err
     del server.requests[20:]
     server.reply = answer
-    if again == "function":
-        assert resume(RunFolder.open("run")) == 0
+    if again == "any run":
+        assert main(["resume", "run", "--timeout=5"]) == 0
     else:
         assert main(["prompts", "resume", "run"] if again == "resume" else command) == 0
     prompts = list(map(prompt_of, server.requests))
@@ -142,7 +140,7 @@ def test_a_dry_run_shows_a_prompt_and_the_bill_and_needs_no_key(toy_files, serve
     assert main([*TRAIN, "--model=openai:m", *flags, "--dry-run"]) == 0
     out = capsys.readouterr().out
     assert out.startswith("--- system ---\na\\nb\n--- user ---\nOne word.\nNo more.\n\nInput: ")
-    assert re.search(r"Calls: 90 at most.*\nTokens: about [\d,]+ input, and 5,760 output.*\nCost: ", out)
+    assert re.search(r"Calls: 90 at most.*\n.*\nTokens: about [\d,]+ input, and 5,760 output.*\nCost: ", out)
     assert not server.requests
     assert not Path("run").exists()
 

@@ -2,7 +2,11 @@ import numpy as np
 import pytest
 
 from upswing.prompts.evaluation.comparison import best_methods
-from upswing.prompts.evaluation.report import Report, paired_scores
+from upswing.prompts.evaluation.report import Report, paired_score
+
+
+def paired_scores(rewards):
+    return {name: paired_score(own, rewards["learnt"]) for name, own in rewards.items()}
 
 
 def test_intervals_are_paired():

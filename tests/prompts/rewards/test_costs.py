@@ -34,7 +34,10 @@ def billing(server):
 
 
 def test_a_plan_makes_no_call_and_bounds_the_run():
-    reward, options = ModelReward(copying_model), {"dev": DEV, "learning": replace(BRIEF, train_calls=50), **PRICES}
+    reward, options = (
+        ModelReward(copying_model),
+        {"dev": DEV, "learning": replace(BRIEF, train_calls=50, compare_calls=56), **PRICES},
+    )
     planned = plan(POOL, TRAIN, reward, **options)
     assert (reward.calls, planned.calls, planned.output_tokens) == (0, 50 + 20 + 4 * 9, 64 * 106)
     assert planned.messages[0]["content"].endswith("\n\nInput: ant train 0\nOutput:")
@@ -59,7 +62,7 @@ def test_a_cap_on_cost_is_kept_and_mostly_used_and_the_run_still_compares(billin
     reward = ModelReward(Endpoint("m"), max_tokens=4)
     report = quick_fit(reward, shots=2, dev=DEV, learning=BRIEF, max_cost=4, **PRICES).report
     assert 2.5 < 0.03 * len(billing.requests) <= 4
-    assert report.questions["dev"] == 9
+    assert report.questions["dev"] >= 8
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from upswing.text.rewards import kl_penalties
+from upswing.text.baselines import kl_penalties
 from upswing.text.seqgan.corpus import resized
 from upswing.text.seqgan.rewards import advantages, generator_loss, token_rewards
 from upswing.text.seqgan.sampling import sample

@@ -89,7 +89,7 @@ def test_tokens_are_drawn_with_the_probability_that_scores_them(make_lm, tokeniz
     ],
 )
 def test_the_expected_gradient_is_that_of_reward_less_kl(make_lm, tokenizer, options, is_exact):
-    config, prompt = Tuning(group_size=2, max_new_tokens=2, **options), [1, 3]
+    config, prompt = Tuning(group_size=2, max_new_tokens=2, kl_everywhere=True, **options), [1, 3]
     model, start = make_lm(), make_lm(seed=1)
     rows = [(0,), *itertools.product(range(1, 7), range(7))]
     every = completions_of(rows, prompt, 2)
@@ -104,7 +104,7 @@ def test_the_expected_gradient_is_that_of_reward_less_kl(make_lm, tokenizer, opt
     pairs = torch.cartesian_prod(*[torch.arange(len(rows))] * 2)
     order, chance = pairs.flatten(), probability.detach()[pairs].prod(1).repeat_interleave(2)
     batch = completions_of([rows[row] for row in order], prompt, 2)
-    weight = token_weights(batch, reward[order], log_ratio.detach()[:, order], config) * chance * len(pairs)
+    weight = token_weights(batch, reward[None, order], log_ratio.detach()[:, order], config) * chance * len(pairs)
     loss = ClippedLoss(torch.zeros_like(anchor).index_add_(1, order, weight), config.clip)
     Sampler(model, Codec(tokenizer)).backward(every, every.valid[0], loss, config.temperature, at_once=40)
     assert ((gradient(model) - exact).norm() < 1e-3 * exact.norm()) == is_exact
@@ -120,7 +120,7 @@ def test_baselines():
 
 def test_a_cut_off_completion_can_be_left_out_of_its_group():
     batch, rewards = completions_of([(0,), (1, 2), (3, 0)], [1], 2), torch.tensor([1.0, 100, 4])
-    weight = token_weights(batch, rewards, None, Tuning(group_size=3, max_new_tokens=2, skip_truncated=True))
+    weight = token_weights(batch, rewards[None], None, Tuning(group_size=3, max_new_tokens=2, skip_truncated=True))
     assert (6 * weight).tolist() == [[-3, 0, 3], [0, 0, 3]]
 
 
@@ -148,5 +148,4 @@ def test_the_optimizer_is_adam_and_keeps_steps_that_bf16_would_round_away(monkey
             high.grad = low.grad.float()
         assert masters.step() == pytest.approx(float(torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)))
         adam.step()
-    masters.restore_masters()
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-7, rtol=0)
+    torch.testing.assert_close(masters.masters(), dict(plain.state_dict()), atol=1e-7, rtol=0)

@@ -2,8 +2,10 @@ import pytest
 
 from upswing.base.errors import DataError
 from upswing.lm.codec import Codec
-from upswing.text.tuning.prompts import encode, read_prompts
+from upswing.text.tuning.prompts import PromptEncoder
+from upswing.text.tuning.rows import RowReader
 
+read_prompts = RowReader().read
 FILES = {
     "a.csv": 'id,Prompt,answer\n1,"a, b",4\n2,c,5\n',
     "b.csv": "Sums\n\nid;prompt;answer\n1;a, b;4\n;;\n2;c;5\n",
@@ -29,8 +31,8 @@ def test_messages_go_through_the_chat_template(make_lm, tokenizer, tmp_path):
     (row,) = read_prompts(tmp_path / "chat.jsonl")
     assert row.columns == {"n": 3}
     plain, config = read_prompts(["b a", ""]), make_lm().config
-    assert encode([row, *plain], Codec(tokenizer), config, chat=False, room=4) == [[5, 2, 1, 6], [2, 1], [0]]
-    assert encode(plain[:1], Codec(tokenizer), config, chat=True, room=4) == [[5, 2, 1, 6]]
+    assert PromptEncoder(Codec(tokenizer), config, chat=False).prompts([row, *plain], 4) == [[5, 2, 1, 6], [2, 1], [0]]
+    assert PromptEncoder(Codec(tokenizer), config, chat=True).prompts(plain[:1], 4) == [[5, 2, 1, 6]]
 
 
 def test_a_row_without_its_prompt_is_named(tmp_path):
@@ -43,7 +45,7 @@ def test_an_unknown_column_is_asked_for(tmp_path):
     (tmp_path / "rows.csv").write_text("first,second\na,b\n")
     with pytest.raises(DataError, match=r"'first', 'second'\. Name the one to use with --column"):
         read_prompts(tmp_path / "rows.csv")
-    assert read_prompts(tmp_path / "rows.csv", column="second")[0][:2] == ("b", {"first": "a"})
+    assert RowReader("second").read(tmp_path / "rows.csv")[0][:2] == ("b", {"first": "a"})
 
 
 def test_spaces_around_a_value_count_only_where_they_can_be_seen(tmp_path):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import re
@@ -136,7 +137,7 @@ def test_rewards_get_their_columns_and_add_up_by_weight(tune):
         return answer
 
     def batched(completions, answer, **others):
-        assert others.keys() == {"prompts", "truncated"}
+        assert others.keys() >= {"prompts", "truncated", "completion_ids"}
         return [10 * each for each in answer]
 
     metrics = tune([single, batched], rows, steps=1, batch_size=2, reward_weights=(2, 0.5)).metrics
@@ -216,9 +217,22 @@ def test_rewards_keep_their_weights_in_any_order(tune, tmp_path, rewards):
 
 
 @pytest.mark.slow
-def test_collapse_is_named(tune):
-    assert "collapse" in {finding.code for finding in tune(count_b, steps=25, lr=0.03, kl_weight=0).findings}
-    assert not tune(count_b).findings
+def test_collapse_is_named_only_where_the_task_is_not_learnt(tune):
+    def lure(prompt, completion):
+        """The best answer is hard to find, and only the first completion is told of it."""
+        return 100 if next(calls) == 0 else count_b(prompt, completion)
+
+    calls, options = itertools.count(), {"steps": 30, "lr": 0.03, "kl_weight": 0}
+    assert "collapse" in {finding.code for finding in tune(lure, **options).findings}
+    learnt = tune(count_b, **options)
+    assert learnt.metrics["distinct"] < 0.2 and not learnt.findings
+
+
+@pytest.mark.parametrize(("everywhere", "share"), [(False, 0), (True, 1)])
+def test_the_kl_alone_forces_no_backward_pass(tune, everywhere, share):
+    rewards = itertools.chain([0, 1] * 6, itertools.repeat(1))
+    metrics = tune(lambda prompt, completion: next(rewards), kl_everywhere=everywhere).metrics
+    assert metrics["kl"] != 0 and metrics["learnt_from"] == share
 
 
 @pytest.mark.parametrize(
@@ -264,13 +278,17 @@ def test_the_command_tunes_resumes_and_samples(folder, tmp_path, monkeypatch, ca
     (tmp_path / "rows.csv").write_text("Question;Answer\na b;c\nd;a\n")
     (tmp_path / "checks.py").write_text("def right(prompt, completion, answer): return answer in completion")
     start = "text", "tune", str(folder), "rows.csv", "--steps", "2", "--max-new-tokens", "4", "--run-dir", "run"
-    assert "Give a reward" in command(*start, code=2).err
+    assert "no column 'gold'" in command(*start, "--output-column=gold", code=2).err
     output = command(*start, "--reward", "checks:right", "--tensorboard", "--json")
     assert json.loads(output.out)["updates"] == 2
     assert all(word in output.err for word in ("reward ", "kl ", "length ", "prompt '"))
     assert {"curves.png", "model", "tensorboard"} <= {path.name for path in (tmp_path / "run").iterdir()}
     assert "--reward MODULE:FUNCTION" in command("resume", "run", code=2).err
-    command("text", "resume", "run", "--steps", "3", "--reward", "checks:right")
+    command("resume", "run", "--steps", "3", "--reward", "checks:right")
+    assert (
+        "On 2 rows, answered greedily: reward "
+        in command("text", "eval", "run", "rows.csv", "--reward", "checks:right").out
+    )
     samples = json.loads(command("text", "sample", "run", "--prompt", "d", "-n", "3", "--seed", "1", "--json").out)
     assert samples["samples"] == text.load("run").sample("d", 3, seed=1)
 

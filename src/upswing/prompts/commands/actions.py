@@ -7,13 +7,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from upswing.base.errors import ConfigError, DataError, RunError
+from upswing.base.errors import ConfigError, DataError
 from upswing.base.progress import notice
 from upswing.base.settings import from_json
 from upswing.prompts import saving
-from upswing.prompts.commands.reward_flags import build_reward, code_options, request_options, with_defaults
+from upswing.prompts.asking import model_of, saved_options
+from upswing.prompts.commands.reward_flags import build_reward, request_options, with_defaults
 from upswing.prompts.commands.trust import command_for, trusted_options, without_credentials
-from upswing.prompts.data.examples import Example
+from upswing.prompts.data.examples import Example, normalize_text
 from upswing.prompts.data.files import read_examples
 from upswing.prompts.evaluation.report import Report
 from upswing.prompts.fitting import fit, plan, resume
@@ -83,7 +84,7 @@ def resume_run(run: RunFolder, changes: Mapping[str, Any], limits: Mapping[str, 
     if not limits and saving.is_finished(run):
         notice(f"{run.path} had already finished. To learn more, give a higher --train-calls.")
         return saving.load(run.path)
-    saved = _saved_options(run, "Finish it with upswing.prompts.resume(run_dir, reward).")
+    saved = saved_options(run, "Finish it with upswing.prompts.resume(run_dir, reward).")
     for name in ("model", "scorer"):
         if changes.get(name, getattr(saved, name)) != getattr(saved, name):
             raise ConfigError(
@@ -93,7 +94,7 @@ def resume_run(run: RunFolder, changes: Mapping[str, Any], limits: Mapping[str, 
     given, kept = (request_options(without_credentials(each).extra_body) for each in (model_options, saved))
     if given != kept:
         raise ConfigError(f"{run.path} got its rewards with another --extra-body. For this one, start a new run.")
-    solved = _solved_examples(run)
+    solved = saving.solved_examples(run)
     with closing(build_reward(model_options, solved, run.path)) as reward, _resumable(run.path, model_options):
         return resume(run.path, reward, device=model_options.device, **limits)
 
@@ -108,7 +109,7 @@ def evaluate(
     dry: bool,
 ) -> Report | Plan:
     """Compare a run's methods on the questions of `file`, or on its own held-out ones."""
-    saved = _saved_options(run, "Evaluate it with upswing.prompts.load(run_dir).evaluate(questions, reward).")
+    saved = saved_options(run, "Evaluate it with upswing.prompts.load(run_dir).evaluate(questions, reward).")
     if changes.get("model", saved.model) != saved.model:
         # These describe the old model. Another model of an endpoint is looked for at the same one.
         base_url = saved.base_url if changes["model"].startswith("openai:") else None
@@ -120,11 +121,16 @@ def evaluate(
     splits, selector = saving.load_splits(run), saving.load(run.path, device=model_options.device)
     held_out = splits.examples("test") or splits.examples("dev")
     questions = read_file(run, file, columns) if file else held_out
-    solved = [*selector.pool.values(), *_solved_examples(run)]
+    solved = [*selector.pool.values(), *saving.solved_examples(run)]
     with closing(build_reward(model_options, solved, None if dry else run.path)) as reward:
         if dry:
             return selector.plan_evaluation(questions, reward, **vars(costs))
         return selector.evaluate(questions, reward, **vars(costs))
+
+
+def predicting(run: RunFolder, changes: Mapping[str, Any]) -> Selector:
+    """The run's selector with its model, whose options have these `changes`."""
+    return saving.load(run.path, device=changes.get("device", "cpu"), model=model_of(run, changes))
 
 
 def read_file(run: RunFolder, file: str, changes: Mapping[str, Any], *, solved: bool = True) -> list[Example]:
@@ -141,22 +147,6 @@ def _arguments(
     return {**splits, "shots": options.shots, "learning": learning, "zero_shot": True, **vars(costs)}
 
 
-def _solved_examples(run: RunFolder) -> list[Example]:
-    splits = saving.load_splits(run)
-    return splits.pool.examples + splits.examples("train")
-
-
-def _saved_options(run: RunFolder, advice: str) -> ModelOptions:
-    with blaming_config(run):
-        if "asking" not in run.config["notes"]:
-            raise RunError(f"{run.path} was started from Python, and a run holds no code. {advice}")
-        saved = from_json(ModelOptions, run.config["notes"]["asking"])
-    # The first release recorded a concurrency for callables too, but never called one from a thread.
-    if "model" in code_options(saved) and "batch_prompts" not in run.config["notes"]["asking"]:
-        return dataclasses.replace(saved, concurrency=1)
-    return saved
-
-
 def _read_splits(options: TrainOptions, columns: Columns) -> dict[str, list[Example]]:
     files = {"pool": options.pool, "train": options.train, "dev": options.dev, "test": options.test}
     splits = {name: read_examples(file, **vars(columns)) for name, file in files.items() if file is not None}
@@ -165,12 +155,16 @@ def _read_splits(options: TrainOptions, columns: Columns) -> dict[str, list[Exam
         raise DataError(f"{options.train} has nothing in a column named {columns.candidates_column!r}. Check the name.")
     if columns.answers_column and not any(question.answers for split in splits.values() for question in split):
         notice(f"No question has a further right answer in a column named {columns.answers_column!r}.")
+    splits.setdefault("pool", questions)
     if options.dev is None and options.test is None:
         questions = random.Random(0).sample(questions, len(questions))
         if len(questions) < 2:
             raise DataError(f"{options.train} has one question, and some must be held out. Add more, or give --test.")
         count = min(max(round(HELD_OUT_SHARE * len(questions)), 1), MOST_HELD_OUT)
         splits["test"], splits["train"] = questions[:count], questions[count:]
+        if options.pool is None:  # A copy of a held-out question would stay in the pool.
+            tested = {normalize_text(question.text) for question in splits["test"]}
+            splits["train"] = [q for q in splits["train"] if normalize_text(q.text) not in tested] or splits["train"]
         notice(f"With no --dev or --test, {count:,} of the {len(questions):,} questions are held out to test.")
     return splits
 
@@ -188,7 +182,7 @@ def _stopped_early(
     run = RunFolder.open(path)
     if run.kind != saving.KIND or "asking" not in run.config.get("notes", {}) or saving.is_finished(run):
         return False
-    settings, saved, held = saving.settings_of(run), _saved_options(run, ""), saving.load_splits(run)
+    settings, saved, held = saving.settings_of(run), saved_options(run, ""), saving.load_splits(run)
     pairs = [
         (options.shots, settings.shots),
         (options.encoder, settings.encoder),

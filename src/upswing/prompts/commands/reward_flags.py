@@ -48,8 +48,11 @@ def with_defaults(options: ModelOptions, solved: Sequence[Example]) -> ModelOpti
     return dataclasses.replace(
         options,
         template=template,
-        instruction=_text("instruction", options.instruction, options.instruction_file),
-        instruction_file=None,
+        instruction=(
+            *(_text("instruction", text, None) for text in options.instruction),
+            *(_text("instruction", "", file) for file in options.instruction_file),
+        ),
+        instruction_file=(),
         system=_text("system", options.system, options.system_file),
         system_file=None,
         scorer=scorer,
@@ -80,7 +83,7 @@ def build_reward(options: ModelOptions, solved: Sequence[Example], run_dir: Path
     )
     scorer = _scorer(options.scorer, solved)
     return ModelReward(
-        _model(options, is_asked=run_dir is not None),
+        build_model(options, is_asked=run_dir is not None),
         template=template,
         scorer=scorer,
         max_tokens=options.max_tokens or 0,
@@ -137,7 +140,7 @@ def _scorer(spec: str, solved: Sequence[Example]) -> Scorer:
     return built_in.get(spec) or _imported("--scorer", spec, SCORERS)
 
 
-def _model(options: ModelOptions, *, is_asked: bool) -> Model:
+def build_model(options: ModelOptions, *, is_asked: bool) -> Model:
     kind, _, name = options.model.partition(":")
     if options.batch_prompts and kind in ("hf", "openai"):
         raise ConfigError(f"--batch-prompts goes with --model MODULE:CALLABLE, not with {options.model!r}.")

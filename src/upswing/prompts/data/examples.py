@@ -8,7 +8,10 @@ from typing import Any
 from upswing.base.errors import ConfigError
 from upswing.base.settings import checked
 
-INPUT_NAMES, OUTPUT_NAMES = ("input", "question", "text"), ("output", "answer", "label")
+INPUT_NAMES, OUTPUT_NAMES = (
+    ("input", "question", "text", "prompt"),
+    ("output", "answer", "label", "completion", "response"),
+)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from upswing.base.errors import DataError
 from upswing.base.reading import read_text
-from upswing.base.settings import checked
+from upswing.base.settings import checked, one_of
 from upswing.base.tables import MAX_BYTES, Record, column_key, is_json, parse_table
 from upswing.prompts.data.examples import INPUT_NAMES, OUTPUT_NAMES, Example
 
@@ -17,6 +17,7 @@ from upswing.prompts.data.examples import INPUT_NAMES, OUTPUT_NAMES, Example
 def read_examples(
     path: str | PathLike[str],
     *,
+    column: str | None = None,
     input_column: str | None = None,
     output_column: str | None = None,
     candidates_column: str | None = None,
@@ -27,12 +28,13 @@ def read_examples(
 ) -> list[Example]:
     """The examples in a JSON Lines, JSON, CSV, TSV or TabMWP file.
 
-    Unless named, the input column is `input`, `question` or `text`, and the output `output`, `answer` or
-    `label`. `fields` are further columns of the input, which may stand in its place. `answers_column` lists right
-    answers, as JSON or with `|` between them; with no output, the first is that. `candidates_column` lists positions
-    in the pool, from 0; where it is blank or absent, all are offered. All other columns are metadata. Questions that
-    are not `solved` need no output.
+    Unless `column`, also called `input_column`, names it, the input is `input`, `question`, `text` or `prompt`. The
+    output is `output`, `answer`, `label`, `completion` or `response`. `fields` are further columns of the input, which
+    may stand in its place. `answers_column` lists right answers, as JSON or with `|` between them; with no output, the
+    first is that. `candidates_column` lists positions in the pool, from 0; where it is blank or absent, all are
+    offered. All other columns are metadata. Questions that are not `solved` need no output.
     """
+    input_column = one_of(column=column, input_column=input_column)
     names = checked("fields", fields if isinstance(fields, str) else tuple(fields), tuple[str, ...])
     inputs = (input_column,) if input_column else INPUT_NAMES
     outputs = (output_column,) if output_column else OUTPUT_NAMES

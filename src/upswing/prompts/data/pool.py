@@ -37,6 +37,16 @@ class Pool:
         self._first_copy = np.array([firsts.setdefault(key, place) for place, key in enumerate(keys)])
         self.available = (self._first_copy == np.arange(len(examples))) & self._kept
 
+    @classmethod
+    def without_held_out(cls, examples: Sequence[Example], splits: Mapping[str, Sequence[Example]]) -> "Pool":
+        """A question that is only in dev or test is no example, or its answer could reach a prompt that is scored."""
+        inputs = {name: {normalize_text(question.text) for question in splits[name]} for name in SPLITS}
+        held_out = (inputs["dev"] | inputs["test"]) - inputs["train"]
+        removed = [place for place, example in enumerate(examples) if normalize_text(example.text) in held_out]
+        if len(removed) == len(examples):
+            raise ConfigError("Every example of the pool is a dev or test question, and those leave it. Give others.")
+        return cls(examples, removed)
+
     def __len__(self) -> int:
         return len(self.examples)
 

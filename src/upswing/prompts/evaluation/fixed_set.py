@@ -66,9 +66,9 @@ def _candidate_sets(
     # Each record counts as if it had a few more average rewards, so that one lucky call does not lead.
     best_seen = sorted(records, key=lambda picks: -(sum(records[picks]) + 4 * mean) / (len(records[picks]) + 4))
     common = [picks for picks, _ in Counter(policy_picks).most_common()]
-    pool, shots = len(splits.pool), len(policy_picks[0])
-    if math.perm(pool, shots) <= size:
-        random_sets = list(permutations(range(pool), shots))
+    pool, shots = np.setdiff1d(range(len(splits.pool)), splits.pool.removed), len(policy_picks[0])
+    if math.perm(len(pool), shots) <= size:
+        random_sets = list(permutations(pool.tolist(), shots))
     else:
         random_sets = [tuple(generator.choice(pool, shots, replace=False).tolist()) for _ in range(size)]
     turns = (picks for turn in zip_longest(common, best_seen, random_sets) for picks in turn if picks)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from upswing.prompts.data.examples import excerpt
 from upswing.prompts.evaluation.methods import SIMPLEST_FIRST, TITLES, Method
 from upswing.prompts.rewards.costs import Usage
 
@@ -18,13 +19,19 @@ FEWEST_QUESTIONS = 20
 class Score:
     """A method's mean reward on a split, and its difference from the learnt selector's on the same questions.
 
-    The intervals are 95% percentile bootstraps over questions.
+    The intervals are 95% percentile bootstraps over questions. A method that was screened out has fewer `questions`
+    than its split.
     """
 
     mean: float
     interval: tuple[float, float]
     difference: float
     difference_interval: tuple[float, float]
+    questions: int | None = None
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        return cls(**{**saved, **{name: tuple(saved[name]) for name in ("interval", "difference_interval")}})
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,11 @@ class Report:
     `train_calls` went on finding each method, and `evaluation_calls` on scoring it; a call that two methods
     share counts once, for the first. `chosen` is the method that the selector uses, and `tied` are others that did
     about as well on dev; with no dev split, `choice` says why. `unanswered` questions were left out. A report that
-    `is_evaluation` chose nothing.
+    `is_evaluation` chose nothing, and `left_out` held-out questions were not asked for want of calls.
+
+    `copy[split]` is the score of answering with the output of the learnt selector's example if that is the one chosen,
+    or else of the nearest. The model's decoding was `restricted_to` so many labels. The `instruction` was chosen from
+    so many `instructions`.
     """
 
     scores: dict[str, dict[Method, Score]]
@@ -69,17 +80,17 @@ class Report:
     is_evaluation: bool = False
     usage: Usage = field(default=Usage(), compare=False)
     choice: Choice | None = None
+    copy: dict[str, Score] = field(default_factory=dict)
+    restricted_to: int = 0
+    left_out: int = 0
+    instruction: str = ""
+    instructions: int = 1
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        scores = {
-            split: {
-                method: Score(**score | {name: tuple(score[name]) for name in ("interval", "difference_interval")})
-                for method, score in methods.items()
-            }
-            for split, methods in saved["scores"].items()
-        }
+        scores = {split: _scores(methods) for split, methods in saved["scores"].items()}
         parts = {"scores": scores, "tied": tuple(saved.get("tied", ())), "usage": Usage(**saved.get("usage", {}))}
+        parts["copy"] = _scores(saved.get("copy", {}))
         return cls(**{**saved, **parts, "choice": saved.get("choice") and Choice(**saved["choice"])})
 
     @property
@@ -93,6 +104,20 @@ class Report:
         counts = " and ".join(f"{count:,} {name}" for name, count in self.questions.items())
         heading = f"Mean reward on {counts} questions, after {self.calls:,} distinct calls in all:"
         notes = [self._verdict(split), self._choice()]
+        if self.instructions > 1:
+            notes.append(
+                f"Every row has the best of {self.instructions} instructions: {excerpt(self.instruction, 200)}."
+            )
+        if self.restricted_to:
+            notes.append(
+                f"Decoding was restricted to the {self.restricted_to:,} labels. Selector.predict and upswing prompts "
+                "predict answer so; a plain generate on the same prompts may score far lower."
+            )
+        if self.left_out:
+            notes.append(
+                f"To save calls, {self.left_out:,} held-out questions were not asked. upswing prompts eval asks all, "
+                "and compare_calls allows more."
+            )
         if self.unanswered:
             notes.append(f"Left out, for want of a whole answer under some method: {self.unanswered:,} questions.")
         if self.usage.requests:
@@ -100,27 +125,33 @@ class Report:
         return "\n".join([heading, "", *self._table(split), "", *notes])
 
     def _table(self, split: str) -> list[str]:
-        scores = self.scores[split]
-        columns = {"method": [TITLES[method] for method in scores]}
+        scores, copying = self._rows(split), f"copy {copied_method(self.chosen)}, no model"
+        columns = {"method": [TITLES.get(method, copying) for method in scores]}
         if split == "test" and "dev" in self.scores:
-            columns["dev"] = [f"{self.scores['dev'][method].mean:.3f}" for method in scores]
+            columns["dev"] = [f"{self._rows('dev')[method].mean:.3f}" for method in scores]
+        if any(score.questions for score in scores.values()):
+            columns["questions"] = [f"{score.questions or self.questions[split]:,}" for score in scores.values()]
         columns[f"{split} [95%]"] = ["{:.3f} [{:.3f}, {:.3f}]".format(s.mean, *s.interval) for s in scores.values()]
         columns["minus learnt [95%]"] = [
             "" if method == "learnt" else "{:+.3f} [{:+.3f}, {:+.3f}]".format(s.difference, *s.difference_interval)
             for method, s in scores.items()
         ]
         if not self.is_evaluation:
-            columns["train calls"] = [f"{self.train_calls[method]:,}" for method in scores]
-        columns["eval calls"] = [f"{self.evaluation_calls[method]:,}" for method in scores]
+            columns["train calls"] = [f"{self.train_calls.get(method, 0):,}" for method in scores]
+        columns["eval calls"] = [f"{self.evaluation_calls.get(method, 0):,}" for method in scores]
         rows = [list(columns), *zip(*columns.values(), strict=True)]
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+
+    def _rows(self, split: str) -> dict[Any, Score]:
+        return {**self.scores[split], **({"copy": self.copy[split]} if split in self.copy else {})}
 
     def _verdict(self, split: str) -> str:
         if self.questions[split] < FEWEST_QUESTIONS:
             return f"With fewer than {FEWEST_QUESTIONS} {split} questions, the intervals prove nothing."
         scores = self.scores[split]
-        best_other = max((method for method in scores if method != "learnt"), key=lambda method: scores[method].mean)
+        finalists = [method for method in scores if method != "learnt" and not scores[method].questions]
+        best_other = max(finalists, key=lambda method: scores[method].mean)
         low, high = scores[best_other].difference_interval
         if high < 0:
             relation = "beats"
@@ -128,7 +159,13 @@ class Report:
             relation = "loses to"
         else:
             relation = "cannot be told apart from"
-        return f"On {split}, learnt selection {relation} the best other method, {TITLES[best_other]}."
+        verdict = f"On {split}, learnt selection {relation} the best other method, {TITLES[best_other]}."
+        if (
+            split in self.copy
+            and self.copy[split].mean >= max(scores[name].mean for name in ("learnt", best_other)) > 0
+        ):
+            verdict += " Copying the example's label, with no model at all, does at least as well."
+        return verdict
 
     def _choice(self) -> str:
         if self.is_evaluation:
@@ -150,23 +187,19 @@ class Report:
         return f"The selector is {TITLES[self.chosen]}, not the learnt one: it did best on dev."
 
 
-def paired_scores(rewards: Mapping[Method, np.ndarray]) -> dict[Method, Score]:
-    """Scores from each method's rewards [Q] on the same questions."""
-    table = np.stack(list(rewards.values()))
-    generator, count = np.random.default_rng(0), table.shape[1]
-    means = np.stack([table[:, generator.integers(count, size=count)].mean(1) for _ in range(RESAMPLES)], axis=1)
-    learnt = list(rewards).index("learnt")
+def copied_method(chosen: Method) -> Method:
+    """Whose example's output the table copies. Those of the other methods say nothing of the question."""
+    return "learnt" if chosen == "learnt" else "nearest"
 
-    def interval(samples: np.ndarray) -> tuple[float, float]:
-        low, high = np.quantile(samples, [0.025, 0.975]).tolist()
-        return low, high
 
-    return {
-        method: Score(
-            float(table[row].mean()),
-            interval(means[row]),
-            float((table[row] - table[learnt]).mean()),
-            interval(means[row] - means[learnt]),
-        )
-        for row, method in enumerate(rewards)
-    }
+def paired_score(rewards: np.ndarray, learnt: np.ndarray) -> Score:
+    """From a method's `rewards` [Q] on the first of the questions on which the learnt selector has its own."""
+    table, count = np.stack([rewards, rewards - learnt[: len(rewards)]]), len(rewards)
+    generator = np.random.default_rng(0)
+    means = np.stack([table[:, generator.integers(count, size=count)].mean(1) for _ in range(RESAMPLES)])
+    (mean, difference), (interval, around) = table.mean(1).tolist(), np.quantile(means, [0.025, 0.975], 0).T.tolist()
+    return Score(mean, tuple(interval), difference, tuple(around), count if count < len(learnt) else None)
+
+
+def _scores(saved: Mapping[Any, Any]) -> dict[Any, Score]:
+    return {name: Score.from_json(score) for name, score in saved.items()}

@@ -18,6 +18,7 @@ from upswing.prompts.data.examples import normalize_text
 from upswing.prompts.data.pool import Splits
 from upswing.prompts.learning import checks
 from upswing.prompts.learning.exploration import Explorer
+from upswing.prompts.learning.instructions import survivors
 from upswing.prompts.learning.model_based import ModelBasedEpisodes, ModelBasedTargets
 from upswing.prompts.learning.policy import SelectionPolicy, common_phrases, untrained_policy
 from upswing.prompts.rewards.calls import Call, CallLog
@@ -51,7 +52,7 @@ class SelectionTraining:
         self._explorer = Explorer(
             splits, calls, learning, self.policy, self._phrases, self._model_based, self._generator
         )
-        self.updates = 0
+        self.updates, self._given = 0, len(settings.template.instructions) if settings.template else 1
         self.seconds = {"reward": 0.0, "update": 0.0}
         # A row of the replay is a question's number and then its picks.
         self._replay = torch.zeros(0, 1 + settings.shots, dtype=torch.long)
@@ -67,22 +68,26 @@ class SelectionTraining:
     def step(self) -> dict[str, float]:
         """Run a round and return its metrics."""
         learning, began = self._learning, time.perf_counter()
-        drawn, others = self._explorer.episodes(self._round_budget())
+        drawn, others = self._explorer.episodes(self._round_budget() // len(self._calls.instructions))
         rewards = torch.from_numpy(self._calls.rewards(drawn + others))
         answered = ~rewards.isnan()
         self._add_to_replay(drawn + others, rewards, answered)
         asked, done = time.perf_counter(), self._rounds.index(self.updates)
 
+        fresh = int(answered.sum())
+        self.race(max(self._calls.used / max(self._budget(), 1), (done + 1) / len(self._rounds)))
         if self._model_based:
             last = self._round_budget() == 0 or done == int(LAST_FIT * len(self._rounds))
             self._model_based.observe(*self._calls.observations(), last=last)
         self._optimizer.lr = learning.lr * (1 - done / len(self._rounds))
-        steps = [self._update(batch) for batch in self._batches(int(answered.sum()))]
+        steps = [self._update(batch) for batch in self._batches(fresh)]
         self.updates += 1
         self.seconds["reward"] += asked - began
         self.seconds["update"] += time.perf_counter() - asked
 
-        metrics = {"round": self.updates, "calls": len(self._calls.known), "episodes": len(rewards)}
+        metrics = {"round": self.updates, "calls": self._calls.used, "episodes": len(rewards)}
+        if self._given > 1:
+            metrics["instructions"] = len(self._calls.instructions)
         figures = {"lr": self._optimizer.lr, **self._usage_metrics()}
         if answered[: len(drawn)].any():
             figures["reward"] = float(rewards[: len(drawn)].nanmean())
@@ -91,6 +96,15 @@ class SelectionTraining:
             figures |= {name: fmean(step[name] for step in steps) for name in steps[0]}
         checks.check_weights(self._alerts, metrics | figures)
         return metrics | figures
+
+    def race(self, progress: float) -> None:
+        """Drop the instructions that are out at this share of learning. By 1, one is left."""
+        calls = self._calls
+        if len(calls.instructions) > 1 and (kept := survivors(calls, self._given, progress)) != calls.instructions:
+            calls.narrow(kept)
+            known = [calls.known[number, tuple(picks)] for number, *picks in self._replay.tolist()]
+            rewards = torch.tensor(known, dtype=torch.float64)
+            self._replay, self._replay_rewards = self._replay[~rewards.isnan()], rewards[~rewards.isnan()]
 
     def policy_without(self, numbers: Sequence[int], observations: tuple[Tensor, Tensor]) -> SelectionPolicy:
         """A policy learnt in as many rounds, with no call, from the other questions' replay and `observations`."""
@@ -155,11 +169,13 @@ class SelectionTraining:
 
     def _round_budget(self) -> int:
         """This round's new calls. Early rounds get more than late ones, in which most draws are repeats."""
-        left, multiple = max(self._budget() - len(self._calls.known), 0), self._learning.round_calls or 1
+        left, multiple = max(self._budget() - self._calls.used, 0), self._learning.round_calls or 1
         share = math.ceil(2 * left / (self._rounds.stop - self.updates + 1))
         if self._learning.patience and multiple > 1 and not self._calls.varied():
-            left = min(left, max(self._learning.patience - checks.equal_rewards(self._calls), 1))
-        return min(left, multiple * math.ceil(share / multiple))
+            left = min(
+                left, max(self._learning.patience - checks.equal_rewards(self._calls), len(self._calls.instructions))
+            )
+        return min(left, max(multiple * math.ceil(share / multiple), len(self._calls.instructions)))
 
     def _usage_metrics(self) -> dict[str, float]:
         usage = self._calls.meter.usage

@@ -1,13 +1,11 @@
 """A Python callable as a language model."""
 
-import asyncio
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
 from itertools import islice
 from typing import Any
 
+from upswing.base.coroutines import wait_for
 from upswing.base.settings import checked
 from upswing.prompts.data.examples import excerpt
 from upswing.prompts.models.protocol import Decoding, EstimatedTokens, ModelError, Prompt, map_concurrently
@@ -51,7 +49,7 @@ class FunctionModel(EstimatedTokens):
         given = [prompt.messages if prompt.is_chat else prompt.text for prompt in batch]
         result = self.function(given if self._batch_size else given[0])
         if inspect.iscoroutine(result):
-            result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+            result = wait_for(result)
         if not self._batch_size:
             result = [result]
         answers = list(result) if isinstance(result, Iterable) and not isinstance(result, str) else None
@@ -66,19 +64,3 @@ class FunctionModel(EstimatedTokens):
                     f"{self._name} returned {answer!r} for the prompt {excerpt(prompt.text)}. It must return text."
                 )
         return answers
-
-
-_STARTING = threading.Lock()
-
-
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The one loop for all coroutines, since an async client is tied to the loop that first used it."""
-    with _STARTING:
-        return _started_loop()
-
-
-@cache
-def _started_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

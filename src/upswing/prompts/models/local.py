@@ -16,6 +16,7 @@ from upswing.lm.chat import ChatError
 from upswing.lm.codec import Codec
 from upswing.lm.decoders import PlainDecoder, PrefixCache, decoder_start
 from upswing.lm.loading import Pretrained, context_length, fingerprint, fuse_activations
+from upswing.lm.packing import shared_length
 from upswing.lm.trials import Decoders, looks_ahead
 from upswing.prompts.models.decoding import FreeText, GenerationRules, LabelTree, OneLabel, Row, decode_answers
 from upswing.prompts.models.protocol import Decoding, ModelError, Prompt, Reply
@@ -45,10 +46,9 @@ class LocalModel:
         if fast:
             fuse_activations(network)
         self._decoders = Decoders(network, prefixes=PrefixCache()) if fast else None
-        self._context = context or context_length(source.config, self._codec.tokenizer)
+        self.context = context or context_length(source.config, self._codec.tokenizer)
         self._ends = self._codec.ends(network.generation_config)
         self._trees: dict[Decoding, LabelTree] = {}
-        self._shown_roles: set[tuple[str, ...]] = set()
         self.identity: Mapping[str, Any] = {
             "local": self._name,
             "weights": fingerprint(network),
@@ -60,9 +60,9 @@ class LocalModel:
         return len(self._tokens([("user", text)]))
 
     def room(self, decoding: Decoding) -> int | None:
-        if self._context is None or not self._causal:
-            return self._context
-        return self._context - (self._tree(decoding).depth if decoding.labels else decoding.max_tokens)
+        if self.context is None or not self._causal:
+            return self.context
+        return self.context - (self._tree(decoding).depth if decoding.labels else decoding.max_tokens)
 
     def answers(self, prompts: Iterable[Prompt], decoding: Decoding) -> Iterator[tuple[int, Reply]]:
         left = iter(prompts)
@@ -140,9 +140,7 @@ class LocalModel:
             return tokens
         roles = tuple(role for role, _ in turns)
         try:
-            if roles not in self._shown_roles:
-                self._codec.template.require_all_shown(roles)
-                self._shown_roles.add(roles)
+            self._codec.template.require_all_shown(roles)
             return self._codec.encode_chat([{"role": role, "content": text} for role, text in turns])
         except ChatError as error:
             raise ModelError(
@@ -160,10 +158,7 @@ class LocalModel:
         tokens = self._tokens([*earlier, (role, text)])
         # The dot keeps a template from trimming the shared text, or refusing an empty one.
         shared = self._tokens([*earlier, (role, start + ".")]) if self._causal else []
-        cut = 0
-        while cut < min(len(shared), len(tokens) - 1) and shared[cut] == tokens[cut]:
-            cut += 1
-        return tokens, cut
+        return tokens, shared_length(shared, tokens[:-1])
 
     def _tree(self, decoding: Decoding) -> LabelTree:
         if decoding not in self._trees:

@@ -1,7 +1,7 @@
 """The reward of a set of examples: the score of a language model's answer to the prompt that they make."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from upswing.base.errors import ConfigError
 from upswing.base.fingerprints import fingerprint
 from upswing.base.guards import Alerts, require_finite
-from upswing.base.settings import checked
+from upswing.base.settings import checked, one_of
 from upswing.prompts.data.examples import Example, excerpt
 from upswing.prompts.data.pool import Pool
 from upswing.prompts.models.cache import AnswerCache, request_key
@@ -20,11 +20,22 @@ from upswing.prompts.models.protocol import Decoding, Model, ModelError, Prompt,
 from upswing.prompts.rewards.answers import THOUGHT_END, without_thoughts
 from upswing.prompts.rewards.costs import Prices, UsageMeter
 from upswing.prompts.rewards.monitor import ReplyMonitor, sign_of_truncation
-from upswing.prompts.rewards.scorers import Labels, Scorer, exact, json_match, json_overlap, normalize_answer, numeric
+from upswing.prompts.rewards.scorers import (
+    Labels,
+    Scorer,
+    as_scorer,
+    exact,
+    json_match,
+    json_overlap,
+    label_in,
+    normalize_answer,
+    numeric,
+)
 from upswing.prompts.rewards.templates import Template
 
 Reward = Callable[[Example, list[Example]], float]
-Trial = tuple[Example, list[Example]]
+# A question and its examples, and the place of the instruction if there are several.
+Trial = tuple[Example, list[Example]] | tuple[Example, list[Example], int]
 LEAST_CHANCE = 1e-4  # Grades stop at this chance of being right, or of being wrong.
 
 
@@ -39,7 +50,8 @@ class ModelReward:
     """A `reward` for `fit` that asks `model` in batches, and never sends the same request twice.
 
     `model` is a `LocalModel`, an `Endpoint`, a `FunctionModel` or any callable from prompt to answer. `cache`
-    is an SQLite file that keeps answers between runs. `calls` counts the requests that it did not hold.
+    is an SQLite file that keeps answers between runs. `calls` counts the requests that it did not hold. An answer has
+    `max_new_tokens` at most, also called `max_tokens`: by default 64.
     """
 
     def __init__(
@@ -48,7 +60,8 @@ class ModelReward:
         *,
         template: Template | None = None,
         scorer: Scorer = exact,
-        max_tokens: int = 64,
+        max_new_tokens: int | None = None,
+        max_tokens: int | None = None,
         cache: str | PathLike[str] | None = None,
     ) -> None:
         if not isinstance(model, Model):
@@ -57,14 +70,16 @@ class ModelReward:
             if cache is not None:
                 raise ConfigError("A cache must tell one callable from another: use FunctionModel(function, name).")
             model = FunctionModel(model, getattr(model, "__name__", "The model"))
-        self._model = model
+        self.model = model
         self.template: Template = checked("template", template, Template | None) or Template()
-        self._scorer: Scorer = checked("scorer", scorer, Scorer)
-        self.max_tokens: int = checked("max_tokens", max_tokens, int, at_least=1)
+        self._scorer: Scorer = as_scorer(checked("scorer", scorer, Scorer))
+        self.labels = scorer.labels if isinstance(scorer, Labels) else ()
+        most = one_of(max_new_tokens=max_new_tokens, max_tokens=max_tokens)
+        self.max_tokens: int = checked("max_tokens", 64 if most is None else most, int, at_least=1)
         self._decoding = Decoding(
             self.max_tokens,
             stop=self.template.separator if self.template.separator.strip(" ") else "",
-            labels=scorer.labels if isinstance(scorer, Labels) else (),
+            labels=self.labels,
             gap=self.template.gap,
         )
         self._cache = AnswerCache(cache)
@@ -89,7 +104,7 @@ class ModelReward:
     ) -> Iterator[tuple[int, Outcome | None]]:
         """`scores` with their grades. Before each request, `on_progress` is told how many are done, and may raise."""
         prompts = [self.template.prompt(*trial) for trial in trials]
-        asked = {prompt: question for prompt, (question, _) in zip(prompts, trials, strict=True)}
+        asked = {prompt: question for prompt, (question, *_) in zip(prompts, trials, strict=True)}
         replies: dict[Prompt, Reply | None] = {
             prompt: reply for prompt in asked if (reply := self._cached(prompt)) is not None
         }
@@ -118,43 +133,68 @@ class ModelReward:
         try:
             while unsent:
                 sent: list[Prompt] = []
-                for place, answer in self._model.answers(send(sent), self._decoding):
+                for place, answer in self.model.answers(send(sent), self._decoding):
                     reserved.pop(sent[place], None)
                     replies[sent[place]] = self._received(answer, sent[place], asked[sent[place]], monitor)
             monitor.require_few_faults()
         finally:
             # Answers are stored before any is scored, and scored even if a later call fails: none is lost.
-            for place, (prompt, (question, _)) in enumerate(zip(prompts, trials, strict=True)):
+            for place, (prompt, (question, *_)) in enumerate(zip(prompts, trials, strict=True)):
                 if prompt in replies:
                     yield place, self._outcome(replies[prompt], question, monitor)
 
-    def reply(self, question: Example, shots: list[Example]) -> str | None:
+    def predictions(self, trials: Sequence[Trial]) -> list[str | None]:
+        """What the scorer would get of each answer, or the label that it names. None is for no whole answer.
+
+        These are an application's questions, so they stay out of the cache.
+        """
+        predictions: list[str | None] = [None] * len(trials)
+        for place, answer in self.model.answers([self.template.prompt(*trial) for trial in trials], self._decoding):
+            question, reply = trials[place][0], answer if answer is None or isinstance(answer, Reply) else Reply(answer)
+            if reply is not None and (whole := self._whole(reply, question)) is not None:
+                said = self.answer_in(whole, question)
+                predictions[place] = label_in(said, self.labels) or said
+        return predictions
+
+    def copying_score(self, question: Example, shots: Sequence[Example]) -> float:
+        """The score of answering with no model: by the examples' commonest output, and of equals the earliest."""
+        ((output, _),) = Counter(shot.output for shot in shots).most_common(1)
+        return checked_score("scorer", question, lambda: self._scorer(output, question))
+
+    def reply(self, question: Example, shots: list[Example], instruction: int = 0) -> str | None:
         """What the model said to this prompt, if it has been asked."""
-        return self._cached(self.template.prompt(question, shots))
+        return self._cached(self.template.prompt(question, shots, instruction))
 
     def answer_in(self, reply: str, question: Example) -> str:
         """What the scorer gets of a reply."""
-        return self.template.answer_in(reply, question, self._decoding.labels)
+        return self.template.answer_in(reply, question, self.labels)
 
     def fingerprint(self) -> str:
         """A hash of the scorer's code, and of the model's code or identity. Where the model runs is left out."""
-        if isinstance(self._model, FunctionModel):
-            return fingerprint(self._scorer) + fingerprint(self._model.function)
+        if isinstance(self.model, FunctionModel):
+            return fingerprint(self._scorer) + fingerprint(self.model.function)
         incidental = "endpoint", "extra_body", "dtype"  # The request options may hold a credential, which is renewed.
-        identity = {name: part for name, part in self._model.identity.items() if name not in incidental}
+        identity = {name: part for name, part in self.model.identity.items() if name not in incidental}
         return fingerprint(self._scorer) + fingerprint(identity)
 
     @property
     def has_token_conventions(self) -> bool:
         """Whether the model is a local one with a chat template, further special tokens, or forced or barred ones."""
-        return "conventions" in self._model.identity
+        return "conventions" in self.model.identity
+
+    @property
+    def restricted_to(self) -> int:
+        """The number of labels that the model's decoding is held to, or 0 if it writes freely."""
+        return len(self.labels) if "local" in self.model.identity else 0
 
     def refresh(self) -> None:
         """Look at the model's code anew, as each run does: in a notebook, it may have been edited since."""
         self._identity = None
 
     def count_tokens(self, question: Example, shots: Sequence[Example]) -> int:
-        return self._model.count_tokens(self.template.render(question, shots))
+        """Under the longest instruction."""
+        places = range(len(self.template.instructions))
+        return max(self.model.count_tokens(self.template.prompt(question, shots, place).text) for place in places)
 
     def check(self, pool: Pool, questions: Sequence[Example], shots: int) -> None:
         """Refuse outputs that cannot be scored, and the longest possible prompt if it does not fit."""
@@ -164,10 +204,10 @@ class ModelReward:
             self.template.prompt(question, [])
             if self._scorer in (numeric, json_match, json_overlap):
                 self._scorer("", question)
-        room = self._model.room(self._decoding)
+        room = self.model.room(self._decoding)
         if room is None:
             return
-        count = self._model.count_tokens
+        count = self.model.count_tokens
         lengths = np.array([count(self.template.shot(example)) for example in pool.examples])
         longest_first = np.argsort(-lengths, kind="stable")
         for question in questions:
@@ -191,24 +231,27 @@ class ModelReward:
         if reply is not None and reply.tokens:
             monitor.meter.record(*reply.tokens, estimated=False)
         else:
-            count = self._model.count_tokens
+            count = self.model.count_tokens
             monitor.meter.record(count(prompt.text), count(reply) if reply else 0, estimated=True)
 
         if reply is None:
-            monitor.note_fault("unanswered", question, getattr(self._model, "last_refusal", ""))
+            monitor.note_fault("unanswered", question, getattr(self.model, "last_refusal", ""))
             return None
         if sign := sign_of_truncation(prompt, reply):
-            if self._model.room(self._decoding) is None:
+            if self.model.room(self._decoding) is None:
                 monitor.note_fault("prompt-cut", question, sign)
                 return None
             monitor.note_low_count(sign)  # The prompt fits the context that was given, so the count may be at fault.
-        kept = self._without_thoughts(reply)
-        if kept is None or (kept.ending == "stump" and not self._has_ended(kept, question)):
+        if (kept := self._whole(reply, question)) is None:
             monitor.note_fault("cut-short", question, f"it ends {reply[-60:]!r}" if reply else "")
             return None
         self._cache.put(self._key(prompt), kept)
         monitor.count_answered(1)
         return kept
+
+    def _whole(self, reply: Reply, question: Example) -> Reply | None:
+        kept = self._without_thoughts(reply)
+        return None if kept is None or (kept.ending == "stump" and not self._has_ended(kept, question)) else kept
 
     def _cached(self, prompt: Prompt) -> Reply | None:
         reply = self._cache.get(self._key(prompt))
@@ -223,12 +266,12 @@ class ModelReward:
 
     def _has_ended(self, reply: str, question: Example) -> bool:
         """Whether a reply that was cut off had given a whole answer by then, and was only running on."""
-        if self.template.first_answer(reply, question, self._decoding.labels) != reply.strip():
+        if self.template.first_answer(reply, question, self.labels) != reply.strip():
             return True
         first, more, _ = reply.strip().partition("\n")
         said = normalize_answer(self.template.answer_in(first))
-        options = {normalize_answer(option) for option in self._decoding.labels or question.right_answers}
-        may_go_on = not self._decoding.labels or any(option != said and option.startswith(said) for option in options)
+        options = {normalize_answer(option) for option in self.labels or question.right_answers}
+        may_go_on = not self.labels or any(option != said and option.startswith(said) for option in options)
         return said in options and (bool(more) or not may_go_on)
 
     def _outcome(self, reply: Reply | None, question: Example, monitor: ReplyMonitor) -> Outcome | None:
@@ -245,10 +288,10 @@ class ModelReward:
 
     def _identify(self) -> Mapping[str, Any]:
         """In a cache, a bare name stands for the first code to use it, since early caches hold nothing more."""
-        identity = self._model.identity
-        if not isinstance(self._model, FunctionModel):
+        identity = self.model.identity
+        if not isinstance(self.model, FunctionModel):
             return identity
-        code = fingerprint(self._model.function)
+        code = fingerprint(self.model.function)
         return identity if self._cache.first_code(identity["function"], code) == code else {**identity, "code": code}
 
 

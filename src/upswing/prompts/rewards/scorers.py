@@ -3,17 +3,20 @@
 Where a question has several right answers, each of these gives the best score against any.
 """
 
+import inspect
 import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
+from upswing.base.coroutines import wait_for
 from upswing.base.errors import ConfigError, DataError
+from upswing.base.keywords import keywords_for, require_callable
 from upswing.base.settings import checked
-from upswing.prompts.data.examples import Example, excerpt, normalize_text
+from upswing.prompts.data.examples import OUTPUT_NAMES, Example, excerpt, normalize_text
 
 Scorer = Callable[[str, Example], float]
 
@@ -90,6 +93,13 @@ def normalize_answer(text: str) -> str:
     """`text` as answers are compared."""
     text = normalize_text(unicodedata.normalize("NFC", text)).replace("\u2019", "'")
     return text.lstrip("\"'`*\u201c ").rstrip("\"'`*\u201d. ") or text
+
+
+def label_in(answer: str, labels: Sequence[str]) -> str | None:
+    """The label that `answer` is on its first line, or else the one that it names."""
+    first = normalize_answer(answer.strip().partition("\n")[0])
+    alike = (label for label in labels if normalize_answer(label) == first)
+    return answer if answer in labels else next(alike, None) or named_label(answer, labels)
 
 
 def named_label(answer: str, labels: Iterable[str]) -> str | None:
@@ -174,3 +184,25 @@ def _value(match: re.Match[str]) -> Fraction:
     else:
         value = Fraction(match["decimal"].replace(",", "") + (match["exponent"] or ""))
     return -value if match["minus"] else value
+
+
+def as_scorer(function: Callable[..., Any]) -> Scorer:
+    """A scorer as it is, or one that calls a reward as tuning does: `(prompt, completion, columns...)`."""
+    try:
+        parameters = list(inspect.signature(function).parameters)
+    except ValueError:  # A built-in function need not have a signature.
+        return function
+    if parameters[:2] != ["prompt", "completion"]:
+        return function
+
+    def scorer(answer: str, question: Example) -> Any:
+        columns = dict.fromkeys(("reference", *OUTPUT_NAMES), question.output) | {
+            **question.metadata,
+            **question.fields,
+        }
+        keywords = keywords_for(function, list(columns), parameters[:2])
+        require_callable(function, 2, keywords, f"It may take any of these by name: {', '.join(columns)}.")
+        result = function(question.text, answer, **{parameter: columns[name] for parameter, name in keywords.items()})
+        return wait_for(result) if inspect.iscoroutine(result) else result
+
+    return scorer

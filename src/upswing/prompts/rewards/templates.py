@@ -1,5 +1,6 @@
 """How examples and a question become a prompt."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -21,12 +22,13 @@ class Template:
 
     The question is laid out the same way, up to where its answer would begin. Any other brace is text, and so
     is everything in the examples, the `instruction` and the `system` prompt. `separator` parts examples, and so also
-    ends an answer. With `chat`, each example is a turn of the user's and one of the model's.
+    ends an answer. With `chat`, each example is a turn of the user's and one of the model's. Given a list of
+    instructions, a run chooses among them, and its selector's template has that one alone.
     """
 
     example: str = "Input: {input}\nOutput: {output}"
     _: KW_ONLY
-    instruction: str = ""
+    instruction: str | tuple[str, ...] = ""
     separator: str = "\n\n"
     fields: tuple[str, ...] = ()
     system: str = ""
@@ -35,6 +37,9 @@ class Template:
     def __post_init__(self) -> None:
         validate(self)
         vars(self).update(fields=checked("Template.fields", self.fields, tuple[str, ...]))
+        given = checked("Template.instruction", self.instruction, str | tuple[str, ...] | None) or ("",)
+        distinct = (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+        vars(self).update(instruction=distinct if len(distinct) > 1 else distinct[0])
         if taken := [name for name in self.fields if name in ANSWER_FIELDS]:
             raise ConfigError(f"A field cannot be named {taken[0]!r}: {{{taken[0]}}} is a part of the answer.")
         if "{output}" not in self.example or len(self._question_pieces) == 1:
@@ -42,6 +47,13 @@ class Template:
                 f"A template needs {{input}} and then {{output}}, such as 'Q: {{input}}\\nA: {{output}}'. "
                 f"This one is {self.example!r}. Another name may stand for the input once it is declared as a field."
             )
+
+    @property
+    def instructions(self) -> tuple[str, ...]:
+        return (self.instruction,) if isinstance(self.instruction, str) else self.instruction
+
+    def with_instruction(self, place: int) -> "Template":
+        return dataclasses.replace(self, instruction=self.instructions[place])
 
     def render(self, question: Question, shots: Sequence[Example]) -> str:
         """The prompt for a question, as one text."""
@@ -51,14 +63,15 @@ class Template:
         """The prompt for a question, as a chat endpoint gets it."""
         return self.prompt(question, shots).messages
 
-    def prompt(self, question: Question, shots: Sequence[Example]) -> Prompt:
-        question = as_example(question, self._question_pieces[1::2])
-        opening = "".join(part + self.separator for part in [*filter(None, [self.instruction]), *map(self.shot, shots)])
+    def prompt(self, question: Question, shots: Sequence[Example], place: int = 0) -> Prompt:
+        """Under the instruction at this `place`."""
+        question, instruction = as_example(question, self._question_pieces[1::2]), self.instructions[place]
+        opening = "".join(part + self.separator for part in [*filter(None, [instruction]), *map(self.shot, shots)])
         # Models spell a word together with the space before it, so a prompt must not end in one.
         text = opening + _filled([*self._question_pieces[:-1], self._question_pieces[-1].rstrip(" ")], question)
         turns = []
         if self.chat:
-            turns = self._turns(question, shots)
+            turns = self._turns(question, shots, instruction)
         elif self.system:
             turns = [("user", text)]
         if self.system:
@@ -97,7 +110,7 @@ class Template:
         """The spaces between a prompt and its answer."""
         return self._question_pieces[-1][len(self._question_pieces[-1].rstrip(" ")) :]
 
-    def _turns(self, question: Example, shots: Sequence[Example]) -> list[tuple[str, str]]:
+    def _turns(self, question: Example, shots: Sequence[Example], instruction: str) -> list[tuple[str, str]]:
         cue = self._question_pieces[-1]
         opening = opening_of(cue) if "\n" in cue else ""
         question_pieces = [*self._question_pieces[:-1], cue.removesuffix(opening).rstrip()]
@@ -106,8 +119,8 @@ class Template:
         for shot in shots:
             turns += [("user", _filled(question_pieces, shot)), ("assistant", _filled(answer_pieces, shot))]
         turns.append(("user", _filled(question_pieces, question)))
-        if self.instruction:
-            turns[0] = "user", self.instruction + self.separator + turns[0][1]
+        if instruction:
+            turns[0] = "user", instruction + self.separator + turns[0][1]
         return turns
 
     @cached_property

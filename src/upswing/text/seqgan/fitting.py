@@ -25,8 +25,8 @@ from upswing.engines.choice import usable_device
 from upswing.runs.folder import RunFolder
 from upswing.runs.lifecycle import blaming_config, check_new, create, restore, seed_or_drawn
 from upswing.runs.loop import Callback, Loop, Phase
+from upswing.text.calling import resume_command
 from upswing.text.files import Lines
-from upswing.text.rewards import resume_with_reward
 from upswing.text.seqgan.corpus import Corpus, Sequences, Vocabulary, read_corpus
 from upswing.text.seqgan.generator import Generator
 from upswing.text.seqgan.model import LanguageModel
@@ -130,7 +130,7 @@ def resume(
     if had_reward and reward is None:
         raise ConfigError(
             f"{run.path} was trained with a reward, and a run saves no code. Give it again: "
-            f"{resume_with_reward(run)}, or reward= in Python."
+            f"{resume_command(run)}, or reward= in Python."
         )
     if reward is not None and not had_reward:
         raise ConfigError(
@@ -184,7 +184,7 @@ def finish(
         )
         for phase in PHASES
     ]
-    hint = resume_with_reward(run) if run and training.reward else None
+    hint = resume_command(run) if run and training.reward else None
     Loop(training, run, progress=progress, resume_hint=hint).run(*phases, callback=callback)
     settings, run_dir = (run.config, run.path) if run else (_choices(training), None)
     generator = _result(

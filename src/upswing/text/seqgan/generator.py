@@ -8,7 +8,7 @@ import numpy as np
 
 from upswing.base.errors import ConfigError, DataError
 from upswing.base.findings import Finding
-from upswing.base.settings import checked
+from upswing.base.settings import checked, one_of
 from upswing.text.files import Lines, read_lines
 from upswing.text.seqgan.corpus import Corpus, Sequences, split
 from upswing.text.seqgan.model import LanguageModel
@@ -78,22 +78,26 @@ class Generator:
         *,
         temperature: float = 1.0,
         top_k: int | None = None,
-        prefix: str = "",
+        prompt: str | None = None,
+        prefix: str | None = None,
+        max_new_tokens: int | None = None,
         seed: int | None = None,
     ) -> list[str]:
-        """`n` texts that begin with `prefix`.
+        """`n` texts that begin with `prompt`, also called their `prefix`, and are cut off `max_new_tokens` after it.
 
         Logits are divided by `temperature`, and 0 is greedy. `top_k` keeps the likeliest tokens at each step.
         """
+        start = self._encode_prefix(checked("prefix", one_of(prompt=prompt, prefix=prefix), str | None) or "")
+        more = checked("max_new_tokens", max_new_tokens, int | None, at_least=1) or self.model.longest
         chunks = sample_chunks(
             self.model,
             checked("n", n, int, at_least=0),
             np.random.default_rng(checked("seed", seed, int | None, at_least=0)),
-            prefix=self._encode_prefix(checked("prefix", prefix, str)),
+            prefix=start,
             temperature=checked("temperature", temperature, float, at_least=0),
             top_k=checked("top_k", top_k, int | None, at_least=1),
         )
-        return [text for tokens in chunks for text in self.corpus.vocabulary.decode(tokens)]
+        return [text for tokens in chunks for text in self.corpus.vocabulary.decode(tokens[: len(start) + more])]
 
     def nll(self, lines: Lines, *, temperature: float = 1.0) -> float:
         """The mean negative log-likelihood of a token of `lines`, a path or strings, in nats.

@@ -49,7 +49,9 @@ class SeqGAN:
     batch_size: int = option(64, "Real lines in an update of either network.", at_least=1, at_most=65_536)
     max_grad_norm: float = option(5.0, "Longer gradients are scaled down to this norm.", above=0)
 
-    mle_epochs: int | None = option(None, "Most epochs of pretraining. By default 30, or fewer if large.", at_least=0)
+    mle_epochs: int | None = option(
+        None, "Most epochs of pretraining. By default 30, or fewer if large.", also="epochs", at_least=0
+    )
     mle_lr: float | None = option(None, "Learning rate of pretraining. By default 0.01, or less if wide.", above=0)
     mle_average: float = option(
         0.99, "Pretraining yields a running average of the weights, which keeps this share.", at_least=0, below=1
@@ -72,7 +74,7 @@ class SeqGAN:
     discriminator_epochs: int = option(2, "Epochs of the discriminator's pretraining.", at_least=0)
     discriminator_steps: int = option(2, "Updates of the discriminator in each round.", at_least=0)
 
-    rounds: int | None = option(None, "Updates on generated text. By default 20 to 200.", at_least=0)
+    rounds: int | None = option(None, "Updates on generated text. By default 20 to 200.", also="steps", at_least=0)
     round_size: int = option(64, "Sequences that the generator writes in a round.", at_least=2, at_most=65_536)
     lr: float | None = option(None, "Their learning rate. By default 0.0002 to 0.0015.", above=0)
     completions: int | None = option(

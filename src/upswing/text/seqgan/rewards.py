@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from upswing.base.guards import Alerts
 from upswing.losses import policy_loss
 from upswing.returns import lambda_returns
-from upswing.text.rewards import call_on_all, call_on_each, leave_one_out_mean
+from upswing.text.baselines import leave_one_out_mean
+from upswing.text.calling import Request, rewards_of
 from upswing.text.seqgan.corpus import Vocabulary, resized
 from upswing.text.seqgan.discriminators import log_odds
 from upswing.text.seqgan.model import LanguageModel
@@ -89,10 +90,8 @@ class UserReward:
         self._deviation, self._written = state["deviation"], Counter(state["written"])
 
     def _ask(self, texts: list[str]) -> Tensor:
-        names = list(map(repr, texts))
-        if self._config.batched_reward:
-            return call_on_all(lambda: self._reward(list(texts)), names)
-        return call_on_each(lambda row: self._reward(texts[row]), names)
+        request = Request(self._reward, [list(texts)], {}, self._config.batched_reward)
+        return rewards_of([request], list(map(repr, texts)))[0]
 
 
 class SequenceScorer:

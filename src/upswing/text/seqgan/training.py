@@ -13,7 +13,7 @@ from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
 from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.runs.loop import Metrics
-from upswing.text.rewards import kl_penalties
+from upswing.text.baselines import kl_penalties
 from upswing.text.seqgan.corpus import Corpus, lengths_of
 from upswing.text.seqgan.discriminators import DenseDiscriminator, build_discriminator, discriminator_loss
 from upswing.text.seqgan.model import LanguageModel

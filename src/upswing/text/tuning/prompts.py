@@ -1,130 +1,85 @@
-"""Prompts from a list or a file, and their token ids."""
+"""The token ids of what a model is asked, and of what it should have answered."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from upswing.base.errors import DataError
-from upswing.base.reading import read_text
-from upswing.base.tables import column_key, is_json, plain_spelling
-from upswing.lm.chat import ChatError
+from upswing.lm.chat import ChatError, Tools
 from upswing.lm.codec import Codec
 from upswing.lm.loading import context_length
-from upswing.text.files import MAX_BYTES, read_column
-
-NAMES = ("prompt", "messages", "question", "input", "text")
+from upswing.text.tuning.rows import Message, Row, as_messages
 
 
-class PromptRow(NamedTuple):
-    """`content` is a text or a list of chat messages, `columns` the rest of its row, and `where` its place."""
-
-    content: Any
-    columns: dict[str, Any]
-    where: str
-
-
-def read_prompts(source: Any, *, column: str | None = None, encoding: str | None = None) -> list[PromptRow]:
-    """The prompts of a file, or of a list whose entries are texts, lists of messages, or rows as dicts."""
-    if source is None:
-        return [PromptRow("", {}, "The empty prompt")]
-    if isinstance(source, str | PathLike):
-        prompts = _from_file(str(source), column, encoding)
-    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
-        entries = source.to_dict("records") if hasattr(source, "to_dict") and hasattr(source, "columns") else source
-        prompts = [_from_entry(entry, column, f"Prompt {number:,}") for number, entry in enumerate(entries, start=1)]
-    else:
-        raise DataError(f"The prompts must be a path or a list, not a {type(source).__name__}.")
-    if not prompts:
-        raise DataError("There are no prompts. Give at least one, or None to write from nothing.")
-    for content, _, where in prompts:
-        if not isinstance(content, str) and not _is_conversation(content):
-            raise DataError(
-                f"{where} is {content!r:.60}. A prompt is a text, or a list of messages such as "
-                '[{"role": "user", "content": "Hi"}].'
-            )
-    names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
-    return [prompt._replace(columns=names | prompt.columns) for prompt in prompts]
-
-
-def are_for_chat(prompts: Sequence[PromptRow], codec: Codec) -> bool:
+def are_for_chat(rows: Sequence[Row], codec: Codec) -> bool:
     """Whether plain prompts go through the chat template by default: not if they are empty, or have been through it."""
     if codec.template is None:
         return False
     cue = codec.template.cue.strip()
-    texts = [prompt.content for prompt in prompts if isinstance(prompt.content, str)]
+    texts = [row.content for row in rows if isinstance(row.content, str)]
     return not texts or not all(not text or (cue and cue in text) for text in texts)
 
 
-def encode(prompts: Sequence[PromptRow], codec: Codec, config: Any, *, chat: bool, room: int) -> list[list[int]]:
-    """Each prompt's token ids. One that leaves no `room` for as many more in the model's context is refused."""
-    context, rows = context_length(config), []
-    for content, _, where in prompts:
-        if isinstance(content, str) and not chat:
-            ids = codec.encode(content, markup=True)
+class PromptEncoder:
+    """For the model of this `config`. Without `chat`, a plain prompt and its later turns are one text, end to end.
+
+    The template is shown a row's `tools`, or else these.
+    """
+
+    def __init__(self, codec: Codec, config: Any, *, chat: bool, tools: Tools = None) -> None:
+        self.codec, self.context, self._chat, self._tools = codec, context_length(config), chat, tools
+
+    def prompts(self, rows: Sequence[Row], room: int) -> list[list[int]]:
+        """One that leaves no `room` for as many more tokens in the model's context is refused."""
+        encoded = [self.prompt(row) for row in rows]
+        for row, ids in zip(rows, encoded, strict=True):
+            if self.room_after(ids) < room:
+                raise DataError(
+                    f"{row.where} has {len(ids):,} tokens, and with {room:,} new ones that is past the model's "
+                    f"context of {self.context:,}. Shorten or remove it, or lower max_new_tokens."
+                )
+        return encoded
+
+    def room_after(self, ids: Sequence[int]) -> int:
+        return (self.context or 2**62) - len(ids)
+
+    def prompt(self, row: Row, turns: Sequence[Message] = ()) -> list[int]:
+        """The ids up to the model's next reply, after the row's prompt and any further `turns`."""
+        if self._is_plain(row):
+            ids = self.codec.encode(row.content, markup=True)
+            ids += self.codec.spell(_joined(turns), after=row.content) if turns else []
+        elif self.codec.template is None:
+            raise DataError(f"{row.where} is for a chat, and this model has no chat template. Give plain texts.")
         else:
-            ids = _templated(as_messages(content), codec, where)
+            messages = [*as_messages(row.content), *turns]
+            try:
+                if any(turn["role"] == "tool" for turn in turns):  # Some templates pass over these in silence.
+                    self.codec.template.require_all_shown(("user", "assistant", "tool"))
+                ids = self.codec.encode_chat(messages, self._tools_of(row))
+            except ChatError as error:
+                raise DataError(f"{row.where} does not fit the model's chat template: {error}") from None
         if not ids:
-            raise DataError(f"{where} has no tokens, and the tokenizer has none to start a text with. Give it some.")
-        if context and context < len(ids) + room:
             raise DataError(
-                f"{where} has {len(ids):,} tokens, and with {room:,} new ones that is past the model's context of "
-                f"{context:,}. Shorten or remove it, or lower max_new_tokens."
+                f"{row.where} has no tokens, and the tokenizer has none to start a text with. Give it some."
             )
-        rows.append(ids)
-    return rows
+        return ids
+
+    def reply(self, row: Row, turns: Sequence[Message], reply: Message) -> list[int]:
+        """The ids with which the model would give `reply` after that prompt, and then stop."""
+        if self._is_plain(row):
+            return self.codec.spell(_joined([reply]), after=row.content + _joined(turns)) + self.codec.text_end
+        try:
+            return self.codec.encode_reply([*as_messages(row.content), *turns], reply, self._tools_of(row))
+        except ChatError as error:
+            raise DataError(f"{row.where} has a completion that the chat template does not take: {error}") from None
+
+    def _is_plain(self, row: Row) -> bool:
+        return isinstance(row.content, str) and not self._chat
+
+    def _tools_of(self, row: Row) -> Tools:
+        tools = row.get("tools")
+        are_schemas = isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)
+        return (tools if are_schemas else None) or self._tools
 
 
-def as_messages(content: Any) -> list[Mapping[str, Any]]:
-    return [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
-
-
-def _templated(messages: Sequence[Mapping[str, Any]], codec: Codec, where: str) -> list[int]:
-    if codec.template is None:
-        raise DataError(f"{where} is for a chat, and this model has no chat template. Give plain texts.")
-    try:
-        return codec.encode_chat(messages)
-    except ChatError as error:
-        raise DataError(f"{where} does not fit the model's chat template: {error}") from None
-
-
-def _from_file(path: str, column: str | None, encoding: str | None) -> list[PromptRow]:
-    text = read_text(path, max_bytes=MAX_BYTES, encoding=encoding)
-    if (table := read_column(text, path, column, NAMES, numbers=True)) is None:
-        lines = enumerate(map(str.strip, text.split("\n")), start=1)
-        return [PromptRow(plain_spelling(line), {}, f"{path}, line {number:,},") for number, line in lines if line]
-    rows, column = table
-    # The spaces around a prompt matter to a model. JSON shows them, and in a spreadsheet they are an accident.
-    prompts, padding = [], "" if is_json(text, path) else " \t"
-
-    def tidy(value: Any) -> Any:
-        return plain_spelling(value).strip(padding) if isinstance(value, str) else value
-
-    for row in rows:
-        others = {name.strip(): tidy(row.get(name)) for name in row.names if name.strip() not in ("", column)}
-        content = tidy(row.get(column))
-        if isinstance(content, str) and not content.strip() and not others:
-            continue
-        if not isinstance(content, list):
-            spelt = row.text(column)  # It refuses a blank one, and spells out a number.
-            content = content if isinstance(content, str) else spelt
-        prompts.append(PromptRow(content, others, f"{row.where},"))
-    return prompts
-
-
-def _from_entry(entry: Any, column: str | None, where: str) -> PromptRow:
-    if not isinstance(entry, Mapping):
-        return PromptRow(entry, {}, where)
-    spelt = {column_key(str(name)): name for name in entry}
-    name = next((spelt[key] for key in ([column_key(str(column))] if column else NAMES) if key in spelt), None)
-    if name is None:
-        raise DataError(
-            f"{where} has no {column or NAMES[0]!r}. It has: {', '.join(map(str, entry))}. Name the one to use with "
-            "column=. A conversation is one prompt, so it goes in a list of its own."
-        )
-    return PromptRow(entry[name], {key: value for key, value in entry.items() if key != name}, where)
-
-
-def _is_conversation(content: Any) -> bool:
-    if not isinstance(content, list | tuple) or not content:
-        return False
-    return all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in content)
+def _joined(messages: Sequence[Message]) -> str:
+    return "".join(message.get("content") or "" for message in messages)

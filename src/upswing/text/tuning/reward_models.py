@@ -13,12 +13,13 @@ from upswing.engines.torch.optimizer import GuardedAdam
 from upswing.lm.chat import ChatError
 from upswing.lm.codec import Codec
 from upswing.lm.loading import NO_LIMIT, Pretrained, context_length
-from upswing.text.rewards import call_on_all
+from upswing.text.calling import as_rewards
 from upswing.text.seqgan.corpus import Sequences
 from upswing.text.seqgan.discriminators import CNNDiscriminator, discriminator_loss, log_odds
 from upswing.text.seqgan.options import SeqGAN
-from upswing.text.tuning.prompts import as_messages
-from upswing.text.tuning.rewards import Classifier, RewardInputs
+from upswing.text.tuning.episodes import Episodes
+from upswing.text.tuning.rewards import Classifier
+from upswing.text.tuning.rows import as_messages
 from upswing.text.tuning.source import Conventions
 
 CLASSIFIED_AT_ONCE = 32
@@ -54,12 +55,12 @@ class ClassifierScorer:
         self._plain_is_chat = chat and config.num_labels == 1
 
     @torch.no_grad()
-    def __call__(self, batch: RewardInputs) -> Tensor:
+    def __call__(self, batch: Episodes) -> Tensor:
         rows, inputs, shares = [], [], []
-        for row, (prompt, text) in enumerate(zip(batch.prompts, batch.texts, strict=True)):
+        for row, (prompt, text) in enumerate(zip(batch.last_prompts(), batch.texts, strict=True)):
             for part in self._parts(text):
                 rows.append(row)
-                inputs.append(self._inputs(prompt.content if self._with_prompt else None, part))
+                inputs.append(self._inputs(prompt if self._with_prompt else None, part))
                 shares.append(len(part) / len(text) if text else 1.0)
         scores = self._logits(inputs)
         if scores.shape[1] > 1:
@@ -67,7 +68,7 @@ class ClassifierScorer:
             scores = scores.sigmoid() if are_independent else scores.softmax(-1)
         weighted = scores[:, self._index] * scores.new_tensor(shares)
         means = scores.new_zeros(len(batch.texts)).index_add_(0, torch.tensor(rows, device="cpu"), weighted)
-        return call_on_all(lambda: means, batch.names())
+        return as_rewards(means, batch.names())
 
     def _parts(self, text: str) -> list[str]:
         """A completion in parts that fit the classifier's context. What went unread could hold anything."""
@@ -129,7 +130,7 @@ class DiscriminatorScorer:
             self._network, lr=DISCRIMINATOR.discriminator_lr, max_grad_norm=DISCRIMINATOR.max_grad_norm
         )
 
-    def __call__(self, batch: RewardInputs) -> Tensor:
+    def __call__(self, batch: Episodes) -> Tensor:
         return log_odds(self._network, self._tokens(batch.texts)).double()
 
     def learn(self, texts: Sequence[str], rng: np.random.Generator) -> dict[str, float]:

@@ -2,22 +2,25 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from upswing.base.errors import ConfigError
 from upswing.lm.codec import Codec
-from upswing.lm.decoders import PlainDecoder
+from upswing.lm.decoders import PAD, PASS_TOKENS, PlainDecoder, PrefixCache, padded
+from upswing.lm.packing import packs, read_packed, shared_length
 from upswing.lm.trials import Decoders, looks_ahead
 from upswing.text.head import GREEDY_BELOW, Head, draw
 from upswing.text.tuning.weights import onednn_takes
 
 
 class Completions(NamedTuple):
-    """N completions, on the CPU. Row n follows `prompts[owner[n]]`, and the rows of a prompt are adjacent.
+    """N completions, on the CPU. Row n follows `prompts[owner[n]]`.
 
     `tokens`, `valid` and `log_prob` are `[T, N]`. An end token is the last valid one. A row that is `truncated [N]`
     has none: it was cut off, and the model never chose to stop.
@@ -29,6 +32,31 @@ class Completions(NamedTuple):
     valid: Tensor
     log_prob: Tensor
     truncated: Tensor
+
+    @classmethod
+    def of(cls, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]) -> "Completions":
+        """Replies that were given, not written. Their log-probabilities are not known."""
+        tokens = padded(replies, torch.device("cpu"), side="right").T
+        owner, valid = torch.arange(len(replies), device="cpu"), tokens != PAD
+        return cls(prompts, owner, tokens.clamp(min=0), valid, valid * 0.0, ~valid[0])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Completions"]) -> "Completions":
+        """The rows of all `parts`, in turn."""
+        starts, steps = accumulate((len(part.prompts) for part in parts), initial=0), max(len(p.tokens) for p in parts)
+        owner = torch.cat([part.owner + start for part, start in zip(parts, starts, strict=False)])
+        tokens, valid, log_prob = (
+            torch.cat([pad(table, (0, 0, 0, steps - len(table))) for table in tables], dim=1)
+            for tables in zip(*((part.tokens, part.valid, part.log_prob) for part in parts), strict=True)
+        )
+        prompts, truncated = [each for part in parts for each in part.prompts], [part.truncated for part in parts]
+        return cls(prompts, owner, tokens, valid, log_prob, torch.cat(truncated))
+
+    def spread(self, places: Sequence[int], size: int) -> "Completions":
+        """These rows at `places` among `size`, of which the others have no token."""
+        index = self.owner.new_tensor(places)
+        tables = (each.new_zeros(*each.shape[:-1], size).index_copy_(-1, index, each) for each in self[1:])
+        return Completions(self.prompts, *tables)
 
     def ids(self) -> list[list[int]]:
         """Each row's tokens, without the end."""
@@ -72,7 +100,8 @@ class Sampler:
         self.model, self._codec, self._device = model, codec, model.device
         self._ends = torch.tensor(sorted(codec.ends(model.generation_config)), dtype=torch.int64, device="cpu")
         self._network, self._head = _split(model)
-        self._decoders = Decoders(self._network)
+        # The weights may change between batches, so no prefix outlives its own.
+        self._decoders, self._sharing = Decoders(self._network), Decoders(self._network, prefixes=PrefixCache(0))
 
     def texts(self, completions: Completions) -> list[str]:
         """A tokenizer may drop the space before a first word, so the prompt's last token is decoded with each."""
@@ -86,21 +115,34 @@ class Sampler:
 
     @torch.no_grad()
     def generate(
-        self, prompts: Sequence[Sequence[int]], count: int, length: int, temperature: float, rng: np.random.Generator
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        length: int,
+        temperature: float,
+        rng: np.random.Generator,
+        *,
+        until_ended: float = 1.0,
     ) -> Completions:
-        """`count` completions of each prompt, of up to `length` tokens. A row that ends leaves the batch."""
-        owner = torch.arange(len(prompts), device="cpu").repeat_interleave(count)
+        """`count` completions of each prompt, of up to `length` tokens, or until that share of them has ended.
+
+        Equal prompts are read once, as is a beginning that all share. A row that ends leaves the batch.
+        """
+        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        owner = torch.tensor([places[tuple(prompt)] for prompt in prompts], device="cpu").repeat_interleave(count)
+        prompts, shared = list(places), shared_length(min(places)[:-1], max(places)[:-1])
         tokens, live = owner.new_zeros(length, len(owner)), torch.arange(len(owner), device="cpu")
         valid, log_prob = torch.zeros_like(tokens, dtype=torch.bool), torch.zeros_like(tokens, dtype=torch.float32)
-        decoder = self._decoders.make(max(map(len, prompts)) + length)
-        logits = self._head.logits(decoder.start(prompts))[owner.to(self._device)]
+        decoders = self._sharing if shared * (len(prompts) - 1) > 4 * PASS_TOKENS else self._decoders
+        decoder = decoders.make(max(map(len, prompts)) + length)
+        logits = self._head.logits(decoder.start(prompts, [shared] * len(prompts)))[owner.to(self._device)]
         decoder.select(owner.to(self._device))
         for time in range(length):
             token, log_prob[time, live] = _next_tokens(logits, temperature, rng)
             tokens[time, live], valid[time, live] = token, True
             going = (~torch.isin(token, self._ends)).nonzero()[:, 0]
             live = live[going]
-            if time + 1 == length or not len(live):
+            if time + 1 == length or len(live) <= (1 - until_ended) * len(owner):
                 break
             if len(going) < len(token):
                 decoder.select(going.to(self._device))
@@ -143,6 +185,9 @@ class Sampler:
         if self._network is self.model:  # Its features are whole logits.
             at_once = min(at_once, 2 * self._head.chunk_logits // vocabulary)
         longest = max(map(len, completions.prompts)) + len(completions.tokens)
+        if longest <= self._decoders.packing_limit:
+            yield from self._packed_features(completions, wanted, min(at_once, self._decoders.packing_limit))
+            return
         shares_prompts = not isinstance(self._decoders.make(longest, gradients=True), PlainDecoder)
         for rows in _micro_batches(completions, wanted, at_once, shared=shares_prompts):
             used, owner = (each.to(self._device) for each in completions.owner[rows].unique(return_inverse=True))
@@ -155,6 +200,19 @@ class Sampler:
                 features = torch.cat([features, later], dim=1)
             row, time = completions.valid[:steps, rows].T.nonzero(as_tuple=True)
             yield features[row.to(self._device), time.to(self._device)], (time, rows[row])
+
+    def _packed_features(
+        self, completions: Completions, wanted: Tensor, at_once: int
+    ) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor]]]:
+        rows = wanted.nonzero()[:, 0]
+        lengths = completions.valid[:, rows].sum(0).tolist()
+        parts = zip(completions.owner[rows].tolist(), completions.tokens[:, rows].T.tolist(), lengths, strict=True)
+        texts = [[*completions.prompts[owner], *tokens[: length - 1]] for owner, tokens, length in parts]
+        for pack in packs(texts, at_once):
+            features, paths = read_packed(self._network, [texts[place] for place in pack])
+            before = [node for place, path in zip(pack, paths, strict=True) for node in path[-lengths[place] :]]
+            row, time = completions.valid[:, rows[pack]].T.nonzero(as_tuple=True)
+            yield features[before], (time, rows[pack][row])
 
 
 @torch.no_grad()

@@ -1,171 +1,209 @@
-"""One step of tuning: write, score, and update."""
+"""One step of tuning: on a batch of labelled rows while those last, and then write, score, and update."""
 
-import copy
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from upswing.base.errors import ConfigError, DataError
 from upswing.base.findings import Finding
 from upswing.base.guards import Alerts
 from upswing.lm.loading import fuse_activations
-from upswing.text.training import DIVERSITY, Stopwatch, check_diversity, seeded
-from upswing.text.tuning import weights
-from upswing.text.tuning.objective import ClippedLoss, token_weights
+from upswing.text.training import Stopwatch, seeded
+from upswing.text.tuning import defaults, weights
+from upswing.text.tuning.episodes import Env, Episodes, Player
+from upswing.text.tuning.evaluation import DevSet, Evaluation, as_text, best_of
+from upswing.text.tuning.health import HealthCheck
+from upswing.text.tuning.labels import LabelledReplies
+from upswing.text.tuning.objective import ClippedLoss, token_weights, turn_returns
 from upswing.text.tuning.options import Tuning
-from upswing.text.tuning.prompts import PromptRow, encode
-from upswing.text.tuning.reward_models import ClassifierScorer, DiscriminatorScorer
-from upswing.text.tuning.rewards import Classifier, Discriminator, FunctionScorer, RewardInputs, Scorer, reward_name
+from upswing.text.tuning.prompts import PromptEncoder
+from upswing.text.tuning.rows import Row
 from upswing.text.tuning.sampler import Completions, Sampler
-from upswing.text.tuning.source import ModelSource, start_fingerprint
+from upswing.text.tuning.scoring import Scorer
+from upswing.text.tuning.source import ModelSource
 
-SETUP, ORDER, STEP = range(3)  # What a stream of random numbers is for.
-CONSTANT_AFTER = 5  # Steps in a row with equal rewards in every group.
+SETUP, ORDER, STEP, LABEL_ORDER = range(4)  # What a stream of random numbers is for.
 ROUNDING = {"bf16": 0.15, "float32": 1e-3}  # Several times what it does to a token's log-probability.
+WARM_UP = 4  # Steps on labelled rows until their learning rate is highest. From there it falls as a square root.
+
+
+class Task(NamedTuple):
+    """What a model is tuned on, and judged on."""
+
+    rows: Sequence[Row]
+    dev: Sequence[Row]
+    rewards: Sequence[Any]
+    env: Any
 
 
 class Tuner:
-    """The model, the rewards and the counters of one run. `config` has every choice filled in."""
+    """The model, the task and the counters of one run. Its own `config` has every choice filled in."""
 
-    def __init__(
-        self,
-        source: ModelSource,
-        prompts: Sequence[PromptRow],
-        rewards: Sequence[Any],
-        config: Tuning,
-        *,
-        seed: int,
-        device: torch.device,
-    ) -> None:
-        self.config, self.prompts, self.seed, self.codec = config, prompts, seed, source.codec
-        self.updates, self.alerts, self.stopwatch = 0, Alerts(), Stopwatch()
-        self._first_step: dict[str, float] = {}
-        self._constant_steps, self._is_updating = 0, False
+    def __init__(self, source: ModelSource, task: Task, config: Tuning, *, seed: int, device: torch.device) -> None:
+        self.source, self.rows, self.seed = source, task.rows, seed
+        self.updates, self.alerts, self.stopwatch, self._is_updating = 0, Alerts(), Stopwatch(), False
+        self.is_rewarded, columns = bool(task.rewards) or task.env is not None, list(task.rows[0].columns)
 
         # Whatever can be refused is, before the wait for the weights.
-        self._ids = encode(prompts, source.codec, source.config, chat=bool(config.chat), room=config.max_new_tokens)
-        columns, scorers = list(prompts[0].columns), dict[int, Scorer]()
+        self.env = None if task.env is None else Env(task.env, columns)
+        tools = self.env.tools if self.env else None
+        encoder = PromptEncoder(source.codec, source.config, chat=bool(config.chat), tools=tools)
+        learns_labels = not self.is_rewarded or config.epochs != 0
+        self.labels = LabelledReplies(task.rows if learns_labels else [], encoder, config.awr_beta)
+        if not self.is_rewarded:
+            _require_labels(task.rows)
+        config = defaults.filled(config, source.config, device, labelled=len(self.labels), is_rewarded=self.is_rewarded)
         with seeded(seed, SETUP):
-            for index, reward in enumerate(rewards):
-                if isinstance(reward, Classifier):
-                    scorers[index] = ClassifierScorer(
-                        reward, device, chat=bool(config.chat), conventions=source.conventions
-                    )
-                elif callable(reward):
-                    scorers[index] = FunctionScorer(reward, columns, batched=config.batched_reward)
-            self._prepare(source, device)
-            embedding: Any = self._sampler.model.get_input_embeddings().weight
-            self._discriminators = {
-                index: DiscriminatorScorer(
-                    cast(list[str], reward.real), self.codec.tokenizer, embedding, config.max_new_tokens
-                )
-                for index, reward in enumerate(rewards)
-                if isinstance(reward, Discriminator)
-            }
-        scorers |= self._discriminators
-        self._scorers = {name: scorers[index] for index, name in enumerate(_metric_names(rewards))}
+            self._scorer = Scorer(task.rewards, columns, config, device, source.conventions)
+            dev = Evaluation(task.dev, encoder, self._scorer, self.env, config.awr_beta) if task.dev else None
+            asked = [*(task.rows if self.is_rewarded else ()), *(dev.rows if dev else ())]
+            prompts = encoder.prompts(asked, config.max_new_tokens or self.labels.longest or defaults.SHORTEST)
+            self._prepare(config, device)
+            room = encoder.room_after(max(prompts, key=len, default=()))
+            length = config.max_new_tokens or defaults.length(self.labels.longest, self._sampler, prompts, room, config)
+            self.config = config = dataclasses.replace(config, max_new_tokens=length)
+            self._scorer.attach(source.codec.tokenizer, self._sampler.model.get_input_embeddings().weight, length)
 
-    def _prepare(self, source: ModelSource, device: torch.device) -> None:
-        config, dtype = self.config, weights.DTYPES[self.config.precision]
-        model = source.load(dtype if config.lora_rank else torch.float32)
-        self.fingerprint = start_fingerprint(model)
+        self._epoch = math.ceil(len(self.labels) / config.batch_size)
+        self.label_steps = config.steps or 0
+        if self.is_rewarded:
+            self.label_steps = math.ceil((config.epochs or 0) * len(self.labels) / config.batch_size)
+        self.total = self.label_steps + (config.steps or 0) * self.is_rewarded
+        self._player, self.dev = Player(self._sampler, encoder, config, self.env), DevSet(dev)
+        self._health = HealthCheck(self.alerts, can_be_gamed=not all(map(callable, task.rewards)))
+        self._reference = self._new_reference() if not self.label_steps else None
+
+    def _prepare(self, config: Tuning, device: torch.device) -> None:
+        dtype, rank = weights.DTYPES[config.precision], config.lora_rank
+        model, _, self.fingerprint = self.source.load(dtype if rank else torch.float32, rank)
         fuse_activations(model)
-        self._adapted = weights.with_adapters(model, config.lora_rank) if config.lora_rank else None
         self._optimizer = weights.MasterAdam(model.to(device), config)
         weights.cast(model, dtype)
         # A batch reads a few hundred of its rows, and a dense gradient would be as large as all of them.
         model.get_input_embeddings().sparse = device.type == "cpu"
-        self._sampler = self._reference = Sampler(model, self.codec)
-        if config.kl_weight and not self._adapted:
-            self._reference = Sampler(copy.deepcopy(model), self.codec)
+        self._sampler = Sampler(model, self.source.codec)
 
     def step(self) -> dict[str, Any]:
         """Nothing changes before every reward has answered, so a faulty one loses no work."""
-        config, chosen = self.config, self._next_prompts()
+        self._evaluate_if_due()
+        metrics = self._label_step() if self.updates < self.label_steps else self._reward_step()
+        self.updates, self._is_updating = self.updates + 1, False
+        return metrics | {f"dev/{name}": value for name, value in self._evaluate_if_due().items()}
+
+    def evaluate(self) -> dict[str, float]:
+        """The figures on dev. There are none if it has no rows, or these weights have been judged."""
+        if not self.dev.has_yet_to_judge(self.updates):
+            return {}
+        with self.stopwatch("evaluating"):
+            figures = self.dev.judge(self.updates, self._sampler, self.config, self._optimizer.masters())
+        if self.updates == self.total > 0 == best_of(self.dev.history)["updates"]:
+            self.alerts.warn(
+                "no-gain",
+                f"No step did as well on dev as the starting model, which is kept: {as_text(self.dev.history[0])}, "
+                f"against {as_text(figures)} at the end. Check that dev is like the other rows, or lower lr.",
+            )
+        return figures
+
+    def _evaluate_if_due(self) -> dict[str, float]:
+        """The start is judged too, and the end of each phase."""
+        since, period = self.updates, self.config.eval_every or 1
+        if self.is_rewarded and self.updates < self.label_steps:
+            period = max(self._epoch, math.ceil(self.label_steps / defaults.EVALUATIONS))
+        elif self.is_rewarded:
+            since -= self.label_steps
+        return self.evaluate() if since % period == 0 or self.updates == self.total else {}
+
+    def _label_step(self) -> dict[str, Any]:
+        config, done = self.config, self.updates + 1
+        completions, weight = self.labels.batch(self._next_batch(LABEL_ORDER, self.updates, len(self.labels)))
+        self._optimizer.lr = (config.mle_lr or 0) * min(done / WARM_UP, math.sqrt(WARM_UP / done))
+        with self.stopwatch("learning"):
+            loss = ClippedLoss(weight, config.clip)
+            grad_norm = self._descend(completions, weight.any(0), loss, temperature=1.0)
+        epoch = done * config.batch_size / len(self.labels)
+        return {"nll": loss.nll, "epoch": epoch, "lr": self._optimizer.lr, "grad_norm": grad_norm}
+
+    def _reward_step(self) -> dict[str, Any]:
+        config, step = self.config, self.updates - self.label_steps
+        rows = [self.rows[index] for index in self._next_batch(ORDER, step, len(self.rows))]
         with seeded(self.seed, STEP, self.updates) as rng:
             with self.stopwatch("writing"):
-                ids = [self._ids[index] for index in chosen]
-                completions = self._sampler.generate(
-                    ids, config.group_size, config.max_new_tokens, config.temperature, rng
-                )
-                prompts = [self.prompts[chosen[owner]] for owner in completions.owner.tolist()]
-                batch = RewardInputs(prompts, self._sampler.texts(completions), completions.truncated.tolist())
+                episodes = self._player.play(rows, config.group_size, config.length, config.temperature, rng)
             with self.stopwatch("rewards"):
-                parts = {name: scorer(batch) for name, scorer in self._scorers.items()}
-                shares = zip(config.reward_weights or [1.0] * len(parts), parts.values(), strict=True)
-                rewards = torch.stack([share * part for share, part in shares]).sum(0)
-            metrics = _batch_metrics(completions, batch, rewards, parts)
+                scores = self._scorer(episodes, step)
+            final, played, rewards = (
+                scores.total(episodes, config.group_size),
+                episodes.played,
+                episodes.rewards.clone(),
+            )
+            rewards[played.sum(0) - 1, range(len(final))] += final.nan_to_num()
+            returns = turn_returns(rewards, played, config.gamma).masked_fill(final.isnan(), torch.nan)
+            completions = Completions.joined(episodes.turns)
+            metrics = scores.metrics(episodes) | _batch_metrics(completions, episodes)
             with self.stopwatch("learning"):
-                metrics |= self._learn(completions, rewards)
-                for discriminator in self._discriminators.values():
-                    metrics |= discriminator.learn(batch.texts, rng)
-        self.updates, self._is_updating = self.updates + 1, False
-        self._check_health(metrics, rewards)
+                if step == 0 and self.label_steps:
+                    self._reference = self._new_reference()
+                    self._optimizer.restart()
+                metrics |= self._learn(completions, returns) | self._scorer.learn(episodes.texts, rng)
+        groups = returns[0].view(-1, config.group_size)
+        self._health.check(step + 1, config.steps or 0, episodes, groups, scores.parts, metrics)
         return metrics
 
-    def _learn(self, completions: Completions, rewards: Tensor) -> dict[str, float]:
+    def _learn(self, completions: Completions, returns: Tensor) -> dict[str, float]:
         config, metrics, log_ratio = self.config, {}, None
-        if config.kl_weight:
-            log_ratio = self._log_ratio(completions)
-            metrics["kl"] = float(log_ratio.sum(0).mean())
-        token_weight = token_weights(completions, rewards, log_ratio, config)
+        if self._reference is not None:
+            log_ratio = self._log_ratio(completions, self._reference)
+            metrics["kl"] = float(log_ratio.sum()) / returns.shape[1]
+        token_weight = token_weights(completions, returns, log_ratio, config)
         wanted, loss = token_weight.any(0), ClippedLoss(token_weight, config.clip)
-        metrics |= {"learnt_from": float(wanted.float().mean()), "lr": self._optimizer.lr}
+        self._optimizer.lr = config.learning_rate
+        metrics |= {"learnt_from": int(wanted.sum()) / int(completions.valid[0].sum()), "lr": self._optimizer.lr}
         if not wanted.any():
             return metrics
         for _ in range(config.passes):
-            self._optimizer.clear()
-            self._sampler.backward(completions, wanted, loss, config.temperature, at_once=config.tokens_at_once)
-            self._is_updating = True
-            metrics["grad_norm"] = self._optimizer.step()
+            metrics["grad_norm"] = self._descend(completions, wanted, loss, config.temperature)
         return metrics | {"policy_loss": loss.total / config.passes, "clip_fraction": loss.clipped / loss.tokens}
 
-    def _log_ratio(self, completions: Completions) -> Tensor:
-        """Each token's log-probability `[T, N]` less that under the starting model."""
+    def _descend(self, completions: Completions, wanted: Tensor, loss: ClippedLoss, temperature: float) -> float:
+        self._optimizer.clear()
+        self._sampler.backward(completions, wanted, loss, temperature, at_once=self.config.tokens_at_once)
+        self._is_updating = True
+        return self._optimizer.step()
+
+    def _new_reference(self) -> dict[str, Tensor] | None:
+        return self._optimizer.snapshot() if self.config.kl_weight and self.is_rewarded else None
+
+    def _log_ratio(self, completions: Completions, reference: Mapping[str, Tensor]) -> Tensor:
+        """Each token's log-probability `[T, N]` less that under the `reference` weights."""
         if not self._optimizer.steps:
             return torch.zeros_like(completions.log_prob)
         config = self.config
-        with self._adapted.disable_adapter() if self._adapted else nullcontext():
-            start = self._reference.log_prob(completions, config.temperature, at_once=config.tokens_at_once)
+        with self._optimizer.using(reference):
+            start = self._sampler.log_prob(completions, config.temperature, at_once=config.tokens_at_once)
         log_ratio = completions.log_prob - start
         # Writing rounds otherwise than scoring. While that could pass for the difference, both are scored alike.
         if log_ratio[completions.valid].square().mean().sqrt() < ROUNDING[config.precision]:
             return self._sampler.log_prob(completions, config.temperature, at_once=config.tokens_at_once) - start
         return log_ratio
 
-    def _next_prompts(self) -> list[int]:
-        """The step's part of an endless series of shuffles."""
-        size, count = self.config.batch_size, len(self.prompts)
-        first, skipped = divmod(self.updates * size, count)
+    def _next_batch(self, stream: int, step: int, count: int) -> list[int]:
+        """The step's part of an endless series of shuffles of `count` rows."""
+        size = self.config.batch_size
+        first, skipped = divmod(step * size, count)
         epochs = range(first, first + (skipped + size - 1) // count + 1)
-        order = np.concatenate([np.random.default_rng([self.seed, ORDER, n]).permutation(count) for n in epochs])
+        order = np.concatenate([np.random.default_rng([self.seed, stream, n]).permutation(count) for n in epochs])
         return order[skipped : skipped + size].tolist()
 
-    def _check_health(self, metrics: Mapping[str, Any], rewards: Tensor) -> None:
-        groups = rewards.view(-1, self.config.group_size)
-        self._constant_steps = self._constant_steps + 1 if (groups == groups[:, :1]).all() else 0
-        if self._constant_steps >= min(CONSTANT_AFTER, self.config.steps):
-            self.alerts.warn(
-                "constant-reward",
-                f"For {self._constant_steps} steps up to step {self.updates:,}, the reward was constant: all "
-                f"completions of a prompt got the same, such as {float(rewards[0]):.4g} for {metrics['sample']!r}. "
-                "Unless there is nothing left to learn, give partial credit, or raise group_size or temperature.",
-            )
-        self._first_step = self._first_step or {name: metrics[name] for name in DIVERSITY}
-        advice = "Raise kl_weight, or lower lr or steps. If each prompt has one right answer, this is as it should be."
-        check_diversity(self.alerts, f"step {self.updates:,}", metrics, self._first_step, advice)
-
-    def finished_model(self) -> Any:
-        """A plain transformers model in float32, with any adapters merged in. No step can follow."""
-        self._optimizer.restore_masters()
-        model = self._sampler.model
-        model.get_input_embeddings().sparse = False
-        weights.cast(model, torch.float32)
-        return self._adapted.merge_and_unload().requires_grad_() if self._adapted else model
+    def release(self) -> dict[str, Tensor]:
+        """The tuned weights in float32. All else that is as large as the model is let go, so no step can follow."""
+        masters = self._optimizer.masters()
+        del self._optimizer, self._sampler, self._player, self._reference
+        return masters
 
     def can_save_after(self, error: BaseException) -> bool:
         return not self._is_updating
@@ -174,42 +212,48 @@ class Tuner:
         return {
             "updates": self.updates,
             "adam": self._optimizer.state(),
-            "adversaries": [discriminator.state() for discriminator in self._discriminators.values()],
-            "first_step": self._first_step,
-            "constant_steps": self._constant_steps,
+            "reference": self._reference if self.label_steps else None,  # Else it is the starting model.
+            "dev": self.dev.state(),
+            "adversaries": [discriminator.state() for discriminator in self._scorer.discriminators.values()],
             "findings": [dataclasses.asdict(finding) for finding in self.alerts.findings],
+            **self._health.state(),
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._optimizer.load_state(state["adam"])
-        for discriminator, saved in zip(self._discriminators.values(), state["adversaries"], strict=True):
+        for discriminator, saved in zip(self._scorer.discriminators.values(), state["adversaries"], strict=True):
             discriminator.load_state(saved)
-        self.updates, self._first_step = state["updates"], state["first_step"]
-        self._constant_steps = state["constant_steps"]
+        self.updates, self._reference = state["updates"], state.get("reference") or self._reference
+        self.dev.load_state(state.get("dev", {}))
+        self._health.load_state(state)
         self.alerts.findings = [Finding(**finding) for finding in state["findings"]]
 
 
-def _metric_names(rewards: Sequence[Any]) -> list[str]:
-    """Namesakes are told apart by their place."""
-    names = [reward_name(reward).strip("<>") for reward in rewards]
-    return [
-        f"reward/{name}_{place}" if names.count(name) > 1 else f"reward/{name}"
-        for place, name in enumerate(names, start=1)
-    ]
+def _require_labels(rows: Sequence[Row]) -> None:
+    unlabelled = [row for row in rows if not row.labels()]
+    if len(unlabelled) == len(rows):
+        columns = (
+            f" The rows have {', '.join(map(repr, rows[0].columns))} beside the prompt." if rows[0].columns else ""
+        )
+        raise ConfigError(
+            "There is nothing to learn from. Give a reward (--reward MODULE:FUNCTION, --classifier NAME --label LABEL, "
+            "--real FILE or --env MODULE:CLASS), or rows with a 'completion', or name theirs with "
+            f"--output-column.{columns}"
+        )
+    if unlabelled:
+        raise DataError(
+            f"{unlabelled[0].where} has no completion, and no reward can teach it. Fill it in, or remove it."
+        )
 
 
-def _batch_metrics(
-    completions: Completions, batch: RewardInputs, rewards: Tensor, parts: Mapping[str, Tensor]
-) -> dict[str, Any]:
-    prompt = batch.prompts[0].content
-    each_reward = {name: float(part.mean()) for name, part in parts.items()} if len(parts) > 1 else {}
+def _batch_metrics(completions: Completions, episodes: Episodes) -> dict[str, Any]:
+    prompt, count = episodes.rows[0].content, len(episodes.rows)
     return {
-        "reward": float(rewards.mean()),
-        **each_reward,
-        "length": float(completions.valid.sum(0).float().mean()),
-        "truncated": float(completions.truncated.float().mean()),
+        "length": int(completions.valid.sum()) / count,
+        **({"turns": int(episodes.played.sum()) / count} if episodes.envs else {}),
+        "truncated": sum(episodes.truncated) / count,
         "entropy": -float(completions.log_prob[completions.valid].mean()),
-        "distinct": len(set(batch.texts)) / len(batch.texts),
+        "distinct": len(set(episodes.texts)) / count,
         "prompt": (prompt if isinstance(prompt, str) else str(prompt[-1]["content"]))[-200:],
-        "sample": batch.texts[0],
+        "sample": " → ".join(str(message["content"]) for message in episodes.messages[0]),
     }

@@ -1,15 +1,15 @@
-"""The weights that tuning changes: which they are, in what precision, and the Adam that steps them."""
+"""The weights that tuning changes: their precision, copies of them, and the Adam that steps them."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from upswing.base.errors import ConfigError
-from upswing.base.imports import require
 from upswing.engines.choice import has_bf16
 from upswing.engines.torch.optimizer import blame_gradient
 from upswing.text.tuning.options import Tuning
@@ -18,7 +18,7 @@ PIECE = 2**18  # Weights stepped at once. Their float32 gradient stays in the pr
 DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
 
 
-def best_precision(device: torch.device) -> str:
+def best_precision(device: torch.device) -> Literal["bf16", "float32"]:
     """bf16 where the hardware computes in it. On a CPU, torch reaches those instructions only through oneDNN."""
     is_reached = device.type != "cpu" or onednn_takes(torch.bfloat16)
     return "bf16" if has_bf16(device) and is_reached else "float32"
@@ -28,36 +28,6 @@ def onednn_takes(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def with_adapters(model: Any, rank: int) -> Any:
-    """A peft model around `model`, whose own linear layers gain the adapters."""
-    peft = require("peft", extra="tune", purpose="LoRA")
-    is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    settings = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules="all-linear",
-        exclude_modules=[name for name, module in model.named_modules() if _is_more_than_linear(module)] or None,
-        fan_in_fan_out=is_transposed,
-    )
-    try:
-        return peft.get_peft_model(model, settings).eval()
-    except ValueError as error:
-        raise ConfigError(f"peft cannot adapt this model: {error} Leave lora_rank out to tune all weights.") from None
-
-
-@torch.no_grad()
-def _is_more_than_linear(module: nn.Module) -> bool:
-    """Whether it derives from `Linear` but gives something else, as a router of experts does. No adapter fits that."""
-    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
-        return False
-    inputs = module.weight.new_ones(2, module.in_features)
-    try:
-        output = module(inputs)
-    except (RuntimeError, TypeError, ValueError):
-        return True
-    return not isinstance(output, Tensor) or output.shape != (2, module.out_features)
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
@@ -120,10 +90,32 @@ class MasterAdam:
                 part.copy_(state["weights"][name][key])
             self._weights[name].data.copy_(parts["master"])
 
-    def restore_masters(self) -> None:
-        """Make the masters the model's weights again."""
-        for name, weight in self._weights.items():
-            weight.data = self._parts[name]["master"]
+    def restart(self) -> None:
+        """Forget the moments, for gradients of another scale."""
+        self.steps = 0
+        for parts in self._parts.values():
+            parts["mean"].zero_()
+            parts["square"].zero_()
+
+    def masters(self) -> dict[str, Tensor]:
+        """They share memory with the optimizer."""
+        return {name: parts["master"] for name, parts in self._parts.items()}
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy of the weights as the model computes with them."""
+        return {name: weight.detach().clone() for name, weight in self._weights.items()}
+
+    @contextmanager
+    def using(self, snapshot: Mapping[str, Tensor]) -> Iterator[None]:
+        """For a while, the model is as it was at the `snapshot`."""
+        current = {name: weight.data for name, weight in self._weights.items()}
+        try:
+            for name, weight in self._weights.items():
+                weight.data = snapshot[name].to(weight)
+            yield
+        finally:
+            for name, weight in self._weights.items():
+                weight.data = current[name]
 
     def _step_piece(self, weight: Tensor, gradient: Tensor, *parts: Tensor, excess: float) -> None:
         master, mean, square = parts
