@@ -1,6 +1,6 @@
 """Learnt selection on three real tasks, through the command.
 
-    python benchmarks/prompts_tasks.py {banking77,trec,polarity} FOLDER [--seeds 0 1 2] [--keep RUNS] [THE COMMAND'S FLAGS]
+    python benchmarks/prompts_tasks.py {banking77,trec,polarity} FOLDER [--seeds 0 1 2] [--keep RUNS] [COMMAND'S FLAGS]
 
 FOLDER holds pool.jsonl, train.jsonl, dev.jsonl and test.jsonl; docs/prompts-learning.md says how they are made. All
 seeds share one cache of answers, so only a first run with a new cache shows the full time. Counts of calls

@@ -12,6 +12,8 @@ from tests.prompts.toys import BRIEF, DEV, POOL, QUICK, TEST, TRAIN, copying_mod
 from upswing.base.errors import ConfigError, RunError
 from upswing.cli import main
 from upswing.prompts import Example, Labels, LocalModel, ModelReward, Template, load
+from upswing.prompts.commands.reward_flags import with_defaults
+from upswing.prompts.options import ModelOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::upswing.UpswingWarning")
 COMMAND = ["prompts", "train", "--rounds=4", "--updates=2", "--seed=0", "--run-dir=run"]
@@ -48,7 +50,7 @@ def test_code_is_given_again_and_a_prediction_is_read_as_the_scorer_read_it(tmp_
     assert "restricted" not in str(selector.report)
     assert selector.predict("bee new") == load(tmp_path, encoder=encoder, model=wordy).predict("bee new") == "bee"
     assert reward.calls == calls
-    with pytest.raises(RunError, match="model=..."):
+    with pytest.raises(RunError, match="give its model again"):
         load(tmp_path, encoder=encoder).predict("bee new")
     with pytest.raises(ConfigError, match="no model to ask"):
         quick_fit(toys.next_kind, learning=BRIEF).predict("bee new")
@@ -138,3 +140,16 @@ def test_the_command_goes_from_one_file_to_predictions(toy_files, capsys):
     assert [json.loads(line)["answer"] for line in capsys.readouterr().out.splitlines()] == [
         each.output for each in DEV
     ]
+
+
+def test_a_scorer_that_reads_only_the_models_format_costs_only_the_copy_row():
+    reward = ModelReward(
+        lambda prompt: json.dumps(copying_model(prompt)), scorer=lambda a, q: json.loads(a) == q.output
+    )
+    report = quick_fit(reward, dev=DEV, learning=BRIEF).report
+    assert report.scores["dev"]["nearest"].mean == 1 and not report.copy
+
+
+def test_free_text_is_not_taken_for_labels_because_its_file_is_the_pool_too():
+    rows = [Example(f"question {n}", f"answer {n}") for n in range(30)]
+    assert with_defaults(ModelOptions(model="hf:m"), rows + rows).scorer == "exact"

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from upswing.base.errors import ConfigError
+from upswing.base.errors import ConfigError, DataError
 from upswing.base.tables import column_key
 
 
@@ -27,3 +27,14 @@ def require_callable(function: Callable[..., Any], positional: int, keywords: Ma
     except TypeError as error:
         name = getattr(function, "__name__", type(function).__name__)
         raise ConfigError(f"{name}{signature} cannot be called: {error}. {advice}") from None
+
+
+def arguments_for(
+    function: Callable[..., Any], keywords: Mapping[str, str], values: Mapping[str, Any], where: str
+) -> dict[str, Any]:
+    """The `values` that `keywords_for` chose. The row `where` may lack those that the function can do without."""
+    parameters = inspect.signature(function).parameters if set(keywords.values()) - values.keys() else {}
+    for parameter, name in keywords.items():
+        if name not in values and parameter in parameters and parameters[parameter].default is inspect.Parameter.empty:
+            raise DataError(f"{where} has no {name!r}, which {getattr(function, '__name__', 'the reward')} needs.")
+    return {parameter: values[name] for parameter, name in keywords.items() if name in values}

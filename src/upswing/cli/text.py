@@ -304,7 +304,7 @@ def _report(generator: "Generator", as_json: bool) -> None:
 
 def _report_tuned(tuned: "TunedModel", as_json: bool) -> None:
     run_dir = shlex.quote(str(tuned.run_dir))
-    notice(f"Saved. transformers opens {run_dir}/model. To try it: upswing text sample {run_dir} --prompt TEXT")
+    notice(f"Saved. from_pretrained opens {run_dir}/model. To try it: upswing text sample {run_dir} --prompt TEXT")
     if as_json:
         print_json({**tuned.metrics, "evaluations": tuned.evaluations, **_facts(tuned)})
 

@@ -45,11 +45,15 @@ class ChatTemplate:
         return self._sample("user")[-1]
 
     @cached_property
-    def gap(self) -> str:
-        """The white space that the template puts between the cue and a reply."""
+    def lead(self) -> str:
+        """What the template puts between the cue and a reply, such as an empty block of thoughts."""
         *_, before, _ = ["", *self._sample("user", "assistant", is_finished=True)]
-        rest = before.removeprefix(self.cue)
-        return rest if rest.isspace() else ""
+        return before.removeprefix(self.cue) if self.cue and before.startswith(self.cue) else ""
+
+    @property
+    def gap(self) -> str:
+        """That, if it is white space."""
+        return self.lead if self.lead.isspace() else ""
 
     @cached_property
     def reply_ending(self) -> str:

@@ -75,6 +75,11 @@ class Codec:
         return next((ids[: place + 1] for place, token in enumerate(ids) if token in ends), ids + end)
 
     @property
+    def lead(self) -> str:
+        """Markup with which the template begins every reply. A model that has learnt from it writes that too."""
+        return self.template.lead if self.template and not self.template.gap else ""
+
+    @property
     def text_end(self) -> list[int]:
         """The token that ends a text, if there is one."""
         return [token for token in [self.tokenizer.eos_token_id] if token is not None]

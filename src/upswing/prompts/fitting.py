@@ -197,7 +197,7 @@ def _checked_plan(
         "dev": [] if dev is None else example_list("dev", dev),
         "test": [] if test is None else example_list("test", test),
     }
-    examples = Pool.without_held_out(given or splits["train"], splits)
+    examples = Pool.without_held_out(splits["train"] if given is None else given, splits)
     questions = [question for split in splits.values() for question in split]
     sizes = {name: len(split) for name, split in splits.items()}
     for question in questions:

@@ -91,34 +91,36 @@ def run_budget(settings: Settings, sizes: Mapping[str, int], affordable: int | N
     )
 
 
-def _screened(whole: Budget, each: int, allowed: int | None, cap: int | None, learnt: int) -> Budget:
-    """As much of the `whole` as fits. Choosing takes `each` calls for a question that all methods answer."""
+def _screened(whole: Budget, each: int, asked: int | None, cap: int | None, learnt: int) -> Budget:
+    """As much of the `whole` as fits beside learning, in the calls that the user has `asked` for or else in a third.
 
-    def sized(questions: int, fixed: int = 0, *, chooses: bool = True) -> Budget:
+    Choosing takes `each` calls for a question that all methods answer.
+    """
+
+    def sized(questions: int, *, chooses: bool = True) -> Budget:
         dev, test, choice = (min(count, questions) for count in (whole.dev, whole.test, whole.choice * chooses))
         screened = max(int(SCREENED_SHARE * questions), FEWEST_SCREENED)
-        choice_calls = screening_calls(each - 1, choice, screened) + choice
-        return Budget(train, fixed, dev, test, whole.methods, choice, choice_calls, screened)
+        return Budget(
+            0, 0, dev, test, whole.methods, choice, screening_calls(each - 1, choice, screened) + choice, screened
+        )
 
     train, wanted = whole.train, whole.fixed + whole.comparison_calls
-    fewest = sized(FEWEST_QUESTIONS, chooses=False).comparison_calls
+    fewest, telling = sized(FEWEST_QUESTIONS, chooses=False).comparison_calls, sized(FEWEST_TO_TELL).comparison_calls
     if cap is not None:
-        if cap < 2 * fewest or cap - learnt < fewest:
-            raise _too_few(
-                cap, max(fewest, learnt) + fewest, f"learning and for a comparison of {whole.methods} methods"
-            )
-        train = max(min(train, cap - min(wanted, max(allowed or (cap - 1) // 3, fewest), cap - fewest)), learnt)
-    # However little is learnt, a comparison on fewer questions than this would prove nothing.
-    allowed = max(allowed or max((train - 1) // 2, sized(FEWEST_TO_TELL).comparison_calls), fewest)
-    allowed = min(allowed, allowed if cap is None else cap - train)
+        if cap < (least := max(fewest, learnt) + fewest):
+            raise _too_few(cap, least, f"learning and for a comparison of {whole.methods} methods")
+        others = min(wanted, max(min(asked, cap // 2) if asked else (cap - 1) // 3, fewest))
+        train = max(min(train, cap - others), learnt)
+    # However little is learnt, a comparison on few questions would prove nothing.
+    allowed = tightest(max(asked or max((train - 1) // 2, telling), fewest), cap and cap - train) or 0
     if wanted <= allowed:
         return replace(whole, train=train)
     chooses = sized(FEWEST_QUESTIONS).comparison_calls <= allowed
     sizes = range(FEWEST_QUESTIONS, int(max(whole.dev, whole.test, whole.choice) / SCREENED_SHARE) + 1)
-    spare = allowed - min(whole.fixed, int(FIXED_SHARE * allowed))
+    spare = max(allowed - min(whole.fixed, int(FIXED_SHARE * allowed)), min(telling, allowed))
     fitting = bisect_right(sizes, spare, key=lambda size: sized(size, chooses=chooses).comparison_calls)
     budget = sized(FEWEST_QUESTIONS + max(fitting - 1, 0), chooses=chooses)
-    return replace(budget, fixed=min(whole.fixed, allowed - budget.comparison_calls))
+    return replace(budget, train=train, fixed=min(whole.fixed, allowed - budget.comparison_calls))
 
 
 def _too_few(cap: int, least: int, purpose: str) -> ConfigError:

@@ -27,14 +27,14 @@ LARGEST = 1e18  # A gradient is in float32, and its square must fit.
 CONCURRENCY = 64
 
 
-class Call(NamedTuple):
+class NotedCall(NamedTuple):
     """`note` is added to whatever `function()` raises."""
 
     function: Callable[[], Any]
     note: str
 
 
-class Request(NamedTuple):
+class RewardRequest(NamedTuple):
     """A reward's `function` with its arguments, each a list over N texts. Unless `is_batched`, it gets one each."""
 
     function: Callable[..., Any]
@@ -61,7 +61,7 @@ def resume_command(run: RunFolder, *, reward: bool = True, env: bool = False) ->
     return " ".join(["upswing resume", shlex.quote(str(run.path)), *(flag for flag in flags if flags[flag])])
 
 
-def results_of(calls: Sequence[Call], concurrency: int = CONCURRENCY) -> list[Any]:
+def results_of(calls: Sequence[NotedCall], concurrency: int = CONCURRENCY) -> list[Any]:
     """Plain functions run in turn, in this thread. Then the async ones run together, `concurrency` at a time."""
     results: list[Any] = []
     try:
@@ -90,7 +90,7 @@ def results_of(calls: Sequence[Call], concurrency: int = CONCURRENCY) -> list[An
 
 
 def rewards_of(
-    requests: Sequence[Request], names: Sequence[str], *, optional: bool = False, concurrency: int = CONCURRENCY
+    requests: Sequence[RewardRequest], names: Sequence[str], *, optional: bool = False, concurrency: int = CONCURRENCY
 ) -> list[Tensor]:
     """Each request's float64 rewards `[N]` for the texts that `names` quote. If `optional`, None becomes NaN."""
     calls = [_calls(request, names) for request in requests]
@@ -124,13 +124,13 @@ def as_rewards(answers: Any, names: Sequence[str], *, optional: bool = False) ->
     return torch.from_numpy(np.where(is_missing, np.nan, values))
 
 
-def _calls(request: Request, names: Sequence[str]) -> list[Call]:
+def _calls(request: RewardRequest, names: Sequence[str]) -> list[NotedCall]:
     function, arguments, keywords, is_batched = request
     if is_batched:
         note = f"The reward raised this on one of {len(names):,} texts:\n  " + "\n  ".join(names[:64])
-        return [Call(partial(function, *arguments, **keywords), note)]
+        return [NotedCall(partial(function, *arguments, **keywords), note)]
     return [
-        Call(
+        NotedCall(
             partial(function, *(each[row] for each in arguments), **{key: each[row] for key, each in keywords.items()}),
             f"The reward raised this on {name}.",
         )

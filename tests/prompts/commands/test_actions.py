@@ -116,7 +116,10 @@ def test_bad_input_exits_2_and_leaves_no_run(toy_files, tmp_path, capsys, flags,
 )
 def test_the_scorer_is_chosen_from_the_outputs(outputs, scorer):
     assert (
-        with_defaults(ModelOptions(model="hf:m"), [Example("q", output) for output in outputs.split()]).scorer == scorer
+        with_defaults(
+            ModelOptions(model="hf:m"), [Example(str(n), each) for n, each in enumerate(outputs.split())]
+        ).scorer
+        == scorer
     )
 
 

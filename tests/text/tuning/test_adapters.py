@@ -95,3 +95,14 @@ def test_another_rank_and_an_adapter_of_nothing_are_refused(tune, folder, tmp_pa
         tune(count_b, model=adapted(loaded(folder)), lora_rank=4)
     with pytest.raises(ConfigError, match="there is no adapter"):
         tune(count_b, steps=0).save_pretrained(tmp_path, merge=False)
+
+
+def test_a_second_stage_goes_on_with_the_adapter_of_the_first(tune, tmp_path):
+    second = tune(count_b, model=tune(count_b, lora_rank=2), lora_rank=2)
+    second.save_pretrained(tmp_path, merge=False)
+    assert_alike(loaded(tmp_path), second.model)
+
+
+def test_a_model_that_was_loaded_in_less_precision_than_its_files_is_kept_in_the_run(tune, folder, tmp_path):
+    tuned = tune(count_b, model=loaded(folder).half(), lora_rank=2, run_dir=tmp_path)
+    assert same(text.load(tmp_path), tuned)

@@ -10,7 +10,7 @@ from tests.text.tuning.test_gradient import completions_of
 from tests.text.tuning.test_tuning import same
 from upswing import text
 from upswing.base.errors import ConfigError, DataError
-from upswing.text.tuning.episodes import Reply
+from upswing.text.tuning.episodes import Turn
 from upswing.text.tuning.objective import token_weights, turn_returns
 from upswing.text.tuning.sampler import Completions, Sampler
 
@@ -107,8 +107,9 @@ def test_a_run_needs_its_env_again(tune, tmp_path):
 
 
 def test_tool_calls_are_read_from_the_reply():
-    reply = Reply(
-        '<call>{"name": "f", "arguments": {"name": "g", "arguments": {}}}</call> {"name": {oops} {"name": "h", "parameters": {}}'
+    reply = Turn(
+        '<call>{"name": "f", "arguments": {"name": "g", "arguments": {}}}</call>'
+        ' {"name": {oops} {"name": "h", "parameters": {}}'
     )
     assert [call["name"] for call in reply.tool_calls] == ["f", "h"]
 

@@ -3,6 +3,7 @@
 import json
 import signal
 
+import numpy as np
 import pytest
 import torch
 
@@ -62,6 +63,7 @@ def test_scores_are_judged_within_their_prompt_in_any_unit():
     assert easy_better > easy_worse and hard_better > hard_worse and sum(weights) == pytest.approx(4)
     assert score_weights([-920, -910, -990, -980], list("aabb"), 0.5) == pytest.approx(weights)
     assert score_weights([3, None, 3], list("abc"), 0.5) == [1, 1, 1]
+    assert score_weights([None, 0], list("ab"), 0.5) == score_weights([1, 0], list("ab"), 0.5)
     demonstration, best, worst = score_weights([None, 1, 0], list("abc"), 0.5)
     assert demonstration == best > 10 * worst
 
@@ -89,6 +91,7 @@ def test_the_preferred_completion_is_learnt(tune, rows):
         ({"input": "a", "label": False}, "false"),
         ({"instruction": "a", "output": {"é": [1]}}, '{"é": [1]}'),
         ({"messages": chat("a", "b")}, "b"),
+        ({"prompt": "a", "completion": np.array(chat("a", "b"))}, "b"),
         ({"prompt": chat("a"), "completion": chat("a", "b")[1:]}, "b"),
     ],
 )
@@ -117,7 +120,8 @@ def test_every_turn_of_the_assistants_is_learnt_as_the_template_spells_it():
         (["a"], {}, ConfigError, "nothing to learn from"),
         ([*ROWS, {"prompt": "a", "completion": " "}], {}, DataError, "Prompt 4 has no completion"),
         ([{"prompt": "a", "completion": "b", "score": "good"}], {}, DataError, "the score 'good'"),
-        ([{"prompt": "a", "chosen": "b"}], {}, DataError, "only one of"),
+        ([{"prompt": "a", "completion": "b", "label": 0}], {}, DataError, "name the column .score"),
+        ([{"prompt": "a", "chosen": "b", "rejected": ""}], {}, DataError, "only one of"),
         ([{"chosen": "a", "rejected": "b"}], {}, DataError, "no 'prompt'"),
         ([{"instruction": "a", "input": "b", "output": "c"}], {}, DataError, "would not see it"),
         ([{"prompt": "a", "completion": "b " * 30}], {}, DataError, "34 tokens with its completion"),
@@ -205,3 +209,20 @@ def test_the_command_goes_from_a_labelled_file_to_answers_for_a_file(folder, tmp
     command("resume", "run", "--steps=60")
     assert json.loads(command("text", "eval", "run", "rows.csv", "--json").out.splitlines()[-1])["exact"] == 1
     assert command("text", "sample", "run", "new.txt").out.split("\n") == [" b c a", " c c", ""]
+
+
+def test_markup_that_a_template_puts_before_every_reply_is_no_part_of_the_answer():
+    template = "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}:{% else %}<t>{{ m.content }}</s>"
+    tokenizer = tiny.pieces(special=["<t>"], chat_template=template + "{% endif %}{% endfor %}")
+    model, rows = tiny.parrot(tokenizer, ["<t>", "7", "</s>"]), [{"prompt": "a", "completion": "7"}]
+    figures = text.tune(model, rows, tokenizer=tokenizer, steps=0, progress=False).evaluate(rows)
+    assert figures["exact"] == 1 and figures["nll"] < 0.01
+
+
+def test_dev_may_lack_the_columns_that_its_reward_can_do_without(tune):
+    rows = [{"prompt": "a", "completion": "b", "hint": float("nan")}]
+    assert (
+        tune(lambda completions, **_: [1] * len(completions), rows, dev=["c"], epochs=1).evaluations[0]["reward"] == 1
+    )
+    with pytest.raises(DataError, match="Prompt 1 has no 'hint'"):
+        tune(lambda prompt, completion, hint: 1, rows, dev=["c"])

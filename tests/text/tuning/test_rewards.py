@@ -97,3 +97,5 @@ def test_a_reward_may_read_the_rows_own_completion(tune):
     seen = set()
     tune(lambda prompt, completion, reference: seen.add(reference) or 0, [{"prompt": "a", "completion": "b"}], epochs=0)
     assert seen == {"b"}
+    tune(lambda prompt, completion, reference: seen.add(reference) or 0, [{"prompt": "a", "Reference": "c"}])
+    assert seen == {"b", "c"}

@@ -111,6 +111,7 @@ def _text(name: str, text: str, file: str | None) -> str:
 
 
 def _likely_scorer(solved: Sequence[Example], is_local: bool) -> str:
+    solved = list({(example.text, example.output): example for example in solved}.values())  # One file may be both.
     outputs = Counter(example.output for example in solved)
     if all(read_number(output) is not None for output in outputs):
         return "numeric"

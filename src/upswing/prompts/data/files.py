@@ -37,7 +37,8 @@ def read_examples(
     input_column = one_of(column=column, input_column=input_column)
     names = checked("fields", fields if isinstance(fields, str) else tuple(fields), tuple[str, ...])
     inputs = (input_column,) if input_column else INPUT_NAMES
-    outputs = (output_column,) if output_column else OUTPUT_NAMES
+    # Beside the right answers, a completion or a response is more likely some model's.
+    outputs = (output_column,) if output_column else OUTPUT_NAMES[: 3 if answers_column else None]
     columns: list[tuple[str, ...]] = [inputs] if input_column or not names else []
     columns += [(name,) for name in names]
     if solved:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -99,9 +100,11 @@ class CallLog:
         return [asked[place] for place, now in again if not math.isclose(now.reward, self.paid[asked[place]].reward)]
 
     def copying_rewards(self, calls: Sequence[Call]) -> np.ndarray | None:
-        """The scores of copying the examples' output, which takes no call. None where there is no scorer to ask."""
-        reward = self.model_reward
-        return np.array([reward.copying_score(*self._trial(call)) for call in calls]) if reward else None
+        """The scores of copying the examples' output, which takes no call. None where no scorer can tell."""
+        with suppress(Exception):  # A user's scorer may read only what their model writes.
+            if reward := self.model_reward:
+                return np.array([reward.copying_score(*self._trial(call)) for call in calls])
+        return None
 
     def varied(self) -> bool:
         """Whether any two known rewards differ."""

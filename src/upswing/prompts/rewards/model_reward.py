@@ -151,7 +151,11 @@ class ModelReward:
         predictions: list[str | None] = [None] * len(trials)
         for place, answer in self.model.answers([self.template.prompt(*trial) for trial in trials], self._decoding):
             question, reply = trials[place][0], answer if answer is None or isinstance(answer, Reply) else Reply(answer)
-            if reply is not None and (whole := self._whole(reply, question)) is not None:
+            # A reply that was cut off is scored if its first line is right, and here there is no telling.
+            whole = reply and (
+                self._whole(reply, question) or (self._without_thoughts(reply) or "").rpartition("\n")[0] or None
+            )
+            if whole is not None:
                 said = self.answer_in(whole, question)
                 predictions[place] = label_in(said, self.labels) or said
         return predictions

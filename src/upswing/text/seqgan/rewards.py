@@ -13,7 +13,7 @@ from upswing.base.guards import Alerts
 from upswing.losses import policy_loss
 from upswing.returns import lambda_returns
 from upswing.text.baselines import leave_one_out_mean
-from upswing.text.calling import Request, rewards_of
+from upswing.text.calling import RewardRequest, rewards_of
 from upswing.text.seqgan.corpus import Vocabulary, resized
 from upswing.text.seqgan.discriminators import log_odds
 from upswing.text.seqgan.model import LanguageModel
@@ -90,7 +90,7 @@ class UserReward:
         self._deviation, self._written = state["deviation"], Counter(state["written"])
 
     def _ask(self, texts: list[str]) -> Tensor:
-        request = Request(self._reward, [list(texts)], {}, self._config.batched_reward)
+        request = RewardRequest(self._reward, [list(texts)], {}, self._config.batched_reward)
         return rewards_of([request], list(map(repr, texts)))[0]
 
 

@@ -16,7 +16,7 @@ from upswing.text.tuning.sampler import Sampler
 REWARD_STEPS, EVALUATIONS = 100, 5
 EPOCHS, FEWEST_UPDATES, MOST_UPDATES = 3, 36, 1000  # Of labelled rows. All get one epoch.
 # A step on every weight changes a wide layer's output more, so its rate is this over the model's width.
-MLE_LR_BY_WIDTH, MLE_LR_OF_LORA = 0.06, 1e-3
+MLE_LR_BY_WIDTH = 0.02
 SHORTEST = 32  # The length of a text that has no end in sight, and the least of any.
 PROBES, ENDED_SHARE, MARGIN = 16, 0.8, 1.25
 LONGEST_REPLY, LONGEST_CONTINUATION = 512, 128
@@ -38,7 +38,7 @@ def filled(config: Tuning, model: Any, device: torch.device, *, labelled: int, i
         epochs=(epochs or 0) if is_rewarded else None,
         eval_every=config.eval_every or max(math.ceil(steps / EVALUATIONS), 1),
         lr=config.learning_rate,
-        mle_lr=config.mle_lr or config.lr or (MLE_LR_OF_LORA if config.lora_rank else MLE_LR_BY_WIDTH / width),
+        mle_lr=config.mle_lr or config.lr or (config.learning_rate if config.lora_rank else MLE_LR_BY_WIDTH / width),
         precision=weights.best_precision(device) if config.precision == "auto" else config.precision,
     )
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from upswing.base.errors import ConfigError
-from upswing.base.keywords import keywords_for, require_callable
-from upswing.text.calling import Call, as_rewards, results_of
+from upswing.base.keywords import arguments_for, keywords_for, require_callable
+from upswing.text.calling import NotedCall, as_rewards, results_of
 from upswing.text.tuning.options import Tuning
 from upswing.text.tuning.prompts import PromptEncoder
 from upswing.text.tuning.rows import Message, Row, as_messages, is_conversation
 from upswing.text.tuning.sampler import Completions, Sampler
 
 
-class Reply(str):
+class Turn(str):
     """What an env's `step` gets: the text of the model's turn."""
 
     @cached_property
@@ -101,7 +101,7 @@ class Env:
         if self._keywords is None:
             return None
         values = {"seed": seed, **row.columns, "prompt": row.content}
-        return env.reset(**{parameter: copy.deepcopy(values[name]) for parameter, name in self._keywords.items()})
+        return env.reset(**copy.deepcopy(arguments_for(env.reset, self._keywords, values, row.where)))
 
 
 class Player:
@@ -149,7 +149,7 @@ class Player:
             return repeated, []
         envs, seeds = [self._env.make() for _ in repeated], rng.integers(2**31, size=len(rows)).repeat(count).tolist()
         calls = [
-            Call(partial(self._env.reset, env, row, seed), f"The env's reset raised this on {row.content!r:.200}.")
+            NotedCall(partial(self._env.reset, env, row, seed), f"The env's reset raised this on {row.content!r:.200}.")
             for env, row, seed in zip(envs, repeated, seeds, strict=True)
         ]
         return list(map(_opened, repeated, results_of(calls, self._config.concurrency))), envs
@@ -158,7 +158,7 @@ class Player:
         self, envs: Sequence[Any], texts: Sequence[str], names: Sequence[str]
     ) -> tuple[list[list[Message]], Tensor, list[bool]]:
         calls = [
-            Call(partial(env.step, Reply(text)), f"The env raised this on {name}.")
+            NotedCall(partial(env.step, Turn(text)), f"The env raised this on {name}.")
             for env, text, name in zip(envs, texts, names, strict=True)
         ]
         answers, rewards, ended = zip(*map(_checked, results_of(calls, self._config.concurrency), names), strict=True)

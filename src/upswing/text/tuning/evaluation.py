@@ -15,7 +15,7 @@ from upswing.text.tuning.options import Tuning
 from upswing.text.tuning.prompts import PromptEncoder
 from upswing.text.tuning.rows import Row
 from upswing.text.tuning.sampler import Sampler
-from upswing.text.tuning.scoring import Scorer
+from upswing.text.tuning.scoring import RewardSum
 
 ROWS_AT_ONCE = 64
 
@@ -28,7 +28,7 @@ class Evaluation:
     """
 
     def __init__(
-        self, rows: Sequence[Row], encoder: PromptEncoder, scorer: Scorer, env: Env | None, beta: float
+        self, rows: Sequence[Row], encoder: PromptEncoder, scorer: RewardSum, env: Env | None, beta: float
     ) -> None:
         self._encoder, self._scorer, self._env = encoder, scorer, env
         self._is_rewarded = scorer.is_fixed_in_part or env is not None

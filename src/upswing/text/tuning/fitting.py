@@ -63,24 +63,12 @@ def tune(
     config, rewards = with_options(Tuning, config, options), listed(reward)
     seed, device = seed_or_drawn(seed), usable_device(device)
     check_new(run_dir, tensorboard=tensorboard)
-    if isinstance(model, TunedModel):
-        if config.chat is None and tokenizer is None:
-            config = dataclasses.replace(config, chat=model.config.chat)
-        model, tokenizer = model.model, tokenizer or model.tokenizer
     reader = RowReader(column, encoding, output_column, has_reward=bool(rewards), has_env=env is not None)
     first, *more = [each for each in (rows, prompts) if each is not None] or [None]
     own = reader.read(first) + [row for each in more for row in reader.read(each, strict=False)]
     held_out = [] if dev is None else reader.read(dev, strict=False)
-    task, source = Task(with_same_columns(own), held_out, rewards, env), ModelSource(model, tokenizer)
-    if config.chat is None:
-        config = dataclasses.replace(config, chat=are_for_chat(task.rows, source.codec))
-    if source.adapter:
-        if config.lora_rank not in (None, rank := source.adapter.config["r"]):
-            raise ConfigError(
-                f"The model's adapter has the rank {rank}, and tuning goes on with it. Leave lora_rank out, or merge "
-                "the adapter first."
-            )
-        config = dataclasses.replace(config, lora_rank=rank)
+    task = Task(with_same_columns(own), held_out, rewards, env)
+    source, config = _start(model, tokenizer, task, config)
     tuner = Tuner(source, task, config, seed=seed, device=device)
     name = source.name if source.is_named or (config.lora_rank and run_dir is not None) else None
     inputs = {} if run_dir is None else saving.packed_inputs(source, task, by_name=name is not None)
@@ -93,7 +81,7 @@ def tune(
         "device": str(device),
         "rewards": list(map(describe, rewards)),
         "env": tuner.env and tuner.env.name,
-        "dev_rows": len(task.dev),
+        "rows": {"data": len(task.rows), "dev": len(task.dev)},
         "tensorboard": tensorboard,
         "reading": dataclasses.asdict(reader),
         "options": dataclasses.asdict(tuner.config),
@@ -137,6 +125,26 @@ def resume(
     if steps is not None:
         run.update_config({"options": dataclasses.asdict(config)})
     return _finish(tuner, reader, device, run, progress, callback)
+
+
+def _start(model: Any, tokenizer: Any, task: Task, config: Tuning) -> tuple[ModelSource, Tuning]:
+    """The starting model, and the options with the `chat` and the `lora_rank` that it calls for."""
+    chat, rank = config.chat, config.lora_rank
+    if isinstance(model, TunedModel):
+        source = model.as_start(tokenizer, rank)
+        chat = model.config.chat if chat is None and tokenizer is None else chat
+    else:
+        source = ModelSource(model, tokenizer)
+    if chat is None:
+        chat = are_for_chat(task.rows, source.codec) if task.env is None else source.codec.template is not None
+    if source.adapter:
+        if rank not in (None, own := source.adapter.config["r"]):
+            raise ConfigError(
+                f"The model's adapter has the rank {own}, and tuning goes on with it. Leave lora_rank out, or merge "
+                "the adapter first."
+            )
+        rank = own
+    return source, dataclasses.replace(config, chat=chat, lora_rank=rank)
 
 
 def _plan(tuner: Tuner) -> str:

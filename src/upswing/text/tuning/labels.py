@@ -16,7 +16,7 @@ from upswing.text.tuning.rows import Row
 from upswing.text.tuning.sampler import Completions
 
 
-class Reply(NamedTuple):
+class LabelledReply(NamedTuple):
     prompt: list[int]
     tokens: list[int]
     weight: float
@@ -29,7 +29,7 @@ class LabelledReplies:
         labelled = [(row, label) for row in rows for label in row.labels()]
         prompts = [_key(row) for row, _ in labelled]
         weights = score_weights([label.score for _, label in labelled], prompts, beta)
-        self.replies: list[Reply] = []
+        self.replies: list[LabelledReply] = []
         right = defaultdict(set)
         for (row, (messages, _)), weight in zip(labelled, weights, strict=True):
             if weight >= 1 - 1e-9:
@@ -44,7 +44,7 @@ class LabelledReplies:
                         f"{row.where} has {len(prompt) + len(tokens):,} tokens with its completion, which is past the "
                         f"model's context of {encoder.context:,}. Shorten or remove it."
                     )
-                self.replies.append(Reply(prompt, tokens, weight))
+                self.replies.append(LabelledReply(prompt, tokens, weight))
         self.right = [right[_key(row.before_last_reply())] for row in rows]
         self.longest = max((len(reply.tokens) for reply in self.replies), default=0)
         self.tokens = sum(reply.weight * len(reply.tokens) for reply in self.replies)
@@ -67,6 +67,8 @@ def score_weights(scores: Sequence[float | None], prompts: Sequence[str], beta: 
     mostly against one another, and a row that stands alone against all the rest.
     """
     given = {score for score in scores if score is not None}
+    if None in scores and len(given) == 1 and max(given) <= 0:  # Only the bad ones were marked.
+        given.add(1.0)
     if len(given) < 2:
         return [1.0] * len(scores)
     filled, by_prompt = [max(given) if score is None else score for score in scores], defaultdict(list)

@@ -1,6 +1,8 @@
 """The token ids of what a model is asked, and of what it should have answered."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from upswing.base.errors import DataError
@@ -45,6 +47,8 @@ class PromptEncoder:
     def prompt(self, row: Row, turns: Sequence[Message] = ()) -> list[int]:
         """The ids up to the model's next reply, after the row's prompt and any further `turns`."""
         if self._is_plain(row):
+            if self._tools:
+                raise DataError("The env has tools, which only a chat template shows. Describe them in the prompt.")
             ids = self.codec.encode(row.content, markup=True)
             ids += self.codec.spell(_joined(turns), after=row.content) if turns else []
         elif self.codec.template is None:
@@ -77,6 +81,9 @@ class PromptEncoder:
 
     def _tools_of(self, row: Row) -> Tools:
         tools = row.get("tools")
+        if isinstance(tools, str):  # As data sets often keep them.
+            with suppress(ValueError):
+                tools = json.loads(tools)
         are_schemas = isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)
         return (tools if are_schemas else None) or self._tools
 

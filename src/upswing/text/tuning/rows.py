@@ -16,6 +16,7 @@ from upswing.text.files import MAX_BYTES, read_column
 
 INPUTS = ("prompt", "messages", "question", "input", "text", "instruction", "chosen")
 OUTPUTS = ("completion", "output", "answer", "response", "label")
+CONTEXTS = ("instruction", "input", "context", "system")  # Beside a prompt, these are likely a part of it.
 Message = Mapping[str, Any]
 
 
@@ -43,6 +44,8 @@ class Row(NamedTuple):
         chosen, rejected, completion = map(self.get, ("chosen", "rejected", "completion"))
         if completion is not None:
             return [Label(self._reply(completion), self._score())]
+        if not {"chosen", "rejected"} <= {column_key(str(name)) for name in self.columns}:
+            return []
         if (chosen is None) != (rejected is None):
             raise DataError(f"{self.where} has only one of 'chosen' and 'rejected'. Fill in the other, or remove it.")
         return [] if chosen is None else [Label(self._reply(chosen), 1.0), Label(self._reply(rejected), 0.0)]
@@ -58,7 +61,7 @@ class Row(NamedTuple):
         messages, prompt = list(value), as_messages(self.content)
         if messages[0]["role"] != "assistant":  # It is the whole conversation.
             ends = (end for end in range(1, len(messages)) if messages[end - 1] == prompt[-1])
-            messages = messages[next(ends, 0) :]
+            messages = messages[len(prompt) if messages[: len(prompt)] == prompt else next(ends, 0) :]
         if {messages[0]["role"], messages[-1]["role"]} != {"assistant"}:
             raise DataError(
                 f"{self.where} has a completion of messages, which must follow its prompt, and begin and end with "
@@ -75,8 +78,13 @@ class Row(NamedTuple):
     def _score(self) -> float | None:
         score = self.get("score")
         if score is None:  # Unpaired preferences say in `label` whether the completion is a good one.
-            is_verdict = self.get("label") is not self.get("completion")
-            return {"true": 1.0, "false": 0.0}.get(str(self.get("label")).lower()) if is_verdict else None
+            verdict = "" if self.get("label") is self.get("completion") else str(self.get("label")).lower()
+            if verdict == "0":
+                raise DataError(
+                    f"{self.where} has the label 0 beside its completion. If that marks a bad one, name the column "
+                    "'score'. If it is a class, give it any other name."
+                )
+            return {"true": 1.0, "false": 0.0}.get(verdict)
         try:
             if math.isfinite(number := float(score)):
                 return number
@@ -144,10 +152,11 @@ class RowReader:
             row = row._replace(columns=others | {"completion": row.get(output)})
         if row.content is row.get("chosen"):
             return _without_shared_start(row)
-        if row.labels() and row.get("instruction") is not None and self.column is None:
+        unseen = next((name for name in CONTEXTS if row.get(name) is not None), None)
+        if unseen and row.labels() and self.column is None and not (self.has_reward or self.has_env):
             raise DataError(
-                f"{row.where} has an 'instruction' beside its prompt, and the model would not see it. Join the two "
-                "in one column, or name the one to use with --column."
+                f"{row.where} has {unseen!r} beside its prompt, and the model would not see it. Join the two in one "
+                "column, or in a list of messages. To leave it out, name the prompt's column with --column."
             )
         roles = [message["role"] for message in as_messages(row.content)]
         if self.has_reward or row.labels() or roles[-1] != "assistant" or roles[0] == "assistant":
@@ -217,6 +226,8 @@ def _from_file(path: str, column: str | None, usual: Sequence[str], encoding: st
 def _from_entry(entry: Any, names: Sequence[str], where: str) -> Row:
     if not isinstance(entry, Mapping):
         return Row(entry, {}, where)
+    # pandas holds a list of messages as an array of objects.
+    entry = {key: value.tolist() if getattr(value, "dtype", None) == "O" else value for key, value in entry.items()}
     spelt = {column_key(str(name)): name for name in entry}
     name = next((spelt[key] for key in names if key in spelt), None)
     if name is None:

@@ -18,6 +18,8 @@ from upswing.lm.trials import Decoders, looks_ahead
 from upswing.text.head import GREEDY_BELOW, Head, draw
 from upswing.text.tuning.weights import onednn_takes
 
+PACKED_TOKENS = 288
+
 
 class Completions(NamedTuple):
     """N completions, on the CPU. Row n follows `prompts[owner[n]]`.
@@ -72,9 +74,11 @@ class PretrainedHead(Head):
     def __init__(self, layer: nn.Linear | None) -> None:
         super().__init__(layer)
         self._mean_row = torch.empty(0) if layer is None else layer.weight.detach().mean(0)
+        self._scratch = torch.empty(0, device="cpu")
 
     @torch.no_grad()
     def logits(self, features: Tensor) -> Tensor:
+        """They hold until the next call. Fresh memory of their size would cost more to map than to fill."""
         if self.layer is None:
             return super().logits(features)
         # GPT-2's logits lie near -100, where bf16 counts in halves. So their mean goes before they are rounded.
@@ -84,7 +88,9 @@ class PretrainedHead(Head):
             product = torch.ops.mkldnn._linear_pointwise(weight, features.contiguous(), offset, "none", [], "").T
         else:
             product = torch.addmm(offset[:, None], features, weight.T)
-        logits = product.contiguous().float()
+        if len(self._scratch) < product.numel():
+            self._scratch = product.new_empty(product.numel(), dtype=torch.float32)
+        logits = self._scratch[: product.numel()].view(product.shape).copy_(product)
         return logits if self.layer.bias is None else logits.add_(self.layer.bias)
 
 
@@ -110,7 +116,7 @@ class Sampler:
             last = list(completions.prompts[owner][-1:])
             before, after = self._codec.decode(last), self._codec.decode(last + ids)
             fits = after.startswith(before)
-            texts.append(after[len(before) :] if fits else self._codec.decode(ids))
+            texts.append((after[len(before) :] if fits else self._codec.decode(ids)).removeprefix(self._codec.lead))
         return texts
 
     @torch.no_grad()
@@ -208,7 +214,9 @@ class Sampler:
         lengths = completions.valid[:, rows].sum(0).tolist()
         parts = zip(completions.owner[rows].tolist(), completions.tokens[:, rows].T.tolist(), lengths, strict=True)
         texts = [[*completions.prompts[owner], *tokens[: length - 1]] for owner, tokens, length in parts]
-        for pack in packs(texts, at_once):
+        # Attention costs the square of a pack's size, and each pack reads a shared beginning again.
+        most = max(PACKED_TOKENS, 3 * max(map(len, texts), default=0)) if self._device.type == "cpu" else at_once
+        for pack in packs(texts, min(most, at_once)):
             features, paths = read_packed(self._network, [texts[place] for place in pack])
             before = [node for place, path in zip(pack, paths, strict=True) for node in path[-lengths[place] :]]
             row, time = completions.valid[:, rows[pack]].T.nonzero(as_tuple=True)

@@ -89,7 +89,7 @@ def inputs_of(run: RunFolder, reward: Any, rows: Any) -> dict[str, Any]:
         if rows is None or len(real) != run.config["rewards"].count({"kind": "discriminator"}):
             advice = "It held the rows. To go on, give them again as --data, with any --dev, and any Discriminator."
             raise type(error)(f"{error} {advice}") from None
-        return {"prompts": None, "dev": None if run.config.get("dev_rows") else "[]", "real": real}
+        return {"prompts": None, "dev": None if run.config.get("rows", {}).get("dev") else "[]", "real": real}
 
 
 def task_of(run: RunFolder, inputs: Mapping[str, Any], *, rows: Any, dev: Any, reward: Any, env: Any) -> Task:
@@ -187,7 +187,8 @@ def _as_json(rows: Sequence[Row]) -> str | None:
         text = json.dumps(lists)
     except (TypeError, ValueError):
         return None
-    return text if json.loads(text) == lists else None
+    again = json.loads(text)
+    return text if again == lists or repr(again) == repr(lists) else None  # A NaN equals nothing.
 
 
 def _rows_again(run: RunFolder, saved: str | None, given: Any, name: str) -> list[Row]:
@@ -196,7 +197,10 @@ def _rows_again(run: RunFolder, saved: str | None, given: Any, name: str) -> lis
             raise ConfigError(
                 f"{run.path} has no copy of its rows, as where JSON cannot hold them. Give them again: {name}=..."
             )
-        return reader_of(run).read(given, strict=name == "data")
+        rows = reader_of(run).read(given, strict=name == "data")
+        if (count := run.config.get("rows", {}).get(name, len(rows))) != len(rows):
+            raise ConfigError(f"{run.path} had {count:,} rows, any prompts= among them, and {name} has {len(rows):,}.")
+        return rows
     if given is not None:
         raise ConfigError(f"{run.path} has its rows saved. Leave {name} out, or tune {run.path / MODEL} on others.")
     return [Row(*row) for row in json.loads(saved)]

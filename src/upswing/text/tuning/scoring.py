@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from upswing.base.errors import ConfigError
-from upswing.base.keywords import keywords_for, require_callable
-from upswing.text.calling import Request, rewards_of
+from upswing.base.keywords import arguments_for, keywords_for, require_callable
+from upswing.base.tables import column_key
+from upswing.text.calling import RewardRequest, rewards_of
 from upswing.text.tuning.episodes import Episodes
 from upswing.text.tuning.options import Tuning
 from upswing.text.tuning.reward_models import ClassifierScorer, DiscriminatorScorer
@@ -19,7 +20,6 @@ from upswing.text.tuning.rewards import Classifier, Conversational, Discriminato
 from upswing.text.tuning.rows import Row, as_messages
 from upswing.text.tuning.source import Conventions
 
-BY_NAME_ONLY = ("reference", "conversation", "env")
 FROM_TRL = ("completion_ids", "trainer_state", "log_metric", "log_extra")  # A batched function may take these too.
 
 
@@ -51,7 +51,7 @@ class Scores(NamedTuple):
         return self.logged | {name: float(part.nanmean()) for name, part in parts.items() if not part.isnan().all()}
 
 
-class Scorer:
+class RewardSum:
     """The `rewards` of rows with these `columns`. Discriminators need the model, so they count from `attach` on."""
 
     def __init__(
@@ -130,14 +130,20 @@ class FunctionScorer:
         # A function that names the completion takes it wherever it likes, and need not take the prompt.
         named = [name for name in parameters if name in (self._own[1], "completion_ids")]
         self._positional = 0 if named and (self._own[0] in parameters or parameters[0] == named[0]) else 2
-        offered = [*columns, "truncated", *(name for name in BY_NAME_ONLY if name in parameters)]
+        keys = {column_key(str(name)) for name in columns}
+        own = {"reference": bool(keys & {"completion", "chosen"}), "conversation": True, "env": True}
+        offered = [
+            *columns,
+            "truncated",
+            *(name for name in own if own[name] and name in parameters and name not in keys),
+        ]
         offered += [*(FROM_TRL if self._is_batched else ()), *(() if self._positional else self._own)]
         self._keywords = keywords_for(function, offered, parameters[: self._positional])
-        others = ", ".join(dict.fromkeys([*map(str, columns), "truncated", *BY_NAME_ONLY]))
+        others = ", ".join(dict.fromkeys([*map(str, columns), "truncated", *filter(own.get, own)]))
         advice = f"A reward gets a prompt and a completion, and any of these by name: {others}."
         require_callable(function, self._positional, self._keywords, advice)
 
-    def request(self, episodes: Episodes, from_trl: Mapping[str, Any]) -> Request:
+    def request(self, episodes: Episodes, from_trl: Mapping[str, Any]) -> RewardRequest:
         rows = episodes.rows
         pair: list[list[Any]] = [[row.content for row in rows], list(episodes.texts)]
         if isinstance(self._function, Conversational):
@@ -151,8 +157,8 @@ class FunctionScorer:
             **{name: [row.columns[name] for row in rows] for name in rows[0].columns},
             **({} if self._positional else dict(zip(self._own, pair, strict=True))),
         }
-        keywords = {parameter: values[name] for parameter, name in self._keywords.items()}
-        return Request(self._function, pair[: self._positional], keywords, self._is_batched)
+        keywords = arguments_for(self._function, self._keywords, values, rows[0].where)
+        return RewardRequest(self._function, pair[: self._positional], keywords, self._is_batched)
 
 
 def _reference(row: Row) -> Any:

@@ -50,6 +50,10 @@ class FirstVersionCodec(Codec):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
+    @property
+    def lead(self) -> str:
+        return ""
+
     @cached_property
     def _turn_ends(self) -> set[int]:
         return set()
@@ -129,6 +133,11 @@ class ModelSource:
             adapted = self.adapter.attached_to(model) if self.adapter else rank and with_new_adapters(model, rank)
         return model, adapted or None, known_by
 
+    def with_adapter(self, adapter: Adapter) -> "ModelSource":
+        source = copy.copy(self)
+        source.adapter = adapter
+        return source
+
     def packed(self, *, by_name: bool) -> dict[str, Any]:
         """What a run must keep to start from here again, as a checkpoint's tree. It may know the model `by_name`."""
         tree: dict[str, Any] = {"model": None, "tokenizer": None, "adapter": self.adapter and self.adapter._asdict()}
@@ -174,13 +183,13 @@ class ModelSource:
 
 
 def _are_equal(saved: Any, model: Any) -> bool:
-    """Whether `model` is the `saved` one, in whatever precision."""
+    """Whether `model` is the `saved` one, with not one weight rounded."""
     theirs, ours = saved.state_dict(), model.state_dict()
     incidental = {"dtype": None, "_name_or_path": None, "use_cache": None}
     configs = [each.config.to_dict() | incidental for each in (saved, model)]
     if configs[0] != configs[1] or saved.generation_config != model.generation_config or theirs.keys() != ours.keys():
         return False
-    return all(torch.equal(theirs[name].to(weight), weight) for name, weight in ours.items())
+    return all(torch.equal(theirs[name], weight.to(theirs[name])) for name, weight in ours.items())
 
 
 def _files_of(write: Callable[[Path], Any]) -> dict[str, np.ndarray]:

@@ -24,7 +24,7 @@ from upswing.text.tuning.options import Tuning
 from upswing.text.tuning.prompts import PromptEncoder
 from upswing.text.tuning.rows import Row
 from upswing.text.tuning.sampler import Completions, Sampler
-from upswing.text.tuning.scoring import Scorer
+from upswing.text.tuning.scoring import RewardSum
 from upswing.text.tuning.source import ModelSource
 
 SETUP, ORDER, STEP, LABEL_ORDER = range(4)  # What a stream of random numbers is for.
@@ -59,7 +59,7 @@ class Tuner:
             _require_labels(task.rows)
         config = defaults.filled(config, source.config, device, labelled=len(self.labels), is_rewarded=self.is_rewarded)
         with seeded(seed, SETUP):
-            self._scorer = Scorer(task.rewards, columns, config, device, source.conventions)
+            self._scorer = RewardSum(task.rewards, columns, config, device, source.conventions)
             dev = Evaluation(task.dev, encoder, self._scorer, self.env, config.awr_beta) if task.dev else None
             asked = [*(task.rows if self.is_rewarded else ()), *(dev.rows if dev else ())]
             prompts = encoder.prompts(asked, config.max_new_tokens or self.labels.longest or defaults.SHORTEST)

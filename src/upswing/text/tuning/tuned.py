@@ -1,6 +1,7 @@
 """A tuned language model, as its user sees it."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from os import PathLike
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from upswing.base.errors import ConfigError
+from upswing.base.errors import ConfigError, UpswingWarning
 from upswing.base.findings import Finding
 from upswing.base.settings import checked
 from upswing.lm.loading import save_pretrained
@@ -24,7 +25,7 @@ from upswing.text.tuning.prompts import PromptEncoder
 from upswing.text.tuning.rewards import Discriminator, listed
 from upswing.text.tuning.rows import Message, Row, RowReader, as_messages
 from upswing.text.tuning.sampler import Sampler
-from upswing.text.tuning.scoring import Scorer
+from upswing.text.tuning.scoring import RewardSum
 from upswing.text.tuning.source import ModelSource
 
 
@@ -56,8 +57,7 @@ class TunedModel:
         weights.cast(model.to(device), torch.float32)
         for name, weight in tuned.items():
             model.get_parameter(name).data = weight.to(device).view_as(model.get_parameter(name))
-        self._adapter = adapters.Adapter.of(adapted) if adapted else None
-        self._base = source.name if adapted else None
+        self._adapted = source.with_adapter(adapters.Adapter.of(adapted)) if adapted else None
         self.model = adapted.merge_and_unload().requires_grad_() if adapted else model
         self.tokenizer, self.config, self.run_dir = source.codec.tokenizer, config, run_dir
         self.metrics, self.evaluations, self.findings = metrics, list(evaluations), list(findings)
@@ -128,7 +128,7 @@ class TunedModel:
             list(read[0].columns),
             dataclasses.replace(self.config, reward_weights=reward_weights),
         )
-        scorer = Scorer(rewards, columns, config, self.model.device, self._conventions)
+        scorer = RewardSum(rewards, columns, config, self.model.device, self._conventions)
         played = None if env is None else Env(env, columns)
         encoder = self._encoder(played)
         evaluation = Evaluation(read, encoder, scorer, played, config.awr_beta)
@@ -141,7 +141,7 @@ class TunedModel:
         With `merge=False`, write a peft adapter folder in place of the model.
         """
         folder = Path(folder)
-        if not checked("merge", merge, bool) and self._adapter is None:
+        if not checked("merge", merge, bool) and self._adapted is None:
             raise ConfigError(
                 "All weights were tuned, so there is no adapter. Leave merge out, or tune with lora_rank."
             )
@@ -151,11 +151,20 @@ class TunedModel:
             )
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            if merge or self._adapter is None:
-                save_pretrained(self.model, self.tokenizer, folder)
-            else:
-                self._adapter.save(folder, self._base)
+            if not merge and self._adapted and self._adapted.adapter:
+                self._adapted.adapter.save(folder, self._adapted.name)
                 self.tokenizer.save_pretrained(folder)
+                if self._adapted.name is None:
+                    message = "The adapter names no model: it fits only the very one that tune was given."
+                    warnings.warn(message, UpswingWarning, stacklevel=2)
+            else:
+                save_pretrained(self.model, self.tokenizer, folder)
+
+    def as_start(self, tokenizer: Any, lora_rank: int | None) -> ModelSource:
+        """What further tuning starts from. At its own rank, the adapter goes on, so that it still fits its model."""
+        if self._adapted and lora_rank == self.config.lora_rank and not (tokenizer or self._conventions.are_first):
+            return self._adapted
+        return ModelSource(self.model, tokenizer or self.tokenizer)
 
     def _read(self, source: Any, column: str | None, encoding: str | None) -> list[Row]:
         reader = self._reader.changed(column=column, encoding=encoding)
