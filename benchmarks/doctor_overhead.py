@@ -1,17 +1,23 @@
-"""How much slower a small MLP loop runs under `watch()`: CPU seconds on one thread, best of three.
+"""How much slower and larger a script of about a minute is under the doctor: CPU time and peak memory of its process.
 
-Usage: python benchmarks/doctor_overhead.py
+    python benchmarks/doctor_overhead.py [--seconds 60] [--throughout]
+
+Each loop has an MLP with two layers of 64, and is first timed briefly to find how many iterations take that long.
 """
 
+import argparse
+import os
+import subprocess
+import sys
 import time
-from contextlib import nullcontext
 
 import gymnasium as gym
 import torch
+from measure import print_head, print_row, use_one_core
 from torch import nn
 from torch.distributions import Categorical
 
-from upswing.doctor import watch
+SAME_STEP = {"autoreset_mode": "SameStep"}
 
 
 def mlp(outputs):
@@ -24,43 +30,40 @@ def descend(optimizer, loss):
     optimizer.step()
 
 
-def regression(kind):
+def regression(iterations):
     model = mlp(1)
-    optimizer = kind(model.parameters(), 1e-3)
-    for _ in range(500):
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(200 * iterations):
         inputs = torch.randn(32, 4)
         descend(optimizer, nn.functional.mse_loss(model(inputs), inputs[:, :1]))
 
 
-def batched_policy_gradient():
-    policy = mlp(2)
-    optimizer = torch.optim.Adam(policy.parameters())
-    for _ in range(500):
-        choice = Categorical(logits=policy(torch.randn(32, 4)))
-        action = choice.sample()
-        descend(optimizer, -(choice.log_prob(action) * (action - 0.5)).mean())
-
-
-def reinforce():
+def reinforce(iterations):
     """One observation at a time: the most operations for the least arithmetic."""
     env, policy = gym.make("CartPole-v1"), mlp(2)
     optimizer = torch.optim.Adam(policy.parameters())
-    for episode in range(100):
-        observation, scores, done = env.reset(seed=episode)[0], [], False
+    steps = 0
+    while steps < 1000 * iterations:
+        observation, scores, done = env.reset(seed=steps)[0], [], False
         while not done:
             choice = Categorical(logits=policy(torch.from_numpy(observation)))
             action = choice.sample()
             scores.append(choice.log_prob(action))
-            observation, _, done, _, _ = env.step(action.item())
+            observation, _, terminated, truncated, _ = env.step(action.item())
+            steps, done = steps + 1, terminated or truncated
         descend(optimizer, -(torch.stack(scores) * torch.arange(len(scores), 0, -1)).mean())
 
 
-def ppo():
+def ppo(iterations):
     """Four envs, GAE in torch and shuffled minibatches, so that every check of the env is made."""
-    envs, actor, critic = gym.make_vec("CartPole-v1", 4, vectorization_mode="sync"), mlp(2), mlp(1)
+    envs, actor, critic = (
+        gym.make_vec("CartPole-v1", 4, vectorization_mode="sync", vector_kwargs=SAME_STEP),
+        mlp(2),
+        mlp(1),
+    )
     optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], 3e-4)
     now = torch.tensor(envs.reset(seed=0)[0])
-    for _ in range(16):
+    for _ in range(iterations):
         steps, advantages, trace = [], torch.zeros(128, 4), 0
         with torch.no_grad():
             for _ in range(128):
@@ -81,25 +84,39 @@ def ppo():
             descend(optimizer, ((critic(seen)[:, 0] - target).square() - gain).mean())
 
 
-def seconds(loop, context):
+LOOPS = {"ppo": ppo, "reinforce": reinforce, "regression": regression}
+
+
+def usage(*command):
+    """CPU seconds and peak memory."""
+    _, _, used = os.wait4(subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL).pid, 0)
+    return used.ru_utime + used.ru_stime, used.ru_maxrss
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("loops", nargs="*", default=LOOPS)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--throughout", action="store_true")
+    parser.add_argument("--iterations", type=int, help="Only run the loop, for so many.")
+    flags = parser.parse_args()
+    use_one_core()
     torch.manual_seed(0)
-    start = time.process_time()
-    with context():
-        loop()
-    return time.process_time() - start
+    if flags.iterations:
+        return LOOPS[flags.loops[0]](flags.iterations)
 
+    print_head("Loop", "Plain, CPU seconds", "Time watched / plain", "Memory watched / plain")
+    for name in flags.loops:
+        LOOPS[name](1)
+        began = time.process_time()
+        LOOPS[name](10)
+        script = [__file__, name, f"--iterations={round(10 * flags.seconds / (time.process_time() - began))}"]
+        plain, watched = usage(*script), usage("-m", "upswing", "doctor", *["--throughout"] * flags.throughout, *script)
+        print_row(
+            name, f"{plain[0]:.0f}", *(f"{with_ / without:.2f}" for with_, without in zip(watched, plain, strict=True))
+        )
+    return None
 
-LOOPS = {
-    "regression, SGD, batch 32": lambda: regression(torch.optim.SGD),
-    "regression, Adam, batch 32": lambda: regression(torch.optim.Adam),
-    "policy gradient, Adam, batch 32": batched_policy_gradient,
-    "REINFORCE on CartPole, batch 1": reinforce,
-    "PPO on CartPole, 4 envs": ppo,
-}
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for name, loop in LOOPS.items():
-        runs = [(seconds(loop, nullcontext), seconds(loop, watch)) for _ in range(3)]
-        plain, watched = map(min, zip(*runs, strict=True))
-        print(f"{name:<34}{plain:6.2f} s plain {watched:6.2f} s watched {watched / plain:5.2f}x")
+    main()

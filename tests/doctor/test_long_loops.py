@@ -1,4 +1,4 @@
-"""After its first iterations a loop is only sampled, and what first happens later must still be named."""
+"""After its first iterations the doctor stands back, and what first happens later must still be named."""
 
 import gymnasium as gym
 import pytest
@@ -6,8 +6,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical
 
-from upswing.doctor import watch
-from upswing.doctor.experience import rule
+from upswing.doctor import updates, watch
 
 
 class Walk(gym.Env):
@@ -55,22 +54,22 @@ def train(*, iterations, limit=1000, spoil=lambda iteration, x: x, average=False
 
 
 @pytest.fixture(autouse=True)
-def _skip_early(monkeypatch):
-    monkeypatch.setattr(rule, "FIRST_STEPS", 0)
+def _stand_back_early(monkeypatch):
+    monkeypatch.setattr(updates, "ENOUGH_WORK", 0)
 
 
 @pytest.mark.slow
 def test_a_late_truncation_is_examined():
     with watch() as report:
-        train(iterations=10, limit=60)
+        train(iterations=20, limit=60)
     assert [finding.code for finding in report.findings] == ["truncation-as-end"]
 
 
-def test_a_late_nan_in_acting_is_named_where_it_is_made():
+def test_a_late_nan_in_acting_is_named_where_it_is_made_by_a_watch_throughout():
     def spoil(iteration, x):
-        return (x.abs() - (iteration == 5) * 9).sqrt()
+        return x * (x.new_ones(()) - (iteration == 5) * 9).sqrt()
 
-    with pytest.raises(ValueError, match="logits"), watch() as report:
+    with pytest.raises(ValueError, match="logits"), watch(throughout=True) as report:
         train(iterations=6, spoil=spoil)
     assert [(finding.code, finding.line) for finding in report.findings] == [
         ("non-finite", spoil.__code__.co_firstlineno + 1)
@@ -81,4 +80,28 @@ def test_a_late_nan_in_acting_is_named_where_it_is_made():
 def test_an_average_of_weights_in_a_late_iteration_is_no_fault():
     with watch() as report:
         train(iterations=10, average=True)
-    assert (report.findings, report.notes, report.unchecked) == ([], [], [])
+    assert (report.findings, report.notes) == ([], [])
+
+
+def test_once_it_stands_back_no_operation_is_traced_and_steps_still_count():
+    modes = []
+
+    def spoil(iteration, x):
+        modes.append(torch._C._len_torch_function_stack())
+        return x
+
+    with watch(updates=6) as report:
+        train(iterations=10, spoil=spoil)
+    assert (modes[::24], modes[-1], torch._C._len_torch_function_stack()) == ([1, 1, 1, 1, 0, 0], 0, 0)
+    assert "after step 3, when the doctor stood back" in report.unchecked[0] and report.recognised
+
+
+def test_weights_that_are_spoilt_later_are_named_with_the_way_to_the_cause():
+    layer = nn.Linear(1, 1)
+    with watch() as report:
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            (layer(torch.ones(1)) / (2 - step)).sum().backward()
+            optimizer.step()
+    assert [finding.code for finding in report.findings] == ["non-finite"] and "--throughout" in str(report)

@@ -2,12 +2,15 @@
 an edit leaves its graph whole and its mathematics wrong."""
 
 import random
+import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from upswing.doctor import watch
 from upswing.doctor.script import run_script
 
 LOOPS = Path(__file__).parent / "corpus" / "loops"
@@ -22,7 +25,6 @@ RECOGNISED = {
     "team": "GAE, gamma 0.95, lambda 0.9",
     "replayed_lstm": "discounted returns, gamma 0.9, cut at terminations",
     "turns": "discounted returns, gamma 0.9",
-    "sliding_window": "5-step returns less a baseline, gamma 0.9, returns as value targets, bootstrapped",
     "padded_episodes": "discounted returns, gamma 1, cut at terminations",
     "own_normalisers": "GAE, gamma 0.97, lambda 0.9, lambda-returns as value targets, cut at terminations",
 }
@@ -99,6 +101,21 @@ EDITS = {
             "obs[t], rewards[t] = torch.Tensor(after), t",
         ),
         ("zero-gradient", "0.5 * value_loss", "0 * value_loss"),
+        ("misplaced-cut", "critic(now).flatten(), 0,", "values[-1], 0,"),
+        ("reset-step", "SameStep", "NextStep"),
+        ("credit-leak reset-step", "SameStep", "NextStep", "LAMBDA * alive", "LAMBDA"),
+        ("off-policy", "logits=actor(now)", "logits=actor(now) / 2"),
+        ("off-policy", "logits=actor(now)", "logits=actor(now * 3)"),
+        ("off-policy", "logits=actor(seen)", "logits=actor(seen / seen.std(0))"),
+        ("mispaired", "log_probs.reshape(-1)[rows]", "log_probs.T.reshape(-1)[rows]"),
+        (
+            "zero-advantage",
+            "reversed(range(T))",
+            "reversed(range(T - 1))",
+            "for _ in range(2):\n    for t",
+            "for _ in range(3):\n    for t",
+        ),
+        ("wrong-credit", "= advantages.reshape(-1)[rows]", "= obs[..., 0].reshape(-1)[rows].mul(99).sin()"),
         (
             "credit-leak broken-clip entropy-sign",
             "LAMBDA * alive",
@@ -130,7 +147,7 @@ EDITS = {
         ("wrong-action", "acts.append(a.numpy())", "acts.append(a.clamp(-1, 1).numpy())", "-2, 2", "-1, 1"),
         ("entropy-sign", "- 0.01", "+ 0.01"),
         (
-            "zero-gradient",
+            "mispaired zero-gradient",
             "states)), log_std.exp())",
             "states)), log_std.clamp(-3, -1).exp())",
             " - 0.01 * log_std.sum()",
@@ -141,6 +158,16 @@ EDITS = {
         ("", "gains = torch.tensor(gains)", "gains = torch.tensor(gains) * 0.97 ** torch.arange(len(gains))"),
         ("time-reversed", "gains.insert(0, gain)", "gains.append(gain)"),
         ("wrong-sign", "-score * gain", "score * gain"),
+        (
+            "",
+            "reward + 0.97 * gain",
+            "len(rewards)",
+            "(gains - gains.mean()) / (gains.std() + 1e-8)",
+            "gains / len(gains)",
+        ),
+        ("wrong-credit", "gains = torch.tensor(gains)", "gains = torch.tensor(gains).mul(99).sin()"),
+        ("ignored-end", "terminated or truncated", "len(rewards) == 50"),
+        ("ignored-end", "terminated or truncated", "terminated", '"CartPole-v1"', '"CartPole-v1", max_episode_steps=9'),
         ("missing-log", "[action].log()", "[action]"),
         ("stale-observation", "    state = env.reset()[0]", "    env.reset()"),
         ("zero-gradient", "nn.ReLU()", "nn.Threshold(50, 0)"),
@@ -182,8 +209,6 @@ EDITS = {
         ("misplaced-cut", "1 - dones[t]", "1 - starts[t]"),
     ],
     "sliding_window": [
-        ("discount-mismatch", "0.9**n", "0.9"),
-        ("truncation-as-end", "n].item()", "n].item() * (t + n < 40)"),
         ("wrong-sign", "square() - policy", "square() + policy"),
     ],
     "padded_episodes": [
@@ -220,6 +245,18 @@ def test_the_loop_is_recognised(name, tmp_path):
     report = run(edited(name, ()), tmp_path)
     assert (report.findings, report.unchecked) == ([], [])
     assert ", ".join(report.recognised).startswith(RECOGNISED[name])
+
+
+@pytest.mark.slow
+def test_what_follows_no_exact_rule_is_measured_and_not_called_harmless(tmp_path):
+    report = run(edited("sliding_window", ()), tmp_path)
+    assert not report.findings and re.search(r"may have gone unseen.* estimator is 0\.9", report.unchecked[0])
+
+
+def test_a_scripts_own_warning_stays_on_its_line():
+    with pytest.warns(UserWarning, match="target size") as caught, watch():
+        line = (torch.nn.functional.mse_loss(torch.ones(2), torch.ones(2, 1)), sys._getframe().f_lineno)[1]
+    assert (caught[0].filename, caught[0].lineno) == (__file__, line)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Places in a user's code, for messages and findings."""
 
+import builtins
 import dis
 import functools
 import inspect
@@ -8,9 +9,10 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
+RELAY = "<relay>"
 CORE_PACKAGES = "upswing", "torch", "numpy", "gymnasium"
 LIBRARY_FOLDERS = (
     Path(__file__).parents[1],
@@ -45,6 +47,14 @@ def current_site(depth: int = 1) -> Site:
         frame = frame.f_back
     # This runs for every operation, and a named tuple's own constructor takes twice as long.
     return tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno or 0))
+
+
+@functools.lru_cache(maxsize=4096)
+def caller_at(site: Site) -> Callable[[Callable[..., Any], Any, Any], Any]:
+    """It calls `function(*args, **kwargs)` as if from `site`, so that a warning names that line and not a hook's."""
+    call = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+    code = call.replace(co_filename=site.file, co_firstlineno=site.line, co_name=RELAY)
+    return FunctionType(code, {"__name__": "__main__", "__builtins__": builtins})
 
 
 def users_line() -> str:

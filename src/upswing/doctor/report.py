@@ -9,38 +9,13 @@ from upswing.base.findings import Finding
 from upswing.base.sites import Site
 
 # A fault can bring about the ones after it, and never those before it.
-CAUSAL_ORDER = (
-    "weights-overwritten",
-    "state-shape",
-    "wrong-scale",
-    "softmax-axis",
-    "stale-observation",
-    "state-survives-reset",
-    "wrong-action",
-    "time-reversed",
-    "misplaced-cut",
-    "credit-leak",
-    "truncation-as-end",
-    "discount-mismatch",
-    "value-target",
-    "mispaired",
-    "zero-advantage",
-    "broadcast",
-    "missing-log",
-    "detached-graph",
-    "no-gradient",
-    "leaky-target",
-    "stale-graph",
-    "not-optimized",
-    "stale-gradient",
-    "wrong-sign",
-    "constant-ratio",
-    "broken-clip",
-    "entropy-sign",
-    "train-mode",
-    "non-finite",
-    "zero-gradient",
-)
+CAUSAL_ORDER = """
+    weights-overwritten state-shape wrong-scale softmax-axis broadcast ignored-end stale-observation
+    state-survives-reset wrong-action off-policy time-reversed misplaced-cut credit-leak truncation-as-end
+    discount-mismatch value-target mispaired wrong-credit zero-advantage missing-log detached-graph no-gradient
+    leaky-target stale-graph not-optimized stale-gradient wrong-sign constant-ratio broken-clip entropy-sign train-mode
+    non-finite zero-gradient reset-step
+""".split()  # noqa: SIM905
 # A finding is dropped beside one that accounts for it. Advice on both could undo itself.
 NO_LEARNING = ("zero-advantage", "detached-graph", "no-gradient", "not-optimized", "weights-overwritten")
 ACCOUNTED_FOR_BY = {
@@ -48,8 +23,10 @@ ACCOUNTED_FOR_BY = {
     "zero-gradient": (*NO_LEARNING, "softmax-axis", "broken-clip", "constant-ratio", "non-finite"),
     "zero-advantage": ("no-gradient", "broken-clip"),
     "broken-clip": ("missing-log",),
-    "mispaired": ("broadcast",),
+    "mispaired": ("broadcast", "missing-log"),
+    "wrong-credit": ("broadcast", "wrong-action", "missing-log", "broken-clip", "constant-ratio", "zero-advantage"),
 }
+THROUGHOUT = "To watch it all, give --throughout, or watch(throughout=True)."
 PARTS = ("estimator", "clip", "target", "ends", "truncations")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from upswing.base.errors import DataError
+from upswing.base.sites import RELAY
 from upswing.doctor.report import Report
 from upswing.doctor.watching import watch
 
@@ -25,13 +26,15 @@ class ScriptOutcome:
     ending: Literal["finished", "crashed", "interrupted"]
 
 
-def run_script(path: Path, arguments: Sequence[str] = (), *, updates: int | None = None) -> ScriptOutcome:
+def run_script(
+    path: Path, arguments: Sequence[str] = (), *, updates: int | None = None, throughout: bool = False
+) -> ScriptOutcome:
     """Run the script. If it crashes, its traceback goes to standard error."""
     if not path.is_file() or not os.access(path, os.R_OK):
         raise DataError(f"Cannot read the script {path}. Check the path.")
     if path.suffix == ".ipynb":
         raise DataError(f"{path} is a notebook. In its cell, write: with upswing.doctor.watch() as report:")
-    file, watching = str(path.absolute()), watch(updates=updates)
+    file, watching = str(path.absolute()), watch(updates=updates, throughout=throughout)
     report = None
     try:
         with _as_main(file, arguments), watching as report:
@@ -83,6 +86,6 @@ def _without_our_frames(stack: traceback.StackSummary) -> list[traceback.FrameSu
     for frame in stack:
         if frame.name == "handle_torch_function":
             kept.pop()  # The function that handed over to the tracer is entered again below.
-        elif not frame.filename.startswith((OWN_FOLDER, "<frozen runpy>")):
+        elif frame.name != RELAY and not frame.filename.startswith((OWN_FOLDER, "<frozen runpy>")):
             kept.append(frame)
     return kept

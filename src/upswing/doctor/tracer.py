@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
-from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from upswing.base.sites import Site, current_site
+from upswing.base.sites import Site, caller_at, current_site
 from upswing.doctor.rules import RuleSet
-from upswing.doctor.rules.non_finite import SAFE, is_large_or_non_finite
 from upswing.doctor.rules.rule import Rule
 from upswing.doctor.tracing import operations as ops
 from upswing.doctor.tracing.operations import tensors_in
@@ -23,7 +21,6 @@ from upswing.doctor.updates import Updates
 
 PARAMETERS = {"probs": Role.PROBABILITIES, "logits": Role.LOG_PROBABILITIES, "loc": None, "scale": None}
 SOURCELESS = ops.CONSTANTS | ops.RANDOM
-ACTING = ops.LAYERS | ops.names("layer_norm exp expand expand_as softplus")  # what a policy does with its weights
 BOOKKEEPING = ops.VIEWS | ops.EXPORTS | SOURCELESS | {"grad", "set_grad", "clone", "deepcopy"}
 
 
@@ -39,10 +36,10 @@ class Handler:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, rule_set: RuleSet, on_update: Callable[[Updates], None]) -> None:
+    def __init__(self, rule_set: RuleSet, on_update: Callable[[Updates], None], *, throughout: bool) -> None:
         super().__init__()
         self.rule_set, self.history, self.rules = rule_set, rule_set.history, rule_set.rules
-        self.updates = Updates(rule_set, self, on_update)
+        self.updates = Updates(rule_set, self, on_update, throughout=throughout)
         self._tape = Tape(self.history)
         self._handlers: dict[Any, Handler] = {}
 
@@ -67,12 +64,6 @@ class Tracer(TorchFunctionMode):
         return Handler(op, in_place, run, before, [rule for rule in self.rules if op in rule.after_ops])
 
     def trace(self, handler: Handler, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        if self.history.is_skipping and not torch.is_grad_enabled():
-            # What is done to a weight's values must be seen whole, since it may be written back.
-            if handler.op not in ACTING and any(isinstance(value, Parameter) for value in tensors_in(args[:2])):
-                self.history.is_skipping = False
-            elif not handler.in_place:
-                return self._check_only(handler, func, args, kwargs)
         call = Call(handler.op, handler.in_place, func, args, kwargs, current_site(3))
         afterwards: Sequence[Callable[[], None]] = ()
         try:
@@ -84,7 +75,7 @@ class Tracer(TorchFunctionMode):
         except Exception as error:
             self.rule_set.note_error(error)
         try:
-            result = func(*args, **kwargs)
+            result = caller_at(call.site)(func, args, kwargs)
         except Exception as error:
             self.rule_set.notify("failed", call, error)
             raise
@@ -95,27 +86,6 @@ class Tracer(TorchFunctionMode):
         except Exception as error:
             self.rule_set.note_error(error)
         return result
-
-    def _check_only(self, handler: Handler, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        """Record the operation only if it raises, or if its result is on the way to an overflow."""
-        self.history.has_skipped = True
-        try:
-            result = func(*args, **kwargs)
-        except Exception as error:
-            self.rule_set.notify("failed", self._resume_recording(handler, func, args, kwargs), error)
-            raise
-        try:
-            if handler.op not in SAFE and handler.op not in ops.EXPORTS and is_large_or_non_finite(result):
-                self._record(handler, self._resume_recording(handler, func, args, kwargs), result)
-        except Exception as error:
-            self.rule_set.note_error(error)
-        return result
-
-    def _resume_recording(self, handler: Handler, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Call:
-        self.history.is_skipping = False
-        call = Call(handler.op, False, func, args, kwargs, current_site(3))
-        call.inputs = self.rule_set.guarded(self._inputs, call) or ()
-        return call
 
     def _inputs(self, call: Call) -> tuple[Node, ...]:
         op = call.op

@@ -1,4 +1,4 @@
-"""Follows backward passes and optimizer steps, and keeps each weight's history."""
+"""Follows backward passes and optimizer steps, keeps each weight's history, and stands back once enough is seen."""
 
 import threading
 from collections import Counter
@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
 
-from upswing.base.sites import Site, current_site
+from upswing.base.sites import Site, caller_at, current_site
 from upswing.doctor.rules import RuleSet
 from upswing.doctor.rules.rule import Backward, Step
+from upswing.doctor.tracing.env_calls import EnvCall
+from upswing.doctor.tracing.history import ENOUGH_WORK
 from upswing.doctor.tracing.operations import tensors_in
 from upswing.doctor.tracing.provenance import Node, OptimizerRecord, Weight
 
@@ -23,12 +25,14 @@ EXAMINE_EVERY = 31  # a prime, so as not to keep step with a loop's own rhythm
 class Updates:
     """`on_update` is called before each backward pass and after each step, and may raise to end the run."""
 
-    def __init__(self, rule_set: RuleSet, mode: TorchFunctionMode, on_update: Callable[["Updates"], None]) -> None:
+    def __init__(
+        self, rule_set: RuleSet, mode: TorchFunctionMode, on_update: Callable[["Updates"], None], *, throughout: bool
+    ) -> None:
         self.steps = 0  # of the busiest optimizer
         self.backwards: Counter[Site] = Counter()
         self.stepping: Optimizer | None = None
         self._rule_set, self._history, self._mode, self._on_update = rule_set, rule_set.history, mode, on_update
-        self._popped_mode = False
+        self._popped_mode, self._throughout, self._depth = False, throughout, 0
         self._thread = threading.get_ident()
 
     def backward(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, site: Site) -> Any:
@@ -38,7 +42,7 @@ class Updates:
             return func(*args, **kwargs)
         backward, gradients = begun
         try:
-            result = func(*args, **kwargs)
+            result = caller_at(site)(func, args, kwargs)
         except Exception as error:
             self._rule_set.notify("backward_failed", backward, error)
             raise
@@ -85,6 +89,9 @@ class Updates:
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self._thread or self.stepping is not None:
             return None
+        if self._history.is_away:
+            self._count_step(optimizer)
+            return None
         site, closure = current_site(), args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._rule_set.guarded(self._step, optimizer, site)
@@ -108,8 +115,30 @@ class Updates:
 
     def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if threading.get_ident() == self._thread and self.stepping in (optimizer, None):
-            self.resume()
+            if not self._history.is_away:
+                self.resume()
             self._on_update(self)
+            self._attend()
+
+    def env_call(self, call: EnvCall) -> None:
+        self._rule_set.notify_env_call(call)
+        self._attend()
+
+    def _attend(self) -> None:
+        """Stand back, or come back. With no mode on the stack, the script runs at its own speed."""
+        history = self._history
+        if history.work < ENOUGH_WORK or self._throughout or not self.steps or self.stepping:
+            return
+        is_wanted = self._rule_set.wants_more()
+        if history.is_away and is_wanted and torch._C._len_torch_function_stack() == self._depth:
+            self.resume()
+        elif not (history.is_away or is_wanted) and _get_current_function_mode() is self._mode:
+            _pop_mode()
+            self._popped_mode = history.is_away = True
+            self._depth, history.stood_back_at = (
+                torch._C._len_torch_function_stack(),
+                history.stood_back_at or self.steps,
+            )
 
     def _pause(self, optimizer: Optimizer) -> None:
         """An optimizer's own arithmetic is of no interest, and runs fastest with no mode at all."""
@@ -120,7 +149,7 @@ class Updates:
     def resume(self) -> None:
         if self._popped_mode:
             _push_mode(self._mode)
-        self.stepping, self._popped_mode = None, False
+        self.stepping, self._popped_mode, self._history.is_away = None, False, False
 
     def _weights_of(self, optimizer: Optimizer, site: Site, *, built: bool = False) -> list[tuple[Weight, Tensor]]:
         record = self._history.optimizers.setdefault(
@@ -133,12 +162,15 @@ class Updates:
                 weight.optimizers = [*weight.optimizers[-3:], record]
         return pairs
 
+    def _count_step(self, optimizer: Optimizer) -> None:
+        record = self._history.optimizers.setdefault(optimizer, OptimizerRecord(type(optimizer).__name__, None))
+        record.steps += 1
+        self.steps = max(self.steps, record.steps)
+
     def _step(self, optimizer: Optimizer, site: Site) -> None:
         history = self._history
         pairs = [pair for pair in self._weights_of(optimizer, site) if pair[1].requires_grad]
-        record = history.optimizers[optimizer]
-        record.steps += 1
-        self.steps = max(self.steps, record.steps)
+        self._count_step(optimizer)
         history.time += 1
         for weight, tensor in pairs:
             if tensor.grad is None or weight.cleared:

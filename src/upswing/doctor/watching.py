@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 
 from upswing.base.settings import checked
-from upswing.doctor.report import Findings, Report, is_explained
+from upswing.doctor.report import THROUGHOUT, Findings, Report, is_explained
 from upswing.doctor.rules import RuleSet
 from upswing.doctor.tracer import Tracer
 from upswing.doctor.tracing.env_calls import listening_to_envs
@@ -34,11 +34,12 @@ class _LimitReached(BaseException):
 
 
 @contextmanager
-def watch(*, updates: int | None = None) -> Iterator[Report]:
+def watch(*, updates: int | None = None, throughout: bool = False) -> Iterator[Report]:
     """Watch the PyTorch code that this thread runs in the block. The report is filled in when the block ends.
 
     An error passes through unchanged, with the report as a note under its traceback. With `updates`, the block
-    is left once an optimizer has made that many steps.
+    is left once an optimizer has made that many steps. After some seconds of a long run the doctor has seen enough, and
+    stands back, unless it is to watch `throughout`.
     """
     limit = checked("updates", updates, int | None, at_least=1)
 
@@ -51,10 +52,14 @@ def watch(*, updates: int | None = None) -> Iterator[Report]:
 
     report, findings = Report(), Findings()
     rule_set = RuleSet(findings)
-    tracer = Tracer(rule_set, stop_at_limit)
+    tracer = Tracer(rule_set, stop_at_limit, throughout=checked("throughout", throughout, bool))
 
     def conclude(*, complete: bool) -> None:
-        rule_set.notify("finish", complete=complete)
+        if step := rule_set.history.stood_back_at:
+            findings.unchecked.append(
+                f"most of what came after step {step:,}, when the doctor stood back. {THROUGHOUT}"
+            )
+        rule_set.notify("finish", complete=complete and not step)
         report.findings = findings.in_causal_order()
         report.recognised, report.unchecked = findings.recognised(), findings.unchecked
         if rule_set.inspection_error:
@@ -64,7 +69,7 @@ def watch(*, updates: int | None = None) -> Iterator[Report]:
 
     try:
         with ExitStack() as stack:
-            rule_set.history.on_new_weight = stack.enter_context(listening_to_envs(rule_set.notify_env_call))
+            rule_set.history.on_new_weight = stack.enter_context(listening_to_envs(tracer.updates.env_call))
             _install_hooks(tracer, stack)
             yield report
     except _LimitReached:
@@ -135,7 +140,7 @@ def _install_hooks(tracer: Tracer, stack: ExitStack) -> None:
     stack.callback(gc.set_threshold, young, middle, old)
     gc.set_threshold(young, middle, 10 * old)
     stack.enter_context(tracer)
-    stack.callback(tracer.updates.resume)  # in case a step raises
+    stack.callback(tracer.updates.resume)  # in case a step raises, or it has stood back
 
 
 def _is_stock(layer: Any, module: nn.Module) -> bool:

@@ -251,15 +251,9 @@ def _faults(player: RandomPlayer, latest: EnvResult, agent: Any) -> Iterator[Fau
     yield from _observation_faults("obs", latest.observations[agent], player.observation_space(agent))
     reward = np.asarray(latest.rewards.get(agent, 0.0), dtype=float)
     if not np.isfinite(reward).all():
-        yield (
-            "non-finite",
-            f"the reward is {reward}, which makes every weight NaN. Look for a division by zero.",
-        )
+        yield ("non-finite", f"the reward is {reward}, which makes every weight NaN. Look for a division by zero.")
     elif np.abs(reward).max() > LARGE:
-        yield (
-            "badly-scaled",
-            f"the reward is {reward}, so the value loss swamps the policy's. Scale it to about 1.",
-        )
+        yield ("badly-scaled", f"the reward is {reward}, so the value loss swamps the policy's. Scale it to about 1.")
     if not all(part.any() for part in player.choices(agent, latest.masks.get(agent))):
         yield (
             "no-legal-action",
@@ -285,10 +279,7 @@ def _observation_faults(name: str, value: Any, space: Space[Any]) -> Iterator[Fa
             if np.ndim(value if isinstance(value, np.ndarray) else 0)
             else f"is {value!r:.80}"
         )
-        yield (
-            "outside-space",
-            f"{name} {shown}, which is not in {space}, the space that the network is built for.",
-        )
+        yield ("outside-space", f"{name} {shown}, which is not in {space}, the space that the network is built for.")
 
 
 def _box_faults(name: str, value: Any, space: spaces.Box) -> Iterator[Fault]:
@@ -302,9 +293,8 @@ def _box_faults(name: str, value: Any, space: spaces.Box) -> Iterator[Fault]:
         yield (
             "outside-space",
             (
-                f"{entry(index)}, outside its space's range of {space.low[index]:.6g} to "
-                f"{space.high[index]:.6g}. Whatever scales by those bounds will be wrong. Clip the value, "
-                "or widen the space."
+                f"{entry(index)}, outside its space's range of {space.low[index]:.6g} to {space.high[index]:.6g}. "
+                "Whatever scales by those bounds will be wrong. Clip the value, or widen the space."
             ),
         )
     elif not np.can_cast(value.dtype, space.dtype):
@@ -316,7 +306,4 @@ def _box_faults(name: str, value: Any, space: spaces.Box) -> Iterator[Fault]:
             ),
         )
     elif value.dtype.kind == "f" and len(large := np.argwhere(np.abs(value) > LARGE)):
-        yield (
-            "badly-scaled",
-            f"{entry(large[0])}, which saturates a network's first layer. Scale it to about 1.",
-        )
+        yield ("badly-scaled", f"{entry(large[0])}, which saturates a network's first layer. Scale it to about 1.")

@@ -70,15 +70,13 @@ def _behaviour(cell: Any, input_size: int) -> tuple[str, str] | None:
         )
     if not torch.allclose(outputs, again, atol=1e-6):
         return "state-leak", (
-            "The same inputs and state give other outputs the second time: the cell keeps something "
-            "outside its state, which then leaks between episodes and envs. Return all that it remembers "
-            "as state."
+            "The same inputs and state give other outputs the second time: the cell keeps something outside its "
+            "state, which then leaks between episodes and envs. Return all that it remembers as state."
         )
     if not torch.allclose(outputs[:, 1:], other[:, 1:], atol=1e-6):
         return "state-leak", (
-            "Changing the input of one row changes the outputs of others, so each env sees into its "
-            "neighbours, and acting differs from learning. Look for batch norm, or a sum, softmax or "
-            "reshape across axis 0."
+            "Changing the input of one row changes the outputs of others, so each env sees into its neighbours, and "
+            "acting differs from learning. Look for batch norm, or a sum, softmax or reshape across axis 0."
         )
     if torch.equal(outputs[1:, 0], other[1:, 0]):
         return "state-unused", (

@@ -13,16 +13,13 @@ from torch import Tensor
 from upswing.base.sites import Site
 from upswing.doctor.experience.env_steps import EnvStep, Keys, Stream
 from upswing.doctor.experience.input_rows import InputRows
+from upswing.doctor.experience.messages import SURVIVES
 from upswing.doctor.report import Findings, Tally
 from upswing.doctor.tracing.operations import DRAWS, names
 from upswing.doctor.tracing.provenance import Call, Node, Role, ancestors
 from upswing.doctor.tracing.tape import policy_of
 
 REMEMBERED_OBSERVATIONS = 100_000
-SURVIVES = (
-    "The last episode's memory leaks into the new one, and the policy acts from states that it will not have when "
-    "it is evaluated. Zero the state, all its parts, for each env whose episode has ended."
-)
 SAMPLERS = DRAWS | names("rsample normal")
 EXITS = names("numpy array tolist item")
 REMEMBERED_DECISIONS = 256
@@ -187,10 +184,6 @@ class ActingCheck:
             if not step.age and carried and (previous.carried_state or not step.follows_idle):
                 self._survived.add(step.decision.fed_back or input_rows.state_site)
         self._observations.update(step.shown, step.final)
-
-    def forget_streams(self) -> None:
-        """Some of their steps have gone unseen."""
-        self._previous.clear()
 
     def report(self, findings: Findings) -> None:
         self._report_stale(findings)

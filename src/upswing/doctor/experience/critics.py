@@ -78,23 +78,15 @@ class Critics:
         critic = iteration.critics[head]
         critic.is_alone &= critic.loss_site == call.site
         if critic.loss_site == call.site and len(critic.targets) < len(iteration.steps):
-            is_buffer = lineage(call.inputs[side], RESHAPES)[-1].op == "setitem"
-            steps = (
-                iteration.valued(head, values)
-                if is_buffer
-                else iteration.tie(call.inputs[side].input_rows, len(values))
-            )
+            steps = iteration.tie(call.inputs[side].input_rows, len(values))
             for step, target, value in zip(steps, targets.tolist(), values.tolist(), strict=True):
                 if step is not None:
                     critic.targets.setdefault(step, (target, value))
 
 
 def _head_behind(node: Node) -> Weight | None:
-    """The head whose values these are, reshaped, joined or written into a buffer."""
-    line = lineage(node, RESHAPES)
-    if line[-1].op == "setitem" and line[-1].parents:
-        line = lineage(line[-1].parents[-1], RESHAPES)
-    return next(filter(None, map(_head, line)), None)
+    """The head whose values these are, reshaped or joined."""
+    return next(filter(None, map(_head, lineage(node, RESHAPES))), None)
 
 
 def _takes_a_column(call: Call) -> bool:

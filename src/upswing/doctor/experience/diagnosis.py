@@ -6,18 +6,19 @@ from itertools import product
 import numpy as np
 
 from upswing.doctor.experience import messages
+from upswing.doctor.experience.agreement import agreement
 from upswing.doctor.experience.evidence import Evidence
 from upswing.doctor.experience.fingerprints import Numbers
 from upswing.doctor.experience.iterations import Critic, WatchedPolicy
-from upswing.doctor.experience.n_step import find_window
 from upswing.doctor.experience.recurrence import GAMMAS, LAMBDAS, RecurrenceFit, error, is_near
-from upswing.doctor.experience.search import ENOUGH_FOR_A_MISTAKE, EstimatorMatch, EstimatorSearch
+from upswing.doctor.experience.search import EstimatorMatch, EstimatorSearch
 from upswing.doctor.experience.step_table import StepTable, slope_between
 from upswing.doctor.report import Findings
 from upswing.doctor.tracing.provenance import Node, where_made
 
 POOLED_STEPS = 48
 FULL_SEARCHES = 4
+OPPOSITE = 0.8  # A correlation of minus this with a sound estimator is a wrong sign.
 
 
 @dataclass
@@ -25,23 +26,26 @@ class Diagnosis:
     """What the iterations of one policy have shown."""
 
     advantages: Evidence
+    is_modelled: bool
     targets: dict[Node, Evidence] = field(default_factory=dict)
     examined: int = 0  # tables with enough steps to tell something
-    _unfitted: int = 0
     _pool: list[StepTable] = field(default_factory=list)
     _critics: dict[Node, Critic] = field(default_factory=dict)
 
     @classmethod
     def of(cls, policy: WatchedPolicy) -> "Diagnosis":
-        return cls(Evidence("advantages", policy.site, policy.loss_site))
+        return cls(Evidence("advantages", policy.site, policy.loss_site), policy.is_modelled)
 
     @property
     def is_understood(self) -> bool:
-        return bool(self.advantages.fitted or self.advantages.mistakes or self.advantages.faults)
+        return bool(self.advantages.fitted or self.advantages.description or any(self.advantages.all_faults()))
 
     @property
     def falls_with_reward(self) -> bool:
-        return self.advantages.has_wrong_sign and not self.advantages.has_right_sign
+        evidence = self.advantages
+        if evidence.agreements and not (evidence.fitted or any(evidence.all_faults())):
+            return max(each.correlation for each in evidence.agreements) < -OPPOSITE
+        return evidence.signs == {False}
 
     def report(self, findings: Findings) -> None:
         advantages = self.advantages
@@ -61,10 +65,7 @@ class Diagnosis:
         advantages = self.advantages
         if advantages.description is None:
             return
-        words = advantages.description[1]
-        findings.recognise(
-            "estimator", words.replace("discounted", f"{advantages.window}-step") if advantages.window else words
-        )
+        findings.recognise("estimator", advantages.description[1])
         for evidence in critics:
             if evidence.description and not evidence.faults:
                 findings.recognise("target", evidence.description[1])
@@ -90,16 +91,7 @@ class Diagnosis:
 
     def _examine(self, table: StepTable) -> bool:
         """Whether the advantages were understood."""
-        match = EstimatorSearch(table).as_it_stands()
-        if match is None and not self.advantages.mistakes and self._unfitted < FULL_SEARCHES:
-            if sign := _sign_of_totals(table):
-                self.advantages.describe(messages.WHOLE_RETURN, 0)
-                self.advantages.add_sign(is_right=sign > 0)
-                self.advantages.fitted += 1
-                self.examined += 1
-                return True
-            table = self._simplified(table)
-        match = self._search(EstimatorSearch(table), self.advantages, match)
+        match = self._search(EstimatorSearch(table), self.advantages)
         targets: dict[Node | None, EstimatorMatch | None] = {}
         for head in table.targets:
             critic = self._critics[head]
@@ -120,42 +112,37 @@ class Diagnosis:
             _judge_advantages(table, match, targets.get(match.head), self.advantages)
         return match is not None
 
-    def _simplified(self, table: StepTable) -> StepTable:
-        """Whole returns in place of windows, or else one episode alone, if each has a scale of its own."""
-        if (window := find_window(table)) is not None:
-            self.advantages.window = window.steps
-            if window.is_discounted_once:
-                self.advantages.add_fault(messages.N_STEP_DISCOUNTED_ONCE, window.steps, window.reach)
-            return window.table
-        episodes = table.runs(by_episode=True)
-        if len(episodes) > 1 and len(longest := max(episodes, key=len)) > ENOUGH_FOR_A_MISTAKE:
-            search = EstimatorSearch(alone := table.only(longest))
-            if search.as_it_stands() or (search.with_a_mistake() and not EstimatorSearch(table).with_a_mistake()):
-                return alone
-        return table
-
-    def _search(
-        self, search: EstimatorSearch, evidence: Evidence, found: EstimatorMatch | None = None
-    ) -> EstimatorMatch | None:
-        match = found or search.as_it_stands()
-        if match is not None and match.mistake is not None:
-            evidence.mistakes[match.mistake] += 1
-        elif match is not None:
-            evidence.fitted += 1
-            evidence.ends += match.ends.count()
-            evidence.bootstraps |= _bootstraps(match.fit) or self.advantages.window is not None
-        elif search.had_enough and evidence.searched < FULL_SEARCHES and not evidence.fitted:
+    def _search(self, search: EstimatorSearch, evidence: Evidence) -> EstimatorMatch | None:
+        match = search.as_it_stands()
+        if match is None and search.had_enough and evidence.searched < FULL_SEARCHES and not evidence.fitted:
             evidence.searched += 1
             match = search.with_a_mistake()
-            if match is not None and match.mistake is not None:
-                evidence.mistakes[match.mistake] += 1
-            elif search.is_shuffled():
-                evidence.mistakes[messages.SHUFFLED] += 1
-        if evidence is self.advantages and (match or search.had_enough):
-            self.examined += 1
-            if match is None:
-                self._unfitted += 1
+        if match is None:
+            self._measure(search, evidence)
+        elif match.mistake is not None:
+            evidence.mistakes[match.mistake] += 1
+        else:
+            evidence.fitted += 1
+            evidence.ends += match.ends.count()
+            evidence.bootstraps |= _bootstraps(match.fit)
+        self.examined += evidence is self.advantages and bool(match or search.had_enough)
         return match
+
+    def _measure(self, search: EstimatorSearch, evidence: Evidence) -> None:
+        """Of the ways to read the weights, the one that agrees best counts."""
+        table = search.table
+        is_measured = evidence.fitted or len(evidence.agreements) >= FULL_SEARCHES
+        if is_measured or not table.sure.all() or self.is_modelled or len(table) < POOLED_STEPS:
+            return
+        found = [(each, signal) for signal in search.signals if (each := agreement(table, signal, search.head))]
+        if found:
+            best, signal = max(found, key=lambda pair: (pair[0].like is not None, abs(pair[0].correlation)))
+            evidence.agreements.append(best)
+            if best.like == "whole returns" and evidence is self.advantages:
+                evidence.describe(messages.WHOLE_RETURN, 0)
+            known = np.isfinite(signal)
+            alike = (node.site for node, column in table.columns if slope_between(column[known], signal[known]))
+            evidence.site = next(alike, evidence.site)
 
 
 def _bootstraps(fit: RecurrenceFit) -> bool:
@@ -170,7 +157,8 @@ def _judge_advantages(
     sign = match.ends.reward_sign()
     if is_near(fit.d, 1) and not (fit.a[0] or fit.c[0]) and is_near(fit.level, 0):
         evidence.describe(messages.WHOLE_RETURN, 0)
-        sign = _sign_of_totals(table)
+        whole = agreement(table, table.weights["raw"], None)
+        sign = int(np.sign(whole.correlation)) if whole and whole.like == "whole returns" else 0
     elif fit.c[0] > 0 > fit.b[0] and gamma[0] > 1 and _is_round(1 / gamma):
         evidence.mistakes[messages.VALUES_SWAPPED] += 1
         evidence.fitted -= 1
@@ -184,7 +172,7 @@ def _judge_advantages(
         evidence.describe(words, float(np.nan_to_num(error(gamma), nan=1e-3)))
     if odd := _odd_trace(fit):
         evidence.odd_traces[odd] += 1
-    if fit.c[0] and not gamma[0]:
+    if not (gamma[0] or fit.d[0]) and fit.a[0] + fit.c[0]:
         evidence.myopic += 1
     # A critic of the negated reward means that the script has turned a cost into a reward.
     of_target = 0
@@ -193,7 +181,7 @@ def _judge_advantages(
     if not sign and fit.c[0] and (of_target or _bootstraps(fit)):
         sign = -int(np.sign(fit.c[0]))
     if sign:
-        evidence.add_sign(is_right=sign > 0 or of_target < 0)
+        evidence.signs.add(bool(sign > 0 or of_target < 0))
 
 
 def _odd_trace(fit: RecurrenceFit) -> tuple[float, ...] | None:
@@ -206,21 +194,6 @@ def _odd_trace(fit: RecurrenceFit) -> tuple[float, ...] | None:
     usual = (pair for pair in product(GAMMAS[::-1], LAMBDAS) if is_near(fit.d, pair[0] * pair[1]))
     gamma = round(fit.gamma[0], 3)
     return next(((gamma, other * lam, other, lam, other * lam / gamma) for other, lam in usual), None)
-
-
-def _sign_of_totals(table: StepTable) -> int:
-    """If all steps of an episode have one weight, whether that rises (1) or falls (-1) with its return. Else 0."""
-    signal = table.weights["raw"]
-    episodes = [run for run in table.runs(by_episode=True) if table.ended[run[-1]] and np.isfinite(signal[run]).all()]
-    if not episodes or any(np.ptp(signal[run]) > 1e-5 * np.abs(signal[run[0]]) for run in episodes):
-        return 0
-    weights, lengths = signal[[run[0] for run in episodes]], np.array([*map(len, episodes)])
-    for gamma in GAMMAS[::-1]:
-        totals = np.array([table.reward[run] @ gamma ** np.arange(len(run)) for run in episodes])
-        # The log-probabilities of an episode may be averaged.
-        if slope := slope_between(totals, weights) or slope_between(totals, weights * lengths):
-            return int(np.sign(slope))
-    return 0
 
 
 def _judge_target(table: StepTable, head: Node, match: EstimatorMatch | None, evidence: Evidence) -> None:

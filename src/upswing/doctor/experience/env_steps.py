@@ -20,13 +20,13 @@ Keys = tuple[int, ...]
 class Stream:
     number: int
     choices: int | None  # of a Discrete action
-    limit: float  # on an episode's steps, as far as the env's spec tells
     shown: Keys = ()  # the current observation
     stepped_at: int = 0  # by the log's clock
     last: "EnvStep | None" = None
     age: int = 0  # steps into the episode
     total: float = 0.0
     ended: bool = False  # the next step only resets the env
+    past_end: str = ""  # how an episode of several steps ended, if the env has not been reset since
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +45,7 @@ class EnvStep:
     team_reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+    past_end: str = ""  # the env went on saying that the episode was over, as it had first for this reason
     abandoned: bool = False  # the script reset an episode that had not ended
     final: Keys = ()  # the observation that it led to, if the env gave it
     next: "EnvStep | None" = None
@@ -53,6 +54,7 @@ class EnvStep:
     decision: Any = None
     row: int = 0
     clock: int = 0  # when the policy read its input
+    follows_end: bool = False  # an episode of its stream has ended earlier in the iteration
     is_sure: bool = False  # that row is this step's beyond doubt
     other_keys: Keys = ()  # of what a critic saw in place of the observation
 
@@ -86,6 +88,10 @@ class StepLog:
             return []
         return self._step_team(call, action) if call.kind == "parallel" else self._step(call, action)
 
+    def forget(self) -> None:
+        """Some steps have gone unseen."""
+        self._streams.clear()
+
     def _reset(self, call: EnvCall) -> None:
         observations = call.result[0] if isinstance(call.result, tuple) else call.result
         shown = dict.fromkeys(call.env.agents, ()) if call.kind == "turns" else self._keys(call, observations)
@@ -97,7 +103,7 @@ class StepLog:
             if chosen is None or chosen[name]:
                 if stream.last is not None and stream.age:
                     stream.last.abandoned = True
-                stream.age, stream.total, stream.ended = 0, 0.0, False
+                stream.age, stream.total, stream.ended, stream.past_end = 0, 0.0, False, ""
                 self._show(stream, keys)
 
     def _step(self, call: EnvCall, action: Any) -> list[EnvStep]:
@@ -120,6 +126,9 @@ class StepLog:
                 known = final is not ... and final is not None
                 step.final = observation_keys(final, 1, _space(call))[0] if known else ()
                 stream.ended = False
+            step.past_end = stream.past_end if stream.ended else ""
+            first_end = "terminated" if step.terminated else "truncated"
+            stream.past_end = step.past_end or (first_end if stream.ended and step.age else "")
             steps.append(step)
         for step, keys in zip(steps, shown.values(), strict=True):
             self._show(step.stream, keys)
@@ -205,13 +214,15 @@ class StepLog:
             space = space(name) if callable(space) else space
             self._count += 1
             choices = int(space.n) if type(space).__name__ == "Discrete" else None
-            spec = getattr(_first_env(call), "spec", None)
-            streams[name] = Stream(self._count, choices, getattr(spec, "max_episode_steps", None) or np.inf)
+            streams[name] = Stream(self._count, choices)
         return streams[name]
 
 
-def _first_env(call: EnvCall) -> Any:
-    return getattr(call.env.unwrapped, "envs", [call.env])[0] if call.kind == "vector" else call.env
+def is_truncation(call: EnvCall) -> bool:
+    if call.method != "step" or not isinstance(call.result, tuple) or len(call.result) != 5:
+        return False
+    flags = call.result[3]
+    return flags is not False and bool(numbers([*flags.values()] if isinstance(flags, Mapping) else flags, bool).any())
 
 
 def _space(call: EnvCall) -> Any:

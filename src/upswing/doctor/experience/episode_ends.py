@@ -6,8 +6,8 @@ from itertools import product
 import numpy as np
 
 from upswing.doctor.experience.fingerprints import Numbers
-from upswing.doctor.experience.recurrence import GAMMAS, RecurrenceFit, Series, error
-from upswing.doctor.experience.step_table import StepTable, at
+from upswing.doctor.experience.recurrence import RecurrenceFit, Series, error, is_near
+from upswing.doctor.experience.step_table import StepTable, Values, at
 
 Scaling = tuple[Numbers, Numbers]  # the weight of a reward, and the signal that stands for an advantage of 0
 
@@ -45,8 +45,9 @@ class EndCounts:
     interruptions_leaking: Share = Share()
     rollout_ends_cut: Share = Share()
     rollout_ends_undiscounted: Share = Share()
+    rollout_ends_stale: Share = Share()  # valued by the step's own observation
     rollout_ends_valued: int = 0
-    rollout_ends_looking_ahead: int = 0  # where no other step takes in the future
+    last_steps_zero: Share = Share()  # of a rollout, whatever they earned
     cut_late: Share = Share()  # of the steps that follow an end
     cut_early: Share = Share()  # of those that precede one
 
@@ -55,14 +56,12 @@ class EndCounts:
 
 
 class EpisodeEnds:
-    def __init__(
-        self, table: StepTable, series: Series, final_value: Numbers, unmatched: Numbers, fit: RecurrenceFit
-    ) -> None:
-        self._table, self._series, self._final, self._fit = table, series, final_value, fit
+    def __init__(self, table: StepTable, series: Series, values: Values, fit: RecurrenceFit) -> None:
+        self._table, self._series, self._final, self._fit = table, series, values.final, fit
         self._known = np.isfinite(series.signal + series.value)
         self._spread = np.nanstd(series.signal)
         self._scalings = self._usual_scalings()
-        self._final = self._with_unmatched(unmatched)
+        self._final = self._with_unmatched(values.unmatched)
 
     def count(self) -> EndCounts:
         counts = EndCounts()
@@ -114,13 +113,13 @@ class EpisodeEnds:
         cut, goes_on = self._is_cut(rows), self._fits(rows, next_value)
         counts.rollout_ends_valued = int((goes_on & ~cut).sum())
         counts.rollout_ends_cut = Share.of(cut & ~goes_on & self._has_value(rows))
-        undiscounted = np.zeros(len(rows), bool)
-        if fit.b[0]:
-            undiscounted = self._fits(rows, next_value / fit.gamma[0])
-        elif fit.c[0] and not fit.d[0]:
-            ahead = [self._fits(rows, reach=gamma * next_value) for gamma in GAMMAS]
-            counts.rollout_ends_looking_ahead = int((~cut & max(ahead, key=np.sum)).sum())
+        undiscounted = self._fits(rows, next_value / fit.gamma[0]) & bool(fit.b[0])
         counts.rollout_ends_undiscounted = Share.of(undiscounted & ~goes_on & ~cut)
+        counts.rollout_ends_stale = Share.of(self._fits(rows, self._series.value) & ~goes_on & ~cut)
+        rows = np.flatnonzero(self._known & ~table.idle & (table.next < 0))
+        zeros = [zero for _, zero in self._scalings[:2] if error(zero) < 0.01 * self._spread and not is_near(fit.d, 1)]
+        is_zero = np.any([abs(self._series.signal[rows] - zero[0]) < error(zero) for zero in zeros], 0)
+        counts.last_steps_zero = Share.of(is_zero & ~self._is_cut(rows) & ~self._fits(rows, self._final))
 
     def _cuts_beside_an_end(self, neighbour: Numbers) -> Share:
         table, series = self._table, self._series
@@ -196,20 +195,14 @@ class EpisodeEnds:
         value: Numbers | None = None,
         trace: Numbers | None = None,
         scalings: list[Scaling] | None = None,
-        reach: Numbers | None = None,
     ) -> Numbers:
-        """Whether the rule holds with this next value and this next signal, where None is a cut.
-
-        `reach` is a discounted value that the rule has no term for.
-        """
+        """Whether the rule holds with this next value and this next signal, where None is a cut."""
         fit, series, fits = self._fit, self._series, np.zeros(len(rows), bool)
         if not len(rows):
             return fits
         common = fit.level + fit.c * series.value[rows, None] - series.signal[rows, None]
         if value is not None and fit.b[0]:
             common = common + fit.b * value[rows, None]
-        if reach is not None:
-            common = common - fit.c * reach[rows, None]
         for weight, zero in scalings or self._scalings:
             miss = common + weight * (series.reward[rows, None] - fit.usual_reward)
             miss = miss + fit.d * (zero if trace is None or not fit.d[0] else trace[rows, None])

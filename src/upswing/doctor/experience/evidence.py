@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from statistics import median
 
 from upswing.base.sites import Site
 from upswing.doctor.experience import messages
+from upswing.doctor.experience.agreement import Agreement
 from upswing.doctor.experience.episode_ends import EndCounts
 from upswing.doctor.experience.messages import Message
 from upswing.doctor.report import Findings
 
+AGREES = 0.5  # The least correlation that a sound estimator has been seen to have with the nearest of the usual ones.
 Fault = tuple[Message, tuple[object, ...]]  # with what fills the message's fields
 
 
@@ -24,15 +27,18 @@ class Evidence:
     myopic: int = 0  # with a gamma of 0
     searched: int = 0  # for a mistake
     bootstraps: bool = False  # within a rollout, and not only at its end
-    has_right_sign: bool = False
-    has_wrong_sign: bool = False
+    signs: set[bool] = field(default_factory=set)  # whether they rise with the reward
     ends: EndCounts = field(default_factory=EndCounts)
     mistakes: Counter[Message] = field(default_factory=Counter)
     odd_traces: Counter[tuple[float, ...]] = field(default_factory=Counter)
+    agreements: list[Agreement] = field(default_factory=list)  # of the tables that no rule fits
     faults: dict[Message, tuple[float, ...]] = field(default_factory=dict)
     description: tuple[float, str] | None = None  # the most exact so far, after its error
-    window: int | None = None  # the steps of an n-step return
     is_baseline: bool = False
+
+    @property
+    def correlation(self) -> float:
+        return median(each.correlation for each in self.agreements)
 
     def describe(self, words: str, error: float) -> None:
         if self.description is None or (error, words) < self.description:
@@ -41,22 +47,25 @@ class Evidence:
     def add_fault(self, message: Message, *measured: float) -> None:
         self.faults.setdefault(message, measured)
 
-    def add_sign(self, *, is_right: bool) -> None:
-        if is_right:
-            self.has_right_sign = True
-        else:
-            self.has_wrong_sign = True
-
     def report(self, findings: Findings) -> None:
         """Advantages and targets mostly come from one loop, so each kind of fault is named once."""
-        for message, measured in self._all_faults():
+        for message, measured in self.all_faults():
             site = self.loss_site if message is messages.SHUFFLED else self.site
             if not findings.has(message.code):
                 findings.add(message.code, site, message.text.format(*measured, name=self.name))
 
-    def _all_faults(self) -> Iterator[Fault]:
+    def all_faults(self) -> Iterator[Fault]:
         if self.mistakes and not (self.fitted or self.faults):
             yield self.mistakes.most_common(1)[0][0], ()
+            return
+        if self.agreements and not (self.fitted or self.faults):
+            likes = [each.like for each in self.agreements]
+            if "a shuffle" in likes:
+                yield messages.SHUFFLED, (self.correlation,)
+            elif self.name == "advantages" and set(likes) == {"own rewards"}:
+                yield messages.NEVER_SUMMED, ()
+            elif self.name == "advantages" and max(abs(each.correlation) for each in self.agreements) < AGREES:
+                yield messages.DISAGREEING, (self.correlation,)
             return
         yield from self.faults.items()
         if fault := self._mask_fault():
@@ -77,9 +86,7 @@ class Evidence:
             return messages.LEAK_AT_TERMINATIONS, (ends.terminations_leaking,)
         if ends.interruptions_leaking.is_most():
             return messages.LEAK_AT_INTERRUPTIONS, (ends.interruptions_leaking,)
-        if self.myopic == self.fitted and ends.terminations_cut.total >= 4 and not ends.terminations_cut.count:
-            return messages.MASK_INVERTED, ()
-        return None
+        return (messages.NEVER_SUMMED, ()) if self.myopic == self.fitted > 0 else None
 
     def _bootstrap_faults(self) -> Iterator[Fault]:
         ends = self.ends
@@ -89,7 +96,9 @@ class Evidence:
         rollouts_are_short = ends.rollout_ends_cut.total > 8 + 2 * (ends.terminations_cut.total + ends.interruptions)
         if (self.bootstraps or rollouts_are_short) and ends.rollout_ends_cut.is_most(at_least=2):
             yield messages.ROLLOUT_END_CUT, (ends.rollout_ends_cut,)
-        if ends.rollout_ends_looking_ahead > 1:
-            yield messages.FUTURE_ONLY_AT_ROLLOUT_END, ()
+        if ends.last_steps_zero.count >= max(2, 0.9 * ends.last_steps_zero.total):
+            yield messages.LAST_STEP_ZERO, (ends.last_steps_zero,)
+        if ends.rollout_ends_stale.is_most(at_least=2):
+            yield messages.BOOTSTRAP_STALE, (ends.rollout_ends_stale,)
         if ends.rollout_ends_undiscounted.is_most(at_least=2):
             yield messages.BOOTSTRAP_UNDISCOUNTED, (ends.rollout_ends_undiscounted,)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from upswing.base.sites import Site
-from upswing.doctor.experience.env_steps import EnvStep
+from upswing.doctor.experience.env_steps import EnvStep, Stream
 from upswing.doctor.experience.fingerprints import Numbers
 from upswing.doctor.experience.input_rows import InputRows, Pick
 from upswing.doctor.tracing.provenance import Node
@@ -24,6 +24,7 @@ class Weighting:
 class WatchedPolicy:
     site: Site  # where its advantages are made
     loss_site: Site
+    is_modelled: bool  # they come from a network with several outputs, such as a table of Q-values
     weightings: list[Weighting] = field(default_factory=list)
     weighted: set[EnvStep] = field(default_factory=set)
 
@@ -42,13 +43,20 @@ class Iteration:
         self.policies: dict[Node | None, WatchedPolicy] = {}
         self.critics: dict[Node, Critic] = {}
         self.values: dict[Node, dict[int, dict[int, float]]] = {}  # by head, by its count of steps, by key
-        self.columns: deque[Numbers] = deque(maxlen=12)  # what came into PyTorch with one number for each step
+        self.columns: deque[tuple[Node, Numbers]] = deque(maxlen=48)  # tensors with one number for each step
+        self._ended: set[Stream] = set()
+        self._by_shown: dict[int | None, list[EnvStep]] = {}  # for a loss that reads what acting had transformed
         self._by_key: dict[int | None, list[EnvStep]] = {}
 
     def add(self, step: EnvStep) -> None:
         self.steps.append(step)
         for key in (step.key, *step.other_keys):
             self._by_key.setdefault(key, []).append(step)
+        if step.shown and step.key not in step.shown:
+            self._by_shown.setdefault(step.shown[0], []).append(step)
+        step.follows_end = step.stream in self._ended
+        if step.terminated or step.truncated:
+            self._ended.add(step.stream)
 
     def add_values(self, head: Node, version: int, keys: list[int], values: list[float]) -> None:
         """Advantages come from the critic as it was in acting, or as it is when the policy first learns."""
@@ -65,7 +73,8 @@ class Iteration:
         if input_rows is None or (found := input_rows.rows(rows)) is None:
             return [None] * rows
         keys, clocks = found
-        options = [self._by_key.get(key, []) for key in keys]
+        by_key = self._by_shown if self._by_key.keys().isdisjoint(keys) else self._by_key
+        options = [by_key.get(key, []) for key in keys]
         if all(len(steps) < 2 for steps in options):
             return [steps[0] if steps else None for steps in options]
         in_order = self._in_order(keys, input_rows.picks) if len(set(clocks)) == 1 else None
@@ -80,15 +89,6 @@ class Iteration:
                 taken[key, clock] += 1
             tied.append(steps[0] if steps else None)
         return tied
-
-    def valued(self, head: Node, values: Numbers) -> list[EnvStep | None]:
-        """The step that has each of these values, or None where several have."""
-        by_value: dict[float, set[EnvStep]] = {}
-        for table in self.values.get(head, {}).values():
-            for key, value in table.items():
-                by_value.setdefault(value, set()).update(self._by_key.get(key, ()))
-        found = (by_value.get(value, ()) for value in values.tolist())
-        return [next(iter(steps)) if len(steps) == 1 else None for steps in found]
 
     def _in_order(self, keys: list[int], picks: Sequence[Pick]) -> list[EnvStep] | None:
         """Where observations recur, the rows may be the latest steps in some plain order, or picked from those."""

@@ -1,9 +1,10 @@
-"""What is said of advantages and value targets: each fault's code and message, and the names of sound estimators."""
+"""What is said of samples, advantages and value targets: each fault's code and message, and estimators' names."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from upswing.base.sites import Site
 from upswing.doctor.experience.fingerprints import Numbers
 from upswing.doctor.experience.recurrence import RecurrenceFit, is_near
 
@@ -14,6 +15,78 @@ class Message(NamedTuple):
     code: str
     text: str
 
+
+Measured = tuple[Message, Site, *tuple[Any, ...]]
+
+# Samples that are not what they seem. `{acting}` is the line that drew them.
+VOID_STEPS = {
+    "reset": Message(
+        "reset-step",
+        "The loss learns from {0} steps that only reset an env, whose action the env ignored: Gymnasium's vector envs "
+        "reset on the step after an end. Mask those steps, or make the envs with autoreset_mode=SAME_STEP.",
+    ),
+    **{
+        flag: Message(
+            "ignored-end",
+            f"The loss learns from {{0}} steps that were taken after the env had said `{flag}`, with no reset, so they "
+            "belong to no episode. Reset once `terminated or truncated`.",
+        )
+        for flag in ("terminated", "truncated")
+    },
+}
+NEVER_EMPTIED = Message(
+    "off-policy",
+    "In {0} iterations the loss went through every sample since the start, so it learns mostly from what long-gone "
+    "policies did. Empty the buffer after each update.",
+)
+STALE_COPY = Message(
+    "off-policy",
+    "The actions are drawn here by a stale copy of the policy: its weights stayed the same over {0} updates of the one "
+    "that learns, whose outputs are off by {1:.0%} of their spread by now. Load the new weights after each update.",
+)
+OTHER_POLICY = Message(
+    "off-policy",
+    "Before any step, the policy that is scored here differs from the one that drew the actions on {acting}, by "
+    "{0:.0%} of its outputs' spread. Both need the same weights, input, recurrent state, mask and temperature.",
+)
+SURVIVES = (
+    "The last episode's memory leaks into the new one, and the policy acts from states that it will not have when "
+    "it is evaluated. Zero the state, all its parts, for each env whose episode has ended."
+)
+RESET_AT_OTHER_STEPS = Message(
+    "state-survives-reset",
+    "When the rollout is run again here for the loss, the policy is the one that acted until an episode ends, and "
+    "another from then on ({0} times): the state is reset in acting and in learning at different steps. " + SURVIVES,
+)
+OLD_LOG_PROBABILITIES = Message(
+    "mispaired",
+    "The policy is still the one that acted, yet the ratio here is not 1 for {0} samples: its log is about {1:.2g}. "
+    "So the old log-probabilities are not these draws'. Compute both alike, and index both with the same rows.",
+)
+RATIO_NOT_ONE = Message(
+    "off-policy",
+    "Before any step, the ratio here is not 1, in all {0} iterations: its logarithm is about {1:.2g}. The loss scores "
+    "other inputs or actions than acting did, or in another way. Look for a normaliser, a clip or a sum in only one.",
+)
+OTHER_CAUSES = "train-mode", "wrong-action", "missing-log", "broadcast", "softmax-axis", "wrong-scale"
+
+# Weights that no sound estimator is near.
+DISAGREEING = Message(
+    "wrong-credit",
+    "The {name} disagree with what each action went on to earn: their best correlation with any sound estimator of the "
+    "env's rewards is {0:.2f}, where one near 1 is usual. This is the first tensor that has them. Check which rewards "
+    "each sums, and that every array keeps one order. (If you learn from a reward of your own, that explains it.)",
+)
+NEVER_SUMMED = Message(
+    "misplaced-cut",
+    "The {name} hold each step's own reward and none that follows, so no action is credited with what it earns later. "
+    "Sum the return from the last step to the first, and cut it only where an episode ends: multiply by 1 - done.",
+)
+LAST_STEP_ZERO = Message(
+    "zero-advantage",
+    "At {0} last steps of a rollout the {name} are 0, whatever the step earned, and the steps before it lose its "
+    "reward too. The loop stops one short: give the last step its reward and, unless it ends, the next value.",
+)
 
 # A sound estimator, run over the wrong steps.
 FORWARDS = Message(
@@ -33,13 +106,8 @@ VALUES_SWAPPED = Message(
 )
 FLATTENED_BATCH = Message(
     "credit-leak",
-    "The {name} run along the flattened batch, so each env takes credit from another env's step. Compute them "
-    "along the time axis, before flattening.",
-)
-SUM_ACROSS_ENVS = Message(
-    "credit-leak",
-    "The running sum of the {name} goes from one env to the next, so each takes credit from another env's step. "
-    "Run it along the time axis.",
+    "The {name} run from one env to the next, so each takes credit from another env's step. Compute them along the "
+    "time axis, before flattening.",
 )
 SHIFTED = Message(
     "mispaired",
@@ -54,7 +122,7 @@ SHIFTED_REWARDS = Message(
 SHUFFLED = Message(
     "mispaired",
     "The {name} hold the numbers of a sound estimator, but are paired with other samples than their own, so each "
-    "step learns from what another earned. Flatten and shuffle all arrays alike, with one index.",
+    "step learns from what another earned (a correlation of {0:.2f}). Shuffle all arrays with one index.",
 )
 
 # Coefficients that no sound estimator has.
@@ -69,11 +137,6 @@ TWO_GAMMAS = Message(
     "The next value is discounted by {0:.4g} and the next advantage by {1:.4g}, which is {2:.4g} * {3:.4g}. So the "
     "TD error and the running sum have different gammas, and lambda is in effect {4:.4g}. Use gamma for the one "
     "and gamma * lambda for the other.",
-)
-N_STEP_DISCOUNTED_ONCE = Message(
-    "discount-mismatch",
-    "The return adds up {0} rewards, but the value that follows them is discounted by {1:.4g}, as if it came one "
-    "step later. Multiply it by gamma ** {0}.",
 )
 GAMMA_ABOVE_ONE = Message("discount-mismatch", "The next value is multiplied by {0:.4g}, and a discount is at most 1.")
 TARGET_GAMMA_DIFFERS = Message(
@@ -93,8 +156,7 @@ TARGET_IS_STANDARDISED = Message(
     "the advantages are standardised.",
 )
 TARGET_IS_OWN_VALUE = Message(
-    "value-target",
-    f"The value target is the critic's own earlier value, {NO_RETURN} Train it on advantages + values.",
+    "value-target", f"The value target is the critic's own earlier value, {NO_RETURN} Train it on advantages + values."
 )
 TARGET_HOLDS_VALUE = Message(
     "value-target",
@@ -119,11 +181,6 @@ LEAK_AT_INTERRUPTIONS = Message(
     "At {0} episodes that were cut short, the {name} take in the next episode. There, stop the running sum, and "
     "bootstrap from the value of the episode's own final observation.",
 )
-MASK_INVERTED = Message(
-    "misplaced-cut",
-    "The {name} are cut after every step but those that end an episode, so no action is credited with a later "
-    "reward. The mask is inverted: multiply by 1 - done.",
-)
 TRUNCATION_AS_END = Message(
     "truncation-as-end",
     "At {0} truncations the {name} take the future for 0, though this loop bootstraps elsewhere. A time limit is no "
@@ -135,10 +192,9 @@ ROLLOUT_END_CUT = Message(
     "At {0} ends of a rollout the episode goes on, but the {name} take the future for 0, as if it had ended. "
     "Bootstrap from the value of the next observation.",
 )
-FUTURE_ONLY_AT_ROLLOUT_END = Message(
-    "time-reversed",
-    "At the end of a rollout the {name} take in the future, and at no other step, as when each reads a next entry "
-    "that is not written yet. Run the loop from the last step to the first.",
+BOOTSTRAP_STALE = Message(
+    "misplaced-cut",
+    "At {0} ends of a rollout the {name} bootstrap from the step's own value. Use the next observation's.",
 )
 BOOTSTRAP_UNDISCOUNTED = Message(
     "discount-mismatch",

@@ -4,69 +4,38 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from upswing.base.sites import Site
 from upswing.doctor.experience.acting import ActingCheck, Decisions
 from upswing.doctor.experience.critics import Critics
 from upswing.doctor.experience.diagnosis import Diagnosis
-from upswing.doctor.experience.env_steps import EnvStep, StepLog
-from upswing.doctor.experience.episode_ends import EndCounts
+from upswing.doctor.experience.env_steps import EnvStep, StepLog, is_truncation
 from upswing.doctor.experience.fingerprints import Numbers, numbers
 from upswing.doctor.experience.input_rows import InputTracker
 from upswing.doctor.experience.iterations import Iteration, WatchedPolicy, Weighting
+from upswing.doctor.experience.samples import SampleCheck
 from upswing.doctor.experience.scoring import ScoringCheck
 from upswing.doctor.experience.step_table import StepTable, slope_between
-from upswing.doctor.rules.rule import Backward, Rule, Step
+from upswing.doctor.rules.rule import Backward, Rule
 from upswing.doctor.tracing import operations as ops
 from upswing.doctor.tracing.env_calls import EnvCall
-from upswing.doctor.tracing.provenance import Call, Node, where_made
+from upswing.doctor.tracing.history import MOST_WORK
+from upswing.doctor.tracing.provenance import Call, Node, Weight, ancestors, graph, where_made
 from upswing.doctor.tracing.tape import Entry, PolicyTerm
 
 SPREADS = ops.names("std var std_mean var_mean mean")
+COLUMNS = ops.CONVERSIONS | ops.names("add sub mul div stack cat flip cumsum getitem")
 LONGEST_ITERATION = 2**17  # steps
 MOST_PASSES = 400  # backward passes, after which a loop with no policy term is taken to have none
-FIRST_ITERATIONS, FIRST_STEPS = 3, 1024  # are all followed
-EVERY = 31  # and of the later iterations, one in this many
-ENOUGH_ENDS = 8
-MOST_EXTRA_ITERATIONS = 48  # for the sake of a kind of end
+FIRST_ITERATIONS, ENOUGH_TRUNCATIONS = 3, 2  # are seen before the doctor stands back
+STEP_WORK, TABLE_WORK = 2, 1000  # What following a step and judging an iteration cost, in operations.
 
 TiedScore = tuple[Entry, list[EnvStep | None]]  # log-probabilities, and the step of each row
-
-
-class SamplingSchedule:
-    """Which iterations are followed. A loop does the same in each, and following one costs as much as running it."""
-
-    def __init__(self) -> None:
-        self._iterations = self._steps = self._extra = 0
-        self._calls = 0  # of `step`, in this iteration
-        self._terminated = self._truncated = False  # some episode, in this iteration
-        self._latest: list[EnvStep] = []
-
-    def see(self, steps: list[EnvStep]) -> None:
-        self._steps, self._calls, self._latest = self._steps + len(steps), self._calls + 1, steps
-        for step in steps:
-            self._terminated |= step.terminated
-            self._truncated |= step.truncated
-
-    def wants_next(self, examined: list[EndCounts]) -> bool:
-        """Ask once an iteration, with each policy's counts of the ends that have been examined."""
-        will_terminate = self._terminated
-        will_truncate = self._truncated or any(
-            step.stream.age + self._calls >= step.stream.limit for step in self._latest
-        )
-        self._calls, self._terminated, self._truncated = 0, False, False
-        self._iterations += 1
-        if self._iterations < FIRST_ITERATIONS or self._steps < FIRST_STEPS or self._iterations % EVERY == 0:
-            return True
-        few_terminations = any(ends.terminations_cut.total < ENOUGH_ENDS for ends in examined)
-        few_truncations = any(ends.truncations_cut.total < ENOUGH_ENDS for ends in examined)
-        if (will_terminate and few_terminations) or (will_truncate and few_truncations):
-            self._extra += 1
-            return self._extra <= MOST_EXTRA_ITERATIONS
-        return False
 
 
 @contextmanager
@@ -77,31 +46,40 @@ def _quietly() -> Iterator[None]:
 
 
 class ExperienceRule(Rule):
-    after_ops = InputTracker.OPERATIONS | Decisions.OPERATIONS | Critics.OPERATIONS | SPREADS | ops.CONVERSIONS
+    after_ops = InputTracker.OPERATIONS | Decisions.OPERATIONS | Critics.OPERATIONS | SPREADS | COLUMNS
 
     def start(self) -> None:
         self._log, self._tracker, self._decisions = StepLog(), InputTracker(), Decisions()
         self._acting, self._scoring, self._critics = ActingCheck(), ScoringCheck(), Critics()
-        self._iteration = Iteration()
-        self._schedule, self._passes = SamplingSchedule(), 0
+        self._iteration, self._samples = Iteration(), SampleCheck()
+        self._passes = self._learnt = 0  # backward passes, and iterations that the policy has learnt from
         self._is_learnt = False  # the policy has begun to learn from this iteration
-        self._follows = self._follows_next = True
+        self._truncates = False  # an env has been seen to
         self._diagnoses: dict[Node | None, Diagnosis] = {}
         self._unstandardised: deque[Tensor] = deque(maxlen=6)
-        self._stepped_at = -1
         self._has_policy_term = False
 
+    @property
+    def wants_more(self) -> bool:  # type: ignore[override]
+        """The first iterations, and a truncation if the env makes any: those may come only once the policy is good."""
+        if self.history.work >= MOST_WORK or not (self._log.clock and self._has_policy_term):
+            return False
+        fitted = [each.advantages.ends for each in self._diagnoses.values() if each.advantages.fitted]
+        lacks_truncations = any(ends.interruptions < ENOUGH_TRUNCATIONS for ends in fitted)
+        return self._learnt < FIRST_ITERATIONS or (self._truncates and lacks_truncations)
+
     def after(self, call: Call, node: Node, result: Any) -> None:
-        if not (self._log.clock and (self._follows or self._follows_next)):
+        if not self._log.clock or (self._passes > MOST_PASSES and not self._has_policy_term):
             return
         op = call.op
         if op in InputTracker.OPERATIONS:
             self._tracker.time = self.history.time
             self._tracker.follow(call, node, result)
+        if op in COLUMNS and not (self._is_learnt or node.live) and result.numel() == len(self._iteration.steps) > 8:
+            self._iteration.columns.append((node, numbers(result).ravel()))
         if op in ops.CONVERSIONS:
-            if not self._is_learnt and result.numel() == len(self._iteration.steps) > 8:
-                self._iteration.columns.append(numbers(result).ravel())
-        elif node.input_rows is None:
+            return
+        if node.input_rows is None:
             if op in SPREADS and call.inputs:
                 self._unstandardised.append(call.args[0].detach().clone())
         elif op in Decisions.OPERATIONS:
@@ -112,17 +90,19 @@ class ExperienceRule(Rule):
             self._unstandardised.append(call.args[0].detach().clone())
 
     def env_call(self, call: EnvCall) -> None:
-        log, tracker = self._log, self._tracker
-        steps = log.enter(call)
-        if steps:
-            self.history.acted_at, self.history.rewards_differ = self.history.time, log.rewards_differ
-            self._schedule.see(steps)
-        if self._follows or self._follows_next:
-            tracker.know(log.shown)
-            self._act(call, steps)
-        elif steps and self._is_learnt:
-            self._close()
-        self.history.is_skipping = not (self._follows or self._is_learnt)
+        log, tracker, history = self._log, self._tracker, self.history
+        if not self._truncates and is_truncation(call):
+            self._truncates = True
+            if history.is_away:  # It is to come back for the next.
+                self._close()
+                log.forget()
+        if history.is_away and not self.wants_more:
+            return
+        if steps := log.enter(call):
+            history.acted_at, history.rewards_differ = history.time, log.rewards_differ
+            history.work += STEP_WORK * len(steps)
+        tracker.know(log.shown)
+        self._act(call, steps)
         if call.method != "observe":
             tracker.clock, tracker.fed_back = log.clock, None
 
@@ -133,37 +113,32 @@ class ExperienceRule(Rule):
         steps = [step for step in steps if step.decision is not None]
         if steps and call.kind == "parallel":
             self._critics.name_states(steps, self._tracker.known)
-        if (self._is_learnt and (steps or not self._follows)) or len(self._iteration.steps) > LONGEST_ITERATION:
+        if (self._is_learnt and steps) or len(self._iteration.steps) > LONGEST_ITERATION:
             self._close()
         self._tracker.know([step.key for step in steps])
-        if self._follows:
-            for step in steps:
-                self._acting.see(step)
-                self._iteration.add(step)
+        for step in steps:
+            self._acting.see(step)
+            self._iteration.add(step)
 
     def backward(self, backward: Backward) -> None:
-        self.history.is_skipping = False
         self._passes += 1
-        term = backward.term if self._follows and backward.is_plain else None
-        has_scores = bool(term and term.scores) if self._follows else backward.loss.entry is not None
-        self._has_policy_term |= has_scores and backward.examined and bool(backward.products)
-        ends_iteration = has_scores and (self._iteration.steps or not self._follows or self._passes > MOST_PASSES)
-        if not self._is_learnt and (ends_iteration or (self._passes > MOST_PASSES and not self._has_policy_term)):
-            examined = [each.advantages.ends for each in self._diagnoses.values() if each.advantages.fitted]
-            self._is_learnt = True
-            self._follows_next = self._schedule.wants_next(examined)
-        weighted = sum(len(policy.weighted) for policy in self._iteration.policies.values())
-        if term and has_scores and weighted < len(self._iteration.steps):
-            self._learn(backward, term)
-
-    def step(self, step: Step) -> None:
-        self._stepped_at = self.history.time
+        if not (backward.is_plain and (term := backward.term) and term.scores):
+            if self._passes > MOST_PASSES and not self._has_policy_term:
+                self._iteration = Iteration()
+            return
+        self._has_policy_term |= backward.examined and bool(backward.products)
+        self._is_learnt |= bool(self._iteration.steps)
+        if sum(len(policy.weighted) for policy in self._iteration.policies.values()) < len(self._iteration.steps):
+            with _quietly():
+                self._learn(backward, term)
 
     def finish(self, *, complete: bool) -> None:
         self._close()
         self._acting.report(self.findings)
         if not self._acting.is_mostly_stale:
-            self._scoring.report(self.findings)
+            with _quietly():
+                self._scoring.report(self.findings, has_other_ratio=self._samples.has_other_ratio)
+                self._samples.report(self.findings)
         if not self._is_misaligned:
             for diagnosis in self._diagnoses.values():
                 with _quietly():
@@ -176,13 +151,13 @@ class ExperienceRule(Rule):
 
     @property
     def _is_misaligned(self) -> bool:
-        return self._scoring.is_a_step_late or self._acting.is_mostly_stale
+        return self._scoring.is_a_step_late or self._acting.is_mostly_stale or self._samples.runs_past_ends
 
     def _why_unchecked(self) -> str | None:
         if any(diagnosis.is_understood for diagnosis in self._diagnoses.values()) and not self._is_misaligned:
             return None
         if self._is_misaligned:
-            return "observations and actions are out of step. Run the doctor again once that is mended."
+            return "the samples are not the steps that they seem to be. Run the doctor again once that is mended."
         if not self._has_policy_term:
             return "no loss weights the log-probabilities of actions." if self._log.clock else None
         if not self._log.clock:
@@ -191,7 +166,9 @@ class ExperienceRule(Rule):
             return "the samples in the loss could not be tied to the env's steps."
         if not any(diagnosis.examined for diagnosis in self._diagnoses.values()):
             return "too few samples in the loss could be tied to steps that follow one another."
-        return "they follow no rule that the doctor knows. That is no fault: V-trace and AWR follow none either."
+        measured = [each.advantages.correlation for each in self._diagnoses.values() if each.advantages.agreements]
+        nearest = f" Their correlation with the nearest sound estimator is {min(measured):.2f}." if measured else ""
+        return f"they follow no exact rule that the doctor knows, so a fault in them may have gone unseen.{nearest}"
 
     def _learn(self, backward: Backward, term: PolicyTerm) -> None:
         iteration = self._iteration
@@ -199,34 +176,49 @@ class ExperienceRule(Rule):
         for score in term.scores:
             if (input_rows := score.node.input_rows) is not None and score.value.numel():
                 rows = min(len(input_rows.keys), score.value.numel())
-                if score.value.numel() % rows == 0 and any(steps := iteration.tie(input_rows, rows)):
-                    tied.setdefault(input_rows.model, []).append((score, steps))
+                if score.value.numel() % rows == 0:
+                    tied.setdefault(input_rows.model, []).append((score, iteration.tie(input_rows, rows)))
         for model, scores in tied.items():
-            if model not in iteration.policies:
-                product, factor = next(((p, f) for p, _, f in backward.products if f is not None), (None, None))
-                meets = product.site if product else backward.site
+            product, factor = next(((p, f) for p, _, f in backward.products if f is not None), (None, None))
+            meets = product.site if product else backward.site
+            version = max(node.stepped_at for node in graph(scores[0][0].node) if isinstance(node, Weight))
+            if not any(step for _, steps in scores for step in steps):
+                if len(term.ratios) == 1 and not iteration.policies and version <= iteration.steps[0].decision.time:
+                    self._samples.see_ratio(term.ratios[0], None, version)
+            elif model not in iteration.policies:
                 known = self._diagnoses.get(model)
-                iteration.policies[model] = WatchedPolicy(
-                    known.advantages.site if known else where_made(factor, meets), meets
-                )
-            self._add_weights(iteration.policies[model], scores, term)
+                site = known.advantages.site if known else where_made(factor, meets)
+                iteration.policies[model] = WatchedPolicy(site, meets, _is_modelled(factor))
+            self._add_weights(iteration.policies.get(model), scores, term, meets, version)
 
-    def _add_weights(self, policy: WatchedPolicy, scores: list[TiedScore], term: PolicyTerm) -> None:
+    def _add_weights(
+        self, policy: WatchedPolicy | None, scores: list[TiedScore], term: PolicyTerm, site: Site, version: int
+    ) -> None:
+        """`version` is the time of the policy's last step."""
         tied = [step for _, steps in scores for step in steps if step]
-        if policy.weighted.issuperset(tied):
-            return
-        weights = dict.fromkeys(tied, 0.0)
+        weights, untied = dict.fromkeys(tied, 0.0), list[int]()
         for score, steps in scores:
             of_rows = numbers(term.weights[score]).reshape(len(steps), -1).mean(1)
             # A step that is drawn twice into one batch has its weight once.
             for step, weight in dict(zip(steps, of_rows.tolist(), strict=True)).items():
                 if step is not None:
                     weights[step] += weight
+            if term.ratios or of_rows.min() < 0:
+                untied += (key for key, step in zip(score.node.input_rows.keys, steps, strict=False) if not step)
         row = np.array([*weights.values()])
         is_imitation = len(row) >= 4 and not np.ptp(row) > 0  # It weights all its samples alike.
-        if len(weights) == len(tied) and not is_imitation:
-            for score, steps in scores[:64]:
-                self._scoring.see(score, steps, term, self._stepped_at)
+        self._samples.see_weights(site, {} if is_imitation else weights, untied)
+        if policy is None or policy.weighted.issuperset(tied):
+            return
+        for score, steps in scores[:64] if len(weights) == len(tied) and not is_imitation else ():
+            fresh = [step if step and step.is_sure and step.decision.time >= version else None for step in steps]
+            if any(fresh):
+                self._samples.see_scores(score, fresh, version)
+                if len(term.ratios) == len(term.scores) == 1:
+                    self._samples.see_ratio(term.ratios[0], fresh, version)
+                self._scoring.see(
+                    score, [step if step and self._samples.agrees(step, version) else None for step in fresh]
+                )
         policy.weightings.append(Weighting([*weights], row, self._before_standardising(row)))
         policy.weighted.update(tied)
 
@@ -237,13 +229,21 @@ class ExperienceRule(Rule):
         return None
 
     def _close(self) -> None:
-        iteration, self._iteration, self._is_learnt = self._iteration, Iteration(), False
-        if not self._follows:
-            self._acting.forget_streams()
-        self._follows = self._follows_next
+        iteration, was_learnt = self._iteration, self._is_learnt
+        self._iteration, self._is_learnt = Iteration(), False
+        self._learnt += was_learnt
+        self._samples.close(iteration.steps)
         self._critics.carry_over(self._iteration)
         for model, policy in iteration.policies.items():
             if model not in self._diagnoses:
                 self._diagnoses[model] = Diagnosis.of(policy)
+            self.history.work += min(TABLE_WORK, 20 * len(iteration.steps))
             with _quietly():
                 self._diagnoses[model].add(StepTable.of(iteration, policy), iteration.critics)
+
+
+def _is_modelled(factor: Node | None) -> bool:
+    nearby = islice(
+        ancestors([factor] if factor else [], lambda node: node.op not in ops.LAYERS and not node.role), 600
+    )
+    return any(node.op in ops.LAYERS and node.shape[-1:] != (1,) for node in nearby)

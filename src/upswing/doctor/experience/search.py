@@ -9,17 +9,8 @@ import numpy as np
 from upswing.doctor.experience import messages
 from upswing.doctor.experience.episode_ends import EpisodeEnds
 from upswing.doctor.experience.fingerprints import Numbers
-from upswing.doctor.experience.recurrence import (
-    GAMMAS,
-    LAMBDAS,
-    RecurrenceFit,
-    Series,
-    equations,
-    error,
-    fit_recurrence,
-    is_near,
-)
-from upswing.doctor.experience.step_table import StepTable, Values, at, slope_between
+from upswing.doctor.experience.recurrence import RecurrenceFit, Series, equations, error, fit_recurrence, is_near
+from upswing.doctor.experience.step_table import StepTable, Values, at, distinct
 from upswing.doctor.tracing.provenance import Node
 
 ENOUGH_FOR_A_MISTAKE = 10
@@ -44,24 +35,25 @@ class StepMap:
     signal: Numbers
     reward: Numbers
     source: Numbers
+    moves_values: bool = False  # the next value comes from there too
 
 
 class EstimatorSearch:
     """Of advantages if `head` is None, and else of that head's targets, which less its values are advantages too."""
 
     def __init__(self, table: StepTable, head: Node | None = None) -> None:
-        self._table, self._head, self._own = table, head, np.arange(len(table))
+        self.table, self.head, self._own = table, head, np.arange(len(table))
         self.had_enough = False  # steps, so that the lack of a match means something
         blank = np.zeros(len(table))
-        self._signals = _distinct([*table.weights.values()]) if head is None else [table.targets[head]]
+        self.signals = distinct([*table.weights.values()]) if head is None else [table.targets[head]]
         critics = [(key[0], values) for key, values in table.values.items() if head in (None, key[0])][:3]
         self._critics = critics if head else [*critics, (None, Values(blank, blank, blank, blank[:0]))]
-        self._rewards = _distinct([table.reward, table.team_reward, table.reward.clip(-1, 1), np.sign(table.reward)])
+        self._rewards = distinct([table.reward, table.team_reward, table.reward.clip(-1, 1), np.sign(table.reward)])
 
     def as_it_stands(self) -> EstimatorMatch | None:
-        layout = StepMap(None, self._own, self._own, self._table.next)
+        layout = StepMap(None, self._own, self._own, self.table.next)
         # What passes for scaled rewards might be the returns themselves, which would leave no term for the future.
-        scaled = (each for each in self._matches(layout, self._table.scaled) if each.fit.b[0] or each.fit.d[0])
+        scaled = (each for each in self._matches(layout, self.table.scaled) if each.fit.b[0] or each.fit.d[0])
         match = next(
             (each for each in chain(self._matches(layout, self._rewards), scaled) if _discounts(each.fit)), None
         )
@@ -78,52 +70,31 @@ class EstimatorSearch:
                     continue
                 if layout.mistake is messages.SHIFTED_REWARDS and not fit.a[0]:
                     continue
-                if _discounts(fit) and sign > 0 and (fit.d[0] or (fit.c[0] and layout.source is self._table.next)):
+                if _discounts(fit) and sign > 0 and (fit.d[0] or (fit.c[0] and layout.source is self.table.next)):
                     return match
         return None
 
-    def is_shuffled(self) -> bool:
-        """Whether the signal holds the numbers of a sound estimator, but at other steps."""
-        if not self._table.sure.all():
-            return False
-        for signal in self._signals:
-            known = np.isfinite(signal)
-            seen = signal[known]
-            if len(np.unique(seen)) < 16:
-                continue
-            for sound in self._sound_signals():
-                if known.all() and slope_between(np.sort(sound), np.sort(seen)) > 0:
-                    return bool(np.corrcoef(sound, seen)[0, 1] < 0.98)
-                for form in (sound, *((sound - sound.mean()) / sound.std(ddof=ddof) for ddof in (0, 1))):
-                    rounding, ordered = 4e-6 * np.abs(form).max(), np.sort(form)
-                    nearest = ordered[np.searchsorted(ordered, seen - rounding).clip(max=len(form) - 1)]
-                    if (np.abs(nearest - seen) <= rounding).mean() > 0.9:
-                        return bool((np.abs(form[known] - seen) <= rounding).mean() < 0.5)
-        return False
-
     def _matches(self, layout: StepMap, rewards: list[Numbers]) -> Iterator[EstimatorMatch]:
-        table = self._table
+        table = self.table
         inside = ~table.ended & ~table.idle
         # A cut that is one step off should not spoil the fit, if there are steps to spare.
         clear = inside & (at(table.ended, table.next) != 1) & (at(table.ended, table.previous) != 1)
         usable = clear if clear.sum() >= 24 else inside
-        for signal, (head, values), reward in product(self._signals, self._critics, rewards):
-            signal = at(signal, layout.signal) - (values.own if self._head else 0)
+        for signal, (head, values), reward in product(self.signals, self._critics, rewards):
+            signal = at(signal, layout.signal) - (values.own if self.head else 0)
             next_signal = at(signal, layout.source)
             if (layout.source >= 0).mean() < 0.2:  # A loop that learns after every step has no trace.
                 next_signal = np.zeros(len(table))
-            following = (
-                at(values.own, layout.source) if layout.mistake is messages.FLATTENED_BATCH else values.following
-            )
+            following = at(values.own, layout.source) if layout.moves_values else values.following
             series = Series(signal, at(reward, layout.reward), following, values.own, next_signal)
             rows = equations(series, usable)
             self.had_enough |= len(rows) >= ENOUGH_FOR_A_MISTAKE
             if (fit := fit_recurrence(rows)) is not None:
-                ends = EpisodeEnds(table, series, values.final, values.unmatched, fit)
+                ends = EpisodeEnds(table, series, values, fit)
                 yield EstimatorMatch(fit, ends, signal, head if fit.c[0] else None, layout.mistake)
 
     def _mistaken_layouts(self) -> Iterator[StepMap]:
-        table, own = self._table, self._own
+        table, own = self.table, self._own
         yield StepMap(messages.FORWARDS, own, own, table.previous)
         for runs in (table.runs(by_episode=False), table.runs(by_episode=True), [own]):
             mirror = own.copy()
@@ -134,40 +105,12 @@ class EstimatorSearch:
         if not table.sure.all():
             return
         if len(set(table.stream)) > 1:
-            for mistake in (messages.FLATTENED_BATCH, messages.SUM_ACROSS_ENVS):
-                yield StepMap(mistake, own, own, np.append(own[1:], -1))
+            for moves_values in (True, False):
+                yield StepMap(messages.FLATTENED_BATCH, own, own, np.append(own[1:], -1), moves_values)
         for neighbour in (table.next, table.previous):
             yield StepMap(messages.SHIFTED, neighbour, own, table.next)
             yield StepMap(messages.SHIFTED_REWARDS, own, neighbour, table.next)
 
-    def _sound_signals(self) -> Iterator[Numbers]:
-        table = self._table
-        for critic, target in table.targets.items():
-            advantage = target - table.values[critic, False].own
-            if self._head is None and np.isfinite(advantage).all():
-                yield advantage
-        gamma, lam = np.array(list(product(GAMMAS, LAMBDAS))).T
-        for head, values in [self._critics[0], *self._critics[1:][-1:]]:
-            final = np.where(table.terminated, 0, np.nan_to_num(values.final))
-            rewards = _distinct([table.reward, table.team_reward])
-            rewards += [reward / len(set(table.stream)) for reward in rewards[1:]]
-            for future, reward in product(_distinct([final, np.where(table.ended, 0, final)]), rewards):
-                signals = np.zeros((len(table) + 1, len(gamma)))
-                signals[:-1] = (reward - values.own)[:, None] + gamma * future[:, None]
-                for step in np.flatnonzero(~table.ended)[::-1]:
-                    signals[step] += gamma * lam * signals[table.next[step]]
-                signals = signals[:-1] + (values.own[:, None] if self._head else 0)
-                if np.isfinite(signals).all():
-                    yield from signals.T[(lam == 1) | (head is not None)]
-
 
 def _discounts(fit: RecurrenceFit) -> bool:
     return bool(-error(fit.d) <= fit.d[0] <= 1 + error(fit.d))
-
-
-def _distinct(arrays: list[Numbers]) -> list[Numbers]:
-    kept: list[Numbers] = []
-    for array in arrays:
-        if np.isfinite(array).any() and not any(np.array_equal(array, other, equal_nan=True) for other in kept):
-            kept.append(array)
-    return kept

@@ -1,6 +1,6 @@
 """An iteration as arrays, with one entry for each step and NaN for whatever was not seen."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 from upswing.doctor.experience.env_steps import EnvStep
 from upswing.doctor.experience.fingerprints import Numbers, numbers
 from upswing.doctor.experience.iterations import Critic, Iteration, WatchedPolicy, Weighting
+from upswing.doctor.tracing.operations import CONVERSIONS
 from upswing.doctor.tracing.provenance import Node
 
 
@@ -35,7 +36,7 @@ class StepTable:
     weights: dict[str, Numbers]  # the advantages, as read in several ways
     values: dict[tuple[Node, bool], Values]  # by head, and by whether it had stepped since acting
     targets: dict[Node, Numbers]
-    scaled: list[Numbers]  # what may be the rewards, on a scale that drifts
+    columns: list[tuple[Node, Numbers]]  # the script's tensors with a number for each step, in order of their making
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -50,6 +51,11 @@ class StepTable:
         previous[self.next[self.next >= 0]] = np.flatnonzero(self.next >= 0)
         return previous
 
+    @cached_property
+    def scaled(self) -> list[Numbers]:
+        """What may be the rewards, on a scale that drifts."""
+        return [each for node, each in self.columns if node.op in CONVERSIONS and _is_rescaled(each, self.reward)][:2]
+
     def runs(self, *, by_episode: bool) -> list[Numbers]:
         """The indices of each unbroken run of steps."""
         runs = []
@@ -60,12 +66,6 @@ class StepTable:
                 run.append(place)
             runs.append(np.array(run))
         return runs
-
-    def only(self, steps: Numbers) -> Self:
-        """With the advantages and targets of all other steps taken for unseen."""
-        unseen = np.where(np.isin(np.arange(len(self)), steps), 0, np.nan)
-        weights = {name: weight + unseen for name, weight in self.weights.items()}
-        return replace(self, weights=weights, targets={head: each + unseen for head, each in self.targets.items()})
 
     @classmethod
     def of(cls, iteration: Iteration, policy: WatchedPolicy) -> Self:
@@ -98,7 +98,7 @@ class StepTable:
             ),
             dict(sorted(values.items(), key=lambda item: item[0][0] not in critics)),
             targets,
-            [each for each in iteration.columns if _is_rescaled(each, column("reward"))][:2],
+            [each for each in iteration.columns if len(each[1]) == len(steps)],
         )
 
     @classmethod
@@ -126,6 +126,14 @@ def at(array: Numbers, index: Numbers) -> Numbers:
     return np.where(index >= 0, array[index], np.nan)
 
 
+def distinct(arrays: list[Numbers]) -> list[Numbers]:
+    kept: list[Numbers] = []
+    for array in arrays:
+        if np.isfinite(array).any() and not any(np.array_equal(array, other, equal_nan=True) for other in kept):
+            kept.append(array)
+    return kept
+
+
 def slope_between(cause: Numbers, effect: Numbers) -> float:
     """The slope, if `effect` is `cause` shifted and scaled, as standardising does. Otherwise 0."""
     if len(cause) < 4 or not np.isfinite([cause, effect]).all() or not np.ptp(cause) > 0 or not np.ptp(effect) > 0:
@@ -149,8 +157,7 @@ def _values(steps: list[EnvStep], by_key: dict[int, float]) -> Values:
         goes_on = not (step.terminated or step.truncated or step.abandoned) or (after is not None and after.is_idle)
         following.append(find(*seen, *(step.final if goes_on else step.stream.shown)))
         final.append(following[-1] if goes_on else find(*step.final))
-    unmatched = set(by_key.values()).difference(own, final)
-    return Values(np.array(own), np.array(following), np.array(final), np.array(sorted(unmatched)))
+    return Values(*map(np.array, (own, following, final, sorted(set(by_key.values()).difference(own, final)))))
 
 
 def _was_drawn(step: EnvStep) -> bool:
@@ -163,7 +170,7 @@ def _was_drawn(step: EnvStep) -> bool:
 
 def _is_rescaled(column: Numbers, reward: Numbers) -> bool:
     """Whether it is the rewards times a positive factor that changes, but slowly, as a running normaliser's does."""
-    if len(column) != len(reward) or not np.array_equal(np.sign(column), np.sign(reward)):
+    if not np.array_equal(np.sign(column), np.sign(reward)):
         return False
     factor = np.log(column[reward != 0] / reward[reward != 0])
     return len(factor) > 8 and np.ptp(factor) > 1e-5 and np.median(np.abs(np.diff(factor))) < 0.02

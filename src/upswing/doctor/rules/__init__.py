@@ -67,6 +67,9 @@ class RuleSet:
         for rule in self._env_rules:
             self.guarded(rule.env_call, call)
 
+    def wants_more(self) -> bool:
+        return any(rule.wants_more for rule in self._env_rules)
+
     def guarded(self, action: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A value that cannot be inspected, as under `vmap`, must not stop the user's program."""
         try:

@@ -15,10 +15,7 @@ from upswing.doctor.tracing.provenance import Node, Role, Weight, ancestors, des
 
 REWRAP = "Use the tensor itself, and join several with torch.stack."
 ADVICE = {
-    "detach": (
-        "`.detach()`",
-        "Remove it here: only advantages, targets and old log-probabilities are detached.",
-    ),
+    "detach": ("`.detach()`", "Remove it here: only advantages, targets and old log-probabilities are detached."),
     "data": ("`.data`", "Use the tensor itself, without `.data`."),
     "Variable": ("Wrapping a tensor in `Variable`", "Drop the wrapper: it makes a new leaf with no history."),
     "tensor": ("Rebuilding a tensor with `torch.tensor`", REWRAP),

@@ -75,15 +75,13 @@ class Distributions(Rule):
     def _blame_scale(self, call: Call, made: Node, given: str) -> None:
         if given == "probabilities":
             effect = (
-                "Values between 0 and 1 make a nearly flat distribution, so the model can never become "
-                "sure of anything. Pass what they were made from, or their log; a distribution also takes "
-                "`probs=`."
+                "Values between 0 and 1 make a nearly flat distribution, so the model can never become sure of "
+                "anything. Pass what they were made from, or their log; a distribution also takes `probs=`."
             )
         else:
             effect = (
-                "Negative numbers are refused, turn to NaN, or are rescaled so that the least likely "
-                "choice gets the most weight. Pass them as `logits=`, or turn them into probabilities with "
-                "softmax."
+                "Negative numbers are refused, turn to NaN, or are rescaled so that the least likely choice gets the "
+                "most weight. Pass them as `logits=`, or turn them into probabilities with softmax."
             )
         self.report(
             "wrong-scale",

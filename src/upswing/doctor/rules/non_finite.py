@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from upswing.base.sites import Site
+from upswing.doctor.report import THROUGHOUT
 from upswing.doctor.rules import non_finite_causes as causes
 from upswing.doctor.rules.non_finite_causes import NonFiniteCause, StateGrowth, is_finite
 from upswing.doctor.rules.rule import Backward, Rule, Step
 from upswing.doctor.tracing import operations as ops
-from upswing.doctor.tracing.provenance import Call, Node, Weight, ancestors
+from upswing.doctor.tracing.provenance import Call, Node, Weight, ancestors, describe
 
 # Finite inputs give these finite results, so they are checked only when an input is non-finite.
 BOUNDED = ops.names("""
@@ -24,15 +25,13 @@ BOUNDED = ops.names("""
     zeros ones zeros_like ones_like new_zeros arange eye zero entropy repeat grad cat stack copy
 """)
 SAFE = BOUNDED | ops.VIEWS | ops.PICKS | ops.SOFTMAXES | ops.RANDOM | ops.CHOICES
-UNINITIALISED = ops.names("empty empty_like new_empty empty_strided new")
+UNINITIALISED = ops.names("empty empty_like new_empty empty_strided new")  # They hand out memory as they find it.
 STEEP = ops.names("sqrt pow acos asin")
 VALIDATING = ops.DISTRIBUTIONS | ops.DRAWS | ops.names("log_prob normal binary_cross_entropy")
 LARGE = 1e4  # from here on, a result's size is kept on record
 
 
 class _AllButUninitialised:
-    """Every operation but those that hand out memory as they find it."""
-
     def __contains__(self, op: object) -> bool:
         return op not in UNINITIALISED
 
@@ -110,6 +109,11 @@ class NonFinite(Rule):
         """Beside a healthy loss, a NaN that is printed is only a statistic. Without a loss it is the result."""
         if self._shown is not None and self._last_loss is None:
             self._blame(*self._shown, "a result")
+        if self.history.stood_back_at and not self.findings.has("non-finite"):
+            spoilt = [weight for weight, tensor in self.history.living_weights() if not is_finite(tensor)]
+            if spoilt and (site := spoilt[0].backward_site):
+                message = f"The updates from here made {describe(spoilt)} inf or NaN, after the doctor had stood back."
+                self.report("non-finite", site, f"{message} {THROUGHOUT} That names the operation.")
 
     def _inspect(self, call: Call, node: Node, result: Tensor, inherited: NonFiniteCause | None) -> None:
         if call.op == "setitem" and call.inputs[0].non_finite is None:

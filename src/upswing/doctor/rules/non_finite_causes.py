@@ -57,7 +57,7 @@ def first_cause(call: Call, result: Tensor) -> NonFiniteCause | None:
 
 
 def bad_data(site: Site, tensor: Tensor) -> NonFiniteCause:
-    """Values from outside PyTorch. ZeroGradients and -inf alone are an additive mask."""
+    """Values from outside PyTorch. Zeros and -inf alone are an additive mask."""
     values = tensor.detach()
     bad = ~values.isfinite()
     why = f"Data comes into PyTorch here with {values[bad][0].item()} at index {bad.nonzero()[0].tolist()}."

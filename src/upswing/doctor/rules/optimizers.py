@@ -83,9 +83,8 @@ class Optimizers(Rule):
                 "stale-gradient",
                 stale[0].backward_site,
                 f"backward() adds to gradients that an earlier step has already applied ({describe(stale)}; "
-                f"{stale[0].stale_steps} of {stale[0].steps} steps). Each update repeats the old ones, so "
-                "steps grow and lag behind the data. Call zero_grad() once between each step and the next "
-                "backward().",
+                f"{stale[0].stale_steps} of {stale[0].steps} steps). Each update repeats the old ones, so steps grow "
+                "and lag behind the data. Call zero_grad() once between each step and the next backward().",
             )
 
     def _report_unoptimized(self) -> None:
@@ -133,6 +132,5 @@ class Optimizers(Rule):
                     "not-optimized",
                     site,
                     f"backward() ran {weights[0].backwards} times, but step() was never called on the "
-                    f"{record.name}{built}, so {describe(weights)} never learn. Call its step() after "
-                    "backward().",
+                    f"{record.name}{built}, so {describe(weights)} never learn. Call its step() after backward().",
                 )

@@ -1,5 +1,6 @@
 """`weights-overwritten`: a weight is changed in place by something that is not learning."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -69,8 +70,8 @@ class OverwrittenWeights(Rule):
         elif _is_loading(op, sources):
             weight.managed = True
             self._overwrites.pop(weight, None)
-        elif _is_centring():
-            return None
+        elif op in ("add", "sub", "mul", "div") and weight.shape[:1] == (1,) and _is_statistic(operands, sources):
+            return None  # A critic's offset and unit are changed through its head, as in PopArt.
         elif _is_initialising():
             count, last = self._resets.get((weight, call.site), (0, 0))
             if weight.steps > last:
@@ -118,9 +119,9 @@ class OverwrittenWeights(Rule):
         )
 
 
-def _is_centring() -> bool:
-    """A trainer changes its critic's offset and unit through the value head, which loses nothing."""
-    return any(frame.f_globals.get("__name__") == "upswing.training.centring" for frame in frames())
+def _is_statistic(operands: list[Node], sources: list[Node]) -> bool:
+    is_one_number = bool(operands) and all(math.prod(node.shape) == 1 for node in operands)
+    return is_one_number and not any(node.op in RANDOM for node in sources)
 
 
 def _is_initialising() -> bool:

@@ -116,7 +116,9 @@ class PolicyLoss(Rule):
                 self.report("wrong-sign", site, WRONG_SIGN_BY_FACTOR, unless=("missing-log",))
                 return
         if history.falling_with_reward and history.has_descended and not history.has_ascended:
-            self.report("wrong-sign", history.falling_with_reward[0], WRONG_SIGN_BY_ENV)
+            self.report(
+                "wrong-sign", history.falling_with_reward[0], WRONG_SIGN_BY_ENV, unless=("missing-log", "time-reversed")
+            )
 
     def _see_factor(self, entry: Entry) -> bool:
         """Whether the entry is a product of a log-probability. If so, note what multiplies it."""
@@ -177,9 +179,8 @@ class PolicyLoss(Rule):
                 "no-gradient",
                 source.site,
                 "This scores a draw that is still attached to its own distribution (made on "
-                f"{draw.site.seen_from(source.site)}). The draw moves with the mean, so the two gradients "
-                "cancel and the policy cannot learn where to act. Use sample() in place of rsample(), or "
-                "detach the action.",
+                f"{draw.site.seen_from(source.site)}). The draw moves with the mean, so the two gradients cancel and "
+                "the policy cannot learn where to act. Use sample() in place of rsample(), or detach the action.",
             )
             return True
         return False

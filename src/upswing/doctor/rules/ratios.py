@@ -247,7 +247,7 @@ def _weights(score: Node) -> list[Weight]:
 
 class MissingLogs(Rule):
     def backward(self, backward: Backward) -> None:
-        term = backward.term if backward.examined and not self.history.has_skipped else None
+        term = backward.term if backward.examined else None
         if term is None or not term.scores or self.findings.has("missing-log"):
             return
         kinds: dict[Entry, str] = {}  # "log" or "probability", for as long as an entry is just that

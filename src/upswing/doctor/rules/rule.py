@@ -61,6 +61,7 @@ class Rule:
 
     before_ops: ClassVar[Container[str]] = ()
     after_ops: ClassVar[Container[str]] = ()
+    wants_more = False  # before the doctor stands back
 
     def __init__(self, history: History, findings: Findings) -> None:
         self.history, self.findings = history, findings

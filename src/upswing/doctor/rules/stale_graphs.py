@@ -8,10 +8,9 @@ from upswing.doctor.tracing.operations import VIEWS
 from upswing.doctor.tracing.provenance import Node, Weight, graph
 
 REMEDY = (
-    "Detach it before it is used again (`state = state.detach()`), or compute it under torch.no_grad() if "
-    "it is an advantage, a target or an old log-probability; if it should learn, compute it anew for each "
-    "update. retain_graph=True is not the remedy: it keeps the old graph, and its gradients are those of "
-    "old weights."
+    "Detach it before it is used again (`state = state.detach()`), or compute it under torch.no_grad() if it is an "
+    "advantage, a target or an old log-probability; if it should learn, compute it anew for each update. "
+    "retain_graph=True is not the remedy: it keeps the old graph, and its gradients are those of old weights."
 )
 
 
@@ -49,10 +48,9 @@ class StaleGraphs(Rule):
             self.report(
                 "stale-graph",
                 shared.site,
-                f"The losses on {other.site.seen_from(shared.site)} and "
-                f"{backward.site.seen_from(shared.site)} share this tensor's graph. The first backward() "
-                "frees it, so the second fails. If only one of them should train it, detach it for the "
-                "other; otherwise add them and call backward() once.",
+                f"The losses on {other.site.seen_from(shared.site)} and {backward.site.seen_from(shared.site)} share "
+                "this tensor's graph. The first backward() frees it, so the second fails. If only one of them should "
+                "train it, detach it for the other; otherwise add them and call backward() once.",
             )
         return True
 

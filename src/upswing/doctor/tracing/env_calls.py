@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
-from upswing.base.sites import Site, current_site
+from upswing.base.sites import Site, caller_at, current_site
 
 Kind = Literal["single", "vector", "parallel", "turns"]
 
@@ -99,12 +99,12 @@ def _call(method: Callable[..., Any], name: str, env: Any, args: tuple[Any, ...]
     if listener is None:
         return method(env, *args, **kwargs)
     family: type = type(env)
-    kind = _kind(family)
+    kind, site = _kind(family), current_site(3)
     _thread.listener = None
     try:
         mover = getattr(env, "agent_selection", None) if kind == "turns" and name == "step" else None
-        result = method(env, *args, **kwargs)
-        listener(EnvCall(env, kind, name, args, kwargs, result, current_site(3), mover))
+        result = caller_at(site)(method, (env, *args), kwargs)
+        listener(EnvCall(env, kind, name, args, kwargs, result, site, mover))
     finally:
         _thread.listener = listener
     return result

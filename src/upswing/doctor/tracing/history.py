@@ -24,14 +24,17 @@ REMEMBERED_OPERATIONS = 100_000
 REMEMBERED_EXPORTS = 8192
 REMEMBERED_WEIGHTS = 4096
 LARGEST_CONTAINER = 64
+# In operations, each of which costs some 15 microseconds. A rule that has more to see gets up to the second.
+ENOUGH_WORK, MOST_WORK = 250_000, 600_000
 
 
 class History:
     def __init__(self, on_adopt: Callable[[Node, Tensor], None]) -> None:
         self.time = 0  # goes up after each backward pass and each step
         self.acted_at = -1  # the time of an env's latest step
-        self.is_skipping = False  # the loop acts, in an iteration that is like those already seen
-        self.has_skipped = False  # so that what was computed without gradient may have no history
+        self.work = 0  # what watching has cost so far, in operations
+        self.is_away = False  # the doctor has stood back, and sees only the envs and the optimizers
+        self.stood_back_at = 0  # the step after which it first did
         self.rewards_differ = False  # between the episodes of an env, or the steps of its only one
         self.falling_with_reward: list[Site] = []  # losses whose weights fall as the env's rewards rise
         self.has_descended = self.has_ascended = False  # in some optimizer's step
@@ -95,8 +98,8 @@ class History:
 
     def record(self, op: str, site: Site, parents: tuple[Node, ...], result: Any, args: tuple[Any, ...]) -> Node:
         """Note that `op` made `result`, a tensor or a distribution, out of `parents`."""
-        node = Node(op, site, parents, self.time)
-        fed = False
+        node, fed = Node(op, site, parents, self.time), False
+        self.work += 1
         for parent in parents:
             if parent.derived:
                 node.derived = True

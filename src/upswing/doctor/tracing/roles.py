@@ -2,16 +2,7 @@
 
 from typing import Any
 
-from upswing.doctor.tracing.operations import (
-    COPIES,
-    CROSS_ENTROPIES,
-    DIFFERENCES,
-    JOINS,
-    PICKS,
-    PRODUCTS,
-    RISING,
-    SUMS,
-)
+from upswing.doctor.tracing.operations import COPIES, CROSS_ENTROPIES, DIFFERENCES, JOINS, PICKS, PRODUCTS, RISING, SUMS
 from upswing.doctor.tracing.provenance import LINEAR, Node, Role, ancestors, lineage
 
 SOFTMAX_ROLES = {"softmax": Role.PROBABILITIES, "log_softmax": Role.LOG_PROBABILITIES}

@@ -239,7 +239,10 @@ def _scored(call: Call) -> tuple[Tensor | None, Tensor | None]:
 def policy_of(source: Any, role: Role | None) -> Tensor | None:
     """The probabilities or the means in a distribution or a table, without making it work anything out."""
     if not isinstance(source, Tensor):
-        name = next((name for name in ("probs", "logits", "loc", "_param") if name in vars(source)), "")
+        source = vars(source).get("_dirichlet", source)
+        name = next(
+            (name for name in ("probs", "logits", "loc", "concentration", "_param") if name in vars(source)), ""
+        )
         source = vars(source).get(name)
         role = Role.LOG_PROBABILITIES if name == "logits" and hasattr(source, "dim") and source.dim() else None
     if source is None:

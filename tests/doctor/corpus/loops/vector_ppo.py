@@ -1,4 +1,4 @@
-"""PPO on a vector env that resets on the next step, with each end flag stored beside the next observation."""
+"""PPO on a vector env that resets on the same step, with each end flag stored beside the next observation."""
 
 import gymnasium as gym
 import numpy as np
@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributions import Categorical
 
 T, N, GAMMA, LAMBDA = 40, 3, 0.99, 0.95
-envs = gym.make_vec("CartPole-v1", N, vectorization_mode="sync")
+envs = gym.make_vec("CartPole-v1", N, vectorization_mode="sync", vector_kwargs={"autoreset_mode": "SameStep"})
 actor = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 2))
 critic = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
 parameters = [*actor.parameters(), *critic.parameters()]

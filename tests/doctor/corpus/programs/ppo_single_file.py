@@ -28,7 +28,7 @@ class Agent(nn.Module):
 
 
 T, N = 16, 4
-envs = gym.make_vec("CartPole-v1", N, vectorization_mode="sync")
+envs = gym.make_vec("CartPole-v1", N, vectorization_mode="sync", vector_kwargs={"autoreset_mode": "SameStep"})
 agent = Agent()
 opt = torch.optim.Adam(agent.parameters(), lr=2.5e-4, eps=1e-5)
 obs = torch.zeros(T, N, 4)
