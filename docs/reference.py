@@ -1,4 +1,4 @@
-"""Writes reference.md from the docstrings of the public names: `make reference`."""
+"""Writes reference/names.md from the docstrings of the public names: `make reference`."""
 
 import ast
 import dataclasses
@@ -10,7 +10,7 @@ from pathlib import Path
 from upswing.agents.options import Options
 
 MODULES = "", ".returns", ".losses", ".envs", ".nn", ".export", ".text", ".prompts", ".doctor", ".compat.ding"
-HEAD = """# Reference
+HEAD = """# Names
 
 Every public name, with its docstring. `make reference` writes this page. For the commands, see `upswing --help`.
 """
@@ -78,4 +78,4 @@ def page():
 
 
 if __name__ == "__main__":
-    Path(__file__).with_suffix(".md").write_text(page())
+    (Path(__file__).parent / "reference" / "names.md").write_text(page())
