@@ -9,7 +9,7 @@ from upswing.doctor.experience.env_steps import EnvStep
 from upswing.doctor.experience.fingerprints import numbers
 from upswing.doctor.experience.iterations import Critic, Iteration
 from upswing.doctor.tracing import operations as ops
-from upswing.doctor.tracing.provenance import Call, Node, Weight, lineage
+from upswing.doctor.tracing.provenance import Call, Node, Weight, graph, lineage
 
 HEADS = ops.names("linear matmul")
 SQUARES = ops.names("pow square mul abs")
@@ -74,11 +74,13 @@ class Critics:
         if not iteration.steps or len(values) != len(targets) or not len(values):
             return
         if head not in iteration.critics:
-            iteration.critics[head] = Critic(call.inputs[1 - side], call.site)
+            iteration.critics[head] = Critic(target := call.inputs[1 - side], call.site, head in graph(target))
         critic = iteration.critics[head]
         critic.is_alone &= critic.loss_site == call.site
         if critic.loss_site == call.site and len(critic.targets) < len(iteration.steps):
-            steps = iteration.tie(call.inputs[side].input_rows, len(values))
+            is_buffer = lineage(call.inputs[side], RESHAPES)[-1].op == "setitem"
+            input_rows = call.inputs[side].input_rows
+            steps = iteration.valued(head, values) if is_buffer else iteration.tie(input_rows, len(values))
             for step, target, value in zip(steps, targets.tolist(), values.tolist(), strict=True):
                 if step is not None:
                     critic.targets.setdefault(step, (target, value))

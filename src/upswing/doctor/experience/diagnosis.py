@@ -104,6 +104,8 @@ class Diagnosis:
             # Another head may predict anything: a reward, a cost, the time that is left.
             is_baseline = match is not None and match.head is head
             evidence.is_baseline |= is_baseline
+            if critic.has_gradient and found:
+                evidence.add_fault(messages.TARGET_HAS_GRADIENT)
             if critic.is_alone and is_baseline:
                 _judge_target(table, head, found, evidence)
             if match and found and not (match.mistake or found.mistake) and (is_baseline or found.fit.gamma[0]):
@@ -202,6 +204,8 @@ def _judge_target(table: StepTable, head: Node, match: EstimatorMatch | None, ev
     rest = (table.targets[head] - own)[np.isfinite(table.targets[head] + own)]
     if len(rest) >= 8 and np.abs(rest).max() < 1e-5 * np.nanstd(own):
         evidence.add_fault(messages.TARGET_IS_OWN_VALUE)
+    if len(rest) >= 8 and abs(rest.mean()) < 1e-5 and abs(rest.std() - 1) < 0.05:
+        evidence.add_fault(messages.TARGET_IS_STANDARDISED)
     if match is None or match.mistake or not np.nanstd(own) > 1e3 * match.fit.noise:
         return
     weight = match.fit.c
@@ -210,9 +214,7 @@ def _judge_target(table: StepTable, head: Node, match: EstimatorMatch | None, ev
             evidence.describe(messages.name_target(match.fit), float(error(match.fit.gamma)))
     elif is_near(weight, -2):
         evidence.add_fault(messages.TARGET_IS_ADVANTAGE)
-    elif abs(rest.mean()) < 1e-4 and min(abs(rest.std(ddof=ddof) - 1) for ddof in (0, 1)) < 1e-3:
-        evidence.add_fault(messages.TARGET_IS_STANDARDISED)
-    elif not -1 < weight[0] < 0:
+    elif not (-1 < weight[0] < 0 and _is_round(weight)):  # A target may go a set share of the way to the return.
         evidence.add_fault(messages.TARGET_HOLDS_VALUE, 1 + weight[0])
 
 

@@ -21,6 +21,7 @@ FIRST_LAYERS = ops.RECURRENT | CONVOLUTIONS.keys() | ops.names("linear matmul mm
 REORDERINGS = ops.names("getitem transpose permute swapaxes flip index_select")
 JOINERS = ops.names("cat concat stack vstack")
 MASKS = ops.names("mul where setitem copy masked_fill")
+SCALINGS = ops.names("sub div mul")
 REMEMBERED_KEYS = 200_000
 REMEMBERED_STATES = 4096
 
@@ -39,6 +40,7 @@ class InputRows:
     picks: Sequence[Pick] = ()  # the latest, any of which may have drawn these rows from a buffer
     carried: list[bool] | None = None  # for each row, whether its state is one that an earlier step left
     state_site: Site | None = None
+    is_rescaled: bool = False  # the keys are of the rows before that
 
     def rows(self, rows: int) -> tuple[list[int], list[int]] | None:
         """The keys and clocks of `rows` samples, each of which may be several rows, as a set's members are."""
@@ -54,7 +56,7 @@ class InputRows:
 class InputTracker:
     """Gives each node its input rows, where the history's choice of the latest among its parents' will not do."""
 
-    OPERATIONS = FIRST_LAYERS | REORDERINGS | JOINERS
+    OPERATIONS = FIRST_LAYERS | REORDERINGS | JOINERS | SCALINGS
 
     def __init__(self) -> None:
         self.clock = self.time = 0
@@ -74,6 +76,8 @@ class InputTracker:
             self._enter_layer(call, node, result)
         elif call.op == "getitem" and isinstance(call.inputs[0], Weight):
             self._enter_table(call, node)
+        elif call.op in SCALINGS:
+            self._rescale(call, node)
         elif call.op in JOINERS:
             self._join(call, node)
         elif node.input_rows is not None and self._is_current(node):
@@ -101,6 +105,13 @@ class InputTracker:
             given.input_rows.model = next((parent for parent in call.inputs if isinstance(parent, Weight)), None)
         if call.op in ("linear", "matmul") and node.shape[-1:] != (1,) and self._is_state(given):
             self.fed_back = call.site
+
+    def _rescale(self, call: Call, node: Node) -> None:
+        """A normaliser's statistics may change before the loss, so its rows are known by what it was given."""
+        data = call.args[0]
+        is_batch = not (node.derived or call.in_place) and getattr(data, "shape", 0) == node.shape and data.dim() > 1
+        if is_batch and data.numel() and row_keys(data[(0,) * (data.dim() - 1)], 1)[0] in self.known:
+            node.raw_keys = row_keys(data, math.prod(data.shape[:-1]))
 
     def _enter_table(self, call: Call, node: Node) -> None:
         """A tabular policy or critic is a weight that is indexed by the state."""
@@ -140,10 +151,12 @@ class InputTracker:
 
     def _read(self, call: Call, data: Tensor, axes: int) -> InputRows:
         rows = math.prod(data.shape[: data.dim() - axes])
-        keys = row_keys(data, rows)
+        line = lineage(call.inputs[0], ops.COPIES - REORDERINGS | SCALINGS | ops.CLAMPS) if call.op == "linear" else []
+        raw = next((node.raw_keys for node in line if len(node.raw_keys) == rows), None)
+        keys = raw or row_keys(data, rows)
         rank = self.clock, self.time, keys[0] in self.known, data.numel() // rows, next(self._serials)
         model = next((parent for parent in call.inputs if isinstance(parent, Weight)), None)
-        return InputRows(keys, [self.clock] * rows, rank, model, call.site, self._picks)
+        return InputRows(keys, [self.clock] * rows, rank, model, call.site, self._picks, is_rescaled=bool(raw))
 
     def _join(self, call: Call, node: Node) -> None:
         if not node.derived or not call.inputs or len(call.inputs) != len(call.args[0]):

@@ -33,6 +33,7 @@ class WatchedPolicy:
 class Critic:
     target: Node
     loss_site: Site
+    has_gradient: bool  # the target has, through this very head
     targets: dict[EnvStep, tuple[float, float]] = field(default_factory=dict)  # each with the value that met it
     is_alone: bool = True  # nothing else is asked of this head
 
@@ -89,6 +90,15 @@ class Iteration:
                 taken[key, clock] += 1
             tied.append(steps[0] if steps else None)
         return tied
+
+    def valued(self, head: Node, values: Numbers) -> list[EnvStep | None]:
+        """The step that has each of these values, or None where several have."""
+        by_value: dict[float, set[EnvStep]] = {}
+        for table in self.values.get(head, {}).values():
+            for key, value in table.items():
+                by_value.setdefault(value, set()).update(self._by_key.get(key, ()))
+        found = (by_value.get(value, ()) for value in values.tolist())
+        return [next(iter(steps)) if len(steps) == 1 else None for steps in found]
 
     def _in_order(self, keys: list[int], picks: Sequence[Pick]) -> list[EnvStep] | None:
         """Where observations recur, the rows may be the latest steps in some plain order, or picked from those."""

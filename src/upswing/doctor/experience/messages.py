@@ -44,11 +44,12 @@ STALE_COPY = Message(
     "The actions are drawn here by a stale copy of the policy: its weights stayed the same over {0} updates of the one "
     "that learns, whose outputs are off by {1:.0%} of their spread by now. Load the new weights after each update.",
 )
-OTHER_POLICY = Message(
-    "off-policy",
-    "Before any step, the policy that is scored here differs from the one that drew the actions on {acting}, by "
-    "{0:.0%} of its outputs' spread. Both need the same weights, input, recurrent state, mask and temperature.",
+DIFFERS = (
+    "Before any step, the policy that is scored differs from the one that drew the actions on {acting}, by up to "
+    "{0:.1%} of its outputs' spread. "
 )
+OTHER_POLICY = Message("off-policy", DIFFERS + "Both need the same input, recurrent state, mask and temperature.")
+NOISY_POLICY = Message("train-mode", DIFFERS + "This layer is in training mode. Remove it, or keep it in eval() mode.")
 SURVIVES = (
     "The last episode's memory leaks into the new one, and the policy acts from states that it will not have when "
     "it is evaluated. Zero the state, all its parts, for each env whose episode has ended."
@@ -154,6 +155,11 @@ TARGET_IS_STANDARDISED = Message(
     "value-target",
     f"The value target is the value plus the standardised advantage, {NO_RETURN} Compute the targets before "
     "the advantages are standardised.",
+)
+TARGET_HAS_GRADIENT = Message(
+    "leaky-target",
+    "The value target carries gradient through the next value, so the critic also pulls later values towards earlier "
+    "ones, and learns a blurred return. Detach the target.",
 )
 TARGET_IS_OWN_VALUE = Message(
     "value-target", f"The value target is the critic's own earlier value, {NO_RETURN} Train it on advantages + values."

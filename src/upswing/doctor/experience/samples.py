@@ -14,7 +14,7 @@ from upswing.doctor.experience.env_steps import EnvStep
 from upswing.doctor.experience.episode_ends import Share
 from upswing.doctor.experience.fingerprints import Numbers, numbers
 from upswing.doctor.report import Findings
-from upswing.doctor.tracing.provenance import Weight
+from upswing.doctor.tracing.provenance import Node, Weight
 from upswing.doctor.tracing.tape import Entry
 
 VERSIONS, ROWS = 32, 256  # So many of the policy's first versions are compared with what acted, on so many rows each.
@@ -46,6 +46,7 @@ class SampleCheck:
     def __init__(self) -> None:
         self._versions: dict[int, FreshSamples] = defaultdict(FreshSamples)
         self._site = self._state_site = self._ratio_site = self._drawn_at = Site("", 0)
+        self._noise: Node | None = None  # dropout or batch norm in the policy
         self._void: dict[str, dict[EnvStep, float]] = defaultdict(dict)  # the weights of steps that were none
         self._earlier: set[int | None] = set()  # the keys of the steps of earlier iterations
         self._reused: list[int] = []  # those among this iteration's samples
@@ -72,6 +73,8 @@ class SampleCheck:
         if score.policy is None or score.policy.numel() % len(steps) or (fresh := self._fresh(version)) is None:
             return
         rows = score.node.input_rows
+        if rows.is_rescaled and any(step.decision.input_rows.is_rescaled for step in steps if step):
+            return  # A running normaliser may have moved on.
         for step, scored in list(zip(steps, numbers(score.policy).reshape(len(steps), -1), strict=True))[:ROWS]:
             if step and step.decision.policy is not None and (len(fresh.outputs) < ROWS or step in fresh.outputs):
                 acted = numbers(step.decision.policy.reshape(step.decision.rows, -1)[step.row])
@@ -85,6 +88,7 @@ class SampleCheck:
                     )
                     if isinstance(actor, Weight) and actor is not rows.model and (tensor := actor.tensor()) is not None:
                         fresh.acting_weights = float(tensor.detach().sum())
+                    self._noise = self._noise or score.node.noise or step.decision.node.noise
         self._state_site = rows.state_site or self._state_site
 
     def see_ratio(self, ratio: Entry, steps: list[EnvStep | None] | None, version: int) -> None:
@@ -118,7 +122,7 @@ class SampleCheck:
                     code,
                     site,
                     text.format(*measured, acting=self._drawn_at.seen_from(site)),
-                    unless=messages.OTHER_CAUSES,
+                    unless=tuple(set(messages.OTHER_CAUSES) - {code}),
                 )
 
     def _fresh(self, version: int) -> FreshSamples | None:
@@ -152,12 +156,13 @@ class SampleCheck:
             and before.count < 0.05 * before.total
         ):
             return messages.RESET_AT_OTHER_STEPS, self._state_site, at_start
-        if min(gaps[1:] or gaps) > GAP and (is_own or (has_ratio and gaps[0] > GAP)):
-            return (
-                messages.OTHER_POLICY,
-                self._state_site if self._state_site.line else self._site,
-                float(np.median(gaps)),
-            )
+        # Where some rows agree to the last digit, rounding is no excuse for the others.
+        far = [off > 1e-4 for fresh in versions for _, off in fresh.outputs.values()]
+        is_partly = sum(far) >= max(8, 0.05 * len(far)) and sum(not differs for _, differs in rows) > 0.1 * len(rows)
+        if (is_own and is_partly) or (min(gaps[1:] or gaps) > GAP and (is_own or (has_ratio and gaps[0] > GAP))):
+            if self._noise:
+                return messages.NOISY_POLICY, self._noise.site, max(gaps)
+            return messages.OTHER_POLICY, self._state_site if self._state_site.line else self._site, max(gaps)
         return None
 
     def _ratio_fault(self) -> messages.Measured | None:

@@ -38,6 +38,7 @@ class Node:
     non_finite: Any = None  # set by the non-finite rule on values that hold an inf or a NaN
     is_column = False  # the last output of a wider layer
     entry: Any = None  # its place on the tape
+    raw_keys: Any = ()  # of the observations that this is a rescaling of
     input_rows: Any = None  # the latest inputs of a network that this depends on
     noise: "Node | None" = None  # the latest dropout or batch norm that this depends on
 
