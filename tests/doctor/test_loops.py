@@ -31,6 +31,8 @@ RECOGNISED = {
 
 STANDARDISE = "(advantage - advantage.mean()) / (advantage.std() + 1e-8)"
 SURROGATE = "torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2))"
+ACTING_COPY = "for _ in range(2):\n    for t", "import copy\ntwin = copy.deepcopy(actor)\nfor _ in range(4):\n    for t"
+RELOAD = "optimizer.step()", "optimizer.step()\n            twin.load_state_dict(actor.state_dict())"
 # For each loop: the codes, and then pairs of a text and its replacement.
 EDITS = {
     "vector_ppo": [
@@ -108,6 +110,8 @@ EDITS = {
         ("reset-step", "SameStep", "NextStep"),
         ("credit-leak reset-step", "SameStep", "NextStep", "LAMBDA * alive", "LAMBDA"),
         ("off-policy", "logits=actor(now)", "logits=actor(now) / 2"),
+        ("off-policy", "logits=actor(now)", "logits=twin(now)", *ACTING_COPY),
+        ("", "logits=actor(now)", "logits=twin(now)", *ACTING_COPY, *RELOAD),
         ("off-policy", "logits=actor(now)", "logits=actor(now * 3)"),
         ("off-policy", "logits=actor(seen)", "logits=actor(seen / seen.std(0))"),
         ("mispaired", "log_probs.reshape(-1)[rows]", "log_probs.T.reshape(-1)[rows]"),
@@ -188,9 +192,11 @@ EDITS = {
         ("truncation-as-end", "not terminated", "not done"),
         ("stale-observation", "        state = after", ""),
         ("wrong-sign", "(target - value)", "(value - target)"),
+        ("leaky-target", "critic(after).detach()", "critic(after)"),
     ],
     "corridor": [
         ("credit-leak", "0.8 * goes_on", "0.8"),
+        ("misplaced-cut", "torch.tensor(advantages[::-1])", "r.clone()"),
         ("time-reversed", "advantages[::-1]", "advantages"),
         ("broken-clip", "torch.min", "torch.max"),
         (
@@ -254,6 +260,30 @@ def test_the_loop_is_recognised(name, tmp_path):
 def test_what_follows_no_exact_rule_is_measured_and_not_called_harmless(tmp_path):
     report = run(edited("sliding_window", ()), tmp_path)
     assert not report.findings and re.search(r"may have gone unseen.* estimator is 0\.9", report.unchecked[0])
+
+
+@pytest.mark.slow
+def test_a_buffer_that_is_never_emptied_is_named(tmp_path):
+    kept = (
+        "for _ in range(2):\n    steps = []",
+        "steps = []\nfor _ in range(5):",
+        "randperm(96)",
+        "randperm(len(steps))",
+    )
+    pole = (
+        "Corridor(), torch",
+        'gym.make("CartPole-v1"), torch',
+        "Linear(7",
+        "Linear(4",
+        "eye[s2]",
+        "s2",
+        "(eye[s])",
+        "(s)",
+        "), eye[s]",
+        "), s",
+    )
+    report = run(edited("corridor", (*kept, *pole, "eye[state]", "torch.tensor(state)")), tmp_path)
+    assert "Empty the buffer" in report.findings[0].message, report
 
 
 def test_a_scripts_own_warning_stays_on_its_line():

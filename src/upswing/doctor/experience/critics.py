@@ -87,8 +87,11 @@ class Critics:
 
 
 def _head_behind(node: Node) -> Weight | None:
-    """The head whose values these are, reshaped or joined."""
-    return next(filter(None, map(_head, lineage(node, RESHAPES))), None)
+    """The head whose values these are, reshaped, joined or written into a buffer."""
+    line = lineage(node, RESHAPES)
+    if line[-1].op == "setitem" and line[-1].parents:
+        line = lineage(line[-1].parents[-1], RESHAPES)
+    return next(filter(None, map(_head, line)), None)
 
 
 def _takes_a_column(call: Call) -> bool:
