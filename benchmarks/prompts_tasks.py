@@ -2,8 +2,8 @@
 
     python benchmarks/prompts_tasks.py {banking77,trec,polarity} FOLDER [--seeds 0 1 2] [--keep RUNS] [COMMAND'S FLAGS]
 
-FOLDER holds pool.jsonl, train.jsonl, dev.jsonl and test.jsonl; docs/prompts-learning.md says how they are made. All
-seeds share one cache of answers, so only a first run with a new cache shows the full time. Counts of calls
+FOLDER holds pool.jsonl, train.jsonl, dev.jsonl and test.jsonl; docs/benchmarks/prompts.md says how they are made.
+All seeds share one cache of answers, so only a first run with a new cache shows the full time. Counts of calls
 ignore it.
 """
 
