@@ -240,6 +240,8 @@ class ExperienceRule(Rule):
             self.history.work += min(TABLE_WORK, 20 * len(iteration.steps))
             with _quietly():
                 self._diagnoses[model].add(StepTable.of(iteration, policy), iteration.critics)
+        for step in iteration.steps:  # One that is kept as evidence would hold every later step, and its graph.
+            step.decision = step.next = None
 
 
 def _is_modelled(factor: Node | None) -> bool:

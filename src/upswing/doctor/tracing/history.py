@@ -47,7 +47,7 @@ class History:
         # Keyed by id, since a tensor's own attributes would be pickled and copied along with it.
         self._nodes: dict[int, tuple[ref[Any], Node]] = {}
         self._prune_at = 1024
-        self._recent: deque[Node] = deque()
+        self._recent: deque[ref[Node]] = deque()
         self._exports: OrderedDict[float, Node] = OrderedDict()
         self._weights: list[Weight] = []
         self._collected: deque[Weight] = deque(maxlen=REMEMBERED_WEIGHTS)
@@ -131,15 +131,19 @@ class History:
         if node.tracked and not node.derived and result.is_leaf:
             return self.weight(result, site)
         self.bind(result, node)
-        self._recent.append(node)
-        if len(self._recent) > REMEMBERED_OPERATIONS:
-            self._recent.popleft().parents = ()
+        self._recent.append(ref(node))
+        if len(self._recent) > REMEMBERED_OPERATIONS and (oldest := self._recent.popleft()()):
+            oldest.parents = ()
         return node
 
     def bind(self, thing: object, node: Node) -> None:
+        """Once a tensor is gone its node leaves the tape, or the two would hold each other until a full collection."""
+        if (former := self._nodes.get(id(thing))) and former[0]() is None:
+            former[1].entry = None
         self._nodes[id(thing)] = (ref(thing), node)
         if len(self._nodes) > self._prune_at:
-            self._nodes = {key: entry for key, entry in self._nodes.items() if entry[0]() is not None}
+            for key in [key for key, (held, _) in self._nodes.items() if held() is None]:
+                self._nodes.pop(key)[1].entry = None
             self._prune_at = 2 * len(self._nodes) + 1024
             self.living_weights()
 

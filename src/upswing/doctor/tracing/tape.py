@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import count
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class Entry:
 class Tape:
     def __init__(self, history: History) -> None:
         self._history, self._serials = history, count()
-        self._nodes: deque[tuple[Node, int]] = deque()
+        self._nodes: deque[tuple[ref[Node], int]] = deque()
         self._size = 0
 
     def extend(self, call: Call, node: Node, result: Any) -> None:
@@ -104,11 +105,13 @@ class Tape:
 
     def _keep(self, entry: Entry) -> None:
         entry.node.entry, size = entry, entry.value.numel() + ENTRY_SIZE
-        self._nodes.append((entry.node, size))
+        self._nodes.append((ref(entry.node), size))
         self._size += size
         while self._size > REMEMBERED_NUMBERS:
-            node, size = self._nodes.popleft()
-            node.entry, self._size = None, self._size - size
+            oldest, size = self._nodes.popleft()
+            self._size -= size
+            if node := oldest():
+                node.entry = None
 
 
 class PolicyTerm:
