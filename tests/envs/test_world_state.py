@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Sequence
 from mpe2 import simple_spread_v4
 from numpy.testing import assert_array_equal
 
@@ -48,6 +48,13 @@ def test_a_state_is_read_before_the_reset_whatever_its_form(state, space, last):
 def test_a_state_that_is_no_input_is_named(state, message):
     with pytest.raises(up.UpswingError, match=message):
         first_rollout(with_state(lambda clock: state(clock + 1)))
+
+
+def test_a_state_of_no_one_size_troubles_only_a_central_critic():
+    env = with_state(lambda clock: (np.ones(2),) * (clock + 1), Sequence(Box(0, 1, (2,))))
+    assert toys.trainer(env, engine="torch").step()["updates"] == 1
+    with pytest.raises(up.UpswingError, match="one size"):
+        first_rollout(env)
 
 
 @pytest.mark.slow

@@ -21,10 +21,10 @@ class WorldState:
 
     def __init__(self, env: Any, interface: Interface) -> None:
         self._spaces = [without_mask(space) for space in interface.observation_spaces]
-        self._edges = [0, *itertools.accumulate(map(flatdim, self._spaces))]
+        self._edges = [0, *itertools.accumulate(map(_size, self._spaces))]
         self._state_space = getattr(env, "state_space", None)
         self._has_state = self._state_space is not None
-        self.size = self._edges[-1] if self._state_space is None else flatdim(self._state_space)
+        self.size = self._edges[-1] if self._state_space is None else _size(self._state_space)
 
     def measure(self, env: Any) -> int:
         """Reset `env` to see whether its `state()` works, which need not follow from what it declares."""
@@ -57,7 +57,7 @@ class WorldState:
         try:
             if self._state_space is None or isinstance(self._state_space, Box):
                 return _numbers(state)
-            return flatten(self._state_space, state)
+            return _numbers(flatten(self._state_space, state))
         except (TypeError, ValueError, KeyError, IndexError):
             raise EnvError(
                 f"state() returned {state!r:.120}, which a central critic cannot read. Return numbers or arrays, "
@@ -102,6 +102,11 @@ class PettingZooEnvs(SerialEnvs):
     def measure_world(self) -> None:
         """Make sure of `interface.world_size`, at the cost of a reset."""
         self.interface = dataclasses.replace(self.interface, world_size=self._world.measure(self.envs[0]))
+
+
+def _size(space: Any) -> int:
+    """A space of no one size, such as a Sequence, counts as empty: only a central critic would mind."""
+    return flatdim(space) if space.is_np_flattenable else 0
 
 
 def _numbers(value: Any) -> np.ndarray:
