@@ -12,6 +12,7 @@ import upswing as up
 from tests import toys
 from upswing.base.errors import GuardError
 from upswing.engines import choice
+from upswing.engines.choice import has_bf16
 from upswing.engines.native.comparison import Comparison
 from upswing.engines.torch.engine import TorchEngine
 from upswing.training.guards.policy import check_rescoring
@@ -72,6 +73,18 @@ def test_learning_finds_the_log_probabilities_of_acting(network):
     assert 10 * own_gap < float32_gap < 0.01
     trainer.step()
     assert trainer.engine_name == "native"
+
+
+@pytest.mark.skipif(not has_bf16("cpu"), reason="torch is given bf16 only where the CPU has it")
+@pytest.mark.parametrize("parts", [{"hidden": ()}, {"hidden": (6,)}, {"hidden": (6,), "comm": up.CommNet()}])
+@pytest.mark.parametrize("memory", [None, "lstm", "gru", "rnn", "mingru", "lru", up.GTrXL(2, window=3, qk_norm=True)])
+def test_torch_runs_every_memory_whichever_type_it_is_fed(memory, parts):
+    network = up.Network(memory=memory, memory_size=4, **parts)
+    exact, rough = (
+        toys.trainer(toys.Shifts, up.PPO(epochs=1), network, engine="torch", precision=each).step()
+        for each in ("float32", "bf16")
+    )
+    assert exact["value_loss"] != rough["value_loss"] == pytest.approx(exact["value_loss"], rel=0.05)
 
 
 def test_an_update_is_nearly_that_of_float32():

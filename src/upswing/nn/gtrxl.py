@@ -122,4 +122,5 @@ class Gate(nn.Module):
         reset_y, update_y, candidate_y = self.from_output(y).chunk(3, -1)
         reset_x, update_x = self.from_stream(x).chunk(2, -1)
         candidate = torch.tanh(candidate_y + self.from_reset(torch.sigmoid(reset_y + reset_x) * x))
-        return torch.lerp(x, candidate, torch.sigmoid(update_y + update_x - self.bias))
+        update = torch.sigmoid(update_y + update_x - self.bias)
+        return torch.lerp(x.to(update.dtype), candidate.to(update.dtype), update)  # Autocast leaves lerp's types alone.
