@@ -1,5 +1,8 @@
 """Small envs and filled rollouts that several test files share."""
 
+import itertools
+import time
+from types import SimpleNamespace
 from typing import ClassVar
 
 import gymnasium
@@ -16,6 +19,8 @@ from upswing.envs.making import compiled, make_envs
 from upswing.envs.rollout import Rollout
 from upswing.nn.policy import Policy
 from upswing.nn.spaces.interface import Interface
+
+PATIENCE = 300  # Seconds. A wait is that long only where something hangs.
 
 
 class Counter(gymnasium.Env):
@@ -218,6 +223,19 @@ class Masked(gymnasium.Env):
         if self.source == "obs":
             return {"observation": obs, "action_mask": self.mask}, {}
         return obs, {"action_mask": self.mask} if self.source == "info" else {}
+
+
+def clock(tick):
+    """In the place of a module's `time`. Each reading is `tick` seconds after the last."""
+    return SimpleNamespace(perf_counter=itertools.count(step=tick).__next__)
+
+
+def outliving(pids):
+    """Wait for these processes to end, and give those that never do."""
+    deadline = time.monotonic() + PATIENCE
+    while (alive := [pid for pid in pids if not has_ended(pid)]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return alive
 
 
 def has_ended(pid):

@@ -1,5 +1,6 @@
 import sys
 
+from tests import toys
 from upswing.base.progress import Progress
 
 
@@ -9,7 +10,8 @@ def show(**options):
             progress.update(done, {"return": 12.345678}, {"env": done, "learn": 9000 + 3 * done})
 
 
-def test_off_a_terminal_it_prints_the_first_and_last_state_as_plain_lines(capsys):
+def test_off_a_terminal_it_prints_the_first_and_last_state_as_plain_lines(capsys, monkeypatch):
+    monkeypatch.setattr("upswing.base.progress.time", toys.clock(0.01))
     show()
     out, err = capsys.readouterr()
     first, last = err.splitlines()

@@ -73,12 +73,10 @@ def test_seeds_save_and_stop_when_their_command_is_killed():
     command = subprocess.Popen([sys.executable, "-m", "upswing", *train, "--save-every", "1e9", "--run-dir", "both"])
     while not Path("both/seed-0/metrics.jsonl").exists() and command.poll() is None:
         time.sleep(0.1)
-    seeds = psutil.Process(command.pid).children()
+    seeds = {seed.pid: seed for seed in psutil.Process(command.pid).children()}
     command.kill(), command.wait()
-    deadline = time.monotonic() + 60
-    while (alive := [seed for seed in seeds if not toys.has_ended(seed.pid)]) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    for seed in alive:
-        seed.kill()
+    alive = toys.outliving(seeds)
+    for pid in alive:
+        seeds[pid].kill()
     assert seeds and not alive
     assert up.Trainer.resume("both/seed-0").steps == RunFolder.open("both/seed-0").metrics()[-1]["steps"]

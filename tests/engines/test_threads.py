@@ -101,7 +101,7 @@ def test_a_helper_does_an_offered_job_exactly_once():
     offer.add(thread_pool.offer, helper.mailbox, offer.as_call(job), np.zeros(1, np.int64))
     collect.add(thread_pool.collect, helper.mailbox)
     offer.run()
-    for _ in range(6000):
+    for _ in range(100 * toys.PATIENCE):
         if rows.all():
             break
         helper.wake()

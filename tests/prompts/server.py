@@ -5,6 +5,8 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.toys import PATIENCE
+
 
 def completion(content, finish_reason="stop", *, tokens=None, logprobs=None, **message):
     choice = {
@@ -43,7 +45,7 @@ class Server(ThreadingHTTPServer):
         self.server_close()
 
     def hang(self, request):
-        self.closing.wait(30)
+        self.closing.wait(PATIENCE)
         return completion("too late")
 
     def handle_error(self, request, address):

@@ -41,7 +41,7 @@ class Cue(gymnasium.Env):
     def step(self, action):
         assert action != (self.cue + 1) % 3
         reward, self.age = float(action == self.cue), self.age + 1
-        if (self.orders / f"slow-{os.getpid()}").exists():
+        while (self.orders / f"stall-{os.getpid()}").exists():
             time.sleep(0.05)
         if (self.orders / "raise").exists():
             raise ZeroDivisionError("the simulator broke")
@@ -123,12 +123,12 @@ def test_impala_outlives_a_killed_worker_and_reports_an_envs_errors(cluster, tmp
     while len(seen) < 2:
         trainer.step()
         seen |= set(pids())
-    slow, fast = seen
-    (tmp_path / f"slow-{slow}").touch()
+    stalled, other = seen
+    (tmp_path / f"stall-{stalled}").touch()
     played = [pid for _ in range(10) if trainer.step() for pid in pids()]
-    assert played.count(fast) > 2 * played.count(slow)
+    assert played.count(other) > 2 * played.count(stalled)
 
-    os.kill(slow, signal.SIGKILL)
+    os.kill(stalled, signal.SIGKILL)
     with pytest.warns(up.UpswingWarning, match=r"Worker \d died"):
         while not set(pids()) - seen:
             trainer.step()

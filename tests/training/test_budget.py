@@ -12,6 +12,7 @@ from tests import toys
 from tests.training.test_autotune import Drift, trainer
 from upswing.cli import main
 from upswing.runs.folder import RunFolder
+from upswing.training.bandits import SECONDS
 from upswing.training.config_files import settings_of
 
 
@@ -39,6 +40,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(Clock, "now", 0.0)
     monkeypatch.setattr(time, "perf_counter", read)
+    monkeypatch.setattr("upswing.training.bandits.SECONDS", SECONDS)  # As it was before `at_any_speed`.
 
 
 @pytest.mark.parametrize("later", [1, 0.5, 2])
@@ -89,7 +91,8 @@ def test_its_config_repeats_a_run_exactly_and_another_budget_replaces_the_course
     assert RunFolder.open(other).config["aims"] == []
 
 
-def test_a_run_that_stopped_goes_on_as_its_config_would_have_it(tmp_path):
+def test_a_run_that_stopped_goes_on_as_its_config_would_have_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("upswing.training.budget.time", toys.clock(0.01))
     run, again = tmp_path / "run", tmp_path / "again"
     made = trainer("Pendulum-v1", run_dir=run, compile_env=True, rollout_steps=8)
     made.train(seconds=1000, callback=lambda metrics: metrics["updates"] == 4)

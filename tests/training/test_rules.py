@@ -130,7 +130,8 @@ def test_a_run_needs_its_rule_again_only_until_it_is_imitated(tmp_path):
     assert up.Trainer.resume(tmp_path, toys.Counter, progress=False).train(32)["steps"] == 32
 
 
-def test_a_timed_run_from_a_rule_is_repeated_exactly_once_the_rule_is_trusted(tmp_path, capsys):
+def test_a_timed_run_from_a_rule_is_repeated_exactly_once_the_rule_is_trusted(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("upswing.training.budget.time", toys.clock(1.0))
     rule, runs = ["--init-from", "tests.training.test_rules:pump"], [str(tmp_path / name) for name in "ab"]
     assert main(["train", "MountainCar-v0", *rule, "--seconds", "0.01", "--run-dir", runs[0]]) == 0
     assert main(["train", "--config", runs[0], "--run-dir", runs[1]]) == 2

@@ -13,6 +13,7 @@ from tests.training.test_resume import no_pictures  # noqa: F401
 from upswing.base.errors import ConfigError, RunError
 from upswing.runs import loop
 from upswing.runs.folder import RunFolder
+from upswing.runs.loop import SAVE_PERIOD
 from upswing.training import periodic_evaluation
 
 POLE, QUICK = "upswing/CartPole-v1", up.PPO(epochs=1, minibatches=1)
@@ -51,6 +52,7 @@ def test_saves_come_after_the_first_update_then_every_15_seconds_or_at_2_percent
         Clock.now += cost
 
     monkeypatch.setattr(loop, "time", Clock)
+    monkeypatch.setattr(loop, "SAVE_PERIOD", SAVE_PERIOD)  # As it was before `at_any_speed`.
     monkeypatch.setattr(RunFolder, "save", save)
     training, saves = toys.trainer(POLE, QUICK, run_dir=tmp_path), []
     for _ in range(40):

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from contextlib import closing
 from multiprocessing.reduction import ForkingPickler
 
@@ -203,7 +202,7 @@ def test_an_id_registered_at_run_time_is_found_and_no_process_outlives_a_kill(me
                     self.steps += 1
                     if self.steps == 5:
                         os.write(1, b"%d\\n" % os.getpid())  # One write, so that two lines cannot mix.
-                        time.sleep(100)
+                        time.sleep({2 * toys.PATIENCE})
                     return super().step(action)
 
             multiprocessing.set_start_method({method!r})
@@ -213,10 +212,7 @@ def test_an_id_registered_at_run_time_is_found_and_no_process_outlives_a_kill(me
     with run_script(tmp_path, script) as trainer:
         pids = [int(trainer.stdout.readline()) for _ in range(2)]
         trainer.kill()
-    deadline = time.monotonic() + 20
-    while not all(map(toys.has_ended, pids)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert all(map(toys.has_ended, pids))
+    assert not toys.outliving(pids)
 
 
 def test_what_cannot_run_in_subprocesses_is_named(capsys):

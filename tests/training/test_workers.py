@@ -24,7 +24,7 @@ def test_on_real_ray():
     if not isolated.is_possible():
         pytest.skip("Ray is started only in a network namespace, and `unshare -n` is refused")
     command = [sys.executable, HERE / "isolated.py", "-m", "pytest", "-q", HERE / "ray_scenarios.py"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=3600)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
 
 

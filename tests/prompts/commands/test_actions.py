@@ -60,7 +60,7 @@ def test_a_run_that_ran_out_of_quota_goes_on_without_paying_twice(toy_files, ser
     del server.requests[20:]
     server.reply = answer
     if again == "any run":
-        assert main(["resume", "run", "--timeout=5"]) == 0
+        assert main(["resume", "run", "--timeout=500"]) == 0
     else:
         assert main(["prompts", "resume", "run"] if again == "resume" else command) == 0
     prompts = list(map(prompt_of, server.requests))

@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from tests.prompts.server import Server, completion, failure, prompt_of
+from tests.toys import PATIENCE
 from upswing.base.errors import ConfigError
 from upswing.prompts import Endpoint, ModelError
 from upswing.prompts.models.protocol import Decoding, Prompt
@@ -56,7 +57,7 @@ def test_a_very_long_pause_stops_the_run(server):
 
 def test_a_time_out_is_tried_again(server):
     server.script = [server.hang]
-    assert ask(server, "a", timeout=0.5, retries=20) == ["A"]
+    assert ask(server, "a", timeout=0.5, retries=100) == ["A"]  # On a busy machine, more than the first time out.
 
 
 def test_a_lasting_fault_raises_after_the_last_try(server):
@@ -139,7 +140,7 @@ def test_options_that_the_server_refuses_are_replaced(server):
 
 
 def test_requests_run_at_once_and_keep_their_places(server):
-    together = threading.Barrier(3, timeout=20)
+    together = threading.Barrier(3, timeout=PATIENCE)
 
     def reply(request):
         together.wait()
@@ -154,7 +155,7 @@ def test_answers_under_way_arrive_before_a_failure_does(server):
 
     def reply(request):
         if prompt_of(request) == "bad":
-            slow_began.wait(20)
+            slow_began.wait(PATIENCE)
             return failure(429, code="insufficient_quota")
         slow_began.set()
         server.closing.wait(0.3)

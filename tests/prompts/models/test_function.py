@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.prompts.toys import POOL, QUICK, TRAIN, copying_model, examples, quick_fit
+from tests.toys import PATIENCE
 from upswing.prompts import FunctionModel, ModelError, ModelReward, Template
 from upswing.prompts.models.protocol import Decoding, Prompt
 
@@ -22,7 +23,7 @@ def test_coroutines_wait_side_by_side():
     together = asyncio.Barrier(3)
 
     async def shout(prompt):
-        await asyncio.wait_for(together.wait(), 20)
+        await asyncio.wait_for(together.wait(), PATIENCE)
         return prompt.upper()
 
     assert ask(shout, "abcdef", concurrency=3) == "ABCDEF"
@@ -52,7 +53,7 @@ def test_under_a_chat_template_it_gets_messages():
 
 
 def test_training_keeps_every_worker_busy():
-    together = threading.Barrier(64, timeout=20)
+    together = threading.Barrier(64, timeout=PATIENCE)
 
     def model(prompt):
         together.wait()

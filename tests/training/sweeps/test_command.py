@@ -56,8 +56,7 @@ def test_a_killed_sweep_leaves_no_process_and_goes_on(capsys, tmp_path):
             time.sleep(0.05)
         children = psutil.Process(process.pid).children()
         process.kill()
-    _, alive = psutil.wait_procs(children, timeout=5)
-    assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert children and not toys.outliving([child.pid for child in children])
 
     before = trials(tmp_path)
     assert run(capsys, *arguments, "--trials", len(before) + 2)[0] == 0
