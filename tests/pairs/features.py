@@ -4,6 +4,8 @@ import functools
 import itertools
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 import upswing as up
 from tests import toys
 from tests.pairs import worlds
+from upswing.engines.choice import has_bf16
+from upswing.engines.torch.engine import TorchEngine
 from upswing.export import export_onnx
 
 
@@ -44,12 +48,20 @@ OBJECTIVES = {
 CELLS = "lstm", "gru", "rnn", "mingru", "lru"
 MEMORIES = {"none": None, **{name: name for name in CELLS}, "gtrxl": up.GTrXL(window=3), "own": toys.Leaky}
 TEAMS = {"talk": {"comm": up.CommNet()}, "central": {"central_critic": True, "agent_ids": True}}
+ENTITIES = {
+    False: None,
+    "set": up.Entities("rows", size=3, most=4),
+    "pointer": up.Entities("rows", True, "here", size=3),
+}
+UPDATE_SECONDS = 1000  # On the clock that a budget of time reads here.
 FEATURES = {
     "objective": list(OBJECTIVES),
     "memory": list(MEMORIES),
     "encoder": ["stock", "own"],
     "space": list(worlds.SPACES),
     "masks": [False, True],
+    "entities": list(ENTITIES),
+    "limits": [False, True],
     "team": ["alone", "shared", "separate", "talk", "central"],
     "turns": [False, True],
     "league": [False, True],
@@ -57,13 +69,24 @@ FEATURES = {
     "compiled": [False, True],
     "engine": ["native", "torch"],
     "threads": [1, 2],
+    "bf16": [False, True],
+    "seconds": [False, True],
     "resume": [False, True],
     "export": [False, True],
 }
-COSTLY = "compiled", "resume", "export"  # A row has these only where that covers more.
+COSTLY = (
+    "entities",
+    "limits",
+    "compiled",
+    "bf16",
+    "seconds",
+    "resume",
+    "export",
+)  # A row has these only where that covers more.
 # Pairs that mean nothing, and so cannot be asked for.
 VOID = [{"space": "real", "masks": True}, {"team": "alone", "turns": True}]
-VOID += [{"compiled": True} | other for other in ({"source": "pool"}, {"source": "data"}, {"objective": "cloning"})]
+VOID += [{"compiled": True} | other for other in ({"source": "data"}, {"objective": "cloning"})]  # No env is played.
+GAMES, SETS = ({"turns": True}, {"league": True}, {"team": "separate"}), ("set", "pointer")
 # What each refusal must say.
 REFUSED = [
     ({"team": "alone", "league": True}, "league"),
@@ -76,8 +99,17 @@ REFUSED = [
     ({"source": "data", "league": True}, "league"),
     *(({"source": name, "objective": "cloning"}, "imitates recorded actions") for name in ("sync", "pool", "workers")),
     *(({"team": team, "objective": "cloning"}, "imitates recorded actions") for team in FEATURES["team"][1:]),
-    *(({name: True, "objective": "cloning"}, "imitates recorded actions") for name in ("turns", "league")),
+    *(({name: True, "objective": "cloning"}, "imitates recorded actions") for name in ("turns", "league", "limits")),
     *(({"source": "data", "objective": name}, "cannot learn from data") for name in ("ppo", "reinforce", "impala")),
+    ({"compiled": True, "source": "pool"}, "needs envs in this process"),
+    ({"limits": True, "source": "data"}, "Limits .* need an env to play"),
+    *(({"limits": True} | game, "Limits need one policy, with no turns or league") for game in GAMES),
+    *(({"entities": form} | game, "Entities .* one policy, with no turns") for form in SETS for game in GAMES),
+    *(({"entities": form, "encoder": "own"}, "encoder would depend on the order") for form in SETS),
+    *(({"entities": form, "team": "central"}, "central_critic would depend on the order") for form in SETS),
+    ({"entities": "set", "source": "data"}, "cannot hold a Sequence"),
+    ({"entities": "set", "objective": "cloning"}, "imitates recorded actions"),
+    *(({"entities": "pointer", "space": space}, "A pointer needs the action") for space in ("real", "nested")),
 ]
 
 
@@ -125,45 +157,100 @@ def label(row):
 def make(row, **options):
     """The trainer, and its env and network."""
     kind = worlds.in_turn if row["turns"] else worlds.Alone if row["team"] == "alone" else worlds.Together
-    env = functools.partial(kind, row["space"], row["masks"])
+    env = functools.partial(kind, row["space"], row["masks"], row["entities"], row["limits"])
     parts = {"memory": MEMORIES[row["memory"]], "encoder": Encoder if row["encoder"] == "own" else None}
-    network = up.Network((6,), memory_size=5 if row["memory"] == "own" else 4, **parts, **TEAMS.get(row["team"], {}))
-    options |= {
-        "sync": {},
-        "pool": {"vector": "pool", "processes": 2},
-        "workers": {"workers": row["threads"]},
-        "data": {"data": list(worlds.episodes(row["space"]))},
-    }[row["source"]]
+    parts |= {"entities": ENTITIES[row["entities"]], "memory_size": 5 if row["memory"] == "own" else 4}
+    hidden = (32, 16) if row["bf16"] else (6,)  # The native engine rounds no thinner layer.
+    network = up.Network(hidden, **parts, **TEAMS.get(row["team"], {}))
+    options |= {"pool": {"vector": "pool", "processes": 2}, "workers": {"workers": row["threads"]}}.get(
+        row["source"], {}
+    )
     options |= {"policies": "separate" if row["team"] == "separate" else None, "num_envs": 4, "rollout_steps": 7}
     options |= {"league": up.League(every=1) if row["league"] else None, "threads": row["threads"]}
-    options |= {"compile_env": "auto" if row["compiled"] else False}
-    return toys.trainer(env, OBJECTIVES[row["objective"]], network, engine=row["engine"], **options), env, network
+    options |= {"compile_env": row["compiled"], "limits": {"cost": 2 * worlds.COST} if row["limits"] else None}
+    options |= {"precision": "bf16" if row["bf16"] else "float32", "data": data_of(row), "engine": row["engine"]}
+    # With its epochs left open, a budget of time begins by timing the env.
+    objective = up.PPO(minibatches=2) if row["seconds"] and row["objective"] == "ppo" else OBJECTIVES[row["objective"]]
+    return toys.trainer(env, objective, network, **options), env, network
 
 
-def try_out(row, folder, **options):
+def data_of(row):
+    return list(worlds.episodes(row["space"], row["entities"])) if row["source"] == "data" else None
+
+
+def rounds(row):
+    """The native engine imitates bf16 instructions that the CPU lacks. There torch must fall back to float32."""
+    return row["bf16"] and (row["engine"] == "native" or has_bf16("cpu"))
+
+
+def train(trainer, row, updates):
+    """So many more updates. Under a budget of time, it is the clock that must end them."""
+    if not row["seconds"]:
+        return [trainer.step() for _ in range(updates)][-1]
+    ticks = itertools.count(step=0.01)
+    clock = SimpleNamespace(perf_counter=lambda: UPDATE_SECONDS * trainer._state.updates + next(ticks))
+    with mock.patch("upswing.training.budget.time", clock):
+        metrics = trainer.train(seconds=UPDATE_SECONDS * updates)
+    assert trainer.recipe.target_seconds == UPDATE_SECONDS * updates and trainer.recipe.target_steps <= trainer.steps
+    return metrics
+
+
+def check_features(trainer, row, metrics):
+    """Each is at work, and has not just been accepted."""
+    assert trainer.engine_name == row["engine"] and np.isfinite(metrics["loss"])
+    assert trainer.env_engine == ("compiled" if row["compiled"] else "python")
+    assert metrics.get("python_steps") == (0 if row["compiled"] else None)
+    if row["limits"]:
+        assert metrics["info_sum/cost"] == worlds.COST and metrics["multiplier/cost"] > 0
+        assert not row["seconds"] or metrics["eval_info_sum/cost"] == worlds.COST
+    if row["entities"]:
+        mean = trainer.policy.inputs.entities.mean
+        assert mean.min() > worlds.LOW and mean.max() < worlds.HIGH
+    for learner in trainer._state.learners.values():
+        engine, rollout = learner.engine, learner.rollout
+        assert engine.bf16 == rounds(row)
+        if engine.bf16:
+            index, _ = rollout.with_final_observations()
+            rough, exact = (np.asarray(each.values(rollout, index)) for each in (engine, TorchEngine(engine.policy)))
+            assert 1e-5 < np.abs(rough - exact).max() / np.abs(exact).max() < 0.1
+
+
+def multipliers(trainer):
+    lagrangian = trainer._state.learner.lagrangian
+    return lagrangian and lagrangian.multipliers
+
+
+def try_out(row, folder):
     """Train, and use the result in every way that the row asks for."""
-    trainer, env, network = make(row, run_dir=folder / "run", **options)
+    with mock.patch("upswing.training.setup.has_bf16", lambda device: rounds(row)):
+        _try_out(row, folder)
+
+
+def _try_out(row, folder):
+    trainer, env, network = make(row, run_dir=folder / "run")
     before = [toys.weights(policy) for policy in trainer.policies.values()]
-    metrics = [trainer.step() for _ in range(3)][-1]
+    metrics = train(trainer, row, 3)
+    check_features(trainer, row, metrics)
     trainer.save()
     trainer.close()
     weights = [toys.weights(policy) for policy in trainer.policies.values()]
-    assert trainer.engine_name == row["engine"] and np.isfinite(metrics["loss"])
-    assert ("python_steps" in metrics) == row["compiled"]
-    assert not any(map(torch.equal, before, weights))
+    assert metrics["updates"] == 3 and not any(map(torch.equal, before, weights))
 
     loaded = up.load(folder / "run", network=network)
     played = [up.evaluate(agent, env, episodes=2, greedy=False) for agent in (trainer.agent(), loaded)]
     assert played[0].returns == played[1].returns
 
     if row["resume"]:
-        if row["source"] == "data":
-            options["data"] = list(worlds.episodes(row["space"]))
-        again = up.Trainer.resume(folder / "run", env, network, objective=type(trainer.objective), **options)
+        again = up.Trainer.resume(folder / "run", env, network, objective=type(trainer.objective), data=data_of(row))
         assert all(map(torch.equal, weights, map(toys.weights, again.policies.values())))
-        assert again.step()["updates"] == 4
+        assert multipliers(again) == multipliers(trainer)
+        assert (again.recipe.aims, again.recipe.target_steps) == (trainer.recipe.aims, trainer.recipe.target_steps)
+        metrics = train(again, row, 1)
+        check_features(again, row, metrics)
+        assert metrics["updates"] == 4
         again.close()
     if row["export"]:
         side = {"policy": "b"} if row["team"] == "separate" else {}
         ports = export_onnx(loaded, folder / "policy.onnx", **side, player="b" if row["turns"] else None)
         assert any(name.startswith("state") for name in ports["inputs"]) == (row["memory"] != "none")
+        assert any("rows" in name for name in ports["inputs"]) == bool(row["entities"])

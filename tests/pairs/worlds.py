@@ -1,11 +1,11 @@
-"""One toy world with any spaces, with or without masks: for one agent, for three at once, or for three in turn."""
+"""One toy world with any spaces, masks, a set of rows and a cost: for one agent, for three at once, or in turn."""
 
 import copy
 from typing import ClassVar
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.conversions import parallel_to_aec
 
@@ -16,43 +16,75 @@ SPACES = {
     "nested": (Dict(a=Tuple((Box(0, 1, (2,)), Discrete(3))), b=MultiBinary(2)), Dict(c=Discrete(3), d=Box(0, 1, (1,)))),
 }
 MASK_SIZES = {"choice": (4,), "image": (2, 3), "nested": (3,)}
-LENGTH = 5
+VIEWS = 8
+LENGTH, COST = 5, 15  # Of each episode.
+LOW, HIGH = 100, 101  # Of the numbers in a row: so far from padding that any of it would show in their mean.
 
 
 class Alone(gymnasium.Env):
-    """It refuses an action that is outside its space or ruled out. Episodes end in both ways."""
+    """It refuses an action that is outside its space, ruled out or points at no row. Episodes end in both ways.
 
-    def __init__(self, space, masks):
-        self.observation_space, self.action_space = copy.deepcopy(SPACES[space])
+    With `entities`, rows stand beside the `rest` of the observation: a Sequence for "set", and flagged for "pointer".
+    """
+
+    def __init__(self, space, masks=False, entities=False, has_cost=False):
+        rest, self.action_space = copy.deepcopy(SPACES[space])
+        rest.seed(0)
+        self.views = [rest.sample() for _ in range(VIEWS)]  # Three agents' `sample` would be too much code to compile.
         self.space, self.sizes = space, MASK_SIZES[space] if masks else ()
+        self.entities, self.has_cost, self.most = entities, has_cost, 2 if space == "image" else 4
+        rows = {
+            "set": {"rows": Sequence(Box(0, HIGH, (3,)), stack=True)},
+            "pointer": {"rows": Box(0, HIGH, (self.most, 3)), "here": MultiBinary(self.most)},
+        }
+        self.observation_space = Dict(rest=rest, **rows[entities]) if entities else rest
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(2**31)))
         self.age = 0
         return self._show()
 
     def step(self, action):
-        assert self.action_space.contains(action), action
-        if self.sizes:
-            chosen = {"choice": lambda: [action + 1], "image": lambda: action, "nested": lambda: [action["c"]]}
-            assert all(part[choice] for part, choice in zip(self.mask, chosen[self.space](), strict=True))
+        assert self.action_space.contains(action) and self.allows(action), action
         self.age += 1
         ended, by_itself = self.age == LENGTH, bool(self.np_random.integers(2))
         obs, info = self._show()
+        if self.has_cost:
+            info["cost"] = float(self.age)
         return obs, self.np_random.normal(), ended and by_itself, ended and not by_itself, info
 
+    def allows(self, action):
+        if self.space == "real":
+            return True
+        chosen = {"choice": lambda: [action + 1], "image": lambda: action, "nested": lambda: [action["c"]]}[
+            self.space
+        ]()
+        if self.entities == "pointer" and chosen[0] >= self.count:
+            return False
+        return not self.sizes or all(part[choice] for part, choice in zip(self.mask, chosen, strict=True))
+
     def _show(self):
+        obs = self.views[self.np_random.integers(VIEWS)]
         self.mask = [self.np_random.permutation(size) > 0 for size in self.sizes]
-        return self.observation_space.sample(), {"action_mask": np.concatenate(self.mask)} if self.sizes else {}
+        if self.entities:
+            self.count = int(self.np_random.integers(1, self.most + 1))
+            rows = self.np_random.uniform(LOW, HIGH, (self.most, 3)).astype(np.float32)
+        if self.entities == "set":
+            obs = {"rest": obs, "rows": rows[: self.count]}
+        if self.entities == "pointer":
+            here = np.arange(self.most) < self.count
+            obs = {"rest": obs, "rows": rows * here[:, None], "here": here.astype(np.int8)}
+            if self.sizes:
+                self.mask[0][0] = True  # It may be the only row.
+        return obs, {"action_mask": np.concatenate(self.mask)} if self.sizes else {}
 
 
 class Together(ParallelEnv):
     metadata: ClassVar = {"name": "together"}
     render_mode = None
 
-    def __init__(self, space, masks):
-        self.worlds = {agent: Alone(space, masks) for agent in "abc"}
+    def __init__(self, *form):
+        self.worlds = {agent: Alone(*form) for agent in "abc"}
         self.possible_agents = list(self.worlds)
 
     def observation_space(self, agent):
@@ -75,18 +107,19 @@ class Together(ParallelEnv):
         return tuple(dict(zip(self.worlds, part, strict=True)) for part in zip(*results, strict=True))
 
 
-def in_turn(space, masks):
-    return parallel_to_aec(Together(space, masks))
+def in_turn(*form):
+    return parallel_to_aec(Together(*form))
 
 
-def episodes(space, count=8):
+def episodes(space, entities, count=8):
     """Of random play, with Minari's keys."""
-    env = Alone(space, False)
+    env = Alone(space, False, entities)
     env.action_space.seed(0)
     for seed in range(count):
-        actions = [env.action_space.sample() for _ in range(LENGTH)]
         first = env.reset(seed=seed)[0]
-        seen, rewards, terminations, truncations, _ = zip(*map(env.step, actions), strict=True)
+        actions, seen, rewards, terminations, truncations, _ = zip(
+            *(_any_step(env) for _ in range(LENGTH)), strict=True
+        )
         yield {
             "observations": _stacked(env.observation_space, [first, *seen]),
             "actions": _stacked(env.action_space, actions),
@@ -94,6 +127,12 @@ def episodes(space, count=8):
             "terminations": np.array(terminations),
             "truncations": np.array(truncations),
         }
+
+
+def _any_step(env):
+    while not env.allows(action := env.action_space.sample()):
+        pass
+    return action, *env.step(action)
 
 
 def _stacked(space, items):
