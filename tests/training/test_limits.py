@@ -73,6 +73,27 @@ def test_a_policy_that_must_randomise_is_deployed_so_whatever_the_units(pay, pri
         assert 0.25 < actions.mean() < 0.35
 
 
+class Effort(gymnasium.Env):
+    """Pushing pays in the one step of five that asks for it, and always costs."""
+
+    observation_space, action_space = Discrete(5), gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        pay, self.t = float(action[0]) * (self.t == 2), self.t + 1
+        return self.t % 5, pay, self.t == 5, False, {"cost": abs(float(action[0]))}
+
+
+@pytest.mark.slow
+def test_noise_gives_way_where_it_alone_would_break_the_limit():
+    (limited := trainer(Effort, limits={"cost": 0.4})).train(500_000)
+    result = up.evaluate(limited.agent(), Effort, episodes=5)
+    assert result.mean > 0.3 and result.info_sum["cost"] < 0.44
+
+
 def test_a_limit_that_no_policy_can_keep_is_said_and_leaves_no_best(tmp_path):
     made = toys.trainer(partial(Tempting, least=1), limits={"cost": 3}, run_dir=tmp_path, eval_every=16, engine="torch")
     with pytest.warns(up.UpswingWarning, match=r"No policy of this run .* has cost 1\d.* against 3"):

@@ -95,6 +95,7 @@ def applied(
     keeps_network: bool,
     keeps_length: bool,
     imitates: bool,
+    has_limits: bool,
 ) -> tuple[Objective, Network, tuple[str, ...]]:
     """With all that the spaces decide, and the settings that are left for the budget and the first rollout."""
     actions, ours = ActionLayout(interface.action_spaces), named(objective, beyond=PPO)
@@ -110,6 +111,8 @@ def applied(
         ours.add("rollout_steps")
     if network.initial_std is None:  # It goes on with another run's noise, which may be small for good reason.
         ours |= {"entropy_weight", "min_std", "noise_correlation", "sparse_bonus"}
+    if has_limits:  # Noise may break a limit by itself, and then no multiplier is high enough.
+        ours.add("min_std")
     if not _learns_from_env_alone(objective):
         ours.add("sparse_bonus")
     return objective, network, tuple(name for name in (*FOR_BUDGET, *FOR_ROLLOUT) if name not in ours)

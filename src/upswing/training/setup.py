@@ -121,6 +121,7 @@ def make_recipe(
         needs_length = (network.memory and not episodes) or options.workers or objective.draw().replay_steps
         keeps_length = bool(options.rollout_steps or needs_length)
         how = {"keeps_network": bool(origin), "keeps_length": keeps_length, "imitates": options.starts_from_rule}
+        how["has_limits"] = bool(options.limits)
         objective, network, chosen = autotune.applied(objective, network, batch.interface, **how)
 
     filled: dict[str, Any] = vars(options) | {
