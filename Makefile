@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: demo quick test lint reference bench
 
 demo: $(VENV)/.core
-	$(BIN)/upswing train
+	$(BIN)/python examples/demo.py
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -q --numprocesses auto --dist worksteal -m "not slow"

@@ -62,6 +62,23 @@ def printed(capsys, monkeypatch, example, *arguments):
 
 
 @pytest.mark.slow
+def test_the_demo_beats_its_rule_and_draws_its_curve(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--steps=1500000"])
+    demo = runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
+    assert demo["ours"] > demo["rule"] + 10 and Path(demo["run_dir"], "curves.png").exists()
+
+
+@pytest.mark.slow
+def test_the_readmes_example_runs(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT)
+    code = re.search(r"^```py\n(.*?)^```", PAGES[0].read_text(), re.MULTILINE | re.DOTALL)[1]
+    exec(code.replace("seconds=60", "200_000"), {})
+    ours, rule = map(float, capsys.readouterr().out.split())
+    assert rule > 18_000 and ours > 0.8 * rule
+
+
+@pytest.mark.slow
 def test_the_task_example_learns(capsys, monkeypatch):
     assert printed(capsys, monkeypatch, "task.py") > -12  # Standing still earns about -76.
 

@@ -65,6 +65,16 @@ def test_a_late_truncation_is_examined():
     assert [finding.code for finding in report.findings] == ["truncation-as-end"]
 
 
+@pytest.mark.slow
+def test_the_envs_are_let_go_once_their_truncations_have_been_seen():
+    step = Walk.step
+    with watch():
+        train(iterations=5)
+        assert Walk.step is not step
+        train(iterations=30, limit=60)
+        assert Walk.step is step
+
+
 def test_a_late_nan_in_acting_is_named_where_it_is_made_by_a_watch_throughout():
     def spoil(iteration, x):
         return x * (x.new_ones(()) - (iteration == 5) * 9).sqrt()

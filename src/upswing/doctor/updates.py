@@ -120,9 +120,11 @@ class Updates:
             self._on_update(self)
             self._attend()
 
-    def env_call(self, call: EnvCall) -> None:
+    def env_call(self, call: EnvCall) -> bool:
+        """Whether later ones are of any interest."""
         self._rule_set.notify_env_call(call)
         self._attend()
+        return not self._history.is_away or self._rule_set.may_want_more()
 
     def _attend(self) -> None:
         """Stand back, or come back. With no mode on the stack, the script runs at its own speed."""

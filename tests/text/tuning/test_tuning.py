@@ -313,9 +313,10 @@ def test_the_picture_has_the_curves_and_the_samples(tune, tmp_path):
 def test_the_manuals_code_runs_on_a_tiny_model(folder, tmp_path, monkeypatch):
     page = (Path(__file__).parents[3] / "docs" / "tuning.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    code = code.replace("steps=10", "steps=2, max_new_tokens=4")  # Its context is tiny too.
     monkeypatch.chdir(tmp_path)
     exec(re.sub(r'"(distilbert|HuggingFaceTB)/.*?"', lambda _: repr(str(folder)), code), names := {})
-    assert {"reward/right", "reward/short"} <= names["tuned"].metrics.keys()
+    assert {"reward/right", "reward/short"} <= names["tuned"].metrics.keys() and "turns" in names["player"].metrics
 
 
 @pytest.mark.cuda

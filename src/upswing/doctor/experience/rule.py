@@ -61,12 +61,15 @@ class ExperienceRule(Rule):
 
     @property
     def wants_more(self) -> bool:  # type: ignore[override]
+        return self.may_want_more and (self._learnt < FIRST_ITERATIONS or self._truncates)
+
+    @property
+    def may_want_more(self) -> bool:  # type: ignore[override]
         """The first iterations, and a truncation if the env makes any: those may come only once the policy is good."""
         if self.history.work >= MOST_WORK or not (self._log.clock and self._has_policy_term):
             return False
-        fitted = [each.advantages.ends for each in self._diagnoses.values() if each.advantages.fitted]
-        lacks_truncations = any(ends.interruptions < ENOUGH_TRUNCATIONS for ends in fitted)
-        return self._learnt < FIRST_ITERATIONS or (self._truncates and lacks_truncations)
+        seen = [each.advantages.ends.interruptions for each in self._diagnoses.values() if each.advantages.fitted]
+        return self._learnt < FIRST_ITERATIONS or max(seen, default=ENOUGH_TRUNCATIONS) < ENOUGH_TRUNCATIONS
 
     def after(self, call: Call, node: Node, result: Any) -> None:
         if not self._log.clock or (self._passes > MOST_PASSES and not self._has_policy_term):

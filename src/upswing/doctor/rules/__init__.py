@@ -70,6 +70,9 @@ class RuleSet:
     def wants_more(self) -> bool:
         return any(rule.wants_more for rule in self._env_rules)
 
+    def may_want_more(self) -> bool:
+        return any(rule.may_want_more for rule in self._env_rules)
+
     def guarded(self, action: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A value that cannot be inspected, as under `vmap`, must not stop the user's program."""
         try:

@@ -62,6 +62,7 @@ class Rule:
     before_ops: ClassVar[Container[str]] = ()
     after_ops: ClassVar[Container[str]] = ()
     wants_more = False  # before the doctor stands back
+    may_want_more = False  # after that, depending on what the envs do
 
     def __init__(self, history: History, findings: Findings) -> None:
         self.history, self.findings = history, findings

@@ -44,9 +44,16 @@ _thread = _Listening()
 
 
 @contextmanager
-def listening_to_envs(listener: Callable[[EnvCall], None]) -> Iterator[Callable[[], None]]:
-    """Tell `listener` of this thread's calls to envs. Call what it gives to hook libraries imported since."""
+def listening_to_envs(listener: Callable[[EnvCall], bool]) -> Iterator[Callable[[], None]]:
+    """Tell `listener` of this thread's calls to envs, until it returns False.
+
+    Call what this gives to hook libraries that have been imported since.
+    """
     done: set[tuple[str, str]] = set()
+
+    def listen(call: EnvCall) -> None:
+        if not listener(call):
+            stack.close()
 
     def hook_libraries() -> None:
         for module, name in BASES.keys() - done:
@@ -56,7 +63,7 @@ def listening_to_envs(listener: Callable[[EnvCall], None]) -> Iterator[Callable[
 
     with ExitStack() as stack:
         stack.callback(setattr, _thread, "listener", _thread.listener)
-        _thread.listener = listener
+        _thread.listener = listen
         hook_libraries()
         yield hook_libraries
 
@@ -104,9 +111,9 @@ def _call(method: Callable[..., Any], name: str, env: Any, args: tuple[Any, ...]
     try:
         mover = getattr(env, "agent_selection", None) if kind == "turns" and name == "step" else None
         result = caller_at(site)(method, (env, *args), kwargs)
-        listener(EnvCall(env, kind, name, args, kwargs, result, site, mover))
     finally:
         _thread.listener = listener
+    listener(EnvCall(env, kind, name, args, kwargs, result, site, mover))
     return result
 
 
