@@ -257,7 +257,7 @@ def _find_header(lines: list[str], path: str, columns: Sequence[Sequence[str]]) 
     shown = ", ".join(repr(cell.strip()[:40]) for cell in cells[:12])
     raise DataError(
         f"{path}, line {number}, has no column named {_either(missing)}. It has: {shown}. "
-        "Add a header, or name the columns to use."
+        "Add a header, or name the columns to use, with --column and --output-column."
     )
 
 

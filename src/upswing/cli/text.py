@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.conf import Positional, arg
 
-from upswing.base.errors import ConfigError
+from upswing.base.errors import ConfigError, DataError
 from upswing.base.flat_settings import flag_for
 from upswing.base.progress import notice
 from upswing.base.settings import option
@@ -232,6 +232,8 @@ def _resume(flags: Resume) -> None:
 def _sample(flags: Sample) -> None:
     from upswing.text.runs import sample
 
+    if flags.file and not Path(flags.file).exists():
+        raise DataError(f"There is no file {flags.file!r}. If that is the prompt itself, give it as --prompt.")
     samples = sample(flags.run, **{name: value for name, value in vars(flags).items() if name not in ("run", "json")})
     if flags.json:
         print_json({"samples": samples})

@@ -30,10 +30,10 @@ CONFIG, CHECKPOINTS = "config.json", "checkpoints"
 MAKING = ".making"  # It marks a folder whose first checkpoints are being written. Its config comes last.
 WRITTEN_IN_PLACE = LOCK, MAKING, METRICS, UNDONE, CHECKPOINTS, TENSORBOARD  # All else is replaced whole.
 OPENERS = {
-    "agent": "upswing.load",
-    "text": "upswing.text.load",
-    "tune": "upswing.text.load",
-    "prompts": "upswing.prompts.load",
+    "agent": "upswing.load, or the command upswing eval",
+    "text": "upswing.text.load, or the commands of upswing text",
+    "tune": "upswing.text.load, or the commands of upswing text",
+    "prompts": "upswing.prompts.load, or the commands of upswing prompts",
     "sweep": "upswing train --config and its best.toml",
 }
 
@@ -114,7 +114,7 @@ class RunFolder:
         """Open a run, and refuse it if it is not of one of the `kinds`."""
         path = Path(path)
         with reading(path):
-            if not (path / CONFIG).is_file():
+            if not (path / CONFIG).is_file() or _is_part_of_a_run(path):
                 raise RunError(f"{path} is not a run folder: {_why_no_run(path)}")
         config = read_json(path / CONFIG)
         found = config.pop("kind", None)
@@ -270,12 +270,19 @@ class RunFolder:
 
 
 def _why_no_run(path: Path) -> str:
+    if _is_part_of_a_run(path):
+        return f"it is a part of one, which is {path.parent}."
     if (path / MAKING).exists():
         return "it was never finished being made. Start the run again; the same folder will do."
     if (path / CHECKPOINTS).exists():
         return f"its {CONFIG} is gone. Put it back, or copy in that of a run made with the same settings."
     problem = f"it has no {CONFIG}" if path.exists() else "it does not exist"
     return f"{problem}. Give the folder that training wrote to."
+
+
+def _is_part_of_a_run(path: Path) -> bool:
+    """A tuned model's folder has a config of its own."""
+    return path.name == "model" and (path.parent / CHECKPOINTS).is_dir() and not (path / CHECKPOINTS).exists()
 
 
 def _number(checkpoint: Path) -> int:

@@ -66,6 +66,7 @@ def test_resume_finishes_an_opened_run(command):
         (["train", "lines.txt", "--rounds", "-1"], "rounds must be at least 0"),
         (["train", "lines.txt", "--reward", "absent:score"], "Cannot import the reward"),
         (["sample", "."], "not a run folder"),
+        (["sample", ".", "Once upon a time"], "give it as --prompt"),
         (["generate"], "not a text command"),
     ],
 )

@@ -301,6 +301,13 @@ def test_the_chat_flag_takes_no_value(monkeypatch, flags, chat):
     assert given == [chat]
 
 
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_the_model_folder_is_told_from_its_run(tune, tmp_path, lora_rank):
+    tune(count_b, steps=1, lora_rank=lora_rank, run_dir=tmp_path)
+    with pytest.raises(RunError, match=f"not a run folder.* which is {re.escape(str(tmp_path))}"):
+        text.load(tmp_path / "model")
+
+
 def test_the_picture_has_the_curves_and_the_samples(tune, tmp_path):
     tune(count_b, steps=7, run_dir=tmp_path)
     picture, lines = figure([RunFolder.open(tmp_path)]), logged(tmp_path)

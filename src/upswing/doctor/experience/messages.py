@@ -93,7 +93,8 @@ LAST_STEP_ZERO = Message(
 FORWARDS = Message(
     "time-reversed",
     "The {name} add up the past: each takes in the step before it, and not the step after, so an action is "
-    "credited with rewards that came before it. Run the loop from the last step to the first.",
+    "credited with rewards that came before it. Run the loop from the last step to the first, and if it does, reverse "
+    "the list afterwards.",
 )
 REVERSED = Message(
     "time-reversed",

@@ -72,8 +72,9 @@ class HealthMonitor:
         if low == high and (low == 0 or not self._terminated):
             self.alerts.warn(
                 "constant-reward",
-                f"The reward has been {low:g} on all {steps:,} steps, so it carries no information and nothing can "
-                "be learnt. Check the env's reward, or shape it if the goal is never reached.",
+                f"The reward has been {low:g} on all {steps:,} steps, so it has taught nothing yet. If the goal "
+                "has not been reached, explore more (a higher entropy_weight, or PPO's defaults), try another seed, or "
+                "shape the reward. Otherwise check the env's reward.",
             )
         elif self.contested:
             return
