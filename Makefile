@@ -36,7 +36,7 @@ bench: $(VENV)/.bench $(PEERS)/.installed
 	$(BIN)/python benchmarks/pool.py
 	$(BIN)/python benchmarks/acting.py
 	$(BIN)/python benchmarks/interfaces.py
-	$(BIN)/python benchmarks/demo.py
+	$(BIN)/python benchmarks/start_up.py
 
 # These peers pin other versions than ours.
 $(PEERS)/.installed:

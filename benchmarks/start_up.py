@@ -1,6 +1,6 @@
 """Bare `upswing train` as a user runs it, on one core: its result, time and memory, and how soon it starts.
 
-python benchmarks/demo.py [--seeds 5] [--start-up-only]
+python benchmarks/start_up.py [--seeds 5] [--start-up-only]
 """
 
 import argparse
@@ -36,8 +36,8 @@ def python(*arguments, **environment):
     return output.splitlines()[-1], time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6
 
 
-def print_demo(seeds, scratch):
-    cache = {"NUMBA_CACHE_DIR": str(Path(scratch, "demo"))}
+def print_first_runs(seeds, scratch):
+    cache = {"NUMBA_CACHE_DIR": str(Path(scratch, "first-runs"))}
     runs = [("0, nothing cached", ["--seed", "0"])]
     runs += [(seed, ["--seed", str(seed)]) for seed in range(seeds)]
     runs += [("0, `--memory none`", ["--seed", "0", "--memory", "none"])]
@@ -67,7 +67,7 @@ def main():
     write_bytecode()
     with tempfile.TemporaryDirectory() as scratch:
         if not given.start_up_only:
-            print_demo(given.seeds, scratch)
+            print_first_runs(given.seeds, scratch)
         print_start_up(scratch)
 
 
