@@ -41,8 +41,9 @@ def test_init_from_brings_the_network_as_the_default():
 
 
 @pytest.mark.parametrize("kind", ["text", "prompts"])
-def test_other_kinds_go_to_their_own_command(kind, monkeypatch, capsys):
+def test_other_kinds_go_to_their_own_command_with_their_flags(kind, monkeypatch):
     RunFolder.create("run", kind, {})
-    monkeypatch.setitem(sys.modules, f"upswing.cli.{kind}", types.SimpleNamespace(resume=lambda run: len(run.kind)))
-    assert main(["resume", "run"]) == len(kind)
-    assert main(["resume", "run", "--steps", "5"]) == 2 and f"upswing {kind} resume" in capsys.readouterr().err
+    given = []
+    command = types.SimpleNamespace(resume=lambda arguments: given.append(list(arguments)) or 7)
+    monkeypatch.setitem(sys.modules, f"upswing.cli.{kind}", command)
+    assert main(["resume", "run", "--steps", "5"]) == 7 and given == [["run", "--steps", "5"]]

@@ -51,11 +51,11 @@ def test_a_reward_is_imported_only_from_the_command_line(command, tmp_path):
 
 
 @pytest.mark.slow
-def test_resume_finishes_an_opened_run(command):
+def test_resume_finishes_a_run(command):
     command("train", "lines.txt", *QUICK, "--run-dir", "run")
     run = RunFolder.open("run")
     run.update_config({"options": run.config["options"] | {"rounds": 4}})
-    assert resume(run) == 0
+    assert resume(["run"]) == 0
     assert run.load()["done"]["adversarial"] == 4
 
 
