@@ -140,6 +140,7 @@ def outcome(folder, is_exact):
         return [line["updates"] for line in run.metrics()]
     # A rollout's rows that no step uses keep whatever an earlier one left there, which a resumed run never saw.
     leaves = [leaf for path, leaf in tree_leaves_with_path(run.load()) if not keystr(path).endswith("['obs']")]
+    leaves = [leaf.float() if getattr(leaf, "dtype", None) is torch.bfloat16 else leaf for leaf in leaves]
     arrays = [np.asarray(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor | np.ndarray)]
     lines = [{name: value for name, value in line.items() if "second" not in name} for line in run.metrics()]
     return sorted(array.tobytes() for array in arrays), lines

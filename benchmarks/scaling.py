@@ -91,9 +91,9 @@ def costs() -> None:
             trainer.step()
         collect, spent = trainer._state.source.collect, []
 
-        def timed(progress: float, collect=collect, spent=spent):
+        def timed(*arguments, collect=collect, spent=spent):
             began = time.process_time()
-            rollout = collect(progress)
+            rollout = collect(*arguments)
             spent.append(time.process_time() - began)
             return rollout
 
