@@ -73,8 +73,8 @@ class HealthMonitor:
             self.alerts.warn(
                 "constant-reward",
                 f"The reward has been {low:g} on all {steps:,} steps, so it has taught nothing yet. If the goal "
-                "has not been reached, explore more (a higher entropy_weight, or PPO's defaults), try another seed, or "
-                "shape the reward. Otherwise check the env's reward.",
+                "has not been reached, raise entropy_weight, try another seed, or shape the reward. Otherwise check "
+                "the env's reward.",
             )
         elif self.contested:
             return
