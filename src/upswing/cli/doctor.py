@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("script", nargs=argparse.REMAINDER, help="The script. All that follows it is the script's own.")
     add("--env", help="Check this env instead of a script: a Gymnasium id, or module:callable.")
     add("--updates", type=int, metavar="N", help="Stop the script after this many optimizer steps.")
-    add("--throughout", action="store_true", help="Never stand back: about twice the time of a plain run.")
+    add("--throughout", action="store_true", help="Never stand back: two to four times the time of a plain run.")
     add("--report", type=Path, metavar="FILE", help="Also write the findings to this file, as JSON.")
     add("--json", action=argparse.BooleanOptionalAction, help="End the output with the report as one line of JSON.")
     return parser

@@ -137,10 +137,8 @@ class Updates:
         elif not (history.is_away or is_wanted) and _get_current_function_mode() is self._mode:
             _pop_mode()
             self._popped_mode = history.is_away = True
-            self._depth, history.stood_back_at = (
-                torch._C._len_torch_function_stack(),
-                history.stood_back_at or self.steps,
-            )
+            self._depth = torch._C._len_torch_function_stack()
+            history.stood_back_at = history.stood_back_at or self.steps
 
     def _pause(self, optimizer: Optimizer) -> None:
         """An optimizer's own arithmetic is of no interest, and runs fastest with no mode at all."""

@@ -81,11 +81,8 @@ class SampleCheck:
                 if acted.shape == scored.shape:
                     acted /= acted.sum() if len(acted) == step.stream.choices and acted.min() >= 0 else 1
                     off = min(np.abs(acted - scored).max(), fresh.outputs.get(step, (0, np.inf))[1])
-                    fresh.outputs[step], self._drawn_at, actor = (
-                        (acted, off),
-                        step.decision.site,
-                        step.decision.input_rows.model,
-                    )
+                    fresh.outputs[step] = acted, off
+                    self._drawn_at, actor = step.decision.site, step.decision.input_rows.model
                     if isinstance(actor, Weight) and actor is not rows.model and (tensor := actor.tensor()) is not None:
                         fresh.acting_weights = float(tensor.detach().sum())
                     self._noise = self._noise or score.node.noise or step.decision.node.noise

@@ -31,7 +31,8 @@ def _rewards_by_question(calls: CallLog) -> np.ndarray:
     """`[instructions, questions]`. Where only some got a whole answer, the others count as the lowest of all."""
     answered = [call for call, reward in calls.known.items() if not math.isnan(reward)]
     rewards = np.array([calls.by_instruction(call) for call in answered])
+    rewards = np.nan_to_num(rewards, nan=np.nanmin(rewards, initial=np.inf))
     by_question = defaultdict(list)
     for (number, _), row in zip(answered, rewards, strict=True):
-        by_question[number].append(np.nan_to_num(row, nan=np.nanmin(rewards)) if np.isnan(row).any() else row)
+        by_question[number].append(row)
     return np.array([np.mean(rows, axis=0) for rows in by_question.values()]).T

@@ -124,10 +124,8 @@ class TunedModel:
         reader = dataclasses.replace(self._reader, has_reward=has_reward, has_env=self._reader.has_env and bool(env))
         reader = reader.changed(column=column, output_column=output_column, encoding=encoding)
         read = reader.read(rows, strict=(column, output_column) != (None, None))
-        columns, config = (
-            list(read[0].columns),
-            dataclasses.replace(self.config, reward_weights=reward_weights),
-        )
+        columns = list(read[0].columns)
+        config = dataclasses.replace(self.config, reward_weights=reward_weights)
         scorer = RewardSum(rewards, columns, config, self.model.device, self._conventions)
         played = None if env is None else Env(env, columns)
         encoder = self._encoder(played)
@@ -180,16 +178,11 @@ class TunedModel:
         n, encoder = checked("n", n, int, at_least=1), self._encoder(env)
         if temperature is None:
             temperature = self.config.temperature if self.was_rewarded or n > 1 else 0.0
-        temperature, length = (
-            checked("temperature", temperature, float, at_least=0),
-            self._length(encoder, rows, length),
-        )
+        temperature = checked("temperature", temperature, float, at_least=0)
+        length = self._length(encoder, rows, length)
         rng = np.random.default_rng(checked("seed", seed, int | None, at_least=0))
-        player, rows, conversations = (
-            Player(self._sampler, encoder, self.config, env),
-            [row for row in rows for _ in range(n)],
-            [],
-        )
+        player = Player(self._sampler, encoder, self.config, env)
+        rows, conversations = [row for row in rows for _ in range(n)], []
         for start in range(0, len(rows), ROWS_AT_ONCE):
             episodes = player.play(rows[start : start + ROWS_AT_ONCE], 1, length, temperature, rng)
             conversations += [
